@@ -1,0 +1,1 @@
+"""One model family a file, over a few shared layers."""

@@ -1,0 +1,1 @@
+"""Open language models written from scratch on Triton kernels."""

@@ -1,0 +1,49 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+# Without a GPU the real kernels run in Triton's interpreter, which must be chosen before Triton is imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if "gpu" in item.keywords:
+                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def device():
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(params=["reference", "triton"])
+def backend(request, monkeypatch):
+    """Runs the test once on each back end. Put its tensors on `device`."""
+    monkeypatch.setenv("LIGER_MODELS_BACKEND", request.param)
+    return request.param
+
+
+@pytest.fixture
+def triton_backend(monkeypatch):
+    monkeypatch.setenv("LIGER_MODELS_BACKEND", "triton")
+
+
+@pytest.fixture(scope="session")
+def published():
+    """A folder of published checkpoints' side files, one `owner--name` folder each. They are their makers' own."""
+    folder = Path(os.environ.get("LIGER_MODELS_CONFIGS", Path(__file__).parents[2] / "shared" / "configs"))
+    if not folder.is_dir():
+        pytest.skip("set LIGER_MODELS_CONFIGS to a folder of published configs")
+    return folder
