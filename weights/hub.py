@@ -1,0 +1,150 @@
+"""Where a checkpoint's files come from: a folder, or one commit of a repository on the Hugging Face Hub."""
+
+import json
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import httpx  # huggingface_hub's own client, whose errors it lets through
+import huggingface_hub as hub
+from huggingface_hub import errors
+
+LFS_POINTER = b"version https://git-lfs"
+
+
+class Source:
+    """The files of one checkpoint. An existing folder wins over a Hub id of the same spelling.
+
+    Hub files go through huggingface_hub's cache, token and offline mode. The first answer from the Hub fixes the
+    commit, so a push in the middle of a load cannot mix two versions. Without a network, the cache serves alone.
+    """
+
+    def __init__(
+        self, id_or_folder: str | os.PathLike[str], revision: str | None = None, token: str | bool | None = None
+    ) -> None:
+        self.name = os.fspath(id_or_folder)
+        self.revision, self.token = revision, token
+        self.commit: str | None = None
+        path = Path(self.name).expanduser()
+        self.folder = path if self.name and path.is_dir() else None
+        if self.folder and revision:
+            raise ValueError(f"{self.name} is a folder, which has no revision {revision!r}. Leave the revision out.")
+        if path.is_file():
+            raise NotADirectoryError(f"{self.name} is a file. Give the folder that holds config.json, or a Hub id.")
+        if not self.folder and (isinstance(id_or_folder, os.PathLike) or not _is_repo_id(self.name)):
+            raise FileNotFoundError(f"There is no folder {self.name!r}. Give a folder, or a Hub id like Qwen/Qwen3-8B.")
+
+    def __str__(self) -> str:
+        return self.name
+
+    def get(self, filename: str) -> Path | None:
+        """The local path of one file, downloaded if need be, or None if the checkpoint has no such file."""
+        path = self.folder / filename if self.folder else self._download(filename)
+        if path is None or not path.is_file():
+            return None
+        with path.open("rb") as file:
+            if file.read(len(LFS_POINTER)) == LFS_POINTER:
+                raise OSError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
+        return path
+
+    def require(self, filename: str) -> Path:
+        """As `get`, but a missing file is an error."""
+        path = self.get(filename)
+        if path is None:
+            raise self.missing(filename)
+        return path
+
+    def missing(self, what: str) -> FileNotFoundError:
+        """The error for a file that should be there."""
+        if not self.folder and self._offline:
+            return FileNotFoundError(f"{what} of {self} is not in the cache, and {self._offline}.")
+        return FileNotFoundError(f"{self} has no {what}. Check that it is a whole checkpoint in transformers' format.")
+
+    def read_json(self, filename: str) -> dict[str, Any] | None:
+        """The object in a JSON file, or None if the checkpoint has no such file."""
+        path = self.get(filename)
+        return None if path is None else read_json(path)
+
+    def filenames(self) -> list[str]:
+        """The names of the files, as far as they can be listed. This serves error messages, never loading."""
+        if self.folder:
+            return sorted(path.name for path in self.folder.iterdir())
+        try:
+            return hub.list_repo_files(self.name, revision=self.commit or self.revision, token=self.token)
+        except (OSError, httpx.HTTPError):
+            return []
+
+    @cached_property
+    def _offline(self) -> str | None:
+        """Why the Hub is out of reach, if it is. One request finds out, where a download would retry for long."""
+        url = hub.hf_hub_url(self.name, "config.json", revision=self.revision)
+        try:
+            hub.get_hf_file_metadata(url, token=self.token, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
+        except errors.OfflineModeIsEnabled:
+            return "HF_HUB_OFFLINE is set. Unset it to download the files"
+        except httpx.TransportError as error:
+            return f"the Hub cannot be reached ({error}). Check the network, or give a local folder"
+        except errors.HfHubHTTPError:
+            pass  # it answered, and the download will say what is wrong
+        return None
+
+    def _download(self, filename: str) -> Path | None:
+        revision = self.commit or self.revision
+        try:
+            path = hub.hf_hub_download(
+                self.name, filename, revision=revision, token=self.token, local_files_only=bool(self._offline)
+            )
+        except errors.RemoteEntryNotFoundError as error:
+            self.commit = self.commit or error.response.headers.get("x-repo-commit")
+            return None
+        except (errors.LocalEntryNotFoundError, httpx.HTTPError) as error:
+            if self._offline and self._is_cached():
+                return None  # the cache does not always record which optional files a repository lacks
+            raise self._explain(error, filename) from error
+        self.commit = Path(path).parents[filename.count("/")].name  # snapshots/<commit>/<filename>
+        return Path(path)
+
+    def _is_cached(self) -> bool:
+        names = ("config.json", "adapter_config.json", "tokenizer_config.json", "tokenizer.json")
+        found = (hub.try_to_load_from_cache(self.name, name, revision=self.revision) for name in names)
+        return any(isinstance(path, str) for path in found)
+
+    def _explain(self, error: Exception, filename: str) -> OSError:
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
+        log_in = "log in with `hf auth login` or set HF_TOKEN"
+        if self._offline:
+            return ConnectionError(f"{self} is neither a folder nor in the cache, and {self._offline}.")
+        if isinstance(cause, errors.GatedRepoError):
+            return PermissionError(f"{self} is gated. Ask for access at https://huggingface.co/{self}, then {log_in}.")
+        if isinstance(cause, errors.RevisionNotFoundError):
+            return FileNotFoundError(f"{self} has no revision {self.revision!r}. Give a branch, a tag or a commit.")
+        if isinstance(cause, errors.RepositoryNotFoundError):
+            return FileNotFoundError(
+                f"{self} is neither a folder nor a repository on the Hub. Check the spelling; if private, {log_in}."
+            )
+        if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code in (401, 403):
+            return PermissionError(f"The Hub refused access to {self}. Check the spelling, and {log_in}.")
+        reason = str(cause).strip().partition("\n")[0]
+        return ConnectionError(
+            f"Could not download {filename} of {self} ({reason}). Try again, or give a local folder."
+        )
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file, in any Unicode encoding."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON ({error}). Mend it, or download it again.") from error
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
+    return content
+
+
+def _is_repo_id(name: str) -> bool:
+    try:
+        hub.utils.validate_repo_id(name)
+    except errors.HFValidationError:
+        return False
+    return True
