@@ -8,7 +8,7 @@ from typing import Any
 
 import httpx  # huggingface_hub's own client, whose errors it lets through
 import huggingface_hub as hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors, utils
 
 LFS_POINTER = b"version https://git-lfs"
 
@@ -59,7 +59,7 @@ class Source:
         """The error for a file that should be there."""
         if not self.folder and self._offline:
             return FileNotFoundError(f"{what} of {self} is not in the cache, and {self._offline}.")
-        return FileNotFoundError(f"{self} has no {what}. Check that it is a whole checkpoint in transformers' format.")
+        return FileNotFoundError(f"{self} has no {what}. Check the name, and that the checkpoint is whole.")
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         """The object in a JSON file, or None if the checkpoint has no such file."""
@@ -80,7 +80,7 @@ class Source:
         """Why the Hub is out of reach, if it is. One request finds out, where a download would retry for long."""
         url = hub.hf_hub_url(self.name, "config.json", revision=self.revision)
         try:
-            hub.get_hf_file_metadata(url, token=self.token, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
+            hub.get_hf_file_metadata(url, token=self.token, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         except errors.OfflineModeIsEnabled:
             return "HF_HUB_OFFLINE is set. Unset it to download the files"
         except httpx.TransportError as error:
@@ -101,7 +101,10 @@ class Source:
         except (errors.LocalEntryNotFoundError, httpx.HTTPError) as error:
             if self._offline and self._is_cached():
                 return None  # the cache does not always record which optional files a repository lacks
-            raise self._explain(error, filename) from error
+            cause = (error.__cause__ or error) if isinstance(error, errors.LocalEntryNotFoundError) else error
+            if type(cause) is errors.HfHubHTTPError and cause.response.status_code == 404:
+                return None  # a proxy's plain 404, without the Hub's error code
+            raise self._explain(cause, filename) from error
         self.commit = Path(path).parents[filename.count("/")].name  # snapshots/<commit>/<filename>
         return Path(path)
 
@@ -110,8 +113,7 @@ class Source:
         found = (hub.try_to_load_from_cache(self.name, name, revision=self.revision) for name in names)
         return any(isinstance(path, str) for path in found)
 
-    def _explain(self, error: Exception, filename: str) -> OSError:
-        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
+    def _explain(self, cause: BaseException, filename: str) -> OSError:
         log_in = "log in with `hf auth login` or set HF_TOKEN"
         if self._offline:
             return ConnectionError(f"{self} is neither a folder nor in the cache, and {self._offline}.")
@@ -144,7 +146,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def _is_repo_id(name: str) -> bool:
     try:
-        hub.utils.validate_repo_id(name)
+        utils.validate_repo_id(name)
     except errors.HFValidationError:
         return False
     return True
