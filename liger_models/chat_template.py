@@ -1,0 +1,169 @@
+"""Chat templates: transformers' dialect of Jinja, rendered in a sandbox and within limits."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from liger_models.weights.hub import Source
+
+MAX_STEPS = 1_000_000  # loop iterations and calls, in one rendering
+MAX_LENGTH = 100_000_000  # characters of output, and of any text that a template builds
+MAX_INTEGER_BITS = 4096
+
+# Goes in front of a template that knows only string content. It is Jinja, not Python, so that the saved template
+# takes images in transformers too.
+_JOIN_PARTS = """\
+{%- set joined = namespace(messages=[]) %}
+{%- for message in messages %}
+    {%- if message.content is iterable and message.content is not string and message.content is defined %}
+        {%- set text %}
+            {%- for part in message.content %}
+                {%- if part.type == 'text' %}{{ part.text }}
+                {%- elif part.type == 'image' and IMAGE %}{{ IMAGE }}
+                {%- else %}{{ raise_exception('this model takes no content of type ' ~ part.type) }}
+                {%- endif %}
+            {%- endfor %}
+        {%- endset %}
+        {%- set message = dict(message, content=text) %}
+    {%- endif %}
+    {%- set joined.messages = joined.messages + [message] %}
+{%- endfor %}
+{%- set messages = joined.messages %}
+"""
+
+
+def with_content_parts(template: str, image: str) -> str:
+    """`template`, taught to take content as a list of parts. An image becomes `image`; if that is empty, an error."""
+    return _JOIN_PARTS.replace("IMAGE", json.dumps(image)) + template
+
+
+def read_templates(source: Source, settings: Mapping[str, Any]) -> dict[str, str]:
+    """A checkpoint's templates by name, usually just "default". `settings` is its tokenizer_config.json."""
+    if default := source.get("chat_template.jinja"):
+        files = {"default": default, "tool_use": source.get("additional_chat_templates/tool_use.jinja")}
+        return {name: path.read_text(encoding="utf-8") for name, path in files.items() if path}
+    found = (source.read_json("chat_template.json") or settings).get("chat_template") or {}
+    if isinstance(found, list):
+        return {entry["name"]: entry["template"] for entry in found}
+    return {"default": found} if isinstance(found, str) else found
+
+
+def render(template: str, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
+    """The text of a conversation. Whatever goes wrong in the template is raised as a ValueError."""
+    if not isinstance(messages, list | tuple) or not messages or not all(isinstance(m, Mapping) for m in messages):
+        raise ValueError('messages must be a list of one or more dicts, as in [{"role": "user", "content": "Hi"}]')
+    compiled = _compile(template)
+    variables = {"tools": None, "documents": None, "add_generation_prompt": False} | variables
+    pieces, length = [], 0
+    try:
+        for piece in compiled.generate(variables, messages=messages, _budget=_Budget()):
+            pieces.append(piece)
+            length += len(piece)
+            _check_length(length)
+    except Exception as error:  # a template is a program, so it can fail in any way
+        raise ValueError(f"The chat template cannot render these messages: {error}") from error
+    return "".join(pieces)
+
+
+@lru_cache(maxsize=16)
+def _compile(template: str) -> jinja2.Template:
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
+    sandbox.filters.update(tojson=_tojson, _counted=_counted, _measured=_measured)
+    sandbox.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
+    try:
+        tree = sandbox.parse(template)
+        for loop in list(tree.find_all(nodes.For)):
+            loop.iter = _through("_counted", loop.iter)
+        for assignment in list(tree.find_all(nodes.Assign)):
+            assignment.node = _through("_measured", assignment.node)
+        return sandbox.from_string(tree.set_environment(sandbox))
+    except jinja2.TemplateSyntaxError as error:
+        raise ValueError(f"The chat template is not valid Jinja, at its line {error.lineno}: {error.message}") from None
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text, and changes nothing in the output."""
+
+    tags = {"generation"}  # noqa: RUF012 (the base class makes it an instance variable)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _tojson(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Jinja's own filter sorts keys and escapes HTML and non-ASCII text, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _strftime_now(format: str) -> str:
+    return datetime.now().strftime(format)
+
+
+# Jinja's sandbox keeps a template away from Python's internals. The rest of this file stops one that runs away.
+
+
+@dataclass
+class _Budget:
+    steps: int = 0
+
+    def spend(self, steps: int) -> None:
+        self.steps += steps
+        if self.steps > MAX_STEPS:
+            raise OverflowError(f"it takes more than {MAX_STEPS:,} loop iterations and calls")
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"*", "**"})
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        context["_budget"].spend(1)
+        return super().call(context, function, *args, **kwargs)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if isinstance(left, int) and isinstance(right, int):
+            bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
+            if bits > MAX_INTEGER_BITS:
+                raise OverflowError(f"it computes a number of more than {MAX_INTEGER_BITS:,} bits")
+        for repeated, times in (left, right), (right, left):
+            if isinstance(repeated, str | list | tuple) and isinstance(times, int):
+                _check_length(len(repeated) * times)
+        return super().call_binop(context, operator, left, right)
+
+
+def _through(filter_name: str, value: nodes.Node) -> nodes.Filter:
+    return nodes.Filter(value, filter_name, [], [], None, None, lineno=value.lineno)
+
+
+@jinja2.pass_context
+def _counted(context: Context, iterable: Iterable[Any]) -> list[Any]:
+    items = list(iterable)
+    context["_budget"].spend(len(items))
+    return items
+
+
+def _measured(value: Any) -> Any:
+    if isinstance(value, str | list | tuple):
+        _check_length(len(value))
+    return value
+
+
+def _check_length(length: int) -> None:
+    if length > MAX_LENGTH:
+        raise OverflowError(f"it builds a text or list longer than {MAX_LENGTH:,}")
