@@ -1,0 +1,85 @@
+"""Checks stored tensors against a model on the meta device, then streams them into it."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from liger_models.weights.reading import FLOATS, Stored
+
+_ROWS_AT_ONCE = 4096  # when comparing two tensors
+
+
+def check_fit(parameters: Mapping[str, Tensor], tensors: Mapping[str, Stored | Tensor], what: object) -> None:
+    """Raises one error that names the missing, unexpected and misshapen tensors."""
+    problems: dict[str, list[str]] = {
+        "missing": [name for name in parameters if name not in tensors],
+        "unexpected": [],
+        "misshapen": [],
+        "not floating point": [],
+    }
+    for name, tensor in tensors.items():
+        key = tensor.key if isinstance(tensor, Stored) else name
+        if name not in parameters:
+            problems["unexpected"].append(key)
+        elif tensor.shape != parameters[name].shape:
+            problems["misshapen"].append(f"{key} is {list(tensor.shape)}, not {list(parameters[name].shape)}")
+        elif FLOATS.get(str(tensor.dtype), tensor.dtype) not in FLOATS.values():
+            problems["not floating point"].append(f"{key} is {tensor.dtype}")
+    lines = [f"  {kind}: {_abridge(names)}" for kind, names in problems.items() if names]
+    if lines:
+        advice = "Check that the weights and the config come from the same checkpoint."
+        raise ValueError("\n".join([f"The tensors of {what} do not fit the model.", *lines, advice]))
+
+
+def fill(parameters: Mapping[str, nn.Parameter], tensors: Mapping[str, Stored], device: torch.device) -> None:
+    """Gives each parameter its stored values, on `device` and in the parameter's own dtype."""
+    total = sum(parameter.nbytes for parameter in parameters.values())
+    with tqdm(desc="Loading", total=total, unit="B", unit_scale=True, delay=2, leave=False, disable=None) as bar:
+        for name, parameter in parameters.items():
+            values = _read_like(parameter, tensors[name], device)
+            # A swap keeps the Parameter object, which ties, FSDP2 and optimizers hold on to.
+            torch.utils.swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))
+            bar.update(parameter.nbytes)
+
+
+def equal(a: Stored, b: Stored) -> bool:
+    """Whether two stored matrices hold the same values."""
+    if a.shape != b.shape or len(a.shape) != 2:
+        return False
+    pieces = (
+        (torch.device("cpu"), torch.float32, row, row + _ROWS_AT_ONCE) for row in range(0, a.shape[0], _ROWS_AT_ONCE)
+    )
+    return all(torch.equal(a.read(*piece), b.read(*piece)) for piece in pieces)
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether this is a DTensor, without the slow import of that class."""
+    return hasattr(tensor, "device_mesh")
+
+
+def _read_like(parameter: Tensor, stored: Stored, device: torch.device) -> Tensor:
+    """The whole tensor, or for a DTensor this rank's rows, split as torch.chunk splits them."""
+    if not is_sharded(parameter):
+        return stored.read(device, parameter.dtype)
+    from torch.distributed.tensor import DTensor, Shard
+
+    assert isinstance(parameter, DTensor)
+    mesh, placements = parameter.device_mesh, parameter.placements
+    start, stop = 0, stored.shape[0]
+    for axis, placement in enumerate(placements):
+        if placement == Shard(0):
+            rows = -(-(stop - start) // mesh.size(axis))
+            start = min(start + rows * mesh.get_local_rank(axis), stop)
+            stop = min(start + rows, stop)
+        elif not placement.is_replicate():
+            raise ValueError(
+                f"{stored.key} is placed as {placement}. Only sharding by rows, as in FSDP2, can be loaded."
+            )
+    local = stored.read(device, parameter.dtype, start, stop)
+    return DTensor.from_local(local, mesh, placements, shape=parameter.shape, stride=parameter.stride())
+
+
+def _abridge(names: list[str], limit: int = 5) -> str:
+    return "; ".join(names[:limit]) + (f"; and {len(names) - limit} more" if len(names) > limit else "")

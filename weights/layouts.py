@@ -1,0 +1,150 @@
+"""Between the keys in checkpoint files and the names of a model's parameters.
+
+Parameters are named as in transformers' models in memory. A text model's files use the same names, so a new text
+family needs nothing here. Vision models and experts are spelled differently on disk.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torch import Tensor
+
+from liger_models.weights.reading import Stored
+
+Rules = list[tuple[str, str]]  # patterns and their replacements, applied in order
+
+_VISION_PREFIXES: Rules = [
+    (r"^language_model\.lm_head\.", "lm_head."),
+    (r"^language_model\.model\.", "model.language_model."),
+    (r"^(vision_tower|multi_modal_projector)\.", r"model.\1."),
+]
+_NATIVE_INTERNVL: Rules = [
+    (r"^mlp1\.0\.", "multi_modal_projector.layer_norm."),
+    (r"^mlp1\.1\.", "multi_modal_projector.linear_1."),
+    (r"^mlp1\.3\.", "multi_modal_projector.linear_2."),
+    (r"^(vision_model\.embeddings)\.class_embedding$", r"\1.cls_token"),
+    (r"^(vision_model\.embeddings)\.position_embedding$", r"\1.position_embeddings"),
+    (r"^(vision_model\.embeddings)\.patch_embedding\.", r"\1.patch_embeddings.projection."),
+    (r"^(vision_model\..*)\.attn\.proj\.", r"\1.attention.projection_layer."),
+    (r"^(vision_model\..*)\.attn\.", r"\1.attention."),
+    (r"^(vision_model\..*)\.ls([12])$", r"\1.lambda_\2"),
+    (r"^(vision_model\..*)\.norm1\.", r"\1.layernorm_before."),
+    (r"^(vision_model\..*)\.norm2\.", r"\1.layernorm_after."),
+    (r"^(vision_model\.encoder)\.layers\.", r"\1.layer."),
+    (r"^vision_model\.", "vision_tower."),
+]
+_READ: dict[str, Rules] = {
+    "gemma3": [*_VISION_PREFIXES, (r"^(model\.vision_tower)\.vision_model\.", r"\1.")],
+    "internvl": [*_NATIVE_INTERNVL, *_VISION_PREFIXES],
+}
+
+_VISION_PREFIXES_ON_DISK: Rules = [
+    (r"^lm_head\.", "language_model.lm_head."),
+    (r"^model\.language_model\.", "language_model.model."),
+    (r"^model\.", ""),
+]
+_WRITE: dict[str, Rules] = {
+    # The Hub's spelling, since transformers 4 and 5 both read it.
+    "gemma3": [*_VISION_PREFIXES_ON_DISK, (r"^vision_tower\.", "vision_tower.vision_model.")],
+    "internvl": _VISION_PREFIXES_ON_DISK,
+}
+_STACKED_ON_DISK = {"gpt_oss"}  # the other families' files hold three matrices for each expert
+
+_DERIVED = re.compile(r"\.(rotary_emb\.inv_freq|embeddings\.position_ids)$")  # tables that old versions saved
+_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
+_STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+
+
+def from_disk(tensors: dict[str, Stored], model_type: str) -> dict[str, Stored]:
+    """A checkpoint's tensors by the names, and in the shapes, of the model's parameters."""
+    named: dict[str, Stored] = {}
+    for key, tensor in _stack_experts(tensors):
+        if _DERIVED.search(key):
+            continue
+        for name, part in _split_qkv(parameter_name(key, model_type), tensor):
+            if name in named:
+                raise ValueError(f"The checkpoint holds {name} twice, as {named[name].key} and {part.key}. Remove one.")
+            named[name] = part
+    return named
+
+
+def parameter_name(key: str, model_type: str) -> str:
+    """The name in memory for a key on disk."""
+    return _rename(key, _READ.get(model_type, []))
+
+
+def to_disk(name: str, tensor: Tensor, model_type: str, text_model_type: str) -> Iterator[tuple[str, Tensor]]:
+    """The keys and tensors that stand for one parameter in transformers' files."""
+    key = _rename(name, _WRITE.get(model_type, []))
+    prefix, _, leaf = key.rpartition(".")
+    if not prefix.endswith(".experts") or text_model_type in _STACKED_ON_DISK:
+        yield key, tensor
+        return
+    for index, expert in enumerate(tensor):
+        for projection, matrix in zip(_STACKS[leaf], expert.chunk(len(_STACKS[leaf])), strict=True):
+            yield f"{prefix}.{index}.{projection}.weight", matrix
+
+
+def _rename(key: str, rules: Rules) -> str:
+    for pattern, replacement in rules:
+        key = re.sub(pattern, replacement, key)
+    return key
+
+
+def _split_qkv(name: str, tensor: Stored) -> Iterator[tuple[str, Stored]]:
+    """InternViT's fused projection [3 × width, ...] as its query, key and value thirds."""
+    if ".attention.qkv." not in name:
+        yield name, tensor
+        return
+    if not tensor.shape or tensor.shape[0] % 3:
+        raise ValueError(
+            f"{tensor.key} has shape {list(tensor.shape)}, which does not split into query, key and value."
+        )
+    rows = tensor.shape[0] // 3
+
+    def third(offset: int) -> Stored:
+        shape = (rows, *tensor.shape[1:])
+        return replace(tensor, shape=shape, copy_to=lambda out, start: tensor.copy_to(out, offset + start))
+
+    for index, projection in enumerate(("q_proj", "k_proj", "v_proj")):
+        yield name.replace(".qkv.", f".{projection}."), third(index * rows)
+
+
+def _stack_experts(tensors: dict[str, Stored]) -> Iterator[tuple[str, Stored]]:
+    """Per-expert matrices as gate_up_proj [experts, 2 × inner, hidden] and down_proj [experts, hidden, inner]."""
+    layers = defaultdict(set)
+    for key, tensor in tensors.items():
+        if match := _EXPERT.fullmatch(key):
+            layers[match[1]].add(match[2])
+        else:
+            yield key, tensor
+    for prefix, experts in layers.items():
+        for leaf, projections in _STACKS.items():
+            keys = [f"{prefix}.{index}.{name}.weight" for index in range(len(experts)) for name in projections]
+            pattern = f"{prefix}.*.{'/'.join(projections)}.weight"
+            yield f"{prefix}.{leaf}", _stack(pattern, _alike(tensors, keys), len(projections))
+
+
+def _alike(tensors: dict[str, Stored], keys: list[str]) -> list[Stored]:
+    for key in keys:
+        if key not in tensors:
+            raise ValueError(f"The checkpoint lacks {key}, though it has that layer's other experts.")
+        tensor, first = tensors[key], tensors[keys[0]]
+        if len(tensor.shape) != 2 or (tensor.shape, tensor.dtype) != (first.shape, first.dtype):
+            raise ValueError(
+                f"Experts must be matrices of one shape and dtype, but {key} is {tensor.dtype} {list(tensor.shape)} "
+                f"and {first.key} is {first.dtype} {list(first.shape)}."
+            )
+    return [tensors[key] for key in keys]
+
+
+def _stack(key: str, matrices: list[Stored], per_expert: int) -> Stored:
+    rows, columns = matrices[0].shape
+
+    def copy_to(out: Tensor, start: int) -> None:
+        for index, slot in enumerate(out.view(-1, rows, columns), start * per_expert):
+            matrices[index].copy_to(slot, 0)
+
+    return Stored(key, (len(matrices) // per_expert, per_expert * rows, columns), matrices[0].dtype, copy_to)

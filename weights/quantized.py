@@ -1,0 +1,85 @@
+"""The quantised formats that checkpoints are published in: MXFP4 (GPT-OSS) and block-scaled FP8 (Qwen3)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from liger_models.weights.reading import Stored
+
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the magnitudes of a 4-bit float; the top bit is the sign
+
+
+def check_quantization(quantization: Any) -> None:
+    """Refuses a `quantization_config` that `decode` cannot serve."""
+    method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+    if method == "fp8":
+        match quantization.get("weight_block_size"):
+            case [int(height), int(width)] if height > 0 and width > 0:
+                return
+        method = "fp8 without a weight_block_size"
+    if method != "mxfp4":
+        raise ValueError(
+            f"The checkpoint is quantised with {method or 'an unnamed method'} (quantization_config); only MXFP4 and "
+            "block-scaled FP8 can be read. Load the unquantised original, with load_in_4bit=True to save memory."
+        )
+
+
+def decode(tensors: dict[str, Stored], quantization: dict[str, Any] | None) -> dict[str, Stored]:
+    """Replaces each quantised tensor and its scales by the floating-point tensor that they stand for."""
+    method = (quantization or {}).get("quant_method")
+    decoded = dict(tensors)
+    for key, tensor in tensors.items():
+        if method == "mxfp4" and key.endswith("_blocks"):
+            name = key.removesuffix("_blocks")
+            scales = _take_scales(decoded, f"{name}_scales", tensor.shape[:-1])
+            decoded[name] = _mxfp4(decoded.pop(key), scales)
+        elif quantization and method == "fp8" and tensor.dtype == "F8_E4M3" and len(tensor.shape) == 2:
+            height, width = quantization["weight_block_size"]
+            grid = (-(-tensor.shape[0] // height), -(-tensor.shape[1] // width))
+            decoded[key] = _fp8(tensor, _take_scales(decoded, f"{key}_scale_inv", grid), height, width)
+    return decoded
+
+
+def decode_mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:
+    """uint8 blocks [..., groups, 16] and exponents [..., groups] -> float32 [..., groups × 32], exactly."""
+    values = torch.tensor([*E2M1, *(-value for value in E2M1)], device=blocks.device)
+    nibbles = torch.stack([blocks & 0xF, blocks >> 4], dim=-1).flatten(-2)
+    # The exponent is biased like float32's, so it can be shifted into place. Only 2^-127, a subnormal, differs.
+    powers = (scales.int() << 23).clamp(min=1 << 22).view(torch.float32)
+    return (values[nibbles.int()] * powers[..., None]).flatten(-2)
+
+
+def _take_scales(tensors: dict[str, Stored], key: str, shape: tuple[int, ...]) -> Stored:
+    if key not in tensors:
+        raise ValueError(f"The checkpoint lacks {key}, the scales of a quantised tensor. Download it again.")
+    if tensors[key].shape != shape:
+        raise ValueError(f"{key} has shape {list(tensors[key].shape)}, but its tensor needs {list(shape)} scales.")
+    return tensors.pop(key)
+
+
+def _mxfp4(blocks: Stored, scales: Stored) -> Stored:
+    """Blocks [experts, out, in / 32, 16] as the [experts, in, out] of unquantised GPT-OSS."""
+    if blocks.shape[3:] != (16,) or {blocks.dtype, scales.dtype} != {"U8"}:
+        raise ValueError(f"{blocks.key} must be uint8 [experts, out, in / 32, 16], with uint8 scales, to be MXFP4.")
+    experts, out_features, groups, _ = blocks.shape
+
+    def copy_to(out: Tensor, start: int) -> None:
+        for index, matrix in enumerate(out, start):  # an expert at a time keeps the float32 copy small
+            packed = (part.read(out.device, torch.uint8, index, index + 1)[0] for part in (blocks, scales))
+            matrix.copy_(decode_mxfp4(*packed).T)
+
+    return Stored(blocks.key, (experts, groups * 32, out_features), "BF16", copy_to)
+
+
+def _fp8(weight: Stored, scales: Stored, height: int, width: int) -> Stored:
+    """A matrix with one scale for each height × width block. Blocks at the edges may be smaller."""
+
+    def copy_to(out: Tensor, start: int) -> None:
+        grid = scales.read(out.device, torch.float32)
+        rows = torch.arange(start, start + len(out), device=out.device) // height
+        columns = torch.arange(out.shape[1], device=out.device) // width
+        values = weight.read(out.device, torch.float8_e4m3fn, start, start + len(out)).float()
+        out.copy_(values.mul_(grid[:, columns][rows]))  # despite its name, weight_scale_inv multiplies
+
+    return Stored(weight.key, weight.shape, "BF16", copy_to)

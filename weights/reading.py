@@ -1,0 +1,100 @@
+"""Safetensors files as a dictionary of tensors that are still on disk."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from liger_models.weights.hub import Source
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor whose shape is known and whose data has not been read.
+
+    Decoding, splitting and stacking each wrap Stored tensors in another, so a whole checkpoint can be checked
+    against a model before any data moves, and any range of rows can then be read alone.
+    """
+
+    key: str  # as the file spells it, for messages
+    shape: tuple[int, ...]
+    dtype: str  # safetensors' name for it
+    copy_to: Callable[[Tensor, int], object]  # (out, start) fills `out` with the rows from `start` on
+
+    def read(self, device: torch.device, dtype: torch.dtype, start: int = 0, stop: int | None = None) -> Tensor:
+        """Rows `start:stop`, in new memory that does not depend on the file."""
+        stop = self.shape[0] if stop is None else min(stop, self.shape[0])
+        out = torch.empty(stop - start, *self.shape[1:], device=device, dtype=dtype)
+        if out.numel():
+            self.copy_to(out, start)
+        return out
+
+
+def open_weights(source: Source) -> dict[str, Stored]:
+    """The tensors of a model, by their keys on disk. This downloads the files and reads their headers."""
+    if path := source.get(SINGLE_FILE):
+        return open_files([path])
+    index = source.read_json(INDEX_FILE)
+    if index is None:
+        raise explain_absence(source, f"{SINGLE_FILE} or {INDEX_FILE}")
+    return open_files([source.require(name) for name in _shard_names(index, source)])
+
+
+def open_files(paths: list[Path]) -> dict[str, Stored]:
+    """The tensors of some safetensors files."""
+    mapped = lru_cache(maxsize=1)(_open)  # leaving a file unmaps it, which holds host memory near one shard
+
+    def copy_to(path: Path, key: str, out: Tensor, start: int) -> None:
+        out.copy_(mapped(path).get_slice(key)[start : start + len(out)])
+
+    tensors: dict[str, Stored] = {}
+    for path in paths:
+        for key in mapped(path).keys():  # noqa: SIM118 (not a dict)
+            if key in tensors:
+                raise ValueError(f"{key} is in {path} and in an earlier shard too. The shards come from two saves.")
+            header = mapped(path).get_slice(key)
+            tensors[key] = Stored(key, tuple(header.get_shape()), header.get_dtype(), partial(copy_to, path, key))
+    return tensors
+
+
+def explain_absence(source: Source, wanted: str) -> OSError:
+    """The error for a checkpoint without `wanted`, which says so if its weights are in another format."""
+    suffixes = {Path(name).suffix for name in source.filenames() if name != "training_args.bin"}
+    if ".safetensors" not in suffixes and ".gguf" in suffixes:
+        return OSError(f"{source} holds only GGUF weights. Load the safetensors checkpoint that they were made from.")
+    if ".safetensors" not in suffixes and suffixes & {".bin", ".pt", ".pth"}:
+        return OSError(
+            f"{source} holds only pickled weights (.bin, .pt), which can run code and are never read. If you trust "
+            "them, load them in transformers or PEFT and call save_pretrained, which writes safetensors."
+        )
+    return source.missing(wanted)
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, framework="pt")
+    except SafetensorError as error:
+        raise OSError(f"{path} is cut off or damaged ({error}). Download or copy it again.") from error
+
+
+def _shard_names(index: dict[str, Any], source: Source) -> list[str]:
+    weight_map = index.get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+        raise ValueError(f"{INDEX_FILE} of {source} needs a weight_map from tensor names to file names.")
+    names = sorted(set(weight_map.values()))
+    for name in names:
+        path = PureWindowsPath(name)  # which knows both kinds of slash, and drives
+        if path.anchor or ".." in path.parts:
+            raise ValueError(
+                f"{INDEX_FILE} of {source} points outside its folder, to {name}. Put the shards beside it."
+            )
+    return names

@@ -1,0 +1,137 @@
+"""Writes checkpoints: everything goes to a staging folder first, and moves into place once it is whole."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from liger_models.weights.filling import is_sharded
+from liger_models.weights.reading import INDEX_FILE, SINGLE_FILE
+
+Tensors = Iterable[tuple[str, Tensor]]
+
+_STAGING = ".partial-save"
+# What an earlier save may have left that would be read instead of, or on top of, the new one.
+_EARLIER = re.compile(
+    r"model(.*-\d+-of-\d+)?\.safetensors|generation_config\.json|adapter_config\.json|adapter_model\.safetensors"
+)
+_UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "KI": 2**10, "MI": 2**20, "GI": 2**30, "TI": 2**40}
+
+
+def save(folder: Path, state: Mapping[str, Tensor], write: Callable[[Path, Tensors], None]) -> None:
+    """Has `write(staging, tensors)` make a checkpoint from `state`, and replaces the one in `folder` with it.
+
+    Only rank 0 writes. If `state` holds DTensors, every rank must call this: each tensor is gathered when `write`
+    asks for it, and all ranks return, or raise, together.
+    """
+    tensors: Iterator[tuple[str, Tensor]] = ((name, _whole(tensor)) for name, tensor in state.items())
+    failure: Exception | None = None
+    if not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0:
+        try:
+            _stage_and_commit(folder, lambda staging: write(staging, tensors))
+        except Exception as error:  # raised below, once no other rank can be left waiting
+            failure = error
+    if sharded := [tensor for tensor in state.values() if is_sharded(tensor)]:
+        for _ in tensors:  # the gathers that this rank has not yet joined
+            pass
+        failed = torch.tensor(int(failure is not None), device=sharded[0].device)
+        dist.all_reduce(failed)
+        if failed and not failure:
+            raise OSError(f"Rank 0 could not save to {folder}; its message says why.")
+    if failure:
+        raise failure
+
+
+def write_shards(folder: Path, tensors: Tensors, max_shard_size: int) -> None:
+    """Writes model.safetensors, or numbered shards and their index, with one shard in host memory at a time."""
+    shards: list[list[str]] = []
+    shard: dict[str, Tensor] = {}
+    size = total_size = 0
+
+    def flush() -> None:
+        write_tensors(folder / str(len(shards)), shard)
+        shards.append(list(shard))
+        shard.clear()
+
+    for key, tensor in tensors:
+        if shard and size + tensor.nbytes > max_shard_size:
+            flush()
+            size = 0
+        shard[key] = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        size += tensor.nbytes
+        total_size += tensor.nbytes
+    flush()
+
+    if len(shards) == 1:
+        (folder / "0").rename(folder / SINGLE_FILE)
+        return
+    weight_map = {}
+    for index, keys in enumerate(shards):
+        name = f"model-{index + 1:05d}-of-{len(shards):05d}.safetensors"
+        (folder / str(index)).rename(folder / name)
+        weight_map.update(dict.fromkeys(keys, name))
+    write_json(folder / INDEX_FILE, {"metadata": {"total_size": total_size}, "weight_map": weight_map})
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(tensors, path, metadata={"format": "pt"})
+    path.chmod(mode)  # safetensors leaves its files readable by their owner alone, whatever the umask
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+def parse_size(size: int | str) -> int:
+    """A number of bytes, from that number or from text such as "5GB" or "500MiB"."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?((?:[KMGT]I?)?)B?", str(size).upper())
+    if not match or not float(match[1]):
+        raise ValueError(f'max_shard_size must be a positive number of bytes, or text such as "5GB", not {size!r}.')
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def _whole(tensor: Any) -> Tensor:
+    return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
+
+
+def _stage_and_commit(folder: Path, write: Callable[[Path], None]) -> None:
+    staging = folder / _STAGING  # inside the folder, so on the same file system
+    try:
+        shutil.rmtree(staging, ignore_errors=True)  # a killed save leaves it behind
+        staging.mkdir(parents=True)
+        write(staging)
+        for path in staging.iterdir():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+    except BaseException as error:
+        shutil.rmtree(staging, ignore_errors=True)
+        if isinstance(error, OSError | SafetensorError):
+            raise OSError(
+                f"Could not save to {folder} ({error}). Any earlier checkpoint there is unchanged."
+            ) from error
+        raise
+    _commit(staging, folder)
+
+
+def _commit(staging: Path, folder: Path) -> None:
+    # Several renames cannot be one step. The index goes first and returns last, so that a kill in between leaves a
+    # folder that fails to load, never a mix of old and new shards.
+    names = sorted((path.name for path in staging.iterdir()), key=lambda name: name == INDEX_FILE)
+    (folder / INDEX_FILE).unlink(missing_ok=True)
+    for name in names:
+        (staging / name).replace(folder / name)
+    for path in list(folder.iterdir()):
+        if _EARLIER.fullmatch(path.name) and path.name not in names:
+            path.unlink()
+    staging.rmdir()
