@@ -1,0 +1,111 @@
+"""The tokenized documents of a data set, kept in temporary files and memory-mapped, so that any size fits."""
+
+import hashlib
+import os
+import tempfile
+from array import array
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from liger_models.data.report import Report
+from liger_models.images import ImageProcessor
+from liger_models.tokenizer import Tokenizer
+
+_TRAINED = 1 << 31  # a token takes four bytes, and the top bit says whether it is trained
+_PATH, _CONTENTS = b"p", b"c"
+
+
+class Document(NamedTuple):
+    ids: np.ndarray  # [length] int64
+    trained: np.ndarray  # [length] bool: whether the token is a target, predicted from those before it
+    images: Sequence[Path | bytes] = ()  # in the order of their tokens
+
+
+class Corpus:
+    """A sequence of `Document`s, made by `prepare`. `fingerprint` is a hash of their tokens and labels."""
+
+    def __init__(
+        self,
+        documents: Iterable[Document],
+        tokenizer: Tokenizer,
+        image_processor: ImageProcessor | None,
+        max_length: int,
+        report: Report,
+    ) -> None:
+        self.tokenizer, self.image_processor, self.max_length, self.report = (
+            tokenizer,
+            image_processor,
+            max_length,
+            report,
+        )
+        # Running totals, each with a leading 0: tokens and images by document, bytes by image.
+        self._token_ends, self._image_ends, self._byte_ends = array("q", [0]), array("q", [0]), array("q", [0])
+        labels = array("q")
+        digest = hashlib.sha256()
+        # The files have no names, so they vanish with the process, however it ends. The maps outlive the handles.
+        with tempfile.TemporaryFile() as tokens, tempfile.TemporaryFile() as images:
+            for document in documents:
+                stored = np.where(document.trained, document.ids | _TRAINED, document.ids).astype(np.uint32).tobytes()
+                digest.update(stored)
+                _write(tokens, stored)
+                for image in document.images:
+                    record = _CONTENTS + image if isinstance(image, bytes) else _PATH + os.fsencode(image)
+                    _write(images, record)
+                    self._byte_ends.append(self._byte_ends[-1] + len(record))
+                self._token_ends.append(self._token_ends[-1] + len(document.ids))
+                self._image_ends.append(len(self._byte_ends) - 1)
+                labels.append(int(np.count_nonzero(document.trained)))
+            self._tokens, self._images = _map(tokens, np.uint32), _map(images, np.uint8)
+        self.fingerprint = digest.hexdigest()[:16]
+        self.lengths = np.diff(self._token_ends)  # these three are [documents]
+        self.label_counts = np.array(labels, dtype=np.int64)
+        self.image_counts = np.diff(self._image_ends)
+        report.documents, report.tokens = len(self), self._token_ends[-1]
+        report.trained_tokens, report.images = sum(labels), self._image_ends[-1]
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> Document:
+        index = range(len(self))[index]
+        stored = np.array(self._tokens[self._token_ends[index] : self._token_ends[index + 1]], dtype=np.int64)
+        images = [self._image(number) for number in range(self._image_ends[index], self._image_ends[index + 1])]
+        return Document(stored % _TRAINED, stored >= _TRAINED, images)
+
+    def _image(self, number: int) -> Path | bytes:
+        record = self._images[self._byte_ends[number] : self._byte_ends[number + 1]].tobytes()
+        return record[1:] if record.startswith(_CONTENTS) else Path(os.fsdecode(record[1:]))
+
+    def preview(self, n: int = 3) -> str:
+        """The first `n` documents as the model sees them, with the trained tokens between ⟦ and ⟧."""
+        return "\n\n".join(self._show(index) for index in range(min(n, len(self))))
+
+    def _show(self, index: int) -> str:
+        ids, trained, _ = self[index]
+        text = f"--- document {index + 1}: {len(ids):,} tokens, {trained.sum():,} trained ---\n"
+        image_id = self.image_processor and self.tokenizer.token_to_id(self.image_processor.image_token)
+        for (is_trained, is_image), group in groupby(range(len(ids)), lambda i: (trained[i], ids[i] == image_id)):
+            run = ids[list(group)].tolist()
+            words = f"{self.tokenizer.decode(run[:1])}×{len(run)}" if is_image else self.tokenizer.decode(run)
+            if len(words) > 1000:
+                words = f"{words[:600]} [... {len(words) - 900:,} characters ...] {words[-300:]}"
+            text += f"⟦{words}⟧" if is_trained else words
+        return text
+
+
+def _write(file: IO[bytes], data: bytes) -> None:
+    try:
+        file.write(data)
+    except OSError as error:
+        raise OSError(
+            f"Cannot store the data in {tempfile.gettempdir()}: {error}. Set TMPDIR to a larger disk."
+        ) from error
+
+
+def _map(file: IO[bytes], dtype: type) -> np.ndarray:
+    file.flush()
+    return np.memmap(file, dtype=dtype, mode="r") if file.tell() else np.empty(0, dtype)

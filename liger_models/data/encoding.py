@@ -1,0 +1,199 @@
+"""Turns examples into documents: token ids, which of them are trained, and images, within a maximum length."""
+
+import datetime
+import json
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from liger_models.data.corpus import Document
+from liger_models.data.formats import Chat, Completion, Example, Text, parse_row
+from liger_models.data.masking import Masker, Span
+from liger_models.data.pictures import Picture, find_picture
+from liger_models.data.report import Report, blame
+from liger_models.data.sources import Row
+from liger_models.images import ImageProcessor
+from liger_models.tokenizer import Tokenizer
+
+_BATCH_CHARACTERS = 1 << 20  # tokenized together, on all cores
+
+
+@dataclass
+class _Draft:
+    """A row as text, before it is tokenized."""
+
+    where: str
+    example: Example
+    text: str
+    spans: list[Span]  # the trained characters
+    pictures: list[Picture] = field(default_factory=list)
+    tiles: list[int] = field(default_factory=list)
+
+
+class Encoder:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        image_processor: ImageProcessor | None,
+        max_length: int,
+        date: datetime.date,
+        report: Report,
+    ) -> None:
+        self.tokenizer, self.image_processor, self.max_length, self.report = (
+            tokenizer,
+            image_processor,
+            max_length,
+            report,
+        )
+        # Templates print the date, or even the second. A stopped clock gives every rank and rendering the same text.
+        self.clock = datetime.datetime(date.year, date.month, date.day).strftime
+        self.special_text = re.compile("|".join(map(re.escape, tokenizer.special_tokens)) or "(?!)")
+        self.image_id = tokenizer.token_to_id(image_processor.image_token) if image_processor else None
+        self.bos, self.eos = tokenizer.bos_token_id, tokenizer.eos_token_id
+        self.adds_bos = tokenizer.encode("a")[0] == self.bos
+        self._masker = lru_cache(maxsize=16)(self._new_masker)
+
+    def documents(self, rows: Iterator[Row]) -> Iterator[Document]:
+        drafts: list[_Draft] = []
+        characters = 0
+        for row in rows:
+            with blame(row.where):
+                drafts.append(self._draft(row))
+                characters += len(drafts[-1].text.encode()) + 100  # encoding it finds half surrogate pairs
+            if characters >= _BATCH_CHARACTERS:
+                yield from self._tokenize(drafts)
+                drafts, characters = [], 0
+        yield from self._tokenize(drafts)
+
+    def _draft(self, row: Row) -> _Draft:
+        name, example = parse_row(row.value)
+        self.report.rows += 1
+        self.report.formats[name] += 1
+        if isinstance(example, Chat) and name == "Alpaca" and not self.tokenizer.chat_template and not example.images:
+            example = _without_template(example)
+        if isinstance(example, Text):
+            return _Draft(row.where, example, example.text, [(0, len(example.text))] if example.text.strip() else [])
+        if isinstance(example, Completion):
+            if not example.completion.strip():
+                self.report.note("empty_answers", row.where)
+            text = example.prompt + example.completion
+            return _Draft(row.where, example, text, [(len(example.prompt), len(text))])
+        if not any(message["role"] == "assistant" for message in example.messages):
+            return _Draft(row.where, example, "", [])
+        masker = self._masker(bool(example.tools), json.dumps(example.template_kwargs))
+        draft = _Draft(row.where, example, *masker.spans(example))
+        self._inspect(example, draft)
+        if example.images:
+            draft.pictures = [find_picture(image, row.folder) for image in example.images]
+            self._expand_images(draft)
+        return draft
+
+    def _new_masker(self, has_tools: bool, template_kwargs: str) -> Masker:
+        variables = {"strftime_now": self.clock} | json.loads(template_kwargs)
+
+        def render(messages: Sequence[Any], **options: Any) -> str:
+            return self.tokenizer.apply_chat_template(messages, **{**variables, **options, "tokenize": False})
+
+        return Masker(render, has_tools)
+
+    def _inspect(self, chat: Chat, draft: _Draft) -> None:
+        """Reports what is allowed, but may not be meant."""
+        answers = [message for message in chat.messages if message["role"] == "assistant"]
+        if any(self.special_text.search(str(m["content"])) for m in chat.messages if m["role"] != "assistant"):
+            self.report.note("special_token_text", draft.where)
+        if any(not str(m["content"]).strip() and not m.keys() & {"tool_calls", "function_calls"} for m in answers):
+            self.report.note("empty_answers", draft.where)
+        texts = (m.get(key) for m in answers for key in ("content", "reasoning_content", "reasoning", "thinking"))
+        pieces = (piece.strip() for text in texts if isinstance(text, str) for piece in re.split("</?think>", text))
+        if any(piece not in draft.text for piece in pieces):
+            self.report.note("text_left_out", draft.where)
+
+    def _expand_images(self, draft: _Draft) -> None:
+        """Puts each image's tokens in the place of its placeholder, and moves the spans along."""
+        if not (processor := self.image_processor):
+            raise ValueError("the row has images, but this model takes none. Use a vision model, or remove them.")
+        places = [match.start() for match in re.finditer(re.escape(processor.placeholder), draft.text)]
+        if len(places) != len(draft.pictures):
+            raise ValueError(
+                f"the row has {len(draft.pictures)} images, but its text has {processor.placeholder} {len(places)} "
+                "times. Remove that text from the messages, and use a chat template that takes images."
+            )
+        draft.tiles = [processor.count_tiles(picture.width, picture.height) for picture in draft.pictures]
+        growth = [len(processor.expand(processor.placeholder, [n])) - len(processor.placeholder) for n in draft.tiles]
+
+        def moved(position: int) -> int:
+            return position + sum(growth[: bisect_left(places, position)])
+
+        draft.text = processor.expand(draft.text, draft.tiles)
+        draft.spans = [(moved(start), moved(end)) for start, end in draft.spans]
+
+    def _tokenize(self, drafts: list[_Draft]) -> Iterator[Document]:
+        encodings = self.tokenizer.encode_batch([draft.text for draft in drafts], add_special_tokens=False)
+        for draft, encoding in zip(drafts, encodings, strict=True):
+            ids, trained = self._label(draft, encoding)
+            if self.image_id is not None and not draft.pictures and (ids == self.image_id).any():
+                token = self.tokenizer.decode([self.image_id])
+                raise ValueError(f"{draft.where}: the text holds {token}, but the row has no image. Remove that text.")
+            if isinstance(draft.example, Text) and draft.spans:
+                documents = list(self._split(ids))
+            else:
+                documents = [self._cut(draft, ids, trained)]
+            if documents and documents[0].trained.any():
+                yield from documents
+            else:
+                self.report.note("without_label", draft.where)
+
+    def _label(self, draft: _Draft, encoding: tokenizers.Encoding) -> tuple[np.ndarray, np.ndarray]:
+        """A token is trained if any of its characters is. Plain text gets one BOS and EOS; a template has its own."""
+        ids = encoding.ids
+        before, after = [], []
+        if not isinstance(draft.example, Chat):
+            before = [self.bos] if self.adds_bos and ids[:1] != [self.bos] else []
+            after = [self.eos] if self.eos is not None and ids[-1:] != [self.eos] else []
+        trained = np.zeros(len(before) + len(ids) + len(after), dtype=bool)
+        offsets = [] if isinstance(draft.example, Text) else encoding.offsets
+        for start, end in draft.spans:
+            first, stop = bisect_right(offsets, start, key=itemgetter(1)), bisect_left(offsets, end, key=itemgetter(0))
+            trained[len(before) + first : len(before) + stop] = True
+        trained[len(before) + len(ids) :] = bool(draft.spans)
+        trained[:1] = False  # nothing predicts the first token
+        return np.array(before + ids + after, dtype=np.int64), trained
+
+    def _split(self, ids: np.ndarray) -> Iterator[Document]:
+        """Each piece begins with BOS, or else the token before it, so every later token is trained exactly once."""
+        for start in range(1, len(ids), self.max_length - 1):
+            piece = ids[start - 1 : start - 1 + self.max_length].copy()
+            if self.adds_bos:
+                piece[0] = self.bos
+            yield Document(piece, np.arange(len(piece)) > 0)
+
+    def _cut(self, draft: _Draft, ids: np.ndarray, trained: np.ndarray) -> Document:
+        """Keeps the start, and whole images only. A cut answer gets no end of turn: that teaches stopping early."""
+        length, images = min(len(ids), self.max_length), []
+        places = np.flatnonzero(ids == self.image_id) if draft.pictures else np.array([])
+        ends = np.cumsum(draft.tiles) * (len(places) // max(sum(draft.tiles), 1))
+        for picture, own in zip(draft.pictures, np.split(places, ends[:-1]), strict=False):
+            first, stop = int(own[0]) - 1, int(own[-1]) + 2  # with the tokens that open and close it
+            trained[first:stop] = False
+            if stop <= length:
+                images.append(picture.source)
+            else:
+                length = min(length, first)
+        if length < len(ids) and trained.any():
+            self.report.note("cut", draft.where)
+            self.report.cut_tokens += len(ids) - length
+        return Document(ids[:length], trained[:length], images)
+
+
+def _without_template(chat: Chat) -> Completion:
+    """A base model has no chat template, so Alpaca rows take headings instead."""
+    headings = {"system": "", "user": "### Instruction:\n", "assistant": "### Response:\n"}
+    prompt = "".join(f"{headings[message['role']]}{message['content']}\n\n" for message in chat.messages[:-1])
+    return Completion(prompt + headings["assistant"], chat.messages[-1]["content"])

@@ -1,0 +1,134 @@
+"""Recognises a row by its columns. A new format is a function and a line in `_FORMATS`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from liger_models.data.messages import (
+    Message,
+    as_list,
+    as_text,
+    column_name,
+    is_message,
+    parse_messages,
+    plain_keys,
+    take_images,
+)
+
+KNOWN_COLUMNS = "`text`, `messages`, `conversations`, `prompt` and `completion`, or `instruction` and `output`"
+
+
+@dataclass
+class Text:
+    """Trained whole, and split when too long."""
+
+    text: str
+
+
+@dataclass
+class Completion:
+    """Joined as they are, without a chat template. Only the completion is trained."""
+
+    prompt: str
+    completion: str
+
+
+@dataclass
+class Chat:
+    """Assistant messages are trained, but for those with `"weight": 0`."""
+
+    messages: list[Message]
+    tools: list[Any] | None = None
+    images: list[Any] = field(default_factory=list)
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+Example = Text | Completion | Chat
+
+
+def _chat(row: dict[str, Any], messages: list[Message]) -> Chat:
+    system = as_text(row.get("system") or row.get("system_prompt") or "", "`system`")
+    if system and messages and messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": system}, *messages]
+    images = take_images(messages, _image_column(row))
+    tools = as_list(row.get("tools") or row.get("functions"), "`tools`")
+    kwargs = as_list(row.get("chat_template_kwargs"), "`chat_template_kwargs`") or [{}]
+    if not all(isinstance(item, Mapping) for item in tools + kwargs):
+        raise ValueError("`tools` should be a list of JSON schemas, and `chat_template_kwargs` an object.")
+    return Chat(messages, tools or None, images, dict(kwargs[0]))
+
+
+def _image_column(row: dict[str, Any]) -> list[Any]:
+    images = row.get("images") or row.get("image") or []
+    if isinstance(images, str) and images.startswith("["):
+        return as_list(images, "`images`")
+    return list(images) if isinstance(images, list | tuple) else [images]
+
+
+def _text(row: dict[str, Any], column: str) -> Example:
+    if _image_column(row):
+        raise ValueError("a `text` row cannot have images. Use `messages`, or `prompt` and `completion`.")
+    return Text(as_text(row[column], f"`{column}`"))
+
+
+def _conversation(row: dict[str, Any], column: str) -> Example:
+    return _chat(row, parse_messages(row[column], f"`{column}`"))
+
+
+def _turns(row: dict[str, Any], column: str, role: str) -> list[Message]:
+    value = row[column]
+    is_turns = is_message(value) or (isinstance(value, list) and any(map(is_message, value)))
+    return parse_messages(value if is_turns else [{"role": role, "content": value}], f"`{column}`")
+
+
+def _prompt_completion(row: dict[str, Any], prompt: str, completion: str) -> Example:
+    is_nested = any(isinstance(row[column], list | Mapping) for column in (prompt, completion))
+    if not (is_nested or _image_column(row) or row.get("system")):
+        return Completion(as_text(row[prompt], f"`{prompt}`"), as_text(row[completion], f"`{completion}`"))
+    context = [{**m, "weight": 0} if m["role"] == "assistant" else m for m in _turns(row, prompt, "user")]
+    return _chat(row, context + _turns(row, completion, "assistant"))
+
+
+def _alpaca(row: dict[str, Any], question: str, answer: str) -> Example:
+    texts = [as_text(row.get(column, ""), f"`{column}`") for column in dict.fromkeys([question, "input", "context"])]
+    pairs = [*as_list(row.get("history"), "`history`"), ["\n\n".join(filter(None, texts)), row[answer]]]
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise ValueError("`history` should be a list of [question, answer] pairs.")
+    turns = [
+        {"role": r, "content": text} for pair in pairs for r, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+    return _chat(row, parse_messages(turns, "the row"))
+
+
+# (name, parser, the columns that it needs, each with its other names). The first that fits wins, because data sets
+# often carry a `text` or a `prompt` beside the columns that it was made from.
+_FORMATS: list[tuple[str, Callable[..., Example], list[list[str]]]] = [
+    ("messages", _conversation, [["messages"]]),
+    ("ShareGPT", _conversation, [["conversations", "conversation"]]),
+    ("prompt/completion", _prompt_completion, [["prompt"], ["completion"]]),
+    ("Alpaca", _alpaca, [["instruction", "question", "prompt", "input"], ["output", "response", "answer"]]),
+    ("text", _text, [["text"]]),
+]
+
+
+def format_of(row: Mapping[Any, Any]) -> tuple[str, Callable[..., Example], list[str]] | None:
+    """(name, parser, the columns found), or None for a row of no known format."""
+    present = {column_name(key) for key in row}
+    for name, parser, needed in _FORMATS:
+        columns = [next((column for column in names if column in present), "") for names in needed]
+        if all(columns):
+            return name, parser, columns
+    return None
+
+
+def parse_row(value: Any) -> tuple[str, Example]:
+    """The name of the row's format, and the row in one of three shapes."""
+    if isinstance(value, str | list):
+        value = {"text" if isinstance(value, str) else "messages": value}
+    if not isinstance(value, Mapping):
+        raise ValueError(f"a row should be an object with {KNOWN_COLUMNS}, but this is {value!r:.60}.")
+    row = plain_keys(value)
+    if not (found := format_of(row)):
+        raise ValueError(f"a row needs {KNOWN_COLUMNS}, but this one has values only for {list(row)}.")
+    name, parser, columns = found
+    return name, parser(row, *columns)

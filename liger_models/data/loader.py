@@ -1,0 +1,153 @@
+"""Deals a corpus out as optimizer steps, to any number of ranks."""
+
+import io
+import itertools
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from PIL import Image
+
+from liger_models.data.corpus import Corpus, Document
+from liger_models.data.packing import pack
+from liger_models.images import ImageProcessor, open_image
+
+IGNORE_INDEX = -100
+_IMAGE_THREADS = 4  # pillow decodes and resizes outside the GIL
+
+Batch = dict[str, torch.Tensor]
+
+
+def collate(documents: Sequence[Document], image_processor: ImageProcessor | None = None) -> Batch:
+    """One micro-batch, without padding, as keywords for the model.
+
+    Documents of one length become `input_ids [documents, length]`. Others are laid end to end as `[1, tokens]`, with
+    `position_ids` that restart at each. `shift_labels` has the same shape and holds each position's next token, or
+    -100; `label_index` lists the flat positions that have one. `pixel_values` is `[images or tiles, 3, H, W]`.
+    """
+    lengths = [len(document.ids) for document in documents]
+    labels = np.concatenate([np.append(np.where(d.trained, d.ids, IGNORE_INDEX)[1:], IGNORE_INDEX) for d in documents])
+    arrays = {"input_ids": np.concatenate([document.ids for document in documents]), "shift_labels": labels}
+    is_ragged = len(set(lengths)) > 1
+    if is_ragged:
+        arrays["position_ids"] = np.concatenate([np.arange(length) for length in lengths])
+    rows = 1 if is_ragged else len(documents)
+    batch = {name: torch.from_numpy(values).long().view(rows, -1) for name, values in arrays.items()}
+    batch["label_index"] = torch.from_numpy(np.flatnonzero(labels != IGNORE_INDEX))
+    if images := [open_image(image) for document in documents for image in document.images]:
+        if image_processor is None:
+            raise ValueError("These documents have images, so collate needs the model's image processor.")
+        batch["pixel_values"] = image_processor.pixel_values(images)
+    return batch
+
+
+@dataclass
+class Step:
+    batches: list[Batch]  # this rank's micro-batches; every rank has as many
+    num_labels: int  # over all ranks and micro-batches: the loss's divisor
+    num_tokens: int  # likewise
+
+
+class Loader:
+    """An epoch holds each document once. A step has `batch_size * accumulate * world_size` rows, or what is left.
+
+    A row is up to `max_length` tokens of whole documents, or one document without `packing`. Ranks need not talk to
+    each other: a step follows from its number and the seed.
+    """
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        *,
+        batch_size: int,
+        accumulate: int = 1,
+        packing: bool = True,
+        shuffle: bool = True,
+        seed: int = 0,
+        rank: int = 0,
+        world_size: int = 1,
+    ) -> None:
+        if min(batch_size, accumulate) < 1:
+            raise ValueError(f"The batch size ({batch_size}) and accumulation steps ({accumulate}) must be at least 1.")
+        if not 0 <= rank < world_size:
+            raise ValueError(f"There is no rank {rank} among {world_size}.")
+        self.corpus, self.shuffle, self.seed, self.rank, self.world_size = corpus, shuffle, seed, rank, world_size
+        self._micro_rows = batch_size * world_size
+        self._step_rows = self._micro_rows * accumulate
+        row_of = np.arange(len(corpus))
+        if packing:  # in a random order, or like-sized neighbours in the file would share a row
+            order = self._permutation(len(corpus), stream=0)
+            row_of[order] = pack(corpus.lengths[order], corpus.max_length)
+        self._documents = np.argsort(row_of, kind="stable")  # row after row
+        self._row_ends = np.concatenate([[0], np.cumsum(np.bincount(row_of))])
+        self.num_rows = len(self._row_ends) - 1
+        self.steps_per_epoch = -(-self.num_rows // self._step_rows)
+
+    def steps(self, start: int = 0, stop: int | None = None) -> Iterator[Step]:
+        """Steps `start` to `stop - 1`, counted through the epochs, and without end if there is no `stop`."""
+        threads = _IMAGE_THREADS if self.corpus.report.images else 1
+        gpu = torch.accelerator.current_device_index() if _has_gpu() else None
+        pending: deque[Future[Step]] = deque()
+        pool = ThreadPoolExecutor(threads, thread_name_prefix="loader")
+        try:
+            for rows in self._rows_by_step(start, stop):
+                pending.append(pool.submit(self._build, rows, gpu))
+                if len(pending) > threads + 1:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _permutation(self, count: int, stream: int) -> np.ndarray:
+        if not self.shuffle:
+            return np.arange(count)
+        return np.random.default_rng([self.seed % 2**64, stream]).permutation(count)
+
+    def _rows_by_step(self, start: int, stop: int | None) -> Iterator[np.ndarray]:
+        for number in itertools.count(start) if stop is None else range(start, stop):
+            epoch, step = divmod(number, self.steps_per_epoch)
+            if step == 0 or number == start:
+                order = self._permutation(self.num_rows, stream=1 + epoch)
+            yield order[step * self._step_rows : (step + 1) * self._step_rows]
+
+    def _documents_in(self, rows: np.ndarray) -> list[int]:
+        return [i for row in rows for i in self._documents[self._row_ends[row] : self._row_ends[row + 1]].tolist()]
+
+    def _build(self, rows: np.ndarray, gpu: int | None) -> Step:
+        batches = [self._batch(rows[i : i + self._micro_rows]) for i in range(0, len(rows), self._micro_rows)]
+        if gpu is not None:
+            torch.accelerator.set_device_index(gpu)  # a new thread starts on GPU 0, and would take memory there
+            batches = [{name: tensor.pin_memory() for name, tensor in batch.items()} for batch in batches]
+        everyone = self._documents_in(rows)
+        return Step(batches, int(self.corpus.label_counts[everyone].sum()), int(self.corpus.lengths[everyone].sum()))
+
+    def _batch(self, rows: np.ndarray) -> Batch:
+        """This rank's share of `rows`. Sharded ranks meet in every layer, so all must run the same layers."""
+        documents = [self.corpus[index] for index in self._documents_in(rows[self.rank :: self.world_size])]
+        if self.corpus.image_counts[self._documents_in(rows)].any() and not any(d.images for d in documents):
+            documents.append(self._blank_image)
+        return collate(documents or [self._unlabelled("a b")], self.corpus.image_processor)
+
+    def _unlabelled(self, text: str, images: Sequence[bytes] = ()) -> Document:
+        ids = np.array(self.corpus.tokenizer.encode(text, add_special_tokens=False), dtype=np.int64)
+        return Document(ids, np.zeros(len(ids), dtype=bool), images)
+
+    @cached_property
+    def _blank_image(self) -> Document:
+        processor = self.corpus.image_processor
+        assert processor is not None
+        buffer = io.BytesIO()
+        Image.new("RGB", (8, 8)).save(buffer, "PNG")
+        text = processor.expand(processor.placeholder, [processor.count_tiles(8, 8)])
+        return self._unlabelled(text, [buffer.getvalue()])
+
+
+def _has_gpu() -> bool:
+    """Apple's GPU shares the host's memory, so there is nothing to pin."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return accelerator is not None and accelerator.type != "mps"

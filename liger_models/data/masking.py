@@ -1,0 +1,180 @@
+"""Finds the assistant's turns in a rendered conversation, for any chat template.
+
+Templates do not say which text is the assistant's, and comparing growing prefixes fails on those that rewrite earlier
+turns. So the conversation is rendered a second time, with a mark at the end of each message. A turn runs from the
+first assistant header after the previous message's mark to the first end of turn after its own. Header and end of turn
+are learnt from a made-up conversation. Text inside a message cannot pass for either, and a lost mark is a lost message.
+"""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import takewhile
+from typing import Any
+
+from liger_models.data.formats import Chat
+from liger_models.data.messages import Message, is_parts
+
+Span = tuple[int, int]  # characters, as in a slice
+Key = tuple[int, int]  # a message's index, and 0 for its text or the number of one of its tool calls
+
+_MARK = re.compile("\ufdd0(\\d+)x(\\d+)\ufdd1")  # Unicode's non-characters, which are meant for this
+_ATOM = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]|.", re.DOTALL)  # a tag such as <|im_end|> or [/INST], or a character
+_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "probe",
+        "description": "A probe.",
+        "parameters": {"type": "object", "properties": {"x": {"type": "string", "description": "X."}}, "required": []},
+    },
+}
+_CALL = {"id": "call12345", "type": "function", "function": {"name": "probe", "arguments": {"x": "y"}}}
+
+
+@dataclass
+class Masker:
+    """`render(messages, tools=, add_generation_prompt=)` gives text. Some templates change their layout for tools."""
+
+    render: Callable[..., str]
+    has_tools: bool
+
+    def spans(self, chat: Chat) -> tuple[str, list[Span]]:
+        """The conversation's text, and the parts of it that are trained."""
+        text = self.render(chat.messages, tools=chat.tools)
+        marks = self._find_marks(chat, text)
+        for tool in chat.tools or []:
+            if (name := str(tool.get("function", tool).get("name", ""))) not in text:
+                raise ValueError(f"the chat template leaves out the tool {name!r}. Use a template that takes tools.")
+        spans, cursor = [], 0
+        for index, message in enumerate(chat.messages):
+            own = [marks[key] for key in _keys(index, message) if key in marks]
+            if message["role"] != "assistant":
+                cursor = max([cursor, *own]) if index or message["role"] == "user" else 0  # system text gets moved
+                continue
+            start = self._start(text, message, cursor, min(own))
+            cursor = self._end(text, message, max(own), is_last=index == len(chat.messages) - 1)
+            if message.get("weight", 1) != 0:
+                spans.append((start, cursor))
+        return text, spans
+
+    def _find_marks(self, chat: Chat, text: str) -> dict[Key, int]:
+        """Where each mark falls in `text`. A template may react to how a prompt ends: then only answers are marked."""
+        for only_answers in (False, True):
+            marked = [
+                message if only_answers and message["role"] != "assistant" else _with_marks(index, message)
+                for index, message in enumerate(chat.messages)
+            ]
+            pieces = _MARK.split(self.render(marked, tools=chat.tools))
+            if "".join(pieces[::3]) == text:
+                break
+        else:
+            raise ValueError("the chat template rewrites an answer in a way that hides where it ends.")
+        marks: dict[Key, int] = {}
+        position = 0
+        for before, index, call in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=False):
+            position += len(before)
+            marks.setdefault((int(index), int(call)), position)
+        for index, message in enumerate(chat.messages):
+            for key in _keys(index, message) if marked[index] is not message else ():
+                if key not in marks:
+                    what = f"tool call {key[1]}" if key[1] else "the text"
+                    raise ValueError(
+                        f"the chat template leaves out {what} of message {index + 1} ({message['role']}). "
+                        "Use a template that takes it, or change the row."
+                    )
+        return marks
+
+    def _start(self, text: str, message: Message, cursor: int, mark: int) -> int:
+        header, prefill = self._opening
+        found = text.find(header, cursor, mark) if header else -1
+        if found < 0:  # no header, as after a tool's result in some templates: begin with the message's own words
+            words = message["tool_calls"][0]["function"]["name"] if "tool_calls" in message else _words(message)
+            return max(cursor, mark - len(words))
+        start = found + len(header)
+        return start + len(prefill) if text.startswith(prefill, start, mark) else start
+
+    def _end(self, text: str, message: Message, mark: int, is_last: bool) -> int:
+        if is_last:  # whatever follows is its end of turn, which is often another token than in earlier turns
+            return max(mark, len(text.rstrip())) if self._closing.strip() else len(text)
+        closings = [self._closing, *(self._call_closing if "tool_calls" in message else [])]
+        found = re.compile("|".join(map(re.escape, closings))).search(text, mark)
+        return found.end() if found else mark
+
+    def _probe(self, roles: str, **options: Any) -> list[str]:
+        """The text after each message of a made-up conversation; `roles` is like "uaua"."""
+        messages = [{"role": "user" if role == "u" else "assistant", "content": _mark((0, 0))} for role in roles]
+        after = _MARK.split(self.render(messages, tools=[_TOOL] if self.has_tools else None, **options))[3::3]
+        if len(after) != len(roles):
+            raise ValueError("the chat template does not show each message once, so the answers cannot be found.")
+        return after
+
+    @cached_property
+    def _opening(self) -> tuple[str, str]:
+        """The header of every assistant turn, and what the generation prompt adds to it (`<think>`)."""
+        (bare,), (prompt,) = self._probe("u"), self._probe("u", add_generation_prompt=True)
+        earlier, _, last, _ = self._probe("uaua")
+        opening = _common_start(prompt, earlier, last)
+        header = opening.removeprefix(_common_start(bare, opening))
+        return header if header.strip() else opening, prompt.removeprefix(opening)
+
+    @cached_property
+    def _closing(self) -> str:
+        """The end of an assistant turn that is not the last."""
+        _, earlier, _, last = self._probe("uaua")
+        shared = _common_start(earlier, last)
+        tag = re.match(r"\s*<[^<>\s]+>", earlier)
+        return shared.rstrip() or (tag.group() if tag else shared)
+
+    @cached_property
+    def _call_closing(self) -> list[str]:
+        """The tag that ends a tool call, if the template has one (GPT-OSS's `<|call|>`)."""
+        messages = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
+        with suppress(ValueError):
+            last = _ATOM.findall(self.render(messages, tools=[_TOOL] if self.has_tools else None).rstrip())[-1]
+            return [last] if len(last) > 1 else []
+        return []
+
+
+def _common_start(*texts: str) -> str:
+    columns = zip(*map(_ATOM.findall, texts), strict=False)
+    return "".join(atoms[0] for atoms in takewhile(lambda atoms: len(set(atoms)) == 1, columns))
+
+
+def _mark(key: Key) -> str:
+    return f"\ufdd0{key[0]}x{key[1]}\ufdd1"
+
+
+def _words(message: Message) -> str:
+    """The text that a message ends with."""
+    content = message["content"]
+    text = content[-1].get("text", "") if is_parts(content) else content
+    return text.strip() if isinstance(text, str) else ""
+
+
+def _keys(index: int, message: Message) -> list[Key]:
+    """The marks that a message gets. An empty prompt gets none, as templates treat it differently from any other."""
+    if "tool_calls" in message:
+        return [(index, number) for number in range(1, len(message["tool_calls"]) + 1)]
+    return [(index, 0)] if _words(message) or message["role"] == "assistant" else []
+
+
+def _with_marks(index: int, message: Message) -> Message:
+    def marked(text: str, call: int = 0) -> str:
+        words = text.rstrip()  # inside the white space, which templates may trim
+        return words + _mark((index, call)) + text[len(words) :]
+
+    if "tool_calls" in message:
+        calls = [
+            {**call, "function": {**call["function"], "name": marked(call["function"]["name"], number)}}
+            for number, call in enumerate(message["tool_calls"], 1)
+        ]
+        return {**message, "tool_calls": calls}
+    content = message["content"]
+    if not _keys(index, message):
+        return message
+    if isinstance(content, str):
+        return {**message, "content": marked(content)}
+    *parts, last = content if content[-1]["type"] == "text" else [*content, {"type": "text", "text": ""}]
+    return {**message, "content": [*parts, {**last, "text": marked(last["text"])}]}

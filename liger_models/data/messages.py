@@ -1,0 +1,146 @@
+"""Brings the many spellings of a conversation (OpenAI, ShareGPT, LLaVA) to the one that chat templates expect."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+Message = dict[str, Any]
+
+_ROLES = {
+    "system": "system",
+    "developer": "developer",
+    **dict.fromkeys(["user", "human"], "user"),
+    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "ai", "function_call"], "assistant"),
+    **dict.fromkeys(["tool", "function", "observation", "function_response", "ipython", "environment"], "tool"),
+}
+_IMAGE_TAG = re.compile(r"<image>\n?")
+
+
+def column_name(key: Any) -> str:
+    return str(key).strip().lower()
+
+
+def plain_keys(mapping: Mapping[Any, Any]) -> dict[str, Any]:
+    """Lower-case keys, and no nulls."""
+    result: dict[str, Any] = {}
+    for key, value in mapping.items():
+        if value is not None and result.setdefault(column_name(key), value) is not value:
+            raise ValueError(f"the key {key!r} appears twice, in different spellings. Remove one.")
+    return result
+
+
+def is_message(value: Any) -> bool:
+    return isinstance(value, Mapping) and any(column_name(key) in ("role", "from") for key in value)
+
+
+def from_json(value: Any, name: str) -> Any:
+    """Tables, and OpenAI's tool calls, keep nested values as JSON text."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{name} should be JSON, but is {value[:60]!r} ({error.msg}).") from None
+
+
+def as_list(value: Any, name: str) -> list[Any]:
+    value = from_json(value or [], name)
+    if not isinstance(value, list | tuple | Mapping):
+        raise ValueError(f"{name} should be a list, but is {value!r:.60}.")
+    return [value] if isinstance(value, Mapping) else list(value)
+
+
+def as_text(value: Any, name: str) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise ValueError(f"{name} should be text, but is {value!r:.60}.")
+    return str(value)
+
+
+def parse_messages(value: Any, name: str) -> list[Message]:
+    return [_parse_message(raw, f"message {n} of {name}") for n, raw in enumerate(as_list(value, name), 1)]
+
+
+def _parse_message(raw: Any, name: str) -> Message:
+    """Keys that are not known here (`reasoning_content`, `name`, ...) go on to the template."""
+    if not is_message(raw):
+        raise ValueError(f'{name} should be like {{"role": "user", "content": "Hi"}}, but is {raw!r:.60}.')
+    message = plain_keys(raw)
+    speaker = column_name(message.pop("role", None) or message.pop("from", None))
+    if speaker not in _ROLES:
+        raise ValueError(f"{name} has the role {speaker!r}. Use system, user, assistant or tool.")
+    content = next((message.pop(key) for key in ("content", "value", "text") if key in message), None)
+    calls = message.pop("tool_calls", None) or message.pop("function_call", None)
+    if speaker == "function_call":
+        calls, content = content, None
+    if calls := as_list(calls, f"the tool calls in {name}"):
+        message["tool_calls"] = [_parse_call(call, f"a tool call in {name}") for call in calls]
+    elif content is None and not message.get("function_calls"):  # Olmo3's own spelling of calls
+        raise ValueError(f"{name} has no content. Its keys are {list(raw)}.")
+    role = _ROLES[speaker]
+    is_result = role == "tool" and isinstance(content, Mapping | list) and not is_parts(content)
+    return {"role": role, "content": content if is_result else _parse_content(content, name), **message}
+
+
+def _parse_call(raw: Any, name: str) -> dict[str, Any]:
+    call = plain_keys(raw) if isinstance(raw, Mapping) else {}
+    call, function = (call, call["function"]) if "function" in call else ({}, call)
+    function = plain_keys(function) if isinstance(function, Mapping) else {}
+    if not isinstance(function.get("name"), str):
+        raise ValueError(f"{name} names no function: {raw!r:.80}.")
+    arguments = from_json(function.get("arguments") or function.get("parameters") or {}, f"the arguments of {name}")
+    return {**call, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def is_parts(content: Any) -> bool:
+    """Tells a list of parts from a tool's result that happens to be a list."""
+    kinds = [
+        plain_keys(p).get("type") if isinstance(p, Mapping) else None for p in content if isinstance(content, list)
+    ]
+    return bool(kinds) and all(kind in ("text", "image", "image_url") for kind in kinds)
+
+
+def _parse_content(content: Any, name: str) -> str | list[dict[str, Any]]:
+    """A string, unless there are images: many templates cannot take a list."""
+    if not isinstance(content, list | Mapping):
+        return "" if content is None else as_text(content, f"the content of {name}")
+    parts = [_parse_part(part, name) for part in as_list(content, name)]
+    return parts if any(part["type"] == "image" for part in parts) else "".join(part["text"] for part in parts)
+
+
+def _parse_part(raw: Any, name: str) -> dict[str, Any]:
+    part = plain_keys(raw) if isinstance(raw, Mapping) else {"text": raw}
+    kind = column_name(part.get("type", "image" if "image" in part else "text"))
+    if kind in ("text", "input_text", "output_text"):
+        return {"type": "text", "text": as_text(part.get("text"), f"a text part of {name}")}
+    if kind in ("image", "image_url", "input_image"):
+        image = next((part[key] for key in ("image", "image_url", "url", "path") if key in part), None)
+        return {"type": "image", "image": image}
+    raise ValueError(f"{name} has a part of type {kind!r}. Only text and images can be trained on.")
+
+
+def as_parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def take_images(messages: list[Message], column: list[Any]) -> list[Any]:
+    """Returns the images in order, leaving a bare `{"type": "image"}` part in `messages` for each.
+
+    Those of the row's image `column` go to parts without an image, else to `<image>` tags, else before the question.
+    """
+    if column and not _image_parts(messages):
+        for message in messages:
+            if message["role"] == "user" and _IMAGE_TAG.search(message["content"]):
+                texts = [as_parts(text) if text else [] for text in _IMAGE_TAG.split(message["content"])]
+                message["content"] = [part for text in texts for part in [{"type": "image"}, *text]][1:]
+    if column and not _image_parts(messages):
+        for message in [message for message in messages if message["role"] == "user"][:1]:
+            message["content"] = [{"type": "image"} for _ in column] + as_parts(message["content"])
+    images = [part.pop("image", None) for part in _image_parts(messages)]
+    places = sum(image is None for image in images)
+    if places != len(column):
+        raise ValueError(f"the messages have places for {places} images, but the row lists {len(column)}.")
+    listed = iter(column)
+    return [next(listed) if image is None else image for image in images]
+
+
+def _image_parts(messages: list[Message]) -> list[dict[str, Any]]:
+    return [part for m in messages if is_parts(m["content"]) for part in m["content"] if part["type"] == "image"]

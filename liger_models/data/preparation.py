@@ -1,0 +1,66 @@
+"""From a source of rows to a corpus."""
+
+import datetime
+import json
+import os
+from collections.abc import Iterator
+
+from liger_models.data.corpus import Corpus
+from liger_models.data.encoding import Encoder
+from liger_models.data.formats import Completion, Text, parse_row
+from liger_models.data.messages import as_parts, is_parts
+from liger_models.data.report import Report, blame
+from liger_models.data.sources import DataSource, read_rows
+from liger_models.images import ImageProcessor
+from liger_models.tokenizer import Tokenizer
+
+
+def prepare(
+    source: DataSource,
+    tokenizer: Tokenizer,
+    *,
+    max_length: int,
+    image_processor: ImageProcessor | None = None,
+    split: str = "train",
+    date: datetime.date | None = None,
+) -> Corpus:
+    """Reads, renders and tokenizes every row, in one pass. `corpus.report` says what became of them.
+
+    `source` is a file, a pattern such as `shards/*.jsonl`, a folder, a Hub data set (`owner/name[:config]`), or an
+    iterable of rows. `split` applies to folders and the Hub. `date` is the day that chat templates print, by default
+    today: pass the first run's to get the same tokens later.
+    """
+    if max_length < 2:
+        raise ValueError(f"The maximum length is {max_length}, but training needs at least 2 tokens.")
+    report = Report()
+    encoder = Encoder(tokenizer, image_processor, max_length, date or datetime.date.today(), report)
+    corpus = Corpus(encoder.documents(read_rows(source, split, report)), tokenizer, image_processor, max_length, report)
+    name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The data"
+    if not report.rows:
+        raise ValueError(f"{name} has no rows.")
+    if not len(corpus):
+        advice = f"No answer begins within {max_length} tokens: raise --max-length."
+        raise ValueError(f"{name} has nothing to train on. {advice if report.cut else 'Rows need text or an answer.'}")
+    return corpus
+
+
+def texts(source: DataSource, split: str = "train") -> Iterator[str]:
+    """The words in `source`, without a chat template, to train a tokenizer on."""
+    for row in read_rows(source, split, Report()):
+        with blame(row.where):
+            _, example = parse_row(row.value)
+            if isinstance(example, Text):
+                found = [example.text]
+            elif isinstance(example, Completion):
+                found = [example.prompt + example.completion]
+            else:
+                found = [text for message in example.messages for text in _message_texts(message)]
+            "".join(found).encode()  # finds half surrogate pairs while the line is known
+        yield from found
+
+
+def _message_texts(message: dict) -> list[str]:
+    content = message["content"]
+    parts = as_parts(content if isinstance(content, str) or is_parts(content) else json.dumps(content))
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", [])]
+    return [message["role"], *(part["text"] for part in parts if part["type"] == "text"), *calls]

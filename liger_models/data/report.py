@@ -1,0 +1,64 @@
+"""What became of a data set's rows: everything that was cut, skipped or suspicious is counted here."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+_PLACES_KEPT = 3
+_FINDINGS = {
+    "cut": "cut to the maximum length",
+    "without_label": "left out, with no token to train on",
+    "empty_answers": "with an empty answer",
+    "special_token_text": "with special-token text in a prompt, which the model reads as that token",
+    "text_left_out": "with assistant text that the chat template leaves out, such as earlier reasoning",
+    "skipped_lines": "skipped as a title or a repeated header",
+}
+
+
+@dataclass
+class Report:
+    rows: int = 0
+    documents: int = 0  # what is trained on: a row, or a piece of a long text
+    tokens: int = 0
+    trained_tokens: int = 0
+    images: int = 0
+    cut_tokens: int = 0
+    formats: Counter[str] = field(default_factory=Counter)
+    # The findings: each counts rows, and `places` has the first few of each.
+    cut: int = 0
+    without_label: int = 0
+    empty_answers: int = 0
+    special_token_text: int = 0
+    text_left_out: int = 0
+    skipped_lines: int = 0
+    places: dict[str, list[str]] = field(default_factory=dict)
+
+    def note(self, finding: str, where: str) -> None:
+        setattr(self, finding, getattr(self, finding) + 1)
+        places = self.places.setdefault(finding, [])
+        if len(places) < _PLACES_KEPT:
+            places.append(where)
+
+    def __str__(self) -> str:
+        formats = ", ".join(f"{count:,} {name}" for name, count in self.formats.items())
+        lines = [
+            f"{self.rows:,} rows ({formats}) give {self.documents:,} documents: "
+            f"{self.tokens:,} tokens, {self.trained_tokens:,} of them trained"
+            + (f", and {self.images:,} images" if self.images else "")
+        ]
+        for finding, places in self.places.items():
+            count = getattr(self, finding)
+            lost = f", losing {self.cut_tokens:,} tokens" if finding == "cut" else ""
+            more = "; ..." if count > len(places) else ""
+            lines.append(f"  {count:,} {_FINDINGS[finding]}{lost} ({'; '.join(places)}{more})")
+        return "\n".join(lines)
+
+
+@contextmanager
+def blame(where: str) -> Iterator[None]:
+    """Puts the file and line in front of any complaint about one row."""
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        raise ValueError(f"{where}: {error}") from error

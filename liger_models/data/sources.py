@@ -1,0 +1,102 @@
+"""Turns any source (a file, a pattern, a folder, a Hub data set, rows in memory) into a stream of rows."""
+
+import glob
+import importlib
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from liger_models.data.files import read_file
+from liger_models.data.report import Report, blame
+
+DataSource = str | os.PathLike[str] | Iterable[Any]
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(:[\w.-]+)?")
+_DATA_FILE = re.compile(r"\.(txt|md|jsonl?|ndjson|csv|tsv|parquet|gz|bz2|xz)$", re.IGNORECASE)
+
+
+class Row(NamedTuple):
+    value: Any
+    where: str  # for messages: "chats.jsonl, line 7"
+    folder: Path  # where its relative image paths start
+
+
+def read_rows(source: DataSource, split: str, report: Report) -> Iterator[Row]:
+    if isinstance(source, Mapping):
+        raise ValueError(f"Expected a path or a list of rows, but got a mapping of {list(source)}. Pass one split.")
+    if not isinstance(source, str | os.PathLike):
+        yield from (Row(value, f"row {number}", Path()) for number, value in enumerate(source, 1))
+        return
+    name = os.fspath(source)
+    path = Path(name).expanduser()
+    if path.is_dir():
+        yield from _read_data_set(str(path), split)
+    elif path.is_file():
+        yield from _read_path(path, report)
+    elif path.exists():
+        raise ValueError(f"{path} is a pipe or a device, and data is read more than once. Save it to a file.")
+    elif matches := [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]:  # noqa: PTH207
+        for match in filter(Path.is_file, matches):
+            yield from _read_path(match, report)
+    elif isinstance(source, str) and _HUB_ID.fullmatch(name) and not _DATA_FILE.search(name):
+        yield from _read_data_set(name, split)
+    else:
+        raise FileNotFoundError(f"There is no file or folder {path.absolute()}.")
+
+
+def _read_path(path: Path, report: Report) -> Iterator[Row]:
+    with path.open("rb") as file:
+        is_parquet = file.read(5) == b"PAR1\x15" or path.suffix.lower() == ".parquet"
+    if is_parquet:
+        yield from (Row(value, f"{path}, row {number}", path.parent) for number, value in _read_parquet(path))
+    else:
+        yield from (Row(value, f"{path}, line {line}", path.parent) for line, value in read_file(path, report))
+
+
+def _read_parquet(path: Path) -> Iterator[tuple[int, Any]]:
+    parquet = _import_extra("pyarrow.parquet", "parquet", f"Reading {path}")
+    with blame(str(path)), parquet.ParquetFile(path) as file:
+        rows = (row for batch in file.iter_batches(batch_size=256) for row in batch.to_pylist())
+        yield from enumerate(map(_without_nulls, rows), 1)
+
+
+def _read_data_set(name: str, split: str) -> Iterator[Row]:
+    """`name` is a folder, or `owner/name` or `owner/name:config` on the Hub."""
+    folder = Path(name)
+    purpose = f"Reading the folder {name}" if folder.is_dir() else f"{name} is not a file. Reading it from the Hub"
+    datasets = _import_extra("datasets", "datasets", purpose)
+    try:
+        if (folder / "dataset_dict.json").exists():
+            data = datasets.load_from_disk(name)
+            if split not in data:
+                raise ValueError(f"its splits are {list(data)}")
+            data = data[split]
+        elif (folder / "state.json").exists():
+            data = datasets.load_from_disk(name)
+        else:
+            data = datasets.load_dataset(*([name] if folder.is_dir() else name.split(":")), split=split)
+    except Exception as error:  # datasets has no common base class for its complaints
+        raise ValueError(f"Cannot load split {split!r} of the data set {name}: {error.__cause__ or error}") from error
+    for column, feature in data.features.items():  # leave pictures encoded until they are used
+        if isinstance(feature, datasets.Image):
+            data = data.cast_column(column, datasets.Image(decode=False))
+        elif isinstance(getattr(feature, "feature", None), datasets.Image):
+            data = data.cast_column(column, datasets.List(datasets.Image(decode=False)))
+    for number, value in enumerate(data, 1):
+        yield Row(_without_nulls(value), f"{name}, row {number}", folder if folder.is_dir() else Path())
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every object the keys of all the others, as nulls, which would end up in tool calls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _import_extra(module: str, extra: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ValueError(f'{purpose} needs an extra: run `pip install ".[{extra}]"` in the checkout.') from error
