@@ -25,9 +25,11 @@ MAX_INTEGER_BITS = 4096
 _JOIN_PARTS = """\
 {%- set joined = namespace(messages=[]) %}
 {%- for message in messages %}
-    {%- if message.content is iterable and message.content is not string and message.content is defined %}
+    {%- set parts = message.content %}
+    {%- set is_list = parts is defined and parts is sequence and parts is not string and parts is not mapping %}
+    {%- if is_list and (message.role != 'tool' or (parts and parts[0].type in ['text', 'image'])) %}
         {%- set text %}
-            {%- for part in message.content %}
+            {%- for part in parts %}
                 {%- if part.type == 'text' %}{{ part.text }}
                 {%- elif part.type == 'image' and IMAGE %}{{ IMAGE }}
                 {%- else %}{{ raise_exception('this model takes no content of type ' ~ part.type) }}

@@ -25,7 +25,8 @@ _TRAINED_TEMPLATE = """\
 {{- bos_token }}
 {%- if tools %}{{ turn_token + 'tools\\n' + tools | tojson + eos_token }}{% endif %}
 {%- for message in messages %}
-    {{- turn_token + message.role + '\\n' + (message.content or '') }}
+    {%- set content = message.content or '' %}
+    {{- turn_token + message.role + '\\n' + (content if content is string else content | tojson) }}
     {%- if message.tool_calls %}{{ message.tool_calls | tojson }}{% endif %}
     {{- eos_token }}
 {%- endfor %}

@@ -85,6 +85,8 @@ def _read_settings(source: Source) -> dict[str, Any]:
 
 
 def _text(token: Any) -> Any:
+    if isinstance(token, dict) and "content" not in token:
+        raise ValueError(f'tokenizer_config.json or special_tokens_map.json has a token with no "content": {token}')
     return token["content"] if isinstance(token, dict) else token
 
 
@@ -147,7 +149,7 @@ def _read_added_tokens(source: Source, settings: dict[str, Any], stored: Tokeniz
         listed = source.read_json("added_tokens.json") or {}
         return {index: AddedToken(text) for text, index in listed.items()} | added
     for index, token in settings["added_tokens_decoder"].items():
-        added[int(index)] = AddedToken(token["content"], **{key: token[key] for key in _TOKEN_FLAGS if key in token})
+        added[int(index)] = AddedToken(_text(token), **{key: token[key] for key in _TOKEN_FLAGS if key in token})
     return added
 
 
