@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -53,11 +54,18 @@ def read_templates(source: Source, settings: Mapping[str, Any]) -> dict[str, str
     """A checkpoint's templates by name, usually just "default". `settings` is its tokenizer_config.json."""
     if default := source.get("chat_template.jinja"):
         files = {"default": default, "tool_use": source.get("additional_chat_templates/tool_use.jinja")}
-        return {name: path.read_text(encoding="utf-8") for name, path in files.items() if path}
+        return {name: _read_text(path) for name, path in files.items() if path}
     found = (source.read_json("chat_template.json") or settings).get("chat_template") or {}
     if isinstance(found, list):
         return {entry["name"]: entry["template"] for entry in found}
     return {"default": found} if isinstance(found, str) else found
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")  # an editor's byte-order mark would open every prompt
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
 
 
 def render(template: str, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
@@ -88,7 +96,8 @@ def _compile(template: str) -> jinja2.Template:
             loop.iter = _through("_counted", loop.iter)
         for assignment in list(tree.find_all(nodes.Assign)):
             assignment.node = _through("_measured", assignment.node)
-        return sandbox.from_string(tree.set_environment(sandbox))
+        tree.set_environment(sandbox)
+        return sandbox.from_string(tree)
     except jinja2.TemplateSyntaxError as error:
         raise ValueError(f"The chat template is not valid Jinja, at its line {error.lineno}: {error.message}") from None
 
@@ -134,7 +143,7 @@ class _Budget:
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*", "**"})
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         context["_budget"].spend(1)
         return super().call(context, function, *args, **kwargs)
 

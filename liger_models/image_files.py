@@ -27,7 +27,7 @@ def open_image(source: ImageInput) -> Image.Image:
         raise FileNotFoundError(f"There is no image file {_name(source)}.") from None
     except UnidentifiedImageError:
         raise ValueError(f"{_name(source)} is not an image that pillow reads. Save it as PNG or JPEG.") from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:  # what pillow's decoders raise
+    except Exception as error:  # on damaged pixels or EXIF, pillow raises anything from struct.error to TypeError
         raise ValueError(f"Cannot read {_name(source)}: {error}. Replace the image, or leave it out.") from error
 
 

@@ -161,7 +161,7 @@ def load_image_processor(
     id_or_folder: str | os.PathLike[str], revision: str | None = None, token: str | None = None
 ) -> ImageProcessor | None:
     """The image processor of a Hub checkpoint or a folder. None for a text model."""
-    from liger_models.loading import load_config
+    from liger_models.weights.configs import parse, read_config
 
     source = Source(id_or_folder, revision, token)
     source = or_base_model(source, "config.json", "preprocessor_config.json", "processor_config.json")
@@ -178,7 +178,7 @@ def load_image_processor(
     elif config.get("model_type") not in _PUBLISHED:
         return None
 
-    expected = image_processor_for(load_config(source.name, revision=source.revision, token=token))
+    expected = image_processor_for(parse(read_config(source)))
     assert expected is not None
     processor = _configure(expected, settings, source)
     for key in "size", "image_seq_length":

@@ -66,11 +66,14 @@ def _take_images(messages: Messages, images: Sequence[ImageInput]) -> tuple[Mess
     """The messages with each image part cut down to {"type": "image"}, and the images in order."""
     if not isinstance(images, list | tuple):
         raise ValueError("images must be a list, with one entry for each image.")
-    spare, sources = list(images), []
+    spare = list(images)
+    sources: list[Any] = []
 
     def take(part: Any) -> Any:
         kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
         if kind == "text":
+            if not isinstance(part.get("text"), str):
+                raise ValueError(f'A text part needs a string under "text", but is {part!r:.80}.')
             return part
         if kind not in ("image", "image_url"):  # many templates would skip it in silence
             raise ValueError(f'A content part must be a dict whose "type" is "text" or "image", not {kind}.')
@@ -93,7 +96,7 @@ def _take_images(messages: Messages, images: Sequence[ImageInput]) -> tuple[Mess
 
 
 def _join_text(message: Any) -> Any:
-    """Given a list of parts, Qwen3's template writes nothing, and Llama's writes the list as Python prints it."""
+    """Given a list of parts, a text model's template may fail, write nothing, or write the list as Python prints it."""
     return (
         {**message, "content": "".join(part["text"] for part in message["content"])} if _has_parts(message) else message
     )

@@ -108,6 +108,15 @@ def test_named_templates(tmp_path):
         ]
 
 
+def test_template_file_as_an_editor_saves_it(tmp_path):
+    path = tiny.llama3(tmp_path) / "chat_template.jinja"
+    path.write_text("é\n{{ bos_token }}\n", encoding="utf-8-sig", newline="\r\n")
+    assert load_tokenizer(tmp_path).apply_chat_template([USER], tokenize=False) == "é\n<|begin_of_text|>"
+    path.write_text("é", encoding="utf-16")
+    with pytest.raises(ValueError, match=r"chat_template\.jinja is not UTF-8"):
+        load_tokenizer(tmp_path)
+
+
 def test_trained_template_drops_nothing():
     tokenizer = train_tokenizer(tiny.CORPUS, 300)
     chat = [SYSTEM, USER, CALL, RESULT | {"content": [{"degrees": 21}]}, ANSWER]
