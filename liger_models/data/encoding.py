@@ -4,7 +4,7 @@ import datetime
 import json
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from operator import itemgetter
@@ -22,7 +22,7 @@ from liger_models.data.sources import Row
 from liger_models.images import ImageProcessor
 from liger_models.tokenizer import Tokenizer
 
-_BATCH_CHARACTERS = 1 << 20  # tokenized together, on all cores
+_BATCH_BYTES = 1 << 20  # tokenized together, on all cores
 
 
 @dataclass
@@ -60,39 +60,43 @@ class Encoder:
         self.adds_bos = tokenizer.encode("a")[0] == self.bos
         self._masker = lru_cache(maxsize=16)(self._new_masker)
 
-    def documents(self, rows: Iterator[Row]) -> Iterator[Document]:
+    def documents(self, rows: Iterable[Row]) -> Iterator[Document]:
         drafts: list[_Draft] = []
-        characters = 0
+        size = 0
         for row in rows:
             with blame(row.where):
-                drafts.append(self._draft(row))
-                characters += len(drafts[-1].text.encode()) + 100  # encoding it finds half surrogate pairs
-            if characters >= _BATCH_CHARACTERS:
+                draft = self._draft(row)
+                size += byte_count(draft.text) + 100
+            size += sum(len(picture.source) for picture in draft.pictures if isinstance(picture.source, bytes))
+            drafts.append(draft)
+            if size >= _BATCH_BYTES:
                 yield from self._tokenize(drafts)
-                drafts, characters = [], 0
+                drafts, size = [], 0
         yield from self._tokenize(drafts)
 
     def _draft(self, row: Row) -> _Draft:
         name, example = parse_row(row.value)
         self.report.rows += 1
         self.report.formats[name] += 1
-        if isinstance(example, Chat) and name == "Alpaca" and not self.tokenizer.chat_template and not example.images:
+        if isinstance(example, Chat) and not (example.needs_template or self.tokenizer.chat_template):
             example = _without_template(example)
         if isinstance(example, Text):
             return _Draft(row.where, example, example.text, [(0, len(example.text))] if example.text.strip() else [])
         if isinstance(example, Completion):
-            if not example.completion.strip():
-                self.report.note("empty_answers", row.where)
+            if not (example.prompt.strip() and example.completion.strip()):
+                self.report.note("empty_messages", row.where)
             text = example.prompt + example.completion
             return _Draft(row.where, example, text, [(len(example.prompt), len(text))])
         if not any(message["role"] == "assistant" for message in example.messages):
             return _Draft(row.where, example, "", [])
+        if example.images and not self.image_processor:
+            raise ValueError("the row has images, but this model takes none. Use a vision model, or remove them.")
         masker = self._masker(bool(example.tools), json.dumps(example.template_kwargs))
         draft = _Draft(row.where, example, *masker.spans(example))
         self._inspect(example, draft)
-        if example.images:
+        if example.images and self.image_processor:
             draft.pictures = [find_picture(image, row.folder) for image in example.images]
-            self._expand_images(draft)
+            _expand_images(draft, self.image_processor)
         return draft
 
     def _new_masker(self, has_tools: bool, template_kwargs: str) -> Masker:
@@ -108,31 +112,13 @@ class Encoder:
         answers = [message for message in chat.messages if message["role"] == "assistant"]
         if any(self.special_text.search(str(m["content"])) for m in chat.messages if m["role"] != "assistant"):
             self.report.note("special_token_text", draft.where)
-        if any(not str(m["content"]).strip() and not m.keys() & {"tool_calls", "function_calls"} for m in answers):
-            self.report.note("empty_answers", draft.where)
+        spoken = (m for m in chat.messages if m["role"] != "system" and not m.keys() & {"tool_calls", "function_calls"})
+        if any(not str(message["content"]).strip() for message in spoken):
+            self.report.note("empty_messages", draft.where)
         texts = (m.get(key) for m in answers for key in ("content", "reasoning_content", "reasoning", "thinking"))
         pieces = (piece.strip() for text in texts if isinstance(text, str) for piece in re.split("</?think>", text))
         if any(piece not in draft.text for piece in pieces):
             self.report.note("text_left_out", draft.where)
-
-    def _expand_images(self, draft: _Draft) -> None:
-        """Puts each image's tokens in the place of its placeholder, and moves the spans along."""
-        if not (processor := self.image_processor):
-            raise ValueError("the row has images, but this model takes none. Use a vision model, or remove them.")
-        places = [match.start() for match in re.finditer(re.escape(processor.placeholder), draft.text)]
-        if len(places) != len(draft.pictures):
-            raise ValueError(
-                f"the row has {len(draft.pictures)} images, but its text has {processor.placeholder} {len(places)} "
-                "times. Remove that text from the messages, and use a chat template that takes images."
-            )
-        draft.tiles = [processor.count_tiles(picture.width, picture.height) for picture in draft.pictures]
-        growth = [len(processor.expand(processor.placeholder, [n])) - len(processor.placeholder) for n in draft.tiles]
-
-        def moved(position: int) -> int:
-            return position + sum(growth[: bisect_left(places, position)])
-
-        draft.text = processor.expand(draft.text, draft.tiles)
-        draft.spans = [(moved(start), moved(end)) for start, end in draft.spans]
 
     def _tokenize(self, drafts: list[_Draft]) -> Iterator[Document]:
         encodings = self.tokenizer.encode_batch([draft.text for draft in drafts], add_special_tokens=False)
@@ -190,6 +176,33 @@ class Encoder:
             self.report.note("cut", draft.where)
             self.report.cut_tokens += len(ids) - length
         return Document(ids[:length], trained[:length], images)
+
+
+def byte_count(text: str) -> int:
+    """Also finds text that cannot be tokenized, while its row is still known."""
+    try:
+        return len(text.encode())
+    except UnicodeEncodeError as error:
+        near = text[max(error.start - 20, 0) : error.end + 20]
+        raise ValueError(f"the text holds half of a surrogate pair, in {near!a}. Remove or repair it.") from None
+
+
+def _expand_images(draft: _Draft, processor: ImageProcessor) -> None:
+    """Puts each image's tokens in the place of its placeholder, and moves the spans along."""
+    places = [match.start() for match in re.finditer(re.escape(processor.placeholder), draft.text)]
+    if len(places) != len(draft.pictures):
+        raise ValueError(
+            f"the row has {len(draft.pictures)} images, but its text has {processor.placeholder} {len(places)} "
+            "times. Remove that text from the messages, and use a chat template that takes images."
+        )
+    draft.tiles = [processor.count_tiles(picture.width, picture.height) for picture in draft.pictures]
+    growth = [len(processor.expand(processor.placeholder, [n])) - len(processor.placeholder) for n in draft.tiles]
+
+    def moved(position: int) -> int:
+        return position + sum(growth[: bisect_left(places, position)])
+
+    draft.text = processor.expand(draft.text, draft.tiles)
+    draft.spans = [(moved(start), moved(end)) for start, end in draft.spans]
 
 
 def _without_template(chat: Chat) -> Completion:

@@ -11,7 +11,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -21,7 +21,7 @@ from liger_models.data.report import Report
 
 BLOCK = 1 << 19  # characters read at a time
 _TITLE_LINES = 20
-_COMPRESSED: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh91AY&SY": bz2.open, b"\xfd7zXZ\0": lzma.open}
+_COMPRESSED: dict[bytes, Any] = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY&SY": bz2.open, rb"\xfd7zXZ\0": lzma.open}
 _SEPARATORS = re.compile(r"[\s,\ufeff]*")  # files joined with `cat` have byte-order marks inside
 
 Rows = Iterator[tuple[int, Any]]  # (line number, row)
@@ -34,13 +34,14 @@ def read_file(path: Path, report: Report) -> Rows:
         head = file.read(1 << 14)
         file.seek(0)
         if "\0" in head:
-            raise ValueError(f"{path} is not a text file. Save the data as text, JSONL, JSON, CSV or Parquet.")
+            line = head.count("\n", 0, head.index("\0")) + 1
+            raise ValueError(f"{path}, line {line}: a NUL byte. Is it a text, JSONL, JSON, CSV or Parquet file?")
         if head.startswith("version https://git-lfs"):
             raise ValueError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
         header = _find_header(head)
         if suffixes & {".json", ".jsonl", ".ndjson"} or re.match(r'\s*(\[\s*)*\{\s*"', head):
             yield from _JsonReader(file, path).rows()
-        elif suffixes & {".csv", ".tsv"} or (header and header[0] == 0 and len(header[2]) > 1):
+        elif (suffixes & {".csv", ".tsv"} and head.strip()) or (header and header[0] == 0 and len(header[2]) > 1):
             if not header:
                 first = head.strip().partition("\n")[0][:200]
                 raise ValueError(f"{path}, line 1: found no header that names {KNOWN_COLUMNS}. It begins {first!r}.")
@@ -54,7 +55,7 @@ def _open_text(path: Path, errors: str = "strict") -> Iterator[TextIO]:
     """Undoes compression, byte-order marks, UTF-16 and CRLF."""
     with path.open("rb") as raw:
         magic = raw.read(10)
-    opener = next((opener for start, opener in _COMPRESSED.items() if magic.startswith(start)), open)
+    opener = next((opener for start, opener in _COMPRESSED.items() if re.match(start, magic)), open)
     try:
         with opener(path, "rb") as raw:
             start = raw.read(4)
@@ -76,15 +77,16 @@ def _encoding(start: bytes) -> str:
     if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
         return "utf-16"
     zeros = tuple(byte == 0 for byte in start)
-    without_mark = {(False, True) * 2: "utf-16-le", (True, False) * 2: "utf-16-be"}
+    without_mark: dict[tuple[bool, ...], str] = {(False, True) * 2: "utf-16-le", (True, False) * 2: "utf-16-be"}
     return without_mark.get(zeros, "utf-8-sig")
 
 
 def _read_text(file: TextIO) -> Rows:
     """A file is one document. A large one is several, parted at line ends, as the tokenizer needs far more memory."""
     line = 1
-    while block := file.read(BLOCK) + file.readline(BLOCK):
-        yield line, {"text": block}
+    blocks = iter(lambda: file.read(BLOCK) + file.readline(BLOCK), "")
+    for block, following in pairwise(chain(blocks, [""])):
+        yield line, {"text": block if following else block.rstrip()}  # editors differ in how they end a file
         line += block.count("\n")
 
 
@@ -204,7 +206,7 @@ def _read_table(file: TextIO, path: Path, above: int, delimiter: str, header: li
                 report.note("skipped_lines", f"{path}, line {line}")
             elif any(cell.strip() for cell in cells):
                 if len(cells) < needed or any(cell.strip() for cell in cells[len(names) :]):
-                    raise csv.Error(f"{len(cells)} cells under a header of {len(names)}")
+                    raise csv.Error(f"the header has {len(names)} cells, but this row has {len(cells)}")
                 yield line, {name: cell for name, cell in zip(names, cells, strict=False) if name}
             line = above + 2 + reader.line_num
     except csv.Error as error:

@@ -1,7 +1,8 @@
 """Recognises a row by its columns. A new format is a function and a line in `_FORMATS`."""
 
+import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from liger_models.data.messages import (
@@ -16,6 +17,7 @@ from liger_models.data.messages import (
 )
 
 KNOWN_COLUMNS = "`text`, `messages`, `conversations`, `prompt` and `completion`, or `instruction` and `output`"
+_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content["'].*["']role)["']""", re.DOTALL)  # in a table's cell
 
 
 @dataclass
@@ -41,6 +43,7 @@ class Chat:
     tools: list[Any] | None = None
     images: list[Any] = field(default_factory=list)
     template_kwargs: dict[str, Any] = field(default_factory=dict)
+    needs_template: bool = True  # False for a question and its answer, which plain headings can set out
 
 
 Example = Text | Completion | Chat
@@ -82,6 +85,9 @@ def _turns(row: dict[str, Any], column: str, role: str) -> list[Message]:
 
 
 def _prompt_completion(row: dict[str, Any], prompt: str, completion: str) -> Example:
+    for column in (prompt, completion):
+        if isinstance(row[column], str) and _MESSAGES_AS_TEXT.match(row[column]):
+            row[column] = as_list(row[column], f"`{column}`")
     is_nested = any(isinstance(row[column], list | Mapping) for column in (prompt, completion))
     if not (is_nested or _image_column(row) or row.get("system")):
         return Completion(as_text(row[prompt], f"`{prompt}`"), as_text(row[completion], f"`{completion}`"))
@@ -97,7 +103,8 @@ def _alpaca(row: dict[str, Any], question: str, answer: str) -> Example:
     turns = [
         {"role": r, "content": text} for pair in pairs for r, text in zip(("user", "assistant"), pair, strict=True)
     ]
-    return _chat(row, parse_messages(turns, "the row"))
+    chat = _chat(row, parse_messages(turns, "the row"))
+    return replace(chat, needs_template=bool(chat.images or chat.tools))
 
 
 # (name, parser, the columns that it needs, each with its other names). The first that fits wins, because data sets
@@ -106,7 +113,8 @@ _FORMATS: list[tuple[str, Callable[..., Example], list[list[str]]]] = [
     ("messages", _conversation, [["messages"]]),
     ("ShareGPT", _conversation, [["conversations", "conversation"]]),
     ("prompt/completion", _prompt_completion, [["prompt"], ["completion"]]),
-    ("Alpaca", _alpaca, [["instruction", "question", "prompt", "input"], ["output", "response", "answer"]]),
+    ("Alpaca", _alpaca, [["instruction"], ["output", "response", "answer"]]),
+    ("question/answer", _alpaca, [["question", "prompt", "input"], ["answer", "response", "output"]]),
     ("text", _text, [["text"]]),
 ]
 

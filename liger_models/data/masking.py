@@ -44,11 +44,13 @@ class Masker:
         """The conversation's text, and the parts of it that are trained."""
         text = self.render(chat.messages, tools=chat.tools)
         marks = self._find_marks(chat, text)
-        for tool in chat.tools or []:
-            if (name := str(tool.get("function", tool).get("name", ""))) not in text:
-                raise ValueError(f"the chat template leaves out the tool {name!r}. Use a template that takes tools.")
+        if self.has_tools and not self._shows_tools:
+            raise ValueError("the chat template leaves out the row's `tools`. Use a template that takes tools.")
         spans, cursor = [], 0
         for index, message in enumerate(chat.messages):
+            for key in ("function_calls", "functions"):  # Olmo3's own spelling, as text
+                if str(message.get(key, "")) not in text:
+                    raise ValueError(f"the chat template leaves out `{key}`. Write `tool_calls` and `tools` instead.")
             own = [marks[key] for key in _keys(index, message) if key in marks]
             if message["role"] != "assistant":
                 cursor = max([cursor, *own]) if index or message["role"] == "user" else 0  # system text gets moved
@@ -60,10 +62,11 @@ class Masker:
         return text, spans
 
     def _find_marks(self, chat: Chat, text: str) -> dict[Key, int]:
-        """Where each mark falls in `text`. A template may react to how a prompt ends: then only answers are marked."""
-        for only_answers in (False, True):
+        """Where each mark falls in `text`, from the first way of marking that changes nothing else in it."""
+        # Templates trim the white space around a message, or that after `</think>`, and some test how a prompt ends.
+        for only_answers, after_space in ((False, False), (True, False), (True, True)):
             marked = [
-                message if only_answers and message["role"] != "assistant" else _with_marks(index, message)
+                message if only_answers and message["role"] != "assistant" else _with_marks(index, message, after_space)
                 for index, message in enumerate(chat.messages)
             ]
             pieces = _MARK.split(self.render(marked, tools=chat.tools))
@@ -96,7 +99,7 @@ class Masker:
         return start + len(prefill) if text.startswith(prefill, start, mark) else start
 
     def _end(self, text: str, message: Message, mark: int, is_last: bool) -> int:
-        if is_last:  # whatever follows is its end of turn, which is often another token than in earlier turns
+        if is_last and not self._always_prompts:  # all that follows ends the turn, often not as earlier turns end
             return max(mark, len(text.rstrip())) if self._closing.strip() else len(text)
         closings = [self._closing, *(self._call_closing if "tool_calls" in message else [])]
         found = re.compile("|".join(map(re.escape, closings))).search(text, mark)
@@ -125,7 +128,19 @@ class Masker:
         _, earlier, _, last = self._probe("uaua")
         shared = _common_start(earlier, last)
         tag = re.match(r"\s*<[^<>\s]+>", earlier)
-        return shared.rstrip() or (tag.group() if tag else shared)
+        if tag and (self._always_prompts or not shared.strip()):
+            return tag.group()
+        return shared.rstrip() or shared
+
+    @cached_property
+    def _always_prompts(self) -> bool:
+        """Some templates open a new assistant turn even after an answer."""
+        header = self._opening[0].strip()
+        return bool(header) and self._probe("ua")[-1].rstrip().endswith(header)
+
+    @cached_property
+    def _shows_tools(self) -> bool:
+        return "probe" in self.render([{"role": "user", "content": "Q"}], tools=[_TOOL])
 
     @cached_property
     def _call_closing(self) -> list[str]:
@@ -160,9 +175,9 @@ def _keys(index: int, message: Message) -> list[Key]:
     return [(index, 0)] if _words(message) or message["role"] == "assistant" else []
 
 
-def _with_marks(index: int, message: Message) -> Message:
+def _with_marks(index: int, message: Message, after_space: bool) -> Message:
     def marked(text: str, call: int = 0) -> str:
-        words = text.rstrip()  # inside the white space, which templates may trim
+        words = text if after_space else text.rstrip()
         return words + _mark((index, call)) + text[len(words) :]
 
     if "tool_calls" in message:

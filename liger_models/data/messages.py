@@ -1,8 +1,10 @@
 """Brings the many spellings of a conversation (OpenAI, ShareGPT, LLaVA) to the one that chat templates expect."""
 
+import ast
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 Message = dict[str, Any]
@@ -12,7 +14,8 @@ _ROLES = {
     "developer": "developer",
     **dict.fromkeys(["user", "human"], "user"),
     **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "ai", "function_call"], "assistant"),
-    **dict.fromkeys(["tool", "function", "observation", "function_response", "ipython", "environment"], "tool"),
+    **dict.fromkeys(["tool", "function", "observation", "function_response", "ipython"], "tool"),
+    "environment": "environment",  # Olmo3's name for it
 }
 _IMAGE_TAG = re.compile(r"<image>\n?")
 
@@ -35,10 +38,12 @@ def is_message(value: Any) -> bool:
 
 
 def from_json(value: Any, name: str) -> Any:
-    """Tables, and OpenAI's tool calls, keep nested values as JSON text."""
+    """Tables, and OpenAI's tool calls, keep nested values as JSON text. pandas writes Python's spelling of it."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except json.JSONDecodeError as error:
+        with suppress(ValueError, SyntaxError, TypeError):
+            return ast.literal_eval(value)
         raise ValueError(f"{name} should be JSON, but is {value[:60]!r} ({error.msg}).") from None
 
 
@@ -74,7 +79,7 @@ def _parse_message(raw: Any, name: str) -> Message:
     if calls := as_list(calls, f"the tool calls in {name}"):
         message["tool_calls"] = [_parse_call(call, f"a tool call in {name}") for call in calls]
     elif content is None and not message.get("function_calls"):  # Olmo3's own spelling of calls
-        raise ValueError(f"{name} has no content. Its keys are {list(raw)}.")
+        raise ValueError(f"{name} has no `content`, or a null one: {raw!r:.80}.")
     role = _ROLES[speaker]
     is_result = role == "tool" and isinstance(content, Mapping | list) and not is_parts(content)
     return {"role": role, "content": content if is_result else _parse_content(content, name), **message}

@@ -5,10 +5,12 @@ import json
 import os
 from collections.abc import Iterator
 
+from tqdm import tqdm
+
 from liger_models.data.corpus import Corpus
-from liger_models.data.encoding import Encoder
+from liger_models.data.encoding import Encoder, byte_count
 from liger_models.data.formats import Completion, Text, parse_row
-from liger_models.data.messages import as_parts, is_parts
+from liger_models.data.messages import Message, as_parts, is_parts
 from liger_models.data.report import Report, blame
 from liger_models.data.sources import DataSource, read_rows
 from liger_models.images import ImageProcessor
@@ -34,7 +36,9 @@ def prepare(
         raise ValueError(f"The maximum length is {max_length}, but training needs at least 2 tokens.")
     report = Report()
     encoder = Encoder(tokenizer, image_processor, max_length, date or datetime.date.today(), report)
-    corpus = Corpus(encoder.documents(read_rows(source, split, report)), tokenizer, image_processor, max_length, report)
+    quiet = True if os.environ.get("RANK", "0") != "0" else None  # None: only on a terminal
+    with tqdm(read_rows(source, split, report), "Preparing data", unit=" rows", delay=2, disable=quiet) as rows:
+        corpus = Corpus(encoder.documents(rows), tokenizer, image_processor, max_length, report)
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The data"
     if not report.rows:
         raise ValueError(f"{name} has no rows.")
@@ -55,11 +59,11 @@ def texts(source: DataSource, split: str = "train") -> Iterator[str]:
                 found = [example.prompt + example.completion]
             else:
                 found = [text for message in example.messages for text in _message_texts(message)]
-            "".join(found).encode()  # finds half surrogate pairs while the line is known
+            byte_count("".join(found))
         yield from found
 
 
-def _message_texts(message: dict) -> list[str]:
+def _message_texts(message: Message) -> list[str]:
     content = message["content"]
     parts = as_parts(content if isinstance(content, str) or is_parts(content) else json.dumps(content))
     calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", [])]

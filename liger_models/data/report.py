@@ -9,7 +9,7 @@ _PLACES_KEPT = 3
 _FINDINGS = {
     "cut": "cut to the maximum length",
     "without_label": "left out, with no token to train on",
-    "empty_answers": "with an empty answer",
+    "empty_messages": "with an empty prompt or answer",
     "special_token_text": "with special-token text in a prompt, which the model reads as that token",
     "text_left_out": "with assistant text that the chat template leaves out, such as earlier reasoning",
     "skipped_lines": "skipped as a title or a repeated header",
@@ -28,7 +28,7 @@ class Report:
     # The findings: each counts rows, and `places` has the first few of each.
     cut: int = 0
     without_label: int = 0
-    empty_answers: int = 0
+    empty_messages: int = 0
     special_token_text: int = 0
     text_left_out: int = 0
     skipped_lines: int = 0

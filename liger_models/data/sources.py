@@ -78,7 +78,8 @@ def _read_data_set(name: str, split: str) -> Iterator[Row]:
         else:
             data = datasets.load_dataset(*([name] if folder.is_dir() else name.split(":")), split=split)
     except Exception as error:  # datasets has no common base class for its complaints
-        raise ValueError(f"Cannot load split {split!r} of the data set {name}: {error.__cause__ or error}") from error
+        what = f"the folder {name}" if folder.is_dir() else f"{name}, which is not a file or folder, from the Hub"
+        raise ValueError(f"Cannot load the split {split!r} of {what}: {error.__cause__ or error}") from error
     for column, feature in data.features.items():  # leave pictures encoded until they are used
         if isinstance(feature, datasets.Image):
             data = data.cast_column(column, datasets.Image(decode=False))

@@ -1,0 +1,56 @@
+"""Small tokenizers and rows for the data tests."""
+
+import copy
+import re
+from functools import cache
+from itertools import groupby
+
+from liger_models.tokenizer import train_tokenizer
+
+TOOL = {
+    "type": "function",
+    "function": {
+        "name": "weather",
+        "description": "The weather in a city.",
+        "parameters": {"type": "object", "properties": {"city": {"type": "string", "description": "Its name."}}},
+    },
+}
+CALL = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
+
+
+def system(content):
+    return {"role": "system", "content": content}
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content, **extra):
+    return {"role": "assistant", "content": content, **extra}
+
+
+@cache
+def _trained(special):
+    return train_tokenizer(["Hello there.\n\nThe user and the assistant talk about the weather."] * 4, 330, special)
+
+
+def make_tokenizer(template=None, special=(), **tokens):
+    """A byte-level BPE. The tags in `template` are its special tokens; `tokens` sets `eos_token` and the like."""
+    tags = re.findall(r"<\|\w+\|>|<\w+_of_turn>", template or "")
+    tokenizer = copy.copy(_trained(tuple(sorted({*tags, *special, *filter(None, tokens.values())}))))
+    tokenizer.chat_template = template or tokenizer.chat_template
+    for name, token in tokens.items():
+        setattr(tokenizer, name, token)
+    return tokenizer
+
+
+def trained_texts(corpus, index=0):
+    """Each run of trained tokens, as text."""
+    ids, trained, _ = corpus[index]
+    runs = groupby(zip(ids.tolist(), trained, strict=True), key=lambda pair: pair[1])
+    return [corpus.tokenizer.decode([token for token, _ in run]) for is_trained, run in runs if is_trained]
+
+
+def contents(corpus):
+    return [(document.ids.tolist(), document.trained.tolist()) for document in corpus]

@@ -1,0 +1,211 @@
+"""A file gives the same tokens however it was saved, or a message with its name, the line and the cause."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import sys
+import tracemalloc
+import zipfile
+
+import pytest
+
+from liger_models.data import files, prepare, texts
+from tests.data.helpers import CALL, TOOL, assistant, contents, make_tokenizer, user
+
+PAIRS = [('Café, "one"?', " Yes;\nno"), ("Two 🙂", "2"), ("Three\u2028", "{[}")]
+ROWS = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+HEADER = ("prompt", "completion")
+
+
+def table(rows, **options):
+    buffer = io.StringIO()
+    csv.writer(buffer, lineterminator="\n", **options).writerows(rows)
+    return buffer.getvalue()
+
+
+def read(source, **options):
+    return prepare(source, make_tokenizer(), max_length=1024, **options)
+
+
+def write(path, data):
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(data if isinstance(data, bytes) else data.encode())
+    return path
+
+
+CSV = table([HEADER, *PAIRS])
+LAYOUTS = {
+    "clean.jsonl": JSONL,
+    "blank-lines.jsonl": "\n" + JSONL.replace("\n", "\n \n"),
+    "no-last-line-break.jsonl": JSONL.rstrip(),
+    "joined-with-marks.jsonl": JSONL.replace("\n", "\n\ufeff"),
+    "array.jsonl": json.dumps(ROWS, indent=2),
+    "one-line.json": json.dumps(ROWS),
+    "lines.json": JSONL,
+    "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "wrapped.json": json.dumps({"version": 1, "tags": ["a"], "data": ROWS}),
+    "json.txt": JSONL,
+    "clean.csv": CSV,
+    "semicolons.CSV": "sep=;\n" + table([HEADER, *PAIRS], delimiter=";"),
+    "tabs.txt": table([HEADER, *PAIRS], delimiter="\t"),
+    "title.csv": "My prompts, March\n,\n\n" + CSV + ",\n\n",
+    "more-columns.csv": table([("", " Completion", "PROMPT", ""), *((1, b, a, "") for a, b in PAIRS)]),
+    "spaces.csv": table([HEADER, *PAIRS], quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    "joined.csv": table([HEADER, PAIRS[0], HEADER, *PAIRS[1:]]),
+}
+SAVINGS = {
+    "mark": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n"),
+    "cr": lambda text: text.replace("\n", "\r"),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16-be": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "gzip": lambda text: gzip.compress(text.encode("utf-16")),
+    "bzip2": lambda text: bz2.compress(text.encode(), compresslevel=1),
+    "xz": lambda text: lzma.compress(text.encode(), preset=0),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("block", [3, files.BLOCK])
+def test_layouts(name, block, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "BLOCK", block)
+    assert contents(read(write(tmp_path / name, LAYOUTS[name]))) == contents(read(ROWS))
+
+
+@pytest.mark.parametrize("saving", SAVINGS)
+def test_encodings_and_compression(saving, tmp_path):
+    for name, text, rows in ("a.jsonl", JSONL, ROWS), ("a.csv", CSV, ROWS), ("a.txt", "Aé\n\nb\n\n", ["Aé\n\nb"]):
+        assert contents(read(write(tmp_path / name, SAVINGS[saving](text)))) == contents(read(rows))
+
+
+def test_skipped_lines_are_reported(tmp_path):
+    path = write(tmp_path / "a.csv", "Title\n\n" + LAYOUTS["joined.csv"])
+    assert read(path).report.places == {"skipped_lines": [f"{path}, line 1", f"{path}, line 6"]}
+
+
+def test_lines_that_are_bare_conversations(tmp_path):
+    chats = [[user("Q"), assistant("A")], [user("R"), assistant("B")]]
+    for text in "\n".join(map(json.dumps, chats)), json.dumps(chats):
+        assert contents(read(write(tmp_path / "a.jsonl", text))) == contents(read(chats))
+
+
+def test_a_large_text_file_is_read_in_blocks_of_whole_lines(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "BLOCK", 30)
+    text = "\n".join(f"Line {number}" for number in range(20))
+    blocks = list(texts(write(tmp_path / "a.txt", text)))
+    assert "".join(blocks) == text and len(blocks) > 3 and all(block.endswith("\n") for block in blocks[:-1])
+
+
+@pytest.mark.parametrize("layout", ["lines", "array"])
+def test_json_is_not_held_in_memory(layout, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "BLOCK", 1 << 14)
+    rows = [{"text": "x" * 2000}] * 1000
+    path = write(tmp_path / "a.json", json.dumps(rows) if layout == "array" else "\n".join(map(json.dumps, rows)))
+    tracemalloc.start()
+    count = sum(1 for _ in texts(path))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 1000 and peak < path.stat().st_size / 4
+
+
+def zipped():
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr("a.csv", CSV)
+    return buffer.getvalue()
+
+
+BROKEN = {
+    "cut.jsonl": (JSONL + '{"text": "abc', "line 4: this is not valid JSON .Unterminated string"),
+    "brace.jsonl": ('\n{"text": "a"\n' + JSONL, "line 2: this is not valid JSON .*delimiter on line 3"),
+    "quotes.jsonl": (JSONL + "{'text': 'a'}\n" + JSONL, "line 4: .*double quotes"),
+    "cut.json": ("[\n" + JSONL, "line 1: the file ends before this array does"),
+    "twice.jsonl": (JSONL + '{"text": "a", "text": "b"}', "line 4: the key 'text' appears twice"),
+    "row.json": ('[\n{"text": "a"},\n\n{"txt": "b"}]', "line 4: a row needs"),
+    "latin.csv": ("text\na\nCafé\n".encode("cp1252"), "line 3: this is not UTF-8"),
+    "long.csv": (CSV + "a,b,c\n", "line 6: the header has 2 cells, but this row has 3"),
+    "short.csv": (CSV + "a\n", "line 6: the header has 2 cells, but this row has 1"),
+    "commas.csv": ("text\none, two\n", "line 2: .*Put quotes around"),
+    "quote.csv": ('text\n"a\nb\n', "line 2: unexpected end of data"),
+    "headless.csv": (table(PAIRS), "line 1: found no header"),
+    "twice.csv": ("text,Text\na,b\n", "line 1: two columns are named 'text'"),
+    "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-9], "is cut off or damaged"),
+    "sheet.xlsx": (zipped(), "export it as CSV"),
+    "binary.txt": (b"abcd\n\0\1", "line 2: a NUL byte"),
+    "pointer.jsonl": ("version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
+    "empty.jsonl": ("", "has no rows"),
+    "empty.csv": ("", "has no rows"),
+    "header.csv": ("text\n", "has no rows"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+@pytest.mark.parametrize("block", [3, files.BLOCK])
+def test_broken_files(name, block, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "BLOCK", block)
+    data, cause = BROKEN[name]
+    with pytest.raises(ValueError, match=f"{name}.*{cause}"):
+        read(write(tmp_path / name, data))
+
+
+def test_patterns_and_missing_files(tmp_path):
+    for number, row in enumerate(ROWS):
+        write(tmp_path / f"part-{number}.jsonl", json.dumps(row))
+    assert contents(read(f"{tmp_path}/part-*.jsonl")) == contents(read(ROWS))
+    with pytest.raises(FileNotFoundError, match=r"no file or folder .*chats\.jsonl"):
+        read("data/chats.jsonl")
+
+
+def test_parquet_adds_no_nulls_to_messages_or_calls(tmp_path):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    other = {"type": "function", "function": {"name": "clock", "arguments": {"zone": "CET"}}}
+    rows = [{"messages": [user("Q"), assistant("", tool_calls=[call])], "tools": [TOOL]} for call in (CALL, other)]
+    parquet.write_table(arrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    texts_of = [
+        [corpus.tokenizer.decode(d.ids) for d in corpus] for corpus in (read(tmp_path / "a.parquet"), read(rows))
+    ]
+    assert texts_of[0] == texts_of[1]
+    with pytest.raises(ValueError, match=r"cut\.parquet: .*magic bytes"):
+        read(write(tmp_path / "cut.parquet", (tmp_path / "a.parquet").read_bytes()[:-20]))
+
+
+@pytest.fixture
+def datasets(tmp_path, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    return datasets
+
+
+def test_data_set_folders(datasets, tmp_path):
+    write(tmp_path / "set" / "train.jsonl", JSONL)
+    write(tmp_path / "set" / "test.jsonl", json.dumps(ROWS[1]))
+    splits = {"train": datasets.Dataset.from_list(ROWS), "test": datasets.Dataset.from_list(ROWS[1:2])}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path / "saved")
+    for folder in tmp_path / "set", tmp_path / "saved":
+        assert contents(read(folder)) == contents(read(ROWS))
+        assert contents(read(folder, split="test")) == contents(read(ROWS[1:2]))
+        with pytest.raises(ValueError, match=r"split 'dev' .*'train'"):
+            read(folder, split="dev")
+    assert contents(read(tmp_path / "saved" / "train")) == contents(read(splits["train"])) == contents(read(ROWS))
+
+
+def test_a_hub_id_goes_to_datasets(datasets, monkeypatch):
+    calls = []
+    monkeypatch.setattr(
+        datasets, "load_dataset", lambda *a, **k: calls.append((a, k)) or datasets.Dataset.from_list(ROWS)
+    )
+    assert contents(read("owner/name:small", split="test")) == contents(read(ROWS))
+    assert calls == [(("owner/name", "small"), {"split": "test"})]
+
+
+@pytest.mark.parametrize(("module", "extra"), [("pyarrow.parquet", "parquet"), ("datasets", "datasets")])
+def test_a_missing_extra_is_named(module, extra, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ValueError, match=rf'pip install ".\[{extra}\]"'):
+        read(write(tmp_path / "a.parquet", "") if extra == "parquet" else "owner/name")

@@ -1,0 +1,169 @@
+"""Rows with images: their spellings, their tokens, cuts, and ranks."""
+
+import base64
+import io
+import json
+
+import pytest
+import torch
+from PIL import ExifTags, Image
+
+from liger_models.data import Loader, builtin, collate, prepare
+from liger_models.images import ImageProcessor
+from tests.data.helpers import assistant, make_tokenizer, trained_texts, user
+
+IMAGE = {"type": "image"}
+QUESTION = {"type": "text", "text": "What?"}
+RED = Image.new("RGB", (8, 8), "red")
+WIDE = Image.linear_gradient("L").resize((32, 8)).convert("RGB")  # four tiles and a thumbnail
+
+
+def processor(family="internvl", tokens=4):
+    tiles = 4 if family == "internvl" else 1
+    return ImageProcessor(family, (8, 8), tokens, (0.5,) * 3, (0.5,) * 3, Image.Resampling.BICUBIC, max_patches=tiles)
+
+
+def read(source, images=None, max_length=4096):
+    images = images or processor()
+    return prepare(source, make_tokenizer(special=images.special_tokens), max_length=max_length, image_processor=images)
+
+
+def chat(*parts, **columns):
+    return {"messages": [user([*parts, QUESTION]), assistant("Red.")], **columns}
+
+
+def png(image):
+    buffer = io.BytesIO()
+    image.save(buffer, "PNG")
+    return buffer.getvalue()
+
+
+def image_tokens(corpus, ids):
+    return int((ids == corpus.tokenizer.token_to_id(corpus.image_processor.image_token)).sum())
+
+
+def test_1_and_5_tiles_and_a_text_row_in_one_batch():
+    corpus = read([chat(IMAGE, images=[RED]), chat(), chat(IMAGE, images=[WIDE])], processor(tokens=256))
+    assert [image_tokens(corpus, document.ids) for document in corpus] == [256, 0, 1280]
+    assert [trained_texts(corpus, index) for index in range(3)] == [["Red.<|eos|>"]] * 3
+    batch = collate(list(corpus), corpus.image_processor)
+    assert torch.equal(batch["pixel_values"], corpus.image_processor.pixel_values([RED, WIDE]))
+    assert "<img><IMG_CONTEXT>×1280</img>\nWhat?" in corpus.preview(3)
+
+
+def test_gemma3s_own_template_with_two_images(published):
+    images = processor("gemma3")
+    template = json.loads((published / "google--gemma-3-4b-it/chat_template.json").read_text())["chat_template"]
+    tokenizer = make_tokenizer(template, images.special_tokens)
+    messages = [user([IMAGE, QUESTION]), assistant("Red."), user([QUESTION, IMAGE]), assistant("Grey.")]
+    corpus = prepare([{"messages": messages, "images": [RED, WIDE]}], tokenizer, max_length=999, image_processor=images)
+    assert tokenizer.decode(corpus[0].ids) == images.expand(
+        tokenizer.apply_chat_template(messages, tokenize=False), [1, 1]
+    )
+    assert trained_texts(corpus) == ["Red.<end_of_turn>", "Grey.<end_of_turn>"]
+
+
+def test_spellings_of_an_image(tmp_path):
+    WIDE.save(tmp_path / "wide.png")
+    url = "data:image/png;base64," + base64.b64encode(png(WIDE)).decode()
+    rows = [
+        chat(IMAGE, images=["wide.png"]),
+        chat(image=str(tmp_path / "wide.png")),
+        chat({"type": "image", "path": "wide.png"}),
+        chat({"type": "image_url", "image_url": {"url": url}}),
+        {"image": "wide.png", "conversations": [{"from": "human", "value": "<image>\nWhat?"}, assistant("Red.")]},
+        {"image": "wide.png", "prompt": "What?", "completion": "Red."},
+    ]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    expected = collate([read([chat(IMAGE, images=[WIDE])])[0]], processor())
+    documents = [*read(tmp_path / "rows.json"), *read([chat(IMAGE, images=[{"bytes": png(WIDE), "path": "gone.png"}])])]
+    assert len(documents) == 7
+    for document in documents:
+        torch.testing.assert_close(collate([document], processor()), expected, rtol=0, atol=0)
+
+
+def test_a_data_sets_image_column(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    rows = [{"question": "What?", "answer": "Red.", "images": [WIDE]}]
+    datasets.Dataset.from_list(rows).save_to_disk(tmp_path)
+    torch.testing.assert_close(*(collate(list(read(source)), processor()) for source in (tmp_path, rows)))
+
+
+@pytest.mark.parametrize("mode", ["L", "RGBA", "CMYK", "P"])
+def test_modes_and_exif_turns(mode, tmp_path):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    path = tmp_path / ("a.jpg" if mode in ("L", "CMYK") else "a.png")
+    stored = WIDE.convert(mode, palette=Image.Palette.ADAPTIVE).transpose(Image.Transpose.ROTATE_90)
+    stored.save(path, exif=exif, quality=100)
+    batch, expected = (collate(list(read([chat(images=[image])])), processor()) for image in (path, WIDE))
+    assert torch.equal(batch["input_ids"], expected["input_ids"])
+    assert (batch["pixel_values"] - expected["pixel_values"]).abs().mean() < 0.01  # JPEG is off by a level or so
+
+
+@pytest.mark.parametrize("family", ["internvl", "gemma3"])
+def test_no_cut_splits_an_image(family):
+    images = processor(family)
+    messages = [user([IMAGE]), assistant("A"), user([IMAGE, IMAGE]), assistant("B")]
+    row = {"messages": messages, "images": [RED, WIDE, RED]}
+    whole = read([row], images)[0]
+    counts = set()
+    for max_length in range(whole.trained.argmax() + 1, len(whole.ids) + 1):
+        corpus = read([row], images, max_length)
+        ids, _, kept = corpus[0]
+        text = corpus.tokenizer.decode(ids)
+        assert len(ids) <= max_length and ids.tolist() == whole.ids[: len(ids)].tolist()
+        assert image_tokens(corpus, ids) == 4 * len(images.pixel_values(kept))
+        assert text.count(images.special_tokens[0]) == text.count(images.special_tokens[2]) == len(kept)
+        counts.add(len(kept))
+    assert counts == {1, 2, 3}
+
+
+def test_all_ranks_run_the_vision_tower_if_one_does():
+    corpus = read([chat(images=[WIDE]), chat(), chat(), chat(), chat(images=[RED])])
+    options = {"batch_size": 1, "accumulate": 3, "packing": False, "shuffle": False, "world_size": 2}
+    first, second = (next(Loader(corpus, rank=rank, **options).steps()) for rank in range(2))
+    assert [len(batch.get("pixel_values", ())) for batch in first.batches] == [5, 0, 1]
+    assert [len(batch.get("pixel_values", ())) for batch in second.batches] == [1, 0, 1]
+    assert [image_tokens(corpus, batch["input_ids"]) for batch in second.batches] == [4, 0, 4]
+    labels = sum(len(batch["label_index"]) for batch in first.batches + second.batches)
+    assert labels == first.num_labels == corpus.report.trained_tokens
+
+
+def test_images_are_decoded_when_their_batch_is_built(tmp_path):
+    RED.save(tmp_path / "a.png")
+    corpus = read([chat(images=[tmp_path / "a.png"])])
+    (tmp_path / "a.png").unlink()
+    with pytest.raises(FileNotFoundError, match=r"a\.png"):
+        next(Loader(corpus, batch_size=1).steps())
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        (chat(IMAGE, IMAGE, images=[RED]), "places for 2 images, but the row lists 1"),
+        (chat(IMAGE), "places for 1 images, but the row lists 0"),
+        (chat(images=["missing.png"]), r"there is no image .*missing\.png"),
+        (chat(images=[b"not a picture"]), "cannot read the image"),
+        (chat(images=["https://example.invalid/a.png"]), "not downloaded"),
+        (chat({"type": "text", "text": "<IMG_CONTEXT>"}), "holds <IMG_CONTEXT>, but the row has no image"),
+        (chat({"type": "text", "text": "<IMG_CONTEXT>"}, images=[RED]), "<IMG_CONTEXT> 2 times"),
+        ({"text": "Red.", "image": RED}, "a `text` row cannot have images"),
+    ],
+)
+def test_bad_rows(row, cause):
+    with pytest.raises(ValueError, match=f"^row 1: .*{cause}"):
+        read([row])
+
+
+def test_a_text_model_refuses_images():
+    with pytest.raises(ValueError, match="row 1: the row has images, but this model takes none"):
+        prepare([chat(images=[RED])], make_tokenizer(), max_length=99)
+
+
+def test_drawings_are_seeded_and_their_captions_follow_from_their_pixels():
+    rows = builtin.drawings(200, 32, seed=0)
+    assert rows[:5] == builtin.drawings(5, 32, seed=0) != builtin.drawings(5, 32, seed=1)
+    colours = {(row["messages"][1]["content"].split()[1], row["images"][0].getpixel((16, 16))) for row in rows}
+    assert len(colours) == len(dict(colours)) == len({pixel for _, pixel in colours}) == 6
+    assert read(rows[:5]).report.images == 5
