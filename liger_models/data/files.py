@@ -24,7 +24,7 @@ _TITLE_LINES = 20
 _COMPRESSED: dict[bytes, Any] = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY&SY": bz2.open, rb"\xfd7zXZ\0": lzma.open}
 _SEPARATORS = re.compile(r"[\s,\ufeff]*")  # files joined with `cat` have byte-order marks inside
 
-Rows = Iterator[tuple[int, Any]]  # (line number, row)
+Rows = Iterator[tuple[int | str, Any]]  # (line, row); where rows share a line, as in "1, item 7"
 
 
 def read_file(path: Path, report: Report) -> Rows:
@@ -107,7 +107,7 @@ class _JsonReader:
             if isinstance(value, dict) and not format_of(value):  # perhaps a wrapper: {"data": [row, row]}
                 lists = [item for item in value.values() if isinstance(item, list) and item and _is_row(item[0])]
                 if len(lists) == 1:
-                    yield from ((line, row) for row in lists[0])
+                    yield from ((f"{line}, item {number}", row) for number, row in enumerate(lists[0], 1))
                     continue
             yield line, value
 
@@ -116,14 +116,14 @@ class _JsonReader:
         start = self.line
         self.position += 1
         messages: list[Any] = []
-        while (character := self._peek()) != "]":
+        for number, character in enumerate(iter(self._peek, "]"), 1):
             if not character:
                 raise ValueError(f"{self.path}, line {start}: the file ends before this array does. Is it cut off?")
             line, value = self._value()
             if messages or (is_message(value) and not format_of(value)):
                 messages.append(value)
             else:
-                yield line, value
+                yield (f"{line}, item {number}" if line == start else line), value
         self.position += 1
         if messages:
             yield start, messages

@@ -97,10 +97,9 @@ def _parse_call(raw: Any, name: str) -> dict[str, Any]:
 
 def is_parts(content: Any) -> bool:
     """Tells a list of parts from a tool's result that happens to be a list."""
-    kinds = [
-        plain_keys(p).get("type") if isinstance(p, Mapping) else None for p in content if isinstance(content, list)
-    ]
-    return bool(kinds) and all(kind in ("text", "image", "image_url") for kind in kinds)
+    if not isinstance(content, list) or not content:
+        return False
+    return all(isinstance(part, Mapping) and part.get("type") in ("text", "image", "image_url") for part in content)
 
 
 def _parse_content(content: Any, name: str) -> str | list[dict[str, Any]]:

@@ -127,6 +127,8 @@ BROKEN = {
     "cut.json": ("[\n" + JSONL, "line 1: the file ends before this array does"),
     "twice.jsonl": (JSONL + '{"text": "a", "text": "b"}', "line 4: the key 'text' appears twice"),
     "row.json": ('[\n{"text": "a"},\n\n{"txt": "b"}]', "line 4: a row needs"),
+    "one-line.json": ('[{"text": "a"}, {"txt": "b"}]', "line 1, item 2: a row needs"),
+    "wrapped.json": ('{"rows": [{"text": "a"}, 3]}', "line 1, item 2: a row should be an object"),
     "latin.csv": ("text\na\nCafé\n".encode("cp1252"), "line 3: this is not UTF-8"),
     "long.csv": (CSV + "a,b,c\n", "line 6: the header has 2 cells, but this row has 3"),
     "short.csv": (CSV + "a\n", "line 6: the header has 2 cells, but this row has 1"),
