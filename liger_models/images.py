@@ -15,6 +15,7 @@ from PIL import Image
 from liger_models.image_files import ImageInput, open_image
 from liger_models.image_tokens import IMAGE_TOKENS
 from liger_models.tokenizer_files import or_base_model
+from liger_models.weights.configs import parse, read_config
 from liger_models.weights.hub import Source
 
 __all__ = ["ImageProcessor", "image_processor_for", "load_image_processor", "open_image"]
@@ -161,8 +162,6 @@ def load_image_processor(
     id_or_folder: str | os.PathLike[str], revision: str | None = None, token: str | None = None
 ) -> ImageProcessor | None:
     """The image processor of a Hub checkpoint or a folder. None for a text model."""
-    from liger_models.weights.configs import parse, read_config
-
     source = Source(id_or_folder, revision, token)
     source = or_base_model(source, "config.json", "preprocessor_config.json", "processor_config.json")
     outer = source.read_json("processor_config.json") or {}

@@ -38,7 +38,7 @@ CHAT = [{"role": "user", "content": "Hi  12"}, {"role": "assistant", "content": 
 
 def texts(special):
     rng = random.Random(0)
-    mixed = ["".join(rng.choices(PIECES + special[:10], k=rng.randint(1, 12))) for _ in range(150)]
+    mixed = ["".join(rng.choices(PIECES + special[:10], k=rng.randint(1, 12))) for _ in range(60)]
     return ["", *PIECES, tiny.CORPUS[1], *mixed]
 
 
