@@ -1,0 +1,127 @@
+"""Several linear maps of one input as one autograd node, with LoRA, four-bit weights and an activation in front.
+
+The products are cuBLAS's. What is saved is the traffic around them: input gradients are summed by the matmuls, the
+adapters of all maps share one pass over the input, and neither an activation's output nor a dequantised weight is kept.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from liger_models.kernels.activation import activate_reference, activation_backward, activation_forward
+from liger_models.kernels.dequantize import dequantize
+from liger_models.kernels.runtime import autocast, use_triton
+
+
+class Projection(NamedTuple):
+    """`x @ weight.T + bias + lora_scale * x @ lora_a.T @ lora_b.T`. With `scales`, `weight` holds four-bit codes."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    scales: Tensor | None = None
+    lora_a: Tensor | None = None
+    lora_b: Tensor | None = None
+    lora_scale: float = 1.0
+
+    def matrix(self, dtype: torch.dtype) -> Tensor:
+        return self.weight if self.scales is None else dequantize(self.weight, self.scales, dtype)
+
+
+TENSORS = 5  # a Projection's leading fields
+
+
+def project_reference(x: Tensor, projection: Projection) -> Tensor:
+    y = F.linear(x, projection.matrix(x.dtype), projection.bias)
+    if projection.lora_a is None or projection.lora_b is None:
+        return y
+    return y + F.linear(F.linear(x, projection.lora_a), projection.lora_b) * projection.lora_scale
+
+
+def _regroup(tensors: Sequence[Any], lora_scales: Sequence[float]) -> list[Projection]:
+    return [Projection._make([*tensors[i * TENSORS : (i + 1) * TENSORS], s]) for i, s in enumerate(lora_scales)]
+
+
+def _stack_adapters(maps: list[Projection]) -> tuple[Tensor | None, list[int]]:
+    """Every `lora_a` as one matrix, and each map's rank."""
+    parts = [p.lora_a for p in maps if p.lora_a is not None]
+    stacked = None if not parts else parts[0] if len(parts) == 1 else torch.cat(parts)
+    return stacked, [0 if p.lora_a is None else p.lora_a.shape[0] for p in maps]
+
+
+def _product(a: Tensor, b: Tensor, factor: float) -> Tensor:
+    return torch.addmm(a.new_empty(a.shape[0], b.shape[1]), a, b, beta=0, alpha=factor) if factor != 1 else a @ b
+
+
+class _Project(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, up: Tensor | None, activation: str | None, lora_scales: tuple[float, ...], *tensors: Any
+    ) -> tuple[Tensor, ...]:
+        maps = _regroup(tensors, lora_scales)
+        value = x if activation is None else activation_forward(x, up, activation)
+        lora_a, ranks = _stack_adapters(maps)
+        low = None if lora_a is None else value @ lora_a.T
+        outputs = []
+        for i, p in enumerate(maps):
+            if low is None or p.lora_b is None:
+                outputs.append(F.linear(value, p.matrix(x.dtype), p.bias))
+            else:  # the large product adds onto the small one, whose reading it hides
+                y = _product(low.split(ranks, 1)[i], p.lora_b.T, p.lora_scale).addmm_(value, p.matrix(x.dtype).T)
+                outputs.append(y if p.bias is None else y.add_(p.bias))
+        ctx.reads_input = any(w is not None and w.requires_grad for p in maps for w in (p.weight, p.lora_a))
+        ctx.activation, ctx.lora_scales = activation, lora_scales
+        ctx.save_for_backward(x if ctx.reads_input or activation else None, up, low, *tensors)
+        return tuple(outputs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
+        value, up, low, *tensors = ctx.saved_tensors
+        maps = _regroup(tensors, ctx.lora_scales)
+        needs = _regroup(ctx.needs_input_grad[4:], ctx.lora_scales)
+        lora_a, ranks = _stack_adapters(maps)
+        dlow = dx = dup = None
+        if lora_a is not None:
+            parts = [
+                _product(dy, p.lora_b, p.lora_scale) for dy, p in zip(dys, maps, strict=True) if p.lora_b is not None
+            ]
+            dlow = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+        if ctx.needs_input_grad[0] or ctx.activation:
+            dx = None if dlow is None or lora_a is None else dlow @ lora_a
+            for dy, p in zip(dys, maps, strict=True):
+                dx = dy @ p.matrix(dy.dtype) if dx is None else dx.addmm_(dy, p.matrix(dy.dtype))
+        if ctx.activation and dx is not None:
+            dx, dup, value = activation_backward(dx, value, up, ctx.activation, ctx.reads_input)
+
+        dlora_a = (dlow.T @ value).split(ranks) if dlow is not None and any(need.lora_a for need in needs) else ()
+        grads: list[Tensor | None] = []
+        for i, (dy, p, need) in enumerate(zip(dys, maps, needs, strict=True)):
+            grads += [
+                dy.T @ value if need.weight else None,
+                dy.sum(0) if need.bias else None,
+                None,
+                dlora_a[i] if need.lora_a else None,
+                _product(dy.T, low.split(ranks, 1)[i], p.lora_scale) if need.lora_b else None,
+            ]
+        return dx, dup, None, None, *grads
+
+
+def project(
+    x: Tensor, maps: Sequence[Projection], *, activation: str | None = None, up: Tensor | None = None
+) -> tuple[Tensor, ...]:
+    """Each map of `x` [rows, in] or, with an `activation`, of `activate(x, up, activation)`."""
+    if not use_triton(x):
+        value = x if activation is None else activate_reference(x, up, activation)
+        return tuple(project_reference(value, p) for p in maps)
+    x, up = autocast(x).contiguous(), None if up is None else autocast(up).contiguous()
+    tensors: list[Tensor | None] = []
+    for p in maps:
+        tensors += [p.weight, p.bias, p.scales, p.lora_a, p.lora_b]
+    if any(p.weight.dtype != x.dtype for p in maps):
+        tensors = [t if t is None or i % TENSORS == 2 else autocast(t) for i, t in enumerate(tensors)]
+    return _Project.apply(x, up, activation, tuple(p.lora_scale for p in maps), *tensors)

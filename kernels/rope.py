@@ -1,0 +1,195 @@
+"""Rotary position embedding of queries and keys, alone or in one pass with their per-head RMSNorm."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from liger_models.kernels import tiles
+from liger_models.kernels.language import jit, kernel, load, rounded, store, tl
+from liger_models.kernels.rms_norm import Casting, check_shapes, rms_norm_reference
+from liger_models.kernels.runtime import cdiv, launch, next_power_of_2, operator, upcast, use_triton
+
+
+def rope_reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    a, b = upcast(x).chunk(2, dim=-1)
+    cos, sin = cos.unsqueeze(-2), sin.unsqueeze(-2)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
+
+
+def norm_rope_reference(
+    x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, eps: float = 1e-6,
+    *, offset: float = 0.0, casting: Casting = "llama", norm_first: bool = True,
+) -> Tensor:  # fmt: skip
+    if norm_first:
+        return rope_reference(rms_norm_reference(x, weight, eps, offset=offset, casting=casting), cos, sin)
+    return rms_norm_reference(rope_reference(x, cos, sin), weight, eps, offset=offset, casting=casting)
+
+
+@jit
+def _rotate(a: tl.tensor, b: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return a * cos - b * sin, b * cos + a * sin
+
+
+@jit
+def _heads(
+    x_ptr: tl.tensor, dy_ptr: tl.tensor, weight_ptr: tl.tensor, cos_ptr: tl.tensor, sin_ptr: tl.tensor,
+    out_ptr: tl.tensor, partial_ptr: tl.tensor, tile: tl.tensor, n_tokens: tl.tensor, eps: tl.tensor,
+    OFFSET: tl.constexpr, ROUND: tl.constexpr, NORM_FIRST: tl.constexpr, HEADS: tl.constexpr, HALF: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """One tile of heads, each split into halves `a` and `b`. Writes the output or, given `dy`, the input's gradient."""
+    dtype: tl.constexpr = out_ptr.dtype.element_ty
+    rows = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    tokens, columns = rows // HEADS, tl.arange(0, BLOCK)[None, :]
+    at, mask = rows * (2 * HALF) + columns, (tokens < n_tokens) & (columns < HALF)
+    cos, sin = load(cos_ptr + tokens * HALF + columns, mask), load(sin_ptr + tokens * HALF + columns, mask)
+
+    if x_ptr is not None:
+        a, b = load(x_ptr + at, mask), load(x_ptr + at + HALF, mask)
+    if weight_ptr is not None:
+        gain_a = load(weight_ptr + columns, columns < HALF) + OFFSET
+        gain_b = load(weight_ptr + columns + HALF, columns < HALF) + OFFSET
+        if not NORM_FIRST:
+            a, b = _rotate(a, b, cos, sin)
+        rstd = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / (2 * HALF) + eps)
+        a, b = a * rstd, b * rstd
+
+    if dy_ptr is None:
+        if weight_ptr is not None:
+            if ROUND:
+                a, b = rounded(a, dtype), rounded(b, dtype)
+            a, b = a * gain_a, b * gain_b
+        if NORM_FIRST:
+            a, b = _rotate(a, b, cos, sin)
+    else:
+        da, db = load(dy_ptr + at, mask), load(dy_ptr + at + HALF, mask)
+        if NORM_FIRST:
+            da, db = _rotate(da, db, cos, -sin)
+        if weight_ptr is not None:
+            if partial_ptr is not None:
+                partial_ptr += tl.program_id(0).to(tl.int64) * (2 * HALF) + columns
+                tl.store(partial_ptr, tl.sum(da * a, 0, keep_dims=True), mask=columns < HALF)
+                tl.store(partial_ptr + HALF, tl.sum(db * b, 0, keep_dims=True), mask=columns < HALF)
+            da, db = da * gain_a, db * gain_b
+            along = tl.sum(da * a + db * b, 1, keep_dims=True) / (2 * HALF)
+            da, db = (da - a * along) * rstd, (db - b * along) * rstd
+        if not NORM_FIRST:
+            da, db = _rotate(da, db, cos, -sin)
+        a, b = da, db
+    store(out_ptr + at, a, mask)
+    store(out_ptr + at + HALF, b, mask)
+
+
+@kernel
+def _queries_and_keys(
+    q_ptr: tl.tensor, k_ptr: tl.tensor, dq_ptr: tl.tensor, dk_ptr: tl.tensor, q_weight_ptr: tl.tensor,
+    k_weight_ptr: tl.tensor, cos_ptr: tl.tensor, sin_ptr: tl.tensor, q_out_ptr: tl.tensor, k_out_ptr: tl.tensor,
+    partial_ptr: tl.tensor, n_q_tiles: tl.tensor, n_tokens: tl.tensor, eps: tl.tensor, OFFSET: tl.constexpr,
+    ROUND: tl.constexpr, NORM_FIRST: tl.constexpr, Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, HALF: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    tile = tl.program_id(0)
+    if tile < n_q_tiles:
+        _heads(
+            q_ptr, dq_ptr, q_weight_ptr, cos_ptr, sin_ptr, q_out_ptr, partial_ptr, tile, n_tokens, eps,
+            OFFSET, ROUND, NORM_FIRST, Q_HEADS, HALF, ROWS, BLOCK,
+        )  # fmt: skip
+    else:
+        _heads(
+            k_ptr, dk_ptr, k_weight_ptr, cos_ptr, sin_ptr, k_out_ptr, partial_ptr, tile - n_q_tiles, n_tokens, eps,
+            OFFSET, ROUND, NORM_FIRST, K_HEADS, HALF, ROWS, BLOCK,
+        )  # fmt: skip
+
+
+@operator
+def _rope(
+    q: Tensor | None, k: Tensor | None, dq: Tensor | None, dk: Tensor | None, q_weight: Tensor | None,
+    k_weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float, offset: float, round_first: bool,
+    norm_first: bool, trained: bool,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:  # fmt: skip
+    """The outputs or, given `dq` and `dk`, the gradients of both inputs and both weights."""
+    q_out, k_out = map(torch.empty_like, [x for x in (q, k, dq, dk) if x is not None][:2])
+    q_heads, k_heads, half = q_out.shape[-2], k_out.shape[-2], cos.shape[-1]
+    n_tokens = cos.numel() // half
+    rows, _, warps = tiles.row_tile("rope" if dq is None else "rope_backward", 2 * half, cos.device)
+    q_tiles, k_tiles = cdiv(n_tokens * q_heads, rows), cdiv(n_tokens * k_heads, rows)
+    partial = cos.new_empty(q_tiles + k_tiles, 2 * half, dtype=torch.float32) if trained else None
+    launch(
+        _queries_and_keys, (q_tiles + k_tiles,), cos, q, k, dq, dk, q_weight, k_weight, cos, sin, q_out, k_out,
+        partial, q_tiles, n_tokens, eps, offset, round_first, norm_first, q_heads, k_heads, half, rows,
+        next_power_of_2(half), num_warps=warps,
+    )  # fmt: skip
+    if partial is None:
+        return q_out, k_out, None, None
+    return q_out, k_out, partial[:q_tiles].sum(0), partial[q_tiles:].sum(0)
+
+
+class _Rope(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, q_weight: Tensor | None, k_weight: Tensor | None, cos: Tensor, sin: Tensor,
+        eps: float, offset: float, round_first: bool, norm_first: bool,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        inputs = (None, None) if q_weight is None else (q, k)  # a rotation's gradient does not depend on its input
+        ctx.save_for_backward(*inputs, q_weight, k_weight, cos, sin)
+        ctx.options = (eps, offset, round_first, norm_first)
+        return _rope(q, k, None, None, q_weight, k_weight, cos, sin, eps, offset, round_first, norm_first, False)[:2]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, q_weight, k_weight, cos, sin = ctx.saved_tensors
+        trained = ctx.needs_input_grad[2] or ctx.needs_input_grad[3]
+        eps, offset, round_first, norm_first = ctx.options
+        grads = _rope(
+            q, k, dq.contiguous(), dk.contiguous(), q_weight, k_weight, cos, sin,
+            eps, offset, round_first, norm_first, trained,
+        )  # fmt: skip
+        return *grads, None, None, None, None, None, None
+
+
+def _tables(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """`cos` and `sin` with one row for each token."""
+    if q.ndim < 3 or q.shape[:-2] != k.shape[:-2] or q.shape[-1] != k.shape[-1] or q.shape[-1] % 2:
+        raise ValueError(
+            f"q and k must be [..., tokens, heads, even head size] alike, not {tuple(q.shape)} and {tuple(k.shape)}"
+        )
+    shape = (*q.shape[:-2], q.shape[-1] // 2)
+    if cos.shape != sin.shape or cos.shape[-2:] != shape[-2:]:
+        raise ValueError(f"cos and sin must have shape {shape}, not {tuple(cos.shape)} and {tuple(sin.shape)}")
+    if cos.requires_grad or sin.requires_grad:
+        raise ValueError("cos and sin get no gradient here; detach them")
+    if cos.shape != shape:
+        cos, sin = cos.expand(shape), sin.expand(shape)
+    return cos.contiguous(), sin.contiguous()
+
+
+def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Rotates channel i with channel i + d/2. `q`, `k`: [..., tokens, heads, d]. `cos`, `sin`: [..., tokens, d/2]."""
+    cos, sin = _tables(q, k, cos, sin)
+    if use_triton(q):
+        return _Rope.apply(q.contiguous(), k.contiguous(), None, None, cos, sin, 0.0, 0.0, False, True)
+    return rope_reference(q, cos, sin), rope_reference(k, cos, sin)
+
+
+def qk_norm_rope(
+    q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor, eps: float = 1e-6,
+    *, offset: float = 0.0, casting: Casting = "llama", norm_first: bool = True,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """`rms_norm` of each head, then `rope`; or the reverse, without `norm_first`. The weights are [d]."""
+    cos, sin = _tables(q, k, cos, sin)
+    check_shapes(q, None, q_weight)
+    check_shapes(k, None, k_weight)
+    if casting not in ("llama", "gemma"):
+        raise ValueError(f"casting is {casting!r}; it must be 'llama' or 'gemma'")
+    if use_triton(q):
+        tensors = [x.contiguous() for x in (q, k, q_weight, k_weight)]
+        return _Rope.apply(*tensors, cos, sin, float(eps), float(offset), casting == "llama", norm_first)
+    return (
+        norm_rope_reference(q, q_weight, cos, sin, eps, offset=offset, casting=casting, norm_first=norm_first),
+        norm_rope_reference(k, k_weight, cos, sin, eps, offset=offset, casting=casting, norm_first=norm_first),
+    )

@@ -1,0 +1,98 @@
+"""Launch settings by platform. Nothing is tuned at run time: `benchmarks/tune.py` measures these tables."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from liger_models.kernels.runtime import next_power_of_2
+
+
+class Platform(NamedTuple):
+    name: str  # "hopper", "interpreter", or "other" for every GPU without measured tables
+    processors: int
+    warp_size: int = 32
+
+
+class RowTile(NamedTuple):
+    """For kernels that are bound by memory."""
+
+    elements: int  # in one program's tile
+    per_thread: int
+    waves: int = 1  # programs on each processor, for a kernel that loops over tiles
+    stages: int = 1
+
+
+class MatmulTile(NamedTuple):
+    """For kernels that are bound by arithmetic. A program owns `rows` (× `columns`) and loops in blocks of `step`."""
+
+    rows: int
+    step: int
+    warps: int
+    stages: int
+    columns: int = 0
+
+
+ROW_TILES = {
+    "norm": RowTile(4096, 16),
+    "norm_backward": RowTile(4096, 16, waves=2, stages=3),
+    "rope": RowTile(4096, 32),
+    "rope_backward": RowTile(4096, 32),
+    "activation": RowTile(2048, 8),
+    "cross_entropy": RowTile(8192, 32),
+    "cross_entropy_fused": RowTile(32768, 32),
+    "route": RowTile(2048, 16),
+    "move_rows": RowTile(2048, 16),
+    "expert_activation": RowTile(2048, 8),
+    "adamw": RowTile(2048, 8),
+    "dequantize": RowTile(4096, 16),
+}
+
+# For 16-bit operands. Attention is keyed by its head size, padded to a power of two.
+HOPPER_TILES = {
+    ("attention", 64): MatmulTile(128, 64, 4, 3),
+    ("attention", 128): MatmulTile(128, 64, 8, 3),
+    ("attention", 256): MatmulTile(128, 64, 8, 2),
+    ("attention_dq", 64): MatmulTile(64, 64, 4, 3),
+    ("attention_dq", 128): MatmulTile(128, 64, 8, 3),
+    ("attention_dq", 256): MatmulTile(128, 32, 8, 2),
+    ("attention_dkv", 64): MatmulTile(64, 64, 4, 3),
+    ("attention_dkv", 128): MatmulTile(128, 64, 8, 2),
+    ("attention_dkv", 256): MatmulTile(128, 32, 8, 2),
+    ("grouped", 0): MatmulTile(128, 64, 8, 4, columns=256),
+    ("grouped_weight", 0): MatmulTile(128, 64, 8, 4, columns=256),
+}
+
+TORCH_GROUPED_MM = {"grouped", "grouped_weight"}  # the products that go to torch's own kernel on Hopper
+
+
+@functools.cache
+def platform(device: torch.device) -> Platform:
+    if device.type in ("cpu", "meta"):
+        return Platform("interpreter", 2)
+    if device.type != "cuda":
+        return Platform("other", 64)
+    card = torch.cuda.get_device_properties(device)
+    hopper = card.major == 9 and not torch.version.hip
+    return Platform("hopper" if hopper else "other", card.multi_processor_count, card.warp_size)
+
+
+def row_tile(name: str, width: int, device: torch.device) -> tuple[int, int, int]:
+    """Rows in a tile of whole rows, their padded width, and the warps for it."""
+    block = next_power_of_2(width)
+    rows = max(1, ROW_TILES[name].elements // block)
+    return rows, block, warps(name, rows * block, device)
+
+
+def warps(name: str, elements: int, device: torch.device) -> int:
+    threads = min(elements // ROW_TILES[name].per_thread, 1024)
+    return max(1, threads // platform(device).warp_size)
+
+
+def matmul_tile(name: str, like: torch.Tensor, head: int = 0) -> MatmulTile:
+    if platform(like.device).name == "hopper" and like.element_size() == 2 and head <= 256:
+        return HOPPER_TILES[name, head and max(head, 64)]
+    # Everything else gets tiles that fit 64 KiB of shared memory.
+    row_bytes = (head or 64) * like.element_size()
+    rows = max(16, min(64, 8192 // row_bytes))
+    return MatmulTile(rows, min(rows, 32), 4, 2 if row_bytes <= 256 else 1, columns=rows)
