@@ -1,1 +1,50 @@
 """Open language models written from scratch on Triton kernels."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from liger_models import functional, nn
+    from liger_models.loading import from_config, from_hub
+    from liger_models.lora import add_lora, merge_lora
+    from liger_models.model import Model
+    from liger_models.processor import load_processor
+    from liger_models.tokenizer import load_tokenizer
+    from liger_models.training import train
+
+__all__ = [
+    "Model",
+    "add_lora",
+    "from_config",
+    "from_hub",
+    "functional",
+    "load_processor",
+    "load_tokenizer",
+    "merge_lora",
+    "nn",
+    "train",
+]
+
+# Imported on first use, so that a command's `--help` does not wait for torch.
+_HOMES = {
+    "Model": "model",
+    "add_lora": "lora",
+    "from_config": "loading",
+    "from_hub": "loading",
+    "load_processor": "processor",
+    "load_tokenizer": "tokenizer",
+    "merge_lora": "lora",
+    "train": "training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"liger_models.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"liger_models.{name}")
+    raise AttributeError(f"module 'liger_models' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,56 @@
+"""Causal self-attention with rotary positions and grouped queries."""
+
+from torch import Tensor, nn
+
+from liger_models.architectures.config import DecoderConfig
+from liger_models.architectures.context import Context
+from liger_models.architectures.fusion import apply_linears, is_plain
+from liger_models.architectures.norms import RMSNorm
+from liger_models.kernels.attention import attention, dense_attention
+from liger_models.kernels.rope import qk_norm_rope, rope
+
+
+class Attention(nn.Module):
+    sinks: nn.Parameter | None
+
+    def __init__(self, config: DecoderConfig, index: int, *, bias: bool, output_bias: bool | None = None) -> None:
+        super().__init__()
+        queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
+        self.q_proj = nn.Linear(config.hidden_size, queries, bias=bias)
+        self.k_proj = nn.Linear(config.hidden_size, keys, bias=bias)
+        self.v_proj = nn.Linear(config.hidden_size, keys, bias=bias)
+        self.o_proj = nn.Linear(queries, config.hidden_size, bias=bias if output_bias is None else output_bias)
+        self.register_parameter("sinks", None)
+        self.layer_type, self.head_dim = config.layer_type(index), config.head_dim
+        self.scale, self.dropout = config.head_dim**-0.5, config.attention_dropout
+
+    def rotate(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        """Everything between the projections and attention. `q`, `k`: [tokens, heads, head_dim]."""
+        return rope(q, k, cos, sin)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        """`x`: [tokens, hidden]."""
+        cos, sin, spans = context.scopes[self.layer_type]
+        q, k, v = (y.unflatten(1, (-1, self.head_dim)) for y in apply_linears(x, self.q_proj, self.k_proj, self.v_proj))
+        q, k = self.rotate(q, k, cos, sin)
+        dropout = self.dropout if self.training else 0.0
+        if spans is None:
+            out = dense_attention(q, k, v, context.layout.shape[0], causal=True, scale=self.scale, dropout=dropout)
+        else:
+            out = attention(q, k, v, spans, scale=self.scale, sinks=self.sinks, dropout=dropout)
+        return self.o_proj(out.flatten(1))
+
+
+def norm_and_rotate(
+    q: Tensor, k: Tensor, q_norm: RMSNorm, k_norm: RMSNorm, cos: Tensor, sin: Tensor, *, norm_first: bool = True
+) -> tuple[Tensor, Tensor]:
+    """A norm of each head and the rotation, in one pass. The two norms have the same settings."""
+    if is_plain(q_norm, RMSNorm) and is_plain(k_norm, RMSNorm):
+        return qk_norm_rope(
+            q, k, q_norm.weight, k_norm.weight, cos, sin, q_norm.eps,
+            offset=q_norm.offset, casting=q_norm.casting, norm_first=norm_first,
+        )  # fmt: skip
+    if norm_first:
+        return rope(q_norm(q), k_norm(k), cos, sin)
+    q, k = rope(q, k, cos, sin)
+    return q_norm(q), k_norm(k)

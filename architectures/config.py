@@ -1,0 +1,249 @@
+"""Configs: frozen dataclasses with `config.json`'s names, and the rules for keys that are not among their fields."""
+
+import copy
+import dataclasses
+import types
+import typing
+import warnings
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+from liger_models.architectures.rope import Rope
+from liger_models.kernels.activation import ACTIVATIONS
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+# Bookkeeping and decoding defaults that transformers has written into configs over the years.
+BOOKKEEPING = frozenset(
+    """
+    architectures auto_map bad_words_ids begin_suppress_tokens cache_implementation chunk_size_feed_forward
+    cross_attention_hidden_size decoder_start_token_id diversity_penalty do_sample early_stopping
+    encoder_no_repeat_ngram_size exponential_decay_length_penalty finetuning_task forced_bos_token_id
+    forced_eos_token_id gradient_checkpointing id2label is_decoder is_llama_config label2id length_penalty max_length
+    min_length model_type no_repeat_ngram_size num_beam_groups num_beams num_return_sequences output_attentions
+    output_hidden_states output_scores prefix pretraining_tp problem_type remove_invalid_values repetition_penalty
+    return_dict return_dict_in_generate suppress_tokens task_specific_params temperature tf_legacy_loss
+    tie_encoder_decoder tokenizer_class top_k top_p torchscript transformers.js_config transformers_version typical_p
+    unsloth_fixed unsloth_version use_bfloat16 use_cache attn_implementation
+    """.split()  # noqa: SIM905
+)
+
+
+def _fits(value: Any, kind: Any) -> bool:
+    if isinstance(kind, types.UnionType):
+        return any(_fits(value, option) for option in typing.get_args(kind))
+    if typing.get_origin(kind) is list:
+        return isinstance(value, list | tuple) and all(_fits(item, typing.get_args(kind)[0]) for item in value)
+    if isinstance(value, bool) and kind is not bool:
+        return False
+    return isinstance(value, (int | float) if kind is float else typing.get_origin(kind) or kind)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Section:
+    """One JSON object of a config file. Keys that are no field are checked, and kept for saving."""
+
+    model_type: ClassVar[str]
+    ALIASES: ClassVar[dict[str, str]] = {}  # another spelling → the field
+    FIXED: ClassVar[dict[str, Any]] = {}  # keys that change the mathematics, and the one value that is supported
+    INERT: ClassVar[frozenset[str]] = frozenset()  # keys known to change nothing
+
+    dtype: str | None = None
+    extras: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+
+    @classmethod
+    def from_dict(cls, raw: dict[str, Any]) -> Self:
+        kinds = {f.name: f.type for f in dataclasses.fields(cls) if f.name != "extras"}
+        aliases = {"torch_dtype": "dtype", **cls.ALIASES}
+        values: dict[str, Any] = {}
+        extras = {}
+        for key, value in raw.items():
+            name = aliases.get(key, key)
+            if name not in kinds:
+                extras[key] = copy.deepcopy(value)
+            elif _fits(value, kinds[name]):
+                if values.get(name) is None or (key == name and value is not None):
+                    values[name] = copy.deepcopy(value)
+            elif value is not None:
+                raise ValueError(f"config key {key!r} cannot be {value!r} in a {cls.model_type} model")
+        cls._check_extras(extras)
+        return cls(**values, extras=extras)
+
+    @classmethod
+    def _check_extras(cls, extras: dict[str, Any]) -> None:
+        fixed = {"quantization_config": None, "pruned_heads": {}, "add_cross_attention": False} | cls.FIXED
+        fixed |= {"is_encoder_decoder": False, "per_layer_config": {}}
+        unknown = []
+        for key, value in extras.items():
+            if value is None:
+                continue
+            if key in fixed and value != fixed[key]:
+                raise ValueError(f"config key {key!r} is {value!r}; {cls.model_type} supports only {fixed[key]!r}")
+            known = key in fixed or key in BOOKKEEPING or key in cls.INERT
+            if not (known or key.startswith("_") or key.endswith("_token_id")):
+                unknown.append(key)
+        if unknown:
+            warnings.warn(
+                f"{cls.model_type} models have no config key {', '.join(unknown)}: it has no effect", stacklevel=2
+            )
+
+    def to_dict(self) -> dict[str, Any]:
+        """The config as transformers reads it."""
+        values = {key: value for key, value in self.extras.items() if key != "auto_map"}  # no remote code is saved
+        for spec in dataclasses.fields(self):
+            value = getattr(self, spec.name)
+            if spec.name not in ("dtype", "extras") and not (value is None and spec.default is None):
+                values[spec.name] = value.to_dict() if isinstance(value, Section) else value
+        return copy.deepcopy(values) | {"model_type": self.model_type}
+
+    def _derive(self, name: str, value: Any) -> None:
+        """Fills in a field that the file left out."""
+        if not getattr(self, name):
+            object.__setattr__(self, name, value)
+
+    def _require_positive(self, *names: str) -> None:
+        for name in names:
+            if not getattr(self, name) > 0:
+                raise ValueError(f"config key {name!r} must be positive, not {getattr(self, name)!r}")
+
+    def _require_one_of(self, name: str, *options: Any) -> None:
+        if getattr(self, name) not in options:
+            raise ValueError(
+                f"config key {name!r} is {getattr(self, name)!r}; supported: {', '.join(map(repr, options))}"
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Section):
+    """A whole model's config."""
+
+    architecture: ClassVar[str]  # the class that transformers loads it into
+
+    tie_word_embeddings: bool = False
+    initializer_range: float = 0.02
+    bos_token_id: int | None = None
+    eos_token_id: int | list[int] | None = None
+    pad_token_id: int | None = None
+
+    @property
+    def text(self) -> "DecoderConfig":
+        """The language model's config."""
+        raise NotImplementedError
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"architectures": [self.architecture]}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderConfig(Config):
+    """What every decoder has. A family adds its own keys, and restates the defaults in which transformers' differ."""
+
+    FIXED: ClassVar[dict[str, Any]] = {
+        "partial_rotary_factor": 1.0,
+        "rope_interleaved": False,
+        "is_causal": True,
+        "attn_logit_softcapping": None,
+        "final_logit_softcapping": None,
+        "use_bidirectional_attention": False,
+        "attention_bias": False,
+        "mlp_bias": False,
+        "sliding_window": None,
+        "clip_qkv": None,
+    }
+    DEFAULT_THETA: ClassVar[float] = 10_000.0
+
+    vocab_size: int = 32000
+    hidden_size: int = 4096
+    intermediate_size: int = 11008
+    num_hidden_layers: int = 32
+    num_attention_heads: int = 32
+    num_key_value_heads: int = 0  # 0: as many as query heads
+    head_dim: int = 0  # 0: hidden_size / num_attention_heads
+    hidden_act: str = "silu"
+    rms_norm_eps: float = 1e-6
+    attention_dropout: float = 0.0
+    max_position_embeddings: int = 2048
+    rope_theta: float | None = None
+    rope_scaling: dict[str, Any] | None = None
+    rope_parameters: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        self._require_positive("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads")
+        self._derive("num_key_value_heads", self.num_attention_heads)
+        self._derive("head_dim", self.hidden_size // self.num_attention_heads)
+        self._require_positive("num_hidden_layers", "num_key_value_heads", "head_dim", "max_position_embeddings")
+        self._require_one_of("hidden_act", *ACTIVATIONS)
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise ValueError("config key 'num_attention_heads' must be a multiple of 'num_key_value_heads'")
+        if self.head_dim % 2:
+            raise ValueError(f"config key 'head_dim' must be even, not {self.head_dim}")
+        if not 0 <= self.attention_dropout < 1:
+            raise ValueError(
+                f"config key 'attention_dropout' must be at least 0 and below 1, not {self.attention_dropout}"
+            )
+        for kind in {self.layer_type(index) for index in range(self.num_hidden_layers)}:
+            self.rope(kind)  # raises on what is not supported
+
+    @property
+    def text(self) -> Self:
+        return self
+
+    @property
+    def logit_softcap(self) -> float | None:
+        return None
+
+    def layer_type(self, index: int) -> str:
+        return FULL
+
+    def window(self, layer_type: str) -> int | None:
+        """How many keys a query sees, its own included."""
+        return None
+
+    def rope(self, layer_type: str) -> Rope:
+        parameters = self.rope_parameters or {}
+        if FULL in parameters or SLIDING in parameters:
+            parameters = parameters.get(layer_type) or {}
+        theta = {"rope_theta": self.rope_theta or self.DEFAULT_THETA}
+        return Rope.parse(self.head_dim, self.max_position_embeddings, theta, parameters, self.rope_scaling)
+
+    def to_dict(self) -> dict[str, Any]:
+        # Readers that predate `rope_parameters` would silently take their default theta.
+        return super().to_dict() | {"rope_theta": self.rope(FULL).theta}
+
+
+@dataclass(frozen=True, kw_only=True)
+class WindowedConfig(DecoderConfig):
+    """A decoder in which some layers see only a window of keys."""
+
+    sliding_window: int | None = 4096
+    layer_types: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.layer_types is not None:
+            if len(self.layer_types) != self.num_hidden_layers or set(self.layer_types) - {FULL, SLIDING}:
+                raise ValueError(
+                    f"config key 'layer_types' must hold {FULL!r} or {SLIDING!r} for each of {self.num_hidden_layers} layers"
+                )
+        super().__post_init__()
+        if (
+            any(self.layer_type(i) == SLIDING for i in range(self.num_hidden_layers))
+            and (self.window(SLIDING) or 0) < 1
+        ):
+            raise ValueError("some layers slide, so config key 'sliding_window' must be positive and in use")
+
+    def slides(self, index: int) -> bool:
+        """The family's pattern, for a file without `layer_types`."""
+        raise NotImplementedError
+
+    def layer_type(self, index: int) -> str:
+        return self.layer_types[index] if self.layer_types else SLIDING if self.slides(index) else FULL
+
+    def window(self, layer_type: str) -> int | None:
+        return self.sliding_window if layer_type == SLIDING else None
+
+    def local_rope(self, theta: float) -> Rope:
+        """For a family whose scaling belongs to its full layers alone: the sliding layers' rope."""
+        parameters = self.rope_parameters or {}
+        if parameters and not set(parameters) <= {FULL, SLIDING}:
+            raise ValueError(f"config key 'rope_parameters' of a {self.model_type} model must be keyed by layer type")
+        return Rope.parse(self.head_dim, self.max_position_embeddings, {"rope_theta": theta}, parameters.get(SLIDING))

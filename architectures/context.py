@@ -1,0 +1,25 @@
+"""What the layers of one forward pass share."""
+
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from liger_models.architectures.layout import Layout
+
+
+class Scope(NamedTuple):
+    """What all layers of one type need in order to attend."""
+
+    cos: Tensor  # [tokens, head_dim / 2]
+    sin: Tensor
+    spans: Tensor | None  # None: the batch is whole rows of plain causal attention
+
+
+class Context:
+    def __init__(self, layout: Layout, *, hidden_states: bool = False, router_logits: bool = False) -> None:
+        self.layout = layout
+        self.scopes: dict[str, Scope] = {}  # by layer type; the decoder fills it
+        self.two_way: Tensor | None = None  # bool [tokens]: runs of these see each other in both directions
+        self.hidden_states: list[Tensor] | None = [] if hidden_states else None
+        # By module, so that a layer which is recomputed in backward does not count twice.
+        self.router_logits: dict[nn.Module, Tensor] | None = {} if router_logits else None

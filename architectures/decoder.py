@@ -1,0 +1,104 @@
+"""The decoder stack. Activations are [tokens, hidden].
+
+A layer does not add its last output to the residual stream. It hands both on, and the next norm adds them in the
+pass that it makes anyway.
+"""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from liger_models.architectures.attention import Attention
+from liger_models.architectures.config import Config, DecoderConfig
+from liger_models.architectures.context import Context, Scope
+from liger_models.architectures.norms import RMSNorm, add_and_norm
+from liger_models.kernels.attention import suits_dense_attention
+from liger_models.kernels.spans import attention_spans
+
+
+class Block(nn.Module):
+    """A layer of a decoder or a vision tower: the unit of sharding and of recomputation."""
+
+    recompute = False
+
+    def compute(self, x: Tensor, residual: Tensor | None, context: Any) -> tuple[Tensor, Tensor]:
+        raise NotImplementedError
+
+    def forward(self, x: Tensor, residual: Tensor | None, context: Any) -> tuple[Tensor, Tensor]:
+        """The stream is `x + residual`, both on the way in and on the way out."""
+        if self.recompute and torch.is_grad_enabled():  # adding first leaves one tensor to keep, not two
+            return checkpoint(self.compute, x if residual is None else x + residual, None, context, use_reentrant=False)
+        return self.compute(x, residual, context)
+
+
+class DecoderLayer(Block):
+    """Llama's arrangement: each sublayer reads a normalised stream, and adds its output to it."""
+
+    def __init__(self, config: DecoderConfig, attention: Attention, mlp: nn.Module, **norm: Any) -> None:
+        super().__init__()
+        self.self_attn, self.mlp = attention, mlp
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, **norm)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, **norm)
+
+    def compute(self, x: Tensor, residual: Tensor | None, context: Context) -> tuple[Tensor, Tensor]:
+        x, residual = add_and_norm(self.input_layernorm, x, residual)
+        x, residual = add_and_norm(self.post_attention_layernorm, self.self_attn(x, context), residual)
+        return self.mlp(x, context), residual
+
+
+class Backbone(nn.Module):
+    """A model without its head. `forward` turns [tokens] ids, or their embeddings, into [tokens, hidden] states."""
+
+    config_class: ClassVar[type[Config]]
+
+    @property
+    def decoder(self) -> "Decoder":
+        raise NotImplementedError
+
+
+class Decoder(Backbone):
+    NORM: ClassVar[dict[str, Any]] = {}  # the final norm's settings
+    embedding: ClassVar[type[nn.Embedding]] = nn.Embedding
+
+    def __init__(self, config: DecoderConfig) -> None:
+        super().__init__()
+        pad = config.pad_token_id  # as in transformers, its embedding is not trained
+        pad = pad if pad is not None and 0 <= pad < config.vocab_size else None
+        self.config = config
+        self.embed_tokens = self.embedding(config.vocab_size, config.hidden_size, pad)
+        self.layers = nn.ModuleList(self.layer(config, index) for index in range(config.num_hidden_layers))
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, **self.NORM)
+        self.ropes = {kind: config.rope(kind) for kind in map(config.layer_type, range(config.num_hidden_layers))}
+        self.has_sinks = any(isinstance(module, Attention) and module.sinks is not None for module in self.modules())
+
+    def layer(self, config: Any, index: int) -> Block:
+        raise NotImplementedError
+
+    @property
+    def decoder(self) -> "Decoder":
+        return self
+
+    def scope(self, layer_type: str, x: Tensor, context: Context) -> Scope:
+        layout, window = context.layout, self.config.window(layer_type)
+        plain = layout.whole_rows and context.two_way is None and (window is None or window >= layout.shape[1])
+        spans = None
+        if not plain or self.has_sinks or not suits_dense_attention(x):
+            spans = attention_spans(layout.begins, window=window, two_way=context.two_way)
+        return Scope(*self.ropes[layer_type].tables(layout.positions, layout.begins), spans)
+
+    def forward(
+        self, input_ids: Tensor | None, inputs_embeds: Tensor | None, context: Context,
+        pixel_values: Tensor | None = None, token_type_ids: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
+        if pixel_values is not None:
+            raise ValueError(f"a {self.config.model_type} model has no vision tower, so it takes no pixel_values")
+        x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        context.scopes = {layer_type: self.scope(layer_type, x, context) for layer_type in self.ropes}
+        residual = None
+        for layer in self.layers:
+            if context.hidden_states is not None:
+                context.hidden_states.append(x if residual is None else x + residual)
+            x, residual = layer(x, residual, context)
+        return add_and_norm(self.norm, x, residual)[0]

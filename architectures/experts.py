@@ -1,0 +1,48 @@
+"""A mixture of gated feed-forward experts, with their weights stacked."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from liger_models.architectures.adaptable import Adaptable
+from liger_models.architectures.context import Context
+from liger_models.kernels.expert_activation import expert_activation
+from liger_models.kernels.expert_linear import expert_linear
+from liger_models.kernels.routing import Schedule, route, schedule
+
+
+class Experts(Adaptable):
+    """SwiGLU experts: `gate_up_proj` [experts, 2 × width, hidden], gate half first; `down_proj` [experts, hidden, width]."""
+
+    MATRICES = ("gate_up_proj", "down_proj")
+
+    def __init__(self, count: int, hidden_size: int, width: int, *, top_k: int, normalize: bool = True) -> None:
+        super().__init__()
+        self.make_adaptable()
+        self.set_matrix("gate_up_proj", torch.empty(count, 2 * width, hidden_size))
+        self.set_matrix("down_proj", torch.empty(count, hidden_size, width))
+        self.count, self.width, self.top_k, self.normalize = count, width, top_k, normalize
+
+    def linear(
+        self, name: str, x: Tensor, plan: Schedule, from_tokens: bool = False, to_tokens: bool = False
+    ) -> Tensor:
+        stored, scales = getattr(self, name), self.part(name, "scales")
+        weight = stored if self.transposed or scales is not None else stored.mT
+        y = expert_linear(x, weight, plan, scales=scales, from_tokens=from_tokens, to_tokens=to_tokens)
+        if name not in self.lora_scales:
+            return y
+        x = F.dropout(x, self.lora_dropout, self.training)
+        low = expert_linear(x, self.part(name, "lora_A").mT, plan, from_tokens=from_tokens) * self.lora_scales[name]
+        return y + expert_linear(low, self.part(name, "lora_B").mT, plan, to_tokens=to_tokens)
+
+    def mix(self, x: Tensor, weights: Tensor, chosen: Tensor, plan: Schedule) -> Tensor:
+        """The sum of each token's `chosen` experts under `weights`, both [tokens, top_k]."""
+        hidden = expert_activation(self.linear("gate_up_proj", x, plan, from_tokens=True), weights, plan)
+        return self.linear("down_proj", hidden, plan, to_tokens=True)
+
+    def forward(self, x: Tensor, router_logits: Tensor, context: Context | None = None) -> Tensor:
+        """`x`: [tokens, hidden]. `router_logits`: [tokens, experts]. No token is ever dropped."""
+        if context is not None and context.router_logits is not None:
+            context.router_logits[self] = router_logits
+        weights, chosen = route(router_logits, self.top_k, normalize=self.normalize)
+        return self.mix(x, weights, chosen, schedule(chosen, self.count))

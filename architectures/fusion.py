@@ -1,0 +1,40 @@
+"""Fusing across modules, where that cannot skip anything a user has attached to them."""
+
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from liger_models.architectures.adaptable import AdaptedLinear
+from liger_models.kernels.activation import activate
+from liger_models.kernels.projection import Projection, project
+
+
+def is_plain(module: nn.Module, kind: type) -> bool:
+    """Whether calling `module` would run `kind.forward` and nothing else, so that its weights may be read directly."""
+    return type(module) is kind and not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def as_projection(module: nn.Module) -> Projection | None:
+    if isinstance(module, AdaptedLinear):
+        return module.projection() if is_plain(module, AdaptedLinear) and not module.drops else None
+    if isinstance(module, nn.Linear) and is_plain(module, nn.Linear) and type(module.weight) in (nn.Parameter, Tensor):
+        return Projection(module.weight, module.bias)
+    return None
+
+
+def apply_linears(
+    x: Tensor, *modules: nn.Module, activation: str | None = None, up: Tensor | None = None
+) -> tuple[Tensor, ...]:
+    """Each module applied to `x` [rows, in] or, with an `activation`, to `activation(x) * up`."""
+    maps = [projection for module in modules if (projection := as_projection(module)) is not None]
+    if len(maps) == len(modules):
+        return project(x, maps, activation=activation, up=up)
+    value = x if activation is None else activate(x, up, activation)
+    return tuple(module(value) for module in modules)

@@ -1,0 +1,95 @@
+"""A batch as the layers see it: one axis of real tokens, with document boundaries. Padding never gets further."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from liger_models.kernels.runtime import require
+from liger_models.kernels.spans import run_starts
+
+IGNORE = -100
+
+
+@dataclass(frozen=True)
+class Layout:
+    shape: tuple[int, int]  # the caller's [batch, length]
+    order: Tensor | None  # each token's flat place in that shape; None if nothing is padding
+    real: Tensor | None  # bool [tokens], only where padding had to stay in to keep shapes static
+    positions: Tensor  # [tokens]
+    begins: Tensor  # bool [tokens]: each document's first token
+    whole_rows: bool  # every row is known to be one whole document
+    targets: Tensor | None  # [tokens]: the label that each token predicts
+    labelled: Tensor | None  # the tokens that have a label; None if that is not known
+
+    @classmethod
+    def build(
+        cls, shape: tuple[int, int], device: torch.device, *, attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None, cu_seq_lens: Tensor | None = None, labels: Tensor | None = None,
+        shift_labels: Tensor | None = None, label_index: Tensor | None = None, static: bool = False,
+    ) -> Self:  # fmt: skip
+        """Syncs once to count padding and labels, unless there is no mask and `label_index` is given, or `static`."""
+        if position_ids is not None and position_ids.shape in ((1, shape[1]), (shape[1],)):
+            position_ids = position_ids.expand(shape)
+        given = {"attention_mask": attention_mask, "position_ids": position_ids}
+        for name, tensor in (given | {"labels": labels, "shift_labels": shift_labels}).items():
+            if tensor is not None and tensor.shape != shape:
+                raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but the input has shape {shape}")
+
+        index = torch.arange(shape[0] * shape[1], device=device)
+        order, real = index, None
+        if attention_mask is not None:  # real tokens first, in their order
+            padding, order = (attention_mask.flatten() == 0).sort(stable=True)
+            real = ~padding
+
+        def flat(x: Tensor) -> Tensor:
+            return x.flatten() if real is None else x.flatten()[order]
+
+        piece = order // shape[1]
+        if cu_seq_lens is not None:
+            require(cu_seq_lens[-1] == len(index), "cu_seq_lens_q must end at the number of tokens")
+            piece = piece + torch.searchsorted(cu_seq_lens.long(), order, right=True)
+        begins = (index == 0) | (piece != piece.roll(1))
+        if real is not None:
+            begins |= ~real
+        if position_ids is None:
+            positions = index - run_starts(begins)
+        else:
+            positions = flat(position_ids)
+            begins |= positions <= positions.roll(1)
+
+        targets = None
+        if shift_labels is not None:
+            targets = flat(shift_labels) if real is None else flat(shift_labels).masked_fill(~real, IGNORE)
+        elif labels is not None:  # no token predicts the first of a document
+            targets = flat(labels).masked_fill(begins, IGNORE).roll(-1)
+
+        whole_rows = position_ids is None and cu_seq_lens is None
+        if static or (real is None and (targets is None or label_index is not None)):
+            padded = real is not None
+            labelled = None if padded else label_index
+            return cls(
+                shape, order if padded else None, real, positions, begins, whole_rows and not padded, targets, labelled
+            )
+
+        counted = torch.zeros_like(begins) if targets is None else targets != IGNORE
+        tokens, count = torch.stack([(torch.ones_like(begins) if real is None else real).sum(), counted.sum()]).tolist()
+        padded = tokens < len(index)
+        return cls(
+            shape, order[:tokens] if padded else None, None, positions[:tokens], begins[:tokens],
+            whole_rows and not padded, None if targets is None else targets[:tokens],
+            torch.nonzero_static(counted, size=count)[:, 0],
+        )  # fmt: skip
+
+    def select(self, x: Tensor) -> Tensor:
+        """[batch, length, ...] → [tokens, ...]."""
+        return x.flatten(0, 1) if self.order is None else x.flatten(0, 1).index_select(0, self.order)
+
+    def restore(self, x: Tensor) -> Tensor:
+        """[tokens, ...] → [batch, length, ...], with 0 for padding."""
+        if self.real is not None:
+            x = x * self.real.view(-1, *[1] * (x.ndim - 1))
+        if self.order is not None:
+            x = x.new_zeros(self.shape[0] * self.shape[1], *x.shape[1:]).index_copy(0, self.order, x)
+        return x.unflatten(0, self.shape)

@@ -1,0 +1,47 @@
+"""The families, by their `model_type`."""
+
+from typing import Any
+
+from liger_models.architectures import internvl_native
+from liger_models.architectures.config import Config
+from liger_models.architectures.decoder import Backbone
+from liger_models.architectures.gemma3 import Gemma3Text
+from liger_models.architectures.gemma3_vision import Gemma3
+from liger_models.architectures.gpt_oss import GptOss
+from liger_models.architectures.hunyuan import Hunyuan, HunyuanMoe
+from liger_models.architectures.internvl import InternVL
+from liger_models.architectures.llama import Llama
+from liger_models.architectures.olmo3 import Olmo3
+from liger_models.architectures.qwen2 import Qwen2
+from liger_models.architectures.qwen3 import Qwen3, Qwen3Moe
+
+__all__ = ["FAMILIES", "Config", "parse_config"]
+
+FAMILIES: dict[str, type[Backbone]] = {
+    backbone.config_class.model_type: backbone
+    for backbone in (
+        Llama,
+        Qwen2,
+        Qwen3,
+        Qwen3Moe,
+        Gemma3Text,
+        Gemma3,
+        Olmo3,
+        GptOss,
+        Hunyuan,
+        HunyuanMoe,
+        InternVL,
+    )
+}
+
+
+def parse_config(raw: dict[str, Any]) -> Config:
+    """The contents of a `config.json`, in transformers' spelling or a maker's older one."""
+    kind = raw.get("model_type")
+    if kind == "internvl_chat":
+        kind, raw = "internvl", internvl_native.translate(raw)
+    elif kind == "hunyuan":
+        kind = "hunyuan_v1_dense" if raw.get("num_experts") in (None, 1) else "hunyuan_v1_moe"
+    if not isinstance(kind, str) or kind not in FAMILIES:
+        raise ValueError(f"config key 'model_type' is {kind!r}; supported: {', '.join(FAMILIES)}")
+    return FAMILIES[kind].config_class.from_dict(raw)

@@ -1,0 +1,105 @@
+"""LoRA adapters and four-bit base weights. Everything here also works on a model on the meta device."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from liger_models.architectures.adaptable import Adaptable, AdaptedLinear
+from liger_models.architectures.experts import Experts
+from liger_models.kernels.dequantize import NF4_BLOCK, quantize_nf4
+from liger_models.model import Model
+
+
+@dataclass(frozen=True)
+class LoraSettings:
+    r: int
+    lora_alpha: float
+    lora_dropout: float
+    target_modules: tuple[str, ...]  # the full path of every adapted matrix, as `matrices` gives it
+
+
+def matrices(model: Model) -> Iterator[tuple[str, nn.Linear | Experts, str]]:
+    """Every matrix that can be adapted: its path as PEFT names it, its module, and its parameter's name.
+
+    The path is a module's for a projection (`...q_proj`), and a parameter's for experts (`...experts.down_proj`).
+    """
+    for path, module in model.named_modules():
+        if isinstance(module, nn.Linear):
+            yield path, module, "weight"
+        elif isinstance(module, Experts):
+            for name in module.MATRICES:
+                yield f"{path}.{name}", module, name
+
+
+def decoder_matrices(model: Model) -> Iterator[tuple[str, nn.Linear | Experts, str]]:
+    """The decoder's projections and experts: not the head, a router or a vision tower."""
+    inside = set(model.model.decoder.modules())
+    return (found for found in matrices(model) if found[1] in inside and found[0].endswith("_proj"))
+
+
+def adaptable(module: nn.Linear | Experts) -> Adaptable:
+    return module if isinstance(module, Experts) else AdaptedLinear.convert(module)
+
+
+def add_lora(
+    model: Model, r: int = 16, lora_alpha: float | None = None, lora_dropout: float = 0.0,
+    target_modules: Sequence[str] | None = None,
+) -> Model:  # fmt: skip
+    """Freezes `model` and adds adapters of rank `r`, scaled by `lora_alpha / r`; `lora_alpha` defaults to `2 * r`.
+
+    `target_modules` are ends of paths, such as `q_proj` or `experts.down_proj`. By default, or with `all-linear`,
+    every projection and expert of the decoder is adapted. Adapters have the model's dtype.
+    """
+    if model.lora is not None:
+        raise ValueError("this model already has LoRA adapters; merge them first")
+    if r < 1 or not 0 <= lora_dropout < 1:
+        raise ValueError(f"LoRA needs r of at least 1 and lora_dropout in [0, 1), not {r} and {lora_dropout}")
+    names = [target_modules] if isinstance(target_modules, str) else list(target_modules or ["all-linear"])
+    targets = {found[0]: found for found in decoder_matrices(model)} if "all-linear" in names else {}
+    every = list(matrices(model))
+    for name in (name for name in names if name != "all-linear"):
+        matched = {found[0]: found for found in every if f".{found[0]}".endswith(f".{name}")}
+        if not matched:
+            known = sorted({found[0].rpartition(".")[2] for found in every})
+            raise ValueError(f"LoRA target {name!r} matches nothing; this model has {', '.join(known)}")
+        targets |= matched
+
+    alpha = 2 * r if lora_alpha is None else lora_alpha
+    model.requires_grad_(False)
+    for _, module, name in targets.values():
+        stored = getattr(module, name)
+        dtype = stored.dtype if stored.is_floating_point() else model.dtype
+        adaptable(module).add_adapter(name, r, alpha / r, lora_dropout, dtype)
+    model.lora = LoraSettings(r, alpha, lora_dropout, tuple(targets))
+    return model
+
+
+def merge_lora(model: Model) -> Model:
+    """Folds the adapters into the weights, which become dense and trainable again.
+
+    In 16 bits, part of a small update is lost to rounding.
+    """
+    if model.lora is None:
+        raise ValueError("this model has no LoRA adapters to merge")
+    if "lm_head" in model.lora.target_modules and model.config.tie_word_embeddings:
+        raise ValueError("an adapter on a head that is tied to the embedding cannot be merged")
+    for _, module, name in matrices(model):
+        if isinstance(module, Adaptable) and name in module.lora_scales:
+            module.merge_adapter(name)
+        elif isinstance(module, Adaptable) and module.part(name, "scales") is not None:
+            module.set_matrix(name, module.matrix(name, model.dtype))
+    model.lora = None
+    return model.requires_grad_(True)
+
+
+def quantize_base(model: Model) -> Model:
+    """Stores the decoder's projections and experts as NF4, frozen. What is already in four bits stays as it is."""
+    found = [(path, adaptable(module), name) for path, module, name in decoder_matrices(model)]
+    found = [(path, owner, name) for path, owner, name in found if owner.part(name, "scales") is None]
+    for path, owner, name in found:
+        if (inputs := owner.matrix_shape(name)[-1]) % NF4_BLOCK:
+            raise ValueError(f"{path} has {inputs} inputs; four-bit weights need a multiple of {NF4_BLOCK}")
+    for _, owner, name in found:
+        owner.set_quantized(name, *quantize_nf4(owner.matrix(name, model.dtype)))
+    return model

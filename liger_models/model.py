@@ -1,0 +1,225 @@
+"""The root module of every family: a backbone, the head, and the loss."""
+
+import os
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from liger_models.architectures.adaptable import Adaptable
+from liger_models.architectures.config import Config
+from liger_models.architectures.context import Context
+from liger_models.architectures.decoder import Block
+from liger_models.architectures.experts import Experts
+from liger_models.architectures.fusion import as_projection
+from liger_models.architectures.layout import IGNORE, Layout
+from liger_models.architectures.registry import FAMILIES
+from liger_models.architectures.vision import VisionLanguageModel
+from liger_models.generation import generate
+from liger_models.kernels.cross_entropy import checked_target, cross_entropy, soft_cap
+from liger_models.kernels.linear_cross_entropy import head_loss
+from liger_models.kernels.routing import balance_loss
+from liger_models.kernels.runtime import require
+from liger_models.output import Output
+
+if TYPE_CHECKING:
+    from liger_models.lora import LoraSettings
+
+# What Trainer and PEFT pass, with the values besides None at which each asks for nothing.
+INERT_ARGUMENTS = {
+    "past_key_values": (),
+    "task_ids": (),
+    "use_cache": (False, True),
+    "return_dict": (True,),
+    "output_attentions": (False,),
+}
+
+
+class Model(nn.Module):
+    """Built on the meta device. `from_hub` and `from_config` give it weights."""
+
+    loss_type = "ForCausalLM"  # tells transformers.Trainer that `num_items_in_batch` is honoured
+    generate = generate
+
+    def __init__(self, config: Config, dtype: torch.dtype = torch.float32) -> None:
+        super().__init__()
+        self.config = config
+        with torch.device("meta"):
+            self.model = FAMILIES[config.model_type](config)
+            self.lm_head = nn.Linear(config.text.hidden_size, config.text.vocab_size, bias=False)
+        self.to(dtype)
+        for module in self.modules():
+            if getattr(module, "keeps_float32", False):
+                module.to(torch.promote_types(dtype, torch.float32))
+        self.tie_weights()
+        ids = ("bos_token_id", "eos_token_id", "pad_token_id")
+        self.generation_config: dict[str, Any] = {
+            key: value for part in (config.text, config) for key in ids if (value := getattr(part, key)) is not None
+        }
+        self.name_or_path: str | None = None
+        self.revision: str | None = None
+        self.lora: LoraSettings | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.decoder.norm.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.model.decoder.norm.weight.dtype
+
+    def get_input_embeddings(self) -> nn.Embedding:
+        return self.model.decoder.embed_tokens
+
+    def get_output_embeddings(self) -> nn.Linear:
+        return self.lm_head
+
+    def tie_weights(self) -> None:
+        if self.config.tie_word_embeddings:
+            self.lm_head.weight = self.get_input_embeddings().weight
+
+    def to_empty(self, *, device: Any, recurse: bool = True) -> Self:
+        tied = self.lm_head.weight is self.get_input_embeddings().weight
+        super().to_empty(device=device, recurse=recurse)  # which makes a new tensor for each owner
+        if tied:
+            self.tie_weights()
+        return self
+
+    @torch.no_grad()
+    def materialize(self, device: torch.device | str) -> Self:
+        """Allocates the parameters on `device`, and draws them at random."""
+        self.to_empty(device=device)
+        for name, parameter in self.named_parameters():
+            if not parameter.is_floating_point():
+                raise ValueError(f"{name} is quantised; draw the weights before quantising them")
+            if name.endswith("bias"):
+                parameter.zero_()
+            else:
+                parameter.normal_(std=self.config.text.initializer_range)
+        for module in self.modules():
+            if isinstance(module, Adaptable):
+                for name in module.lora_scales:
+                    module.reset_adapter(name)
+            elif hasattr(module, "reset_parameters") and not isinstance(module, nn.Linear | nn.Embedding | nn.Conv2d):
+                module.reset_parameters()  # type: ignore[operator]
+        return self
+
+    def blocks(self) -> list[Block]:
+        """The layers of the vision tower and the decoder, in the order in which they run."""
+        return [module for module in self.modules() if isinstance(module, Block)]
+
+    def vision_modules(self) -> list[nn.Module]:
+        return [self.model.vision_tower] if isinstance(self.model, VisionLanguageModel) else []
+
+    def recompute_layers(self, count: int) -> None:
+        """Has backward recompute the first `count` decoder layers, and the vision tower with any, to save memory."""
+        blocks, layers = self.blocks(), self.config.text.num_hidden_layers
+        if not 0 <= count <= layers:
+            raise ValueError(f"cannot recompute {count} of {layers} layers")
+        for index, block in enumerate(blocks, start=layers - len(blocks)):
+            block.recompute = count > 0 and index < count
+
+    def save_pretrained(self, folder: str | os.PathLike[str], **options: Any) -> None:
+        """Writes a folder that transformers loads; or for a model with LoRA, one that PEFT loads."""
+        from liger_models.loading import save_pretrained  # which imports this module
+
+        save_pretrained(self, folder, **options)
+
+    def token_logprobs(self, input_ids: Tensor, attention_mask: Tensor | None = None, **inputs: Any) -> Tensor:
+        """[batch, length - 1]: each next token's log-probability, and 0 at padding and between documents."""
+        return self(input_ids, attention_mask, labels=input_ids, return_token_logprobs=True, **inputs).token_logprobs
+
+    def forward(
+        self, input_ids: Tensor | None = None, attention_mask: Tensor | None = None, *,
+        position_ids: Tensor | None = None, labels: Tensor | None = None, shift_labels: Tensor | None = None,
+        label_index: Tensor | None = None, num_items_in_batch: Tensor | int | None = None,
+        inputs_embeds: Tensor | None = None, pixel_values: Tensor | None = None, token_type_ids: Tensor | None = None,
+        cu_seq_lens_q: Tensor | None = None, cu_seq_lens_k: Tensor | None = None, max_length_q: int | None = None,
+        max_length_k: int | None = None, past_key_values: None = None, logits_to_keep: int = 0,
+        output_hidden_states: bool | None = None, output_router_logits: bool | None = None,
+        return_token_accuracy: bool = False, return_token_logprobs: bool = False, **kwargs: Any,
+    ) -> Output:  # fmt: skip
+        """With labels it returns the loss, and never builds the logits; without, it returns the logits.
+
+        Token-wise arguments are [batch, length]. `position_ids` that restart, or `cu_seq_lens_q`, mark packed
+        documents; `max_length_q/k` are not needed. `labels` are unshifted, `shift_labels` already shifted, and -100 is
+        ignored. `label_index`, the flat places where `shift_labels` counts, spares a host sync. The loss and the
+        accuracy are sums over `num_items_in_batch`, which defaults to the number of labels. `logits_to_keep` limits
+        the logits to that many last positions.
+        """
+        for name, value in (kwargs | {"past_key_values": past_key_values}).items():
+            if name not in INERT_ARGUMENTS or not (value is None or value in INERT_ARGUMENTS[name]):
+                raise TypeError(f"this model's forward does not support the argument {name!r}")
+        source = input_ids if inputs_embeds is None else inputs_embeds
+        if source is None or (input_ids is not None and inputs_embeds is not None):
+            raise ValueError("pass either input_ids or inputs_embeds")
+        if source.ndim != (2 if inputs_embeds is None else 3) or 0 in source.shape:
+            raise ValueError(f"the input must be a [batch, length] of tokens, not of shape {tuple(source.shape)}")
+        if cu_seq_lens_k is not None and cu_seq_lens_k is not cu_seq_lens_q:
+            if cu_seq_lens_q is None or cu_seq_lens_q.shape != cu_seq_lens_k.shape:
+                raise ValueError("cu_seq_lens_k must equal cu_seq_lens_q")
+            require((cu_seq_lens_q == cu_seq_lens_k).all(), "cu_seq_lens_k must equal cu_seq_lens_q")
+        if output_router_logits is None:
+            output_router_logits = getattr(self.config.text, "output_router_logits", False)
+
+        layout = Layout.build(
+            (source.shape[0], source.shape[1]), source.device, attention_mask=attention_mask,
+            position_ids=position_ids, cu_seq_lens=cu_seq_lens_q, labels=labels, shift_labels=shift_labels,
+            label_index=label_index, static=torch.compiler.is_compiling() and not output_router_logits,
+        )  # fmt: skip
+        context = Context(layout, hidden_states=bool(output_hidden_states), router_logits=bool(output_router_logits))
+        ids, embeds, types = (
+            None if x is None else layout.select(x) for x in (input_ids, inputs_embeds, token_type_ids)
+        )
+        hidden = self.model(ids, embeds, context, pixel_values, types)
+
+        out = Output()
+        share: Tensor | float = 1.0
+        if layout.targets is None:
+            logits = self.lm_head(layout.restore(hidden)[:, -logits_to_keep:])
+            out["logits"] = soft_cap(logits, self.config.text.logit_softcap)
+        else:
+            count = (layout.targets != IGNORE).sum()
+            items = count if num_items_in_batch is None else torch.zeros_like(count) + num_items_in_batch
+            scale = 1 / items.clamp(min=1).to(torch.promote_types(hidden.dtype, torch.float32))
+            out.update(self._score(hidden, layout, scale, return_token_accuracy, return_token_logprobs))
+            share = count * scale
+        if context.hidden_states is not None:
+            out["hidden_states"] = tuple(layout.restore(x) for x in (*context.hidden_states, hidden))
+        if context.router_logits is not None:
+            self._add_balance_loss(out, context.router_logits, share)
+        return out
+
+    def _score(self, hidden: Tensor, layout: Layout, scale: Tensor, accuracy: bool, each: bool) -> dict[str, Tensor]:
+        """The loss and what comes with it, from the labelled tokens alone."""
+        assert layout.targets is not None
+        targets, cap, head = layout.targets, self.config.text.logit_softcap, as_projection(self.lm_head)
+        if layout.labelled is not None:
+            hidden, targets = hidden.index_select(0, layout.labelled), targets[layout.labelled]
+        if head is not None and head.lora_a is None and head.scales is None:
+            targets = checked_target(targets, targets.shape, head.weight.shape[0], IGNORE, "sum", cap)
+            loss, predicted = head_loss(
+                hidden, head.weight, targets, head.bias, scale=None if each else scale, softcap=cap, predict=accuracy
+            )
+        else:  # a wrapped, hooked or adapted head is called, which builds the labelled tokens' logits
+            logits = self.lm_head(hidden)
+            loss, predicted = cross_entropy(logits, targets, reduction="none", softcap=cap), logits.argmax(-1)
+
+        results = {"loss": loss.sum() * scale if loss.ndim else loss}
+        if accuracy:
+            results["token_accuracy"] = (targets == predicted).sum() * scale
+        if each:
+            if layout.labelled is not None:
+                loss = loss.new_zeros(layout.targets.shape).index_copy(0, layout.labelled, loss)
+            results["token_logprobs"] = -layout.restore(loss)[:, :-1]
+        return results
+
+    def _add_balance_loss(self, out: Output, router_logits: dict[nn.Module, Tensor], share: Tensor | float) -> None:
+        """Pooled over layers, as in transformers. It counts for this batch's `share` of the step's labels."""
+        experts, coefficient = next(iter(router_logits), None), getattr(self.config.text, "router_aux_loss_coef", None)
+        if not isinstance(experts, Experts) or coefficient is None:
+            raise ValueError(f"output_router_logits: this {self.config.text.model_type} model has no balance loss")
+        out["router_logits"] = tuple(router_logits.values())
+        out["aux_loss"] = balance_loss(torch.cat(out["router_logits"]), experts.top_k)
+        if "loss" in out:
+            out["loss"] = out["loss"] + coefficient * share * out["aux_loss"]

@@ -1,0 +1,65 @@
+"""Compiles every kernel for one GPU, without that GPU: `python -m tests.kernels.compile_ahead sm_90 [CASE...]`.
+
+The ops run on meta tensors at published sizes, and each launch is compiled with the very arguments it was given.
+"""
+
+import json
+import os
+import sys
+
+os.environ.pop("TRITON_INTERPRET", None)
+os.environ["LIGER_MODELS_BACKEND"] = "triton"
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+from liger_models.kernels import tiles
+from liger_models.kernels.adamw import adamw_update
+from liger_models.kernels.linear_cross_entropy import head_loss
+from tests.kernels.cases import CASES, build, results
+
+TARGETS = {
+    "sm_80": (GPUTarget("cuda", 80, 32), tiles.Platform("other", 108)),
+    "sm_90": (GPUTarget("cuda", 90, 32), tiles.Platform("hopper", 132)),
+    "sm_100": (GPUTarget("cuda", 100, 32), tiles.Platform("other", 148)),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), tiles.Platform("other", 304, 64)),
+}
+
+
+def compile_launches(name, report):
+    """From now on, a launch compiles its kernel for the target `name` and hands it to `report`."""
+    target, platform = TARGETS[name]
+    backend = make_backend(target)
+
+    def run(kernel, *args, grid, warmup, **kwargs):
+        bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+        options, *source = kernel._pack_args(backend, kwargs, *bind(*args, **kwargs))
+        report(kernel, triton.compile(ASTSource(kernel, *source), target=target, options=options.__dict__))
+
+    JITFunction.run = run
+    tiles.platform = lambda device: platform
+    torch.Tensor.nonzero = lambda x: x.new_empty(len(x), 1, dtype=torch.int64)  # a meta tensor has no values to count
+
+
+def launch_everything(names, dtype=torch.bfloat16):
+    for name in names or CASES:
+        call = build(name, "meta", published=True)
+        outputs = results(call.op, [x.to(dtype).requires_grad_() for x in call.inputs])
+        sum(y.sum() for y in outputs).backward()
+    if not names:
+        x = torch.empty(1024, 1024, dtype=dtype, device="meta")
+        head_loss(x, x, x[0].long(), predict=True)
+        options = dict(step=1, lr=1e-3, betas=(0.9, 0.99), eps=1e-8, weight_decay=0.1, grad_scale=x.float().sum())
+        adamw_update(x, x, x, x, **options)
+        adamw_update(x, x, x.float(), x.float(), master=x.float(), **options)
+
+
+if __name__ == "__main__":
+    compile_launches(
+        sys.argv[1],
+        lambda kernel, built: print(json.dumps([kernel.fn.__module__, kernel.fn.__name__, built.metadata.shared])),
+    )
+    launch_everything(sys.argv[2:])

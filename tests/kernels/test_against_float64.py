@@ -1,0 +1,74 @@
+"""Each kernel, forward and backward, against its reference run in float64 on the same rounded inputs."""
+
+import pytest
+import torch
+
+from tests.compare import assert_close
+from tests.kernels.cases import CASES, build, results
+
+# One rounding errs by up to 2^-8 in bfloat16 and 2^-11 in float16, and no op chains more than a few.
+# Float32 is allowed its long sums, and a GPU's approximate exp and rsqrt.
+TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 8e-3, torch.float16: 1e-3}
+
+
+def check(call, dtype):
+    inputs = [x.to(dtype).requires_grad_() for x in call.inputs]
+    exact_inputs = [x.detach().double().requires_grad_() for x in inputs]
+    outputs, exact_outputs = results(call.op, inputs), results(call.reference, exact_inputs)
+    # A loss is scaled, as under a GradScaler, so that float16 can hold its gradients.
+    upstream = [torch.randn_like(y) if y.ndim else y.new_tensor(6.0 if len(inputs[0]) < 99 else 60.0) for y in outputs]
+    grads = torch.autograd.grad(outputs, inputs, upstream)
+    exact_grads = torch.autograd.grad(exact_outputs, exact_inputs, [g.double() for g in upstream])
+    for what, ours, exact in (("output", outputs, exact_outputs), ("gradient", grads, exact_grads)):
+        for index, (a, b) in enumerate(zip(ours, exact, strict=True)):
+            assert_close(a, b, TOLERANCES[dtype], f"{what} {index}")
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize("name", CASES)
+def test_awkward_sizes(name, dtype, device, triton_backend):
+    check(build(name, device), dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CASES)
+def test_published_sizes(name):
+    check(build(name, "cuda", published=True), torch.bfloat16)
+    torch.cuda.empty_cache()
+
+
+def scattered(x):
+    """The same values, with no axis contiguous and an odd offset."""
+    storage = x.new_zeros(*reversed(x.shape), 2).movedim(-1, 0)[1]
+    return storage.permute(*reversed(range(x.ndim))).copy_(x) if x.ndim else x
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_any_layout_and_nothing_is_overwritten(name, device, triton_backend):
+    call = build(name, device)
+    inputs = [x.clone().requires_grad_() for x in call.inputs]
+    outputs = results(call.op, inputs)
+    upstream = [torch.randn_like(y) for y in outputs]
+    kept = [x.detach().clone() for x in outputs + upstream]
+    grads = torch.autograd.grad(outputs, inputs, upstream, retain_graph=True)
+    again = torch.autograd.grad(outputs, inputs, [scattered(g) for g in upstream])
+    assert all(map(torch.equal, inputs + outputs + upstream, call.inputs + kept))
+
+    views = [scattered(x).requires_grad_() for x in call.inputs]
+    view_outputs = results(call.op, views)
+    view_grads = torch.autograd.grad(view_outputs, views, upstream)
+    for a, b in zip([*again, *view_outputs, *view_grads], [*grads, *outputs, *grads], strict=True):
+        assert_close(a, b, 1e-6)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if "-" not in name or "lora" in name or "clamped" in name])
+def test_each_input_gets_its_gradient_when_the_others_are_frozen(name, device, triton_backend):
+    call = build(name, device)
+
+    def gradients(trained):
+        inputs = [x.clone().requires_grad_(i in trained) for i, x in enumerate(call.inputs)]
+        sum(y.sin().sum() for y in results(call.op, inputs)).backward()
+        return [x.grad for x in inputs]
+
+    for index, expected in enumerate(gradients(range(len(call.inputs)))):
+        assert_close(gradients([index])[index], expected, 1e-6)

@@ -1,0 +1,26 @@
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+# In KiB for a block. Tiles for sm_80 also serve an L4 and an RTX 4090, which have less than an A100.
+SHARED_MEMORY = {"sm_80": 99, "sm_90": 227, "sm_100": 227, "gfx942": 64}
+
+
+@pytest.mark.parametrize("target", SHARED_MEMORY)
+def test_every_kernel_compiles_and_fits(target):
+    command = [sys.executable, "-m", "tests.kernels.compile_ahead", target]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    built = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("[")]
+    written = {
+        (f"liger_models.kernels.{file.stem}", name)
+        for file in (ROOT / "kernels").glob("*.py")
+        for name in re.findall(r"^@kernel\ndef (\w+)", file.read_text(), re.MULTILINE)
+    }
+    assert written and {(module, name) for module, name, _ in built} == written
+    assert not [entry for entry in built if entry[2] > SHARED_MEMORY[target] * 1024]
