@@ -1,5 +1,6 @@
 """Models from checkpoints or configs, and checkpoints from models."""
 
+import dataclasses
 import os
 import warnings
 from collections.abc import Mapping
@@ -9,12 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from liger_models.architectures.registry import Config, parse_config
+from liger_models import lora_files
+from liger_models.architectures.registry import Config
+from liger_models.lora import quantize_base
 from liger_models.model import Model
-from liger_models.weights import filling, layouts, quantized, writing
-from liger_models.weights.configs import parse, read_config
+from liger_models.weights import filling, four_bit, layouts, writing
+from liger_models.weights.checkpoint import Checkpoint, decoded_config
 from liger_models.weights.hub import Source, read_json
-from liger_models.weights.reading import FLOATS, Stored, open_weights
+from liger_models.weights.reading import FLOATS, Stored
 
 Location = str | os.PathLike[str]
 Token = str | bool | None
@@ -31,25 +34,28 @@ def from_hub(
     token: Token = None,
     dtype: DType = None,
     device: Device = None,
+    load_in_4bit: bool = False,
 ) -> Model:
-    """The model in a Hub repository or a folder, in evaluation mode.
+    """The model in a Hub repository or a folder, in evaluation mode. A PEFT adapter is loaded with its base model.
 
     By default it lands on the GPU if there is one, in the checkpoint's dtype, and on a CPU in float32.
-    `dtype="auto"` is the checkpoint's dtype on any device. `device="meta"` downloads no weights.
+    `dtype="auto"` is the checkpoint's dtype on any device. `device="meta"` downloads none of the model's weights.
+    `load_in_4bit` quantises the decoder's projections and experts to NF4 as they arrive; MXFP4 experts stay packed.
     """
-    source = Source(id_or_folder, revision, token)
     device = _resolve_device(device)
-    raw = read_config(source)
-    config = parse(raw)
-    model = Model(config, _resolve_dtype(dtype, config.dtype, device))
+    checkpoint = Checkpoint(Source(id_or_folder, revision, token))
+    stored = checkpoint.config.dtype or (None if device.type == "meta" else checkpoint.stored_dtype())
+    model = Model(checkpoint.config, _resolve_dtype(dtype, stored, device))
+    if load_in_4bit:
+        if checkpoint.quantization.get("quant_method") == "mxfp4":
+            four_bit.reserve_mxfp4(model)
+        quantize_base(model)
+    if checkpoint.adapter:
+        lora_files.attach(model, checkpoint.adapter)
+    model.generation_config = checkpoint.generation_config() or model.generation_config
+    _note_origin(model, checkpoint.source)
     if device.type != "meta":
-        tensors = _open(source, raw, config)
-        if config.dtype is None:  # only the tensors can tell
-            stored = tensors.get(_embedding_name(model))
-            model = Model(config, _resolve_dtype(dtype, stored and FLOATS.get(stored.dtype), device))
-        _load(model, tensors, source, device)
-    model.generation_config = source.read_json("generation_config.json") or model.generation_config
-    model.name_or_path = source.name
+        _load(model, checkpoint, device)
     return model.eval()
 
 
@@ -58,80 +64,99 @@ def from_config(config: Location | Mapping[str, Any] | Config, *, dtype: DType =
 
     The defaults are those of `from_hub`. `device="meta"` allocates nothing.
     """
-    generation_config = None
+    device, generation_config = _resolve_device(device), None
     if isinstance(config, Mapping):
-        config = parse(dict(config))
+        config = decoded_config(dict(config))
+    elif isinstance(config, str | os.PathLike) and Path(config).expanduser().is_file():
+        config = decoded_config(read_json(Path(config).expanduser()))
     elif isinstance(config, str | os.PathLike):
-        if (path := Path(config).expanduser()).is_file():
-            config = parse(read_json(path))
-        else:
-            source = Source(config)
-            config, generation_config = parse(read_config(source)), source.read_json("generation_config.json")
-    device = _resolve_device(device)
+        checkpoint = Checkpoint(Source(config))
+        config, generation_config = checkpoint.config, checkpoint.generation_config()
+    elif not isinstance(config, Config):
+        raise ValueError(f"from_config takes a path, a Hub id or a dict, not a {type(config).__name__}.")
     model = Model(config, _resolve_dtype(dtype, config.dtype, device))
     model.generation_config = generation_config or model.generation_config
-    if device.type != "meta":
-        model.materialize(device)
-    return model
+    return model if device.type == "meta" else model.materialize(device)
 
 
 def load_config(id_or_folder: Location, *, revision: str | None = None, token: Token = None) -> Config:
-    """A checkpoint's config. No weights are downloaded."""
-    return parse(read_config(Source(id_or_folder, revision, token)))
+    """A checkpoint's config, or for an adapter its base model's. No weights are downloaded."""
+    return Checkpoint(Source(id_or_folder, revision, token)).config
 
 
 def load_weights(
     model: Model, id_or_folder: Location, *, device: Device = None, revision: str | None = None, token: Token = None
 ) -> None:
-    """Fills a model on the meta device from a checkpoint. A parameter that FSDP2 has sharded reads its own rows."""
-    source = Source(id_or_folder, revision, token)
-    _load(model, _open(source, read_config(source), model.config), source, _resolve_device(device))
+    """Fills a model on the meta device from a checkpoint. A parameter that FSDP2 has sharded reads its own rows.
+
+    Four-bit matrices are quantised as they arrive. Adapters start afresh, unless the checkpoint is an adapter.
+    """
+    checkpoint = Checkpoint(Source(id_or_folder, revision, token))
+    _load(model, checkpoint, _resolve_device(device))
+    _note_origin(model, checkpoint.source)
 
 
 def save_pretrained(
     model: Model, folder: Location, *, state_dict: Mapping[str, Tensor] | None = None, max_shard_size: int | str = "5GB"
 ) -> None:
-    """Writes the model as transformers loads it. A save that fails leaves the folder's earlier checkpoint whole.
+    """Writes the model as transformers loads it, or if it has LoRA, the adapter as PEFT loads it.
 
-    `state_dict` stands in for the model's own, with the same names. Under torch.distributed rank 0 writes; if the
-    tensors are sharded, every rank must call this.
+    A save that fails leaves the folder's earlier checkpoint whole. `state_dict` stands in for the model's own, with
+    the same names. Under torch.distributed rank 0 writes; if the tensors are sharded, every rank must call this.
     """
     config, shard_size = model.config, writing.parse_size(max_shard_size)
-    state = dict(model.state_dict() if state_dict is None else state_dict)
-    parameters = dict(model.named_parameters())
-    if _HEAD not in parameters:  # tied
-        state.pop(_HEAD, None)
-    filling.check_fit(parameters, state, "state_dict")
-    if any(tensor.is_meta for tensor in state.values()):
-        raise ValueError("A model on the meta device has no weights to save. Load it onto another device.")
-    dtype = str(state[_embedding_name(model)].dtype).removeprefix("torch.")
+    state = _state_to_save(model, model.state_dict() if state_dict is None else state_dict)
 
     def write(staging: Path, tensors: writing.Tensors) -> None:
-        types = config.model_type, config.text.model_type
-        on_disk = (entry for name, tensor in tensors for entry in layouts.to_disk(name, tensor, *types))
-        writing.write_shards(staging, on_disk, shard_size)
-        writing.write_json(staging / "config.json", {**config.to_dict(), "dtype": dtype})
-        if model.generation_config:
-            writing.write_json(staging / "generation_config.json", model.generation_config)
+        if model.lora:
+            lora_files.write(model, staging, tensors)
+        else:
+            types = config.model_type, config.text.model_type
+            on_disk = (entry for name, tensor in tensors for entry in layouts.to_disk(name, tensor, *types))
+            writing.write_shards(staging, on_disk, shard_size)
+            dtype = str(state[_embedding_name(model)].dtype).removeprefix("torch.")
+            writing.write_json(staging / "config.json", config.to_dict() | {"dtype": dtype})
+        writing.write_json(staging / "generation_config.json", model.generation_config)
 
     writing.save(Path(folder).expanduser(), state, write)
 
 
-def _open(source: Source, raw: dict[str, Any], config: Config) -> dict[str, Stored]:
-    """The checkpoint's tensors by the names of the model's parameters."""
-    decoded = quantized.decode(open_weights(source), raw.get("quantization_config"))
-    return layouts.from_disk(decoded, config.model_type)
-
-
-def _load(model: Model, tensors: dict[str, Stored], source: Source, device: torch.device) -> None:
-    _settle_tie(model, tensors, source)
+def _state_to_save(model: Model, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
     parameters = dict(model.named_parameters())
-    filling.check_fit(parameters, tensors, source)
-    filling.fill(parameters, tensors, device)
+    if model.lora:
+        wanted = lora_files.factors(model)
+        if trained := [name for name, value in parameters.items() if value.requires_grad and name not in wanted]:
+            raise ValueError(f"{trained[0]} is trainable, but an adapter has no place for it. Call merge_lora first.")
+    elif any(four_bit.packed_matrices(model)):
+        raise ValueError("Four-bit weights are not saved. Add LoRA and save the adapter, or load without load_in_4bit.")
+    else:
+        wanted = parameters
+    left_out = model.state_dict().keys() - wanted.keys()  # a tied head, or the base of an adapter
+    state = {name: tensor for name, tensor in given.items() if name not in left_out}
+    filling.check_fit(wanted, state, "state_dict")
+    if any(tensor.is_meta for tensor in state.values()):
+        raise ValueError("A model on the meta device has no weights to save. Load it onto another device.")
+    return state
+
+
+def _load(model: Model, checkpoint: Checkpoint, device: torch.device) -> None:
+    tensors, adapter = dict(checkpoint.tensors), checkpoint.adapter
+    _settle_tie(model, tensors, checkpoint.source)
+    fresh_or_stored = lora_files.read(model, adapter) if adapter else lora_files.draw(model)
+    filling.check_fit(lora_files.factors(model), fresh_or_stored, adapter and adapter.source)
+    tensors |= fresh_or_stored
+    filling.check_fit(four_bit.unpacked_parameters(model), tensors, checkpoint.source)
+    for name, copy in adapter.base_copies(model.config.model_type).items() if adapter else ():
+        original = tensors.get(name, tensors[_embedding_name(model)])  # which is what a tied head is stored as
+        if not filling.equal(copy, original):
+            raise ValueError(
+                f"The adapter's {copy.key} differs from {checkpoint.source}'s. Merge it with PEFT instead."
+            )
+    filling.fill(dict(model.named_parameters()), four_bit.pack(model, tensors, model.dtype), device)
 
 
 def _settle_tie(model: Model, tensors: dict[str, Stored], source: Source) -> None:
-    """Leaves one stored tensor for a tied head and embedding, or unties the model if the file holds two that differ."""
+    """Leaves one stored tensor for a tied head and embedding, or unties the model if the file's two differ."""
     if not model.config.tie_word_embeddings or _HEAD not in tensors:
         return
     head = tensors[_HEAD]
@@ -139,22 +164,24 @@ def _settle_tie(model: Model, tensors: dict[str, Stored], source: Source) -> Non
     if embedding is head or filling.equal(embedding, head):
         del tensors[_HEAD]
         return
-    conflict = f"The config of {source} ties the head to the embedding, but its {head.key} holds other values."
-    if filling.is_sharded(model.lm_head.weight):
-        raise ValueError(
-            f"{conflict} A sharded model cannot be untied: set tie_word_embeddings to false in config.json."
-        )
-    warnings.warn(f"{conflict} The model is untied.", stacklevel=4)
-    raw = {**model.config.to_dict(), "dtype": model.config.dtype, "tie_word_embeddings": False}
-    if "text_config" in raw:
-        raw["text_config"] = {**raw["text_config"], "tie_word_embeddings": False}
-    model.config = parse_config(raw)
     tied = model.lm_head.weight
+    conflict = f"The config of {source} ties the head to the embedding, but its {head.key} holds other values."
+    if filling.is_sharded(tied):
+        raise ValueError(f"{conflict} A sharded model cannot be untied: set tie_word_embeddings to false there.")
+    warnings.warn(f"{conflict} The model is untied.", stacklevel=4)
+    model.config = dataclasses.replace(model.config, tie_word_embeddings=False)
     model.lm_head.weight = nn.Parameter(torch.empty_like(tied), tied.requires_grad)
 
 
+def _note_origin(model: Model, source: Source) -> None:
+    """An adapter names its base model, which it must find again from any working directory and after any push."""
+    model.name_or_path = str(source.folder.absolute()) if source.folder else source.name
+    model.revision = source.commit
+
+
 def _embedding_name(model: Model) -> str:
-    return next(name for name in model.state_dict() if name.endswith(".embed_tokens.weight"))
+    embedding = model.get_input_embeddings()
+    return next(f"{path}.weight" for path, module in model.named_modules() if module is embedding)
 
 
 def _resolve_device(device: Device) -> torch.device:

@@ -6,7 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import httpx  # huggingface_hub's own client, whose errors it lets through
 import huggingface_hub as hub
 from huggingface_hub import constants, errors, utils
 
@@ -72,7 +71,7 @@ class Source:
             return sorted(path.name for path in self.folder.iterdir())
         try:
             return hub.list_repo_files(self.name, revision=self.commit or self.revision, token=self.token)
-        except (OSError, httpx.HTTPError):
+        except (OSError, errors.HTTPError):
             return []
 
     @cached_property
@@ -83,10 +82,10 @@ class Source:
             hub.get_hf_file_metadata(url, token=self.token, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         except errors.OfflineModeIsEnabled:
             return "HF_HUB_OFFLINE is set. Unset it to download the files"
-        except httpx.TransportError as error:
-            return f"the Hub cannot be reached ({error}). Check the network, or give a local folder"
         except errors.HfHubHTTPError:
             pass  # it answered, and the download will say what is wrong
+        except errors.HTTPError as error:  # the HTTP client's own, for a request that got no answer
+            return f"the Hub cannot be reached ({error}). Check the network, or give a local folder"
         return None
 
     def _download(self, filename: str) -> Path | None:
@@ -98,7 +97,7 @@ class Source:
         except errors.RemoteEntryNotFoundError as error:
             self.commit = self.commit or error.response.headers.get("x-repo-commit")
             return None
-        except (errors.LocalEntryNotFoundError, httpx.HTTPError) as error:
+        except (errors.LocalEntryNotFoundError, errors.HTTPError) as error:
             if self._offline and self._is_cached():
                 return None  # the cache does not always record which optional files a repository lacks
             cause = (error.__cause__ or error) if isinstance(error, errors.LocalEntryNotFoundError) else error

@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from liger_models.kernels.dequantize import dequantize
 from liger_models.weights.reading import Stored
-
-E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the magnitudes of a 4-bit float; the top bit is the sign
 
 
 def check_quantization(quantization: Any) -> None:
@@ -25,29 +24,20 @@ def check_quantization(quantization: Any) -> None:
         )
 
 
-def decode(tensors: dict[str, Stored], quantization: dict[str, Any] | None) -> dict[str, Stored]:
+def decode(tensors: dict[str, Stored], quantization: dict[str, Any]) -> dict[str, Stored]:
     """Replaces each quantised tensor and its scales by the floating-point tensor that they stand for."""
-    method = (quantization or {}).get("quant_method")
+    method = quantization.get("quant_method")
     decoded = dict(tensors)
     for key, tensor in tensors.items():
         if method == "mxfp4" and key.endswith("_blocks"):
             name = key.removesuffix("_blocks")
             scales = _take_scales(decoded, f"{name}_scales", tensor.shape[:-1])
             decoded[name] = _mxfp4(decoded.pop(key), scales)
-        elif quantization and method == "fp8" and tensor.dtype == "F8_E4M3" and len(tensor.shape) == 2:
+        elif method == "fp8" and tensor.dtype == "F8_E4M3" and len(tensor.shape) == 2:
             height, width = quantization["weight_block_size"]
             grid = (-(-tensor.shape[0] // height), -(-tensor.shape[1] // width))
             decoded[key] = _fp8(tensor, _take_scales(decoded, f"{key}_scale_inv", grid), height, width)
     return decoded
-
-
-def decode_mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:
-    """uint8 blocks [..., groups, 16] and exponents [..., groups] -> float32 [..., groups × 32], exactly."""
-    values = torch.tensor([*E2M1, *(-value for value in E2M1)], device=blocks.device)
-    nibbles = torch.stack([blocks & 0xF, blocks >> 4], dim=-1).flatten(-2)
-    # The exponent is biased like float32's, so it can be shifted into place. Only 2^-127, a subnormal, differs.
-    powers = (scales.int() << 23).clamp(min=1 << 22).view(torch.float32)
-    return (values[nibbles.int()] * powers[..., None]).flatten(-2)
 
 
 def _take_scales(tensors: dict[str, Stored], key: str, shape: tuple[int, ...]) -> Stored:
@@ -65,11 +55,11 @@ def _mxfp4(blocks: Stored, scales: Stored) -> Stored:
     experts, out_features, groups, _ = blocks.shape
 
     def copy_to(out: Tensor, start: int) -> None:
-        for index, matrix in enumerate(out, start):  # an expert at a time keeps the float32 copy small
-            packed = (part.read(out.device, torch.uint8, index, index + 1)[0] for part in (blocks, scales))
-            matrix.copy_(decode_mxfp4(*packed).T)
+        for index, matrix in enumerate(out, start):  # an expert at a time keeps the temporaries small
+            codes, exponents = (part.read(out.device, torch.uint8, index, index + 1)[0] for part in (blocks, scales))
+            matrix.copy_(dequantize(codes, exponents, torch.float32).T)
 
-    return Stored(blocks.key, (experts, groups * 32, out_features), "BF16", copy_to)
+    return Stored(blocks.key, (experts, groups * 32, out_features), "BF16", copy_to, mxfp4=(blocks, scales))
 
 
 def _fp8(weight: Stored, scales: Stored, height: int, width: int) -> Stored:

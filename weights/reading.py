@@ -29,6 +29,7 @@ class Stored:
     shape: tuple[int, ...]
     dtype: str  # safetensors' name for it
     copy_to: Callable[[Tensor, int], object]  # (out, start) fills `out` with the rows from `start` on
+    mxfp4: "tuple[Stored, Stored] | None" = None  # the codes and scales that it is decoded from
 
     def read(self, device: torch.device, dtype: torch.dtype, start: int = 0, stop: int | None = None) -> Tensor:
         """Rows `start:stop`, in new memory that does not depend on the file."""

@@ -1,9 +1,14 @@
 import hashlib
 import shutil
+from copy import deepcopy
 
 import httpx
 import pytest
+import torch
 from huggingface_hub import constants
+
+from tests.tiny import TINY, random_oracle
+from tests.weights.files import edit_json, edit_tensors
 
 
 class FakeHub:
@@ -74,13 +79,18 @@ def written(tmp_path_factory):
     """Tiny checkpoints that transformers has saved, each made once: name -> (folder, transformers' model)."""
     made = {}
 
-    def get(name):
-        from tests.tiny import write_checkpoint
-
-        if name not in made:
-            folder = tmp_path_factory.mktemp(name)
-            made[name] = folder, write_checkpoint(name, folder)
-        return made[name]
+    def get(name, wide=False):
+        """A `wide` model's decoder has rows of 64, which four-bit weights need."""
+        if (name, wide) not in made:
+            config = deepcopy(TINY[name])
+            if wide:
+                text = config.get("text_config", config)
+                text.update(hidden_size=64, head_dim=16)
+                text.update({key: 64 for key in text if key.endswith("intermediate_size")})
+            folder, oracle = tmp_path_factory.mktemp(name), random_oracle(config)
+            oracle.save_pretrained(folder)
+            made[name, wide] = folder, oracle
+        return made[name, wide]
 
     return get
 
@@ -94,3 +104,19 @@ def checkpoint(written, tmp_path):
         return shutil.copytree(folder, tmp_path / name), oracle
 
     return copy
+
+
+@pytest.fixture
+def mxfp4_checkpoint(written, tmp_path):
+    """(a GPT-OSS folder laid out as the published ones, with a square down_proj; the tensors in it)"""
+    folder = shutil.copytree(written("gpt_oss", wide=True)[0], tmp_path / "mxfp4")
+    with edit_json(folder / "config.json") as config:
+        config["quantization_config"] = {"quant_method": "mxfp4"}
+        del config["dtype"]
+    with edit_tensors(folder) as tensors:
+        tensors.update({key: tensor.bfloat16() for key, tensor in tensors.items()})
+        for key in [key for key in tensors if key.endswith("_proj")]:
+            experts, inputs, outputs = tensors.pop(key).shape
+            tensors[f"{key}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+            tensors[f"{key}_scales"] = torch.randint(120, 124, (experts, outputs, inputs // 32), dtype=torch.uint8)
+    return folder, tensors

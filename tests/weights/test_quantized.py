@@ -6,7 +6,7 @@ from safetensors.torch import save_file
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from liger_models.weights.quantized import decode, decode_mxfp4
+from liger_models.weights.quantized import decode
 from liger_models.weights.reading import open_files
 
 MXFP4 = {"quant_method": "mxfp4"}
@@ -26,10 +26,12 @@ def uint8(*shape, low=0, high=256):
     return torch.randint(low, high, shape, dtype=torch.uint8)
 
 
-def test_mxfp4_by_hand():
+def test_mxfp4_by_hand(decoded, backend, device):
     blocks = torch.zeros(3, 16, dtype=torch.uint8)
     blocks[:, :4] = torch.tensor([0x21, 0xF7, 0x5B, 0x64])
-    values = decode_mxfp4(blocks, torch.tensor([127, 130, 0], dtype=torch.uint8)).view(3, 32)
+    scales = torch.tensor([127, 130, 0], dtype=torch.uint8)
+    stored = decoded({"w_blocks": blocks.view(1, 3, 1, 16), "w_scales": scales.view(1, 3, 1)}, MXFP4)
+    values = stored["w"].read(device, torch.float32)[0].T
     assert values[0, :8].tolist() == [0.5, 1, 6, -6, -1.5, 3, 2, 4]  # the low nibble comes first
     assert values[1, :8].tolist() == [4, 8, 48, -48, -12, 24, 16, 32]
     assert values[2, :2].tolist() == [2.0**-128, 2.0**-127]

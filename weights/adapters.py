@@ -1,0 +1,205 @@
+"""LoRA adapters in PEFT's format: adapter_config.json and adapter_model.safetensors.
+
+A matrix is known by its path: a module's for a projection (`...q_proj`), a parameter's for stacked experts
+(`...experts.down_proj`). In memory the experts' factors are A [experts, r, in] and B [experts, out, r]. PEFT
+flattens them to [experts × r, in] and [out, r × experts], and wraps the module once for each adapted stack.
+"""
+
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from liger_models.weights.hub import Source
+from liger_models.weights.layouts import parameter_name
+from liger_models.weights.reading import Stored, explain_absence, open_files
+
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
+PREFIX = "base_model.model."
+
+Shapes = Mapping[str, tuple[int, ...]]  # every matrix that can be adapted: path -> [..., out, in]
+
+_KEY = re.compile(r"(.+?)(?:\.base_layer)?\.lora_([AB])\.weight")
+_STACKS = ("gate_up_proj", "down_proj")  # in the order in which PEFT wraps them
+# Options that are read, or that change nothing once the tensors say which matrices are adapted.
+_HANDLED = frozenset(
+    """
+    r lora_alpha lora_dropout rank_pattern alpha_pattern use_rslora base_model_name_or_path revision target_modules
+    target_parameters exclude_modules layers_to_transform layers_pattern inference_mode auto_mapping peft_version
+    eva_config megatron_core qalora_group_size
+    """.split()  # noqa: SIM905
+)
+# Any other option must be off, or have one of these values. The other initialisations change the base weights.
+_SUPPORTED: dict[str, list[Any]] = {
+    "peft_type": ["LORA"],
+    "task_type": ["CAUSAL_LM"],
+    "bias": ["none"],
+    "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],
+}
+
+
+@dataclass(frozen=True)
+class Adapter:
+    source: Source
+    options: dict[str, Any]  # adapter_config.json
+
+    def base(self) -> Source:
+        if not isinstance(name := self.options.get("base_model_name_or_path"), str) or not name:
+            raise FileNotFoundError(f"it is not set. Put the base model's Hub id or folder in {CONFIG_FILE}.")
+        return Source(name, self.options.get("revision"), self.source.token)
+
+    def rank_and_scale(self, path: str) -> tuple[int, float]:
+        r, alpha = self._option("r", "rank_pattern", path), self._option("lora_alpha", "alpha_pattern", path)
+        return r, alpha / (r**0.5 if self.options.get("use_rslora") else r)
+
+    def factors(self, shapes: Shapes, model_type: str) -> dict[tuple[str, str], Stored]:
+        """(path, "A" or "B") -> that factor, in its shape in memory."""
+        factors = {}
+        for key, tensor in self._tensors.items():
+            if key.endswith(".base_layer.weight"):
+                continue  # see `base_copies`
+            path = None
+            if match := _KEY.fullmatch(key.removeprefix(PREFIX)):
+                path = parameter_name(f"{match[1]}.", model_type).removesuffix(".")
+                path = self._which_stack(key, path, shapes) if path.endswith(".experts") else path
+            if not match or path is None or path not in shapes:
+                raise ValueError(
+                    f"{key} in {self.source} is not a LoRA factor of a projection or of stacked experts in its base "
+                    "model. Check the base model, or merge the adapter with PEFT and load the result."
+                )
+            if (path, match[2]) in factors:
+                raise ValueError(f"{self.source} adapts {path} twice, the second time as {key}.")
+            factors[path, match[2]] = (
+                _unflatten(tensor, match[2], shapes[path][0]) if len(shapes[path]) == 3 else tensor
+            )
+        return factors
+
+    def base_copies(self, model_type: str) -> dict[str, Stored]:
+        """PEFT saves the head's own weight beside an adapter on it. These are such tensors, by parameter name."""
+        return {
+            parameter_name(key.removeprefix(PREFIX).replace(".base_layer.", "."), model_type): tensor
+            for key, tensor in self._tensors.items()
+            if key.endswith(".base_layer.weight")
+        }
+
+    @cached_property
+    def _tensors(self) -> dict[str, Stored]:
+        if (path := self.source.get(WEIGHTS_FILE)) is None:
+            raise explain_absence(self.source, WEIGHTS_FILE)
+        tensors = open_files([path])
+        if not any(".lora_" in key for key in tensors):
+            raise ValueError(f"{path} holds no LoRA tensors. Save the adapter again.")
+        for key in tensors:
+            if not key.startswith(PREFIX):
+                raise ValueError(f"{key} in {path} has the wrong prefix. PEFT's keys begin with {PREFIX}")
+        return tensors
+
+    def _option(self, name: str, patterns: str, path: str) -> Any:
+        for pattern, value in (self.options.get(patterns) or {}).items():
+            if re.fullmatch(rf"(.*\.)?({pattern})", _peft_name(path)):
+                return value
+        return self.options[name]
+
+    def _which_stack(self, key: str, module: str, shapes: Shapes) -> str | None:
+        """A key does not say which of the experts' stacks it adapts, but the shapes of its pair do."""
+        pair = [re.sub(r"lora_[AB]\.weight$", f"lora_{letter}.weight", key) for letter in "BA"]
+        for half in pair:
+            if half not in self._tensors:
+                raise ValueError(f"{self.source} has {key} but lacks {half}.")
+        shape = self._tensors[pair[0]].shape[:1] + self._tensors[pair[1]].shape[1:]
+        return next((path for name in _STACKS if shapes.get(path := f"{module}.{name}", ())[1:] == shape), None)
+
+
+def read_adapter(source: Source) -> Adapter | None:
+    """The adapter in `source`, if that is what it holds. An option that would change the result is an error."""
+    options = source.read_json(CONFIG_FILE)
+    if options is None:
+        return None
+    options = {"r": 8, "lora_alpha": 8, "lora_dropout": 0.0} | options  # PEFT's defaults
+    for name, value in options.items():
+        if value and name not in _HANDLED and value not in _SUPPORTED.get(name, []):
+            raise ValueError(
+                f"{source} sets {name} to {value!r} in {CONFIG_FILE}, and only plain LoRA is supported. "
+                "Merge the adapter with PEFT, and load the result."
+            )
+    try:
+        ranks, alphas = (dict(options.get(name) or {}) for name in ("rank_pattern", "alpha_pattern"))
+        for pattern in ranks | alphas:
+            re.compile(f"({pattern})")
+        valid = all(isinstance(r, int) and r > 0 for r in (options["r"], *ranks.values())) and all(
+            isinstance(x, int | float) for x in (options["lora_alpha"], options["lora_dropout"], *alphas.values())
+        )
+    except (TypeError, ValueError, re.error):
+        valid = False
+    if not valid:
+        raise ValueError(
+            f"In {CONFIG_FILE} of {source}, r must be a positive integer, lora_alpha and lora_dropout numbers, and "
+            "rank_pattern and alpha_pattern maps from regular expressions to such values."
+        )
+    return Adapter(source, options)
+
+
+def to_options(
+    adapted: Mapping[str, tuple[int, float]], shapes: Shapes, r: int, lora_alpha: float, lora_dropout: float
+) -> dict[str, Any]:
+    """adapter_config.json for the `adapted` matrices, path -> (rank, scale), without the base model's name."""
+    parameters = [_peft_name(path) for path in adapted if len(shapes[path]) == 3 or _peft_name(path) != path]
+    modules = {path for path in adapted if _peft_name(path) not in parameters}
+    leaves = {_leaf(path) for path in modules}
+    # Short names only where they mean the same: PEFT would take `down_proj` for the experts' too.
+    if modules == {path for path in shapes if _leaf(path) in leaves} and all(len(s) == 2 for s in shapes.values()):
+        modules = leaves
+    if parameters and lora_dropout:
+        warnings.warn("PEFT has no dropout on experts, so the adapter is saved with lora_dropout 0.", stacklevel=2)
+    odd = {re.escape(_peft_name(path)): pair for path, pair in adapted.items() if pair != (r, lora_alpha / r)}
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "r": r,
+        "lora_alpha": lora_alpha,
+        "lora_dropout": 0.0 if parameters else lora_dropout,
+        "target_modules": sorted(modules),
+        "rank_pattern": {pattern: rank for pattern, (rank, _) in odd.items()},
+        "alpha_pattern": {pattern: rank * scale for pattern, (rank, scale) in odd.items()},
+    } | ({"target_parameters": parameters} if parameters else {})
+
+
+def to_disk(factors: Iterable[tuple[str, Tensor]], adapted: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    """PEFT's keys and shapes for the factors, which come by their parameters' names."""
+    for name, tensor in factors:
+        matrix, _, letter = name.rpartition("_lora_")
+        module, _, leaf = matrix.rpartition(".")
+        if tensor.ndim == 3:
+            tensor = rearrange(tensor, "e r i -> (e r) i" if letter == "A" else "e o r -> o (r e)")
+            if leaf == _STACKS[0] and f"{module}.{_STACKS[1]}" in adapted:
+                module += ".base_layer"
+        yield f"{PREFIX}{module}.lora_{letter}.weight", tensor.to("cpu").contiguous()
+
+
+def _unflatten(flat: Stored, letter: str, experts: int) -> Stored:
+    axis = "AB".index(letter)
+    if len(flat.shape) != 2 or flat.shape[axis] % experts:
+        raise ValueError(f"{flat.key} has shape {list(flat.shape)}, which does not divide among {experts} experts.")
+    pattern = "(e r) i -> e r i" if letter == "A" else "o (r e) -> e o r"
+
+    def copy_to(out: Tensor, start: int) -> None:
+        out.copy_(rearrange(flat.read(out.device, out.dtype), pattern, e=experts)[start : start + len(out)])
+
+    shape = rearrange(torch.empty(flat.shape, device="meta"), pattern, e=experts).shape
+    return Stored(flat.key, tuple(shape), flat.dtype, copy_to)
+
+
+def _peft_name(path: str) -> str:
+    """transformers' routers are not nn.Linear, so PEFT reaches them through their parameter."""
+    return f"{path}.weight" if path.endswith((".mlp.gate", ".mlp.router")) else path
+
+
+def _leaf(path: str) -> str:
+    return path.rpartition(".")[2]

@@ -1,0 +1,84 @@
+"""A checkpoint as a whole: its config, its tensors by parameter name, and the adapter that may sit on top."""
+
+import warnings
+from functools import cached_property
+from typing import Any
+
+from liger_models.architectures.registry import Config, parse_config
+from liger_models.weights import layouts, quantized
+from liger_models.weights.adapters import read_adapter
+from liger_models.weights.hub import Source
+from liger_models.weights.reading import FLOATS, Stored, explain_absence, open_weights
+
+_IMAGE_TOKEN = "<IMG_CONTEXT>"
+
+
+class Checkpoint:
+    """Opening one reads only configs. If `source` holds an adapter, `self.source` is its base model."""
+
+    def __init__(self, source: Source) -> None:
+        self.adapter = read_adapter(source)
+        try:
+            self.source = self.adapter.base() if self.adapter else source
+            raw = _read_config(self.source)
+        except OSError as error:
+            if self.adapter is None:
+                raise
+            raise type(error)(f"{source} is an adapter, and its base_model_name_or_path fails: {error}") from error
+        self.config = decoded_config(raw)
+        self.quantization: dict[str, Any] = raw.get("quantization_config") or {}
+
+    @cached_property
+    def tensors(self) -> dict[str, Stored]:
+        """The base model's tensors, by the names of its parameters. This downloads them."""
+        return layouts.from_disk(quantized.decode(open_weights(self.source), self.quantization), self.config.model_type)
+
+    def stored_dtype(self) -> Any:
+        """The dtype of the largest tensor, for a config that names none."""
+        largest = max(self.tensors.values(), key=lambda tensor: tensor.shape, default=None)
+        return largest and FLOATS.get(largest.dtype)
+
+    def generation_config(self) -> dict[str, Any] | None:
+        on_top = self.adapter and self.adapter.source.read_json("generation_config.json")
+        return on_top or self.source.read_json("generation_config.json")
+
+
+def decoded_config(raw: dict[str, Any]) -> Config:
+    """The config of the model once its weights are decoded."""
+    raw = dict(raw)
+    if (quantization := raw.pop("quantization_config", None)) is not None:
+        quantized.check_quantization(quantization)
+        if not (raw.get("dtype") or raw.get("torch_dtype")):
+            raw["dtype"] = "bfloat16"  # GPT-OSS's config names none
+    return parse_config(raw)
+
+
+def _read_config(source: Source) -> dict[str, Any]:
+    """The content of config.json, with what InternVL's two layouts leave out."""
+    raw = source.read_json("config.json")
+    if raw is None:
+        raise explain_absence(source, "config.json")
+    if raw.get("model_type") == "internvl" and isinstance(text := raw.get("text_config"), dict):
+        # transformers 4 kept the tie in the decoder's config alone. A model built on meta has no tensors to ask.
+        raw.setdefault("tie_word_embeddings", text.get("tie_word_embeddings", False))
+    if raw.get("model_type") == "internvl_chat" and "image_token_id" not in raw:
+        if (token_id := _added_token_id(source, _IMAGE_TOKEN)) is not None:
+            raw["image_token_id"] = token_id
+        else:
+            warnings.warn(
+                f"No tokenizer file of {source} has {_IMAGE_TOKEN}, so InternVL3's id is assumed. InternVL3.5's "
+                "differs: set image_token_id in config.json.",
+                stacklevel=4,
+            )
+    return raw
+
+
+def _added_token_id(source: Source, token: str) -> int | None:
+    """Looks in the small files first, as tokenizer.json has many megabytes."""
+    for token_id, added in (source.read_json("tokenizer_config.json") or {}).get("added_tokens_decoder", {}).items():
+        if added.get("content") == token:
+            return int(token_id)
+    if token in (ids := source.read_json("added_tokens.json") or {}):
+        return ids[token]
+    added_tokens = (source.read_json("tokenizer.json") or {}).get("added_tokens", [])
+    return next((added["id"] for added in added_tokens if added.get("content") == token), None)
