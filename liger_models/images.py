@@ -15,7 +15,7 @@ from PIL import Image
 from liger_models.image_files import ImageInput, open_image
 from liger_models.image_tokens import IMAGE_TOKENS
 from liger_models.tokenizer_files import or_base_model
-from liger_models.weights.configs import parse, read_config
+from liger_models.weights.checkpoint import Checkpoint
 from liger_models.weights.hub import Source
 
 __all__ = ["ImageProcessor", "image_processor_for", "load_image_processor", "open_image"]
@@ -177,7 +177,7 @@ def load_image_processor(
     elif config.get("model_type") not in _PUBLISHED:
         return None
 
-    expected = image_processor_for(parse(read_config(source)))
+    expected = image_processor_for(Checkpoint(source).config)
     assert expected is not None
     processor = _configure(expected, settings, source)
     for key in "size", "image_seq_length":
