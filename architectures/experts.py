@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from liger_models.architectures.adaptable import Adaptable
 from liger_models.architectures.context import Context

@@ -62,7 +62,8 @@ def _adamw(
     mask, scale = at < size, 1.0
     if scale_ptr is not None:
         scale = tl.load(scale_ptr)
-        mask &= tl.abs(scale) < float("inf")
+        if scale - scale != 0:  # not finite
+            return
     g, m, v = load(grad_ptr + at, mask) * scale, load(mean_ptr + at, mask), load(square_ptr + at, mask)
     p = load((param_ptr if master_ptr is None else master_ptr) + at, mask)
     m += (g - m) * share1

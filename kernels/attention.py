@@ -55,7 +55,7 @@ def _run(
     tile = tiles.matmul_tile(name, like, width)
     launch(
         kernel, (cdiv(tokens, tile.rows) * parts[0], parts[1]), like,
-        *[None if x is None else tiled(x, tile.rows, width) for x in owned],
+        *[None if x is None else tiled(x, tile.rows, width, tile.registers) for x in owned],
         *[tiled(x, tile.step, width) for x in streamed], *rest, tokens, **constants,
         ROWS=tile.rows, STEP=tile.step, WIDTH=width, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
@@ -77,7 +77,7 @@ def _attention(
 
 def key_splits(kv_heads: int, group: int) -> int:
     """Among how many programs a key head's query heads are shared, so that few key heads still fill the GPU."""
-    return next(n for n in range(1, group + 1) if group % n == 0 and (n * kv_heads >= 8 or n == group))
+    return next(n for n in range(1, group + 1) if group % n == 0 and (n * kv_heads >= tiles.KEY_PROGRAMS or n == group))
 
 
 @operator
@@ -164,7 +164,9 @@ def attention(
     if size % 8:
         q, k, v = (F.pad(x, (0, -size % 8)) for x in (q, k, v))
     q, k, v = (x.contiguous() if torch.compiler.is_compiling() else _aligned(x) for x in (q, k, v))
-    out = _Attention.apply(q, k, v, sinks, spans, scale, float(dropout), seed)
+    out = _Attention.apply(
+        q, k, v, None if sinks is None else sinks.contiguous(), spans.int().contiguous(), scale, float(dropout), seed
+    )
     return out[..., :size] if size % 8 else out
 
 

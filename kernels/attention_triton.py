@@ -15,22 +15,35 @@ from liger_models.kernels.language import LOG2_E, LOWEST, cast, dot, jit, kernel
 from liger_models.kernels.noise import scramble
 
 
-def tiled(x: Tensor, rows: int, width: int) -> Any:
-    """A descriptor that moves `rows` tokens of one head of the contiguous `x` [tokens, heads, d]."""
+def tiled(x: Tensor, rows: int, width: int, registers: bool = False) -> Any:
+    """A descriptor that moves `rows` tokens of one head of the contiguous `x` [tokens, heads, d].
+
+    Triton keeps a left operand in shared memory if it comes straight from a load, and in registers if it is reshaped
+    first. So two axes choose the former and three the latter. Three also stop a padded head at its own end.
+    """
     from triton.tools.tensor_descriptor import TensorDescriptor
 
-    _, heads, size = x.shape
-    return TensorDescriptor(x, list(x.shape), [heads * size, size, 1], [rows, 1, width])
+    tokens, heads, size = x.shape
+    if registers or size != width:
+        return TensorDescriptor(x, [tokens, heads, size], [heads * size, size, 1], [rows, 1, width])
+    return TensorDescriptor(x, [tokens, heads * size], [heads * size, 1], [rows, width])
 
 
 @jit
 def _read(tensor: tl.tensor, token: tl.tensor, head: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    return tensor.load([token, head, 0]).reshape(ROWS, WIDTH)
+    if len(tensor.block_shape) == 2:
+        x = tensor.load([token, head * WIDTH])
+    else:
+        x = tensor.load([token, head, 0]).reshape(ROWS, WIDTH)
+    return x
 
 
 @jit
 def _write(tensor: tl.tensor, token: tl.tensor, head: tl.tensor, x: tl.tensor) -> None:
-    tensor.store([token, head, 0], cast(x, tensor.dtype).reshape(x.shape[0], 1, x.shape[1]))
+    if len(tensor.block_shape) == 2:
+        tensor.store([token, head * x.shape[1]], cast(x, tensor.dtype))
+    else:
+        tensor.store([token, head, 0], cast(x, tensor.dtype).reshape(x.shape[0], 1, x.shape[1]))
 
 
 @jit

@@ -50,7 +50,7 @@ def _rows(
     lanes = tl.arange(0, BLOCK)
 
     if loss_ptr is not None:
-        highest, total, best = tl.full((), LOWEST, tl.float32), tl.zeros((BLOCK,), tl.float32), 0
+        highest, total, best = tl.full((), LOWEST, tl.float32), tl.zeros((BLOCK // 8,), tl.float32), 0
         for start in range(0, CLASSES, BLOCK):
             columns = start + lanes
             z = _read(logits_ptr + columns, counted & (columns < STRIDE), SOFTCAP)
@@ -59,7 +59,8 @@ def _rows(
             if predicted_ptr is not None:
                 best = tl.where(peak > highest, tl.min(tl.where(z == peak, columns, CLASSES)), best)
             peak = tl.maximum(highest, peak)
-            total = total * tl.exp2((highest - peak) * LOG2_E) + tl.exp2((z - peak) * LOG2_E)
+            terms = tl.exp2((z - peak) * LOG2_E).reshape(BLOCK // 8, 8)  # eight neighbours are in one thread
+            total = total * tl.exp2((highest - peak) * LOG2_E) + tl.sum(terms, 1)
             highest = peak
         log_total = tl.log(tl.where(counted, tl.sum(total), 1.0))
         chosen = _read(logits_ptr + target, counted & (target >= 0) & (target < CLASSES), SOFTCAP)
@@ -91,7 +92,7 @@ def launch_rows(
     """Fills the outputs given. `logits` is contiguous, and its columns past `classes` are padding."""
     rows, stride = logits.shape
     name = "cross_entropy" if loss is None or grad is None else "cross_entropy_fused"
-    block = min(tiles.ROW_TILES[name].elements, next_power_of_2(stride))
+    block = min(tiles.ROW_TILES[name].elements, next_power_of_2(max(stride, 8)))
     launch(
         _rows, (rows,), logits, logits, target, lse, loss, predicted, upstream, grad, ignore_index, softcap,
         classes or stride, stride, block, num_warps=tiles.warps(name, block, logits.device),

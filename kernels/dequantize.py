@@ -35,7 +35,7 @@ def _levels(nf4: bool, device: torch.device) -> Tensor:
 
 def quantize_nf4(weight: Tensor) -> tuple[Tensor, Tensor]:
     """The codes and scales nearest to `weight`, whose rows are a multiple of 64 long."""
-    blocks = weight.detach().float().unflatten(-1, (-1, NF4_BLOCK))
+    blocks = weight.detach().float().contiguous().unflatten(-1, (-1, NF4_BLOCK))
     scales, levels = blocks.abs().amax(-1), _levels(True, weight.device)
     unit = blocks / scales.clamp(min=1e-30)[..., None]
     codes = torch.bucketize(unit, (levels[1:] + levels[:-1]) / 2, out_int32=True).to(torch.uint8)

@@ -21,6 +21,7 @@ class RowTile(NamedTuple):
     per_thread: int
     waves: int = 1  # programs on each processor, for a kernel that loops over tiles
     stages: int = 1
+    most_threads: int = 1024
 
 
 class MatmulTile(NamedTuple):
@@ -31,11 +32,12 @@ class MatmulTile(NamedTuple):
     warps: int
     stages: int
     columns: int = 0
+    registers: bool = False  # whether attention holds the rows that it owns in registers, or in shared memory
 
 
 ROW_TILES = {
     "norm": RowTile(4096, 16),
-    "norm_backward": RowTile(4096, 16, waves=2, stages=3),
+    "norm_backward": RowTile(4096, 16, waves=2, stages=3, most_threads=512),
     "rope": RowTile(4096, 32),
     "rope_backward": RowTile(4096, 32),
     "activation": RowTile(2048, 8),
@@ -63,6 +65,7 @@ HOPPER_TILES = {
     ("grouped_weight", 0): MatmulTile(128, 64, 8, 4, columns=256),
 }
 
+KEY_PROGRAMS = 8  # at least this many programs share each tile of keys in backward, if there are heads enough
 TORCH_GROUPED_MM = {"grouped", "grouped_weight"}  # the products that go to torch's own kernel on Hopper
 
 
@@ -85,7 +88,7 @@ def row_tile(name: str, width: int, device: torch.device) -> tuple[int, int, int
 
 
 def warps(name: str, elements: int, device: torch.device) -> int:
-    threads = min(elements // ROW_TILES[name].per_thread, 1024)
+    threads = min(elements // ROW_TILES[name].per_thread, ROW_TILES[name].most_threads)
     return max(1, threads // platform(device).warp_size)
 
 

@@ -89,7 +89,7 @@ def merge_lora(model: Model) -> Model:
             module.merge_adapter(name)
         elif isinstance(module, Adaptable) and module.part(name, "scales") is not None:
             module.set_matrix(name, module.matrix(name, model.dtype))
-    model.lora = None
+    model.lora = model.name_or_path = model.revision = None  # it is no longer the checkpoint that it came from
     return model.requires_grad_(True)
 
 

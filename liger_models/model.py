@@ -89,6 +89,7 @@ class Model(nn.Module):
     def materialize(self, device: torch.device | str) -> Self:
         """Allocates the parameters on `device`, and draws them at random."""
         self.to_empty(device=device)
+        self.name_or_path = self.revision = None
         for name, parameter in self.named_parameters():
             if not parameter.is_floating_point():
                 raise ValueError(f"{name} is quantised; draw the weights before quantising them")
@@ -206,7 +207,7 @@ class Model(nn.Module):
             loss, predicted = cross_entropy(logits, targets, reduction="none", softcap=cap), logits.argmax(-1)
 
         results = {"loss": loss.sum() * scale if loss.ndim else loss}
-        if accuracy:
+        if accuracy and predicted is not None:
             results["token_accuracy"] = (targets == predicted).sum() * scale
         if each:
             if layout.labelled is not None:

@@ -1,0 +1,83 @@
+"""Our training step beside the peers', on the same card in the same run; or with --kernels, single operations."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.workloads import WORKLOADS
+
+PEERS = ["transformers", "liger", "liger-tuned", "compiled"]
+Cells = dict[tuple[str, str], dict[str, Any]]
+
+
+def run_cell(workload: str, contender: str, options: argparse.Namespace) -> dict[str, Any]:
+    # Liger's expert kernels would otherwise autotune for many minutes.
+    env = {"LIGER_FUSED_MOE_AUTOTUNE": "0", "PYTORCH_ALLOC_CONF": "expandable_segments:True", **os.environ}
+    env["BENCHMARK_PROFILE"] = "1" if options.profile else ""
+    command = [sys.executable, "-m", "benchmarks.cell", workload, contender]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, env=env)
+    result = json.loads(done.stdout.splitlines()[-1]) if done.returncode == 0 else {"error": done.stderr[-1000:]}
+    print(f"{workload}, {contender}: {result.get('error') or cell_text(result)}", file=sys.stderr, flush=True)
+    if options.output:
+        with options.output.open("a") as file:
+            print(json.dumps({"workload": workload, "contender": contender} | result), file=file)
+    return result
+
+
+def cell_text(cell: dict[str, Any] | None) -> str:
+    if cell is None or "error" in cell:
+        return "" if cell is None else "failed"
+    return f"{cell['tokens_per_s'] / 1e3:.1f} / {cell['peak_gib']:.1f}"
+
+
+def table(cells: Cells) -> str:
+    """Markdown. Cells are thousands of tokens a second / peak GiB; ratios are our speed over a peer's."""
+    workloads, contenders = (list(dict.fromkeys(names)) for names in zip(*cells, strict=True))
+    peers = [name for name in contenders if name != "ours"]
+    rows = [["Workload", *contenders, *(f"× {peer}" for peer in peers)]]
+    rows.append(["---"] * len(rows[0]))
+    for workload in workloads:
+        speed = {name: cells.get((workload, name), {}).get("tokens_per_s") for name in ["ours", *peers]}
+        ratios = [
+            f"{ours / theirs:.2f}" if (ours := speed["ours"]) and (theirs := speed[peer]) else "" for peer in peers
+        ]
+        rows.append([workload, *(cell_text(cells.get((workload, name))) for name in contenders), *ratios])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD[:PEER,...]", help=f"default: {', '.join(WORKLOADS)}")
+    parser.add_argument("--peers", nargs="*", choices=[*PEERS, "graphed"], default=PEERS)
+    parser.add_argument("--kernels", nargs="*", choices=["rows", "attention", "experts"], help="time these instead")
+    parser.add_argument("--profile", action="store_true", help="add GPU time by kernel to --output")
+    parser.add_argument("--output", type=Path, help="append a line of JSON for each cell")
+    options = parser.parse_args()
+    jobs = []
+    for workload, _, named in (word.partition(":") for word in options.workloads or WORKLOADS):
+        peers = named.split(",") if named else options.peers
+        if workload not in WORKLOADS or not set(peers) <= {*PEERS, "graphed"}:
+            parser.error(f"unknown workload or peer in {workload}:{named}; --help lists them")
+        jobs += [(workload, name) for name in ["ours", *([] if WORKLOADS[workload].four_bit else peers)]]
+    if not torch.cuda.device_count():
+        parser.error("the benchmark needs a CUDA GPU")
+    if options.kernels is not None:
+        from benchmarks.kernels import TABLES
+
+        os.environ.setdefault("LIGER_FUSED_MOE_AUTOTUNE", "0")
+        for name in options.kernels or TABLES:
+            print(*TABLES[name](), "", sep="\n", flush=True)
+        return
+
+    with ThreadPoolExecutor(3) as pool:  # two start up while the third has the GPU
+        cells = dict(zip(jobs, pool.map(lambda job: run_cell(job[0], job[1], options), jobs), strict=True))
+    print("Thousands of tokens a second / peak GiB", table(cells), sep="\n\n")
+    if any("error" in cell for cell in cells.values()):
+        sys.exit(1)

@@ -1,0 +1,56 @@
+"""Our training step: the function that `liger-models train` calls, with the recomputation that it would choose."""
+
+from typing import Any
+
+import torch
+
+import liger_models
+from benchmarks.workloads import MEMORY_CAP, Workload
+from liger_models.architectures.experts import Experts
+from liger_models.lora import decoder_matrices, quantize_base
+from liger_models.model import Model
+from liger_models.training.memory import choose_recomputed_layers, predict_peak
+from liger_models.training.optimizer import AdamW
+from liger_models.training.step import train_step
+
+
+def store_as_mxfp4(model: Model) -> None:
+    """Random experts in the format in which GPT-OSS is published."""
+    for _, module, name in decoder_matrices(model):
+        if isinstance(module, Experts):
+            count, outputs, inputs = module.matrix_shape(name)
+            codes = torch.randint(256, (count, outputs, inputs // 32, 16), dtype=torch.uint8, device=model.device)
+            module.set_quantized(name, codes, torch.full_like(codes[..., 0], 120))
+
+
+class OurStep:
+    def __init__(self, work: Workload) -> None:
+        self.work, self.model = work, liger_models.from_config(work.config, dtype=torch.bfloat16, device="cuda").train()
+        if work.four_bit:
+            if work.config["model_type"] == "gpt_oss":
+                store_as_mxfp4(self.model)
+            quantize_base(self.model)
+        if work.lora_rank:
+            liger_models.add_lora(self.model, work.lora_rank)
+        tokens = work.batch * work.length
+        shape: dict[str, Any] = {"accumulate": work.accumulate, "images": work.batch * work.tiles_per_row}
+        budget = min(MEMORY_CAP, torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved())
+        layers = choose_recomputed_layers(self.model, tokens, budget=0 if work.four_bit else budget, **shape)
+        self.model.recompute_layers(layers)
+        predicted = predict_peak(self.model, tokens, recomputed_layers=layers, **shape)
+        self.notes = {"recomputed_layers": layers, "predicted_gib": round(predicted / 2**30, 1)}
+        self.optimizer = AdamW(self.model.named_parameters(), lr=1e-6, weight_decay=0.01)
+
+    def collate(self, batch: dict[str, Any]) -> dict[str, Any]:
+        labels = torch.nn.functional.pad(batch.pop("labels")[:, 1:], (0, 1), value=-100)
+        return batch | {"shift_labels": labels, "label_index": (labels.flatten() != -100).nonzero()[:, 0]}
+
+    def __call__(self, batch: dict[str, Any]) -> None:
+        count = self.work.accumulate
+        train_step(
+            self.model,
+            self.optimizer,
+            [batch] * count,
+            num_labels=count * len(batch["label_index"]),
+            max_grad_norm=None,
+        )

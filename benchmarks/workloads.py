@@ -1,0 +1,121 @@
+"""The fixed training workloads on which this project and its peers are compared.
+
+Published dimensions, random bf16 weights, random tokens, AdamW, at most 78 GiB of GPU memory.
+A name that ends in -Nl keeps only the first N layers, so that a full fine-tune fits one card.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+MEMORY_CAP = 78 * 2**30
+
+
+@dataclass(frozen=True)
+class Workload:
+    config: dict[str, Any]
+    batch: int
+    length: int
+    recompute: bool = False  # whether the peers need gradient checkpointing to fit
+    kept_layers: int = 0  # how many layers the tuned peers then have room to leave out of it
+    accumulate: int = 1
+    lora_rank: int = 0
+    tiles_per_row: int = 0
+    documents: int = 0  # packed documents in the row, cut at new random places in every step
+    four_bit: bool = False  # the peers cannot run these without bitsandbytes
+
+    @property
+    def tokens(self) -> int:
+        return self.accumulate * self.batch * self.length
+
+
+def decoder(
+    model_type: str, vocab: int, hidden: int, mlp: int, layers: int, heads: int, kv: int, head: int, **more: Any
+) -> dict[str, Any]:
+    return dict(
+        model_type=model_type,
+        vocab_size=vocab,
+        hidden_size=hidden,
+        intermediate_size=mlp,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=kv,
+        head_dim=head,
+        max_position_embeddings=32768,
+        **more,
+    )
+
+
+LLAMA_1B = decoder("llama", 128256, 2048, 8192, 16, 32, 8, 64, tie_word_embeddings=True)
+QWEN3_8B = decoder("qwen3", 151936, 4096, 12288, 36, 32, 8, 128, tie_word_embeddings=False)
+GPT_OSS_20B = decoder(
+    "gpt_oss", 201088, 2880, 2880, 24, 64, 8, 64, num_local_experts=32, num_experts_per_tok=4, sliding_window=128
+)
+INTERNVL3_2B = dict(
+    model_type="internvl",
+    image_token_id=151667,
+    tie_word_embeddings=False,
+    text_config=decoder("qwen2", 151674, 1536, 8960, 28, 12, 2, 128, tie_word_embeddings=False),
+    vision_config=dict(
+        hidden_size=1024, intermediate_size=4096, num_hidden_layers=24, num_attention_heads=16, attention_bias=True
+    ),
+)
+
+WORKLOADS = {
+    "llama-3.2-1b": Workload(LLAMA_1B, 4, 4096),
+    "llama-3.2-1b-packed": Workload(LLAMA_1B, 1, 16384, documents=24),
+    "qwen3-0.6b": Workload(decoder("qwen3", 151936, 1024, 3072, 28, 16, 8, 128, tie_word_embeddings=True), 4, 4096),
+    "qwen3-8b": Workload(QWEN3_8B, 2, 4096, recompute=True, kept_layers=24),
+    "qwen3-8b-accumulated": Workload(QWEN3_8B, 2, 4096, recompute=True, kept_layers=9, accumulate=4),
+    "qwen3-8b-lora": Workload(QWEN3_8B, 1, 4096, lora_rank=16),
+    "gemma3-1b": Workload(decoder("gemma3_text", 262144, 1152, 6912, 26, 4, 1, 256, sliding_window=512), 2, 4096),
+    "olmo3-7b": Workload(
+        decoder("olmo3", 100278, 4096, 11008, 32, 32, 32, 128, sliding_window=4096),
+        1,
+        8192,
+        recompute=True,
+        kept_layers=24,
+    ),
+    "hunyuan-1.8b": Workload(
+        decoder("hunyuan_v1_dense", 120818, 2048, 6144, 32, 16, 4, 128, tie_word_embeddings=True), 2, 4096
+    ),
+    "qwen3-30b-a3b-6l": Workload(
+        decoder(
+            "qwen3_moe",
+            151936,
+            2048,
+            6144,
+            6,
+            32,
+            4,
+            128,
+            num_experts=128,
+            num_experts_per_tok=8,
+            moe_intermediate_size=768,
+            norm_topk_prob=True,
+        ),
+        4,
+        4096,
+    ),
+    "gpt-oss-20b-4l": Workload(GPT_OSS_20B | {"num_hidden_layers": 4}, 2, 4096),
+    "internvl3-2b": Workload(INTERNVL3_2B, 4, 2048, tiles_per_row=5),
+    "qwen3-8b-qlora": Workload(QWEN3_8B, 1, 4096, lora_rank=16, four_bit=True),
+    "gpt-oss-20b-qlora": Workload(GPT_OSS_20B, 1, 4096, lora_rank=16, four_bit=True),
+}
+
+
+def random_batch(work: Workload) -> dict[str, Any]:
+    """One micro-batch on the host: `input_ids`, unshifted `labels`, and `position_ids` or `pixel_values` if it has any."""
+    ids = torch.randint(10, 100_000, (work.batch, work.length))
+    if work.documents:
+        cuts = (torch.randperm(work.length - 1)[: work.documents - 1] + 1).sort().values
+        lengths = torch.tensor([0, *cuts, work.length]).diff().tolist()
+        positions = torch.cat([torch.arange(length) for length in lengths])[None]
+        return {"input_ids": ids, "labels": ids.masked_fill(positions == 0, -100), "position_ids": positions}
+    if not work.tiles_per_row:
+        return {"input_ids": ids, "labels": ids}
+    image_token = work.config["image_token_id"]
+    ids[:, 4 : 4 + 256 * work.tiles_per_row] = image_token
+    pixels = torch.randn(work.batch * work.tiles_per_row, 3, 448, 448).bfloat16()
+    return {"input_ids": ids, "labels": ids.masked_fill(ids == image_token, -100), "pixel_values": pixels}

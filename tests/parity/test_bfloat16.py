@@ -1,0 +1,156 @@
+"""On the GPU in bfloat16: our error beside transformers' own, and our loss curve beside theirs."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+import liger_models
+from benchmarks.workloads import WORKLOADS
+from liger_models.data.builtin import manual
+from liger_models.tokenizer import train_tokenizer
+from liger_models.training.optimizer import AdamW
+from liger_models.training.step import train_step
+from tests.compare import relative_error
+from tests.tiny import ALPHA, MIXED, TINY, auto_class, random_oracle
+
+pytestmark = pytest.mark.gpu
+
+VOCABULARY, IMAGE_TOKEN, LENGTH = 8200, 8199, 640
+
+
+def shallow(config, **keys):
+    return config | dict(num_hidden_layers=2, vocab_size=VOCABULARY) | keys
+
+
+def workload(name, **keys):
+    return shallow(WORKLOADS[name].config, **keys)
+
+
+def internvl(text, **tower):
+    base = WORKLOADS["internvl3-2b"].config
+    vision = base["vision_config"] | dict(num_hidden_layers=2) | tower
+    return base | dict(text_config=text, vision_config=vision, image_token_id=IMAGE_TOKEN)
+
+
+QWEN2 = shallow(WORKLOADS["internvl3-2b"].config["text_config"])
+INTERNVIT_6B = dict(hidden_size=3200, intermediate_size=12800, num_attention_heads=25, attention_bias=False)
+SIGLIP = dict(hidden_size=1152, intermediate_size=4304, num_attention_heads=16, image_size=896, patch_size=14)
+GEMMA_4B = dict(hidden_size=2560, intermediate_size=10240, num_attention_heads=8, num_key_value_heads=4)
+A13B = dict(hidden_size=4096, intermediate_size=3072, num_attention_heads=32, num_key_value_heads=8)
+
+WIDE = {
+    "llama": workload("llama-3.2-1b"),
+    "qwen2": QWEN2,
+    "qwen3": workload("qwen3-8b"),
+    "qwen3_moe": workload("qwen3-30b-a3b-6l"),
+    "gemma3_text": workload("gemma3-1b", layer_types=MIXED),
+    "gemma3": dict(
+        model_type="gemma3",
+        text_config=workload("gemma3-1b", layer_types=MIXED, **GEMMA_4B),
+        vision_config=SIGLIP | dict(num_hidden_layers=2, vision_use_head=False),
+        image_token_index=IMAGE_TOKEN,
+    ),
+    "olmo3": workload("olmo3-7b", layer_types=MIXED, sliding_window=512, eos_token_id=2),
+    "gpt_oss": workload("gpt-oss-20b-4l"),
+    "hunyuan_v1_dense": workload("hunyuan-1.8b", rope_scaling=ALPHA),
+    "hunyuan_v1_moe": workload("hunyuan-1.8b", model_type="hunyuan_v1_moe", num_hidden_layers=1, num_experts=64, moe_topk=8, **A13B),
+    "internvl": internvl(QWEN2),
+    "internvl-6b-qwen3": internvl(workload("qwen3-8b"), norm_type="rms_norm", use_qk_norm=True, **INTERNVIT_6B),
+    "internvl-qwen3_moe": internvl(workload("qwen3-30b-a3b-6l", num_hidden_layers=1)),
+    "internvl-gpt_oss": internvl(workload("gpt-oss-20b-4l", num_hidden_layers=1)),
+}  # fmt: skip
+
+
+def logits_and_gradients(model, inputs):
+    with torch.no_grad():
+        logits = model(**{key: value for key, value in inputs.items() if key != "labels"}).logits.flatten(0, 1)
+    model(**inputs).loss.backward()
+    gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
+    model.zero_grad()
+    return logits, gradients
+
+
+def errors(result, exact):
+    """Of the logits, and of all gradients taken as one vector."""
+    wrong = torch.stack([(result[1][name] - gradient).norm() for name, gradient in exact[1].items()]).norm()
+    whole = torch.stack([gradient.norm() for gradient in exact[1].values()]).norm()
+    return relative_error(result[0], exact[0]), (wrong / whole).item()
+
+
+@pytest.mark.parametrize("name", WIDE)
+def test_error_is_no_worse_than_transformers_own(name):
+    config = WIDE[name]
+    with torch.device("cuda"):
+        oracle = random_oracle(config)
+        ids = torch.randint(3, IMAGE_TOKEN, (2, LENGTH))
+        inputs = dict(input_ids=ids)
+        if "vision_config" in config:
+            ids[:, 9:265] = IMAGE_TOKEN
+            size = config["vision_config"].get("image_size", 448)
+            inputs["pixel_values"] = torch.randn(2, 3, size, size).bfloat16().float()
+        if name == "gemma3":
+            inputs["token_type_ids"] = (ids == IMAGE_TOKEN).long()
+        inputs["labels"] = ids.masked_fill(ids == IMAGE_TOKEN, -100)
+
+        for parameter in oracle.parameters():  # every run has the same weights
+            parameter.data.copy_(parameter.data.bfloat16())
+        exact = logits_and_gradients(oracle, inputs)
+        weights = {key: value.bfloat16() for key, value in oracle.state_dict().items()}
+        del oracle
+        theirs = auto_class(config).from_config(
+            transformers.AutoConfig.for_model(**copy.deepcopy(config)), dtype=torch.bfloat16
+        )
+        theirs.load_state_dict(weights)
+        allowed = errors(logits_and_gradients(theirs.eval(), inputs), exact)
+        del theirs
+
+    ours = liger_models.from_config(config, dtype=torch.bfloat16, device="cuda").eval()
+    ours.load_state_dict(weights)
+    del weights
+    packed = {key: value if key == "pixel_values" else value.view(1, -1) for key, value in inputs.items()}
+    packed["position_ids"] = torch.arange(LENGTH, device="cuda").repeat(2)[None]
+    found = [errors(logits_and_gradients(ours, batch), exact) for batch in (inputs, packed)]
+    del ours, exact
+    torch.cuda.empty_cache()
+    ratios = [error / limit for pair in found for error, limit in zip(pair, allowed, strict=True)]
+    print(f"{name}: logits and gradients, plain then packed, err by", *(f"{ratio:.2f}×" for ratio in ratios))
+    assert all(ratio <= 1.5 for ratio in ratios), (found, allowed)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3_text"])
+def test_loss_curve_tracks_transformers(name, device):
+    """Our whole step in bfloat16, against transformers with float32 weights, autocast and torch's AdamW."""
+    texts = [row["text"] for row in manual()]
+    tokens = torch.tensor(train_tokenizer(texts, 2048).encode("\n".join(texts)))
+    sizes = dict(vocab_size=2048, hidden_size=256, intermediate_size=768, head_dim=64, num_hidden_layers=4)
+    config = TINY[name] | sizes | dict(initializer_range=0.02, max_position_embeddings=256)
+    ours = liger_models.from_config(config, dtype=torch.bfloat16, device=device).train()
+    theirs = (
+        auto_class(config).from_config(transformers.AutoConfig.for_model(**copy.deepcopy(config))).to(device).train()
+    )
+    theirs.load_state_dict(ours.state_dict())
+    our_optimizer = AdamW(ours.named_parameters(), lr=3e-4)
+    their_optimizer = torch.optim.AdamW(theirs.parameters(), lr=3e-4, weight_decay=0.0)
+
+    curves = []
+    for starts in torch.randint(len(tokens) - 256, (200, 8, 1)):
+        ids = tokens[starts + torch.arange(256)].to(device)
+        batch = dict(input_ids=ids, labels=ids, position_ids=torch.arange(256, device=device)[None])
+        our_loss = train_step(ours, our_optimizer, [batch], num_labels=8 * 255, max_grad_norm=1.0)["loss"]
+        with torch.autocast(device, torch.bfloat16):
+            their_loss = theirs(input_ids=ids, labels=ids).loss
+        their_loss.backward()
+        torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
+        their_optimizer.step()
+        their_optimizer.zero_grad()
+        curves.append([our_loss.item(), their_loss.item()])
+
+    our_curve, their_curve = torch.tensor(curves).T
+    gap = (our_curve / their_curve - 1).abs()
+    print(
+        f"{name}: loss {our_curve[0]:.2f} → {our_curve[-1]:.2f}; gap at most {gap.max():.2%}, on average {gap.mean():.2%}"
+    )
+    assert our_curve[-10:].mean() < 0.65 * our_curve[0]
+    assert gap.max() < 0.03 and gap.mean() < 0.01
