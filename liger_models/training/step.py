@@ -15,9 +15,11 @@ Metrics = dict[str, Tensor]
 Objective = Callable[[nn.Module, Batch, int], Metrics]
 
 
-def next_token_loss(model: nn.Module, batch: Batch, num_labels: int, *, accuracy: bool = False) -> Metrics:
-    """The objective of pre-training and supervised fine-tuning."""
-    out = model(**batch, num_items_in_batch=num_labels, return_token_accuracy=accuracy)
+def next_token_loss(
+    model: nn.Module, batch: Batch, num_labels: int, *, accuracy: bool = False, balance: bool | None = None
+) -> Metrics:
+    """The objective of pre-training and fine-tuning. `balance` adds the routers' loss; None asks the config."""
+    out = model(**batch, num_items_in_batch=num_labels, return_token_accuracy=accuracy, output_router_logits=balance)
     return {"loss": out.loss, "mean_token_accuracy": out.token_accuracy} if accuracy else {"loss": out.loss}
 
 

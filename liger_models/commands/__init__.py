@@ -1,0 +1,1 @@
+"""The `liger-models` command."""

@@ -1,0 +1,41 @@
+"""The entry point: picks the subcommand, and prints a user's error without a traceback."""
+
+import importlib
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from liger_models.commands import flags
+
+# Each is a module of this package with a `Settings` dataclass and a `run(settings)`. None imports torch until it runs.
+COMMANDS = {
+    "train": "train a small model from scratch, or fine-tune a checkpoint",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs `liger-models ARGV` and returns its exit status."""
+    name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in ("-h", "--help"):
+        print("usage: liger-models COMMAND [flags]\n")
+        print("\n".join(f"  {command:10}{summary}" for command, summary in COMMANDS.items()))
+        return 0
+    if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:  # the older name of the same variable
+        # Batches differ in size, which would leave the GPU's memory in fragments.
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # data and samples may hold characters that the terminal lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        if name not in COMMANDS:
+            raise ValueError(f"{name} is not a command.{flags.suggest(name, COMMANDS)} See liger-models --help.")
+        command = importlib.import_module(f"liger_models.commands.{name}")
+        command.run(flags.parse(command.Settings, rest, prog=f"liger-models {name}", description=command.__doc__))
+    except KeyboardInterrupt:
+        return 130
+    except (ValueError, OSError, ImportError, MemoryError, FloatingPointError) as error:
+        if os.environ.get("LIGER_MODELS_TRACEBACK"):
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,106 @@
+"""The model of a job: frozen, adapted, sharded and filled, in the order that keeps memory low."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from liger_models.kernels.runtime import backend_name
+from liger_models.loading import from_config, from_hub, load_weights
+from liger_models.lora import add_lora
+from liger_models.model import Model
+from liger_models.training import memory, small
+from liger_models.training.distributed import Ranks, shard
+from liger_models.training.job import Job
+
+
+def empty_model(job: Job, ranks: Ranks) -> Model:
+    """The model on the meta device, with its adapters, and with `requires_grad` on what is to be trained."""
+    settings = job.settings
+    if small.family_named(settings.model):
+        model = from_config(job.config, dtype=settings.dtype, device="meta")
+    else:
+        options: dict[str, Any] = {"revision": settings.model_revision, "load_in_4bit": settings.load_in_4bit}
+        model = from_hub(settings.model, dtype=settings.dtype, device="meta", **options)
+    if settings.lora and not model.lora:
+        assert settings.lora_r is not None
+        add_lora(model, settings.lora_r, settings.lora_alpha, settings.lora_dropout, settings.lora_target_modules)
+    if not settings.from_scratch and settings.dtype == "bfloat16" and job.config.dtype in ("float16", "float32"):
+        ranks.say(f"Note: this {job.config.dtype} checkpoint is trained and saved in bfloat16. See --dtype.")
+
+    frozen = model.vision_modules() if settings.freeze_vision_tower else []
+    if model.vision_modules() and not job.loader.corpus.report.images:
+        ranks.say("Note: the data has no images, so the vision tower and its projector are frozen.")
+        frozen = [module for module in model.model.children() if module is not model.model.decoder]
+    for module in frozen:
+        module.requires_grad_(False)
+    return model
+
+
+def build_model(job: Job, ranks: Ranks) -> Model:
+    settings, model = job.settings, empty_model(job, ranks)
+    recomputed = recomputed_layers(job, model, ranks)
+    model.recompute_layers(recomputed)
+    ranks.say(describe_size(model))
+    where = f"{ranks.world_size} × {ranks.device.type} with FSDP2" if ranks.sharded else str(ranks.device)
+    ranks.say(
+        f"Running on {where}, in {settings.dtype}, on the {backend_name(ranks.device)} back end, "
+        f"recomputing {recomputed} of {job.config.text.num_hidden_layers} layers."
+    )
+    torch.manual_seed(settings.seed)
+    if not settings.from_scratch:
+        return fill(model, settings.model, ranks, settings.model_revision)
+    model.materialize(ranks.device)  # whole, so that the weights do not depend on the number of ranks
+    if ranks.sharded:
+        shard(model, ranks)
+    return model
+
+
+def fill(model: Model, source: str | Path, ranks: Ranks, revision: str | None = None) -> Model:
+    """Loads a checkpoint into a model on the meta device. Under FSDP2, each rank reads only its own rows."""
+    if ranks.sharded:
+        shard(model, ranks)
+    load_weights(model, source, device=ranks.device, revision=revision)
+    return model
+
+
+def describe_size(model: Model) -> str:
+    trained = sum(param.numel() for param in model.parameters() if param.requires_grad)
+    # A four-bit matrix holds two weights in a byte, and its scales are not parameters of the model.
+    sizes = {name: param.numel() for name, param in model.named_parameters()}
+    total = sum(
+        size * (1 + (f"{name}_scales" in sizes)) for name, size in sizes.items() if not name.endswith("_scales")
+    )
+    return f"Model: {model.config.model_type}, {total:,} parameters, {trained:,} of them trained."
+
+
+def memory_shape(job: Job) -> dict[str, Any]:
+    """What the prediction of memory needs to know besides the model."""
+    corpus, images = job.loader.corpus, 0
+    if corpus.report.images:  # as many tiles as a batch holds, to judge by a sample of the documents
+        sample = np.concatenate([corpus[index].ids for index in range(0, len(corpus), 1 + len(corpus) // 256)])
+        share = np.mean(sample == job.config.image_token_id)
+        images = math.ceil(job.largest_batch * share / job.config.tokens_per_image)
+    return {
+        "tokens": job.largest_batch,
+        "images": images,
+        "accumulate": job.settings.gradient_accumulation_steps,
+        "master_weights": job.settings.master_weights,
+        "world_size": job.loader.world_size,
+    }
+
+
+def recomputed_layers(job: Job, model: Model, ranks: Ranks) -> int:
+    """What --gradient-checkpointing asks for; by default, as few layers as fit in the GPU's free memory."""
+    asked, layers = job.settings.gradient_checkpointing, job.config.text.num_hidden_layers
+    if asked is not None:
+        if asked > layers:
+            raise ValueError(f"--gradient-checkpointing is {asked}, but the model has {layers} layers.")
+        return layers if asked is True else int(asked)
+    if ranks.device.type == "cpu":
+        return 0
+    free, _ = torch.get_device_module(ranks.device).mem_get_info(ranks.device.index)
+    cached = torch.accelerator.memory_reserved() - torch.accelerator.memory_allocated()
+    return ranks.max(memory.choose_recomputed_layers(model, budget=free + cached, **memory_shape(job)))

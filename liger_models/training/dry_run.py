@@ -1,0 +1,19 @@
+"""What a run would do, found without loading or downloading a weight."""
+
+from liger_models.training import building
+from liger_models.training.distributed import Ranks
+from liger_models.training.job import Job
+from liger_models.training.memory import predict_peak
+from liger_models.training.reporting import gibibytes
+
+
+def dry_run(job: Job, ranks: Ranks) -> None:
+    ranks.say(f"\nThe first documents, with the trained tokens between ⟦ and ⟧:\n\n{job.loader.corpus.preview(3)}\n")
+    model = building.empty_model(job, ranks)
+    ranks.say(f"{building.describe_size(model)} {job.describe_steps()}")
+    shape = building.memory_shape(job)
+    chosen, layers = building.recomputed_layers(job, model, ranks), job.config.text.num_hidden_layers
+    ranks.say(f"Predicted peak GPU memory, in {job.settings.dtype} with {shape['tokens']:,} tokens in a micro-batch:")
+    for count in sorted({0, chosen, layers}):
+        peak = gibibytes(predict_peak(model, recomputed_layers=count, **shape))
+        ranks.say(f"  {peak} with {count} of {layers} layers recomputed{' (this run)' if count == chosen else ''}")

@@ -1,0 +1,38 @@
+"""An objective's metrics without training."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+from liger_models.data import Step
+from liger_models.training.distributed import Ranks, reshard
+from liger_models.training.step import Metrics, Objective, add_metrics, to_device
+
+
+@torch.no_grad()
+def evaluate(model: nn.Module, steps: Iterable[Step], objective: Objective, ranks: Ranks) -> dict[str, float]:
+    """The means over all the labels in `steps`, on all ranks, without dropout."""
+    was_training = model.training
+    model.eval()
+    totals: Metrics = {}
+    num_labels = 0
+    for step in steps:
+        num_labels += step.num_labels
+        for batch in step.batches:
+            add_metrics(totals, objective(model, to_device(batch, ranks.device), 1))
+    model.train(was_training)
+    reshard(model)
+    sums = ranks.sum(torch.stack([total.float() for total in totals.values()]))
+    return dict(zip(totals, (sums / num_labels).tolist(), strict=True))
+
+
+def require_finite(metrics: dict[str, float], step: int) -> dict[str, float]:
+    for name, value in metrics.items():
+        if not math.isfinite(value):
+            raise FloatingPointError(
+                f"{name} is {value} at step {step}, so the run stopped. Nothing from that step on was saved. "
+                "Try a lower --learning-rate or more --warmup-steps."
+            )
+    return metrics

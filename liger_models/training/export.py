@@ -1,0 +1,112 @@
+"""The end of a run: the model is written, read back, and asked for the same loss and for a sample."""
+
+import gc
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from liger_models.architectures.adaptable import Adaptable
+from liger_models.data import Step, collate
+from liger_models.loading import from_hub
+from liger_models.lora import merge_lora
+from liger_models.model import Model
+from liger_models.training import folder
+from liger_models.training.building import fill
+from liger_models.training.distributed import Ranks
+from liger_models.training.evaluation import evaluate, require_finite
+from liger_models.training.job import Job
+from liger_models.training.step import next_token_loss
+
+SAMPLE_TOKENS = 48
+
+
+def write(job: Job, model: Model, run: Path, ranks: Ranks) -> float:
+    """Writes the model, or its adapter, with the tokenizer. Returns the loss that they should give when read back."""
+    loss = require_finite({"loss": _loss(job, model, ranks)}, job.total_steps + 1)["loss"]
+    ranks.on_first(lambda: job.processor.save_pretrained(run))
+    model.save_pretrained(run)
+    return loss
+
+
+def verify(job: Job, run: Path, trained: float, ranks: Ranks) -> None:
+    """Reloads what `write` wrote, as a user would, and merges the adapter if that was asked for."""
+    settings = job.settings
+    model = fill(from_hub(run, dtype=settings.dtype, device="meta", load_in_4bit=settings.load_in_4bit), run, ranks)
+    ranks.say(
+        f"Wrote the {'adapter' if model.lora else 'model'} to {run}. {_change(trained, _loss(job, model, ranks))}"
+    )
+    if not ranks.sharded:
+        ranks.say(f"Sample, with the model's own words between ⟦ and ⟧:\n{_sample(job, model)}")
+    if settings.merge_lora:
+        del model
+        gc.collect()
+        # A model that had to be sharded or quantised to train may not fit on one GPU whole.
+        alone = Ranks(torch.device("cpu") if ranks.world_size > 1 or settings.load_in_4bit else ranks.device)
+        ranks.on_first(lambda: _merge(job, run, trained, alone))
+
+
+def _merge(job: Job, run: Path, trained: float, alone: Ranks) -> None:
+    target, dtype = run / folder.MERGED_FOLDER, job.settings.dtype
+    model = from_hub(run, dtype=dtype, device=alone.device)
+    lost = _share_rounded_away(model)
+    merge_lora(model).save_pretrained(target)
+    job.processor.save_pretrained(target)
+    del model
+    merged = _loss(job, from_hub(target, dtype=dtype, device=alone.device), alone)
+    alone.say(f"Wrote the merged model to {target}. {_change(trained, merged)}")
+    alone.say(f"In {dtype}, {lost:.1%} of the adapted weights round back to the base's values.")
+    if job.settings.load_in_4bit:
+        alone.say("The adapter was trained on four-bit weights, and is merged into the original ones.")
+
+
+@torch.no_grad()
+def _share_rounded_away(model: Model) -> float:
+    lost = moved = 0
+    for module in model.modules():
+        for name, scale in module.lora_scales.items() if isinstance(module, Adaptable) else ():
+            assert isinstance(module, Adaptable)
+            base = module.matrix(name, model.dtype)
+            update = scale * (module.part(name, "lora_B").float() @ module.part(name, "lora_A").float())
+            moved += int(update.count_nonzero())
+            lost += int(((update != 0) & ((base + update).to(base.dtype) == base)).sum())
+    return lost / max(moved, 1)
+
+
+def _change(trained: float, reloaded: float) -> str:
+    if reloaded == trained:
+        return f"Read back, it gives the same loss on the first documents: {trained:.4f}."
+    change = f"from {trained:.4f} to {reloaded:.4f} ({reloaded - trained:+.1e})"
+    return f"Read back, its loss on the first documents goes {change}."
+
+
+def _loss(job: Job, model: Model, ranks: Ranks) -> float:
+    """On as many of the first documents as fill one row. Every rank takes the same ones."""
+    corpus = job.loader.corpus
+    count = int(np.searchsorted(np.cumsum(corpus.lengths[: corpus.max_length]), corpus.max_length, side="right"))
+    batch = collate([corpus[index] for index in range(count)], corpus.image_processor)
+    step = Step([batch], len(batch["label_index"]) * ranks.world_size, batch["input_ids"].numel())
+    return evaluate(model, [step], next_token_loss, ranks)["loss"]
+
+
+def _sample(job: Job, model: Model) -> str:
+    """Answers the first document's prompt; or if it is plain text, goes on from its first words."""
+    corpus, tokenizer = job.loader.corpus, job.processor.tokenizer
+    document = corpus[0]
+    is_text = bool(document.trained[1])
+    length = min(6, len(document.ids) - 1) if is_text else int(document.trained.argmax())
+    prompt = torch.from_numpy(document.ids[:length]).to(model.device)[None]
+    pixels = None
+    if document.images:
+        tiles = int((prompt == model.config.image_token_id).sum()) // model.config.tokens_per_image
+        pixels = collate([document], corpus.image_processor)["pixel_values"][:tiles].to(model.device) if tiles else None
+    known = model.generation_config.get("eos_token_id")
+    stops = [
+        stop for stop in [*(known if isinstance(known, list) else [known]), tokenizer.eos_token_id] if stop is not None
+    ]
+    torch.manual_seed(job.settings.seed)
+    # A small model that always takes its likeliest word soon repeats itself.
+    options = {"do_sample": True, "temperature": 0.7, "top_k": 20} if is_text else {"do_sample": False}
+    ids = model.generate(prompt, max_new_tokens=SAMPLE_TOKENS, eos_token_id=stops, pixel_values=pixels, **options)[0]
+    before, after = (tokenizer.decode(part, skip_special_tokens=True) for part in (ids[:length], ids[length:]))
+    return f"{'... ' if len(before) > 400 else ''}{before[-400:]}⟦{after}⟧"

@@ -1,0 +1,141 @@
+"""Everything that a run's settings decide before any weight is loaded: the config, the tokenizer and the data."""
+
+import datetime
+import json
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from liger_models import data
+from liger_models.architectures.registry import Config
+from liger_models.loading import from_hub
+from liger_models.lora import LoraSettings
+from liger_models.processor import Processor, load_processor
+from liger_models.training import small
+from liger_models.training.distributed import Ranks
+from liger_models.training.settings import Rows, Settings, flag
+from liger_models.training.step import Objective, next_token_loss
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: Settings  # with every default filled in
+    config: Config
+    processor: Processor
+    loader: data.Loader
+    eval_loader: data.Loader | None
+    date: datetime.date  # the day that chat templates print, which a resumed run keeps
+
+    @cached_property
+    def total_steps(self) -> int:
+        epochs = self.settings.num_train_epochs or 0
+        return self.settings.max_steps or math.ceil(epochs * self.loader.steps_per_epoch)
+
+    @cached_property
+    def objective(self) -> Objective:
+        return partial(next_token_loss, accuracy=True, balance=self.settings.output_router_logits)
+
+    @property
+    def largest_batch(self) -> int:
+        """The most tokens that a micro-batch can have."""
+        corpus, rows = self.loader.corpus, self.settings.per_device_train_batch_size
+        if self.settings.packing:
+            return min(rows * corpus.max_length, corpus.report.tokens)
+        return int(np.sort(corpus.lengths)[-rows:].sum())
+
+    @property
+    def rows_per_step(self) -> int:
+        micro_batches = self.settings.gradient_accumulation_steps * self.loader.world_size
+        return self.settings.per_device_train_batch_size * micro_batches
+
+    def describe_steps(self) -> str:
+        rows = f"{self.rows_per_step} rows of up to {self.settings.max_length:,} tokens"
+        return f"{self.total_steps:,} steps of {rows}: {self.total_steps / self.loader.steps_per_epoch:.3g} epochs."
+
+    def record(self) -> dict[str, Any]:
+        """What a checkpoint keeps of the job, to recognise it again."""
+        return {
+            "settings": self.settings.to_dict(),
+            "config": json.loads(json.dumps(self.config.to_dict())),  # as it reads back, with lists for tuples
+            "data_fingerprint": self.loader.corpus.fingerprint,
+            "rows_per_step": self.rows_per_step,
+            "date": self.date.isoformat(),
+        }
+
+
+def plan(settings: Settings, ranks: Ranks, date: datetime.date) -> Job:
+    """Prepares the job, and says what it is."""
+    family = small.family_named(settings.model)
+    if settings.lora and (family or settings.from_scratch):
+        raise ValueError("LoRA adapts trained weights. Give --model a Hub id or a folder, without --from-scratch.")
+    if family and settings.model_revision:
+        raise ValueError(f"--model-revision is for a Hub id, and {family} is a family.")
+    if family:
+        ranks.say(small.introduction(family))
+        settings = replace(settings, model=family, from_scratch=True).with_defaults(**small.defaults(family))
+        config = small.config(family)
+    else:
+        found = from_hub(settings.model, revision=settings.model_revision, device="meta")
+        config, settings = found.config, _continue_adapter(settings, found.lora) if found.lora else settings
+        ranks.say(_introduction(settings))
+    on_gpu = ranks.device.type != "cpu" or settings.dry_run
+    settings = settings.with_defaults(dtype="bfloat16" if on_gpu else "float32")
+    _check_options(settings, config)
+
+    rows = _training_rows(settings, config, ranks)
+    if family:
+        rows = rows if isinstance(rows, str) else list(rows)  # they are read twice
+        config, processor = small.fit_to_texts(family, data.texts(rows, settings.dataset_train_split))
+    else:
+        processor = load_processor(settings.model, settings.model_revision)
+
+    def load(name: str, source: str | Rows, split: str, **order: Any) -> data.Loader:
+        assert settings.max_length is not None
+        options = {"image_processor": processor.image_processor, "split": split, "date": date}
+        corpus = data.prepare(source, processor.tokenizer, max_length=settings.max_length, **options)
+        ranks.say(f"{name}: {corpus.report}")
+        shape = {"batch_size": settings.per_device_train_batch_size, "packing": settings.packing}
+        return data.Loader(corpus, rank=ranks.rank, world_size=ranks.world_size, **shape, **order)
+
+    order = {"accumulate": settings.gradient_accumulation_steps, "shuffle": settings.shuffle_dataset}
+    loader = load("Data", rows, settings.dataset_train_split, seed=settings.seed, **order)
+    eval_loader = None
+    if settings.eval_dataset is not None:
+        eval_loader = load("Evaluation data", settings.eval_dataset, settings.dataset_test_split, shuffle=False)
+    return Job(settings, config, processor, loader, eval_loader, date)
+
+
+def _continue_adapter(settings: Settings, adapter: LoraSettings) -> Settings:
+    """`--model` is an adapter, which is trained further as it is."""
+    kept: dict[str, Any] = {"lora_r": adapter.r, "lora_alpha": adapter.lora_alpha, "lora_dropout": adapter.lora_dropout}
+    for name in (*kept, "lora_target_modules", "from_scratch"):
+        if getattr(settings, name) and getattr(settings, name) != kept.get(name):
+            raise ValueError(f"{settings.model} is an adapter, which {flag(name)} cannot change. Start from its base.")
+    return replace(settings, **kept)
+
+
+def _introduction(settings: Settings) -> str:
+    if settings.from_scratch:
+        return f"Training from scratch, with the config and tokenizer of {settings.model}."
+    method = "QLoRA" if settings.load_in_4bit else "LoRA"
+    return f"Fine-tuning {settings.model}{f' with {method}' if settings.lora else ''}."
+
+
+def _check_options(settings: Settings, config: Config) -> None:
+    if settings.freeze_vision_tower and config.text is config:
+        raise ValueError(f"--freeze-vision-tower: {settings.model} has no vision tower.")
+    if settings.output_router_logits and not getattr(config.text, "router_aux_loss_coef", 0):
+        raise ValueError(f"--output-router-logits: {settings.model} has no router with a router_aux_loss_coef.")
+
+
+def _training_rows(settings: Settings, config: Config, ranks: Ranks) -> str | Rows:
+    if settings.dataset is not None:
+        return settings.dataset
+    if config.text is config:
+        ranks.say("No --dataset was given, so the text is Python's own manual.")
+        return data.builtin.manual()
+    ranks.say("No --dataset was given, so the pictures are drawn here: coloured shapes, each with a caption.")
+    return data.builtin.drawings(1024, size=64, seed=0)

@@ -1,0 +1,141 @@
+"""Where a run's metrics go: the terminal, metrics.jsonl, TensorBoard, W&B and a picture."""
+
+import importlib
+import importlib.util
+import json
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from liger_models.training import folder
+from liger_models.training.settings import Settings
+
+_SHOWN = {
+    "loss": "loss {:.4f}",
+    "mean_token_accuracy": "accuracy {:.1%}",
+    "learning_rate": "lr {:.1e}",
+    "grad_norm": "grad norm {:.2f}",
+    "tokens_per_second": "{:,.0f} tokens/s",
+    "eval_loss": "eval loss {:.4f}",
+    "eval_mean_token_accuracy": "eval accuracy {:.1%}",
+}
+
+
+def require_trackers(settings: Settings) -> None:
+    """Fails before any weights load, not after."""
+    for name in set(settings.report_to) - {"none"}:
+        try:
+            importlib.import_module(name)
+        except ImportError:
+            raise ImportError(
+                f'--report-to {name} needs it installed: pip install ".[{name}]" in the checkout.'
+            ) from None
+
+
+class Reporter:
+    """The record of a run that goes from `step` to `total`. A terminal also gets a bar below the lines.
+
+    Only rank 0's is `active`; the others write nothing.
+    """
+
+    def __init__(self, run: Path, settings: Settings, step: int, total: int, *, active: bool) -> None:
+        self.run, self.total, self.active = run, total, active
+        self.board: Any = None
+        self.wandb: Any = None
+        if active and "tensorboard" in settings.report_to:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self.board = SummaryWriter(str(run / folder.TENSORBOARD_FOLDER), purge_step=step + 1)
+        if active and "wandb" in settings.report_to:
+            import wandb
+
+            self.wandb = wandb.init(name=run.name, dir=str(run), config=settings.to_dict())
+        quiet = None if active else True  # None: unless it is a terminal
+        self.bar = tqdm(initial=step, total=total, unit="step", leave=False, disable=quiet, file=sys.stdout)
+        self._restart_clock()
+
+    def _restart_clock(self) -> None:
+        self.since, self.steps, self.tokens = time.perf_counter(), 0, 0
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Keeps evaluating and saving out of the training speed."""
+        start = time.perf_counter()
+        yield
+        self.since += time.perf_counter() - start
+
+    def advance(self, tokens: int) -> None:
+        self.steps, self.tokens = self.steps + 1, self.tokens + tokens
+        self.bar.update()
+
+    def say(self, text: str) -> None:
+        if self.active:
+            self.bar.write(text, file=sys.stdout)
+            sys.stdout.flush()
+
+    def log_training(self, step: int, metrics: dict[str, Any]) -> None:
+        """Adds the speed since the last call, and the time left at that speed."""
+        seconds = time.perf_counter() - self.since
+        left = tqdm.format_interval(seconds / self.steps * (self.total - step))
+        ending = [gibibytes(metrics["peak_memory"])]
+        if step > 1:  # the first step also compiles the kernels
+            ending.append(f"{left} left")
+        self.log(step, metrics | {"tokens_per_second": self.tokens / seconds}, *ending)
+        self._restart_clock()
+
+    def log(self, step: int, metrics: dict[str, Any], *ending: str) -> None:
+        if not self.active:
+            return
+        with (self.run / folder.METRICS_FILE).open("a") as file:
+            file.write(json.dumps({"step": step, **metrics}) + "\n")
+        for name, value in metrics.items() if self.board else ():
+            self.board.add_scalar(name, value, step)
+        if self.wandb:
+            self.wandb.log(metrics, step=step)
+        shown = [text.format(metrics[name]) for name, text in _SHOWN.items() if name in metrics]
+        self.say("  ".join([f"step {step:>{len(str(self.total))}}/{self.total}", *shown, *ending]))
+
+    def close(self) -> None:
+        self.bar.close()
+        if self.board:
+            self.board.close()
+        if self.wandb:
+            self.wandb.finish()
+
+
+def plot(run: Path) -> None:
+    """Draws the loss curve, where matplotlib is installed."""
+    if importlib.util.find_spec("matplotlib") is None:
+        return
+    from matplotlib.figure import Figure
+
+    lines = folder.read_metrics(run)
+    figure = Figure(figsize=(7, 4))
+    axes = figure.subplots()
+    for name, label, marker in (("loss", "training", ""), ("eval_loss", "evaluation", "o")):
+        if points := [(line["step"], line[name]) for line in lines if name in line]:
+            axes.plot(*zip(*points, strict=True), label=label, marker=marker)
+            axes.legend()
+    axes.set(xlabel="step", ylabel="loss", title=run.name)
+    figure.savefig(run / folder.PLOT_FILE)
+
+
+def peak_memory(device: torch.device) -> int:
+    """Bytes: the most that tensors have taken on a GPU, or that the process has on a CPU (0 on Windows)."""
+    if device.type != "cpu":
+        return torch.accelerator.max_memory_allocated(device.index)
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def gibibytes(count: float) -> str:
+    return f"{count / 2**30:.2f} GiB"

@@ -1,0 +1,107 @@
+"""What `--model FAMILY` trains: a model of that architecture that learns something in a minute on two cores."""
+
+import difflib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from liger_models.architectures.registry import FAMILIES, Config, parse_config
+from liger_models.images import image_processor_for
+from liger_models.processor import Processor
+from liger_models.tokenizer import train_tokenizer
+
+# fmt: off
+DECODER = {
+    "vocab_size": 1024, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2,
+    "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64, "tie_word_embeddings": True,
+}
+TOWER = {
+    "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 1,
+    "image_size": 32, "patch_size": 8,
+}
+WINDOW = {"sliding_window": 32, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA3 = WINDOW | {"query_pre_attn_scalar": 64}
+# fmt: on
+
+
+class Small(NamedTuple):
+    model_type: str  # of the decoder
+    published: str  # a checkpoint to fine-tune instead
+    keys: dict[str, Any] = {}  # on top of DECODER  # noqa: RUF012
+    outer: dict[str, Any] = {}  # a vision model's own keys, around the decoder's  # noqa: RUF012
+
+
+# fmt: off
+SMALL = {
+    "gemma3": Small("gemma3_text", "google/gemma-3-1b-it", GEMMA3),
+    "llama": Small("llama", "meta-llama/Llama-3.2-1B-Instruct"),
+    "qwen2": Small("qwen2", "Qwen/Qwen2.5-0.5B-Instruct"),
+    "qwen3": Small("qwen3", "Qwen/Qwen3-0.6B"),
+    "qwen3_moe": Small("qwen3_moe", "Qwen/Qwen3-30B-A3B", {
+        "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "norm_topk_prob": True}),
+    "olmo3": Small("olmo3", "allenai/Olmo-3-1025-7B", WINDOW),
+    "gpt_oss": Small("gpt_oss", "openai/gpt-oss-20b", WINDOW | {
+        "num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 128}),
+    "hunyuan": Small("hunyuan_v1_dense", "tencent/Hunyuan-1.8B-Instruct"),
+    "hunyuan_moe": Small("hunyuan_v1_moe", "tencent/Hunyuan-A13B-Instruct", {
+        "num_experts": 4, "moe_topk": 2, "intermediate_size": 64}),
+    "gemma3_vision": Small("gemma3_text", "google/gemma-3-4b-it", GEMMA3, {
+        "model_type": "gemma3", "mm_tokens_per_image": 4, "vision_config": TOWER | {"vision_use_head": False}}),
+    "internvl": Small("qwen2", "OpenGVLab/InternVL3-1B-hf", {}, {
+        "model_type": "internvl", "image_seq_length": 4, "vision_config": TOWER}),
+}
+# fmt: on
+
+
+def families() -> dict[str, Small]:
+    """The table, and under its `model_type` every registered decoder that has no such entry."""
+    listed = {small.model_type: small for small in reversed(SMALL.values())}
+    decoders = (name for name, family in FAMILIES.items() if hasattr(family.config_class, "num_key_value_heads"))
+    return {name: listed.get(name, Small(name, "HUB_ID")) for name in decoders} | SMALL
+
+
+def family_named(model: str) -> str | None:
+    """The family that `--model` names, or None if it names a checkpoint. A checkpoint's folder wins over a family."""
+    path, name = Path(model).expanduser(), model.lower().replace("-", "_")
+    if "/" in model or any(path.glob("*config.json")):
+        return None
+    if name in families():
+        return name
+    if path.exists():
+        return None
+    nearest = difflib.get_close_matches(name, families(), n=1)
+    raise ValueError(
+        f"--model {model} is not a family, a folder or a Hub id (owner/name)."
+        f"{f' Did you mean {nearest[0]}?' if nearest else ''} The families are {', '.join(SMALL)}."
+    )
+
+
+def introduction(family: str) -> str:
+    return (
+        f"Training a small {family} from scratch: random weights, a new tokenizer, no download. "
+        f"To fine-tune a published one instead: --model {families()[family].published}"
+    )
+
+
+def defaults(family: str) -> dict[str, Any]:
+    """The settings that differ from fine-tuning's."""
+    if families()[family].outer:
+        return {"max_length": 128, "max_steps": 400, "learning_rate": 1e-3, "warmup_steps": 0.05}
+    return {"max_length": 128, "max_steps": 600, "learning_rate": 4e-3, "warmup_steps": 0.05}
+
+
+def config(family: str, decoder_keys: dict[str, Any] | None = None, **outer_keys: Any) -> Config:
+    small = families()[family]
+    decoder = {"model_type": small.model_type} | DECODER | small.keys | (decoder_keys or {})
+    if not small.outer:
+        return parse_config(decoder)
+    return parse_config(small.outer | {"text_config": decoder, "tie_word_embeddings": True} | outer_keys)
+
+
+def fit_to_texts(family: str, texts: Iterable[str]) -> tuple[Config, Processor]:
+    """Trains a tokenizer on `texts`, and gives the family's config its vocabulary."""
+    images = image_processor_for(config(family))
+    tokenizer = train_tokenizer(texts, config(family).text.vocab_size, images.special_tokens if images else ())
+    keys = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad")}
+    outer = {"image_token_id": tokenizer.token_to_id(images.image_token)} if images else {}
+    return config(family, keys | {"vocab_size": len(tokenizer)}, **outer), Processor(tokenizer, images)

@@ -1,0 +1,30 @@
+import functools
+import sys
+
+import pytest
+
+from tests.training.runs import run
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch, request):
+    """A sample and a picture take longer than most of these runs. A test asks for them with `in_full`."""
+    if "in_full" not in request.fixturenames:
+        monkeypatch.setitem(sys.modules, "matplotlib", None)
+        monkeypatch.setattr("liger_models.training.export.SAMPLE_TOKENS", 1)
+
+
+@pytest.fixture
+def in_full():
+    pass
+
+
+@pytest.fixture(scope="session")
+def pretrained(tmp_path_factory):
+    """A family's name -> the folder of a small checkpoint, with its tokenizer. Tests must not change it."""
+
+    @functools.cache
+    def make(family):
+        return run(family, tmp_path_factory.mktemp(family), max_steps=2, save_steps=0).output_dir
+
+    return make

@@ -1,0 +1,68 @@
+"""Small data, short runs and quick child processes for the trainer's tests."""
+
+import json
+import multiprocessing
+import random
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from liger_models.training import train
+
+WORDS = "the a red green small cat dog bird sees follows likes near under house tree river".split()  # noqa: SIM905
+SHORT = dict(max_length=32, per_device_train_batch_size=4, learning_rate=1e-3, logging_steps=1, device="cpu")
+
+
+def sentences(count=40, seed=0):
+    generator = random.Random(seed)
+    return [{"text": " ".join(generator.choices(WORDS, k=generator.randint(2, 14))) + "."} for _ in range(count)]
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def run(model, folder, **options):
+    return train(model, **SHORT | dict(dataset=sentences(), max_steps=4, output_dir=folder) | options)
+
+
+def weights(folder):
+    (file,) = Path(folder).glob("*model.safetensors")
+    return load_file(file)
+
+
+def metrics(folder):
+    """The lines of metrics.jsonl, without what depends on the machine."""
+    lines = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+    return [{k: v for k, v in line.items() if k not in ("tokens_per_second", "peak_memory")} for line in lines]
+
+
+def assert_same_run(folder, expected):
+    assert metrics(folder) == metrics(expected)
+    torch.testing.assert_close(weights(folder), weights(expected), rtol=0, atol=0)
+
+
+def start(function, *args):
+    """Runs `function` in a new process. All of them are forked from one that has imported torch, so that is quick."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["liger_models.training.run", "torch._dynamo", "pytest"])
+    process = context.Process(target=_alone, args=(function, *args), daemon=True)
+    process.start()
+    return process
+
+
+def _alone(function, *args):
+    torch.set_num_threads(1)
+    sys.modules["matplotlib"] = None  # a picture takes longer than these runs
+    function(*args)
+
+
+def wait(process):
+    """The exit status; None if it hangs."""
+    process.join(300)
+    status = process.exitcode
+    process.kill()
+    return status

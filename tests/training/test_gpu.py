@@ -1,0 +1,87 @@
+"""The trainer on a GPU, in bf16 on the Triton path."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+
+from liger_models import from_config
+from liger_models.data import Loader, builtin, prepare, texts
+from liger_models.training import small, train
+from liger_models.training.optimizer import AdamW
+from liger_models.training.step import next_token_loss, train_step
+from tests.training.runs import metrics, run, sentences, weights
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize(
+    ("family", "rows"),
+    [
+        ("llama", [{"text": "the cat sees a small bird near the river"}] * 8),  # whole rows, with no position_ids
+        ("gemma3", sentences()),
+        ("qwen3_moe", sentences()),
+        ("gemma3_vision", builtin.drawings(8, 32) + sentences(4)),
+    ],
+    ids=["dense", "packed", "moe", "vision"],
+)
+def test_a_step_never_waits_for_the_gpu(family, rows):
+    config, processor = small.fit_to_texts(family, texts(rows))
+    corpus = prepare(rows, processor.tokenizer, max_length=64, image_processor=processor.image_processor)
+    (step,) = Loader(corpus, batch_size=2, accumulate=2, packing=family != "llama").steps(0, 1)
+    assert ("position_ids" in step.batches[0]) == (family != "llama")
+    assert any("pixel_values" in batch for batch in step.batches) == (family == "gemma3_vision")
+    model = from_config(config, dtype="bfloat16", device="cuda").train()
+    optimizer = AdamW(model.named_parameters(), lr=1e-3)
+    objective = partial(next_token_loss, accuracy=True, balance=family == "qwen3_moe")
+    options = dict(num_labels=step.num_labels, max_grad_norm=1.0, objective=objective)
+
+    first = train_step(model, optimizer, step.batches, **options)  # compiles the kernels, and fills caches
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        second = train_step(model, optimizer, step.batches, **options)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(value.is_cuda for value in second.values())
+    assert second["loss"] < first["loss"] and second["grad_norm"] > 0
+
+
+def test_the_main_job_learns_on_the_triton_path(tmp_path, capsys):
+    _, lines = train("gemma3", max_steps=100, output_dir=tmp_path)
+    printed = capsys.readouterr().out
+    assert "in bfloat16, on the triton back end, recomputing 0 of" in printed and "Sample" in printed
+    assert lines[0]["loss"] == pytest.approx(math.log(1024), abs=0.3)
+    assert lines[-1]["loss"] < lines[0]["loss"] - 2
+
+
+@pytest.fixture
+def as_torchrun(monkeypatch):
+    """Calling it gives this process the environment of `torchrun --nproc-per-node 1`."""
+
+    def enter():
+        variables = dict(RANK=0, LOCAL_RANK=0, WORLD_SIZE=1, MASTER_ADDR="127.0.0.1", MASTER_PORT=0)  # 0: a free one
+        for name, value in (variables | dict(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")).items():
+            monkeypatch.setenv(name, str(value))
+
+    return enter
+
+
+@pytest.mark.parametrize(
+    ("family", "options"), [("gemma3", {}), ("hunyuan_moe", {}), ("gemma3", dict(load_in_4bit=True))]
+)
+def test_fsdp2_on_one_gpu_equals_the_plain_run_and_resumes(family, options, pretrained, as_torchrun, tmp_path, capsys):
+    base, options = pretrained(family), options | dict(device="cuda", save_steps=2, eval_dataset=sentences(3, seed=1))
+    run(base, tmp_path / "plain", **options)
+    as_torchrun()
+    run(base, tmp_path / "sharded", **options)
+    assert "1 × cuda with FSDP2" in capsys.readouterr().out
+    run(base, tmp_path / "resumed", resume_from_checkpoint=tmp_path / "sharded" / "checkpoint-2", **options)
+
+    expected = weights(tmp_path / "plain")
+    for name in ("sharded", "resumed"):
+        # A GPU adds in no fixed order, so bf16 results may differ in their last bit.
+        for line, plain in zip(metrics(tmp_path / name), metrics(tmp_path / "plain"), strict=True):
+            assert line == pytest.approx(plain, rel=2**-7)
+        for key, tensor in weights(tmp_path / name).items():
+            assert (tensor - expected[key]).float().norm() <= 2**-7 * expected[key].float().norm(), key

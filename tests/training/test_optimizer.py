@@ -1,0 +1,86 @@
+import math
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from liger_models.training import Settings, schedule
+from liger_models.training.optimizer import AdamW
+
+
+def parameters(dtype=torch.float32):
+    generator = torch.Generator().manual_seed(0)
+    shapes = {"proj.weight": (5, 7), "proj.bias": (5,), "norm.weight": (7,), "experts.down_proj_bias": (2, 7)}
+    return {name: nn.Parameter(torch.randn(shape, generator=generator).to(dtype)) for name, shape in shapes.items()}
+
+
+def give_gradients(params, seed):
+    generator = torch.Generator().manual_seed(seed)
+    for param in params.values():
+        param.grad = torch.randn(param.shape, generator=generator).to(param.dtype)
+
+
+def test_equals_torch_with_clipping_and_decays_only_matrices():
+    ours, theirs = parameters(), parameters()
+    optimizer = AdamW(ours.items(), lr=0.01, weight_decay=0.3)
+    matrix, *others = theirs.values()
+    oracle = torch.optim.AdamW([{"params": [matrix]}, {"params": others, "weight_decay": 0}], 0.01, weight_decay=0.3)
+    for step, max_norm in enumerate([0.5, 100.0, 2.0]):
+        give_gradients(ours, step)
+        give_gradients(theirs, step)
+        norm, scale = optimizer.clip(max_norm)
+        optimizer.step(grad_scale=scale)
+        torch.testing.assert_close(norm, nn.utils.clip_grad_norm_(theirs.values(), max_norm))
+        oracle.step()
+    torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+@pytest.mark.parametrize("max_norm", [1.0, math.inf])
+def test_a_gradient_that_is_not_finite_changes_nothing(bad, max_norm):
+    params = parameters()
+    optimizer = AdamW(params.items(), weight_decay=0.1)
+    give_gradients(params, 0)
+    params["proj.bias"].grad[2] = bad
+    optimizer.step(grad_scale=optimizer.clip(max_norm)[1])
+    torch.testing.assert_close(params, parameters(), rtol=0, atol=0)
+    assert not any(tensor.any() for state in optimizer.state.values() for tensor in state.values())
+
+
+@pytest.mark.parametrize("master_weights", [False, True])
+def test_small_updates_survive_in_bf16(master_weights):
+    weight = nn.Parameter(torch.ones(4096, dtype=torch.bfloat16))
+    optimizer = AdamW([("weight", weight)], lr=1e-4, master_weights=master_weights)
+    for _ in range(100):
+        weight.grad = torch.ones_like(weight)
+        optimizer.step()
+    exact = optimizer.state[weight]["master"] if master_weights else weight
+    assert exact.float().mean().item() == pytest.approx(0.99, abs=5e-4)
+
+
+def test_a_state_dict_keeps_master_weights_in_fp32():
+    params = parameters(torch.bfloat16)
+    optimizer, fresh = (AdamW(params.items(), master_weights=True) for _ in range(2))
+    give_gradients(params, 0)
+    optimizer.step()
+    fresh.load_state_dict(optimizer.state_dict())
+    torch.testing.assert_close(fresh.state_dict()["state"], optimizer.state_dict()["state"], rtol=0, atol=0)
+    assert [group["step"] for group in fresh.param_groups] == [1, 1]
+
+
+def test_frozen_parameters_get_no_state():
+    params = parameters()
+    params["proj.weight"].requires_grad_(False)
+    assert len(AdamW(params.items()).state) == 3
+    with pytest.raises(ValueError, match="nothing to train"):
+        AdamW([("proj.weight", params["proj.weight"])])
+
+
+@pytest.mark.parametrize("name", ["linear", "cosine", "constant_with_warmup"])
+@pytest.mark.parametrize(("warmup", "steps"), [(0, 0), (3, 3), (0.25, 5)])
+def test_schedules_equal_those_of_transformers(name, warmup, steps):
+    settings = Settings("llama", learning_rate=0.1, lr_scheduler_type=name, warmup_steps=warmup)
+    oracle = transformers.get_scheduler(name, torch.optim.SGD(parameters().values(), 0.1), steps, 17).lr_lambdas[0]
+    for done in range(17):
+        assert schedule.learning_rate(settings, done, 17) == pytest.approx(0.1 * oracle(done))
