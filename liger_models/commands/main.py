@@ -4,6 +4,7 @@ import importlib
 import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 from liger_models.commands import flags
@@ -30,7 +31,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         if name not in COMMANDS:
             raise ValueError(f"{name} is not a command.{flags.suggest(name, COMMANDS)} See liger-models --help.")
         command = importlib.import_module(f"liger_models.commands.{name}")
-        command.run(flags.parse(command.Settings, rest, prog=f"liger-models {name}", description=command.__doc__))
+        settings = flags.parse(command.Settings, rest, prog=f"liger-models {name}", description=command.__doc__)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+            command.run(settings)
     except KeyboardInterrupt:
         return 130
     except (ValueError, OSError, ImportError, MemoryError, FloatingPointError) as error:

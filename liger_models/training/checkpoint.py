@@ -40,8 +40,7 @@ def save(run: Path, state: dict[str, Any], optimizer: AdamW, ranks: Ranks, *, ke
         flush(partial)
         partial.rename(folder)
         flush(run)
-        for old in list(checkpoints(run).values())[:-keep] if keep else []:
-            delete(old)
+        prune(run, keep)
 
     try:
         ranks.on_first(lambda: shutil.rmtree(partial, ignore_errors=True))
@@ -78,6 +77,11 @@ def load(folder: Path, step: int, optimizer: AdamW, ranks: Ranks) -> None:
     _run(dcp.load, _tensors(optimizer), ranks, storage_reader=dcp.HuggingFaceStorageReader(str(folder)))
     for group in optimizer.param_groups:
         group["step"] = step
+
+
+def prune(run: Path, keep: int | None) -> None:
+    for old in list(checkpoints(run).values())[:-keep] if keep else []:
+        delete(old)
 
 
 def delete(folder: Path) -> None:

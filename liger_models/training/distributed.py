@@ -15,6 +15,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from liger_models.model import Model
 
 T = TypeVar("T")
+SHARDS_INTEGERS = torch.__version__ >= "2.13"  # before, FSDP2 may fail on a parameter that is not floating point
 
 
 @dataclass(frozen=True)
@@ -103,9 +104,11 @@ def shard(model: Model, ranks: Ranks) -> None:
     """Splits every parameter's rows over the ranks. The embedding, final norm and head stay in the root's group."""
     mesh = init_device_mesh(ranks.device.type, (ranks.world_size,))
     policy = MixedPrecisionPolicy(cast_forward_inputs=False)  # RoPE's tables stay in fp32
-    blocks = list(model.blocks())
+    blocks, params = model.blocks(), dict(model.named_parameters())
+    packed = [] if SHARDS_INTEGERS else [name for name, param in params.items() if not param.is_floating_point()]
+    kept_whole = {params[name + part] for name in packed for part in ("", "_scales")}
     for module in [*filter(None, map(_router_of_another_dtype, blocks)), *blocks, model]:
-        unit = fully_shard(module, mesh=mesh, mp_policy=policy)
+        unit = fully_shard(module, mesh=mesh, mp_policy=policy, ignored_params=kept_whole)
         # Each rank's loss is already divided by the labels of all ranks, so gradients are added, not averaged.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)

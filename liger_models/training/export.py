@@ -94,7 +94,10 @@ def _sample(job: Job, model: Model) -> str:
     corpus, tokenizer = job.loader.corpus, job.processor.tokenizer
     document = corpus[0]
     is_text = bool(document.trained[1])
-    length = min(6, len(document.ids) - 1) if is_text else int(document.trained.argmax())
+    length = int(document.trained.argmax())
+    if is_text:
+        words = (i for i in range(6, len(document.ids)) if tokenizer.decode(document.ids[i])[:1].isspace())
+        length = min(next(words, 6), 16, len(document.ids) - 1)
     prompt = torch.from_numpy(document.ids[:length]).to(model.device)[None]
     pixels = None
     if document.images:

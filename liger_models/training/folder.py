@@ -76,6 +76,7 @@ def prepare(run: Path | None, start: Path | None, step: int, settings: Settings)
     for number, path in reversed(checkpoint.checkpoints(run).items()):
         if not continued or number > step:
             checkpoint.delete(path)
+    checkpoint.prune(run, settings.save_total_limit)
     for path in list(run.iterdir()) if not continued else []:
         if _EXPORT.fullmatch(path.name) or path.name == TENSORBOARD_FOLDER:
             checkpoint.delete(path) if path.is_dir() else path.unlink()

@@ -138,4 +138,4 @@ def _training_rows(settings: Settings, config: Config, ranks: Ranks) -> str | Ro
         ranks.say("No --dataset was given, so the text is Python's own manual.")
         return data.builtin.manual()
     ranks.say("No --dataset was given, so the pictures are drawn here: coloured shapes, each with a caption.")
-    return data.builtin.drawings(1024, size=64, seed=0)
+    return data.builtin.drawings(1024, size=min(64, config.vision_config.image_size), seed=0)

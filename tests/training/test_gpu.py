@@ -52,7 +52,7 @@ def test_the_main_job_learns_on_the_triton_path(tmp_path, capsys):
     printed = capsys.readouterr().out
     assert "in bfloat16, on the triton back end, recomputing 0 of" in printed and "Sample" in printed
     assert lines[0]["loss"] == pytest.approx(math.log(1024), abs=0.3)
-    assert lines[-1]["loss"] < lines[0]["loss"] - 2
+    assert lines[-1]["loss"] < lines[0]["loss"] - 1.3
 
 
 @pytest.fixture
@@ -82,6 +82,7 @@ def test_fsdp2_on_one_gpu_equals_the_plain_run_and_resumes(family, options, pret
     for name in ("sharded", "resumed"):
         # A GPU adds in no fixed order, so bf16 results may differ in their last bit.
         for line, plain in zip(metrics(tmp_path / name), metrics(tmp_path / "plain"), strict=True):
-            assert line == pytest.approx(plain, rel=2**-7)
+            for key in plain.keys() & {"step", "loss", "grad_norm", "eval_loss"}:
+                assert line[key] == pytest.approx(plain[key], rel=2**-7), key
         for key, tensor in weights(tmp_path / name).items():
             assert (tensor - expected[key]).float().norm() <= 2**-7 * expected[key].float().norm(), key

@@ -1,0 +1,132 @@
+"""The command line: flags, config files, errors, and the script as a user starts it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from liger_models.commands import flags
+from liger_models.commands.main import main
+from liger_models.training import Settings
+from tests.training.runs import metrics, sentences, write_rows
+
+SCRIPT = Path(__file__).parents[1] / "scripts" / "train.py"
+
+
+def parse(line):
+    return flags.parse(Settings, line.split(), prog="train", description=None)
+
+
+@pytest.fixture(autouse=True)
+def own_environment(monkeypatch, tmp_path):
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "")  # so that what `main` sets is undone
+    monkeypatch.delenv("PYTORCH_ALLOC_CONF")
+    monkeypatch.delenv("PYTORCH_CUDA_ALLOC_CONF", raising=False)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("--learning_rate 2e-4 --max-steps=1e3", dict(learning_rate=2e-4, max_steps=1000)),
+        ("--dataset_name my_data.jsonl --output_dir=my_run", dict(dataset="my_data.jsonl", output_dir="my_run")),
+        ("--no_packing --use-peft", dict(packing=False, use_peft=True)),
+        ("--packing False --master-weights 1", dict(packing=False, master_weights=True)),
+        ("--use-peft --lora-target-modules a,b c", dict(use_peft=True, lora_target_modules=("a", "b", "c"))),
+        ("--gradient-checkpointing", dict(gradient_checkpointing=True)),
+        ("--gradient-checkpointing 1", dict(gradient_checkpointing=1)),
+        ("--gradient-checkpointing auto", {}),
+        ("--resume-from-checkpoint", dict(resume_from_checkpoint=True)),
+        ("--resume-from-checkpoint runs/a", dict(resume_from_checkpoint="runs/a")),
+    ],
+)
+def test_flags(line, expected):
+    assert repr(parse(f"--model_name_or_path a/b {line}")) == repr(Settings("a/b", **expected))  # as 1 == True
+
+
+YAML = "model: a/b\nlearning-rate: 2e-5\n# a comment\n\npacking: no\nreport_to: [wandb]\nmax_steps: 5\nlora_r:\n"
+JSON = dict(model="a/b", learning_rate=2e-5, packing=False, report_to="wandb", max_steps=5, lora_r=None)
+
+
+@pytest.mark.parametrize("text", [YAML, YAML.replace("\n", "\r\n"), json.dumps(JSON), json.dumps(JSON, indent="\t")])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_file_as_people_save_it_and_flags_over_it(text, encoding):
+    Path("run.yaml").write_bytes(text.encode(encoding))
+    assert parse("--max-steps 9 --config run.yaml") == Settings(**JSON | dict(max_steps=9))
+
+
+@pytest.mark.parametrize(
+    ("line", "config", "message"),
+    [
+        ("trian", "", "Did you mean train?"),
+        ("train", "", "--model is required"),
+        ("train --model", "", "expected one argument"),
+        ("train --model gema3", "", "Did you mean gemma3?"),
+        ("train --model ./absent", "", "There is no folder './absent'"),
+        ("train --model llama --dataset absent.jsonl", "", "absent.jsonl"),
+        ("train --model llama --lerning_rate=1", "", "--lerning-rate is not a flag. Did you mean --learning-rate?"),
+        ("train --model llama --max-step 1", "", "Did you mean --max-steps?"),
+        ("train --model llama --max-steps 1.5", "", "--max-steps takes a whole number"),
+        ("train --model llama --max-steps 0", "", "--max-steps must be a number of at least 1"),
+        ("train --model llama --learning-rate nan", "", "--learning-rate must be a number"),
+        ("train --model llama --save-steps 2.5", "", "a whole number of steps or a share below 1"),
+        ("train --model llama --packing maybe", "", "--packing takes true or false"),
+        ("train --model llama --dtype float16", "", "--dtype takes one of bfloat16, float32"),
+        ("train --model llama --lora-alpha 8", "", "--lora-alpha needs an adapter"),
+        ("train --model llama --resume-from-checkpoint", "", "needs a folder"),
+        ("train --model llama --resume-from-checkpoint .", "", "is not a checkpoint"),
+        ("train --model llama --output-dir c.yaml", "", "Not a directory"),
+        ("train --config absent.yaml", "", "absent.yaml"),
+        ("train --config c.yaml", "seed: 1\nlora_rank: 8", "line 2: lora_rank is not a setting. Did you mean lora_r?"),
+        ("train --config c.yaml", "seed: 1\nseed: 2", "line 2: seed is set twice"),
+        ("train --config c.yaml", "seed: [1]", "line 1: seed takes a whole number"),
+        ("train --config c.yaml", "1: 2", "line 1: 1 is not a setting"),
+        ("train --config c.yaml", "- seed", "must hold names and values"),
+        ("train --config c.yaml", "seed: [", "neither YAML nor JSON"),
+        ("train --config c.yaml", "seed: !!python/name:math.pi ''", "neither YAML nor JSON"),
+    ],
+)
+def test_a_mistake_gets_a_message_and_no_traceback(line, config, message, capsys):
+    Path("c.yaml").write_text(config)
+    assert main(line.split()) == 1
+    printed = capsys.readouterr().err
+    assert printed.startswith("error: ") and message in printed
+    assert os.listdir() == ["c.yaml"]  # noqa: PTH208
+
+
+def test_the_allocator_gets_a_default_that_the_user_can_override(monkeypatch):
+    main(["train"])
+    assert os.environ["PYTORCH_ALLOC_CONF"] == "expandable_segments:True"
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "max_split_size_mb:64")
+    main(["train"])
+    assert os.environ["PYTORCH_ALLOC_CONF"] == "max_split_size_mb:64"
+
+
+def test_help_does_not_import_torch():
+    done = subprocess.run([sys.executable, "-X", "importtime", SCRIPT, "--help"], capture_output=True, text=True)
+    assert done.returncode == 0 and "--learning-rate" in done.stdout
+    assert "liger_models.commands.flags" in done.stderr and "torch" not in done.stderr
+
+
+def test_the_script_as_one_rank_shards_saves_on_sigterm_and_resumes_from_its_settings(capsys):
+    write_rows(Path("rows.jsonl"), sentences())
+    rank = dict(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")  # as torchrun sets
+    line = "--model llama --dataset rows.jsonl --device cpu --max-length 32 --max-steps 100000 --output-dir run"
+    environment = os.environ | rank | dict(PYTHONIOENCODING="ascii")
+    printed = ""
+    with subprocess.Popen([sys.executable, SCRIPT, *line.split()], stdout=subprocess.PIPE, env=environment) as process:
+        for text in map(bytes.decode, process.stdout):
+            printed += text
+            if text.split()[:2] == ["step", "1/100000"]:
+                process.send_signal(signal.SIGTERM)
+    assert process.returncode == 143 and "cpu with FSDP2" in printed
+
+    (saved,) = Path("run").glob("checkpoint-*")
+    last = int(saved.name.partition("-")[2]) + 1
+    advised = printed.rpartition("To go on, train with")[2].split()
+    assert main(["train", *advised, f"--max-steps={last}"]) == 0
+    assert f"Resuming from {saved}" in capsys.readouterr().out and metrics("run")[-1]["step"] == last
