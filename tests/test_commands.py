@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ import pytest
 from liger_models.commands import flags
 from liger_models.commands.main import main
 from liger_models.training import Settings
+from liger_models.training.settings import flag
 from tests.training.runs import metrics, sentences, write_rows
 
 SCRIPT = Path(__file__).parents[1] / "scripts" / "train.py"
@@ -77,6 +80,7 @@ def test_a_config_file_as_people_save_it_and_flags_over_it(text, encoding):
         ("train --model llama --packing maybe", "", "--packing takes true or false"),
         ("train --model llama --dtype float16", "", "--dtype takes one of bfloat16, float32"),
         ("train --model llama --lora-alpha 8", "", "--lora-alpha needs an adapter"),
+        ("train --model llama --eval-steps 8", "", "add --eval-dataset"),
         ("train --model llama --resume-from-checkpoint", "", "needs a folder"),
         ("train --model llama --resume-from-checkpoint .", "", "is not a checkpoint"),
         ("train --model llama --output-dir c.yaml", "", "Not a directory"),
@@ -96,6 +100,14 @@ def test_a_mistake_gets_a_message_and_no_traceback(line, config, message, capsys
     printed = capsys.readouterr().err
     assert printed.startswith("error: ") and message in printed
     assert os.listdir() == ["c.yaml"]  # noqa: PTH208
+
+
+def test_the_manual_names_every_flag_and_its_commands_parse():
+    manual = (SCRIPT.parents[1] / "docs" / "fine-tuning.md").read_text(encoding="utf-8").replace("\\\n", "")
+    assert [spec.name for spec in fields(Settings) if f"`{flag(spec.name)}" not in manual] == []
+    Path("run.yaml").write_text(re.search(r"```yaml\n(.*?)```", manual, re.DOTALL)[1])
+    lines = [line for line in re.findall(r"scripts/train.py (--.*)", manual) if "settings.json" not in line]
+    assert len([parse(line) for line in lines]) >= 5
 
 
 def test_the_allocator_gets_a_default_that_the_user_can_override(monkeypatch):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from liger_models.architectures.vision import VisionLanguageConfig
 from liger_models.kernels.runtime import backend_name
 from liger_models.loading import from_config, from_hub, load_weights
 from liger_models.lora import add_lora
@@ -79,7 +80,7 @@ def describe_size(model: Model) -> str:
 def memory_shape(job: Job) -> dict[str, Any]:
     """What the prediction of memory needs to know besides the model."""
     corpus, images = job.loader.corpus, 0
-    if corpus.report.images:  # as many tiles as a batch holds, to judge by a sample of the documents
+    if isinstance(job.config, VisionLanguageConfig):  # the tiles in a batch, to judge by a sample of the documents
         sample = np.concatenate([corpus[index].ids for index in range(0, len(corpus), 1 + len(corpus) // 256)])
         share = np.mean(sample == job.config.image_token_id)
         images = math.ceil(job.largest_batch * share / job.config.tokens_per_image)

@@ -2,11 +2,13 @@
 
 import gc
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from liger_models.architectures.adaptable import Adaptable
+from liger_models.architectures.vision import VisionLanguageConfig
 from liger_models.data import Step, collate
 from liger_models.loading import from_hub
 from liger_models.lora import merge_lora
@@ -44,6 +46,8 @@ def verify(job: Job, run: Path, trained: float, ranks: Ranks) -> None:
         # A model that had to be sharded or quantised to train may not fit on one GPU whole.
         alone = Ranks(torch.device("cpu") if ranks.world_size > 1 or settings.load_in_4bit else ranks.device)
         ranks.on_first(lambda: _merge(job, run, trained, alone))
+    elif (run / folder.MERGED_FOLDER).exists():
+        ranks.say(f"Note: {run / folder.MERGED_FOLDER} dates from before this run resumed. --merge-lora renews it.")
 
 
 def _merge(job: Job, run: Path, trained: float, alone: Ranks) -> None:
@@ -93,23 +97,21 @@ def _sample(job: Job, model: Model) -> str:
     """Answers the first document's prompt; or if it is plain text, goes on from its first words."""
     corpus, tokenizer = job.loader.corpus, job.processor.tokenizer
     document = corpus[0]
-    is_text = bool(document.trained[1])
-    length = int(document.trained.argmax())
+    is_text, length = bool(document.trained[1]), int(document.trained.argmax())
     if is_text:
-        words = (i for i in range(6, len(document.ids)) if tokenizer.decode(document.ids[i])[:1].isspace())
-        length = min(next(words, 6), 16, len(document.ids) - 1)
-    prompt = torch.from_numpy(document.ids[:length]).to(model.device)[None]
-    pixels = None
-    if document.images:
-        tiles = int((prompt == model.config.image_token_id).sum()) // model.config.tokens_per_image
-        pixels = collate([document], corpus.image_processor)["pixel_values"][:tiles].to(model.device) if tiles else None
-    known = model.generation_config.get("eos_token_id")
-    stops = [
-        stop for stop in [*(known if isinstance(known, list) else [known]), tokenizer.eos_token_id] if stop is not None
-    ]
-    torch.manual_seed(job.settings.seed)
+        spaces = (i for i in range(6, len(document.ids)) if tokenizer.decode(document.ids[i])[:1].isspace())
+        length = min(next(spaces, 6), 16, len(document.ids) - 1)
+    prompt = words = torch.from_numpy(document.ids[:length]).to(model.device)
     # A small model that always takes its likeliest word soon repeats itself.
-    options = {"do_sample": True, "temperature": 0.7, "top_k": 20} if is_text else {"do_sample": False}
-    ids = model.generate(prompt, max_new_tokens=SAMPLE_TOKENS, eos_token_id=stops, pixel_values=pixels, **options)[0]
-    before, after = (tokenizer.decode(part, skip_special_tokens=True) for part in (ids[:length], ids[length:]))
+    options: dict[str, Any] = {"do_sample": is_text} | ({"temperature": 0.7, "top_k": 20} if is_text else {})
+    if isinstance(model.config, VisionLanguageConfig):
+        words = prompt[prompt != model.config.image_token_id]
+        if tiles := (len(prompt) - len(words)) // model.config.tokens_per_image:
+            pixels = collate([document], corpus.image_processor)["pixel_values"]
+            options["pixel_values"] = pixels[:tiles].to(model.device)
+    known = model.generation_config.get("eos_token_id")
+    stops = {*(known if isinstance(known, list) else [known]), tokenizer.eos_token_id} - {None}
+    torch.manual_seed(job.settings.seed)
+    ids = model.generate(prompt[None], max_new_tokens=SAMPLE_TOKENS, eos_token_id=list(stops), **options)
+    before, after = tokenizer.decode(words, skip_special_tokens=is_text), tokenizer.decode(ids[0, length:])
     return f"{'... ' if len(before) > 400 else ''}{before[-400:]}⟦{after}⟧"

@@ -114,7 +114,9 @@ def _new_folder(model: str) -> Path:
 def compare(state: dict[str, Any], job: Job) -> list[str]:
     """Raises if this run cannot continue from a checkpoint's `state`. Returns a notice for each change that it can."""
     record = job.record()
-    now, errors, notices = record["settings"], [], []
+    now = record["settings"]
+    errors: list[str] = []
+    notices: list[str] = []
     for spec in fields(Settings):
         before = state["settings"].get(spec.name, now[spec.name])
         if before != now[spec.name] and spec.metadata["resume"] != "free":

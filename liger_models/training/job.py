@@ -11,6 +11,7 @@ import numpy as np
 
 from liger_models import data
 from liger_models.architectures.registry import Config
+from liger_models.architectures.vision import VisionLanguageConfig
 from liger_models.loading import from_hub
 from liger_models.lora import LoraSettings
 from liger_models.processor import Processor, load_processor
@@ -84,6 +85,8 @@ def plan(settings: Settings, ranks: Ranks, date: datetime.date) -> Job:
     on_gpu = ranks.device.type != "cpu" or settings.dry_run
     settings = settings.with_defaults(dtype="bfloat16" if on_gpu else "float32")
     _check_options(settings, config)
+    if settings.max_steps and settings.num_train_epochs:
+        ranks.say("Note: --max-steps overrides --num-train-epochs.")
 
     rows = _training_rows(settings, config, ranks)
     if family:
@@ -92,19 +95,21 @@ def plan(settings: Settings, ranks: Ranks, date: datetime.date) -> Job:
     else:
         processor = load_processor(settings.model, settings.model_revision)
 
-    def load(name: str, source: str | Rows, split: str, **order: Any) -> data.Loader:
+    def load(name: str, source: str | Rows, split: str, batch_size: int, **order: Any) -> data.Loader:
         assert settings.max_length is not None
-        options = {"image_processor": processor.image_processor, "split": split, "date": date}
+        options: dict[str, Any] = {"image_processor": processor.image_processor, "split": split, "date": date}
         corpus = data.prepare(source, processor.tokenizer, max_length=settings.max_length, **options)
         ranks.say(f"{name}: {corpus.report}")
-        shape = {"batch_size": settings.per_device_train_batch_size, "packing": settings.packing}
+        shape: dict[str, Any] = {"batch_size": batch_size, "packing": settings.packing}
         return data.Loader(corpus, rank=ranks.rank, world_size=ranks.world_size, **shape, **order)
 
     order = {"accumulate": settings.gradient_accumulation_steps, "shuffle": settings.shuffle_dataset}
-    loader = load("Data", rows, settings.dataset_train_split, seed=settings.seed, **order)
+    size = settings.per_device_train_batch_size
+    loader = load("Data", rows, settings.dataset_train_split, size, seed=settings.seed, **order)
     eval_loader = None
     if settings.eval_dataset is not None:
-        eval_loader = load("Evaluation data", settings.eval_dataset, settings.dataset_test_split, shuffle=False)
+        size = settings.per_device_eval_batch_size or size
+        eval_loader = load("Evaluation data", settings.eval_dataset, settings.dataset_test_split, size, shuffle=False)
     return Job(settings, config, processor, loader, eval_loader, date)
 
 
@@ -125,7 +130,7 @@ def _introduction(settings: Settings) -> str:
 
 
 def _check_options(settings: Settings, config: Config) -> None:
-    if settings.freeze_vision_tower and config.text is config:
+    if settings.freeze_vision_tower and not isinstance(config, VisionLanguageConfig):
         raise ValueError(f"--freeze-vision-tower: {settings.model} has no vision tower.")
     if settings.output_router_logits and not getattr(config.text, "router_aux_loss_coef", 0):
         raise ValueError(f"--output-router-logits: {settings.model} has no router with a router_aux_loss_coef.")
@@ -134,7 +139,7 @@ def _check_options(settings: Settings, config: Config) -> None:
 def _training_rows(settings: Settings, config: Config, ranks: Ranks) -> str | Rows:
     if settings.dataset is not None:
         return settings.dataset
-    if config.text is config:
+    if not isinstance(config, VisionLanguageConfig):
         ranks.say("No --dataset was given, so the text is Python's own manual.")
         return data.builtin.manual()
     ranks.say("No --dataset was given, so the pictures are drawn here: coloured shapes, each with a caption.")

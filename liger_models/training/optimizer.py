@@ -35,7 +35,7 @@ class AdamW(torch.optim.Optimizer):
         trainable = [(name, param) for name, param in named_parameters if param.requires_grad]
         if not trainable:
             raise ValueError("There is nothing to train: every parameter is frozen.")
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [pair for pair in trainable if _decays(*pair)]},
             {"params": [pair for pair in trainable if not _decays(*pair)], "weight_decay": 0.0},
         ]

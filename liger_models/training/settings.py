@@ -53,6 +53,7 @@ class Settings:
     max_steps: int | None = option(None, "optimizer steps, in place of --num-train-epochs", least=1, group="optimizer")
     num_train_epochs: float | None = option(None, "passes over the data; default: 3", least=0)
     per_device_train_batch_size: int = option(8, "rows in a micro-batch", least=1, resume="free")
+    per_device_eval_batch_size: int | None = option(None, "default: as in training", least=1, resume="free")
     gradient_accumulation_steps: int = option(1, "micro-batches in a step", least=1, resume="free")
     learning_rate: float | None = option(None, "default: 2e-5; 2e-4 with LoRA; 3e-4 from scratch", least=0)
     lr_scheduler_type: str = option(
@@ -109,6 +110,9 @@ class Settings:
         for name in ("lora_alpha", "lora_dropout", "lora_target_modules", "merge_lora"):
             if getattr(self, name) and not self.lora:
                 raise ValueError(f"{flag(name)} needs an adapter: add --use-peft.")
+        for name in ("eval_steps", "dataset_test_split", "per_device_eval_batch_size"):
+            if self.eval_dataset is None and getattr(self, name) != getattr(Settings, name):
+                raise ValueError(f"{flag(name)} needs data to evaluate on: add --eval-dataset.")
 
     @property
     def lora(self) -> bool:

@@ -87,7 +87,7 @@ def defaults(family: str) -> dict[str, Any]:
     """The settings that differ from fine-tuning's."""
     if families()[family].outer:
         return {"max_length": 128, "max_steps": 400, "learning_rate": 1e-3, "warmup_steps": 0.05}
-    return {"max_length": 128, "max_steps": 600, "learning_rate": 4e-3, "warmup_steps": 0.05}
+    return {"max_length": 128, "max_steps": 600, "learning_rate": 2.5e-3, "warmup_steps": 0.2}
 
 
 def config(family: str, decoder_keys: dict[str, Any] | None = None, **outer_keys: Any) -> Config:

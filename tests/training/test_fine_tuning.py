@@ -130,7 +130,7 @@ def test_recomputing_and_evaluating_change_no_result(pretrained, tmp_path, capsy
         run(pretrained("qwen3_moe"), tmp_path / str(layers), gradient_checkpointing=asked, **options)
         assert f"recomputing {layers} of 2 layers" in capsys.readouterr().out
         torch.testing.assert_close(weights(tmp_path / str(layers)), weights(tmp_path / "kept"))
-    run(pretrained("qwen3_moe"), tmp_path / "blind", **options | dict(eval_dataset=None))
+    run(pretrained("qwen3_moe"), tmp_path / "blind", **options | dict(eval_dataset=None, eval_steps=0.25))
     torch.testing.assert_close(weights(tmp_path / "blind"), weights(tmp_path / "kept"), rtol=0, atol=0)
     assert [line["step"] for line in metrics(tmp_path / "kept") if "eval_loss" in line] == [2, 4]
 

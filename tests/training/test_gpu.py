@@ -48,7 +48,7 @@ def test_a_step_never_waits_for_the_gpu(family, rows):
 
 
 def test_the_main_job_learns_on_the_triton_path(tmp_path, capsys):
-    _, lines = train("gemma3", max_steps=100, output_dir=tmp_path)
+    _, lines = train("gemma3", max_steps=150, output_dir=tmp_path)
     printed = capsys.readouterr().out
     assert "in bfloat16, on the triton back end, recomputing 0 of" in printed and "Sample" in printed
     assert lines[0]["loss"] == pytest.approx(math.log(1024), abs=0.3)

@@ -22,17 +22,17 @@ from tests.training.runs import SHORT, metrics, run, sentences, weights
 def test_a_small_model_learns_english_without_a_network(tmp_path, monkeypatch, capsys, in_full):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    folder, lines = train("gemma3", max_steps=40, device="cpu")
+    folder, lines = train("gemma3", max_steps=60, device="cpu")
     printed = capsys.readouterr().out
 
     assert re.search("small gemma3 from scratch.*--model google/gemma-3-1b-it", printed.splitlines()[0])
-    assert re.search(r"step 20/40  loss \d\.\d+ .* tokens/s  [\d.]+ GiB  [\d:]+ left\n", printed)
+    assert re.search(r"step 20/60  loss \d\.\d+ .* tokens/s  [\d.]+ GiB  [\d:]+ left\n", printed)
     assert "on the reference back end" in printed and "gives the same loss" in printed and "\r" not in printed
     assert re.search(r"Sample.*\n.+⟦.{20,}⟧", printed, re.DOTALL)
     assert lines[0]["loss"] == pytest.approx(math.log(1024), abs=0.3)
     assert lines[-1]["loss"] < lines[0]["loss"] - 1
     assert {"step", "loss", "learning_rate", "grad_norm", "tokens_per_second", "peak_memory"} <= lines[-1].keys()
-    assert folder.parent.name == "runs" and (folder / "checkpoint-40").is_dir()
+    assert folder.parent.name == "runs" and (folder / "checkpoint-60").is_dir()
     assert {path.suffix for path in folder.rglob("*.*")} == {".json", ".jsonl", ".safetensors", ".jinja", ".png"}
 
     ids = transformers.AutoTokenizer.from_pretrained(folder)("The function returns", return_tensors="pt").input_ids
