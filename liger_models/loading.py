@@ -1,4 +1,4 @@
-"""Models from checkpoints or configs, and checkpoints from models."""
+"""Models from checkpoints or configs."""
 
 import dataclasses
 import os
@@ -8,13 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from liger_models import lora_files
 from liger_models.architectures.registry import Config
+from liger_models.companions import Origin
 from liger_models.lora import quantize_base
 from liger_models.model import Model
-from liger_models.weights import filling, four_bit, layouts, writing
+from liger_models.saving import embedding_name
+from liger_models.saving import save_pretrained as save_pretrained
+from liger_models.weights import filling, four_bit
 from liger_models.weights.checkpoint import Checkpoint, decoded_config
 from liger_models.weights.hub import Source, read_json
 from liger_models.weights.reading import FLOATS, Stored
@@ -53,7 +56,7 @@ def from_hub(
     if checkpoint.adapter:
         lora_files.attach(model, checkpoint.adapter)
     model.generation_config = checkpoint.generation_config() or model.generation_config
-    _note_origin(model, checkpoint.source)
+    _note_origin(model, checkpoint)
     if device.type != "meta":
         _load(model, checkpoint, device)
     return model.eval()
@@ -64,18 +67,20 @@ def from_config(config: Location | Mapping[str, Any] | Config, *, dtype: DType =
 
     The defaults are those of `from_hub`. `device="meta"` allocates nothing.
     """
-    device, generation_config = _resolve_device(device), None
+    device, checkpoint = _resolve_device(device), None
     if isinstance(config, Mapping):
         config = decoded_config(dict(config))
     elif isinstance(config, str | os.PathLike) and Path(config).expanduser().is_file():
         config = decoded_config(read_json(Path(config).expanduser()))
     elif isinstance(config, str | os.PathLike):
         checkpoint = Checkpoint(Source(config))
-        config, generation_config = checkpoint.config, checkpoint.generation_config()
+        config = checkpoint.config
     elif not isinstance(config, Config):
         raise ValueError(f"from_config takes a path, a Hub id or a dict, not a {type(config).__name__}.")
     model = Model(config, _resolve_dtype(dtype, config.dtype, device))
-    model.generation_config = generation_config or model.generation_config
+    if checkpoint:
+        model.generation_config = checkpoint.generation_config() or model.generation_config
+        model.origin = Origin.of(checkpoint.adapter.source if checkpoint.adapter else checkpoint.source)
     return model if device.type == "meta" else model.materialize(device)
 
 
@@ -93,50 +98,7 @@ def load_weights(
     """
     checkpoint = Checkpoint(Source(id_or_folder, revision, token))
     _load(model, checkpoint, _resolve_device(device))
-    _note_origin(model, checkpoint.source)
-
-
-def save_pretrained(
-    model: Model, folder: Location, *, state_dict: Mapping[str, Tensor] | None = None, max_shard_size: int | str = "5GB"
-) -> None:
-    """Writes the model as transformers loads it, or if it has LoRA, the adapter as PEFT loads it.
-
-    A save that fails leaves the folder's earlier checkpoint whole. `state_dict` stands in for the model's own, with
-    the same names. Under torch.distributed rank 0 writes; if the tensors are sharded, every rank must call this.
-    """
-    config, shard_size = model.config, writing.parse_size(max_shard_size)
-    state = _state_to_save(model, model.state_dict() if state_dict is None else state_dict)
-
-    def write(staging: Path, tensors: writing.Tensors) -> None:
-        if model.lora:
-            lora_files.write(model, staging, tensors)
-        else:
-            types = config.model_type, config.text.model_type
-            on_disk = (entry for name, tensor in tensors for entry in layouts.to_disk(name, tensor, *types))
-            writing.write_shards(staging, on_disk, shard_size)
-            dtype = str(state[_embedding_name(model)].dtype).removeprefix("torch.")
-            writing.write_json(staging / "config.json", config.to_dict() | {"dtype": dtype})
-        writing.write_json(staging / "generation_config.json", model.generation_config)
-
-    writing.save(Path(folder).expanduser(), state, write)
-
-
-def _state_to_save(model: Model, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    parameters = dict(model.named_parameters())
-    if model.lora:
-        wanted = lora_files.factors(model)
-        if trained := [name for name, value in parameters.items() if value.requires_grad and name not in wanted]:
-            raise ValueError(f"{trained[0]} is trainable, but an adapter has no place for it. Call merge_lora first.")
-    elif any(four_bit.packed_matrices(model)):
-        raise ValueError("Four-bit weights are not saved. Add LoRA and save the adapter, or load without load_in_4bit.")
-    else:
-        wanted = parameters
-    left_out = model.state_dict().keys() - wanted.keys()  # a tied head, or the base of an adapter
-    state = {name: tensor for name, tensor in given.items() if name not in left_out}
-    filling.check_fit(wanted, state, "state_dict")
-    if any(tensor.is_meta for tensor in state.values()):
-        raise ValueError("A model on the meta device has no weights to save. Load it onto another device.")
-    return state
+    _note_origin(model, checkpoint)
 
 
 def _load(model: Model, checkpoint: Checkpoint, device: torch.device) -> None:
@@ -147,7 +109,7 @@ def _load(model: Model, checkpoint: Checkpoint, device: torch.device) -> None:
     tensors |= fresh_or_stored
     filling.check_fit(four_bit.unpacked_parameters(model), tensors, checkpoint.source)
     for name, copy in adapter.base_copies(model.config.model_type).items() if adapter else ():
-        original = tensors.get(name, tensors[_embedding_name(model)])  # which is what a tied head is stored as
+        original = tensors.get(name, tensors[embedding_name(model)])  # which is what a tied head is stored as
         if not filling.equal(copy, original):
             raise ValueError(
                 f"The adapter's {copy.key} differs from {checkpoint.source}'s. Merge it with PEFT instead."
@@ -160,7 +122,7 @@ def _settle_tie(model: Model, tensors: dict[str, Stored], source: Source) -> Non
     if not model.config.tie_word_embeddings or _HEAD not in tensors:
         return
     head = tensors[_HEAD]
-    embedding = tensors.setdefault(_embedding_name(model), head)
+    embedding = tensors.setdefault(embedding_name(model), head)
     if embedding is head or filling.equal(embedding, head):
         del tensors[_HEAD]
         return
@@ -173,15 +135,11 @@ def _settle_tie(model: Model, tensors: dict[str, Stored], source: Source) -> Non
     model.lm_head.weight = nn.Parameter(torch.empty_like(tied), tied.requires_grad)
 
 
-def _note_origin(model: Model, source: Source) -> None:
-    """An adapter names its base model, which it must find again from any working directory and after any push."""
-    model.name_or_path = str(source.folder.absolute()) if source.folder else source.name
-    model.revision = source.commit
-
-
-def _embedding_name(model: Model) -> str:
-    embedding = model.get_input_embeddings()
-    return next(f"{path}.weight" for path, module in model.named_modules() if module is embedding)
+def _note_origin(model: Model, checkpoint: Checkpoint) -> None:
+    """A saved adapter names the base model. The tokenizer comes from the top, as an adapter may have its own."""
+    base = Origin.of(checkpoint.source)
+    model.name_or_path, model.revision = base.name, base.revision
+    model.origin = Origin.of(checkpoint.adapter.source) if checkpoint.adapter else base
 
 
 def _resolve_device(device: Device) -> torch.device:

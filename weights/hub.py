@@ -56,8 +56,8 @@ class Source:
 
     def missing(self, what: str) -> FileNotFoundError:
         """The error for a file that should be there."""
-        if not self.folder and self._offline:
-            return FileNotFoundError(f"{what} of {self} is not in the cache, and {self._offline}.")
+        if not self.folder and self.offline:
+            return FileNotFoundError(f"{what} of {self} is not in the cache, and {self.offline}.")
         return FileNotFoundError(f"{self} has no {what}. Check the name, and that the checkpoint is whole.")
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
@@ -75,7 +75,7 @@ class Source:
             return []
 
     @cached_property
-    def _offline(self) -> str | None:
+    def offline(self) -> str | None:
         """Why the Hub is out of reach, if it is. One request finds out, where a download would retry for long."""
         url = hub.hf_hub_url(self.name, "config.json", revision=self.revision)
         try:
@@ -92,13 +92,13 @@ class Source:
         revision = self.commit or self.revision
         try:
             path = hub.hf_hub_download(
-                self.name, filename, revision=revision, token=self.token, local_files_only=bool(self._offline)
+                self.name, filename, revision=revision, token=self.token, local_files_only=bool(self.offline)
             )
         except errors.RemoteEntryNotFoundError as error:
             self.commit = self.commit or error.response.headers.get("x-repo-commit")
             return None
         except (errors.LocalEntryNotFoundError, errors.HTTPError) as error:
-            if self._offline and self._is_cached():
+            if self.offline and self._is_cached():
                 return None  # the cache does not always record which optional files a repository lacks
             cause = (error.__cause__ or error) if isinstance(error, errors.LocalEntryNotFoundError) else error
             if type(cause) is errors.HfHubHTTPError and cause.response.status_code == 404:
@@ -114,8 +114,8 @@ class Source:
 
     def _explain(self, cause: BaseException, filename: str) -> OSError:
         log_in = "log in with `hf auth login` or set HF_TOKEN"
-        if self._offline:
-            return ConnectionError(f"{self} is neither a folder nor in the cache, and {self._offline}.")
+        if self.offline:
+            return ConnectionError(f"{self} is neither a folder nor in the cache, and {self.offline}.")
         if isinstance(cause, errors.GatedRepoError):
             return PermissionError(f"{self} is gated. Ask for access at https://huggingface.co/{self}, then {log_in}.")
         if isinstance(cause, errors.RevisionNotFoundError):

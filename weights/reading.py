@@ -69,7 +69,10 @@ def open_files(paths: list[Path]) -> dict[str, Stored]:
 
 def explain_absence(source: Source, wanted: str) -> OSError:
     """The error for a checkpoint without `wanted`, which says so if its weights are in another format."""
-    suffixes = {Path(name).suffix for name in source.filenames() if name != "training_args.bin"}
+    names = set(source.filenames())
+    if wanted == "config.json" and {"training_args.bin", SINGLE_FILE} <= names:
+        return FileNotFoundError(f"{source} has no config.json, as Trainer writes none. Add it with model.save_config.")
+    suffixes = {Path(name).suffix for name in names - {"training_args.bin"}}
     if ".safetensors" not in suffixes and ".gguf" in suffixes:
         return OSError(f"{source} holds only GGUF weights. Load the safetensors checkpoint that they were made from.")
     if ".safetensors" not in suffixes and suffixes & {".bin", ".pt", ".pth"}:

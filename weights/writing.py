@@ -21,7 +21,7 @@ Tensors = Iterable[tuple[str, Tensor]]
 
 _STAGING = ".partial-save"
 # What an earlier save may have left that would be read instead of, or on top of, the new one.
-_EARLIER = re.compile(r"model(.*-\d+-of-\d+)?\.safetensors|adapter_config\.json|adapter_model\.safetensors")
+WEIGHT_FILES = re.compile(r"model(.*-\d+-of-\d+)?\.safetensors|adapter_config\.json|adapter_model\.safetensors")
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "KI": 2**10, "MI": 2**20, "GI": 2**30, "TI": 2**40}
 
 
@@ -33,7 +33,7 @@ def save(folder: Path, state: Mapping[str, Tensor], write: Callable[[Path, Tenso
     """
     tensors: Iterator[tuple[str, Tensor]] = ((name, _whole(tensor)) for name, tensor in state.items())
     failure: Exception | None = None
-    if not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0:
+    if is_writer():
         try:
             _stage_and_commit(folder, lambda staging: write(staging, tensors))
         except Exception as error:  # raised below, once no other rank can be left waiting
@@ -47,6 +47,10 @@ def save(folder: Path, state: Mapping[str, Tensor], write: Callable[[Path, Tenso
             raise OSError(f"Rank 0 could not save to {folder}; its message says why.")
     if failure:
         raise failure
+
+
+def is_writer() -> bool:
+    return not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
 
 
 def write_shards(folder: Path, tensors: Tensors, max_shard_size: int) -> None:
@@ -109,7 +113,7 @@ def _stage_and_commit(folder: Path, write: Callable[[Path], None]) -> None:
         shutil.rmtree(staging, ignore_errors=True)  # a killed save leaves it behind
         staging.mkdir(parents=True)
         write(staging)
-        for path in staging.iterdir():
+        for path in filter(Path.is_file, staging.rglob("*")):
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
     except BaseException as error:
@@ -130,6 +134,6 @@ def _commit(staging: Path, folder: Path) -> None:
     for name in names:
         (staging / name).replace(folder / name)
     for path in list(folder.iterdir()):
-        if _EARLIER.fullmatch(path.name) and path.name not in names:
+        if WEIGHT_FILES.fullmatch(path.name) and path.name not in names:
             path.unlink()
     staging.rmdir()
