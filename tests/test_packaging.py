@@ -1,0 +1,112 @@
+"""The package as users install it, and the direction of its imports."""
+
+import ast
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+LAYERS = ["kernels", "architectures", "weights", "liger_models", "scripts"]  # each may import only those before it
+PACKAGES = LAYERS[:-1]
+PEERS = {"transformers", "peft", "trl", "accelerate", "liger_kernel"}
+OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir", "--disable-pip-version-check"]
+
+
+def sources(layer):
+    """The links inside liger_models are not followed."""
+    found = (Path(folder, name) for folder, _, names in os.walk(ROOT / layer) for name in names)
+    return sorted(path.relative_to(ROOT) for path in found if "__pycache__" not in path.parts and path.name[0] != ".")
+
+
+def run(*command, cwd, **variables):
+    environment = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "TRITON_INTERPRET")}
+    result = subprocess.run(
+        list(map(str, command)), cwd=cwd, env=environment | variables, capture_output=True, text=True, errors="replace"
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def pip(*arguments, cwd):
+    run(sys.executable, "-m", "pip", *arguments, *OFFLINE, cwd=cwd)
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    """A copy, as setuptools builds in place, and would pack whatever an earlier build left."""
+    folder = tmp_path_factory.mktemp("checkout")
+    for name in PACKAGES:
+        shutil.copytree(ROOT / name, folder / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    return folder
+
+
+def assert_whole(names):
+    expected = {Path("liger_models", path) for layer in LAYERS[:3] for path in sources(layer)}
+    assert {Path(name) for name in names if ".dist-info" not in name} == expected | set(sources("liger_models"))
+
+
+def assert_trains(target, elsewhere):
+    elsewhere.mkdir()
+    variables = dict(PYTHONPATH=str(target), HF_HUB_OFFLINE="1", CUDA_VISIBLE_DEVICES="")
+    found = run(sys.executable, "-c", "import liger_models; print(liger_models.__file__)", cwd=elsewhere, **variables)
+    assert Path(found.strip()).is_relative_to(target)
+    run(target / "bin" / "liger-models", "train", "--model", "gemma3", "--max-steps", "2", cwd=elsewhere, **variables)
+    assert len(list(elsewhere.glob("runs/*/model.safetensors"))) == 1
+
+
+def test_the_wheel(checkout, tmp_path):
+    pip("wheel", checkout, "--wheel-dir", tmp_path, cwd=tmp_path)
+    (wheel,) = tmp_path.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        assert_whole(archive.namelist())
+    pip("install", wheel, "--no-compile", "--target", tmp_path / "site", cwd=tmp_path)
+    assert_trains(tmp_path / "site", tmp_path / "elsewhere")
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_a_git_url(checkout, tmp_path):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+    for command in (["init"], ["add", "."], [*identity, "commit", "-m", "All"]):
+        run("git", *command, cwd=checkout)
+    site = tmp_path / "site"
+    pip("install", f"git+{checkout.as_uri()}", "--no-compile", "--target", site, cwd=tmp_path)
+    files = (path.relative_to(site) for path in site.rglob("*") if path.is_file())
+    assert_whole(str(path) for path in files if path.parts[0] != "bin")
+    assert_trains(site, tmp_path / "elsewhere")
+
+
+def imports(layer):
+    """(file, the module or name that it imports, whether that happens inside a function)"""
+    for path in (path for path in sources(layer) if path.suffix == ".py"):
+        tree = ast.parse((ROOT / path).read_text(encoding="utf-8"))
+        lazy = {node for outer in ast.walk(tree) if isinstance(outer, ast.FunctionDef) for node in ast.walk(outer)}
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                yield from ((path, prefix + alias.name, node in lazy) for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_run_one_way(layer):
+    for path, name, _ in imports(layer):
+        top, inner, *_ = f"{name}.".split(".")
+        if top == "liger_models":
+            assert LAYERS.index(inner if inner in LAYERS else top) <= LAYERS.index(layer), f"{path} imports {name}"
+        elif layer != "scripts":
+            assert top not in (*LAYERS, "tests", "benchmarks"), f"{path} imports {name}, which is not installed"
+
+
+@pytest.mark.parametrize("layer", PACKAGES)
+def test_only_verify_imports_a_peer_and_only_when_it_runs(layer):
+    for path, name, lazy in imports(layer):
+        if name.partition(".")[0] in PEERS:
+            assert path == Path("liger_models/evaluation/oracle.py"), f"{path} imports {name}"
+        elif name.startswith("liger_models.evaluation.oracle"):
+            assert lazy and path.name == "verification.py", f"{path} imports {name}, and so transformers"
