@@ -7,6 +7,7 @@ from liger_models.architectures.context import Context
 from liger_models.architectures.fusion import apply_linears, is_plain
 from liger_models.architectures.norms import RMSNorm
 from liger_models.kernels.attention import attention, dense_attention
+from liger_models.kernels.decode_attention import decode_attention
 from liger_models.kernels.rope import qk_norm_rope, rope
 
 
@@ -21,7 +22,7 @@ class Attention(nn.Module):
         self.v_proj = nn.Linear(config.hidden_size, keys, bias=bias)
         self.o_proj = nn.Linear(queries, config.hidden_size, bias=bias if output_bias is None else output_bias)
         self.register_parameter("sinks", None)
-        self.layer_type, self.head_dim = config.layer_type(index), config.head_dim
+        self.index, self.layer_type, self.head_dim = index, config.layer_type(index), config.head_dim
         self.scale, self.dropout = config.head_dim**-0.5, config.attention_dropout
 
     def rotate(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -33,12 +34,17 @@ class Attention(nn.Module):
         cos, sin, spans = context.scopes[self.layer_type]
         q, k, v = (y.unflatten(1, (-1, self.head_dim)) for y in apply_linears(x, self.q_proj, self.k_proj, self.v_proj))
         q, k = self.rotate(q, k, cos, sin)
-        dropout = self.dropout if self.training else 0.0
-        if spans is None:
+        cache, dropout = context.cache, self.dropout if self.training else 0.0
+        if cache is not None and not cache.columns:
+            cache.fill(self.index, k, v, context.layout)
+        if cache is not None and cache.columns:
+            stored = cache.keys[self.index], cache.values[self.index], cache.lengths
+            out = decode_attention(q, k, v, *stored, scale=self.scale, sinks=self.sinks)
+        elif spans is None:
             out = dense_attention(q, k, v, context.layout.shape[0], causal=True, scale=self.scale, dropout=dropout)
         else:
             out = attention(q, k, v, spans, scale=self.scale, sinks=self.sinks, dropout=dropout)
-        return self.o_proj(out.flatten(1))
+        return apply_linears(out.flatten(1), self.o_proj)[0]
 
 
 def norm_and_rotate(

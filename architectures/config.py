@@ -71,7 +71,11 @@ class Section:
 
     @classmethod
     def _check_extras(cls, extras: dict[str, Any]) -> None:
-        fixed: dict[str, Any] = {"quantization_config": None, "pruned_heads": {}, "add_cross_attention": False} | cls.FIXED
+        fixed: dict[str, Any] = {
+            "quantization_config": None,
+            "pruned_heads": {},
+            "add_cross_attention": False,
+        } | cls.FIXED
         fixed |= {"is_encoder_decoder": False, "per_layer_config": {}}
         unknown = []
         for key, value in extras.items():

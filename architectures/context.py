@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from liger_models.architectures.cache import Cache
 from liger_models.architectures.layout import Layout
 
 
@@ -12,12 +13,12 @@ class Scope(NamedTuple):
 
     cos: Tensor  # [tokens, head_dim / 2]
     sin: Tensor
-    spans: Tensor | None  # None: the batch is whole rows of plain causal attention
+    spans: Tensor | None  # None: whole rows of plain causal attention, or a step of decoding
 
 
 class Context:
-    def __init__(self, layout: Layout, *, hidden_states: bool = False, router_logits: bool = False) -> None:
-        self.layout = layout
+    def __init__(self, layout: Layout, cache: Cache | None, *, hidden_states: bool, router_logits: bool) -> None:
+        self.layout, self.cache = layout, cache
         self.scopes: dict[str, Scope] = {}  # by layer type; the decoder fills it
         self.two_way: Tensor | None = None  # bool [tokens]: runs of these see each other in both directions
         self.hidden_states: list[Tensor] | None = [] if hidden_states else None

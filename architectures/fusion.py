@@ -8,9 +8,9 @@ from liger_models.kernels.activation import activate
 from liger_models.kernels.projection import Projection, project
 
 
-def is_plain(module: nn.Module, kind: type) -> bool:
-    """Whether calling `module` would run `kind.forward` and nothing else, so that its weights may be read directly."""
-    return type(module) is kind and not (
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling `module` runs anything besides its class's `forward`."""
+    return bool(
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
@@ -19,6 +19,11 @@ def is_plain(module: nn.Module, kind: type) -> bool:
         or torch_module._global_forward_pre_hooks
         or "forward" in module.__dict__
     )
+
+
+def is_plain(module: nn.Module, kind: type) -> bool:
+    """Whether `module` is exactly a `kind` and nothing is attached to it, so that its weights may be read directly."""
+    return type(module) is kind and not has_hooks(module)
 
 
 def as_projection(module: nn.Module) -> Projection | None:
@@ -33,7 +38,7 @@ def apply_linears(
     x: Tensor, *modules: nn.Module, activation: str | None = None, up: Tensor | None = None
 ) -> tuple[Tensor, ...]:
     """Each module applied to `x` [rows, in] or, with an `activation`, to `activation(x) * up`."""
-    maps = [projection for module in modules if (projection := as_projection(module)) is not None]
+    maps = [projection for projection in map(as_projection, modules) if projection is not None]
     if len(maps) == len(modules):
         return project(x, maps, activation=activation, up=up)
     value = x if activation is None else activate(x, up, activation)

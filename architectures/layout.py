@@ -82,6 +82,11 @@ class Layout:
             torch.nonzero_static(counted, size=count)[:, 0],
         )  # fmt: skip
 
+    @property
+    def row_lengths(self) -> Tensor:
+        """[batch]: each row's real tokens."""
+        return self.restore(torch.ones_like(self.positions)).sum(1)
+
     def select(self, x: Tensor) -> Tensor:
         """[batch, length, ...] → [tokens, ...]."""
         return x.flatten(0, 1) if self.order is None else x.flatten(0, 1).index_select(0, self.order)

@@ -91,11 +91,10 @@ def launch_rows(
 ) -> None:  # fmt: skip
     """Fills the outputs given. `logits` is contiguous, and its columns past `classes` are padding."""
     rows, stride = logits.shape
-    name = "cross_entropy" if loss is None or grad is None else "cross_entropy_fused"
-    block = min(tiles.ROW_TILES[name].elements, next_power_of_2(max(stride, 8)))
+    block = min(tiles.ROW_TILES["cross_entropy"].elements, next_power_of_2(max(stride, 8)))
     launch(
         _rows, (rows,), logits, logits, target, lse, loss, predicted, upstream, grad, ignore_index, softcap,
-        classes or stride, stride, block, num_warps=tiles.warps(name, block, logits.device),
+        classes or stride, stride, block, num_warps=tiles.warps("cross_entropy", block, logits.device),
     )  # fmt: skip
 
 

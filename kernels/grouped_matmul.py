@@ -76,12 +76,13 @@ def _block(size: int, limit: int) -> int:
 def grouped_matmul(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     """`x[run] @ weight[g]` for each run g. `x`: contiguous [rows, in]. `weight`: [groups, in, out], any strides."""
     groups, inner, outer = weight.shape
-    if torch_is_faster("grouped", x, inner, outer):
+    name = "grouped_few" if x.shape[0] <= 8 * groups else "grouped"  # as in decoding, where reading the weights is all
+    if torch_is_faster(name, x, inner, outer):
         return torch.nn.functional.grouped_mm(x, weight, offs=ends)
-    out, tile = x.new_empty(x.shape[0], outer), tiles.matmul_tile("grouped", x)
-    columns = _block(outer, tile.columns)
+    out, tile = x.new_empty(x.shape[0], outer), tiles.matmul_tile(name, x)
+    columns, most_tiles = _block(outer, tile.columns), min(x.shape[0] // tile.rows + groups, x.shape[0])
     launch(
-        _rows_times_matrix, ((x.shape[0] // tile.rows + groups) * cdiv(outer, columns),), x, x, weight, ends, out,
+        _rows_times_matrix, (most_tiles * cdiv(outer, columns),), x, x, weight, ends, out,
         groups, next_power_of_2(groups), inner, outer, *weight.stride(), tile.rows, columns, _block(inner, tile.step),
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

@@ -14,6 +14,7 @@ from torch.autograd.function import once_differentiable
 
 from liger_models.kernels.activation import activate_reference, activation_backward, activation_forward
 from liger_models.kernels.dequantize import dequantize
+from liger_models.kernels.matvec import matvec
 from liger_models.kernels.runtime import autocast, use_triton
 
 
@@ -111,6 +112,12 @@ class _Project(torch.autograd.Function):
         return dx, dup, None, None, *grads
 
 
+def _suits_matvec(x: Tensor, maps: Sequence[Projection]) -> bool:
+    if torch.is_grad_enabled() or torch.compiler.is_compiling() or len(x) != 1:
+        return False
+    return all(p.lora_a is None and p.weight.dtype == x.dtype and p.weight.is_contiguous() for p in maps)
+
+
 def project(
     x: Tensor, maps: Sequence[Projection], *, activation: str | None = None, up: Tensor | None = None
 ) -> tuple[Tensor, ...]:
@@ -119,6 +126,9 @@ def project(
         value = x if activation is None else activate_reference(x, up, activation)
         return tuple(project_reference(value, p) for p in maps)
     x, up = autocast(x).contiguous(), None if up is None else autocast(up).contiguous()
+    if _suits_matvec(x, maps):
+        value = x if activation is None else activation_forward(x, up, activation)
+        return matvec(value, [p.weight for p in maps], [p.bias for p in maps])
     tensors: list[Tensor | None] = []
     for p in maps:
         tensors += [p.weight, p.bias, p.scales, p.lora_a, p.lora_b]

@@ -51,8 +51,8 @@ def _heads(
     if x_ptr is not None:
         a, b = load(x_ptr + at, mask), load(x_ptr + at + HALF, mask)
     if weight_ptr is not None:
-        gain_a = load(weight_ptr + columns, columns < HALF) + OFFSET
-        gain_b = load(weight_ptr + columns + HALF, columns < HALF) + OFFSET
+        weight_ptr += tl.broadcast_to(columns, (ROWS, BLOCK))  # in the tile's shape, so that it shares its layout
+        gain_a, gain_b = load(weight_ptr, mask) + OFFSET, load(weight_ptr + HALF, mask) + OFFSET
         if not NORM_FIRST:
             a, b = _rotate(a, b, cos, sin)
         rstd = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / (2 * HALF) + eps)

@@ -37,12 +37,11 @@ class MatmulTile(NamedTuple):
 
 ROW_TILES = {
     "norm": RowTile(4096, 16),
-    "norm_backward": RowTile(4096, 16, waves=2, stages=3, most_threads=512),
-    "rope": RowTile(4096, 32),
+    "norm_backward": RowTile(4096, 32, waves=2, stages=3, most_threads=512),
+    "rope": RowTile(4096, 16),
     "rope_backward": RowTile(4096, 32),
-    "activation": RowTile(2048, 8),
+    "activation": RowTile(2048, 16),
     "cross_entropy": RowTile(8192, 32),
-    "cross_entropy_fused": RowTile(32768, 32),
     "route": RowTile(2048, 16),
     "move_rows": RowTile(2048, 16),
     "expert_activation": RowTile(2048, 8),
@@ -52,19 +51,23 @@ ROW_TILES = {
 
 # For 16-bit operands. Attention is keyed by its head size, padded to a power of two.
 HOPPER_TILES = {
-    ("attention", 64): MatmulTile(128, 64, 4, 3),
-    ("attention", 128): MatmulTile(128, 64, 8, 3),
-    ("attention", 256): MatmulTile(128, 64, 8, 2),
-    ("attention_dq", 64): MatmulTile(64, 64, 4, 3),
-    ("attention_dq", 128): MatmulTile(128, 64, 8, 3),
-    ("attention_dq", 256): MatmulTile(128, 32, 8, 2),
-    ("attention_dkv", 64): MatmulTile(64, 64, 4, 3),
-    ("attention_dkv", 128): MatmulTile(128, 64, 8, 2),
-    ("attention_dkv", 256): MatmulTile(128, 32, 8, 2),
+    ("attention", 64): MatmulTile(64, 64, 4, 3, registers=True),
+    ("attention", 128): MatmulTile(64, 64, 4, 3, registers=True),
+    ("attention", 256): MatmulTile(64, 64, 4, 3),
+    ("attention_dq", 64): MatmulTile(64, 32, 4, 3, registers=True),
+    ("attention_dq", 128): MatmulTile(64, 64, 4, 3, registers=True),
+    ("attention_dq", 256): MatmulTile(128, 32, 8, 3),
+    ("attention_dkv", 64): MatmulTile(64, 64, 4, 3, registers=True),
+    ("attention_dkv", 128): MatmulTile(64, 64, 4, 2),
+    ("attention_dkv", 256): MatmulTile(128, 32, 8, 3),
+    ("decode", 64): MatmulTile(16, 64, 4, 3),
+    ("decode", 128): MatmulTile(16, 64, 4, 3),
+    ("decode", 256): MatmulTile(16, 32, 4, 3),
+    ("matvec", 0): MatmulTile(4, 1024, 4, 1),
     ("grouped", 0): MatmulTile(128, 64, 8, 4, columns=256),
+    ("grouped_few", 0): MatmulTile(16, 128, 4, 4, columns=64),
     ("grouped_weight", 0): MatmulTile(128, 64, 8, 4, columns=256),
 }
-
 KEY_PROGRAMS = 8  # at least this many programs share each tile of keys in backward, if there are heads enough
 TORCH_GROUPED_MM = {"grouped", "grouped_weight"}  # the products that go to torch's own kernel on Hopper
 
@@ -93,7 +96,8 @@ def warps(name: str, elements: int, device: torch.device) -> int:
 
 
 def matmul_tile(name: str, like: torch.Tensor, head: int = 0) -> MatmulTile:
-    if platform(like.device).name == "hopper" and like.element_size() == 2 and head <= 256:
+    measured = platform(like.device).name == "hopper" and like.element_size() == 2 and head <= 256
+    if measured or name == "matvec":  # which needs no shared memory
         return HOPPER_TILES[name, head and max(head, 64)]
     # Everything else gets tiles that fit 64 KiB of shared memory.
     row_bytes = (head or 64) * like.element_size()

@@ -1,61 +1,148 @@
-"""Continuing a prompt. There is no cache: every step reads the whole sequence again."""
+"""Continuing prompts: one pass over the prompts fills a cache, then each step reads one token a row."""
 
+import functools
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from liger_models.architectures.cache import Cache
+from liger_models.architectures.fusion import has_hooks
+from liger_models.kernels.runtime import backend_name
+from liger_models.sampling import Sampling
+
 if TYPE_CHECKING:
     from liger_models.model import Model
 
 
-@torch.no_grad()
-def generate(
-    model: "Model", input_ids: Tensor, attention_mask: Tensor | None = None, *, max_new_tokens: int = 20,
-    do_sample: bool | None = None, temperature: float | None = None, top_k: int | None = None,
-    top_p: float | None = None, eos_token_id: int | list[int] | None = None, pixel_values: Tensor | None = None,
-) -> Tensor:  # fmt: skip
-    """The prompts [batch, length], padded on either side, followed by the new tokens.
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # one for all calls, since cuBLAS keeps a workspace for each stream
 
-    Options left out come from `model.generation_config`. A row that has stopped is filled with the pad token.
+
+class Stepper:
+    """Maps [rows] tokens to the next [rows, vocabulary] logits, which are valid until the next call.
+
+    A step is hundreds of short kernels, which Python cannot launch fast enough. So on a GPU the first step is recorded
+    as a CUDA graph, and later ones replay it; unless the model has hooks, which a replay would skip.
     """
-    given = {"do_sample": do_sample, "temperature": temperature, "top_k": top_k, "top_p": top_p}
-    options: dict[str, Any] = {"do_sample": False, "temperature": 1.0, "top_k": 50, "top_p": 1.0, "eos_token_id": []}
-    for source in (model.generation_config, given | {"eos_token_id": eos_token_id}):
-        options |= {key: value for key, value in source.items() if value is not None}
-    stops = input_ids.new_tensor(options["eos_token_id"]).flatten()
-    pad = options.get("pad_token_id", stops[0] if len(stops) else 0)
 
-    mask = torch.ones_like(input_ids) if attention_mask is None else (attention_mask != 0).long()
-    stopped = torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
-    was_training = model.training
+    def __init__(self, model: "Model", cache: Cache) -> None:
+        self.model, self.cache, self.tokens = model, cache, torch.zeros_like(cache.lengths)
+        on_gpu = model.device.type == "cuda" and backend_name(model.device) == "triton"
+        self.graphed = on_gpu and not any(map(has_hooks, model.modules()))
+        self.graph: torch.cuda.CUDAGraph | None = None
+
+    def _forward(self) -> Tensor:
+        return self.model(self.tokens[:, None], past_key_values=self.cache).logits[:, 0]
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        self.tokens.copy_(tokens)
+        if not self.graphed:
+            return self._forward()
+        with torch.cuda.device(tokens.device):
+            if self.graph is None:
+                return self._run_and_record()
+            self.graph.replay()
+        self.cache.columns += 1
+        return self.logits
+
+    def _run_and_record(self) -> Tensor:
+        side, self.graph = _capture_stream(self.tokens.device), torch.cuda.CUDAGraph()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            logits = self._forward()  # this also compiles the kernels, which cannot happen while recording
+            self.cache.columns -= 1  # recording runs nothing on the device, but does count a column
+            self.graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                self.logits = self._forward()
+            finally:
+                self.graph.capture_end()
+        torch.cuda.current_stream().wait_stream(side)
+        return self.logits.copy_(logits)
+
+
+def _last_logits(model: "Model", input_ids: Tensor, mask: Tensor, cache: Cache, inputs: dict[str, Any]) -> Tensor:
+    """Fills the cache, and returns the logits after each row's last real token."""
+    mask, order = mask.sort(dim=1, stable=True)  # all padding to the left
+    if inputs["token_type_ids"] is not None:
+        inputs = inputs | {"token_type_ids": inputs["token_type_ids"].gather(1, order)}
+    positions = mask.cumsum(1) - 1  # given, they choose our attention over cuDNN, which plans anew for each length
+    out = model(
+        input_ids.gather(1, order), mask, position_ids=positions, past_key_values=cache, logits_to_keep=1, **inputs
+    )
+    return out.logits[:, 0]
+
+
+def _decode(
+    model: "Model", input_ids: Tensor, mask: Tensor, inputs: dict[str, Any], sampling: Sampling
+) -> Iterator[Tensor]:
+    (rows, length), device = input_ids.shape, input_ids.device
+    cache = model.new_cache(rows, length + sampling.max_new_tokens)
+    logits, step = _last_logits(model, input_ids, mask, cache, inputs), Stepper(model, cache)
+    generator = None if sampling.seed is None else torch.Generator(device).manual_seed(sampling.seed)
+    seen = None
+    if sampling.repetition_penalty != 1:
+        known = mask & (input_ids < logits.shape[1])  # an image token may lie beyond the vocabulary
+        seen = torch.zeros_like(logits, dtype=torch.int32).scatter_add_(1, input_ids * known, known.int()) > 0
+
+    stops, stopped = torch.tensor(sampling.stop_ids, dtype=torch.int64), torch.zeros(rows, dtype=torch.bool)
+    pad = next(token for token in (sampling.pad_token_id, *sampling.stop_ids, 0) if token is not None)
+    for remaining in reversed(range(sampling.max_new_tokens)):
+        tokens = sampling.choose(logits, seen, generator)
+        if seen is not None:
+            seen.scatter_(1, tokens[:, None], True)
+        ahead = step.graphed and remaining > 0  # queue the next step before waiting for this token
+        on_host = tokens.to("cpu", non_blocking=ahead)
+        if ahead:
+            arrived = torch.cuda.current_stream(device).record_event()
+            logits = step(tokens)
+            arrived.synchronize()
+        yield on_host.masked_fill(stopped, pad)
+        stopped |= torch.isin(on_host, stops)
+        if stopped.all():
+            return
+        if remaining and not ahead:
+            logits = step(tokens)
+
+
+@torch.no_grad()
+def stream(
+    model: "Model", input_ids: Tensor, attention_mask: Tensor | None = None, *, pixel_values: Tensor | None = None,
+    token_type_ids: Tensor | None = None, **options: Any,
+) -> Iterator[Tensor]:  # fmt: skip
+    """Yields each step's [rows] new tokens, on the CPU. The arguments are those of `generate`."""
+    sampling = Sampling.resolve(model.generation_config, options)
+    mask = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask != 0
+    if input_ids.ndim != 2 or mask.shape != input_ids.shape or not mask.any(1).all():
+        raise ValueError("input_ids must be [rows, length], as must attention_mask, with a real token in every row")
+    images = {"pixel_values": pixel_values, "token_type_ids": token_type_ids}
+    images = {name: None if value is None else value.to(model.device) for name, value in images.items()}
+    training = [module for module in model.modules() if module.training]
     model.eval()
     try:
-        for _ in range(max_new_tokens):
-            left_padded, order = mask.sort(dim=1, stable=True)  # so that every row ends in its last real token
-            logits = model(
-                input_ids.gather(1, order), left_padded, position_ids=left_padded.cumsum(1) - 1,
-                pixel_values=pixel_values, logits_to_keep=1,
-            ).logits[:, 0].float()  # fmt: skip
-            if options["do_sample"]:
-                tokens = _sample(logits, options["temperature"], options["top_k"], options["top_p"])
-            else:
-                tokens = logits.argmax(-1)
-            tokens = torch.where(stopped, pad, tokens)
-            input_ids = torch.cat([input_ids, tokens[:, None]], dim=1)
-            mask = torch.cat([mask, (~stopped)[:, None].long()], dim=1)
-            stopped |= torch.isin(tokens, stops)
-            if stopped.all():
-                break
+        yield from _decode(model, input_ids.to(model.device), mask.to(model.device), images, sampling)
     finally:
-        model.train(was_training)
-    return input_ids
+        for module in training:
+            module.training = True
 
 
-def _sample(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
-    if temperature <= 0:
-        raise ValueError(f"temperature is {temperature}; it must be positive, or pass do_sample=False")
-    top, tokens = (logits / temperature).topk(min(top_k or logits.shape[-1], logits.shape[-1]))
-    weights = top.softmax(-1)
-    weights = weights.masked_fill(weights.cumsum(-1) - weights > top_p, 0.0)
-    return tokens.gather(1, torch.multinomial(weights, 1))[:, 0]
+def generate(
+    model: "Model", input_ids: Tensor, attention_mask: Tensor | None = None, *, streamer: Any = None, **options: Any
+) -> Tensor:
+    """The prompts [rows, length], padded on either side, followed by the new tokens.
+
+    `options` are `pixel_values` and the fields of `Sampling`; those left out come from `model.generation_config`.
+    A row that has stopped is filled with the pad token. A `streamer` has `put` and `end`, as in transformers.
+    """
+    steps = []
+    if streamer is not None:
+        streamer.put(input_ids.cpu())
+    for tokens in stream(model, input_ids, attention_mask, **options):
+        steps.append(tokens)
+        if streamer is not None:
+            streamer.put(tokens)
+    if streamer is not None:
+        streamer.end()
+    return torch.cat([input_ids, torch.stack(steps, 1).to(input_ids)], 1) if steps else input_ids.clone()

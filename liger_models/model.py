@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from liger_models.architectures.adaptable import Adaptable
+from liger_models.architectures.cache import Cache
 from liger_models.architectures.config import Config
 from liger_models.architectures.context import Context
 from liger_models.architectures.decoder import Block
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
 
 # What Trainer and PEFT pass, with the values besides None at which each asks for nothing.
 INERT_ARGUMENTS = {
-    "past_key_values": (),
     "task_ids": (),
     "use_cache": (False, True),
     "return_dict": (True,),
@@ -120,6 +120,10 @@ class Model(nn.Module):
         for index, block in enumerate(blocks, start=layers - len(blocks)):
             block.recompute = count > 0 and index < count
 
+    def new_cache(self, batch_size: int, max_length: int) -> Cache:
+        """An empty `past_key_values`, which each call that is given it extends in place."""
+        return Cache(self.config.text, batch_size, max_length, self.dtype, self.device)
+
     def save_pretrained(self, folder: str | os.PathLike[str], **options: Any) -> None:
         """Writes a folder that transformers loads; or for a model with LoRA, one that PEFT loads."""
         from liger_models.loading import save_pretrained  # which imports this module
@@ -136,7 +140,7 @@ class Model(nn.Module):
         label_index: Tensor | None = None, num_items_in_batch: Tensor | int | None = None,
         inputs_embeds: Tensor | None = None, pixel_values: Tensor | None = None, token_type_ids: Tensor | None = None,
         cu_seq_lens_q: Tensor | None = None, cu_seq_lens_k: Tensor | None = None, max_length_q: int | None = None,
-        max_length_k: int | None = None, past_key_values: None = None, logits_to_keep: int = 0,
+        max_length_k: int | None = None, past_key_values: Cache | None = None, logits_to_keep: int = 0,
         output_hidden_states: bool | None = None, output_router_logits: bool | None = None,
         return_token_accuracy: bool = False, return_token_logprobs: bool = False, **kwargs: Any,
     ) -> Output:  # fmt: skip
@@ -148,7 +152,7 @@ class Model(nn.Module):
         accuracy are sums over `num_items_in_batch`, which defaults to the number of labels. `logits_to_keep` limits
         the logits to that many last positions.
         """
-        for name, value in (kwargs | {"past_key_values": past_key_values}).items():
+        for name, value in kwargs.items():
             if name not in INERT_ARGUMENTS or not (value is None or value in INERT_ARGUMENTS[name]):
                 raise TypeError(f"this model's forward does not support the argument {name!r}")
         source = input_ids if inputs_embeds is None else inputs_embeds
@@ -163,12 +167,25 @@ class Model(nn.Module):
         if output_router_logits is None:
             output_router_logits = getattr(self.config.text, "output_router_logits", False)
 
-        layout = Layout.build(
-            (source.shape[0], source.shape[1]), source.device, attention_mask=attention_mask,
-            position_ids=position_ids, cu_seq_lens=cu_seq_lens_q, labels=labels, shift_labels=shift_labels,
-            label_index=label_index, static=torch.compiler.is_compiling() and not output_router_logits,
-        )  # fmt: skip
-        context = Context(layout, hidden_states=bool(output_hidden_states), router_logits=bool(output_router_logits))
+        shape, cache = (source.shape[0], source.shape[1]), past_key_values
+        if cache is not None:
+            if not isinstance(cache, Cache) or labels is not None or shift_labels is not None:
+                raise ValueError("past_key_values must come from model.new_cache, and does not go with labels")
+            cache.check(shape)
+        if cache is not None and cache.columns:
+            layout = cache.step_layout(attention_mask, position_ids)
+        else:
+            layout = Layout.build(
+                shape, source.device, attention_mask=attention_mask, position_ids=position_ids,
+                cu_seq_lens=cu_seq_lens_q, labels=labels, shift_labels=shift_labels, label_index=label_index,
+                static=torch.compiler.is_compiling() and not output_router_logits,
+            )  # fmt: skip
+            if cache is not None:
+                sound = (layout.begins.sum() == shape[0]) & layout.row_lengths.all()
+                require(sound, "with a cache, each row must hold exactly one prompt")
+        context = Context(
+            layout, cache, hidden_states=bool(output_hidden_states), router_logits=bool(output_router_logits)
+        )
         ids, embeds, types = (
             None if x is None else layout.select(x) for x in (input_ids, inputs_embeds, token_type_ids)
         )

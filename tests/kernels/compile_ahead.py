@@ -18,7 +18,10 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from liger_models.kernels import tiles
 from liger_models.kernels.adamw import adamw_update
+from liger_models.kernels.decode_attention import decode_attention
+from liger_models.kernels.grouped_matmul import grouped_matmul
 from liger_models.kernels.linear_cross_entropy import head_loss
+from liger_models.kernels.matvec import matvec
 from tests.kernels.cases import CASES, build, results
 
 TARGETS = {
@@ -53,6 +56,10 @@ def launch_everything(names, dtype=torch.bfloat16):
         x = torch.empty(1024, 1024, dtype=dtype, device="meta")
         head_loss(x, x, x[0].long(), predict=True)
         options = dict(step=1, lr=1e-3, betas=(0.9, 0.99), eps=1e-8, weight_decay=0.1, grad_scale=x.float().sum())
+        cache, q = x.view(2, 512, 8, 128), x[:8].view(2, 32, 128)
+        decode_attention(q, cache[:, 0], cache[:, 0], cache, cache, x[0, :2].long(), scale=0.1, sinks=x[0, :32])
+        matvec(x[:1], [x, x[:256]], [x[0], None])
+        grouped_matmul(x[:4], x.expand(32, -1, -1), x[0, :32].int())
         adamw_update(x, x, x, x, **options)
         adamw_update(x, x, x.float(), x.float(), master=x.float(), **options)
 

@@ -3,12 +3,8 @@
 import pytest
 import torch
 
-from tests.compare import assert_close
+from tests.compare import TOLERANCES, assert_close
 from tests.kernels.cases import CASES, build, results
-
-# One rounding errs by up to 2^-8 in bfloat16 and 2^-11 in float16, and no op chains more than a few.
-# Float32 is allowed its long sums, and a GPU's approximate exp and rsqrt.
-TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 8e-3, torch.float16: 1e-3}
 
 
 def check(call, dtype):

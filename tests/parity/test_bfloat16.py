@@ -125,7 +125,9 @@ def test_loss_curve_tracks_transformers(name, device):
     texts = [row["text"] for row in manual()]
     tokens = torch.tensor(train_tokenizer(texts, 2048).encode("\n".join(texts)))
     sizes = dict(vocab_size=2048, hidden_size=256, intermediate_size=768, head_dim=64, num_hidden_layers=4)
-    config = TINY[name] | sizes | dict(initializer_range=0.02, max_position_embeddings=256)
+    config = (
+        TINY[name] | sizes | dict(initializer_range=0.02, max_position_embeddings=256, final_logit_softcapping=None)
+    )
     ours = liger_models.from_config(config, dtype=torch.bfloat16, device=device).train()
     theirs = (
         auto_class(config).from_config(transformers.AutoConfig.for_model(**copy.deepcopy(config))).to(device).train()
@@ -153,4 +155,4 @@ def test_loss_curve_tracks_transformers(name, device):
         f"{name}: loss {our_curve[0]:.2f} → {our_curve[-1]:.2f}; gap at most {gap.max():.2%}, on average {gap.mean():.2%}"
     )
     assert our_curve[-10:].mean() < 0.65 * our_curve[0]
-    assert gap.max() < 0.03 and gap.mean() < 0.01
+    assert gap.max() < 0.01 and gap.mean() < 0.002

@@ -1,0 +1,55 @@
+"""Keys and values for generation, allocated once. A layer with a window keeps only that many, in a ring."""
+
+import torch
+from torch import Tensor
+
+from liger_models.architectures.config import DecoderConfig
+from liger_models.architectures.layout import Layout
+from liger_models.kernels.runtime import require
+
+
+class Cache:
+    """Takes a batch of prompts in one call, then one token a row in each further call. It holds no padding."""
+
+    def __init__(
+        self, config: DecoderConfig, batch_size: int, max_length: int, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        windows = [config.window(config.layer_type(index)) or max_length for index in range(config.num_hidden_layers)]
+        shapes = [
+            (batch_size, min(window, max_length), config.num_key_value_heads, config.head_dim) for window in windows
+        ]
+        self.keys, self.values = ([torch.zeros(shape, dtype=dtype, device=device) for shape in shapes] for _ in "kv")
+        self.lengths = torch.zeros(batch_size, dtype=torch.int64, device=device)  # each row's real tokens
+        self.columns, self.max_length = 0, max_length  # columns count the prompts' padding too
+
+    def check(self, shape: tuple[int, int]) -> None:
+        if torch.is_grad_enabled():
+            raise ValueError("a cache carries no gradient; call the model under torch.no_grad()")
+        if shape[0] != len(self.lengths) or self.columns + shape[1] > self.max_length:
+            raise ValueError(
+                f"a cache for {len(self.lengths)} rows of {self.max_length} tokens, {self.columns} of them used, "
+                f"has no room for an input of shape {shape}"
+            )
+        if self.columns and shape[1] != 1:
+            raise ValueError("a cache that holds a prompt takes one token a row; use a new cache for a new prompt")
+
+    def step_layout(self, attention_mask: Tensor | None, position_ids: Tensor | None) -> Layout:
+        """Of one further token a row. A mask may cover the earlier tokens too, as in transformers."""
+        if attention_mask is not None:
+            require(attention_mask[:, -1].all(), "a token after the prompt cannot be padding")
+        positions = self.lengths if position_ids is None else position_ids[:, -1].expand_as(self.lengths)
+        begins = torch.ones_like(self.lengths, dtype=torch.bool)
+        return Layout((len(self.lengths), 1), None, None, positions, begins, True, None, None)
+
+    def fill(self, layer: int, k: Tensor, v: Tensor, layout: Layout) -> None:
+        """Keeps what later tokens will see of the prompts' `k` and `v` [tokens, key heads, d]."""
+        slots = self.keys[layer].shape[1]
+        slot, lengths = torch.arange(min(slots, layout.shape[1]), device=k.device), layout.row_lengths[:, None]
+        position = slot + (lengths - 1 - slot) // slots * slots  # the latest that belongs in the slot; < 0 if none
+        source = lengths.cumsum(0) - lengths + position.clamp(min=0)
+        self.keys[layer][:, : len(slot)], self.values[layer][:, : len(slot)] = k[source], v[source]
+
+    def advance(self, layout: Layout) -> None:
+        """Once every layer has taken its part of `layout`'s tokens."""
+        self.lengths += 1 if self.columns else layout.row_lengths
+        self.columns += layout.shape[1]

@@ -1,0 +1,94 @@
+"""Choosing the next token from logits, with transformers' options in transformers' order."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+# Keys of generation_config.json that would change the result, with the value at which each does nothing.
+UNSUPPORTED = {
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "no_repeat_ngram_size": 0,
+    "typical_p": 1.0,
+    "epsilon_cutoff": 0.0,
+    "eta_cutoff": 0.0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "penalty_alpha": 0.0,
+    "guidance_scale": 1.0,
+    **dict.fromkeys(["bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "stop_strings", "sequence_bias"]),
+    **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id"]),
+}
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int = 20
+    do_sample: bool = False
+    temperature: float = 1.0
+    top_k: int = 50  # 0: no limit
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None  # None: torch's global generator
+    eos_token_id: int | list[int] | None = None
+    pad_token_id: int | None = None
+
+    @classmethod
+    def resolve(cls, defaults: dict[str, Any], given: dict[str, Any]) -> Self:
+        """The caller's options over the checkpoint's. An option that is None is not given."""
+        names = {spec.name for spec in dataclasses.fields(cls)}
+        if unknown := given.keys() - names - UNSUPPORTED.keys() - {"use_cache"}:
+            raise TypeError(f"generate has no option {min(unknown)!r}; it has {', '.join(sorted(names))}")
+        options = {key: value for source in (defaults, given) for key, value in source.items() if value is not None}
+        for key, neutral in UNSUPPORTED.items():
+            if options.get(key) and options[key] != neutral:
+                raise ValueError(
+                    f"the generation option {key}={options[key]!r} is not supported; pass {key}={neutral or 0}"
+                )
+        sampling = cls(**{key: value for key, value in options.items() if key in names})
+        neutral_values = {"temperature": (0, 1), "top_k": (0, 1), "top_p": (1,), "min_p": (0,)}
+        idle = [key for key, neutral in neutral_values.items() if given.get(key) not in (None, *neutral)]
+        if idle and not sampling.do_sample:
+            raise ValueError(f"{idle[0]} has no effect on greedy decoding; pass do_sample=True as well")
+        return sampling
+
+    def __post_init__(self) -> None:
+        limits = {
+            "max_new_tokens": (self.max_new_tokens >= 0, "at least 0"),
+            "temperature": (self.temperature > 0 or not self.do_sample, "positive; do_sample=False is greedy"),
+            "top_k": (self.top_k >= 0, "at least 0"),
+            "top_p": (0 <= self.top_p <= 1, "between 0 and 1"),
+            "min_p": (0 <= self.min_p <= 1, "between 0 and 1"),
+            "repetition_penalty": (self.repetition_penalty > 0, "positive"),
+        }
+        for name, (sound, wanted) in limits.items():
+            if not sound:
+                raise ValueError(f"{name} is {getattr(self, name)}; it must be {wanted}")
+
+    @property
+    def stop_ids(self) -> list[int]:
+        return [self.eos_token_id] if isinstance(self.eos_token_id, int) else list(self.eos_token_id or [])
+
+    def candidates(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The tokens that may be drawn, likeliest first, and their weights. Both are [rows, at most top_k]."""
+        top, tokens = logits.topk(min(self.top_k or logits.shape[1], logits.shape[1]))
+        weights = (top.float() / self.temperature).softmax(-1)
+        dropped = weights < self.min_p * weights[:, :1]
+        if self.top_p < 1:
+            dropped |= weights.cumsum(-1) - weights > self.top_p
+        return tokens, weights.masked_fill(dropped, 0.0)
+
+    def choose(self, logits: Tensor, seen: Tensor | None, generator: torch.Generator | None) -> Tensor:
+        """[rows] tokens from `logits` [rows, vocabulary], with no sync. `seen` marks the tokens to penalise."""
+        if seen is not None:
+            logits, penalty = logits.float(), self.repetition_penalty
+            logits = torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
+        if not self.do_sample:
+            return logits.argmax(-1)
+        tokens, weights = self.candidates(logits)
+        waits = torch.empty_like(weights).exponential_(generator=generator)  # a race that each wins as its weight says
+        return tokens.gather(1, (weights / waits).argmax(-1, keepdim=True))[:, 0]

@@ -1,0 +1,72 @@
+"""Each cached step's logits against transformers' and our own uncached pass, past the window and in padded batches."""
+
+import pytest
+import torch
+
+import liger_models
+from liger_models.generation import Stepper
+from liger_models.lora import quantize_base
+from tests.compare import assert_close
+from tests.parity.test_families import UNEVEN, arrange, checkpoint, documents, oracle_logits
+from tests.tiny import TINY, random_oracle
+
+STEPS = 5  # windows are 3 or 6, and the shortest prompt has 3 tokens
+
+
+def cached_logits(model, inputs, tokens):
+    """[rows, STEPS, vocabulary], as `generate` computes them: on a GPU, in a CUDA graph."""
+    cache = model.new_cache(len(tokens), inputs["input_ids"].shape[1] + STEPS)
+    model(**inputs, past_key_values=cache)
+    step = Stepper(model, cache)
+    return torch.stack([step(column).clone() for column in tokens.T], dim=1), step
+
+
+@pytest.mark.parametrize("name", TINY)
+@torch.no_grad()
+def test_cached_steps(name, backend, device):
+    if backend == "triton" and device == "cpu" and "-" in name:
+        pytest.skip("a variant runs the same kernels as its family")
+    model, tokens = liger_models.from_hub(checkpoint(name).name, device=device), torch.randint(80, (3, STEPS))
+    inputs = {key: value.to(device) for key, value in arrange(name, "padded")[0].items()}
+    if name == "internvl":  # beyond its trained length, dynamic rope gives each length its own angles
+        config = TINY[name] | dict(text_config=TINY[name]["text_config"] | dict(max_position_embeddings=64))
+        oracle, model = random_oracle(config), liger_models.from_config(config, device=device).eval()
+        model.load_state_dict(oracle.state_dict())
+    else:
+        oracle = random_oracle(TINY[name])
+    cached, _ = cached_logits(model, inputs, tokens.to(device))
+
+    for row, (ids, _, pixels) in enumerate(documents(name, UNEVEN)):
+        whole = torch.cat([ids, tokens[row]])
+        assert_close(cached[row], oracle_logits(oracle, whole, pixels)[-STEPS:], 1e-4, "transformers")
+        if backend == "reference":
+            ours = model(whole[None].to(device), pixel_values=pixels.to(device) if len(pixels) else None)
+            assert_close(cached[row], ours.logits[0, -STEPS:], 1e-4, "uncached")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("variant", ["qwen3", "gemma3_text", "qwen3_moe+lora", "gpt_oss+lora+4bit", "hunyuan_v1_moe"])
+@torch.no_grad()
+def test_a_graph_replays_what_plain_steps_compute(variant, rows):
+    sizes = dict(hidden_size=256, intermediate_size=256, head_dim=64, initializer_range=0.05)
+    config = TINY[variant.split("+")[0]] | sizes | (dict(moe_intermediate_size=256) if "qwen3_moe" in variant else {})
+    model = liger_models.from_config(config, dtype=torch.bfloat16).eval()
+    if "4bit" in variant:
+        quantize_base(model)
+    if "lora" in variant:
+        for parameter in liger_models.add_lora(model).parameters():
+            if parameter.requires_grad:
+                parameter.normal_(std=0.02)
+    prompt, tokens = torch.randint(100, (rows, 7 + STEPS), device="cuda").split([7, STEPS], dim=1)
+    graphed, step = cached_logits(model, dict(input_ids=prompt), tokens)
+    assert step.graph is not None
+    uncached = model(torch.cat([prompt, tokens], 1)).logits[:, -STEPS:]
+    # The median, because a rounding can send one token to another expert.
+    assert ((graphed - uncached).float().norm(dim=-1) / uncached.float().norm(dim=-1)).median() < 3e-2
+
+    generated = model.generate(prompt, max_new_tokens=12, eos_token_id=[])
+    model.register_forward_hook(lambda *_: None)
+    plain, step = cached_logits(model, dict(input_ids=prompt), tokens)
+    assert step.graph is None and torch.equal(graphed, plain)
+    assert torch.equal(generated, model.generate(prompt, max_new_tokens=12, eos_token_id=[]))

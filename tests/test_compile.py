@@ -1,0 +1,32 @@
+"""torch.compile(fullgraph=True) equals eager."""
+
+import pytest
+import torch
+
+import liger_models
+from tests.parity.test_families import arrange
+from tests.test_model import assert_same_step
+from tests.tiny import TINY
+
+
+def check(name, layout, device, compiler, lora=False, dtype=torch.float32, tolerance=1e-5):
+    torch.compiler.reset()
+    model, (inputs, labels, _) = liger_models.from_config(TINY[name], dtype=dtype, device=device), arrange(name, layout)
+    if lora:
+        liger_models.add_lora(model, 4).recompute_layers(1)
+    inputs = {key: value.to(device) for key, value in (inputs | dict(labels=labels)).items()}  # a quarter are ignored
+    compiled = torch.compile(model, fullgraph=True, backend=compiler)
+    assert_same_step((model, compiled(**inputs).loss), (model, model(**inputs).loss), tolerance)
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "lora"), [("gemma3", "padded", False), ("gpt_oss", "packed", False), ("qwen3", "plain", True)]
+)
+def test_the_whole_model_is_one_graph(name, layout, lora, backend, device):
+    check(name, layout, device, "aot_eager", lora)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "layout"), [("qwen3", "padded"), ("gpt_oss", "packed")])
+def test_with_inductor(name, layout):
+    check(name, layout, "cuda", "inductor", tolerance=1e-4)
