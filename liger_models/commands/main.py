@@ -12,6 +12,9 @@ from liger_models.commands import flags
 # Each is a module of this package with a `Settings` dataclass and a `run(settings)`. None imports torch until it runs.
 COMMANDS = {
     "train": "train a small model from scratch, or fine-tune a checkpoint",
+    "eval": "score a model on your data, or on lm-evaluation-harness's tasks",
+    "generate": "continue prompts, or chat",
+    "verify": "check that a checkpoint gives transformers' results",
 }
 
 

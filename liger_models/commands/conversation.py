@@ -1,0 +1,210 @@
+"""What `generate` does: it reads prompts from flags, a file or the keyboard, and prints the replies."""
+
+import json
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from liger_models.commands.generate import Settings
+from liger_models.completion import Completion, complete
+from liger_models.data import Report
+from liger_models.data.messages import as_list, as_text, parse_messages, plain_keys, take_images
+from liger_models.data.pictures import find_picture
+from liger_models.data.report import blame
+from liger_models.data.sources import Row, read_rows
+from liger_models.images import open_image
+from liger_models.loading import from_hub
+from liger_models.model import Model
+from liger_models.processor import load_processor
+from liger_models.sampling import Sampling
+
+DEFAULT_NEW_TOKENS = 512
+HELP = "/image FILE attaches a picture, /reset forgets the chat, and /exit or Ctrl-D leaves. Ctrl-C stops a reply."
+_FINAL_ANSWER = "<|channel|>final<|message|>"  # GPT-OSS reasons first, and its template takes back only what follows
+
+
+class Prompt(NamedTuple):
+    given: Any  # the text or the messages, as the user wrote them
+    ids: list[int]
+    images: list[Path | bytes]
+
+
+class Speaker:
+    """A model with the command's settings. It is loaded late, so that a mistake in the prompts is found at once."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.processor = settings, load_processor(settings.model, settings.model_revision)
+        self.tokenizer, self.variables = self.processor.tokenizer, settings.template_variables()
+        self.chat = self.tokenizer.chat_template is not None if settings.chat is None else settings.chat
+        if not self.chat:
+            settings.refuse("system chat_template_kwargs", "needs a chat template")
+        defaults = self._load(device="meta").generation_config
+        count = settings.max_new_tokens or defaults.get("max_new_tokens") or DEFAULT_NEW_TOKENS
+        self.options: dict[str, Any] = settings.sampling() | {"max_new_tokens": count}
+        Sampling.resolve(defaults, self.options)
+
+    def _load(self, **options: Any) -> Model:
+        return from_hub(self.settings.model, revision=self.settings.model_revision, **options)
+
+    @cached_property
+    def model(self) -> Model:
+        model = self._load(load_in_4bit=self.settings.load_in_4bit, **self.settings.placement)
+        # Once, not for each batch, which would give a repeated prompt the same reply in each.
+        torch.seed() if self.settings.seed is None else torch.manual_seed(self.settings.seed)
+        return model
+
+    def encode(self, given: Any, images: list[Any], folder: Path = Path(), tools: Any = None) -> Prompt:
+        """`given` is a text or a list of messages. Images that have no place in it go before the first question."""
+        processor, raw = self.processor.image_processor, isinstance(given, str) and not self.chat
+        if raw:
+            text = (processor.placeholder if processor else "") * len(images) + given
+        else:
+            text, images = self._render([user(given)] if isinstance(given, str) else given, images, tools)
+        pictures = [find_picture(image, folder) for image in images]
+        if processor:
+            text = processor.expand(text, [processor.count_tiles(p.width, p.height) for p in pictures])
+        elif pictures:
+            raise ValueError("this model takes no images. Use Gemma3 (4B and up) or InternVL.")
+        has_bos = self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token)
+        if not (ids := self.tokenizer.encode(text, add_special_tokens=raw and not has_bos)):
+            raise ValueError("the prompt is empty.")
+        return Prompt(given, ids, [picture.source for picture in pictures])
+
+    def _render(self, given: Any, images: list[Any], tools: Any) -> tuple[str, list[Any]]:
+        if self.settings.chat is False:
+            raise ValueError("messages need the chat template, so leave out --no-chat.")
+        messages = parse_messages(given, "`messages`")
+        if self.settings.system is not None and not any(message["role"] == "system" for message in messages):
+            messages.insert(0, {"role": "system", "content": self.settings.system})
+        images, options = take_images(messages, images), {"add_generation_prompt": True} | self.variables
+        return self.tokenizer.apply_chat_template(messages, tools, tokenize=False, **options), images
+
+    def reply(self, prompts: list[Prompt], *, show: bool) -> list[Completion]:
+        """One batch. With `show`, the first reply is printed as it comes."""
+        model, options, shown = self.model, dict(self.options), 0
+        if max(len(prompt.ids) for prompt in prompts) >= (limit := model.config.text.max_position_embeddings):
+            warnings.warn(f"A prompt is longer than the {limit:,} tokens that the model was made for.", stacklevel=1)
+        if self.processor.image_processor and (images := [image for prompt in prompts for image in prompt.images]):
+            options["pixel_values"] = self.processor.image_processor.pixel_values(map(open_image, images))
+        replies = [Completion(self.tokenizer, () if self.chat else prompt.ids) for prompt in prompts]
+        for _ in complete(model, [prompt.ids for prompt in prompts], replies, **options):
+            if show:
+                print(replies[0].text[shown:], end="", flush=True)
+                shown = len(replies[0].text)
+        if show:
+            print(flush=True)
+        return replies
+
+    def note_cut(self, count: int) -> None:
+        if count:
+            which = "The reply was" if count == 1 else f"{count} replies were"
+            print(f"({which} cut at --max-new-tokens {self.options['max_new_tokens']}.)", file=sys.stderr)
+
+
+def user(text: str, images: list[Any] | None = None) -> dict[str, Any]:
+    parts = [*({"type": "image", "image": image} for image in images or ()), {"type": "text", "text": text}]
+    return {"role": "user", "content": parts if images else text}
+
+
+def run(settings: Settings) -> None:
+    speaker = Speaker(settings)
+    if settings.interactive:
+        return chat(speaker)
+    prompts, cut = list(read_prompts(speaker)), 0
+    if not prompts:
+        raise ValueError(f"{settings.prompt_file} holds no prompt.")
+    alone = len(prompts) == 1 and not settings.json
+    for start in range(0, len(prompts), settings.batch_size):
+        batch = prompts[start : start + settings.batch_size]
+        for number, (prompt, reply) in enumerate(zip(batch, speaker.reply(batch, show=alone), strict=True), start + 1):
+            cut += not reply.stopped
+            if settings.json:
+                ending = {"tokens": reply.tokens, "finish_reason": "stop" if reply.stopped else "length"}
+                print(json.dumps({"prompt": prompt.given, "completion": reply.text} | ending, default=repr), flush=True)
+            elif not alone:
+                print(f"--- {number}: {prompt.given!r:.80} ---\n{reply.text}", flush=True)
+    speaker.note_cut(cut)
+
+
+def read_prompts(speaker: Speaker) -> Iterator[Prompt]:
+    settings = speaker.settings
+    rows = [Row(text, f"--prompt {number}", Path()) for number, text in enumerate(settings.prompt, 1)]
+    if settings.prompt_file:
+        rows += _file_rows(Path(settings.prompt_file).expanduser())
+    shared = [Path(image).expanduser().absolute() for image in settings.image]
+    for value, where, folder in rows:
+        with blame(where):
+            row = plain_keys(value) if isinstance(value, Mapping) else {"prompt": value}
+            given = next((row[key] for key in ("messages", "prompt", "text") if key in row), None)
+            if given is None:
+                raise ValueError(f"a row needs `prompt`, `messages` or `text`, but this one has {list(row)}.")
+            given = (
+                as_list(given, "`messages`") if "messages" in row or isinstance(given, list) else as_text(given, "it")
+            )
+            own = row.get("images") or row.get("image") or []
+            images = shared + (own if isinstance(own, list) else [own])
+            yield speaker.encode(given, images, folder, as_list(row.get("tools"), "`tools`") or None)
+
+
+def _file_rows(path: Path) -> list[Row]:
+    if path.suffix.lower() not in ("", ".txt"):
+        return list(read_rows(path, "test", Report()))
+    raw = path.read_bytes()  # training reads such a file as one text
+    with blame(str(path)):
+        lines = raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n").split("\n")
+    return [Row(line, f"{path}, line {number}", path.parent) for number, line in enumerate(lines, 1) if line.strip()]
+
+
+def chat(speaker: Speaker) -> None:
+    """A turn for each line of the input. Only the replies go to the standard output."""
+    if not speaker.chat or speaker.tokenizer.chat_template is None:
+        raise ValueError("A chat needs the model's chat template. To continue a text, give --prompt.")
+    messages: list[dict[str, Any]] = []
+    images = list(speaker.settings.image)
+    speaker.encode("Hello", images)  # finds a bad image or system message before the wait for the model
+    print(f"Chatting with {speaker.settings.model} on {speaker.model.device}. {HELP}", file=sys.stderr)
+    for line in _typed_lines():
+        command, _, argument = line.strip().partition(" ")
+        try:
+            if command in ("/exit", "/quit"):
+                return
+            elif command == "/reset":
+                messages, images = [], []
+            elif command == "/image":
+                speaker.encode("Hello", [path := argument.strip().strip("'\"")])
+                images.append(path)
+            elif command[:1] == "/" and command[1:].isalpha() and not argument:
+                print(HELP, file=sys.stderr)
+            elif command:
+                messages, images = _take_turn(speaker, [*messages, user(line, images)]), []
+        except (ValueError, OSError) as error:
+            if isinstance(error, BrokenPipeError) or not sys.stdin.isatty():  # a script must not go on without a turn
+                raise
+            print(f"error: {error}", file=sys.stderr)
+        except KeyboardInterrupt:
+            print("\n(Stopped. The model will not remember this turn.)", file=sys.stderr)
+
+
+def _take_turn(speaker: Speaker, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    (reply,) = speaker.reply([speaker.encode(messages, [])], show=True)
+    speaker.note_cut(not reply.stopped)
+    answer = reply.text.rpartition(_FINAL_ANSWER)[2]
+    for special in speaker.tokenizer.special_tokens:
+        answer = answer.replace(special, "")
+    return [*messages, {"role": "assistant", "content": answer}]
+
+
+def _typed_lines() -> Iterator[str]:
+    at_terminal = sys.stdin.isatty()
+    if at_terminal:
+        with suppress(ImportError):
+            import readline  # noqa: F401  (it gives `input` editing and a history)
+    with suppress(EOFError):
+        while True:
+            yield input("> " if at_terminal else "")

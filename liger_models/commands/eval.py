@@ -1,0 +1,123 @@
+"""Gives a model's loss, perplexity and token accuracy on your data, or its scores on lm-evaluation-harness's tasks."""
+
+import json
+import math
+import sys
+import warnings
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from typing import Any
+
+from liger_models.commands.model_settings import ModelSettings
+from liger_models.training.settings import option
+
+Result = dict[str, Any]  # one model's part of what --json prints
+
+
+@dataclass(frozen=True)
+class Settings(ModelSettings):
+    load_in_4bit: bool = option(False, "hold the weights in 4 bits, the baseline's too")
+    baseline: str | None = option(None, "a second model, such as the one before training, to show beside --model")
+
+    dataset: str | None = option(None, "a file or a Hub data set, as for training", alias="dataset_name", group="data")
+    dataset_test_split: str = option("test", "the split of a folder or a Hub data set")
+    max_length: int | None = option(None, "tokens in a window; default: 4096, or for tasks the model's limit", least=2)
+    stride: int | None = option(None, "tokens by which the window advances; default: half of it", least=1)
+    batch_size: int = option(4, "windows, or a task's requests, at once", least=1, alias="per_device_eval_batch_size")
+    json: bool = option(False, "print the results as JSON")
+
+    tasks: tuple[str, ...] = option((), "names of tasks, or their YAML files", group="lm-evaluation-harness")
+    include_path: str | None = option(None, "a folder of more tasks")
+    num_fewshot: int | None = option(None, "examples before each question; default: as the task says", least=0)
+    limit: int | None = option(None, "use only this many of each task's documents", least=1)
+    apply_chat_template: bool = option(False, "put the questions through the model's chat template")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.dataset or self.tasks):
+            raise ValueError("There is nothing to evaluate on: give --dataset FILE, --tasks NAME, or both.")
+        if not self.dataset:
+            self.refuse("dataset_test_split stride", "needs --dataset")
+        if not self.tasks:
+            self.refuse("include_path num_fewshot limit apply_chat_template", "needs --tasks")
+
+
+def run(settings: Settings) -> None:
+    with redirect_stdout(sys.stderr):  # the harness prints its progress, which would spoil the JSON
+        results = _evaluate(settings)
+    print(json.dumps(_finite(results), indent=2) if settings.json else _table(results))
+
+
+def _evaluate(settings: Settings) -> Result:
+    """Reads everything that may hold a mistake first, and then loads one model at a time."""
+    from liger_models.evaluation import perplexity
+    from liger_models.evaluation.verification import free_memory
+    from liger_models.loading import from_hub, load_config
+    from liger_models.processor import load_processor
+
+    models = [(settings.model, settings.model_revision), *([(settings.baseline, None)] if settings.baseline else [])]
+    positions = min(load_config(name, revision=revision).text.max_position_embeddings for name, revision in models)
+    processors = [load_processor(name, revision) for name, revision in models]
+    if settings.tasks:
+        from liger_models.evaluation import harness
+
+        manager = harness.find_tasks(settings.tasks, settings.include_path)
+    if settings.dataset:
+        length, stride = perplexity.choose_window(positions, settings.max_length, settings.stride)
+        corpora = [
+            perplexity.read(settings.dataset, p, settings.dataset_test_split, length, stride) for p in processors
+        ]
+        print(f"Data: {corpora[0].report}")
+        if len({corpus.fingerprint for corpus in corpora}) > 1:
+            warnings.warn("The two models tokenize the data differently, so their losses do not compare.", stacklevel=1)
+
+    results = []
+    for index, (name, revision) in enumerate(models):
+        model = from_hub(name, revision=revision, load_in_4bit=settings.load_in_4bit, **settings.placement)
+        result: Result = {"model": name, "dtype": str(model.dtype).removeprefix("torch.")}
+        print(f"Evaluating {name} in {result['dtype']} on {model.device}.")
+        if settings.dataset:
+            scores = perplexity.score(model, corpora[index], settings.batch_size)
+            result |= {"dataset": settings.dataset, "max_length": length, "stride": stride}
+            result |= {key: getattr(scores, key) for key in _DATA_METRICS}
+        if settings.tasks:
+            shape: dict[str, Any] = {"batch_size": settings.batch_size, "max_length": settings.max_length or positions}
+            options = {key: getattr(settings, key) for key in ("num_fewshot", "limit", "apply_chat_template")}
+            result["tasks"] = harness.run_tasks(
+                harness.HarnessModel(model, processors[index].tokenizer, **shape), settings.tasks, manager, **options
+            )
+        results.append(result)
+        del model
+        free_memory()
+    return results[0] | ({"baseline": results[1]} if settings.baseline else {})
+
+
+_DATA_METRICS = ("loss", "perplexity", "mean_token_accuracy", "tokens")
+
+
+def _metrics(result: Result) -> dict[str, float]:
+    tasks = {f"{task} {key}": x for task, found in result.get("tasks", {}).items() for key, x in found.items()}
+    return {key: result[key] for key in _DATA_METRICS if key in result} | tasks
+
+
+def _table(results: Result) -> str:
+    def cell(value: float, sign: str = "") -> str:
+        return f"{value:{sign},}" if isinstance(value, int) else f"{value:{sign},.4f}"
+
+    if "baseline" in results:
+        before, rows = _metrics(results["baseline"]), [["", results["baseline"]["model"], results["model"], "change"]]
+        for key, after in _metrics(results).items():
+            old = before.get(key, math.nan)
+            rows.append([key, cell(old), cell(after), "" if "_stderr" in key else cell(after - old, "+")])
+    else:
+        rows = [["", results["model"]], *([key, cell(value)] for key, value in _metrics(results).items())]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value

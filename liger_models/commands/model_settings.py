@@ -1,0 +1,34 @@
+"""The flags that say which checkpoint to load, and how. `eval`, `generate` and `verify` share them."""
+
+from dataclasses import MISSING, dataclass, fields
+from typing import Any
+
+from liger_models.training.settings import _check as check_option
+from liger_models.training.settings import flag, option
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    model: str = option(
+        MISSING, "a Hub id or a folder, of a model or an adapter", alias="model_name_or_path", group="model"
+    )
+    model_revision: str | None = option(None, "a branch, tag or commit on the Hub")
+    dtype: str | None = option(
+        None, "default: the checkpoint's on a GPU, float32 on a CPU", choices=("bfloat16", "float16", "float32")
+    )
+    device: str | None = option(None, "cpu, cuda, cuda:1, ...; default: the GPU if there is one")
+
+    def __post_init__(self) -> None:
+        for spec in fields(self):
+            check_option(spec.name, getattr(self, spec.name), spec.metadata)
+
+    @property
+    def placement(self) -> dict[str, Any]:
+        """Keywords of `from_hub`."""
+        return {"dtype": self.dtype, "device": self.device}
+
+    def refuse(self, names: str, reason: str) -> None:
+        """Raises if any of these settings was given, since it would do nothing."""
+        for name in names.split():
+            if getattr(self, name) != getattr(type(self), name):
+                raise ValueError(f"{flag(name)} {reason}.")

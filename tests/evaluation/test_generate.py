@@ -1,0 +1,137 @@
+"""`generate`: its prompts, its options, its stream of text, and the chat."""
+
+import io
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import liger_models
+from liger_models.completion import Completion, complete
+from liger_models.data import builtin
+from liger_models.tokenizer import load_tokenizer
+from tests.training.runs import write_rows
+
+PROMPTS = ["Well, the assert statement checks a condition", "none", "if x:  y"]
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def expected(folder, messages, images=(), **options):
+    """The reply to one chat, straight from the model."""
+    model, processor = liger_models.from_hub(folder), liger_models.load_processor(folder)
+    inputs = processor.apply_chat_template(messages, images=list(images), add_generation_prompt=True)
+    new = model.generate(**inputs, max_new_tokens=6, **options)[0, inputs["input_ids"].shape[1] :]
+    return processor.tokenizer.decode(new[new != processor.tokenizer.eos_token_id]).rstrip("\ufffd")
+
+
+@pytest.fixture
+def generate(command, checkpoint):
+    def run(*words, family="llama", status=0):
+        return command("generate", "--model", checkpoint(family), "--max-new-tokens", 6, *words, status=status)
+
+    return run
+
+
+def completions(printed):
+    return [json.loads(line)["completion"] for line in printed.out.splitlines()]
+
+
+def test_uneven_prompts_in_a_batch_get_the_replies_that_they_get_alone(generate, checkpoint):
+    alone = [expected(checkpoint("llama"), [user(prompt)]) for prompt in PROMPTS]
+    assert len(set(alone)) == 3
+    assert completions(generate("--json", "--prompt", *PROMPTS[:2], "--prompt", PROMPTS[2])) == alone
+    Path("prompts.txt").write_text("\r\n\r\n".join(PROMPTS), encoding="utf-16", newline="")
+    write_rows(Path("prompts.jsonl"), [{"prompt": PROMPTS[0]}, {"messages": [user(PROMPTS[1])]}, PROMPTS[2]])
+    for file in ("prompts.txt", "prompts.jsonl"):
+        assert completions(generate("--json", "--prompt-file", file, "--batch-size", 2)) == alone
+    assert generate("--prompt", *PROMPTS).out.endswith(f"--- 3: 'if x:  y' ---\n{alone[2]}\n")
+    streamed = generate("--prompt", PROMPTS[0])
+    assert streamed.out == alone[0] + "\n" and "cut at --max-new-tokens 6" in streamed.err
+
+
+def test_a_raw_prompt_is_continued(generate, checkpoint):
+    model, tokenizer = liger_models.from_hub(checkpoint("llama")), load_tokenizer(checkpoint("llama"))
+    new = model.generate(torch.tensor([tokenizer.encode("if x")]), max_new_tokens=6)[0, -6:]
+    assert generate("--no-chat", "--prompt", "if x").out == tokenizer.decode(new).rstrip("\ufffd") + "\n"
+
+
+def test_every_sampling_option_reaches_the_model(generate, checkpoint):
+    options = dict(temperature=3.0, top_k=40, top_p=0.9, min_p=0.2, repetition_penalty=1.5, seed=5)
+    flags = [f"--{name}={value}" for name, value in options.items()]
+    chat = [{"role": "system", "content": "Be brief."}, user("Hi")]
+    sampled = generate("--prompt", "Hi", "--system", "Be brief.", *flags).out
+    assert sampled == expected(checkpoint("llama"), chat, do_sample=True, **options) + "\n"
+    greedy = generate("--prompt", "Hi", "--system", "Be brief.", "--temperature", 0).out
+    assert sampled != greedy == expected(checkpoint("llama"), chat) + "\n"
+
+
+@pytest.mark.parametrize("family", ["gemma3_vision", "internvl"])
+def test_images_from_flags_and_rows(family, generate, checkpoint):
+    Path("set").mkdir()
+    for name, row in zip("ab", builtin.drawings(2, 40), strict=True):
+        row["images"][0].save(f"set/{name}.png")
+    question = [user([{"type": "image"}, {"type": "text", "text": "What?"}])]
+    a, b = (expected(checkpoint(family), question, [f"set/{name}.png"]) for name in "ab")
+    assert generate("--prompt", "What?", "--image", "set/a.png", family=family).out == a + "\n"
+    rows = [{"prompt": "What?", "image": "b.png"}, {"prompt": "What?"}, {"messages": question, "images": ["a.png"]}]
+    printed = generate("--json", "--prompt-file", write_rows(Path("set/rows.jsonl"), rows), family=family)
+    assert completions(printed) == [b, expected(checkpoint(family), [user("What?")]), a] and a != b
+
+
+def test_the_stream_never_holds_half_a_character(checkpoint):
+    tokenizer, text = load_tokenizer(checkpoint("llama")), "naïve 東京 🙂 ok 🙂"
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    assert len(ids) > len(text)
+    for count in range(len(ids) + 1):
+        completion = Completion(tokenizer, tokenizer.encode("é"))
+        for token in ids[:count]:
+            completion.add(token)
+            assert text.startswith(completion.text)
+        completion.finish()
+        assert completion.text == tokenizer.decode(ids[:count]).rstrip("\ufffd")
+
+
+def test_each_row_ends_at_any_stop_token(checkpoint):
+    model, tokenizer = liger_models.from_hub(checkpoint("llama")), load_tokenizer(checkpoint("llama"))
+    prompts = [tokenizer.encode(prompt) for prompt in PROMPTS[:2]]
+    first, second = (model.generate(torch.tensor([ids]), max_new_tokens=6)[0, -6:].tolist() for ids in prompts)
+    model.generation_config["eos_token_id"] = stops = [first[1], second[4]]
+    replies = [Completion(tokenizer), Completion(tokenizer)]
+    list(complete(model, prompts, replies, max_new_tokens=6))
+    assert [reply.tokens for reply in replies] == [
+        min(row.index(s) for s in stops if s in row) for row in (first, second)
+    ]
+    assert all(reply.stopped for reply in replies)
+
+
+def test_a_chat_over_a_pipe_remembers_and_forgets(generate, checkpoint, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n\nAnd then?\n/help\n/reset\nAnd then?\n/exit\nUnheard\n"))
+    first, fresh = (expected(checkpoint("llama"), [user(text)]) for text in ("Hi", "And then?"))
+    second = expected(checkpoint("llama"), [user("Hi"), {"role": "assistant", "content": first}, user("And then?")])
+    assert generate().out == f"{first}\n{second}\n{fresh}\n" and second != fresh
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--prompt a --top-p 1.5", "between 0 and 1"),
+        ("--prompt a --no-do-sample --top-k 5", "--top-k has no effect on greedy"),
+        ("--prompt a --no-chat --system b", "--system needs a chat template"),
+        ("--prompt a --image absent.png", "there is no image"),
+        ("--prompt a --image a.png", "takes no images"),
+        ("--prompt a --chat-template-kwargs [1]", "takes a JSON object"),
+        ("--prompt-file rows.jsonl", "rows.jsonl, line 2: a row needs `prompt`"),
+        ("--prompt-file empty.txt", "holds no prompt"),
+        ("--no-chat", "A chat needs"),
+        ("--json", "--json needs --prompt"),
+    ],
+)
+def test_mistakes(flags, message, generate):
+    builtin.drawings(1)[0]["images"][0].save("a.png")
+    write_rows(Path("rows.jsonl"), [{"prompt": "a"}, {"title": "b"}])
+    Path("empty.txt").touch()
+    assert message in generate(*flags.split(), status=1).err
