@@ -223,11 +223,9 @@ class WindowedConfig(DecoderConfig):
     layer_types: list[str] | None = None
 
     def __post_init__(self) -> None:
-        if self.layer_types is not None:
-            if len(self.layer_types) != self.num_hidden_layers or set(self.layer_types) - {FULL, SLIDING}:
-                raise ValueError(
-                    f"config key 'layer_types' must hold {FULL!r} or {SLIDING!r} for each of {self.num_hidden_layers} layers"
-                )
+        types, count = self.layer_types, self.num_hidden_layers
+        if types is not None and (len(types) != count or set(types) - {FULL, SLIDING}):
+            raise ValueError(f"config key 'layer_types' must hold {FULL!r} or {SLIDING!r} for each of {count} layers")
         super().__post_init__()
         if (
             any(self.layer_type(i) == SLIDING for i in range(self.num_hidden_layers))

@@ -12,7 +12,7 @@ from liger_models.kernels.routing import Schedule, route, schedule
 
 
 class Experts(Adaptable):
-    """SwiGLU experts: `gate_up_proj` [experts, 2 × width, hidden], gate half first; `down_proj` [experts, hidden, width]."""
+    """SwiGLU. `gate_up_proj`: [experts, 2 × width, hidden], gate half first. `down_proj`: [experts, hidden, width]."""
 
     MATRICES = ("gate_up_proj", "down_proj")
 

@@ -57,7 +57,7 @@ class GptOssConfig(WindowedConfig):
 
 
 class GptOssExperts(Experts):
-    transposed = True
+    transposed = is_transposed = True  # the second is the name that PEFT reads
 
     def __init__(self, config: GptOssConfig) -> None:
         count, hidden_size, width = config.num_local_experts, config.hidden_size, config.intermediate_size

@@ -1,4 +1,4 @@
-"""InternVL 3 and 3.5: an InternViT tower, whose patches are joined 2 × 2 and projected into another family's decoder."""
+"""InternVL 3 and 3.5: an InternViT tower, whose patches are joined 2 × 2 and projected into a family's decoder."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self

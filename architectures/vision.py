@@ -68,7 +68,7 @@ class VisionLanguageConfig(Config):
 
 
 class PatchEmbedding(nn.Conv2d):
-    """Patches do not overlap, so the convolution is one matrix product: [images, 3, h, w] → [images, patches, hidden]."""
+    """Patches do not overlap, so the convolution is one matmul: [images, 3, h, w] → [images, patches, hidden]."""
 
     def __init__(self, config: TowerConfig) -> None:
         super().__init__(config.num_channels, config.hidden_size, config.patch_size, stride=config.patch_size)

@@ -36,7 +36,8 @@ def attention_table() -> Iterator[str]:
         flash = partial(flash_attention, starts=starts.cuda(), longest=int(starts.diff().max()), window=shape.window)
         ours, theirs = both_ways(op), both_ways(op._replace(function=flash))
         kind = f"window {shape.window}" if shape.window else "packed"
-        yield f"| {shape.heads}/{shape.kv_heads} × {shape.size} | {kind} | {ours:.2f} | {theirs:.2f} | {theirs / ours:.2f} |"
+        heads = f"{shape.heads}/{shape.kv_heads} × {shape.size}"
+        yield f"| {heads} | {kind} | {ours:.2f} | {theirs:.2f} | {theirs / ours:.2f} |"
 
 
 def expert_layer(workload: str, contender: str) -> Operation:

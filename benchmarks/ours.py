@@ -1,5 +1,6 @@
 """Our training step: the function that `liger-models train` calls, with the recomputation that it would choose."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from liger_models.lora import decoder_matrices, quantize_base
 from liger_models.model import Model
 from liger_models.training.memory import choose_recomputed_layers, predict_peak
 from liger_models.training.optimizer import AdamW
-from liger_models.training.step import train_step
+from liger_models.training.step import next_token_loss, train_step
 
 
 def store_as_mxfp4(model: Model) -> None:
@@ -47,10 +48,7 @@ class OurStep:
 
     def __call__(self, batch: dict[str, Any]) -> None:
         count = self.work.accumulate
+        labels, objective = count * len(batch["label_index"]), partial(next_token_loss, accuracy=True)
         train_step(
-            self.model,
-            self.optimizer,
-            [batch] * count,
-            num_labels=count * len(batch["label_index"]),
-            max_grad_norm=None,
+            self.model, self.optimizer, [batch] * count, num_labels=labels, max_grad_norm=None, objective=objective
         )

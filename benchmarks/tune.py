@@ -18,6 +18,7 @@ from triton.runtime.errors import OutOfResources
 from benchmarks.operations import ATTENTION, ROW_WISE, Operation, milliseconds, random
 from liger_models.kernels import grouped_matmul, tiles
 from liger_models.kernels.cross_entropy import launch_rows
+from liger_models.kernels.matvec import matvec
 from liger_models.kernels.tiles import MatmulTile, RowTile
 
 Call = Callable[[], Any]
@@ -37,6 +38,11 @@ def fused_loss(classes: int) -> Call:
     logits, rows = random(4096, classes).detach(), torch.ones(4096, device="cuda")
     outputs: dict[str, Any] = {"loss": rows.clone(), "grad": torch.empty_like(logits)}
     return partial(launch_rows, logits, rows.long(), rows.clone(), -100, None, upstream=rows, **outputs)
+
+
+def one_row(outputs: int, inputs: int) -> Call:
+    x, weights = random(1, inputs).detach(), [random(outputs, inputs).detach() for _ in range(8)]  # more than L2 holds
+    return lambda: [matvec(x, [weight], [None]) for weight in weights]
 
 
 def grouped(product: str, rows: int, experts: int, inputs: int, outputs: int) -> Call:
@@ -61,8 +67,9 @@ def entries() -> Iterator[Entry]:
     yield Entry("rope_backward", simple, row_wise("rope", "qk", backward=True))
     yield Entry("activation", simple, row_wise("swiglu", "geglu", "gelu"))
     yield Entry("adamw", simple, row_wise("AdamW"))
-    yield Entry("cross_entropy", long, row_wise("cross"))
-    yield Entry("cross_entropy_fused", long, [partial(fused_loss, 151936), partial(fused_loss, 262144)])
+    yield Entry("cross_entropy", long, [*row_wise("cross"), partial(fused_loss, 151936)])
+    vectors = [MatmulTile(rows, step, warps, 1) for rows in (2, 4, 8) for step in (512, 1024, 2048) for warps in (4, 8)]
+    yield Entry(("matvec", 0), vectors, [partial(one_row, 4096, 4096), partial(one_row, 4096, 12288)])
 
     for name, size in itertools.product(["attention", "attention_dq", "attention_dkv"], [64, 128, 256]):
         shapes = [(64, 32, 4), (64, 64, 4), (128, 32, 8), (128, 64, 8)]

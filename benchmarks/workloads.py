@@ -106,7 +106,7 @@ WORKLOADS = {
 
 
 def random_batch(work: Workload) -> dict[str, Any]:
-    """One micro-batch on the host: `input_ids`, unshifted `labels`, and `position_ids` or `pixel_values` if it has any."""
+    """One micro-batch on the host: `input_ids`, unshifted `labels`, and any `position_ids` or `pixel_values`."""
     ids = torch.randint(10, 100_000, (work.batch, work.length))
     if work.documents:
         cuts = (torch.randperm(work.length - 1)[: work.documents - 1] + 1).sort().values

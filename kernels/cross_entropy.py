@@ -75,8 +75,8 @@ def _rows(
 
     if grad_ptr is not None:
         upstream = tl.load(upstream_ptr + row)
-        for block in range(0, (CLASSES + BLOCK - 1) // BLOCK):
-            columns = ((CLASSES - 1) // BLOCK - block) * BLOCK + lanes  # backwards: the row's end is still in cache
+        for start in range(0, CLASSES, BLOCK):
+            columns = start + lanes
             z = _read(logits_ptr + columns, counted & (columns < STRIDE), SOFTCAP)
             grad = (tl.exp2((z - lse) * LOG2_E) - (columns == target).to(tl.float32)) * upstream
             if SOFTCAP is not None:

@@ -64,11 +64,7 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
     """`total + a @ b` in float32. Float32 operands are multiplied in full, never as TF32."""
     if INTERPRETED:
         a, b = a.to(tl.float32), b.to(tl.float32)
-    if a.dtype == tl.float32:
-        total = tl.dot(a, b, total, input_precision="ieee")
-    else:
-        total = tl.dot(a, b, total)
-    return total
+    return tl.dot(a, b, total, input_precision="ieee") if a.dtype == tl.float32 else tl.dot(a, b, total)
 
 
 @jit

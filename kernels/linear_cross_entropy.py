@@ -27,7 +27,7 @@ def _score_reference(
     logits: Tensor, target: Tensor, ignore_index: int, softcap: float | None,
     loss: Tensor, predicted: Tensor | None, upstream: Tensor | None,
 ) -> None:  # fmt: skip
-    """What the Triton kernel does to a chunk: fills `loss` and `predicted`, and turns the logits into their gradient."""
+    """What the kernel does to a chunk: fills `loss` and `predicted`, and turns the logits into their gradient."""
     ignored = (target == ignore_index)[:, None]
     index = target[:, None].masked_fill(ignored, 0)
     capped = soft_cap(upcast(logits), softcap)

@@ -27,9 +27,9 @@ def backend_name(device: torch.device | str) -> str:
     if name not in ("triton", "reference"):
         raise ValueError(f"LIGER_MODELS_BACKEND is {name!r}; it must be 'triton' or 'reference'")
     if name == "triton" and not HAS_TRITON:
-        raise RuntimeError("Triton is not installed. Install it, or set LIGER_MODELS_BACKEND=reference")
+        raise ImportError("Triton is not installed. Install it, or set LIGER_MODELS_BACKEND=reference")
     if name == "triton" and not (on_gpu or _INTERPRETED or kind == "meta"):
-        raise RuntimeError(f"Triton kernels run on {kind} only if TRITON_INTERPRET=1 is set before Python starts")
+        raise ValueError(f"Triton kernels run on {kind} only if TRITON_INTERPRET=1 is set before Python starts")
     return name
 
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from liger_models import functional, nn
+    from liger_models.evaluation import evaluate, verify
     from liger_models.loading import from_config, from_hub
     from liger_models.lora import add_lora, merge_lora
     from liger_models.model import Model
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Model",
     "add_lora",
+    "evaluate",
     "from_config",
     "from_hub",
     "functional",
@@ -23,18 +25,21 @@ __all__ = [
     "merge_lora",
     "nn",
     "train",
+    "verify",
 ]
 
 # Imported on first use, so that a command's `--help` does not wait for torch.
 _HOMES = {
     "Model": "model",
     "add_lora": "lora",
+    "evaluate": "evaluation",
     "from_config": "loading",
     "from_hub": "loading",
     "load_processor": "processor",
     "load_tokenizer": "tokenizer",
     "merge_lora": "lora",
     "train": "training",
+    "verify": "evaluation",
 }
 
 

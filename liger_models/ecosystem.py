@@ -33,6 +33,7 @@ class Ecosystem(nn.Module):
     """The base class of `Model`."""
 
     loss_type = "ForCausalLM"  # tells Trainer to count shifted labels for `num_items_in_batch`
+    config: Config
     origin: "Origin | None" = None  # the checkpoint whose tokenizer a save carries over
     _tied_weights_keys = (_HEAD,)
     _keys_to_ignore_on_save = None

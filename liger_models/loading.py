@@ -16,7 +16,6 @@ from liger_models.companions import Origin
 from liger_models.lora import quantize_base
 from liger_models.model import Model
 from liger_models.saving import embedding_name
-from liger_models.saving import save_pretrained as save_pretrained
 from liger_models.weights import filling, four_bit
 from liger_models.weights.checkpoint import Checkpoint, decoded_config
 from liger_models.weights.hub import Source, read_json

@@ -16,6 +16,7 @@ from liger_models.architectures.fusion import as_projection
 from liger_models.architectures.layout import IGNORE, Layout
 from liger_models.architectures.registry import FAMILIES
 from liger_models.architectures.vision import VisionLanguageModel
+from liger_models.ecosystem import TOKEN_IDS, Ecosystem
 from liger_models.generation import generate
 from liger_models.kernels.cross_entropy import checked_target, cross_entropy, soft_cap
 from liger_models.kernels.linear_cross_entropy import head_loss
@@ -35,10 +36,9 @@ INERT_ARGUMENTS = {
 }
 
 
-class Model(nn.Module):
+class Model(Ecosystem):
     """Built on the meta device. `from_hub` and `from_config` give it weights."""
 
-    loss_type = "ForCausalLM"  # tells transformers.Trainer that `num_items_in_batch` is honoured
     generate = generate
 
     def __init__(self, config: Config, dtype: torch.dtype = torch.float32) -> None:
@@ -52,10 +52,8 @@ class Model(nn.Module):
             if getattr(module, "keeps_float32", False):
                 module.to(torch.promote_types(dtype, torch.float32))
         self.tie_weights()
-        ids = ("bos_token_id", "eos_token_id", "pad_token_id")
-        self.generation_config: dict[str, Any] = {
-            key: value for part in (config.text, config) for key in ids if (value := getattr(part, key)) is not None
-        }
+        ids = [(key, getattr(part, key)) for part in (config.text, config) for key in TOKEN_IDS]
+        self.generation_config: dict[str, Any] = {key: value for key, value in ids if value is not None}
         self.name_or_path: str | None = None
         self.revision: str | None = None
         self.lora: LoraSettings | None = None
@@ -126,7 +124,7 @@ class Model(nn.Module):
 
     def save_pretrained(self, folder: str | os.PathLike[str], **options: Any) -> None:
         """Writes a folder that transformers loads; or for a model with LoRA, one that PEFT loads."""
-        from liger_models.loading import save_pretrained  # which imports this module
+        from liger_models.saving import save_pretrained  # which imports this module
 
         save_pretrained(self, folder, **options)
 
@@ -136,8 +134,8 @@ class Model(nn.Module):
 
     def forward(
         self, input_ids: Tensor | None = None, attention_mask: Tensor | None = None, *,
-        position_ids: Tensor | None = None, labels: Tensor | None = None, shift_labels: Tensor | None = None,
-        label_index: Tensor | None = None, num_items_in_batch: Tensor | int | None = None,
+        position_ids: Tensor | None = None, labels: Tensor | None = None,
+        num_items_in_batch: Tensor | int | None = None,
         inputs_embeds: Tensor | None = None, pixel_values: Tensor | None = None, token_type_ids: Tensor | None = None,
         cu_seq_lens_q: Tensor | None = None, cu_seq_lens_k: Tensor | None = None, max_length_q: int | None = None,
         max_length_k: int | None = None, past_key_values: Cache | None = None, logits_to_keep: int = 0,
@@ -152,6 +150,8 @@ class Model(nn.Module):
         accuracy are sums over `num_items_in_batch`, which defaults to the number of labels. `logits_to_keep` limits
         the logits to that many last positions.
         """
+        # These two are not in the signature, because Trainer requires every argument there whose name has "label".
+        shift_labels, label_index = kwargs.pop("shift_labels", None), kwargs.pop("label_index", None)
         for name, value in kwargs.items():
             if name not in INERT_ARGUMENTS or not (value is None or value in INERT_ARGUMENTS[name]):
                 raise TypeError(f"this model's forward does not support the argument {name!r}")

@@ -168,7 +168,7 @@ def test_autocast(name, backend, device):
         (dict(input_ids=IDS, label=IDS), "'label'"),
         (dict(input_ids=IDS, output_attentions=True), "output_attentions"),
         (dict(input_ids=IDS[0]), "batch, length"),
-        (dict(), "either input_ids or inputs_embeds"),
+        ({}, "either input_ids or inputs_embeds"),
         (dict(input_ids=IDS, attention_mask=torch.ones(2, 1, 8, 8)), "attention_mask has shape"),
         (dict(input_ids=IDS, labels=IDS + 100), "outside the vocabulary"),
         (dict(input_ids=IDS, output_router_logits=True), "no balance loss"),

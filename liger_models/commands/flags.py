@@ -65,7 +65,7 @@ def _parser(specs: Iterable[Field], prog: str, description: str | None) -> argpa
             text += f"; default: {str(spec.default).lower()}"
         shape: dict[str, Any] = {"metavar": "|".join(rules.get("choices", ["X"]))}
         if tuple in kinds:
-            shape["nargs"] = "+"
+            shape |= {"nargs": "+", "action": "extend"}
         if bool in kinds:
             shape |= {"nargs": "?", "const": True}
             group.add_argument(flag("no_" + spec.name), dest=spec.name, action="store_false", help=argparse.SUPPRESS)
@@ -86,7 +86,7 @@ def _read_config(path: Path, specs: dict[str, Field]) -> dict[str, Any]:
         document, content = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)
     except (UnicodeError, yaml.YAMLError) as error:
         raise ValueError(f"{path} is neither YAML nor JSON: {error}") from None
-    if not isinstance(content, dict):
+    if document is None or not isinstance(content, dict):
         raise ValueError(f"{path} must hold names and values, such as `learning_rate: 2e-5`.")
     values = {}
     for key, _ in document.value:  # unlike `content`, this keeps line numbers and repeated keys
@@ -112,6 +112,8 @@ def _convert(value: Any, spec: Field, place: str) -> Any:
         return spec.default
     if tuple in kinds:
         words = value if isinstance(value, list) else [value]
+        if spec.metadata.get("verbatim"):  # prompts and paths, which may hold commas and spaces
+            return tuple(map(str, words))
         return tuple(name for word in words for name in str(word).replace(",", " ").split())
     text = str(value)
     if NoneType in kinds and text.lower() in ("auto", "none"):

@@ -21,7 +21,7 @@ def _bytes(module: nn.Module, *, trained_only: bool = False) -> int:
 
 
 def _layer_values(layer: nn.Module, hidden: int) -> tuple[int, int]:
-    """Values for each token that a decoder layer keeps for backward, and that its backward needs on top for a moment."""
+    """Values for each token that a layer keeps for backward, and that its backward needs on top for a moment."""
     kept = hidden * (2 + sum(isinstance(child, RMSNorm) for child in layer.children()))
     passing = 0
     for module in layer.modules():

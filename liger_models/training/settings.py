@@ -101,7 +101,7 @@ class Settings:
             elif isinstance(spec.default, tuple):
                 value = (value,) if isinstance(value, str) else tuple(value or ())
             object.__setattr__(self, spec.name, value)
-            _check(spec.name, value, spec.metadata)
+            check_option(spec.name, value, spec.metadata)
         for name in ("warmup_steps", "save_steps", "logging_steps", "eval_steps"):
             if (steps := getattr(self, name) or 0) > 1 and steps % 1:
                 raise ValueError(f"{flag(name)} is a whole number of steps or a share below 1, not {steps}.")
@@ -145,7 +145,7 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _check(name: str, value: Any, rules: Mapping[str, Any]) -> None:
+def check_option(name: str, value: Any, rules: Mapping[str, Any]) -> None:
     if value is None:
         return
     if "choices" in rules:

@@ -121,7 +121,7 @@ def test_the_heads_gradient_is_as_exact_in_many_chunks_as_in_one(backend, monkey
     assert errors[1] <= 1.05 * errors[0] < 8e-3
 
 
-@pytest.mark.parametrize("options", [dict(), dict(softcap=2.0), dict(reduction="none"), dict(ignore_index=3)], ids=str)
+@pytest.mark.parametrize("options", [{}, dict(softcap=2.0), dict(reduction="none"), dict(ignore_index=3)], ids=str)
 def test_the_chunked_loss_equals_torchs(options, backend, monkeypatch):
     monkeypatch.setattr(chunked, "CHUNK_ROWS", 4)
     monkeypatch.setattr(chunked, "REFERENCE_CHUNK_ROWS", 4)

@@ -39,6 +39,7 @@ INTERNVIT_6B = dict(hidden_size=3200, intermediate_size=12800, num_attention_hea
 SIGLIP = dict(hidden_size=1152, intermediate_size=4304, num_attention_heads=16, image_size=896, patch_size=14)
 GEMMA_4B = dict(hidden_size=2560, intermediate_size=10240, num_attention_heads=8, num_key_value_heads=4)
 A13B = dict(hidden_size=4096, intermediate_size=3072, num_attention_heads=32, num_key_value_heads=8)
+A13B |= dict(model_type="hunyuan_v1_moe", num_experts=64, moe_topk=8)
 
 WIDE = {
     "llama": workload("llama-3.2-1b"),
@@ -55,7 +56,7 @@ WIDE = {
     "olmo3": workload("olmo3-7b", layer_types=MIXED, sliding_window=512, eos_token_id=2),
     "gpt_oss": workload("gpt-oss-20b-4l"),
     "hunyuan_v1_dense": workload("hunyuan-1.8b", rope_scaling=ALPHA),
-    "hunyuan_v1_moe": workload("hunyuan-1.8b", model_type="hunyuan_v1_moe", num_hidden_layers=1, num_experts=64, moe_topk=8, **A13B),
+    "hunyuan_v1_moe": workload("hunyuan-1.8b", num_hidden_layers=1, **A13B),
     "internvl": internvl(QWEN2),
     "internvl-6b-qwen3": internvl(workload("qwen3-8b"), norm_type="rms_norm", use_qk_norm=True, **INTERNVIT_6B),
     "internvl-qwen3_moe": internvl(workload("qwen3-30b-a3b-6l", num_hidden_layers=1)),
@@ -151,8 +152,6 @@ def test_loss_curve_tracks_transformers(name, device):
 
     our_curve, their_curve = torch.tensor(curves).T
     gap = (our_curve / their_curve - 1).abs()
-    print(
-        f"{name}: loss {our_curve[0]:.2f} → {our_curve[-1]:.2f}; gap at most {gap.max():.2%}, on average {gap.mean():.2%}"
-    )
+    print(f"{name}: loss {our_curve[0]:.2f} → {our_curve[-1]:.2f}; gap: max {gap.max():.2%}, mean {gap.mean():.2%}")
     assert our_curve[-10:].mean() < 0.65 * our_curve[0]
     assert gap.max() < 0.01 and gap.mean() < 0.002
