@@ -15,6 +15,7 @@ from liger_models.architectures.config import Config, DecoderConfig
 from liger_models.architectures.context import Context, Scope
 from liger_models.architectures.norms import RMSNorm, add_and_norm
 from liger_models.kernels.attention import suits_dense_attention
+from liger_models.kernels.rebuild import Kind, rebuilding
 from liger_models.kernels.spans import attention_spans
 
 
@@ -22,6 +23,7 @@ class Block(nn.Module):
     """A layer of a decoder or a vision tower: the unit of sharding and of recomputation."""
 
     recompute = False
+    rebuilt: tuple[Kind, ...] = ()
 
     def compute(self, x: Tensor, residual: Tensor | None, context: Any) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
@@ -30,6 +32,9 @@ class Block(nn.Module):
         """The stream is `x + residual`, both on the way in and on the way out."""
         if self.recompute and torch.is_grad_enabled():  # adding first leaves one tensor to keep, not two
             return checkpoint(self.compute, x if residual is None else x + residual, None, context, use_reentrant=False)
+        if self.rebuilt and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            with rebuilding(self.rebuilt):
+                return self.compute(x, residual, context)
         return self.compute(x, residual, context)
 
 

@@ -6,6 +6,7 @@ from torch.nn.modules import module as torch_module
 from liger_models.architectures.adaptable import AdaptedLinear
 from liger_models.kernels.activation import activate
 from liger_models.kernels.projection import Projection, project
+from liger_models.kernels.rebuild import Kind
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -35,11 +36,11 @@ def as_projection(module: nn.Module) -> Projection | None:
 
 
 def apply_linears(
-    x: Tensor, *modules: nn.Module, activation: str | None = None, up: Tensor | None = None
+    x: Tensor, *modules: nn.Module, activation: str | None = None, up: Tensor | None = None, kind: Kind | None = None
 ) -> tuple[Tensor, ...]:
     """Each module applied to `x` [rows, in] or, with an `activation`, to `activation(x) * up`."""
     maps = [projection for projection in map(as_projection, modules) if projection is not None]
     if len(maps) == len(modules):
-        return project(x, maps, activation=activation, up=up)
+        return project(x, maps, activation=activation, up=up, kind=kind)
     value = x if activation is None else activate(x, up, activation)
     return tuple(module(value) for module in modules)

@@ -18,5 +18,5 @@ class MLP(nn.Module):
         self.activation = config.hidden_act
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        gate, up = apply_linears(x, self.gate_proj, self.up_proj)
+        gate, up = apply_linears(x, self.gate_proj, self.up_proj, kind="mlp")
         return apply_linears(gate, self.down_proj, activation=self.activation, up=up)[0]

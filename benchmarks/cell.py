@@ -24,6 +24,11 @@ KERNEL_KINDS = {
 }
 
 
+def gpu_lock() -> int:
+    """A file that whoever is timing something locks."""
+    return os.open(Path(tempfile.gettempdir(), "liger_models-benchmark.lock"), os.O_CREAT | os.O_RDWR)
+
+
 def measure(step: Any) -> dict[str, Any]:
     """Median step time after warm-up, peak memory, and GPU time by kind of kernel."""
 
@@ -74,9 +79,7 @@ def main(workload: str, contender: str) -> dict[str, Any]:
 
         from benchmarks.peers import PeerStep
 
-    fcntl.flock(
-        os.open(Path(tempfile.gettempdir(), "liger_models-benchmark.lock"), os.O_CREAT | os.O_RDWR), fcntl.LOCK_EX
-    )
+    fcntl.flock(gpu_lock(), fcntl.LOCK_EX)
     torch.cuda.set_per_process_memory_fraction(min(1.0, MEMORY_CAP / torch.cuda.mem_get_info()[1]))
     torch.manual_seed(0)
     try:

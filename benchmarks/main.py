@@ -57,6 +57,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD[:PEER,...]", help=f"default: {', '.join(WORKLOADS)}")
     parser.add_argument("--peers", nargs="*", choices=[*PEERS, "graphed"], default=PEERS)
     parser.add_argument("--kernels", nargs="*", choices=["rows", "attention", "experts"], help="time these instead")
+    parser.add_argument("--decode", nargs="*", metavar="MODEL", help="time generation instead")
     parser.add_argument("--profile", action="store_true", help="add GPU time by kernel to --output")
     parser.add_argument("--output", type=Path, help="append a line of JSON for each cell")
     options = parser.parse_args()
@@ -75,6 +76,11 @@ def main() -> None:
         for name in options.kernels or TABLES:
             print(*TABLES[name](), "", sep="\n", flush=True)
         return
+
+    if options.decode is not None:
+        from benchmarks import decode
+
+        sys.exit(decode.report(options.decode))
 
     with ThreadPoolExecutor(3) as pool:  # two start up while the third has the GPU
         cells = dict(zip(jobs, pool.map(lambda job: run_cell(job[0], job[1], options), jobs), strict=True))

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 import liger_models
-from benchmarks.workloads import MEMORY_CAP, Workload
+from benchmarks.workloads import Workload
 from liger_models.architectures.experts import Experts
 from liger_models.lora import decoder_matrices, quantize_base
 from liger_models.model import Model
-from liger_models.training.memory import choose_recomputed_layers, predict_peak
+from liger_models.training.memory import choose_recompute, predict_peak
 from liger_models.training.optimizer import AdamW
 from liger_models.training.step import next_token_loss, train_step
 
@@ -35,11 +35,11 @@ class OurStep:
             liger_models.add_lora(self.model, work.lora_rank)
         tokens = work.batch * work.length
         shape: dict[str, Any] = {"accumulate": work.accumulate, "images": work.batch * work.tiles_per_row}
-        budget = min(MEMORY_CAP, torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved())
-        layers = choose_recomputed_layers(self.model, tokens, budget=0 if work.four_bit else budget, **shape)
-        self.model.recompute_layers(layers)
-        predicted = predict_peak(self.model, tokens, recomputed_layers=layers, **shape)
-        self.notes = {"recomputed_layers": layers, "predicted_gib": round(predicted / 2**30, 1)}
+        budget = min(work.memory, torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved())
+        recompute = choose_recompute(self.model, tokens, budget=budget, **shape)
+        self.model.recompute_layers(*recompute)
+        predicted = predict_peak(self.model, tokens, recompute, **shape)
+        self.notes = {"recompute": recompute._asdict(), "predicted_gib": round(predicted / 2**30, 1)}
         self.optimizer = AdamW(self.model.named_parameters(), lr=1e-6, weight_decay=0.01)
 
     def collate(self, batch: dict[str, Any]) -> dict[str, Any]:

@@ -24,6 +24,7 @@ class Workload:
     tiles_per_row: int = 0
     documents: int = 0  # packed documents in the row, cut at new random places in every step
     four_bit: bool = False  # the peers cannot run these without bitsandbytes
+    memory: int = MEMORY_CAP  # the free memory that our step plans for
 
     @property
     def tokens(self) -> int:
@@ -100,8 +101,8 @@ WORKLOADS = {
     ),
     "gpt-oss-20b-4l": Workload(GPT_OSS_20B | {"num_hidden_layers": 4}, 2, 4096),
     "internvl3-2b": Workload(INTERNVL3_2B, 4, 2048, tiles_per_row=5),
-    "qwen3-8b-qlora": Workload(QWEN3_8B, 1, 4096, lora_rank=16, four_bit=True),
-    "gpt-oss-20b-qlora": Workload(GPT_OSS_20B, 1, 4096, lora_rank=16, four_bit=True),
+    "qwen3-8b-qlora": Workload(QWEN3_8B, 1, 4096, lora_rank=16, four_bit=True, memory=11 * 2**30),
+    "gpt-oss-20b-qlora": Workload(GPT_OSS_20B, 1, 4096, lora_rank=16, four_bit=True, memory=20 * 2**30),
 }
 
 

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from liger_models.kernels import accumulation, rebuild
 from liger_models.kernels.activation import activate_reference, activation_backward, activation_forward
 from liger_models.kernels.dequantize import dequantize
 from liger_models.kernels.matvec import matvec
@@ -75,6 +76,7 @@ class _Project(torch.autograd.Function):
                 outputs.append(y if p.bias is None else y.add_(p.bias))
         ctx.reads_input = any(w is not None and w.requires_grad for p in maps for w in (p.weight, p.lora_a))
         ctx.activation, ctx.lora_scales = activation, lora_scales
+        ctx.sums = [accumulation.running_sum(p.weight) for p in maps]
         ctx.save_for_backward(x if ctx.reads_input or activation else None, up, low, *tensors)
         return tuple(outputs)
 
@@ -102,8 +104,10 @@ class _Project(torch.autograd.Function):
         dlora_a = (dlow.T @ value).split(ranks) if dlow is not None and any(need.lora_a for need in needs) else ()
         grads: list[Tensor | None] = []
         for i, (dy, p, need) in enumerate(zip(dys, maps, needs, strict=True)):
+            if ctx.sums[i] is not None:
+                ctx.sums[i].addmm_(dy.T, value)
             grads += [
-                dy.T @ value if need.weight else None,
+                dy.T @ value if need.weight and ctx.sums[i] is None else None,
                 dy.sum(0) if need.bias else None,
                 None,
                 dlora_a[i] if need.lora_a else None,
@@ -119,9 +123,13 @@ def _suits_matvec(x: Tensor, maps: Sequence[Projection]) -> bool:
 
 
 def project(
-    x: Tensor, maps: Sequence[Projection], *, activation: str | None = None, up: Tensor | None = None
-) -> tuple[Tensor, ...]:
-    """Each map of `x` [rows, in] or, with an `activation`, of `activate(x, up, activation)`."""
+    x: Tensor, maps: Sequence[Projection], *, activation: str | None = None, up: Tensor | None = None,
+    kind: rebuild.Kind | None = None,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """Each map of `x` [rows, in] or, with an `activation`, of `activate(x, up, activation)`.
+
+    With a `kind`, the outputs are offered for rebuilding.
+    """
     if not use_triton(x):
         value = x if activation is None else activate_reference(x, up, activation)
         return tuple(project_reference(value, p) for p in maps)
@@ -134,4 +142,8 @@ def project(
         tensors += [p.weight, p.bias, p.scales, p.lora_a, p.lora_b]
     if any(p.weight.dtype != x.dtype for p in maps):
         tensors = [t if t is None or i % TENSORS == 2 else autocast(t) for i, t in enumerate(tensors)]
-    return _Project.apply(x, up, activation, tuple(p.lora_scale for p in maps), *tensors)
+    arguments = x, up, activation, tuple(p.lora_scale for p in maps), *tensors
+    outputs = _Project.apply(*arguments)
+    if kind and rebuild.wanted(kind):
+        rebuild.offer(outputs, _Project.apply, *arguments)
+    return outputs

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from liger_models.kernels import tiles
+from liger_models.kernels import rebuild, tiles
 from liger_models.kernels.language import kernel, load, rounded, store, tl
 from liger_models.kernels.runtime import cdiv, launch, operator, upcast, use_triton
 
@@ -167,7 +167,10 @@ def fused_norm(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The Triton path of every norm: the result, and what was normalised."""
     tensors = [None if tensor is None else tensor.contiguous() for tensor in (x, residual, weight, bias)]
-    y, total = _Norm.apply(*tensors, float(eps), float(offset), casting, center)
+    options = float(eps), float(offset), casting, center
+    y, total = _Norm.apply(*tensors, *options)
+    if rebuild.wanted("norm"):
+        rebuild.offer([y], _norm, tensors[0] if total is None else total, None, *tensors[2:], *options)
     return y, x if total is None else total
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from liger_models.kernels import tiles
+from liger_models.kernels import rebuild, tiles
 from liger_models.kernels.language import jit, kernel, load, rounded, store, tl
 from liger_models.kernels.rms_norm import Casting, check_shapes, rms_norm_reference
 from liger_models.kernels.runtime import cdiv, launch, next_power_of_2, operator, upcast, use_triton
@@ -152,6 +152,14 @@ class _Rope(torch.autograd.Function):
         return *grads, None, None, None, None, None, None
 
 
+def _fused_rope(q: Tensor, k: Tensor, q_weight: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+    outputs = _Rope.apply(q, k, q_weight, *rest)
+    # Without a norm here or just before, rebuilding would only swap the outputs for the inputs.
+    if rebuild.wanted("norm") and (q_weight is not None or rebuild.is_offered(q)):
+        rebuild.offer(outputs, _rope, q, k, None, None, q_weight, *rest, False)
+    return outputs
+
+
 def _tables(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """`cos` and `sin` with one row for each token."""
     if q.ndim < 3 or q.shape[:-2] != k.shape[:-2] or q.shape[-1] != k.shape[-1] or q.shape[-1] % 2:
@@ -172,7 +180,7 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor
     """Rotates channel i with channel i + d/2. `q`, `k`: [..., tokens, heads, d]. `cos`, `sin`: [..., tokens, d/2]."""
     cos, sin = _tables(q, k, cos, sin)
     if use_triton(q):
-        return _Rope.apply(q.contiguous(), k.contiguous(), None, None, cos, sin, 0.0, 0.0, False, True)
+        return _fused_rope(q.contiguous(), k.contiguous(), None, None, cos, sin, 0.0, 0.0, False, True)
     return rope_reference(q, cos, sin), rope_reference(k, cos, sin)
 
 
@@ -187,8 +195,10 @@ def qk_norm_rope(
     if casting not in ("llama", "gemma"):
         raise ValueError(f"casting is {casting!r}; it must be 'llama' or 'gemma'")
     if use_triton(q):
-        tensors = [x.contiguous() for x in (q, k, q_weight, k_weight)]
-        return _Rope.apply(*tensors, cos, sin, float(eps), float(offset), casting == "llama", norm_first)
+        q, k, q_weight, k_weight = (x.contiguous() for x in (q, k, q_weight, k_weight))
+        return _fused_rope(
+            q, k, q_weight, k_weight, cos, sin, float(eps), float(offset), casting == "llama", norm_first
+        )
     return (
         norm_rope_reference(q, q_weight, cos, sin, eps, offset=offset, casting=casting, norm_first=norm_first),
         norm_rope_reference(k, k_weight, cos, sin, eps, offset=offset, casting=casting, norm_first=norm_first),

@@ -14,6 +14,7 @@ from liger_models.architectures.decoder import Block
 from liger_models.architectures.experts import Experts
 from liger_models.architectures.fusion import as_projection
 from liger_models.architectures.layout import IGNORE, Layout
+from liger_models.architectures.recompute import Recompute
 from liger_models.architectures.registry import FAMILIES
 from liger_models.architectures.vision import VisionLanguageModel
 from liger_models.ecosystem import TOKEN_IDS, Ecosystem
@@ -110,13 +111,19 @@ class Model(Ecosystem):
     def vision_modules(self) -> list[nn.Module]:
         return [self.model.vision_tower] if isinstance(self.model, VisionLanguageModel) else []
 
-    def recompute_layers(self, count: int) -> None:
-        """Has backward recompute the first `count` decoder layers, and the vision tower with any, to save memory."""
-        blocks, layers = self.blocks(), self.config.text.num_hidden_layers
-        if not 0 <= count <= layers:
-            raise ValueError(f"cannot recompute {count} of {layers} layers")
+    def recompute_layers(self, count: int, mlps: int = 0, norms: int = 0) -> None:
+        """Has backward recompute the first `count` decoder layers, and the vision tower with any, to save memory.
+
+        On the Triton path, other layers among the first `norms` rebuild only their norms' outputs, and those among the
+        first `mlps` their MLP's gate and up projections too.
+        """
+        blocks, layers, plan = self.blocks(), self.config.text.num_hidden_layers, Recompute(count, mlps, norms)
+        for number in plan:
+            if not 0 <= number <= layers:
+                raise ValueError(f"cannot recompute {number} of {layers} layers")
         for index, block in enumerate(blocks, start=layers - len(blocks)):
             block.recompute = count > 0 and index < count
+            block.rebuilt = plan.kinds(index) if index >= 0 else ()
 
     def new_cache(self, batch_size: int, max_length: int) -> Cache:
         """An empty `past_key_values`, which each call that is given it extends in place."""

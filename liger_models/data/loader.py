@@ -22,7 +22,7 @@ _IMAGE_THREADS = 4  # pillow decodes and resizes outside the GIL
 Batch = dict[str, torch.Tensor]
 
 
-def collate(documents: Sequence[Document], image_processor: ImageProcessor | None = None) -> Batch:
+def collate(documents: Sequence[Document], image_processor: ImageProcessor | None = None, max_length: int = 0) -> Batch:
     """One micro-batch, without padding, as keywords for the model.
 
     Documents of one length become `input_ids [documents, length]`. Others are laid end to end as `[1, tokens]`, with
@@ -32,7 +32,8 @@ def collate(documents: Sequence[Document], image_processor: ImageProcessor | Non
     lengths = [len(document.ids) for document in documents]
     labels = np.concatenate([np.append(np.where(d.trained, d.ids, IGNORE_INDEX)[1:], IGNORE_INDEX) for d in documents])
     arrays = {"input_ids": np.concatenate([document.ids for document in documents]), "shift_labels": labels}
-    is_ragged = len(set(lengths)) > 1
+    # Whole rows go to cuDNN, which plans anew for each length. A lone document below `max_length` has a new one often.
+    is_ragged = len(set(lengths)) > 1 or (len(lengths) == 1 and lengths[0] < max_length)
     if is_ragged:
         arrays["position_ids"] = np.concatenate([np.arange(length) for length in lengths])
     rows = 1 if is_ragged else len(documents)
@@ -131,7 +132,7 @@ class Loader:
         documents = [self.corpus[index] for index in self._documents_in(rows[self.rank :: self.world_size])]
         if self.corpus.image_counts[self._documents_in(rows)].any() and not any(d.images for d in documents):
             documents.append(self._blank_image)
-        return collate(documents or [self._unlabelled("a b")], self.corpus.image_processor)
+        return collate(documents or [self._unlabelled("a b")], self.corpus.image_processor, self.corpus.max_length)
 
     def _unlabelled(self, text: str, images: Sequence[bytes] = ()) -> Document:
         ids = np.array(self.corpus.tokenizer.encode(text, add_special_tokens=False), dtype=np.int64)

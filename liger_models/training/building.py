@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from liger_models.architectures.recompute import Recompute
 from liger_models.architectures.vision import VisionLanguageConfig
 from liger_models.kernels.runtime import backend_name
 from liger_models.loading import from_config, from_hub, load_weights
@@ -42,13 +43,13 @@ def empty_model(job: Job, ranks: Ranks) -> Model:
 
 def build_model(job: Job, ranks: Ranks) -> Model:
     settings, model = job.settings, empty_model(job, ranks)
-    recomputed = recomputed_layers(job, model, ranks)
-    model.recompute_layers(recomputed)
+    recompute = choose_recompute(job, model, ranks)
+    model.recompute_layers(*recompute)
     ranks.say(describe_size(model))
     where = f"{ranks.world_size} × {ranks.device.type} with FSDP2" if ranks.sharded else str(ranks.device)
     ranks.say(
         f"Running on {where}, in {settings.dtype}, on the {backend_name(ranks.device)} back end, "
-        f"recomputing {recomputed} of {job.config.text.num_hidden_layers} layers."
+        f"recomputing {recompute.describe(job.config.text.num_hidden_layers)}."
     )
     torch.manual_seed(settings.seed)
     if not settings.from_scratch:
@@ -93,15 +94,15 @@ def memory_shape(job: Job) -> dict[str, Any]:
     }
 
 
-def recomputed_layers(job: Job, model: Model, ranks: Ranks) -> int:
-    """What --gradient-checkpointing asks for; by default, as few layers as fit in the GPU's free memory."""
+def choose_recompute(job: Job, model: Model, ranks: Ranks) -> Recompute:
+    """What --gradient-checkpointing asks for; by default, the least with which a step fits in the GPU's free memory."""
     asked, layers = job.settings.gradient_checkpointing, job.config.text.num_hidden_layers
     if asked is not None:
         if asked > layers:
             raise ValueError(f"--gradient-checkpointing is {asked}, but the model has {layers} layers.")
-        return layers if asked is True else int(asked)
+        return Recompute(layers if asked is True else int(asked))
     if ranks.device.type == "cpu":
-        return 0
+        return Recompute()
     free, _ = torch.get_device_module(ranks.device).mem_get_info(ranks.device.index)
     cached = torch.accelerator.memory_reserved() - torch.accelerator.memory_allocated()
-    return ranks.max(memory.choose_recomputed_layers(model, budget=free + cached, **memory_shape(job)))
+    return Recompute._make(map(ranks.max, memory.choose_recompute(model, budget=free + cached, **memory_shape(job))))

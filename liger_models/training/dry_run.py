@@ -1,5 +1,6 @@
 """What a run would do, found without loading or downloading a weight."""
 
+from liger_models.architectures.recompute import Recompute
 from liger_models.training import building
 from liger_models.training.distributed import Ranks
 from liger_models.training.job import Job
@@ -12,8 +13,9 @@ def dry_run(job: Job, ranks: Ranks) -> None:
     model = building.empty_model(job, ranks)
     ranks.say(f"{building.describe_size(model)} {job.describe_steps()}")
     shape = building.memory_shape(job)
-    chosen, layers = building.recomputed_layers(job, model, ranks), job.config.text.num_hidden_layers
+    chosen, layers = building.choose_recompute(job, model, ranks), job.config.text.num_hidden_layers
     ranks.say(f"Predicted peak GPU memory, in {job.settings.dtype} with {shape['tokens']:,} tokens in a micro-batch:")
-    for count in sorted({0, chosen, layers}):
-        peak = gibibytes(predict_peak(model, recomputed_layers=count, **shape))
-        ranks.say(f"  {peak} with {count} of {layers} layers recomputed{' (this run)' if count == chosen else ''}")
+    plans = {plan.describe(layers): plan for plan in (*(Recompute.at(n * layers, layers) for n in range(4)), chosen)}
+    for text, plan in sorted(plans.items(), key=lambda pair: pair[1]):
+        peak = gibibytes(predict_peak(model, recompute=plan, **shape))
+        ranks.say(f"  {peak} recomputing {text}{' (this run)' if plan is chosen else ''}")

@@ -1,7 +1,11 @@
 """Predicting a training step's peak GPU memory from the model's shapes, by counting what each op keeps for backward."""
 
 import math
+from bisect import bisect_left
+from collections.abc import Collection
+from typing import Any
 
+import torch
 from torch import nn
 
 from liger_models.architectures.adaptable import Adaptable
@@ -9,9 +13,12 @@ from liger_models.architectures.attention import Attention
 from liger_models.architectures.experts import Experts
 from liger_models.architectures.mlp import MLP
 from liger_models.architectures.norms import RMSNorm
+from liger_models.architectures.recompute import Recompute
 from liger_models.architectures.vision import VisionLanguageConfig
 from liger_models.kernels.linear_cross_entropy import CHUNK_ROWS
+from liger_models.kernels.rebuild import Kind
 from liger_models.model import Model
+from liger_models.training.distributed import SHARDS_INTEGERS
 
 WORKSPACE = 2**27  # of cuBLAS and cuDNN, and small tensors
 
@@ -20,17 +27,19 @@ def _bytes(module: nn.Module, *, trained_only: bool = False) -> int:
     return sum(p.numel() * p.element_size() for p in module.parameters() if p.requires_grad or not trained_only)
 
 
-def _layer_values(layer: nn.Module, hidden: int) -> tuple[int, int]:
+def _layer_values(layer: nn.Module, hidden: int, rebuilt: Collection[Kind] = ()) -> tuple[int, int]:
     """Values for each token that a layer keeps for backward, and that its backward needs on top for a moment."""
-    kept = hidden * (2 + sum(isinstance(child, RMSNorm) for child in layer.children()))
-    passing = 0
+    norms = sum(isinstance(child, RMSNorm) for child in layer.children())
+    normed = 2 * hidden * hasattr(layer, "input_layernorm")  # the sublayers' inputs, where a norm makes them
+    kept, passing = hidden * (2 + norms) - normed * ("norm" in rebuilt), 0
     for module in layer.modules():
         if isinstance(module, Attention):
             width = module.q_proj.out_features + module.k_proj.out_features
-            kept += width * (3 if any(isinstance(child, RMSNorm) for child in module.children()) else 2)
+            has_norms = any(isinstance(child, RMSNorm) for child in module.children())
+            kept += width * (3 if has_norms and "norm" not in rebuilt else 2)
         elif isinstance(module, MLP):
-            kept += 2 * module.up_proj.out_features
-            passing = max(passing, 4 * module.up_proj.out_features)
+            kept += 2 * module.up_proj.out_features * ("mlp" not in rebuilt)
+            passing = max(passing, module.up_proj.out_features * (6 if "mlp" in rebuilt else 4))
         elif isinstance(module, Experts):
             kept += 3 * module.top_k * module.width
             passing = max(passing, module.top_k * (2 * hidden + module.width))
@@ -49,7 +58,7 @@ def _tower_values(model: Model, recomputed: bool) -> int:
 
 
 def predict_peak(
-    model: Model, tokens: int, *, recomputed_layers: int = 0, accumulate: int = 1, master_weights: bool = False,
+    model: Model, tokens: int, recompute: Recompute, *, accumulate: int = 1, master_weights: bool = False,
     world_size: int = 1, images: int = 0,
 ) -> int:  # fmt: skip
     """Bytes allocated at the peak, on each of `world_size` GPUs, for micro-batches of `tokens` and `images`."""
@@ -59,6 +68,10 @@ def predict_peak(
     state = (_bytes(model) + moments) // world_size + WORKSPACE
     if world_size > 1:  # what lies outside the layers stays gathered, beside two layers and one's whole gradient
         state += _bytes(model) - sum(map(_bytes, model.blocks())) + 3 * max(map(_bytes, layers))
+        if not SHARDS_INTEGERS:
+            state += (
+                sum(p.numel() for p in model.parameters() if p.dtype == torch.uint8) * (world_size - 1) // world_size
+            )
     if accumulate > 1:
         state += gradients // world_size
     packed = [
@@ -70,10 +83,13 @@ def predict_peak(
     ]
     dequantized = size * max(packed, default=0)
 
-    values = [[tokens * size * n for n in _layer_values(layer, config.hidden_size)] for layer in layers]
+    values = [
+        [tokens * size * n for n in _layer_values(layer, config.hidden_size, recompute.kinds(index))]
+        for index, layer in enumerate(layers)
+    ]
     stream = tokens * size * config.hidden_size
-    kept = [stream if index < recomputed_layers else whole for index, (whole, _) in enumerate(values)]
-    held = state + sum(kept) + images * size * _tower_values(model, recomputed_layers > 0)
+    kept = [stream if index < recompute.layers else whole for index, (whole, _) in enumerate(values)]
+    held = state + sum(kept) + images * size * _tower_values(model, recompute.layers > 0)
 
     head = _bytes(model.lm_head, trained_only=True)
     head_sum = head // size * 4 if tokens > CHUNK_ROWS else head
@@ -90,17 +106,11 @@ def predict_peak(
     return max(peak, state + (gradients // world_size if accumulate == 1 else head) + tied + stream)
 
 
-def choose_recomputed_layers(
-    model: Model, tokens: int, *, budget: int, accumulate: int = 1, master_weights: bool = False, world_size: int = 1,
-    images: int = 0,
-) -> int:  # fmt: skip
-    """The fewest layers to recompute for the step to fit in `budget` bytes; all of them, if it cannot fit."""
+def choose_recompute(model: Model, tokens: int, *, budget: int, **shape: Any) -> Recompute:
+    """The least recomputation with which the step fits in `budget` bytes; all of it, if it cannot fit."""
     layers = model.config.text.num_hidden_layers
-    for count in range(layers):
-        peak = predict_peak(
-            model, tokens, recomputed_layers=count, accumulate=accumulate, master_weights=master_weights,
-            world_size=world_size, images=images,
-        )  # fmt: skip
-        if peak <= 0.96 * budget:  # the rest is for fragmentation, and for the prediction's error
-            return count
-    return layers
+
+    def fits(effort: int) -> bool:  # the margin is for fragmentation, and for the prediction's error
+        return predict_peak(model, tokens, Recompute.at(effort, layers), **shape) <= 0.96 * budget
+
+    return Recompute.at(0 if fits(0) else bisect_left(range(3 * layers), True, key=fits), layers)

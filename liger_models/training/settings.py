@@ -67,7 +67,7 @@ class Settings:
     max_grad_norm: float = option(1.0, "clip the gradient to this norm; 0 does not clip", least=0)
     master_weights: bool = option(False, "keep fp32 weights and moments beside bf16 weights", resume="error")
     gradient_checkpointing: bool | int | None = option(
-        None, "layers to recompute: true (all), false, a number, or auto (as few as fit)", least=0, resume="free"
+        None, "layers to recompute: true (all), false, a number, or auto (the least that fits)", least=0, resume="free"
     )
     seed: int = option(42, "for new weights, data order, dropout and rounding", least=0, below=2**32, resume="error")
 

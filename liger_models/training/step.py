@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from liger_models.kernels.accumulation import adding_to_gradients
 from liger_models.training.optimizer import AdamW
 
 Batch = Mapping[str, Any]
@@ -41,7 +42,8 @@ def train_step(
     device = next(model.parameters()).device
     totals: Metrics = {}
     for batch in batches:
-        metrics = objective(model, to_device(batch, device), max(num_labels, 1))
+        with adding_to_gradients():
+            metrics = objective(model, to_device(batch, device), max(num_labels, 1))
         metrics["loss"].backward()
         add_metrics(totals, metrics)
     scale = None

@@ -63,7 +63,7 @@ TEMPLATES = {
 
 def trl_template(name):
     if not (spec := importlib.util.find_spec("trl")):
-        pytest.skip("needs the templates that trl ships: pip install --no-deps trl")
+        pytest.skip("needs the templates that trl ships")
     path = Path(spec.origin).parent / "chat_templates" / name
     if not path.exists():
         pytest.skip(f"this version of trl has no {name}")

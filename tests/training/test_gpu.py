@@ -47,6 +47,18 @@ def test_a_step_never_waits_for_the_gpu(family, rows):
     assert second["loss"] < first["loss"] and second["grad_norm"] > 0
 
 
+@pytest.mark.parametrize("family", ["gemma3", "gpt_oss"])
+def test_new_lengths_compile_nothing(family, monkeypatch):
+    model = from_config(small.config(family), dtype="bfloat16", device="cuda").train()
+    optimizer, compiled = AdamW(model.named_parameters()), []
+    for length in (300, 33, 256, 1001):
+        ids = torch.randint(100, (1, length))
+        batch = dict(input_ids=ids, labels=ids, position_ids=torch.arange(length)[None] % 77)
+        train_step(model, optimizer, [batch], num_labels=length, max_grad_norm=1.0)
+        monkeypatch.setattr("triton.knobs.runtime.jit_cache_hook", lambda repr, **_: compiled.append(repr))
+    assert not compiled
+
+
 def test_the_main_job_learns_on_the_triton_path(tmp_path, capsys):
     _, lines = train("gemma3", max_steps=150, output_dir=tmp_path)
     printed = capsys.readouterr().out
