@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from liger_models.kernels.dequantize import dequantize
 from liger_models.kernels.projection import Projection, project
@@ -79,6 +80,11 @@ class Adaptable(nn.Module):
         setattr(self, f"{name}_lora_B", None)
 
 
+def _dropped_linear(x: Tensor, weight: Tensor, dropout: float) -> Tensor:
+    """Run again in backward, since keeping each adapter's own copy of `x` would double a layer's memory."""
+    return F.linear(F.dropout(x, dropout), weight)
+
+
 class AdaptedLinear(nn.Linear, Adaptable):
     MATRICES = ("weight",)
 
@@ -103,8 +109,9 @@ class AdaptedLinear(nn.Linear, Adaptable):
     def forward(self, x: Tensor) -> Tensor:
         rows, whole = x.reshape(-1, x.shape[-1]), self.projection()
         if self.drops and whole.lora_a is not None and whole.lora_b is not None:  # only the adapter's input is dropped
-            low = F.linear(F.dropout(rows, self.lora_dropout), whole.lora_a) * whole.lora_scale
-            y = project(rows, [whole._replace(lora_a=None, lora_b=None)])[0] + F.linear(low, whole.lora_b)
+            low = checkpoint(_dropped_linear, rows, whole.lora_a, self.lora_dropout, use_reentrant=False)
+            y = project(rows, [whole._replace(lora_a=None, lora_b=None)])[0]
+            y = y + F.linear(low * whole.lora_scale, whole.lora_b)
         else:
             y = project(rows, [whole])[0]
         return y.reshape(*x.shape[:-1], self.out_features)

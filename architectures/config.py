@@ -153,6 +153,7 @@ class DecoderConfig(Config):
         "mlp_bias": False,
         "sliding_window": None,
         "clip_qkv": None,
+        "original_max_position_embeddings": None,  # it belongs in rope_scaling
     }
     DEFAULT_THETA: ClassVar[float] = 10_000.0
 
@@ -211,8 +212,12 @@ class DecoderConfig(Config):
         return Rope.parse(self.head_dim, self.max_position_embeddings, theta, parameters, self.rope_scaling)
 
     def to_dict(self) -> dict[str, Any]:
-        # Readers that predate `rope_parameters` would silently take their default theta.
-        return super().to_dict() | {"rope_theta": self.rope(FULL).theta}
+        # Readers that predate `rope_parameters` would silently take their default theta, and no scaling.
+        values, rope = super().to_dict(), self.rope(FULL)
+        if rope.rope_type != "default" and not self.rope_scaling:
+            parameters = values["rope_parameters"].get(FULL, values["rope_parameters"])
+            values["rope_scaling"] = {key: value for key, value in parameters.items() if key != "rope_theta"}
+        return values | {"rope_theta": rope.theta}
 
 
 @dataclass(frozen=True, kw_only=True)

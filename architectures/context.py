@@ -22,5 +22,5 @@ class Context:
         self.scopes: dict[str, Scope] = {}  # by layer type; the decoder fills it
         self.two_way: Tensor | None = None  # bool [tokens]: runs of these see each other in both directions
         self.hidden_states: list[Tensor] | None = [] if hidden_states else None
-        # By module, so that a layer which is recomputed in backward does not count twice.
+        # By module, so that a layer which is recomputed in backward neither counts twice nor has its graph kept.
         self.router_logits: dict[nn.Module, Tensor] | None = {} if router_logits else None

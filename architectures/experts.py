@@ -43,6 +43,6 @@ class Experts(Adaptable):
     def forward(self, x: Tensor, router_logits: Tensor, context: Context | None = None) -> Tensor:
         """`x`: [tokens, hidden]. `router_logits`: [tokens, experts]. No token is ever dropped."""
         if context is not None and context.router_logits is not None:
-            context.router_logits[self] = router_logits
+            context.router_logits.setdefault(self, router_logits)
         weights, chosen = route(router_logits, self.top_k, normalize=self.normalize)
         return self.mix(x, weights, chosen, schedule(chosen, self.count))

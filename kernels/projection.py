@@ -140,7 +140,7 @@ def project(
     tensors: list[Tensor | None] = []
     for p in maps:
         tensors += [p.weight, p.bias, p.scales, p.lora_a, p.lora_b]
-    if any(p.weight.dtype != x.dtype for p in maps):
+    if any(t is not None and t.dtype != x.dtype for t in tensors):
         tensors = [t if t is None or i % TENSORS == 2 else autocast(t) for i, t in enumerate(tensors)]
     arguments = x, up, activation, tuple(p.lora_scale for p in maps), *tensors
     outputs = _Project.apply(*arguments)

@@ -34,10 +34,20 @@ class _Deferred(NamedTuple):
     view: tuple[Any, ...]  # the arguments of `as_strided`
 
 
+class _Kept(NamedTuple):
+    tensor: Tensor
+    version: int
+
+
+class _Offer(NamedTuple):
+    recipe: _Recipe
+    output: int
+    kept: _Kept  # held, so that no other tensor can take its storage's place
+
+
 class _Scope(threading.local):
     kinds: Collection[Kind] = ()
-    # By storage. Each holds its tensor, so that no other can take its place.
-    offers: dict[int, tuple[_Recipe, int, Tensor]]
+    offers: dict[int, _Offer]  # by storage
 
 
 _scope = _Scope()
@@ -47,12 +57,17 @@ def _pack(x: Any) -> Any:
     if not isinstance(x, Tensor):
         return x
     found = _scope.offers.get(x.untyped_storage()._cdata)
-    if found is None or x.dtype != found[2].dtype or x._version:  # a recipe knows nothing of a change in place
-        return x.detach()
-    return _Deferred(found[0], found[1], (x.shape, x.stride(), x.storage_offset()))
+    # A recipe knows nothing of a later change in place.
+    if found is None or x.dtype != found.kept.tensor.dtype or x._version != found.kept.version:
+        return _Kept(x.detach(), x._version)
+    return _Deferred(found.recipe, found.output, (x.shape, x.stride(), x.storage_offset()))
 
 
 def _unpack(x: Any) -> Any:
+    if isinstance(x, _Kept):
+        if x.tensor._version != x.version:  # autograd leaves this check to the hooks
+            raise RuntimeError(f"a {tuple(x.tensor.shape)} tensor that backward needs was modified in place")
+        return x.tensor
     return x.recipe.outputs[x.output].as_strided(*x.view) if isinstance(x, _Deferred) else x
 
 
@@ -68,7 +83,7 @@ def offer(outputs: Sequence[Tensor], function: Callable[..., Any], *arguments: A
     """Where `wanted`: `function(*arguments)` returns new tensors that begin with these `outputs`, laid out alike."""
     recipe = _Recipe(function, [_pack(argument) for argument in arguments])
     for index, output in enumerate(outputs):
-        _scope.offers[output.untyped_storage()._cdata] = recipe, index, output
+        _scope.offers[output.untyped_storage()._cdata] = _Offer(recipe, index, _Kept(output, output._version))
 
 
 @contextmanager

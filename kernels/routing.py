@@ -122,10 +122,10 @@ def schedule(experts: Tensor, count: int) -> Schedule:
     )
 
 
-def balance_loss(logits: Tensor, k: int) -> Tensor:
+def balance_loss(logits: Tensor, k: int, counted: Tensor | None = None) -> Tensor:
     """The router's load-balancing loss: experts × Σ (share of choices × mean probability), with shares summing to k."""
-    tokens, count = logits.shape
+    probabilities = upcast(logits).softmax(-1)
+    weight = torch.ones_like(probabilities[:, :1]) if counted is None else counted[:, None].to(probabilities.dtype)
     chosen = route(logits.detach(), k, normalize=True)[1].flatten()
-    probabilities = upcast(logits).softmax(-1).sum(0)
-    choices = torch.zeros_like(probabilities).index_add_(0, chosen, probabilities.new_ones(chosen.shape))
-    return count * (choices * probabilities).sum() / max(tokens, 1) ** 2
+    choices = weight.new_zeros(logits.shape[1]).index_add_(0, chosen, weight.expand(-1, k).flatten())
+    return logits.shape[1] * (choices * (probabilities * weight).sum(0)).sum() / weight.sum().clamp(min=1) ** 2

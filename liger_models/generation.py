@@ -16,6 +16,10 @@ if TYPE_CHECKING:
     from liger_models.model import Model
 
 
+# Graphs that replay on one stream share a memory pool, which the latest keeps alive. torch would not reuse a new one.
+_latest_graphs: dict[torch.cuda.Stream, torch.cuda.CUDAGraph] = {}
+
+
 @functools.cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)  # one for all calls, since cuBLAS keeps a workspace for each stream
@@ -49,18 +53,20 @@ class Stepper:
         return self.logits
 
     def _run_and_record(self) -> Tensor:
-        side, self.graph = _capture_stream(self.tokens.device), torch.cuda.CUDAGraph()
-        side.wait_stream(torch.cuda.current_stream())
+        main, side = torch.cuda.current_stream(), _capture_stream(self.tokens.device)
+        self.graph, latest = torch.cuda.CUDAGraph(), _latest_graphs.get(main)
+        side.wait_stream(main)
         with torch.cuda.stream(side):
-            logits = self._forward()  # this also compiles the kernels, which cannot happen while recording
+            self.logits = self._forward()  # this also compiles the kernels, which cannot happen while recording
             self.cache.columns -= 1  # recording runs nothing on the device, but does count a column
-            self.graph.capture_begin(capture_error_mode="thread_local")
+            self.graph.capture_begin(pool=latest and latest.pool(), capture_error_mode="thread_local")
             try:
-                self.logits = self._forward()
+                self.logits.copy_(self._forward())  # nothing in the shared pool outlives a replay
             finally:
                 self.graph.capture_end()
-        torch.cuda.current_stream().wait_stream(side)
-        return self.logits.copy_(logits)
+        main.wait_stream(side)
+        _latest_graphs[main] = self.graph
+        return self.logits
 
 
 def _last_logits(model: "Model", input_ids: Tensor, mask: Tensor, cache: Cache, inputs: dict[str, Any]) -> Tensor:

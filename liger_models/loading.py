@@ -17,7 +17,7 @@ from liger_models.lora import quantize_base
 from liger_models.model import Model
 from liger_models.saving import embedding_name
 from liger_models.weights import filling, four_bit
-from liger_models.weights.checkpoint import Checkpoint, decoded_config
+from liger_models.weights.checkpoint import Checkpoint, completed, decoded_config
 from liger_models.weights.hub import Source, read_json
 from liger_models.weights.reading import FLOATS, Stored
 
@@ -68,9 +68,10 @@ def from_config(config: Location | Mapping[str, Any] | Config, *, dtype: DType =
     """
     device, checkpoint = _resolve_device(device), None
     if isinstance(config, Mapping):
-        config = decoded_config(dict(config))
+        config = decoded_config(completed(dict(config), None))
     elif isinstance(config, str | os.PathLike) and Path(config).expanduser().is_file():
-        config = decoded_config(read_json(Path(config).expanduser()))
+        file = Path(config).expanduser().absolute()
+        config = decoded_config(completed(read_json(file), Source(file.parent)))
     elif isinstance(config, str | os.PathLike):
         checkpoint = Checkpoint(Source(config))
         config = checkpoint.config

@@ -171,6 +171,10 @@ class Model(Ecosystem):
             if cu_seq_lens_q is None or cu_seq_lens_q.shape != cu_seq_lens_k.shape:
                 raise ValueError("cu_seq_lens_k must equal cu_seq_lens_q")
             require((cu_seq_lens_q == cu_seq_lens_k).all(), "cu_seq_lens_k must equal cu_seq_lens_q")
+        if not isinstance(logits_to_keep, int) or logits_to_keep < 0:
+            raise ValueError(f"logits_to_keep is a number of last positions, not {logits_to_keep!r}")
+        if output_hidden_states is None:
+            output_hidden_states = self.config.extras.get("output_hidden_states")
         if output_router_logits is None:
             output_router_logits = getattr(self.config.text, "output_router_logits", False)
 
@@ -185,7 +189,7 @@ class Model(Ecosystem):
             layout = Layout.build(
                 shape, source.device, attention_mask=attention_mask, position_ids=position_ids,
                 cu_seq_lens=cu_seq_lens_q, labels=labels, shift_labels=shift_labels, label_index=label_index,
-                static=torch.compiler.is_compiling() and not output_router_logits,
+                static=torch.compiler.is_compiling(),
             )  # fmt: skip
             if cache is not None:
                 sound = (layout.begins.sum() == shape[0]) & layout.row_lengths.all()
@@ -212,7 +216,7 @@ class Model(Ecosystem):
         if context.hidden_states is not None:
             out["hidden_states"] = tuple(layout.restore(x) for x in (*context.hidden_states, hidden))
         if context.router_logits is not None:
-            self._add_balance_loss(out, context.router_logits, share)
+            self._add_balance_loss(out, context.router_logits, share, layout.real)
         return out
 
     def _score(self, hidden: Tensor, layout: Layout, scale: Tensor, accuracy: bool, each: bool) -> dict[str, Tensor]:
@@ -239,12 +243,15 @@ class Model(Ecosystem):
             results["token_logprobs"] = -layout.restore(loss)[:, :-1]
         return results
 
-    def _add_balance_loss(self, out: Output, router_logits: dict[nn.Module, Tensor], share: Tensor | float) -> None:
+    def _add_balance_loss(
+        self, out: Output, router_logits: dict[nn.Module, Tensor], share: Tensor | float, real: Tensor | None
+    ) -> None:
         """Pooled over layers, as in transformers. It counts for this batch's `share` of the step's labels."""
         experts, coefficient = next(iter(router_logits), None), getattr(self.config.text, "router_aux_loss_coef", None)
         if not isinstance(experts, Experts) or coefficient is None:
             raise ValueError(f"output_router_logits: this {self.config.text.model_type} model has no balance loss")
         out["router_logits"] = tuple(router_logits.values())
-        out["aux_loss"] = balance_loss(torch.cat(out["router_logits"]), experts.top_k)
+        counted = None if real is None else real.repeat(len(router_logits))
+        out["aux_loss"] = balance_loss(torch.cat(out["router_logits"]), experts.top_k, counted)
         if "loss" in out:
             out["loss"] = out["loss"] + coefficient * share * out["aux_loss"]

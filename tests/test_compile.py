@@ -9,14 +9,14 @@ from tests.test_model import assert_same_step
 from tests.tiny import TINY
 
 
-def check(name, layout, device, compiler, lora=False, dtype=torch.float32, tolerance=1e-5):
+def check(name, layout, device, compiler, lora=False, dtype=torch.float32, tolerance=1e-5, **more):
     torch.compiler.reset()
     model, (inputs, labels, _) = liger_models.from_config(TINY[name], dtype=dtype, device=device), arrange(name, layout)
     if lora:
         liger_models.add_lora(model, 4).recompute_layers(1)
     inputs = {key: value.to(device) for key, value in (inputs | dict(labels=labels)).items()}  # a quarter are ignored
     compiled = torch.compile(model, fullgraph=True, backend=compiler)
-    assert_same_step((model, compiled(**inputs).loss), (model, model(**inputs).loss), tolerance)
+    assert_same_step((model, compiled(**inputs, **more).loss), (model, model(**inputs, **more).loss), tolerance)
 
 
 @pytest.mark.parametrize(
@@ -24,6 +24,10 @@ def check(name, layout, device, compiler, lora=False, dtype=torch.float32, toler
 )
 def test_the_whole_model_is_one_graph(name, layout, lora, backend, device):
     check(name, layout, device, "aot_eager", lora)
+
+
+def test_the_balance_loss_leaves_padding_out(device):
+    check("qwen3_moe", "padded", device, "eager", output_router_logits=True)
 
 
 @pytest.mark.gpu

@@ -40,7 +40,15 @@ class Checkpoint:
 
     def generation_config(self) -> dict[str, Any] | None:
         on_top = self.adapter and self.adapter.source.read_json("generation_config.json")
-        return on_top or self.source.read_json("generation_config.json")
+        found = on_top or self.source.read_json("generation_config.json")
+        if found and found.get("eos_token_id") is None:  # InternVL3's has none, and its chats end on the tokenizer's
+            token = (self.source.read_json("tokenizer_config.json") or {}).get("eos_token")
+            own = self.config.eos_token_id or self.config.text.eos_token_id
+            ids = [_added_token_id(self.source, token) if isinstance(token, str) else None]
+            ids += own if isinstance(own, list) else [own]
+            if stops := [token_id for token_id in dict.fromkeys(ids) if token_id is not None]:
+                found = found | {"eos_token_id": stops}
+        return found
 
 
 def decoded_config(raw: dict[str, Any]) -> Config:
@@ -54,19 +62,24 @@ def decoded_config(raw: dict[str, Any]) -> Config:
 
 
 def _read_config(source: Source) -> dict[str, Any]:
-    """The content of config.json, with what InternVL's two layouts leave out."""
     raw = source.read_json("config.json")
     if raw is None:
         raise explain_absence(source, "config.json")
+    return completed(raw, source)
+
+
+def completed(raw: dict[str, Any], beside: Source | None) -> dict[str, Any]:
+    """A config's content with what InternVL's two layouts leave out, from the files `beside` it."""
+    raw = dict(raw)
     if raw.get("model_type") == "internvl" and isinstance(text := raw.get("text_config"), dict):
         # transformers 4 kept the tie in the decoder's config alone. A model built on meta has no tensors to ask.
         raw.setdefault("tie_word_embeddings", text.get("tie_word_embeddings", False))
     if raw.get("model_type") == "internvl_chat" and "image_token_id" not in raw:
-        if (token_id := _added_token_id(source, _IMAGE_TOKEN)) is not None:
+        if beside and (token_id := _added_token_id(beside, _IMAGE_TOKEN)) is not None:
             raw["image_token_id"] = token_id
         else:
             warnings.warn(
-                f"No tokenizer file of {source} has {_IMAGE_TOKEN}, so InternVL3's id is assumed. InternVL3.5's "
+                f"No tokenizer file beside the config has {_IMAGE_TOKEN}, so InternVL3's id is assumed. InternVL3.5's "
                 "differs: set image_token_id in config.json.",
                 stacklevel=4,
             )

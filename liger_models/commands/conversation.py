@@ -25,6 +25,7 @@ from liger_models.processor import load_processor
 from liger_models.sampling import Sampling
 
 DEFAULT_NEW_TOKENS = 512
+NO_IMAGES = "this model takes no images. Use Gemma3 (4B and up) or InternVL."
 HELP = "/image FILE attaches a picture, /reset forgets the chat, and /exit or Ctrl-D leaves. Ctrl-C stops a reply."
 _FINAL_ANSWER = "<|channel|>final<|message|>"  # GPT-OSS reasons first, and its template takes back only what follows
 
@@ -62,6 +63,8 @@ class Speaker:
     def encode(self, given: Any, images: list[Any], folder: Path = Path(), tools: Any = None) -> Prompt:
         """`given` is a text or a list of messages. Images that have no place in it go before the first question."""
         processor, raw = self.processor.image_processor, isinstance(given, str) and not self.chat
+        if images and not processor:
+            raise ValueError(NO_IMAGES)
         if raw:
             text = (processor.placeholder if processor else "") * len(images) + given
         else:
@@ -70,7 +73,7 @@ class Speaker:
         if processor:
             text = processor.expand(text, [processor.count_tiles(p.width, p.height) for p in pictures])
         elif pictures:
-            raise ValueError("this model takes no images. Use Gemma3 (4B and up) or InternVL.")
+            raise ValueError(NO_IMAGES)
         has_bos = self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token)
         if not (ids := self.tokenizer.encode(text, add_special_tokens=raw and not has_bos)):
             raise ValueError("the prompt is empty.")

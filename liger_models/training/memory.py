@@ -27,6 +27,10 @@ def _bytes(module: nn.Module, *, trained_only: bool = False) -> int:
     return sum(p.numel() * p.element_size() for p in module.parameters() if p.requires_grad or not trained_only)
 
 
+def _drops(module: nn.Module) -> bool:
+    return isinstance(module, Adaptable) and module.lora_dropout > 0 and bool(module.lora_scales)
+
+
 def _layer_values(layer: nn.Module, hidden: int, rebuilt: Collection[Kind] = ()) -> tuple[int, int]:
     """Values for each token that a layer keeps for backward, and that its backward needs on top for a moment."""
     norms = sum(isinstance(child, RMSNorm) for child in layer.children())
@@ -37,11 +41,14 @@ def _layer_values(layer: nn.Module, hidden: int, rebuilt: Collection[Kind] = ())
             width = module.q_proj.out_features + module.k_proj.out_features
             has_norms = any(isinstance(child, RMSNorm) for child in module.children())
             kept += width * (3 if has_norms and "norm" not in rebuilt else 2)
+        elif isinstance(module, MLP) and any(map(_drops, module.children())):  # not fused, so nothing is rebuilt
+            kept += 3 * module.up_proj.out_features
+            passing = max(passing, 3 * module.up_proj.out_features)
         elif isinstance(module, MLP):
             kept += 2 * module.up_proj.out_features * ("mlp" not in rebuilt)
             passing = max(passing, module.up_proj.out_features * (6 if "mlp" in rebuilt else 4))
         elif isinstance(module, Experts):
-            kept += 3 * module.top_k * module.width
+            kept += 3 * module.top_k * module.width + _drops(module) * (3 * hidden + module.top_k * module.width) // 2
             passing = max(passing, module.top_k * (2 * hidden + module.width))
     return kept, passing + 2 * hidden
 

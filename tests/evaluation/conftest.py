@@ -28,8 +28,9 @@ def checkpoint(tmp_path_factory):
         torch.manual_seed(0)
         model, folder = liger_models.from_config(config, device="cpu", dtype=dtype), tmp_path_factory.mktemp(family)
         with torch.no_grad():  # at its initial scale, a model only repeats its last token
-            for parameter in model.parameters():
-                parameter.add_(torch.randn_like(parameter), alpha=0.08)
+            for name, parameter in model.named_parameters():  # Gemma3's tied, scaled embedding drowns all the rest
+                strong = family == "gemma3_vision" and "post_" in name
+                parameter.add_(torch.randn_like(parameter), alpha=4 if strong else 0.08)
         model.save_pretrained(folder)
         processor.save_pretrained(folder)
         return folder

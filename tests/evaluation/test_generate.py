@@ -134,4 +134,4 @@ def test_mistakes(flags, message, generate):
     builtin.drawings(1)[0]["images"][0].save("a.png")
     write_rows(Path("rows.jsonl"), [{"prompt": "a"}, {"title": "b"}])
     Path("empty.txt").touch()
-    assert message in generate(*flags.split(), status=1).err
+    assert message in generate(*flags.split(), family="internvl" if "absent" in flags else "llama", status=1).err

@@ -85,4 +85,5 @@ def test_chat_replies_equal_transformers_greedy_ones(command, models):
         map(json.loads, command("generate", "--model", NAME, "--prompt", *questions, *flags).out.splitlines())
     )
     assert [reply["completion"] for reply in replies] == tokenizer.batch_decode(new, skip_special_tokens=True)
-    assert "Paris" in replies[0]["completion"] and replies[0]["finish_reason"] == "stop"
+    assert "Paris" in replies[0]["completion"]
+    assert [reply["finish_reason"] == "stop" for reply in replies] == (new == tokenizer.eos_token_id).any(1).tolist()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import liger_models
-from liger_models.generation import Stepper
+from liger_models.generation import Stepper, stream
 from liger_models.lora import quantize_base
 from tests.compare import assert_close
 from tests.parity.test_families import UNEVEN, arrange, checkpoint, documents, oracle_logits
@@ -70,3 +70,16 @@ def test_a_graph_replays_what_plain_steps_compute(variant, rows):
     plain, step = cached_logits(model, dict(input_ids=prompt), tokens)
     assert step.graph is None and torch.equal(graphed, plain)
     assert torch.equal(generated, model.generate(prompt, max_new_tokens=12, eos_token_id=[]))
+
+
+@pytest.mark.gpu
+def test_calls_share_their_graphs_memory():
+    model = liger_models.from_config(TINY["qwen3_moe"], dtype=torch.bfloat16, device="cuda")
+    first, second = torch.randint(3, 90, (2, 3, 9), device="cuda")
+    options = dict(max_new_tokens=6, eos_token_id=[])
+    alone = [model.generate(ids, **options)[:, 9:].cpu() for ids in (first, second)]
+    reserved = torch.cuda.memory_reserved()
+    for _ in range(20):
+        steps = list(zip(stream(model, first, **options), stream(model, second, **options), strict=True))
+    assert all(torch.equal(torch.stack(tokens, 1), alone[i]) for i, tokens in enumerate(zip(*steps, strict=True)))
+    assert torch.cuda.memory_reserved() - reserved <= 2**23  # a pool for each call would take 2 MiB, 40 times

@@ -25,6 +25,7 @@ LAYERS = 6  # the longest pattern of layer types
 @pytest.mark.parametrize("name", NAMES)
 def test_parameter_count(name, published):
     with warnings.catch_warnings(action="error", category=UserWarning):  # every key is known
+        warnings.filterwarnings("ignore", "No tokenizer file")
         model = liger_models.from_config(published / name / "config.json", device="meta")
     assert sum(p.numel() for p in model.parameters()) == json.loads((published / "parameters.json").read_text())[name]
 

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from liger_models import from_hub, load_tokenizer
+from liger_models.architectures.recompute import Recompute
 from liger_models.data import builtin
 from liger_models.training import memory, train
 from tests.training.runs import metrics, run, sentences, weights, write_rows
@@ -173,7 +174,7 @@ def test_a_dry_run_needs_no_weights_and_writes_nothing(pretrained, tmp_path, cap
     capsys.readouterr()
     assert run(source, tmp_path / "run", dataset=rows, dry_run=True, per_device_train_batch_size=32) == (None, [])
     printed = capsys.readouterr().out
-    peak = memory.predict_peak(from_hub(source, dtype="bfloat16", device="meta"), 1024)
+    peak = memory.predict_peak(from_hub(source, dtype="bfloat16", device="meta"), 1024, Recompute())
     assert "the cat⟦ sees" in printed and "50 cut to the maximum length" in printed
     assert f"1,024 tokens in a micro-batch:\n  {peak / 2**30:.2f} GiB recomputing 0 of 2 layers" in printed
     assert not (tmp_path / "run").exists()

@@ -9,6 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 import liger_models
 from benchmarks.workloads import WORKLOADS
 from liger_models.architectures.recompute import Recompute
+from liger_models.lora import quantize_base
 from liger_models.training.memory import choose_recompute, predict_peak
 from liger_models.training.optimizer import AdamW
 from liger_models.training.step import train_step
@@ -26,6 +27,25 @@ def test_rebuilding_changes_no_gradient(name, lora, device, triton_backend):
     assert [block.rebuilt for block in model.blocks()][:2] == [("norm", "mlp"), ("norm",)]
     for ours, plain in zip(gradients(model, model(ids, labels=ids).loss), expected, strict=True):
         assert_close(ours, plain, 1e-6)
+
+
+def test_a_weight_changed_before_backward_is_an_error(device, triton_backend):
+    model, ids = build("llama", device), IDS[:1].to(device)
+    model.recompute_layers(0, mlps=2, norms=2)
+    loss = model(ids, labels=ids).loss
+    model.blocks()[0].mlp.up_proj.weight.detach().zero_()
+    with pytest.raises(RuntimeError, match="modified in place"):
+        loss.backward()
+
+
+def test_float32_adapters_on_a_bfloat16_base_train_under_autocast(device, backend):
+    model, ids = liger_models.add_lora(build("llama", device).bfloat16(), 4), IDS[:1].to(device)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.float() if parameter.requires_grad else parameter.data
+    with torch.autocast(device, torch.bfloat16):
+        loss = model(ids, labels=ids).loss
+    found = gradients(model, loss)
+    assert all(gradient.dtype == torch.float32 for gradient in found) and any(map(torch.any, found))
 
 
 def test_the_matmul_accumulates_what_autograd_would(device, triton_backend):
@@ -57,16 +77,28 @@ class Allocations(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("effort", [0, 6, 12])
-@pytest.mark.parametrize("name", ["qwen3-8b", "gemma3-1b", "olmo3-7b", "qwen3-30b-a3b-6l"])
-def test_the_prediction_counts_what_a_step_allocates(name, effort, triton_backend, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *((name, "") for name in ["qwen3-8b", "gemma3-1b", "olmo3-7b", "qwen3-30b-a3b-6l"]),
+        *(("qwen3-8b", options) for options in ["lora", "lora 4bit", "lora dropout"]),
+        ("gpt-oss-20b-4l", "lora balance"),
+    ],
+)
+def test_the_prediction_counts_what_a_step_allocates(name, options, effort, triton_backend, monkeypatch):
     """On the meta device, at published widths, with enough tokens for the activations to outweigh the weights."""
     monkeypatch.setattr("triton.runtime.jit.JITFunction.run", lambda *_, **__: None)
     monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", lambda *_, **__: None)
     monkeypatch.setattr("liger_models.kernels.linear_cross_entropy._add_product", lambda *_, **__: None)  # as on CUDA
     tokens, plan = 65536, Recompute.at(effort, 4)
     config = WORKLOADS[name].config | dict(num_hidden_layers=4)
+    config |= dict(output_router_logits=True) if "balance" in options else {}
     with Allocations() as allocations, torch.device("meta"):
         model = liger_models.from_config(config, dtype=torch.bfloat16, device="meta").train()
+        if "4bit" in options:
+            quantize_base(model)
+        if "lora" in options:
+            liger_models.add_lora(model, 16, lora_dropout=0.1 * ("dropout" in options))
         model.recompute_layers(*plan)
         optimizer, ids = AdamW(model.named_parameters()), torch.zeros(1, tokens, dtype=torch.int64)
         batch = dict(input_ids=ids, position_ids=ids, shift_labels=ids, label_index=ids[0])

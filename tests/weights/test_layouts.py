@@ -7,7 +7,7 @@ import transformers
 from safetensors.torch import load_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from liger_models import from_hub
+from liger_models import from_config, from_hub
 from liger_models.loading import load_config
 from liger_models.weights.checkpoint import Checkpoint
 from liger_models.weights.hub import Source
@@ -148,8 +148,10 @@ def test_native_internvl(checkpoint, tmp_path, name, tokenizer_file):
     with pytest.warns(UserWarning, match="InternVL3's id is assumed"):
         assert load_config(folder).image_token_id == 151667
     (folder / tokenizer_file).write_text(json.dumps(TOKENIZER_FILES[tokenizer_file]))
+    (folder / "generation_config.json").write_text('{"transformers_version": "4.37.2"}')
 
     model = from_hub(folder)
+    assert from_config(folder / "config.json", device="meta").config == model.config
     assert_same_weights(model, oracle)
     assert_rows_read_alone(folder)
     model.save_pretrained(tmp_path / "saved")
@@ -193,3 +195,14 @@ def test_every_published_config_builds_with_its_parameter_count(published):
     for name, count in json.loads((published / "parameters.json").read_text()).items():
         model = from_hub(published / name.replace("/", "--"), device="meta")
         assert sum(parameter.numel() for parameter in model.parameters()) == count, name
+
+
+def test_a_generation_config_without_stop_ids_gets_the_tokenizers_and_the_configs(tmp_path):
+    files = {
+        "config": TINY["qwen2"] | {"eos_token_id": 5},
+        "generation_config": {"top_k": 3},
+        "tokenizer_config": {"eos_token": "<|im_end|>", "added_tokens_decoder": {"7": {"content": "<|im_end|>"}}},
+    }
+    for name, content in files.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(content))
+    assert from_config(tmp_path).generation_config == {"top_k": 3, "eos_token_id": [7, 5]}
