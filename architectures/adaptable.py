@@ -97,6 +97,8 @@ class AdaptedLinear(nn.Linear, Adaptable):
         return self.training and self.lora_dropout > 0 and bool(self.lora_scales)
 
     def projection(self) -> Projection:
+        if not self.lora_scales:  # it has no adapter, or that is turned off
+            return Projection(self.weight, self.bias, self.part("weight", "scales"))
         parts = (self.part("weight", part) for part in ("scales", "lora_A", "lora_B"))
         return Projection._make([self.weight, self.bias, *parts, self.lora_scales.get("weight", 1.0)])
 

@@ -42,12 +42,26 @@ ROW_TILES = {
     "rope_backward": RowTile(4096, 32),
     "activation": RowTile(2048, 16),
     "cross_entropy": RowTile(8192, 32),
+    "divergence": RowTile(2048, 16),
+    "logprobs": RowTile(8192, 32),
+    "distillation": RowTile(4096, 16),
     "route": RowTile(2048, 16),
     "move_rows": RowTile(2048, 16),
     "expert_activation": RowTile(2048, 8),
     "adamw": RowTile(2048, 8),
     "dequantize": RowTile(4096, 16),
+    "softmax": RowTile(4096, 16, most_threads=512),
+    "softmax_backward": RowTile(4096, 16, most_threads=512),
+    "sparsemax": RowTile(4096, 32, most_threads=512),
+    "poly_norm": RowTile(4096, 16, most_threads=512),
+    "poly_norm_backward": RowTile(4096, 16, most_threads=512),
+    "group_norm": RowTile(4096, 32, most_threads=512),
+    "dyt": RowTile(4096, 16),
+    "dyt_backward": RowTile(4096, 16, waves=2, stages=3),
+    "embedding": RowTile(2048, 16),
+    "embedding_backward": RowTile(1024, 8),
 }
+LONGEST_ROW = 16384  # that is held in registers. A longer one is read twice, in blocks of half as many.
 
 # For 16-bit operands. Attention is keyed by its head size, padded to a power of two.
 HOPPER_TILES = {
@@ -67,6 +81,11 @@ HOPPER_TILES = {
     ("grouped", 0): MatmulTile(128, 64, 8, 4, columns=256),
     ("grouped_few", 0): MatmulTile(16, 128, 4, 4, columns=64),
     ("grouped_weight", 0): MatmulTile(128, 64, 8, 4, columns=256),
+}
+INT8_TILES = {
+    "few": MatmulTile(16, 128, 4, 3, columns=32),
+    "hopper": MatmulTile(128, 128, 8, 4, columns=256),
+    "other": MatmulTile(128, 64, 8, 3, columns=128),
 }
 KEY_PROGRAMS = 8  # at least this many programs share each tile of keys in backward, if there are heads enough
 TORCH_GROUPED_MM = {"grouped", "grouped_weight"}  # the products that go to torch's own kernel on Hopper
@@ -88,6 +107,11 @@ def row_tile(name: str, width: int, device: torch.device) -> tuple[int, int, int
     block = next_power_of_2(width)
     rows = max(1, ROW_TILES[name].elements // block)
     return rows, block, warps(name, rows * block, device)
+
+
+def long_row_tile(name: str, width: int, device: torch.device) -> tuple[int, int, int]:
+    """As `row_tile`, for a kernel that loops over a row which is longer than its block."""
+    return row_tile(name, width if width <= LONGEST_ROW else LONGEST_ROW // 2, device)
 
 
 def warps(name: str, elements: int, device: torch.device) -> int:

@@ -3,24 +3,42 @@
 from liger_models.kernels.activation import geglu, gelu, swiglu
 from liger_models.kernels.attention import attention
 from liger_models.kernels.cross_entropy import cross_entropy
+from liger_models.kernels.dyt import dyt
+from liger_models.kernels.embedding import embedding
+from liger_models.kernels.group_norm import group_norm
+from liger_models.kernels.int2_matmul import int2_matmul, pack_int2, unpack_int2
 from liger_models.kernels.layer_norm import add_layer_norm, layer_norm
 from liger_models.kernels.linear_cross_entropy import linear_cross_entropy
+from liger_models.kernels.poly_norm import poly_norm
 from liger_models.kernels.rms_norm import add_rms_norm, rms_norm
 from liger_models.kernels.rope import qk_norm_rope, rope
+from liger_models.kernels.softmax import softmax
 from liger_models.kernels.spans import attention_spans
+from liger_models.kernels.sparsemax import sparsemax
+from liger_models.losses.shares import LossAndMetrics
 
 __all__ = [
+    "LossAndMetrics",
     "add_layer_norm",
     "add_rms_norm",
     "attention",
     "attention_spans",
     "cross_entropy",
+    "dyt",
+    "embedding",
     "geglu",
     "gelu",
+    "group_norm",
+    "int2_matmul",
     "layer_norm",
     "linear_cross_entropy",
+    "pack_int2",
+    "poly_norm",
     "qk_norm_rope",
     "rms_norm",
     "rope",
+    "softmax",
+    "sparsemax",
     "swiglu",
+    "unpack_int2",
 ]

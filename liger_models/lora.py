@@ -1,6 +1,7 @@
 """LoRA adapters and four-bit base weights. Everything here also works on a model on the meta device."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from torch import nn
@@ -73,6 +74,19 @@ def add_lora(
         adaptable(module).add_adapter(name, r, alpha / r, lora_dropout, dtype)
     model.lora = LoraSettings(r, alpha, lora_dropout, tuple(targets))
     return model
+
+
+@contextmanager
+def adapters_off(model: Model) -> Iterator[None]:
+    """Inside, `model` computes what its base model does."""
+    kept = [(module, module.lora_scales) for module in model.modules() if isinstance(module, Adaptable)]
+    for module, _ in kept:
+        module.lora_scales = {}
+    try:
+        yield
+    finally:
+        for module, scales in kept:
+            module.lora_scales = scales
 
 
 def merge_lora(model: Model) -> Model:

@@ -1,6 +1,7 @@
 """The root module of every family: a backbone, the head, and the loss."""
 
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -147,7 +148,8 @@ class Model(Ecosystem):
         cu_seq_lens_q: Tensor | None = None, cu_seq_lens_k: Tensor | None = None, max_length_q: int | None = None,
         max_length_k: int | None = None, past_key_values: Cache | None = None, logits_to_keep: int = 0,
         output_hidden_states: bool | None = None, output_router_logits: bool | None = None,
-        return_token_accuracy: bool = False, return_token_logprobs: bool = False, **kwargs: Any,
+        return_token_accuracy: bool = False, return_token_logprobs: bool = False,
+        score: Callable[[Tensor, Tensor], dict[str, Any]] | None = None, **kwargs: Any,
     ) -> Output:  # fmt: skip
         """With labels it returns the loss, and never builds the logits; without, it returns the logits.
 
@@ -155,7 +157,8 @@ class Model(Ecosystem):
         documents; `max_length_q/k` are not needed. `labels` are unshifted, `shift_labels` already shifted, and -100 is
         ignored. `label_index`, the flat places where `shift_labels` counts, spares a host sync. The loss and the
         accuracy are sums over `num_items_in_batch`, which defaults to the number of labels. `logits_to_keep` limits
-        the logits to that many last positions.
+        the logits to that many last positions. `score` replaces the cross-entropy: it gets the labelled tokens' last
+        hidden states and their labels, while FSDP2 has the head gathered, and returns the output's entries.
         """
         # These two are not in the signature, because Trainer requires every argument there whose name has "label".
         shift_labels, label_index = kwargs.pop("shift_labels", None), kwargs.pop("label_index", None)
@@ -201,13 +204,19 @@ class Model(Ecosystem):
         out = Output()
         share: Tensor | float = 1.0
         if layout.targets is None:
+            if score is not None:
+                raise ValueError("score needs labels")
             logits = self.lm_head(layout.restore(hidden)[:, -logits_to_keep:])
             out["logits"] = soft_cap(logits, self.config.text.logit_softcap)
         else:
             count = (layout.targets != IGNORE).sum()
             items = count if num_items_in_batch is None else torch.zeros_like(count) + num_items_in_batch
             scale = 1 / items.clamp(min=1).to(torch.promote_types(hidden.dtype, torch.float32))
-            out.update(self._score(hidden, layout, scale, return_token_accuracy, return_token_logprobs))
+            if score is None:
+                out.update(self._score(hidden, layout, scale, return_token_accuracy, return_token_logprobs))
+            else:
+                index = (layout.targets != IGNORE).nonzero()[:, 0] if layout.labelled is None else layout.labelled
+                out.update(score(hidden.index_select(0, index), layout.targets[index]))
             share = count * scale
         if context.hidden_states is not None:
             out["hidden_states"] = tuple(layout.restore(x) for x in (*context.hidden_states, hidden))

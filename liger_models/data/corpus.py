@@ -84,9 +84,12 @@ class Corpus:
         """The first `n` documents as the model sees them, with the trained tokens between ⟦ and ⟧."""
         return "\n\n".join(self._show(index) for index in range(min(n, len(self))))
 
+    def _title(self, index: int) -> str:
+        return f"document {index + 1}"
+
     def _show(self, index: int) -> str:
         ids, trained, _ = self[index]
-        text = f"--- document {index + 1}: {len(ids):,} tokens, {trained.sum():,} trained ---\n"
+        text = f"--- {self._title(index)}: {len(ids):,} tokens, {trained.sum():,} trained ---\n"
         image_id = self.image_processor and self.tokenizer.token_to_id(self.image_processor.image_token)
         for (is_trained, is_image), group in groupby(range(len(ids)), lambda i: (trained[i], ids[i] == image_id)):
             run = ids[list(group)].tolist()

@@ -26,7 +26,7 @@ _BATCH_BYTES = 1 << 20  # tokenized together, on all cores
 
 
 @dataclass
-class _Draft:
+class Draft:
     """A row as text, before it is tokenized."""
 
     where: str
@@ -61,7 +61,7 @@ class Encoder:
         self._masker = lru_cache(maxsize=16)(self._new_masker)
 
     def documents(self, rows: Iterable[Row]) -> Iterator[Document]:
-        drafts: list[_Draft] = []
+        drafts: list[Draft] = []
         size = 0
         for row in rows:
             with blame(row.where):
@@ -74,29 +74,32 @@ class Encoder:
                 drafts, size = [], 0
         yield from self._tokenize(drafts)
 
-    def _draft(self, row: Row) -> _Draft:
+    def _draft(self, row: Row) -> Draft:
         name, example = parse_row(row.value)
         self.report.rows += 1
         self.report.formats[name] += 1
+        return self._draft_of(row, example)
+
+    def _draft_of(self, row: Row, example: Example) -> Draft:
         if isinstance(example, Chat) and not (example.needs_template or self.tokenizer.chat_template):
             example = _without_template(example)
         if isinstance(example, Text):
-            return _Draft(row.where, example, example.text, [(0, len(example.text))] if example.text.strip() else [])
+            return Draft(row.where, example, example.text, [(0, len(example.text))] if example.text.strip() else [])
         if isinstance(example, Completion):
             if not (example.prompt.strip() and example.completion.strip()):
                 self.report.note("empty_messages", row.where)
             text = example.prompt + example.completion
-            return _Draft(row.where, example, text, [(len(example.prompt), len(text))])
+            return Draft(row.where, example, text, [(len(example.prompt), len(text))])
         if not any(message["role"] == "assistant" for message in example.messages):
-            return _Draft(row.where, example, "", [])
+            return Draft(row.where, example, "", [])
         if example.images and not self.image_processor:
             raise ValueError("the row has images, but this model takes none. Use a vision model, or remove them.")
         masker = self._masker(bool(example.tools), json.dumps(example.template_kwargs))
-        draft = _Draft(row.where, example, *masker.spans(example))
+        draft = Draft(row.where, example, *masker.spans(example))
         self._inspect(example, draft)
         if example.images and self.image_processor:
             draft.pictures = [find_picture(image, row.folder) for image in example.images]
-            _expand_images(draft, self.image_processor)
+            expand_images(draft, self.image_processor)
         return draft
 
     def _new_masker(self, has_tools: bool, template_kwargs: str) -> Masker:
@@ -107,7 +110,7 @@ class Encoder:
 
         return Masker(render, has_tools)
 
-    def _inspect(self, chat: Chat, draft: _Draft) -> None:
+    def _inspect(self, chat: Chat, draft: Draft) -> None:
         """Reports what is allowed, but may not be meant."""
         answers = [message for message in chat.messages if message["role"] == "assistant"]
         if any(self.special_text.search(str(m["content"])) for m in chat.messages if m["role"] != "assistant"):
@@ -120,13 +123,11 @@ class Encoder:
         if any(piece not in draft.text for piece in pieces):
             self.report.note("text_left_out", draft.where)
 
-    def _tokenize(self, drafts: list[_Draft]) -> Iterator[Document]:
+    def _tokenize(self, drafts: list[Draft]) -> Iterator[Document]:
         encodings = self.tokenizer.encode_batch([draft.text for draft in drafts], add_special_tokens=False)
         for draft, encoding in zip(drafts, encodings, strict=True):
             ids, trained = self._label(draft, encoding)
-            if self.image_id is not None and not draft.pictures and (ids == self.image_id).any():
-                token = self.tokenizer.decode([self.image_id])
-                raise ValueError(f"{draft.where}: the text holds {token}, but the row has no image. Remove that text.")
+            self._check_image_tokens(ids, bool(draft.pictures), draft.where)
             if isinstance(draft.example, Text) and draft.spans:
                 documents = list(self._split(ids))
             else:
@@ -136,7 +137,12 @@ class Encoder:
             else:
                 self.report.note("without_label", draft.where)
 
-    def _label(self, draft: _Draft, encoding: tokenizers.Encoding) -> tuple[np.ndarray, np.ndarray]:
+    def _check_image_tokens(self, ids: np.ndarray, has_images: bool, where: str) -> None:
+        if self.image_id is not None and not has_images and (ids == self.image_id).any():
+            token = self.tokenizer.decode([self.image_id])
+            raise ValueError(f"{where}: the text holds {token}, but the row has no image. Remove that text.")
+
+    def _label(self, draft: Draft, encoding: tokenizers.Encoding) -> tuple[np.ndarray, np.ndarray]:
         """A token is trained if any of its characters is. Plain text gets one BOS and EOS; a template has its own."""
         ids = encoding.ids
         before, after = [], []
@@ -160,7 +166,7 @@ class Encoder:
                 piece[0] = self.bos
             yield Document(piece, np.arange(len(piece)) > 0)
 
-    def _cut(self, draft: _Draft, ids: np.ndarray, trained: np.ndarray) -> Document:
+    def _cut(self, draft: Draft, ids: np.ndarray, trained: np.ndarray) -> Document:
         """Keeps the start, and whole images only. A cut answer gets no end of turn: that teaches stopping early."""
         length, images = min(len(ids), self.max_length), []
         places = np.flatnonzero(ids == self.image_id) if draft.pictures else np.array([])
@@ -187,7 +193,7 @@ def byte_count(text: str) -> int:
         raise ValueError(f"the text holds half of a surrogate pair, in {near!a}. Remove or repair it.") from None
 
 
-def _expand_images(draft: _Draft, processor: ImageProcessor) -> None:
+def expand_images(draft: Draft, processor: ImageProcessor) -> None:
     """Puts each image's tokens in the place of its placeholder, and moves the spans along."""
     places = [match.start() for match in re.finditer(re.escape(processor.placeholder), draft.text)]
     if len(places) != len(draft.pictures):

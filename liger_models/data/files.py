@@ -15,7 +15,7 @@ from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any, TextIO
 
-from liger_models.data.formats import KNOWN_COLUMNS, format_of
+from liger_models.data.formats import KNOWN_COLUMNS, is_row
 from liger_models.data.messages import column_name, is_message
 from liger_models.data.report import Report
 
@@ -104,8 +104,8 @@ class _JsonReader:
                 yield from self._array()
                 continue
             line, value = self._value()
-            if isinstance(value, dict) and not format_of(value):  # perhaps a wrapper: {"data": [row, row]}
-                lists = [item for item in value.values() if isinstance(item, list) and item and _is_row(item[0])]
+            if isinstance(value, dict) and not is_row(value):  # perhaps a wrapper: {"data": [row, row]}
+                lists = [item for item in value.values() if isinstance(item, list) and item and is_row(item[0])]
                 if len(lists) == 1:
                     yield from ((f"{line}, item {number}", row) for number, row in enumerate(lists[0], 1))
                     continue
@@ -120,7 +120,7 @@ class _JsonReader:
             if not character:
                 raise ValueError(f"{self.path}, line {start}: the file ends before this array does. Is it cut off?")
             line, value = self._value()
-            if messages or (is_message(value) and not format_of(value)):
+            if messages or (is_message(value) and not is_row(value)):
                 messages.append(value)
             else:
                 yield (f"{line}, item {number}" if line == start else line), value
@@ -165,10 +165,6 @@ class _JsonReader:
         return bool(more)
 
 
-def _is_row(value: Any) -> bool:
-    return isinstance(value, dict) and format_of(value) is not None
-
-
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = dict(pairs)
     for key, value in pairs if len(result) < len(pairs) else ():
@@ -181,7 +177,7 @@ def _find_header(head: str) -> tuple[int, str, list[str]] | None:
     """(lines above it, delimiter, cells) of the first line that names known columns."""
     for number, line in enumerate(head.split("\n")[:_TITLE_LINES]):
         splits = [(d, next(csv.reader([line], delimiter=d, skipinitialspace=True), [])) for d in ",;\t|"]
-        known = [(delimiter, cells) for delimiter, cells in splits if format_of(dict.fromkeys(cells, ""))]
+        known = [(delimiter, cells) for delimiter, cells in splits if is_row(dict.fromkeys(cells, ""))]
         if known:
             return number, *max(known, key=lambda split: len(split[1]))
     return None

@@ -49,7 +49,7 @@ class Chat:
 Example = Text | Completion | Chat
 
 
-def _chat(row: dict[str, Any], messages: list[Message]) -> Chat:
+def as_chat(row: dict[str, Any], messages: list[Message]) -> Chat:
     system = as_text(row.get("system") or row.get("system_prompt") or "", "`system`")
     if system and messages and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": system}, *messages]
@@ -75,7 +75,7 @@ def _text(row: dict[str, Any], column: str) -> Example:
 
 
 def _conversation(row: dict[str, Any], column: str) -> Example:
-    return _chat(row, parse_messages(row[column], f"`{column}`"))
+    return as_chat(row, parse_messages(row[column], f"`{column}`"))
 
 
 def _turns(row: dict[str, Any], column: str, role: str) -> list[Message]:
@@ -84,18 +84,22 @@ def _turns(row: dict[str, Any], column: str, role: str) -> list[Message]:
     return parse_messages(value if is_turns else [{"role": role, "content": value}], f"`{column}`")
 
 
-def _prompt_completion(row: dict[str, Any], prompt: str, completion: str) -> Example:
+def nested(value: Any, name: str) -> Any:
+    """A column's value, or the messages that its text spells out."""
+    return as_list(value, name) if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value) else value
+
+
+def prompt_completion(row: dict[str, Any], prompt: str, completion: str) -> Example:
     for column in (prompt, completion):
-        if isinstance(row[column], str) and _MESSAGES_AS_TEXT.match(row[column]):
-            row[column] = as_list(row[column], f"`{column}`")
+        row[column] = nested(row[column], f"`{column}`")
     is_nested = any(isinstance(row[column], list | Mapping) for column in (prompt, completion))
     if not (is_nested or _image_column(row) or row.get("system")):
         return Completion(as_text(row[prompt], f"`{prompt}`"), as_text(row[completion], f"`{completion}`"))
     context = [{**m, "weight": 0} if m["role"] == "assistant" else m for m in _turns(row, prompt, "user")]
-    return _chat(row, context + _turns(row, completion, "assistant"))
+    return as_chat(row, context + _turns(row, completion, "assistant"))
 
 
-def _alpaca(row: dict[str, Any], question: str, answer: str) -> Example:
+def alpaca(row: dict[str, Any], question: str, answer: str) -> Example:
     texts = [as_text(row.get(column, ""), f"`{column}`") for column in dict.fromkeys([question, "input", "context"])]
     pairs = [*as_list(row.get("history"), "`history`"), ["\n\n".join(filter(None, texts)), row[answer]]]
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
@@ -103,7 +107,7 @@ def _alpaca(row: dict[str, Any], question: str, answer: str) -> Example:
     turns = [
         {"role": r, "content": text} for pair in pairs for r, text in zip(("user", "assistant"), pair, strict=True)
     ]
-    chat = _chat(row, parse_messages(turns, "the row"))
+    chat = as_chat(row, parse_messages(turns, "the row"))
     return replace(chat, needs_template=bool(chat.images or chat.tools))
 
 
@@ -112,9 +116,9 @@ def _alpaca(row: dict[str, Any], question: str, answer: str) -> Example:
 _FORMATS: list[tuple[str, Callable[..., Example], list[list[str]]]] = [
     ("messages", _conversation, [["messages"]]),
     ("ShareGPT", _conversation, [["conversations", "conversation"]]),
-    ("prompt/completion", _prompt_completion, [["prompt"], ["completion"]]),
-    ("Alpaca", _alpaca, [["instruction"], ["output", "response", "answer"]]),
-    ("question/answer", _alpaca, [["question", "prompt", "input"], ["answer", "response", "output"]]),
+    ("prompt/completion", prompt_completion, [["prompt"], ["completion"]]),
+    ("Alpaca", alpaca, [["instruction"], ["output", "response", "answer"]]),
+    ("question/answer", alpaca, [["question", "prompt", "input"], ["answer", "response", "output"]]),
     ("text", _text, [["text"]]),
 ]
 
@@ -129,6 +133,14 @@ def format_of(row: Mapping[Any, Any]) -> tuple[str, Callable[..., Example], list
     return None
 
 
+def is_row(value: Any) -> bool:
+    """Whether it has the columns of a row, for fine-tuning or for any other task."""
+    if not isinstance(value, Mapping):
+        return False
+    present = {column_name(key) for key in value}
+    return bool(format_of(value)) or "prompt" in present or present >= {"chosen", "rejected"}
+
+
 def parse_row(value: Any) -> tuple[str, Example]:
     """The name of the row's format, and the row in one of three shapes."""
     if isinstance(value, str | list):
@@ -137,6 +149,7 @@ def parse_row(value: Any) -> tuple[str, Example]:
         raise ValueError(f"a row should be an object with {KNOWN_COLUMNS}, but this is {value!r:.60}.")
     row = plain_keys(value)
     if not (found := format_of(row)):
-        raise ValueError(f"a row needs {KNOWN_COLUMNS}, but this one has values only for {list(row)}.")
+        hint = " Preference pairs are for --task dpo, orpo, cpo, simpo or kto." if "chosen" in row else ""
+        raise ValueError(f"a row needs {KNOWN_COLUMNS}, but this one has values only for {list(row)}.{hint}")
     name, parser, columns = found
     return name, parser(row, *columns)

@@ -5,7 +5,7 @@ import itertools
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -22,18 +22,25 @@ _IMAGE_THREADS = 4  # pillow decodes and resizes outside the GIL
 Batch = dict[str, torch.Tensor]
 
 
-def collate(documents: Sequence[Document], image_processor: ImageProcessor | None = None, max_length: int = 0) -> Batch:
+def collate(
+    documents: Sequence[Document],
+    image_processor: ImageProcessor | None = None,
+    max_length: int = 0,
+    *,
+    end_to_end: bool = False,
+) -> Batch:
     """One micro-batch, without padding, as keywords for the model.
 
     Documents of one length become `input_ids [documents, length]`. Others are laid end to end as `[1, tokens]`, with
     `position_ids` that restart at each. `shift_labels` has the same shape and holds each position's next token, or
     -100; `label_index` lists the flat positions that have one. `pixel_values` is `[images or tiles, 3, H, W]`.
+    `end_to_end` lays out documents of one length that way too, as cuDNN would plan anew for each such length.
     """
     lengths = [len(document.ids) for document in documents]
     labels = np.concatenate([np.append(np.where(d.trained, d.ids, IGNORE_INDEX)[1:], IGNORE_INDEX) for d in documents])
     arrays = {"input_ids": np.concatenate([document.ids for document in documents]), "shift_labels": labels}
     # Whole rows go to cuDNN, which plans anew for each length. A lone document below `max_length` has a new one often.
-    is_ragged = len(set(lengths)) > 1 or (len(lengths) == 1 and lengths[0] < max_length)
+    is_ragged = end_to_end or len(set(lengths)) > 1 or (len(lengths) == 1 and lengths[0] < max_length)
     if is_ragged:
         arrays["position_ids"] = np.concatenate([np.arange(length) for length in lengths])
     rows = 1 if is_ragged else len(documents)
@@ -51,6 +58,7 @@ class Step:
     batches: list[Batch]  # this rank's micro-batches; every rank has as many
     num_labels: int  # over all ranks and micro-batches: the loss's divisor
     num_tokens: int  # likewise
+    metrics: dict[str, float] = field(default_factory=dict)  # what the host knows already, the same on every rank
 
 
 class Loader:
@@ -78,7 +86,7 @@ class Loader:
             raise ValueError(f"There is no rank {rank} among {world_size}.")
         self.corpus, self.shuffle, self.seed, self.rank, self.world_size = corpus, shuffle, seed, rank, world_size
         self._micro_rows = batch_size * world_size
-        self._step_rows = self._micro_rows * accumulate
+        self._step_rows, self._repeats = self._micro_rows * accumulate, 1
         row_of = np.arange(len(corpus))
         if packing:  # in a random order, or like-sized neighbours in the file would share a row
             order = self._permutation(len(corpus), stream=0)
@@ -114,7 +122,8 @@ class Loader:
             epoch, step = divmod(number, self.steps_per_epoch)
             if step == 0 or number == start:
                 order = self._permutation(self.num_rows, stream=1 + epoch)
-            yield order[step * self._step_rows : (step + 1) * self._step_rows]
+            first = step // self._repeats * self._step_rows
+            yield order[first : first + self._step_rows]
 
     def _documents_in(self, rows: np.ndarray) -> list[int]:
         return [i for row in rows for i in self._documents[self._row_ends[row] : self._row_ends[row + 1]].tolist()]
@@ -128,11 +137,16 @@ class Loader:
         return Step(batches, int(self.corpus.label_counts[everyone].sum()), int(self.corpus.lengths[everyone].sum()))
 
     def _batch(self, rows: np.ndarray) -> Batch:
-        """This rank's share of `rows`. Sharded ranks meet in every layer, so all must run the same layers."""
+        """This rank's share of `rows`."""
         documents = [self.corpus[index] for index in self._documents_in(rows[self.rank :: self.world_size])]
-        if self.corpus.image_counts[self._documents_in(rows)].any() and not any(d.images for d in documents):
-            documents.append(self._blank_image)
-        return collate(documents or [self._unlabelled("a b")], self.corpus.image_processor, self.corpus.max_length)
+        has_images = bool(self.corpus.image_counts[self._documents_in(rows)].any())
+        return collate(self.filled(documents, has_images), self.corpus.image_processor, self.corpus.max_length)
+
+    def filled(self, documents: list[Document], any_rank_has_images: bool) -> list[Document]:
+        """Sharded ranks meet in every layer, so all must run the same layers, if only on a document without labels."""
+        if any_rank_has_images and not any(document.images for document in documents):
+            return [*documents, self._blank_image]
+        return documents or [self._unlabelled("a b")]
 
     def _unlabelled(self, text: str, images: Sequence[bytes] = ()) -> Document:
         ids = np.array(self.corpus.tokenizer.encode(text, add_special_tokens=False), dtype=np.int64)

@@ -9,10 +9,10 @@ from tqdm import tqdm
 
 from liger_models.data.corpus import Corpus
 from liger_models.data.encoding import Encoder, byte_count
-from liger_models.data.formats import Completion, Text, parse_row
+from liger_models.data.formats import Completion, Example, Text, parse_row
 from liger_models.data.messages import Message, as_parts, is_parts
 from liger_models.data.report import Report, blame
-from liger_models.data.sources import DataSource, read_rows
+from liger_models.data.sources import DataSource, Row, read_rows
 from liger_models.images import ImageProcessor
 from liger_models.tokenizer import Tokenizer
 
@@ -36,8 +36,7 @@ def prepare(
         raise ValueError(f"The maximum length is {max_length}, but training needs at least 2 tokens.")
     report = Report()
     encoder = Encoder(tokenizer, image_processor, max_length, date or datetime.date.today(), report)
-    quiet = True if os.environ.get("RANK", "0") != "0" else None  # None: only on a terminal
-    with tqdm(read_rows(source, split, report), "Preparing data", unit=" rows", delay=2, disable=quiet) as rows:
+    with progress(read_rows(source, split, report)) as rows:
         corpus = Corpus(encoder.documents(rows), tokenizer, image_processor, max_length, report)
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The data"
     if not report.rows:
@@ -48,19 +47,28 @@ def prepare(
     return corpus
 
 
+def progress(rows: Iterator[Row]) -> "tqdm[Row]":
+    quiet = True if os.environ.get("RANK", "0") != "0" else None  # None: only on a terminal
+    return tqdm(rows, "Preparing data", unit=" rows", delay=2, disable=quiet)
+
+
 def texts(source: DataSource, split: str = "train") -> Iterator[str]:
     """The words in `source`, without a chat template, to train a tokenizer on."""
     for row in read_rows(source, split, Report()):
         with blame(row.where):
-            _, example = parse_row(row.value)
-            if isinstance(example, Text):
-                found = [example.text]
-            elif isinstance(example, Completion):
-                found = [example.prompt + example.completion]
-            else:
-                found = [text for message in example.messages for text in _message_texts(message)]
-            byte_count("".join(found))
+            found = example_texts(parse_row(row.value)[1])
         yield from found
+
+
+def example_texts(example: Example) -> list[str]:
+    if isinstance(example, Text):
+        found = [example.text]
+    elif isinstance(example, Completion):
+        found = [example.prompt + example.completion]
+    else:
+        found = [text for message in example.messages for text in _message_texts(message)]
+    byte_count("".join(found))
+    return found
 
 
 def _message_texts(message: Message) -> list[str]:

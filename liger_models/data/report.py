@@ -9,6 +9,8 @@ _PLACES_KEPT = 3
 _FINDINGS = {
     "cut": "cut to the maximum length",
     "without_label": "left out, with no token to train on",
+    "long_prompts": "left out, with a prompt longer than the maximum length",
+    "same_answers": "whose chosen and rejected answers have the same tokens",
     "empty_messages": "with an empty prompt or answer",
     "special_token_text": "with special-token text in a prompt, which the model reads as that token",
     "text_left_out": "with assistant text that the chat template leaves out, such as earlier reasoning",
@@ -28,6 +30,8 @@ class Report:
     # The findings: each counts rows, and `places` has the first few of each.
     cut: int = 0
     without_label: int = 0
+    long_prompts: int = 0
+    same_answers: int = 0
     empty_messages: int = 0
     special_token_text: int = 0
     text_left_out: int = 0
@@ -44,7 +48,8 @@ class Report:
         formats = ", ".join(f"{count:,} {name}" for name, count in self.formats.items())
         lines = [
             f"{self.rows:,} rows ({formats}) give {self.documents:,} documents: "
-            f"{self.tokens:,} tokens, {self.trained_tokens:,} of them trained"
+            f"{self.tokens:,} tokens"
+            + ("" if "prompt" in self.formats else f", {self.trained_tokens:,} of them trained")
             + (f", and {self.images:,} images" if self.images else "")
         ]
         for finding, places in self.places.items():

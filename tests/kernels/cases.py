@@ -1,8 +1,6 @@
 """Every kernel beside its reference, with inputs at awkward small sizes and at published ones."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import torch
 
@@ -19,12 +17,8 @@ from liger_models.kernels.projection import Projection, project, project_referen
 from liger_models.kernels.rms_norm import rms_norm_reference
 from liger_models.kernels.rope import norm_rope_reference, rope_reference
 from liger_models.kernels.routing import route, route_reference, schedule
-
-
-class Call(NamedTuple):
-    op: Callable
-    reference: Callable
-    inputs: list  # float32 tensors, each of which gets a gradient
+from tests.kernels import layer_cases
+from tests.kernels.call import Call
 
 
 def norm(rows, width, *, add=False, center=False, **options):
@@ -212,6 +206,7 @@ CASES = {
     "expert_linear-mxfp4": (expert_product, (9, 7, 2, 64, 22), (2051, 8, 4, 2880, 2880), dict(up=True, mxfp4=True)),
     "expert_activation": (expert_gate, (9, 7, 3, 301), (2051, 128, 8, 768), {}),
     "expert_activation-clamped": (expert_gate, (9, 7, 3, 301), (2051, 32, 4, 2880), dict(limit=7.0)),
+    **layer_cases.CASES,
 }  # fmt: skip
 
 

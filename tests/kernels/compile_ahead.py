@@ -20,6 +20,7 @@ from liger_models.kernels import tiles
 from liger_models.kernels.adamw import adamw_update
 from liger_models.kernels.decode_attention import decode_attention
 from liger_models.kernels.grouped_matmul import grouped_matmul
+from liger_models.kernels.int2_matmul import int2_matmul
 from liger_models.kernels.linear_cross_entropy import head_loss
 from liger_models.kernels.matvec import matvec
 from tests.kernels.cases import CASES, build, results
@@ -60,6 +61,8 @@ def launch_everything(names, dtype=torch.bfloat16):
         decode_attention(q, cache[:, 0], cache[:, 0], cache, cache, x[0, :2].long(), scale=0.1, sinks=x[0, :32])
         matvec(x[:1], [x, x[:256]], [x[0], None])
         grouped_matmul(x[:4], x.expand(32, -1, -1), x[0, :32].int())
+        for rows in (1, 1024):
+            int2_matmul(x[:rows].char(), x[:256].byte())
         adamw_update(x, x, x, x, **options)
         adamw_update(x, x, x.float(), x.float(), master=x.float(), **options)
 

@@ -1,0 +1,159 @@
+"""Tokenizes the rows of post-training. Each document stays whole and alone, since it is scored as one sequence."""
+
+import datetime
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
+
+import numpy as np
+
+from liger_models.data.corpus import Corpus, Document
+from liger_models.data.encoding import Draft, Encoder, expand_images
+from liger_models.data.formats import Chat, Completion, Example
+from liger_models.data.pictures import find_picture
+from liger_models.data.preferences import parse_labelled, parse_pair, parse_prompt
+from liger_models.data.preparation import example_texts, progress
+from liger_models.data.report import Report, blame
+from liger_models.data.sources import DataSource, Row, read_rows
+from liger_models.images import ImageProcessor
+from liger_models.tokenizer import Tokenizer
+
+Kind = Literal["pairs", "labelled", "prompts"]
+
+
+class Sequences(Corpus):
+    """Pairs are a chosen document, then its rejected one. Otherwise each document has a note: its label, or its row."""
+
+    kind: Kind
+    notes: list[Any]
+
+    def _title(self, index: int) -> str:
+        if self.kind == "pairs":
+            return f"pair {index // 2 + 1}, {'rejected' if index % 2 else 'chosen'}"
+        if self.kind == "labelled":
+            return f"answer {index + 1}, {'desirable' if self.notes[index] else 'undesirable'}"
+        return f"prompt {index + 1}"
+
+    def preview(self, n: int = 3) -> str:
+        return super().preview(n + n % 2 if self.kind == "pairs" else n)
+
+
+def prepare_sequences(
+    kind: Kind, source: DataSource, tokenizer: Tokenizer, *, max_length: int,
+    image_processor: ImageProcessor | None = None, split: str = "train", date: datetime.date | None = None,
+) -> Sequences:  # fmt: skip
+    """As `prepare`, for preference pairs, labelled answers or prompts."""
+    report = Report()
+    encoder = _SequenceEncoder(tokenizer, image_processor, max_length, date or datetime.date.today(), report)
+    notes: list[Any] = []
+
+    def documents(rows: Iterable[Row]) -> Iterator[Document]:
+        for row in rows:
+            report.rows += 1
+            for document, note in getattr(encoder, kind)(row):
+                notes.append(note)
+                yield document
+
+    with progress(read_rows(source, split, report)) as rows:
+        corpus = Sequences(documents(rows), tokenizer, image_processor, max_length, report)
+    name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The data"
+    if not report.rows:
+        raise ValueError(f"{name} has no rows.")
+    if not len(corpus):
+        advice = "Raise --max-length." if report.cut or report.long_prompts else "Rows need a prompt and its answers."
+        raise ValueError(f"{name} has nothing to train on. {advice}\n{report}")
+    digest = hashlib.sha256(corpus.fingerprint.encode())  # labels and a reward's columns are part of the data
+    for note in notes:
+        digest.update(json.dumps(note, default=lambda value: type(value).__name__, skipkeys=True).encode())
+    corpus.kind, corpus.notes, corpus.fingerprint = kind, notes, digest.hexdigest()[:16]
+    return corpus
+
+
+def sequence_texts(kind: Kind, source: DataSource, split: str = "train") -> Iterator[str]:
+    """As `texts`: the words in `source`, to train a tokenizer on."""
+    for row in read_rows(source, split, Report()):
+        with blame(row.where):
+            if kind == "prompts":
+                examples: list[Example] = [parse_prompt(row.value)[0]]
+            else:
+                examples = (parse_pair if kind == "pairs" else parse_labelled)(row.value)[1]
+            found = [text for example in examples for text in example_texts(example)]
+        yield from found
+
+
+def with_prompt(document: Document, corpus: Corpus) -> Document:
+    """The document with its prompt's text trained too."""
+    image_id = corpus.image_processor and corpus.tokenizer.token_to_id(corpus.image_processor.image_token)
+    return document._replace(trained=(np.arange(len(document.ids)) > 0) & (document.ids != image_id))
+
+
+class _SequenceEncoder(Encoder):
+    """Has a method for each `Kind`, which gives a row's documents with their notes."""
+
+    def pairs(self, row: Row) -> list[tuple[Document, None]]:
+        with blame(row.where):
+            name, examples = parse_pair(row.value)
+        chosen, rejected = documents = self._answers(row, name, examples)
+        if not (chosen.trained.any() and rejected.trained.any()):
+            self.report.note("without_label", row.where)
+            return []
+        if np.array_equal(chosen.ids, rejected.ids):
+            self.report.note("same_answers", row.where)
+        if isinstance(examples[0], Completion):
+            # If one answer merges with the prompt's last token, the other is scored from there too, to compare alike.
+            start = min(int(document.trained.argmax()) for document in documents)
+            for document in documents:
+                document.trained[start:] = True
+        return [(document, None) for document in documents]
+
+    def labelled(self, row: Row) -> list[tuple[Document, bool]]:
+        with blame(row.where):
+            name, examples, labels = parse_labelled(row.value)
+        found = [pair for pair in zip(self._answers(row, name, examples), labels, strict=True) if pair[0].trained.any()]
+        if len(found) < len(labels):
+            self.report.note("without_label", row.where)
+        return found
+
+    def prompts(self, row: Row) -> list[tuple[Document, dict[str, Any]]]:
+        self.report.formats["prompt"] += 1
+        with blame(row.where):
+            example, columns = parse_prompt(row.value)
+            draft = self._question(row, example) if isinstance(example, Chat) else None
+            text = draft.text if draft else example.prompt  # type: ignore[union-attr]
+            ids = self.tokenizer.encode(text, add_special_tokens=False)
+        if not draft and self.adds_bos and self.bos is not None and ids[:1] != [self.bos]:
+            ids = [self.bos, *ids]
+        images = [picture.source for picture in draft.pictures] if draft else []
+        self._check_image_tokens(np.array(ids), bool(images), row.where)
+        if not text.strip() or len(ids) > self.max_length:
+            self.report.note("long_prompts" if text.strip() else "without_label", row.where)
+            return []
+        return [(Document(np.array(ids, dtype=np.int64), np.zeros(len(ids), dtype=bool), images), columns)]
+
+    def _answers(self, row: Row, name: str, examples: list[Example]) -> list[Document]:
+        self.report.formats[name] += 1
+        with blame(row.where):
+            drafts = [self._draft_of(row, example) for example in examples]
+            encodings = self.tokenizer.encode_batch([draft.text for draft in drafts], add_special_tokens=False)
+        documents = []
+        for draft, encoding in zip(drafts, encodings, strict=True):
+            ids, trained = self._label(draft, encoding)
+            self._check_image_tokens(ids, bool(draft.pictures), row.where)
+            documents.append(self._cut(draft, ids, trained))
+        return documents
+
+    def _question(self, row: Row, chat: Chat) -> Draft:
+        """The chat up to where the assistant's words begin."""
+        if chat.images and not self.image_processor:
+            raise ValueError("the row has images, but this model takes none. Use a vision model, or remove them.")
+        masker = self._masker(bool(chat.tools), json.dumps(chat.template_kwargs))
+        answered = [*chat.messages, {"role": "assistant", "content": "A"}]
+        masker.spans(Chat(answered, chat.tools))  # which raises if the template drops a message or the tools
+        draft = Draft(row.where, chat, masker.render(chat.messages, tools=chat.tools, add_generation_prompt=True), [])
+        self._inspect(chat, draft)
+        if chat.images and self.image_processor:
+            draft.pictures = [find_picture(image, row.folder) for image in chat.images]
+            expand_images(draft, self.image_processor)
+        return draft
