@@ -12,7 +12,7 @@ from liger_models.kernels import tiles
 from liger_models.kernels.language import jit, kernel, load, sigmoid, store, tl
 from liger_models.kernels.runtime import cdiv, launch, operator, upcast, use_triton
 
-COLUMNS = 512  # in a tile. The more rows share them, the less the parameters and their partial gradients cost.
+COLUMNS = 256  # in a tile. The more rows share them, the less the parameters and their partial gradients cost.
 
 
 def dyt_reference(x: Tensor, alpha: Tensor, gamma: Tensor, beta: Tensor | None = None) -> Tensor:
@@ -55,7 +55,8 @@ def _backward(
 ) -> None:  # fmt: skip
     """Each program loops down a strip of columns, and leaves its share of the parameters' gradients in `partial`."""
     program, columns = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    alpha, gamma = tl.load(alpha_ptr).to(tl.float32), load(gamma_ptr + columns, columns < WIDTH)
+    spread = tl.broadcast_to(columns, (ROWS, BLOCK))
+    alpha, gamma = tl.load(alpha_ptr).to(tl.float32), load(gamma_ptr + spread, spread < WIDTH)
     dalpha = tl.zeros((ROWS, BLOCK), tl.float32)
     dgamma, dbeta = dalpha, dalpha
 
@@ -125,6 +126,8 @@ class _DyT(torch.autograd.Function):
 
 def dyt(x: Tensor, alpha: Tensor, gamma: Tensor, beta: Tensor | None = None) -> Tensor:
     """`gamma * tanh(alpha * x) + beta`, in `x`'s dtype. `alpha` is one number; the others span the last axis."""
+    if x.ndim == 0 or not x.is_floating_point():
+        raise ValueError(f"x must be floating point and [..., width], not {x.dtype} and {tuple(x.shape)}")
     if alpha.numel() != 1:
         raise ValueError(f"alpha has shape {tuple(alpha.shape)}; it must hold one number")
     for name, vector in (("gamma", gamma), ("beta", beta)):

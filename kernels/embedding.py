@@ -60,7 +60,9 @@ def _sum_chunks(
     chunk, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     start, mask = chunk * CHUNK, columns < WIDTH
     if tl.load(sorted_ptr + start) == tl.load(sorted_ptr + start + CHUNK - 1):
-        total = _add_rows(tl.zeros((BLOCK,), tl.float32), dy_ptr + columns, mask, order_ptr, start, start + CHUNK, WIDTH)
+        total = _add_rows(
+            tl.zeros((BLOCK,), tl.float32), dy_ptr + columns, mask, order_ptr, start, start + CHUNK, WIDTH
+        )
         tl.store(chunks_ptr + chunk * WIDTH + columns, total, mask=mask)
 
 

@@ -21,7 +21,7 @@ from liger_models.kernels.runtime import cdiv, launch, next_power_of_2, operator
 def group_norm_reference(
     x: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
-    groups = upcast(x).unflatten(1, (num_groups, x.shape[1] // num_groups)).flatten(2)
+    groups = upcast(x).reshape(x.shape[0], num_groups, math.prod(x.shape[1:]) // num_groups)
     centered = groups - groups.mean(-1, keepdim=True)
     y = (centered * (centered.pow(2).mean(-1, keepdim=True) + eps).rsqrt()).reshape(x.shape)
     by_channel = (-1, *[1] * (x.ndim - 2))
@@ -65,7 +65,8 @@ def _forward(
     else:
         size = length.to(tl.float64) * CHANNELS
         exact = tl.load(sums_ptr + 2 * group) / size
-        mean, variance = exact.to(tl.float32), (tl.load(sums_ptr + 2 * group + 1) / size - exact * exact).to(tl.float32)
+        mean, variance = exact.to(tl.float32), tl.load(sums_ptr + 2 * group + 1) / size - exact * exact
+        variance = tl.maximum(variance.to(tl.float32), 0.0)
 
     if WRITE:
         rstd = tl.rsqrt(variance + eps)
@@ -117,7 +118,7 @@ def _tile(x: Tensor, groups: int) -> tuple[int, int, int]:
     """The positions in a channel, and the channels and positions in a tile."""
     length = math.prod(x.shape[2:])
     rows, block = next_power_of_2(x.shape[1] // groups), next_power_of_2(length)
-    if rows * block > tiles.LONGEST_ROW:
+    if rows * block > tiles.register_limit(length):
         elements = tiles.ROW_TILES["group_norm"].elements
         block = min(block, elements)
         rows = min(rows, elements // block)
@@ -142,7 +143,9 @@ def _launch(function: Any, groups: int, write: bool, x: Tensor, *args: Any) -> N
 
 
 @operator
-def _group_norm(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
+def _group_norm(
+    x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor]:
     y, stats = torch.empty_like(x), x.new_empty(x.shape[0], groups, 2, dtype=torch.float32)
     _launch(_forward, groups, True, x, weight, bias, y, stats, eps)
     return y, stats
@@ -181,6 +184,8 @@ def group_norm(
     x: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
     """As `torch.nn.functional.group_norm`, in `x`'s dtype. `x`: [batch, channels, ...]. The others: [channels]."""
+    if not x.is_floating_point():
+        raise TypeError(f"x must be floating point, not {x.dtype}")
     if x.ndim < 2 or num_groups < 1 or x.shape[1] % num_groups:
         raise ValueError(f"x must be [batch, channels, ...] with {num_groups} equal groups, not {tuple(x.shape)}")
     for name, vector in (("weight", weight), ("bias", bias)):

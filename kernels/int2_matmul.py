@@ -22,7 +22,7 @@ def pack_int2(weight: Tensor) -> Tensor:
         raise ValueError(f"weight has shape {tuple(weight.shape)}; pad its first axis with zeros to a multiple of 4")
     small = weight.clamp(0 if weight.dtype == torch.uint8 else -1, 2).to(torch.int8)
     require((small == weight).all(), "two bits hold only the weights -1, 0, 1 and 2")
-    a, b, c, d = (small + 1).to(torch.uint8).unflatten(0, (4, weight.shape[0] // 4)).unbind()
+    a, b, c, d = (small + 1).to(torch.uint8).reshape(4, weight.shape[0] // 4, *weight.shape[1:]).unbind()
     return a | b << 2 | c << 4 | d << 6
 
 

@@ -24,7 +24,11 @@ def poly_norm_reference(x: Tensor, weight: Tensor, bias: Tensor | None = None, e
 def _moments(first: tl.tensor, ratio: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Each row's sums of `first` times `ratio` to the powers 0, 1 and 2."""
     second = first * ratio
-    return tl.sum(first, 1, keep_dims=True), tl.sum(second, 1, keep_dims=True), tl.sum(second * ratio, 1, keep_dims=True)
+    return (
+        tl.sum(first, 1, keep_dims=True),
+        tl.sum(second, 1, keep_dims=True),
+        tl.sum(second * ratio, 1, keep_dims=True),
+    )
 
 
 @jit
@@ -112,7 +116,9 @@ def _poly_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> tu
     n_rows = x.numel() // max(width, 1)
     y, rstd = torch.empty_like(x), x.new_empty(n_rows, 3, dtype=torch.float32)
     rows, block, warps = tiles.long_row_tile("poly_norm", width, x.device)
-    launch(_forward, (cdiv(n_rows, rows),), x, x, weight, bias, y, rstd, n_rows, eps, width, rows, block, num_warps=warps)
+    launch(
+        _forward, (cdiv(n_rows, rows),), x, x, weight, bias, y, rstd, n_rows, eps, width, rows, block, num_warps=warps
+    )
     return y, rstd
 
 
@@ -150,7 +156,9 @@ class _PolyNorm(torch.autograd.Function):
 
 
 def poly_norm(x: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float = 1e-6) -> Tensor:
-    """`weight[0] * n(x³) + weight[1] * n(x²) + weight[2] * n(x) + bias`, with `n(u) = u / rms(u)` over the last axis."""
+    """`weight[0] * n(x³) + weight[1] * n(x²) + weight[2] * n(x) + bias`, with `n(u) = u / rms(u)` over each row."""
+    if x.ndim == 0 or not x.is_floating_point():
+        raise ValueError(f"x must be floating point and [..., width], not {x.dtype} and {tuple(x.shape)}")
     if weight.shape != (3,):
         raise ValueError(f"weight has shape {tuple(weight.shape)}; it must be (3,), for x³, x² and x")
     if bias is not None and bias.numel() != 1:

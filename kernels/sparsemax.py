@@ -17,7 +17,7 @@ def sparsemax_reference(x: Tensor) -> Tensor:
     """Over the last axis. The threshold is the largest (sum of the top k - 1) / k."""
     if x.shape[-1] == 0:
         return x.clone()
-    z = upcast(x) - x.detach().amax(-1, keepdim=True).nan_to_num(neginf=0.0)
+    z = upcast(x) - x.detach().amax(-1, keepdim=True).nan_to_num(posinf=torch.inf, neginf=0.0)
     counts = torch.arange(1, x.shape[-1] + 1, device=x.device)
     threshold = ((z.sort(descending=True).values.cumsum(-1) - 1) / counts).max(-1, keepdim=True).values
     return (z - threshold.nan_to_num(nan=torch.nan, neginf=0.0)).relu().to(x.dtype)
@@ -61,7 +61,8 @@ def _forward(
             for start in range(BLOCK, width, BLOCK):
                 a, b = _above(below(load_scores(x_ptr + at + start, start + columns < width), peak), threshold)
                 total, count = total + a, count + b
-        raised = tl.maximum(threshold, (total - 1) / tl.maximum(count, 1.0))
+        # 16-bit scores often lie exactly on the threshold. The fast division could let them in, with a gradient.
+        raised = tl.maximum(threshold, tl.div_rn(total - 1, tl.maximum(count, 1.0)))
         threshold, rise = raised, tl.max(raised - threshold)
 
     store(y_ptr + at, _excess(z, threshold), mask)

@@ -57,11 +57,10 @@ ROW_TILES = {
     "poly_norm_backward": RowTile(4096, 16, most_threads=512),
     "group_norm": RowTile(4096, 32, most_threads=512),
     "dyt": RowTile(4096, 16),
-    "dyt_backward": RowTile(4096, 16, waves=2, stages=3),
+    "dyt_backward": RowTile(1024, 8, waves=6, stages=3),
     "embedding": RowTile(2048, 16),
     "embedding_backward": RowTile(1024, 8),
 }
-LONGEST_ROW = 16384  # that is held in registers. A longer one is read twice, in blocks of half as many.
 
 # For 16-bit operands. Attention is keyed by its head size, padded to a power of two.
 HOPPER_TILES = {
@@ -109,9 +108,15 @@ def row_tile(name: str, width: int, device: torch.device) -> tuple[int, int, int
     return rows, block, warps(name, rows * block, device)
 
 
+def register_limit(width: int) -> int:
+    """The most elements that a program holds. Without wide loads, their addresses take registers too."""
+    return 16384 if width % 8 == 0 else 8192
+
+
 def long_row_tile(name: str, width: int, device: torch.device) -> tuple[int, int, int]:
-    """As `row_tile`, for a kernel that loops over a row which is longer than its block."""
-    return row_tile(name, width if width <= LONGEST_ROW else LONGEST_ROW // 2, device)
+    """As `row_tile`, for a kernel that loops over a row which is longer than its block. Such a row is alone."""
+    longest = register_limit(width)
+    return row_tile(name, width, device) if width <= longest else (1, longest // 2, warps(name, longest // 2, device))
 
 
 def warps(name: str, elements: int, device: torch.device) -> int:

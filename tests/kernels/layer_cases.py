@@ -19,7 +19,9 @@ def group_norm(groups, *shape, affine=True):
 
 
 def poly_norm(rows, width, *, bias=True):
-    return Call(ops.poly_norm, poly_norm_reference, [torch.randn(rows, width), torch.randn(3)] + [torch.randn(())] * bias)
+    return Call(
+        ops.poly_norm, poly_norm_reference, [torch.randn(rows, width), torch.randn(3)] + [torch.randn(())] * bias
+    )
 
 
 def dyt(rows, width, *, beta=True):
