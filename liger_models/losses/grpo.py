@@ -4,32 +4,25 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from liger_models.losses.shares import LossAndMetrics, Total, per_sequence, result, selected, share
+from liger_models.losses.shares import LossAndMetrics, Total, per_sequence, selected, share, shares
 
 LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo")
 DEFAULT_BETA = 0.04
-
-
-def _tokens_per_rank(mask: Tensor) -> Tensor:
-    """The ranks' mean count, so that their averaged gradients are those of one mean over all their tokens."""
-    count = mask.sum()
-    if not (dist.is_available() and dist.is_initialized()):
-        return count.clamp(min=1)
-    dist.all_reduce(count)
-    return count.clamp(min=1).double() / dist.get_world_size()
 
 
 def grpo(
     logprobs: Tensor, mask: Tensor, advantages: Tensor, old_logprobs: Tensor | None = None,
     ref_logprobs: Tensor | None = None, *, beta: float | None = None, epsilon_low: float = 0.2,
     epsilon_high: float = 0.2, loss_type: str = "dapo", max_completion_length: int | None = None,
-    importance_sampling_level: str = "token", num_sequences: Total = None, num_items_in_batch: Total = None,
+    importance_sampling_level: str = "token", use_bias_correction_kl: bool = False,
+    num_sequences: Total = None, num_items_in_batch: Total = None,
 ) -> LossAndMetrics:  # fmt: skip
     """The clipped policy gradient, plus `beta` times the KL divergence from the reference (0.04 if there is one).
 
     Log-probs and `mask` are [sequences, tokens], and `advantages` [sequences]. Without `old_logprobs` the samples are
     taken to be the policy's own. `num_sequences` and `num_items_in_batch` are the step's counts of sequences and of
     their tokens. Without the second, "dapo" counts over all ranks, so every rank must call it.
+    `use_bias_correction_kl` weighs each token's KL term by its importance ratio.
     """
     if loss_type not in LOSS_TYPES:
         raise ValueError(f"loss_type is {loss_type!r}; it must be one of {', '.join(LOSS_TYPES)}")
@@ -59,24 +52,30 @@ def grpo(
     ratio = log_ratio.detach().exp()
     low, high = (ratio < 1 - epsilon_low) & (advantages < 0), (ratio > 1 + epsilon_high) & (advantages > 0)
     # min(r A, clip(r) A), by selection: a ratio that has overflowed must not meet a zero gradient and make NaN.
-    fixed = low | high | (advantages == 0)
+    clipped = low | high
+    fixed = clipped | (advantages == 0)
     bounded = ratio.clamp(1 - epsilon_low, 1 + epsilon_high)
     losses = -advantages * torch.where(fixed, bounded, torch.where(fixed, 0.0, log_ratio).exp())
 
-    each = {"clip_ratio": low | high, "clip_ratio/low": low, "clip_ratio/high": high}
+    each = {"clip_ratio": clipped, "clip_ratio/low": low, "clip_ratio/high": high}
     if ref_logprobs is not None:
         gap = selected(ref_logprobs.detach(), mask, "ref_logprobs") - logprobs
         each["kl"] = torch.expm1(gap) - gap
+        if use_bias_correction_kl:
+            each["kl"] = each["kl"] * log_ratio.exp()
         if beta:
             losses = losses + beta * each["kl"]
 
-    every = mask.new_ones(len(mask))
+    sequences = len(mask) if num_sequences is None else num_sequences
     if loss_type == "grpo":
-        loss = share(per_sequence(losses, mask, average=True), every, num_sequences)
+        loss = share(losses / mask.sum(1, keepdim=True).clamp(min=1), mask, sequences)
     elif max_completion_length is not None:
-        loss = share(per_sequence(losses, mask, average=False), every, num_sequences) / max_completion_length
-    elif loss_type == "dapo" and num_items_in_batch is None:
-        loss = share(losses, mask, 1) / _tokens_per_rank(mask).to(losses.dtype)
+        loss = share(losses, mask, sequences) / max_completion_length
+    elif loss_type == "dapo" and num_items_in_batch is None and dist.is_available() and dist.is_initialized():
+        # Over the ranks' mean count, so that their averaged gradients are those of one mean over all their tokens.
+        count = mask.sum()
+        dist.all_reduce(count)
+        loss = share(losses, mask, count) * dist.get_world_size()
     else:
         loss = share(losses, mask, num_items_in_batch)
-    return result(loss, {name: share(x.detach().to(loss.dtype), mask, num_items_in_batch) for name, x in each.items()})
+    return LossAndMetrics(loss, shares(each, mask, num_items_in_batch))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from liger_models.losses.shares import LossAndMetrics, Total, per_sequence, result, selected, share
+from liger_models.losses.shares import LossAndMetrics, Total, per_sequence, result, selected, share, shares
 
 DISCOPOP_TEMPERATURE = 0.05
 
@@ -72,14 +72,11 @@ class _Pairs:
     def split(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return x[: self.half], x[self.half :]
 
-    def mean(self, x: Tensor) -> Tensor:
-        return share(x, self.counted, self.num_pairs)
-
     def finish(
         self, losses: Tensor, rewards: Tensor, alpha: float, tokens: Total, nll_mask: Tensor | None = None,
         **extras: Tensor,
     ) -> LossAndMetrics:  # fmt: skip
-        loss = self.mean(losses)
+        loss = share(losses, self.counted, self.num_pairs)
         with torch.no_grad():
             (chosen, rejected), scores = self.split(rewards), self.split(self.scores)
             each = {
@@ -90,7 +87,7 @@ class _Pairs:
                 "logps/chosen": scores[0],
                 "logps/rejected": scores[1],
             }
-            metrics = {name: self.mean(values) for name, values in (each | extras).items()}
+            metrics = shares({**each, **extras}, self.counted, self.num_pairs)
         if alpha:
             mask = self.mask if nll_mask is None else nll_mask.bool()
             likelihood = selected(self.logprobs, mask)[: self.half]

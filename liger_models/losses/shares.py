@@ -29,10 +29,20 @@ def per_sequence(values: Tensor, mask: Tensor, average: bool, name: str = "logpr
     return sums / mask.sum(1).clamp(min=1) if average else sums
 
 
+def _divisor(counted: Tensor, total: Total) -> Tensor | int:
+    total = counted.sum() if total is None else total
+    return total.clamp(min=1) if isinstance(total, Tensor) else max(total, 1)
+
+
 def share(values: Tensor, counted: Tensor, total: Total) -> Tensor:
     """The sum of the `counted` values over `total`. The mean of nothing is 0."""
-    total = counted.sum() if total is None else total
-    return torch.where(counted, values, 0.0).sum() / (total.clamp(min=1) if torch.is_tensor(total) else max(total, 1))
+    return torch.where(counted, values, 0.0).sum() / _divisor(counted, total)
+
+
+def shares(values: dict[str, Tensor], counted: Tensor, total: Total) -> dict[str, Tensor]:
+    """Each one's `share`, without a gradient, in as few launches as one takes."""
+    stacked = torch.where(counted, torch.stack([x.detach() for x in values.values()]), 0.0)
+    return dict(zip(values, stacked.flatten(1).sum(1) / _divisor(counted, total), strict=True))
 
 
 def result(loss: Tensor, metrics: dict[str, Tensor]) -> LossAndMetrics:

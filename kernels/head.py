@@ -1,0 +1,107 @@
+"""What the losses that include the output projection share: its checks, its products, and leaving out ignored rows."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from liger_models.kernels.runtime import autocast, cdiv, operator
+
+REFERENCE_ROWS = 256
+
+
+def checked_head(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, prefix: str = ""
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The operands as torch.autocast would have them, once they are known to fit. `prefix` names them in errors."""
+    hidden, weight, bias = autocast(hidden), autocast(weight), None if bias is None else autocast(bias)
+    width = hidden.shape[-1]
+    if weight.ndim != 2 or weight.shape[1] != width or weight.dtype != hidden.dtype:
+        raise ValueError(
+            f"{prefix}weight must be {hidden.dtype} [classes, {width}], not {weight.dtype} {list(weight.shape)}"
+        )
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"{prefix}bias has shape {tuple(bias.shape)}, but there are {weight.shape[0]} classes")
+    return hidden, weight, bias
+
+
+def sum_dtype(accum_dtype: torch.dtype | None, weight: Tensor) -> torch.dtype:
+    """In which the head's gradient is summed over chunks. In float32, the error does not grow with their number."""
+    if accum_dtype not in (None, torch.float32, weight.dtype):
+        raise ValueError(f"accum_dtype is {accum_dtype}; it must be None, torch.float32 or the head's {weight.dtype}")
+    return weight.dtype if accum_dtype == weight.dtype else torch.promote_types(weight.dtype, torch.float32)
+
+
+class Counted:
+    """The rows whose flat `target` is not ignored. To `skip` the others takes a host sync; else they become zeros."""
+
+    def __init__(self, target: Tensor, ignore_index: int, skip: bool) -> None:
+        self.mask, self.skip = target != ignore_index, skip and not torch.compiler.is_compiling()
+        index = self.mask.nonzero()[:, 0] if self.skip else None
+        self.index = None if index is None or len(index) == len(target) else index
+        self.target = target if self.index is None else target[self.index]
+
+    def select(self, hidden: Tensor) -> Tensor:
+        rows = hidden.reshape(self.mask.shape[0], hidden.shape[-1])
+        if not self.skip:
+            return torch.where(self.mask[:, None], rows, 0.0)
+        return rows if self.index is None else rows.index_select(0, self.index)
+
+    def restore(self, values: Tensor) -> Tensor:
+        """A value for every row, from one for each selected row."""
+        return values if self.index is None else values.new_zeros(self.mask.shape).index_copy(0, self.index, values)
+
+
+def in_chunks(reference: Callable[..., tuple[Tensor, ...]], *inputs: Tensor) -> tuple[Tensor, ...]:
+    """A row-wise `reference`, run on a chunk of the `inputs`' rows at a time, and once more in backward."""
+    chunks = zip(*(x.split(REFERENCE_ROWS) for x in inputs), strict=True)
+    results = [checkpoint(reference, *chunk, use_reentrant=False) for chunk in chunks]
+    return tuple(torch.cat(parts) for parts in zip(*results, strict=True))
+
+
+def padded(classes: int) -> int:
+    """The stride that keeps rows of logits aligned for any vocabulary."""
+    return cdiv(classes, 64) * 64
+
+
+def logits_into(storage: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Fills the start of the flat `storage`. Returns the logits with their rows' padding, and without it."""
+    rows, classes = hidden.shape[0], weight.shape[0]
+    buffer = storage[: rows * padded(classes)].view(rows, padded(classes))
+    logits = buffer[:, :classes].addmm_(hidden, weight.T, beta=0)
+    return buffer, logits if bias is None else logits.add_(bias)
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
+    """`total += a @ b`, rounded only to `total`'s dtype. The `first` call ignores what `total` holds."""
+    if a.dtype != total.dtype and a.is_cuda:
+        torch.addmm(total, a, b, beta=int(not first), out_dtype=total.dtype, out=total)
+    else:
+        total.addmm_(a.to(total.dtype), b.to(total.dtype), beta=int(not first))
+
+
+class Gradients:
+    """The `needed` gradients of `hidden`, `weight` and a bias, from the logits' gradient a chunk of rows at a time."""
+
+    def __init__(self, hidden: Tensor, weight: Tensor, needed: list[bool], chunk_rows: int, dtype: torch.dtype) -> None:
+        self.hidden, self.weight = hidden, weight
+        wide = torch.promote_types(dtype, torch.float32)
+        dtype = dtype if hidden.shape[0] > chunk_rows else weight.dtype
+        self.dhidden = hidden.new_empty(hidden.shape) if needed[0] else None
+        self.dweight = weight.new_empty(weight.shape, dtype=dtype) if needed[1] else None
+        self.dbias = weight.new_zeros(weight.shape[0], dtype=wide) if needed[2] else None
+
+    def add(self, chunk: slice, dlogits: Tensor) -> None:
+        if self.dhidden is not None:
+            torch.mm(dlogits, self.weight, out=self.dhidden[chunk])
+        if self.dweight is not None:
+            add_product(self.dweight, dlogits.T, self.hidden[chunk], first=chunk.start == 0)
+        if self.dbias is not None:
+            self.dbias += dlogits.sum(0, dtype=self.dbias.dtype)
+
+
+@operator
+def scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Scales and rounds in one pass, with no float32 copy of the head's gradient."""
+    return torch.mul(x, factor.reshape([1] * x.ndim), out=torch.empty_like(x, dtype=dtype))
