@@ -2,22 +2,37 @@
 
 from liger_models.kernels.activation import geglu, gelu, swiglu
 from liger_models.kernels.attention import attention
-from liger_models.kernels.cross_entropy import cross_entropy
+from liger_models.kernels.cross_entropy import CrossEntropyOutput, cross_entropy
+from liger_models.kernels.distillation import DistillationOutput, linear_cosine_loss, linear_jsd_loss
+from liger_models.kernels.divergence import jsd, kl_div, tvd
 from liger_models.kernels.dyt import dyt
 from liger_models.kernels.embedding import embedding
 from liger_models.kernels.group_norm import group_norm
 from liger_models.kernels.int2_matmul import int2_matmul, pack_int2, unpack_int2
 from liger_models.kernels.layer_norm import add_layer_norm, layer_norm
 from liger_models.kernels.linear_cross_entropy import linear_cross_entropy
+from liger_models.kernels.logprobs import LogprobsAndEntropy, linear_token_logprobs, token_logprobs
 from liger_models.kernels.poly_norm import poly_norm
 from liger_models.kernels.rms_norm import add_rms_norm, rms_norm
 from liger_models.kernels.rope import qk_norm_rope, rope
 from liger_models.kernels.softmax import softmax
 from liger_models.kernels.spans import attention_spans
 from liger_models.kernels.sparsemax import sparsemax
+from liger_models.losses.linear import (
+    grpo_loss,
+    linear_cpo_loss,
+    linear_dpo_loss,
+    linear_grpo_loss,
+    linear_kto_loss,
+    linear_orpo_loss,
+    linear_simpo_loss,
+)
 from liger_models.losses.shares import LossAndMetrics
 
 __all__ = [
+    "CrossEntropyOutput",
+    "DistillationOutput",
+    "LogprobsAndEntropy",
     "LossAndMetrics",
     "add_layer_norm",
     "add_rms_norm",
@@ -29,9 +44,21 @@ __all__ = [
     "geglu",
     "gelu",
     "group_norm",
+    "grpo_loss",
     "int2_matmul",
+    "jsd",
+    "kl_div",
     "layer_norm",
+    "linear_cosine_loss",
+    "linear_cpo_loss",
     "linear_cross_entropy",
+    "linear_dpo_loss",
+    "linear_grpo_loss",
+    "linear_jsd_loss",
+    "linear_kto_loss",
+    "linear_orpo_loss",
+    "linear_simpo_loss",
+    "linear_token_logprobs",
     "pack_int2",
     "poly_norm",
     "qk_norm_rope",
@@ -40,5 +67,7 @@ __all__ = [
     "softmax",
     "sparsemax",
     "swiglu",
+    "token_logprobs",
+    "tvd",
     "unpack_int2",
 ]

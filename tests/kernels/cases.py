@@ -17,7 +17,7 @@ from liger_models.kernels.projection import Projection, project, project_referen
 from liger_models.kernels.rms_norm import rms_norm_reference
 from liger_models.kernels.rope import norm_rope_reference, rope_reference
 from liger_models.kernels.routing import route, route_reference, schedule
-from tests.kernels import layer_cases
+from tests.kernels import layer_cases, loss_cases
 from tests.kernels.call import Call
 
 
@@ -207,6 +207,7 @@ CASES = {
     "expert_activation": (expert_gate, (9, 7, 3, 301), (2051, 128, 8, 768), {}),
     "expert_activation-clamped": (expert_gate, (9, 7, 3, 301), (2051, 32, 4, 2880), dict(limit=7.0)),
     **layer_cases.CASES,
+    **loss_cases.CASES,
 }  # fmt: skip
 
 
