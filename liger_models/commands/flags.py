@@ -116,7 +116,7 @@ def _convert(value: Any, spec: Field, place: str) -> Any:
             return tuple(map(str, words))
         return tuple(name for word in words for name in str(word).replace(",", " ").split())
     text = str(value)
-    if NoneType in kinds and text.lower() in ("auto", "none"):
+    if NoneType in kinds and text.lower() in {"auto", "none"} - set(spec.metadata.get("choices", ())):
         return None
     if bool in kinds and text.lower() in _TRUTHS:
         return _TRUTHS[text.lower()]

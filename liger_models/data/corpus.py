@@ -67,6 +67,11 @@ class Corpus:
         report.documents, report.tokens = len(self), self._token_ends[-1]
         report.trained_tokens, report.images = sum(labels), self._image_ends[-1]
 
+    @property
+    def image_id(self) -> int | None:
+        """The token that stands for a part of an image."""
+        return self.tokenizer.token_to_id(self.image_processor.image_token) if self.image_processor else None
+
     def __len__(self) -> int:
         return len(self.lengths)
 
@@ -90,7 +95,7 @@ class Corpus:
     def _show(self, index: int) -> str:
         ids, trained, _ = self[index]
         text = f"--- {self._title(index)}: {len(ids):,} tokens, {trained.sum():,} trained ---\n"
-        image_id = self.image_processor and self.tokenizer.token_to_id(self.image_processor.image_token)
+        image_id = self.image_id
         for (is_trained, is_image), group in groupby(range(len(ids)), lambda i: (trained[i], ids[i] == image_id)):
             run = ids[list(group)].tolist()
             words = f"{self.tokenizer.decode(run[:1])}×{len(run)}" if is_image else self.tokenizer.decode(run)

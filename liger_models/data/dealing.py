@@ -1,6 +1,6 @@
 """Deals out sequences that are scored one by one: pairs stay together, and a batch says whose each label is."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,66 +8,87 @@ import numpy as np
 import torch
 
 from liger_models.data.corpus import Document
-from liger_models.data.loader import Batch, Loader, Step, collate
+from liger_models.data.loader import Loader, Step, collate
 from liger_models.data.sequences import Sequences, with_prompt
 
 
 @dataclass
 class SequenceStep(Step):
-    """`num_labels` counts the step's rows. A step of prompts has no batches until they are answered."""
+    """Its batches carry their own divisors, so `num_labels` is 1. Prompts have no batches until they are answered."""
 
     numbers: list[int] = field(default_factory=list)  # of the rows in the corpus, over all ranks
     rows: list[list[Document]] = field(default_factory=list)  # each a pair, or one document
 
 
 class SequenceLoader(Loader):
-    """A step has `step_rows` rows, and comes `repeats` times. `score_prompts` labels a chosen answer's prompt too."""
+    """A row is a pair or one document. Each prompt stands for a `group` of rows, and each step comes `repeats` times.
+
+    With `one_step`, that holds all the rows, so that a mean over them does not depend on the size of a batch.
+    `score_prompts` labels a chosen answer's prompt too.
+    """
 
     corpus: Sequences
 
     def __init__(
-        self, corpus: Sequences, *, batch_size: int, step_rows: int, repeats: int = 1, score_prompts: bool = False,
-        **options: Any,
+        self, corpus: Sequences, *, group: int = 1, repeats: int = 1, one_step: bool = False,
+        score_prompts: bool = False, **options: Any,
     ) -> None:  # fmt: skip
-        super().__init__(corpus, batch_size=batch_size, packing=False, **options)
-        self.width = 2 if corpus.kind == "pairs" else 1
-        self.num_rows, self._step_rows, self._repeats = len(corpus) // self.width, step_rows, repeats
-        self.steps_per_epoch = -(-self.num_rows // step_rows) * repeats
-        self.score_prompts = score_prompts
+        super().__init__(corpus, packing=False, **options)
+        self.width, self.score_prompts, self._lazy = 2 if corpus.kind == "pairs" else 1, score_prompts, one_step
+        self.num_rows, self.rows_per_rank = len(corpus) // self.width, self._step_rows // self.world_size
+        self._step_rows, self._repeats = self.num_rows if one_step else self._step_rows // group, repeats
+        self.steps_per_epoch = -(-self.num_rows // self._step_rows) * repeats
 
     def _build(self, rows: np.ndarray, gpu: int | None) -> Step:
-        numbers = rows.tolist()
+        numbers, kind = rows.tolist(), self.corpus.kind
         documents = [[self.corpus[number * self.width + i] for i in range(self.width)] for number in numbers]
-        batches = [] if self.corpus.kind == "prompts" else self.deal(documents)
+        labels = [self.corpus.notes[number] for number in numbers] if kind == "labelled" else None
+        batches = () if kind == "prompts" else self.deal(documents, desirable=labels)
         tokens = sum(len(document.ids) for row in documents for document in row)
-        return SequenceStep(batches, len(numbers), tokens, numbers=numbers, rows=documents)
+        return SequenceStep(batches if self._lazy else list(batches), 1, tokens, numbers=numbers, rows=documents)
 
     def shares(self, count: int) -> list[range]:
         """Which of a step's `count` rows each of this rank's micro-batches holds."""
         rows = range(count)
         return [rows[i : i + self._micro_rows][self.rank :: self.world_size] for i in rows[:: self._micro_rows]]
 
-    def deal(self, rows: Sequence[Sequence[Document]]) -> list[Batch]:
-        """This rank's micro-batches of a whole step's `rows`, as `collate` makes them, with three more tensors.
+    def deal(
+        self, rows: Sequence[Sequence[Document]], *, desirable: Sequence[bool] | None = None,
+        advantages: Sequence[float] | None = None, old_logprobs: Sequence[Sequence[float]] | None = None,
+    ) -> Iterator[dict[str, Any]]:  # fmt: skip
+        """This rank's micro-batches of a whole step's `rows`, as `collate` makes them, with more entries.
 
-        They lay the labels out as [sequences, most labels], with all the chosen answers before the rejected ones:
+        Three lay the labels out as [sequences, most labels], with all the chosen answers before the rejected ones:
         `places` has each label's flat place there, `scored` marks those places, and `mask` those of the answers.
+        The whole step has `num_rows` rows and `num_scored` labels, `num_chosen` of them in the rows' first documents.
+        Each keyword has an entry for each row, and a batch gets its rows' entries.
         """
-        batches = []
+        scored_rows = [[with_prompt(row[0], self.corpus), *row[1:]] if self.score_prompts else row for row in rows]
+        counts = np.array([[d.trained.sum() for d in row] for row in scored_rows], np.int64).reshape(-1, self.width)
+        totals = {"num_rows": len(rows), "num_scored": int(counts.sum()), "num_chosen": int(counts[:, 0].sum())}
+        if desirable is not None:
+            totals["num_desirable"] = sum(desirable)
         for number, share in enumerate(self.shares(len(rows))):
-            answers = [rows[i][side] for side in range(self.width) for i in share]
-            documents = [
-                with_prompt(answer, self.corpus) if self.score_prompts and i < len(share) else answer
-                for i, answer in enumerate(answers)
-            ]
-            flags = [answer.trained[document.trained] for answer, document in zip(answers, documents, strict=True)]
-            counts = np.array([len(row) for row in flags], dtype=np.int64)
-            scored = np.arange(counts.max(initial=1)) < counts[:, None]
-            mask = scored.copy()
-            mask[scored] = np.concatenate([np.zeros(0, dtype=bool), *flags])
+            order = [(i, side) for side in range(self.width) for i in share]
+            sizes = np.array([counts[place] for place in order], dtype=np.int64)
+            scored = np.arange(sizes.max(initial=1)) < sizes[:, None]
+            answers = [rows[i][side].trained[scored_rows[i][side].trained] for i, side in order]
+            arrays = {"places": np.flatnonzero(scored), "scored": scored, "mask": _spread(answers, scored, bool)}
+            if desirable is not None:
+                arrays["desirable"] = np.array([desirable[i] for i in share], dtype=bool)
+            if advantages is not None:
+                arrays["advantages"] = np.array([advantages[i] for i in share], dtype=np.float32)
+            if old_logprobs is not None:
+                arrays["old_logprobs"] = _spread([old_logprobs[i] for i in share], scored, np.float32)
             everyone = rows[number * self._micro_rows : (number + 1) * self._micro_rows]
-            documents = self.filled(documents, any(document.images for row in everyone for document in row))
-            layout = {"places": np.flatnonzero(scored), "scored": scored, "mask": mask}
+            has_images = any(document.images for row in everyone for document in row)
+            documents = self.filled([scored_rows[i][side] for i, side in order], has_images)
             batch = collate(documents, self.corpus.image_processor, end_to_end=True)
-            batches.append(batch | {name: torch.from_numpy(array) for name, array in layout.items()})
-        return batches
+            yield batch | {name: torch.from_numpy(array) for name, array in arrays.items()} | totals
+
+
+def _spread(rows: Sequence[Any], places: np.ndarray, dtype: type) -> np.ndarray:
+    """The rows' values at the marked `places`, and 0 elsewhere."""
+    table: np.ndarray = np.zeros(places.shape, dtype)
+    table[places] = np.concatenate([[], *rows])
+    return table

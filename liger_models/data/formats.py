@@ -150,6 +150,7 @@ def parse_row(value: Any) -> tuple[str, Example]:
     row = plain_keys(value)
     if not (found := format_of(row)):
         hint = " Preference pairs are for --task dpo, orpo, cpo, simpo or kto." if "chosen" in row else ""
+        hint = hint or " Prompts alone are for --task grpo, or distill with --lmbda 1." * ("prompt" in row)
         raise ValueError(f"a row needs {KNOWN_COLUMNS}, but this one has values only for {list(row)}.{hint}")
     name, parser, columns = found
     return name, parser(row, *columns)

@@ -3,7 +3,7 @@
 import io
 import itertools
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -55,10 +55,11 @@ def collate(
 
 @dataclass
 class Step:
-    batches: list[Batch]  # this rank's micro-batches; every rank has as many
+    batches: Iterable[Batch]  # this rank's micro-batches; every rank has as many
     num_labels: int  # over all ranks and micro-batches: the loss's divisor
     num_tokens: int  # likewise
-    metrics: dict[str, float] = field(default_factory=dict)  # what the host knows already, the same on every rank
+    # What the host knows already, the same on every rank. None drops a metric that means nothing in this step.
+    metrics: dict[str, float | None] = field(default_factory=dict)
 
 
 class Loader:
@@ -67,6 +68,8 @@ class Loader:
     A row is up to `max_length` tokens of whole documents, or one document without `packing`. Ranks need not talk to
     each other: a step follows from its number and the seed.
     """
+
+    width = 1  # documents that stay together
 
     def __init__(
         self,

@@ -85,8 +85,7 @@ def sequence_texts(kind: Kind, source: DataSource, split: str = "train") -> Iter
 
 def with_prompt(document: Document, corpus: Corpus) -> Document:
     """The document with its prompt's text trained too."""
-    image_id = corpus.image_processor and corpus.tokenizer.token_to_id(corpus.image_processor.image_token)
-    return document._replace(trained=(np.arange(len(document.ids)) > 0) & (document.ids != image_id))
+    return document._replace(trained=(np.arange(len(document.ids)) > 0) & (document.ids != corpus.image_id))
 
 
 class _SequenceEncoder(Encoder):

@@ -54,7 +54,24 @@ def build_model(job: Job, ranks: Ranks) -> Model:
     torch.manual_seed(settings.seed)
     if not settings.from_scratch:
         return fill(model, settings.model, ranks, settings.model_revision)
-    model.materialize(ranks.device)  # whole, so that the weights do not depend on the number of ranks
+    return _draw(model, job, ranks)
+
+
+def build_frozen(job: Job, ranks: Ranks) -> Model | None:
+    """The teacher or the reference, sharded like the trained model."""
+    if job.frozen is None:
+        return None
+    model = job.frozen.empty(job.config, job.settings.dtype)
+    if job.frozen.source is not None:
+        return fill(model, job.frozen.source, ranks, job.frozen.revision)
+    torch.manual_seed(job.settings.seed)
+    return _draw(model, job, ranks)
+
+
+def _draw(model: Model, job: Job, ranks: Ranks) -> Model:
+    """Whole, so that the weights do not depend on the number of ranks."""
+    # A resumed run draws its reference again, perhaps on another kind of device, which has other random numbers.
+    model.materialize("cpu" if job.frozen and job.frozen.source is None else ranks.device).to(ranks.device)
     if ranks.sharded:
         shard(model, ranks)
     return model
@@ -85,12 +102,17 @@ def memory_shape(job: Job) -> dict[str, Any]:
         sample = np.concatenate([corpus[index].ids for index in range(0, len(corpus), 1 + len(corpus) // 256)])
         share = np.mean(sample == job.config.image_token_id)
         images = math.ceil(job.largest_batch * share / job.config.tokens_per_image)
+    longest = job.largest_batch // job.settings.per_device_train_batch_size
     return {
         "tokens": job.largest_batch,
         "images": images,
         "accumulate": job.settings.gradient_accumulation_steps,
         "master_weights": job.settings.master_weights,
         "world_size": job.loader.world_size,
+        "frozen": job.frozen and job.frozen.empty(job.config, job.settings.dtype),
+        "sampled": (job.rows_per_step // job.loader.world_size, longest)
+        if job.settings.max_completion_length
+        else None,
     }
 
 

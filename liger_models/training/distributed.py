@@ -46,6 +46,14 @@ class Ranks:
         dist.all_reduce(largest, dist.ReduceOp.MAX, group=self.hosts)
         return int(largest)
 
+    def gather(self, items: list[T]) -> list[T]:
+        """Every rank's `items`, in the order of the ranks."""
+        if not self.sharded:
+            return items
+        parts: list[Any] = [None] * self.world_size
+        dist.all_gather_object(parts, items, group=self.hosts)
+        return [item for part in parts for item in part]
+
     def on_first(self, work: Callable[[], T]) -> T:
         """Runs `work` on rank 0. Every rank waits for it, and then gets its result or its error."""
         if not self.sharded:

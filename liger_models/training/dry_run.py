@@ -9,7 +9,8 @@ from liger_models.training.reporting import gibibytes
 
 
 def dry_run(job: Job, ranks: Ranks) -> None:
-    ranks.say(f"\nThe first documents, with the trained tokens between ⟦ and ⟧:\n\n{job.loader.corpus.preview(3)}\n")
+    what = "prompts" if job.settings.max_completion_length else "documents, with the trained tokens between ⟦ and ⟧"
+    ranks.say(f"\nThe first {what}:\n\n{job.loader.corpus.preview(3)}\n")
     model = building.empty_model(job, ranks)
     ranks.say(f"{building.describe_size(model)} {job.describe_steps()}")
     shape = building.memory_shape(job)

@@ -17,15 +17,20 @@ def evaluate(model: nn.Module, steps: Iterable[Step], objective: Objective, rank
     was_training = model.training
     model.eval()
     totals: Metrics = {}
-    num_labels = 0
+    num_labels, known = 0, dict[str, float | None]()
     for step in steps:
-        num_labels += step.num_labels
+        num_labels, known = num_labels + step.num_labels, step.metrics  # a task that has any evaluates in one step
         for batch in step.batches:
             add_metrics(totals, objective(model, to_device(batch, ranks.device), 1))
     model.train(was_training)
     reshard(model)
     sums = ranks.sum(torch.stack([total.float() for total in totals.values()]))
-    return dict(zip(totals, (sums / num_labels).tolist(), strict=True))
+    return with_known(dict(zip(totals, (sums / max(num_labels, 1)).tolist(), strict=True)), known)
+
+
+def with_known(metrics: dict[str, float], known: dict[str, float | None]) -> dict[str, float]:
+    """Adds a `Step`'s own metrics to those of the objective."""
+    return {name: value for name, value in (metrics | known).items() if value is not None}
 
 
 def require_finite(metrics: dict[str, float], step: int) -> dict[str, float]:

@@ -10,6 +10,7 @@ import torch
 from liger_models.architectures.adaptable import Adaptable
 from liger_models.architectures.vision import VisionLanguageConfig
 from liger_models.data import Step, collate
+from liger_models.data.sequences import with_prompt
 from liger_models.loading import from_hub
 from liger_models.lora import merge_lora
 from liger_models.model import Model
@@ -88,7 +89,8 @@ def _loss(job: Job, model: Model, ranks: Ranks) -> float:
     """On as many of the first documents as fill one row. Every rank takes the same ones."""
     corpus = job.loader.corpus
     count = int(np.searchsorted(np.cumsum(corpus.lengths[: corpus.max_length]), corpus.max_length, side="right"))
-    batch = collate([corpus[index] for index in range(count)], corpus.image_processor)
+    documents = [corpus[index] for index in range(count)]
+    batch = collate([d if d.trained.any() else with_prompt(d, corpus) for d in documents], corpus.image_processor)
     step = Step([batch], len(batch["label_index"]) * ranks.world_size, batch["input_ids"].numel())
     return evaluate(model, [step], next_token_loss, ranks)["loss"]
 
@@ -97,7 +99,7 @@ def _sample(job: Job, model: Model) -> str:
     """Answers the first document's prompt; or if it is plain text, goes on from its first words."""
     corpus, tokenizer = job.loader.corpus, job.processor.tokenizer
     document = corpus[0]
-    is_text, length = bool(document.trained[1]), int(document.trained.argmax())
+    is_text, length = bool(document.trained[1:2].any()), int(document.trained.argmax()) or len(document.ids)
     if is_text:
         spaces = (i for i in range(6, len(document.ids)) if tokenizer.decode(document.ids[i])[:1].isspace())
         length = min(next(spaces, 6), 16, len(document.ids) - 1)

@@ -49,6 +49,9 @@ def _guard(run: Path, start: Path | None, settings: Settings) -> None:
     names = [path.name for path in run.iterdir()]
     if run.resolve() == Path(settings.model).resolve() and "config.json" in names:
         raise ValueError(f"--output-dir {run} is the model that the run starts from. Choose another folder.")
+    for name in ("teacher", "ref_model"):
+        if getattr(settings, name) and run.resolve() == Path(getattr(settings, name)).expanduser().resolve():
+            raise ValueError(f"--output-dir {run} is the run's {flag(name)}. Choose another folder.")
     if not names or settings.overwrite_output_dir:
         return
     if start is not None and start.parent.resolve() == run.resolve():

@@ -4,7 +4,7 @@ import datetime
 import json
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,9 @@ from liger_models.processor import Processor, load_processor
 from liger_models.training import small
 from liger_models.training.distributed import Ranks
 from liger_models.training.settings import Rows, Settings, flag
-from liger_models.training.step import Objective, next_token_loss
+from liger_models.training.tasks import frozen, planning
+from liger_models.training.tasks.frozen import Frozen
+from liger_models.training.tasks.rewards import Rewards
 
 
 @dataclass(frozen=True)
@@ -29,15 +31,13 @@ class Job:
     loader: data.Loader
     eval_loader: data.Loader | None
     date: datetime.date  # the day that chat templates print, which a resumed run keeps
+    frozen: Frozen | None = None
+    rewards: Rewards | None = None
 
     @cached_property
     def total_steps(self) -> int:
         epochs = self.settings.num_train_epochs or 0
         return self.settings.max_steps or math.ceil(epochs * self.loader.steps_per_epoch)
-
-    @cached_property
-    def objective(self) -> Objective:
-        return partial(next_token_loss, accuracy=True, balance=self.settings.output_router_logits)
 
     @property
     def largest_batch(self) -> int:
@@ -45,7 +45,9 @@ class Job:
         corpus, rows = self.loader.corpus, self.settings.per_device_train_batch_size
         if self.settings.packing:
             return min(rows * corpus.max_length, corpus.report.tokens)
-        return int(np.sort(corpus.lengths)[-rows:].sum())
+        if answer := self.settings.max_completion_length:
+            return rows * (int(corpus.lengths.max()) + answer)
+        return int(np.sort(corpus.lengths)[-rows * self.loader.width :].sum())
 
     @property
     def rows_per_step(self) -> int:
@@ -54,6 +56,8 @@ class Job:
 
     def describe_steps(self) -> str:
         rows = f"{self.rows_per_step} rows of up to {self.settings.max_length:,} tokens"
+        if answer := self.settings.max_completion_length:
+            rows = f"{self.rows_per_step} completions of up to {answer:,} tokens"
         return f"{self.total_steps:,} steps of {rows}: {self.total_steps / self.loader.steps_per_epoch:.3g} epochs."
 
     def record(self) -> dict[str, Any]:
@@ -69,39 +73,43 @@ class Job:
 
 def plan(settings: Settings, ranks: Ranks, date: datetime.date) -> Job:
     """Prepares the job, and says what it is."""
-    family = small.family_named(settings.model)
+    family, is_adapter = small.family_named(settings.model), False
     if settings.lora and (family or settings.from_scratch):
         raise ValueError("LoRA adapts trained weights. Give --model a Hub id or a folder, without --from-scratch.")
     if family and settings.model_revision:
         raise ValueError(f"--model-revision is for a Hub id, and {family} is a family.")
     if family:
-        ranks.say(small.introduction(family))
+        ranks.say(small.introduction(family, settings.teacher or settings.ref_model))
         settings = replace(settings, model=family, from_scratch=True).with_defaults(**small.defaults(family))
         config = small.config(family)
     else:
         found = from_hub(settings.model, revision=settings.model_revision, device="meta")
         config, settings = found.config, _continue_adapter(settings, found.lora) if found.lora else settings
+        is_adapter = found.lora is not None
         ranks.say(_introduction(settings))
     on_gpu = ranks.device.type != "cpu" or settings.dry_run
-    settings = settings.with_defaults(dtype="bfloat16" if on_gpu else "float32")
+    settings = planning.settle(settings.with_defaults(dtype="bfloat16" if on_gpu else "float32"), ranks)
+    beside = frozen.choose(settings, is_adapter, ranks)
     _check_options(settings, config)
     if settings.max_steps and settings.num_train_epochs:
         ranks.say("Note: --max-steps overrides --num-train-epochs.")
 
     rows = _training_rows(settings, config, ranks)
-    if family:
+    if family and beside and beside.source:
+        config, processor = frozen.student_of(family, beside)
+    elif family:
         rows = rows if isinstance(rows, str) else list(rows)  # they are read twice
-        config, processor = small.fit_to_texts(family, data.texts(rows, settings.dataset_train_split))
+        config, processor = small.fit_to_texts(family, planning.texts(settings, rows))
     else:
         processor = load_processor(settings.model, settings.model_revision)
 
     def load(name: str, source: str | Rows, split: str, batch_size: int, **order: Any) -> data.Loader:
         assert settings.max_length is not None
         options: dict[str, Any] = {"image_processor": processor.image_processor, "split": split, "date": date}
-        corpus = data.prepare(source, processor.tokenizer, max_length=settings.max_length, **options)
+        corpus = planning.prepare(settings, source, processor.tokenizer, max_length=settings.max_length, **options)
         ranks.say(f"{name}: {corpus.report}")
-        shape: dict[str, Any] = {"batch_size": batch_size, "packing": settings.packing}
-        return data.Loader(corpus, rank=ranks.rank, world_size=ranks.world_size, **shape, **order)
+        shape: dict[str, Any] = {"batch_size": batch_size, "evaluating": name != "Data"}
+        return planning.deal(settings, corpus, rank=ranks.rank, world_size=ranks.world_size, **shape, **order)
 
     order = {"accumulate": settings.gradient_accumulation_steps, "shuffle": settings.shuffle_dataset}
     size = settings.per_device_train_batch_size
@@ -110,7 +118,11 @@ def plan(settings: Settings, ranks: Ranks, date: datetime.date) -> Job:
     if settings.eval_dataset is not None:
         size = settings.per_device_eval_batch_size or size
         eval_loader = load("Evaluation data", settings.eval_dataset, settings.dataset_test_split, size, shuffle=False)
-    return Job(settings, config, processor, loader, eval_loader, date)
+    if beside and (settings.teacher or settings.ref_model):
+        has_images = any(each.corpus.report.images for each in (loader, eval_loader) if each)
+        frozen.check_fit(beside, config, processor, has_images, ranks)
+    rewards = planning.find_rewards(settings, loader, eval_loader)
+    return Job(settings, config, processor, loader, eval_loader, date, beside, rewards)
 
 
 def _continue_adapter(settings: Settings, adapter: LoraSettings) -> Settings:

@@ -14,11 +14,13 @@ import torch
 from liger_models.model import Model
 from liger_models.training import checkpoint, folder, schedule
 from liger_models.training.distributed import Ranks
-from liger_models.training.evaluation import evaluate, require_finite
+from liger_models.training.evaluation import evaluate, require_finite, with_known
 from liger_models.training.job import Job
 from liger_models.training.optimizer import AdamW
 from liger_models.training.reporting import Reporter, peak_memory
 from liger_models.training.step import Metrics, train_step
+from liger_models.training.tasks.rewards import RewardError
+from liger_models.training.tasks.starting import start_task
 
 
 class Trainer:
@@ -34,7 +36,9 @@ class Trainer:
             master_weights=self.settings.master_weights,
             seed=self.settings.seed,
         )
+        self.task = start_task(job, model, ranks)
         self.step = self.num_tokens = 0
+        self.known: list[dict[str, float | None]] = []  # what the host knows of each unread step
         self.unread: list[Metrics] = []  # one for each step, still on the device
         self.unlogged: list[dict[str, float]] = []  # one for each step, read and found finite
 
@@ -42,6 +46,7 @@ class Trainer:
         state = checkpoint.read_state(start)
         checkpoint.load(start, state["step"], self.optimizer, self.ranks)
         self.step, self.num_tokens, self.unlogged = state["step"], state["num_tokens"], state["unlogged"]
+        self.task.state = state.get("task")
 
     def train(self, run: Path, reporter: Reporter) -> None:
         settings = self.settings
@@ -49,6 +54,8 @@ class Trainer:
         with _deferred_signals() as signals:
             for step in self.job.loader.steps(self.step, self.job.total_steps):
                 rate = self._prepare_step()
+                step = self.task.prepare(step, self.job.loader, self.step)
+                self.known.append(step.metrics)
                 self.unread.append(
                     train_step(
                         self.model,
@@ -56,7 +63,7 @@ class Trainer:
                         step.batches,
                         num_labels=step.num_labels,
                         max_grad_norm=settings.max_grad_norm or math.inf,  # the norm still guards the weights
-                        objective=self.job.objective,
+                        objective=self.task.objective,
                     )
                 )
                 self.step, self.num_tokens = self.step + 1, self.num_tokens + step.num_tokens
@@ -73,6 +80,16 @@ class Trainer:
                     again = f"--config {shlex.quote(str(run / folder.SETTINGS_FILE))} --resume-from-checkpoint"
                     reporter.say(f"Stopped after step {self.step}. To go on, train with {again}")
                     raise KeyboardInterrupt if stop == signal.SIGINT else SystemExit(128 + stop)
+
+    @contextmanager
+    def saving_if_a_reward_fails(self, run: Path, reporter: Reporter) -> Iterator[None]:
+        """A mistake in the user's code may show only after hours, and should not cost them."""
+        try:
+            yield
+        except RewardError:
+            if self.step and self.step not in checkpoint.checkpoints(run):
+                self._save(run, reporter)
+            raise
 
     def _prepare_step(self) -> float:
         """Sets the learning rate and the dropout's seed. Both follow from the step, so no checkpoint holds them."""
@@ -95,13 +112,14 @@ class Trainer:
         if self.ranks.rank > 0:
             table[:, names.index("grad_norm")] = 0  # every rank has the whole norm, but only its share of the rest
         for step, values in enumerate(self.ranks.sum(table).tolist(), self.step - len(self.unread) + 1):
-            self.unlogged.append(require_finite(dict(zip(names, values, strict=True)), step))
+            metrics = with_known(dict(zip(names, values, strict=True)), self.known.pop(0))
+            self.unlogged.append(require_finite(metrics, step))
         self.unread = []
 
     def _log(self, reporter: Reporter, rate: float) -> None:
         self._read()
         line = {}
-        for name in self.unlogged[-1]:
+        for name in dict.fromkeys(name for metrics in self.unlogged for name in metrics):
             values = [metrics[name] for metrics in self.unlogged if name in metrics]
             line[name] = sum(values) / len(values)
         self.unlogged = []
@@ -112,18 +130,22 @@ class Trainer:
             "peak_memory": self.ranks.max(peak_memory(self.ranks.device)),
         }
         reporter.log_training(self.step, line)
+        if self.task.remarks:
+            reporter.say(self.task.remarks)
 
     def _evaluate(self, reporter: Reporter) -> None:
         self._read()
         loader = self.job.eval_loader
         assert loader is not None
         with reporter.paused():
-            means = evaluate(self.model, loader.steps(0, loader.steps_per_epoch), self.job.objective, self.ranks)
+            steps = (self.task.prepare(step, loader, self.step) for step in loader.steps(0, loader.steps_per_epoch))
+            means = evaluate(self.model, steps, self.task.objective, self.ranks)
             reporter.log(self.step, require_finite({f"eval_{name}": mean for name, mean in means.items()}, self.step))
 
     def _save(self, run: Path, reporter: Reporter) -> None:
         self._read()
         state = {"step": self.step, "num_tokens": self.num_tokens, "unlogged": self.unlogged, **self.job.record()}
+        state["task"] = self.task.state
         with reporter.paused():
             saved = checkpoint.save(run, state, self.optimizer, self.ranks, keep=self.settings.save_total_limit)
         reporter.say(f"Saved {saved}")

@@ -57,11 +57,30 @@ def _tower_values(model: Model, recomputed: bool) -> int:
     return tower.side**2 * tower.num_hidden_layers * (tower.hidden_size if recomputed else layer)
 
 
+def _frozen_bytes(model: Model, tokens: int, world_size: int) -> int:
+    """Its weights, and what a teacher adds to the loss: its hidden states and a chunk of its logits."""
+    config, gathered = model.config.text, _bytes(model) - sum(map(_bytes, model.blocks()))
+    values = tokens * config.hidden_size + min(tokens, CHUNK_ROWS) * config.vocab_size
+    return _bytes(model) // world_size + gathered * (world_size > 1) + values * model.dtype.itemsize
+
+
+def _sampling_bytes(model: Model, rows: int, length: int, world_size: int) -> int:
+    """The cache, one layer's pass over all the rows, the sorted logits, and a sharded model's gathered copy."""
+    config = model.config.text
+    slots = sum(min(config.window(config.layer_type(i)) or length, length) for i in range(config.num_hidden_layers))
+    passing = max(_layer_values(layer, config.hidden_size)[1] for layer in model.model.decoder.layers)
+    values = 2 * slots * config.num_key_value_heads * config.head_dim + length * passing
+    return rows * (values * model.dtype.itemsize + 40 * config.vocab_size) + _bytes(model) * (world_size > 1)
+
+
 def predict_peak(
     model: Model, tokens: int, recompute: Recompute, *, accumulate: int = 1, master_weights: bool = False,
-    world_size: int = 1, images: int = 0,
+    world_size: int = 1, images: int = 0, frozen: Model | None = None, sampled: tuple[int, int] | None = None,
 ) -> int:  # fmt: skip
-    """Bytes allocated at the peak, on each of `world_size` GPUs, for micro-batches of `tokens` and `images`."""
+    """Bytes allocated at the peak, on each of `world_size` GPUs, for micro-batches of `tokens` and `images`.
+
+    `frozen` is a teacher or a reference. `sampled` is the [rows, length] of what a step generates first.
+    """
     size, config, layers = model.dtype.itemsize, model.config.text, list(model.model.decoder.layers)
     gradients = _bytes(model, trained_only=True)
     moments = gradients // size * 12 if master_weights and size < 4 else 2 * gradients
@@ -72,6 +91,8 @@ def predict_peak(
             state += (
                 sum(p.numel() for p in model.parameters() if p.dtype == torch.uint8) * (world_size - 1) // world_size
             )
+    state += 0 if frozen is None else _frozen_bytes(frozen, tokens, world_size)
+    sampling = 0 if sampled is None else state + _sampling_bytes(model, *sampled, world_size)
     if accumulate > 1:
         state += gradients // world_size
     packed = [
@@ -103,7 +124,7 @@ def predict_peak(
         layer_gradients = _bytes(layers[index], trained_only=True)
         peak = max(peak, held + whole - kept[index] + max(passing + dequantized, layer_gradients))
         held += (layer_gradients // world_size if accumulate == 1 else 0) - kept[index]
-    return max(peak, state + (gradients // world_size if accumulate == 1 else head) + tied + stream)
+    return max(peak, sampling, state + (gradients // world_size if accumulate == 1 else head) + tied + stream)
 
 
 def choose_recompute(model: Model, tokens: int, *, budget: int, **shape: Any) -> Recompute:

@@ -19,11 +19,19 @@ from liger_models.training.settings import Settings
 _SHOWN = {
     "loss": "loss {:.4f}",
     "mean_token_accuracy": "accuracy {:.1%}",
+    "rewards/margins": "margin {:.4f}",
+    "rewards/accuracies": "accuracy {:.1%}",
+    "reward": "reward {:.4f}",
+    "completions/mean_length": "length {:.1f}",
+    "kl": "kl {:.4f}",
     "learning_rate": "lr {:.1e}",
     "grad_norm": "grad norm {:.2f}",
     "tokens_per_second": "{:,.0f} tokens/s",
     "eval_loss": "eval loss {:.4f}",
     "eval_mean_token_accuracy": "eval accuracy {:.1%}",
+    "eval_rewards/margins": "eval margin {:.4f}",
+    "eval_rewards/accuracies": "eval accuracy {:.1%}",
+    "eval_reward": "eval reward {:.4f}",
 }
 
 
@@ -118,11 +126,12 @@ def plot(run: Path) -> None:
     lines = folder.read_metrics(run)
     figure = Figure(figsize=(7, 4))
     axes = figure.subplots()
-    for name, label, marker in (("loss", "training", ""), ("eval_loss", "evaluation", "o")):
+    shown = "reward" if any("reward" in line for line in lines) else "loss"  # GRPO's loss says nothing of progress
+    for name, label, marker in ((shown, "training", ""), (f"eval_{shown}", "evaluation", "o")):
         if points := [(line["step"], line[name]) for line in lines if name in line]:
             axes.plot(*zip(*points, strict=True), label=label, marker=marker)
             axes.legend()
-    axes.set(xlabel="step", ylabel="loss", title=run.name)
+    axes.set(xlabel="step", ylabel=shown, title=run.name)
     figure.savefig(run / folder.PLOT_FILE)
 
 

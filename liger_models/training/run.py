@@ -60,6 +60,6 @@ def _train(job: Job, ranks: Ranks, output_dir: Path | None, start: Path | None) 
     run = ranks.on_first(lambda: folder.prepare(output_dir, start, trainer.step, job.settings))
     ranks.say(f"{job.describe_steps()} Writing to {run}")
     reporter = reporting.Reporter(run, job.settings, trainer.step, job.total_steps, active=ranks.rank == 0)
-    with closing(reporter):
+    with closing(reporter), trainer.saving_if_a_reward_fails(run, reporter):
         trainer.train(run, reporter)
     return run, export.write(job, trainer.model, run, ranks)

@@ -2,15 +2,17 @@
 
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Any
+
+from liger_models.training.tasks.flags import FLAGS, ON_POLICY, TASKS, tasks_with
 
 Rows = Iterable[Mapping[str, Any]]
 
 
 def option(default: Any, help: str, *, resume: str = "notice", **rules: Any) -> Any:
-    """A field with its help text and its `rules`: `choices`, `least`, `below`, an `alias`, a `group` that it opens.
+    """A field with its help text and its `rules`: `choices`, `least`, `below`, `most`, an `alias`, a new `group`.
 
     `resume` says what a change to it means for a resumed run: an "error", a "notice", or nothing ("free").
     """
@@ -47,7 +49,9 @@ class Settings:
     eval_dataset: str | Rows | None = option(None, "a file or a Hub data set", resume="free")  # noqa: RUF009
     dataset_test_split: str = option("test", "the split of a Hub data set to evaluate on", resume="free")
     max_length: int | None = option(None, "tokens in a row; default: 1024", least=2, resume="error")
-    packing: bool = option(True, "fill each row with examples, which never see each other", resume="error")
+    packing: bool | None = option(
+        None, "fill rows with examples that never see each other; default: true", resume="error"
+    )
     shuffle_dataset: bool = option(True, "take the rows in a new order each epoch", resume="error")
 
     max_steps: int | None = option(None, "optimizer steps, in place of --num-train-epochs", least=1, group="optimizer")
@@ -79,6 +83,44 @@ class Settings:
     load_in_4bit: bool = option(False, "QLoRA: hold the frozen weights in 4 bits", resume="error")
     merge_lora: bool = option(False, "also write the merged model, to OUTPUT_DIR/merged", resume="free")
 
+    task: str = option("sft", "what to train for", choices=TASKS, group="post-training", resume="error")
+    beta: float | None = option(None, "preferences: the rewards' scale; grpo: the KL penalty; distill: JSD's", least=0)
+    loss_type: tuple[str, ...] = option((), "dpo (one or several), cpo, kto, grpo, distill: the variant of the loss")
+    loss_weights: tuple[float, ...] = option((), "dpo: a weight for each --loss-type; default: 1")
+    label_smoothing: float | None = option(None, "dpo, cpo, simpo: the share of swapped pairs", least=0, below=0.5)
+    ref_model: str | None = option(None, "dpo, kto, grpo: the reference; default: --model, without any adapter")
+    cpo_alpha: float | None = option(None, "the weight of the chosen answer's loss; cpo: 1; simpo: 0", least=0)
+    simpo_gamma: float | None = option(None, "simpo: the margin to reach; default: 0.5", least=0)
+    desirable_weight: float | None = option(None, "kto: of answers labelled true; default: 1", least=0)
+    undesirable_weight: float | None = option(None, "kto: of answers labelled false; default: 1", least=0)
+
+    reward: tuple[str | Callable[..., Any], ...] = option(
+        (), "one or several FILE.py:FUNCTION or MODULE:FUNCTION", alias="reward_funcs", verbatim=True, group="GRPO"
+    )
+    reward_weights: tuple[float, ...] = option((), "a weight for each --reward; default: 1")
+    scale_rewards: str | None = option(None, "whose spread divides advantages", choices=("group", "batch", "none"))
+    num_generations: int | None = option(None, "completions of each prompt; default: 8", least=2, resume="error")
+    num_iterations: int | None = option(None, "steps on the same completions; default: 1", least=1, resume="error")
+    epsilon: float | None = option(None, "clip the probability ratio this far from 1; default: 0.2", least=0)
+    epsilon_high: float | None = option(None, "the same above 1; default: --epsilon", least=0)
+    importance_sampling_level: str | None = option(None, "what has a ratio", choices=("token", "sequence"))
+    use_bias_correction_kl: bool | None = option(None, "weigh the KL penalty by the ratio; default: true")
+    mask_truncated_completions: bool | None = option(None, "skip completions that did not end", resume="error")
+    log_completions: bool | None = option(None, "print one prompt's completions at each logged step", resume="free")
+
+    teacher: str | None = option(None, "a Hub id or a folder", alias="teacher_model_name_or_path", group="distillation")
+    teacher_model_revision: str | None = option(None, "a branch, tag or commit on the Hub")
+    lmbda: float | None = option(None, "0: on the data's tokens; 1: on the student's answers", resume="error")
+    weight_soft_loss: float | None = option(None, "of the distance from the teacher; default: 1", least=0)
+    weight_hard_loss: float | None = option(None, "of the cross-entropy with the data; default: 0", least=0)
+
+    max_completion_length: int | None = option(None, "default: 512", least=1, group="sampling (grpo and --lmbda 1)")
+    temperature: float | None = option(None, "of the samples and the loss, also in --lmbda 0; default: 1", least=0)
+    top_k: int | None = option(None, "sample among this many tokens; default: 0, which is all", least=0)
+    top_p: float | None = option(None, "sample within this much probability; default: 1", least=0, most=1)
+    min_p: float | None = option(None, "skip tokens below this share of the likeliest; default: 0", least=0, most=1)
+    repetition_penalty: float | None = option(None, "default: 1, which is none", least=0)
+
     output_dir: str | None = option(None, "default: a new folder under runs/", group="output", resume="free")
     overwrite_output_dir: bool = option(False, "replace an earlier run in --output-dir", resume="free")
     resume_from_checkpoint: bool | str = option(
@@ -99,7 +141,8 @@ class Settings:
             if isinstance(value, os.PathLike):
                 value = os.fspath(value)
             elif isinstance(spec.default, tuple):
-                value = (value,) if isinstance(value, str) else tuple(value or ())
+                value = (value,) if isinstance(value, str | float | int) or callable(value) else tuple(value or ())
+                value = _numbers(spec.name, value) if spec.type == tuple[float, ...] else value
             object.__setattr__(self, spec.name, value)
             check_option(spec.name, value, spec.metadata)
         for name in ("warmup_steps", "save_steps", "logging_steps", "eval_steps"):
@@ -113,6 +156,16 @@ class Settings:
         for name in ("eval_steps", "dataset_test_split", "per_device_eval_batch_size"):
             if self.eval_dataset is None and getattr(self, name) != getattr(Settings, name):
                 raise ValueError(f"{flag(name)} needs data to evaluate on: add --eval-dataset.")
+        if self.lmbda not in (None, 0, 1):
+            raise ValueError(f"--lmbda takes 0 (the data's tokens) or 1 (the student's answers), not {self.lmbda}.")
+        for name, value in vars(self).items():
+            if (tasks := tasks_with(name)) and name not in FLAGS[self.variant] and value not in (None, ()):
+                raise ValueError(f"{flag(name)} does not apply to --task {self.variant}. It is for {', '.join(tasks)}.")
+
+    @property
+    def variant(self) -> str:
+        """The task's key in `FLAGS`."""
+        return ON_POLICY if self.task == "distill" and self.lmbda else self.task
 
     @property
     def lora(self) -> bool:
@@ -123,14 +176,17 @@ class Settings:
         defaults: dict[str, Any] = {"max_length": 1024, "learning_rate": 2e-5, "warmup_steps": 0, "num_train_epochs": 3}
         if self.lora:
             defaults |= {"lora_r": 16, "learning_rate": 2e-4}
+        if self.task not in ("sft", "distill"):
+            defaults["learning_rate"] = 1e-5 if self.lora else 1e-6
         if self.from_scratch:
             defaults["learning_rate"] = 3e-4
-        defaults |= preferred
+        defaults |= FLAGS[self.variant]
+        defaults |= {name: value for name, value in preferred.items() if name in defaults or not tasks_with(name)}
         if self.num_train_epochs is not None:
             defaults.pop("max_steps", None)
         if self.max_steps or "max_steps" in defaults:
             del defaults["num_train_epochs"]
-        return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
+        return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) in (None, ())})
 
     def to_dict(self) -> dict[str, Any]:
         """The settings as JSON holds them, and as `--config` reads them."""
@@ -138,11 +194,21 @@ class Settings:
         for name in ("dataset", "eval_dataset"):
             if not isinstance(values[name], str | None):
                 values[name] = "<rows given in Python>"
+        values["reward"] = [item if isinstance(item, str) else "<function given in Python>" for item in self.reward]
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def _numbers(name: str, values: tuple[Any, ...]) -> tuple[float, ...]:
+    try:
+        if all(math.isfinite(float(value)) for value in values):
+            return tuple(map(float, values))
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f"{flag(name)} takes numbers, not {' '.join(map(str, values))}.")
 
 
 def check_option(name: str, value: Any, rules: Mapping[str, Any]) -> None:
@@ -157,3 +223,5 @@ def check_option(name: str, value: Any, rules: Mapping[str, Any]) -> None:
         if not (isinstance(value, int | float) and least <= value < below):
             limit = f" and below {below}" if below < math.inf else ""
             raise ValueError(f"{flag(name)} must be a number of at least {least}{limit}, not {value!r}.")
+    if "most" in rules and value > rules["most"]:
+        raise ValueError(f"{flag(name)} must be at most {rules['most']}, not {value!r}.")

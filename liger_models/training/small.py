@@ -76,18 +76,20 @@ def family_named(model: str) -> str | None:
     )
 
 
-def introduction(family: str) -> str:
+def introduction(family: str, lender: str | None = None) -> str:
+    tokenizer = f"the tokenizer of {lender}" if lender else "a new tokenizer, no download"
     return (
-        f"Training a small {family} from scratch: random weights, a new tokenizer, no download. "
+        f"Training a small {family} from scratch: random weights, {tokenizer}. "
         f"To fine-tune a published one instead: --model {families()[family].published}"
     )
 
 
 def defaults(family: str) -> dict[str, Any]:
     """The settings that differ from fine-tuning's."""
+    lengths: dict[str, Any] = {"max_length": 128, "max_completion_length": 32}
     if families()[family].outer:
-        return {"max_length": 128, "max_steps": 400, "learning_rate": 1e-3, "warmup_steps": 0.05}
-    return {"max_length": 128, "max_steps": 600, "learning_rate": 2.5e-3, "warmup_steps": 0.2}
+        return lengths | {"max_steps": 400, "learning_rate": 1e-3, "warmup_steps": 0.05}
+    return lengths | {"max_steps": 600, "learning_rate": 2.5e-3, "warmup_steps": 0.2}
 
 
 def config(family: str, decoder_keys: dict[str, Any] | None = None, **outer_keys: Any) -> Config:

@@ -62,7 +62,7 @@ def test_the_prediction_counts_what_a_step_allocates(name, effort, triton_backen
     """On the meta device, at published widths, with enough tokens for the activations to outweigh the weights."""
     monkeypatch.setattr("triton.runtime.jit.JITFunction.run", lambda *_, **__: None)
     monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", lambda *_, **__: None)
-    monkeypatch.setattr("liger_models.kernels.linear_cross_entropy._add_product", lambda *_, **__: None)  # as on CUDA
+    monkeypatch.setattr("liger_models.kernels.head.add_product", lambda *_, **__: None)  # as on CUDA
     tokens, plan = 65536, Recompute.at(effort, 4)
     config = WORKLOADS[name].config | dict(num_hidden_layers=4)
     with Allocations() as allocations, torch.device("meta"):

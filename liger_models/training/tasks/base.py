@@ -1,0 +1,41 @@
+"""What the training loop asks of a task. As it stands here, that is next-token training."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from liger_models.data import Loader, Step
+from liger_models.losses.shares import LossAndMetrics
+from liger_models.model import Model
+from liger_models.training.distributed import Ranks
+from liger_models.training.job import Job
+from liger_models.training.step import Batch, Metrics, next_token_loss
+from liger_models.training.tasks.scoring import inputs
+
+
+class Task:
+    """`frozen` is the teacher, or a reference that is not simply `model` with its adapters off."""
+
+    def __init__(self, job: Job, model: Model, frozen: Model | None, ranks: Ranks) -> None:
+        self.job, self.model, self.frozen, self.ranks = job, model, frozen, ranks
+        self.settings: Any = job.settings  # in which no flag of this task is None any more
+        self.state: Any = None  # what a checkpoint must keep for the next step, as JSON
+        self.remarks = ""  # to print with the next line of metrics
+
+    def prepare(self, step: Step, loader: Loader, done: int) -> Step:
+        """Completes one of `loader`'s steps with what depends on the weights after `done` steps of training."""
+        return step
+
+    def objective(self, model: Any, batch: Batch, num_labels: int) -> Metrics:
+        return next_token_loss(model, batch, num_labels, accuracy=True, balance=self.settings.output_router_logits)
+
+    def forward(self, batch: Batch, num_labels: int, loss: Callable[[Tensor, Tensor], LossAndMetrics]) -> Metrics:
+        """Runs the model with `loss` in place of the cross-entropy. `num_labels` weighs the routers' balance loss."""
+        out = self.model(
+            **inputs(batch),
+            num_items_in_batch=num_labels,
+            output_router_logits=self.settings.output_router_logits,
+            score=lambda hidden, labels: loss(hidden, labels)._asdict(),
+        )
+        return {"loss": out["loss"], **out["metrics"]}

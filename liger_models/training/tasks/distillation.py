@@ -1,0 +1,60 @@
+"""Distillation: the student follows the teacher's distribution, on the data's tokens or on its own answers."""
+
+from typing import Any
+
+from torch import Tensor
+
+from liger_models.data import Step
+from liger_models.data.dealing import SequenceStep
+from liger_models.kernels.distillation import linear_cosine_loss, linear_jsd_loss
+from liger_models.losses.shares import LossAndMetrics, result
+from liger_models.training.step import Batch, Metrics
+from liger_models.training.tasks.base import Task
+from liger_models.training.tasks.sampling import Sampler, answered
+from liger_models.training.tasks.scoring import head_operands, observe
+
+
+class Distillation(Task):
+    def objective(self, model: Any, batch: Batch, num_labels: int) -> Metrics:
+        settings, teacher = self.settings, self.frozen
+        assert teacher is not None
+        # FSDP2 leaves the root's parameters whole after a forward pass, so the teacher's head outlasts this call.
+        teacher_hidden, teacher_head = observe(teacher, batch, lambda hidden, _: head_operands(teacher, hidden))
+        tokens = batch.get("num_scored", num_labels)
+        options = {
+            "weight_soft_loss": 1.0 if settings.lmbda else settings.weight_soft_loss,
+            "weight_hard_loss": settings.weight_hard_loss or 0.0,
+            "softcap": model.config.text.logit_softcap,
+            "teacher_softcap": teacher.config.text.logit_softcap,
+            "num_items_in_batch": max(tokens, 1),
+        }
+        function: Any = linear_cosine_loss
+        if settings.loss_type == ("jsd",):
+            function, options = linear_jsd_loss, options | {"beta": settings.beta, "temperature": settings.temperature}
+        else:
+            options["beta"] = 1.0
+
+        def loss(hidden: Tensor, labels: Tensor) -> LossAndMetrics:
+            hidden, head = head_operands(model, hidden)
+            if len(head) > len(teacher_head):  # models of one tokenizer may pad its vocabulary to different sizes
+                head = head[: len(teacher_head)]
+            total, soft, hard = function(
+                hidden, head, teacher_hidden, teacher_head[: len(head)], labels, skip_ignored=False,
+                return_soft_hard_loss=True, **options,
+            )  # fmt: skip
+            return result(total, {"soft_loss": soft} if settings.lmbda else {"soft_loss": soft, "hard_loss": hard})
+
+        return self.forward(batch, tokens, loss)
+
+
+class OnPolicyDistillation(Distillation):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.sampler = Sampler(self.job, self.model, self.ranks)
+
+    def prepare(self, step: Step, loader: Any, done: int) -> Step:
+        assert isinstance(step, SequenceStep)
+        prompts = [prompt for (prompt,) in step.rows]
+        answers = self.ranks.gather(self.sampler.answer(prompts[self.sampler.share(len(prompts))], loader, done))
+        rows = [[answered(prompt, answer)] for prompt, answer in zip(prompts, answers, strict=True)]
+        return Step(loader.deal(rows), 1, sum(len(row[0].ids) for row in rows), self.sampler.length_metrics(answers))

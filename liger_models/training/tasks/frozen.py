@@ -1,0 +1,78 @@
+"""The model that a task keeps beside the trained one: a teacher, or a reference."""
+
+from dataclasses import dataclass
+
+from liger_models.architectures.registry import Config
+from liger_models.loading import from_config, from_hub, load_config
+from liger_models.model import Model
+from liger_models.processor import Processor, load_processor
+from liger_models.training import small
+from liger_models.training.distributed import Ranks
+from liger_models.training.settings import Settings
+from liger_models.training.tasks.planning import has_reference
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """Where it comes from. Without a `source`, it is the random weights that the run starts from."""
+
+    source: str | None
+    revision: str | None = None
+    load_in_4bit: bool = False
+
+    def empty(self, config: Config, dtype: str | None) -> Model:
+        """On the meta device. `config` is the trained model's."""
+        if self.source is None:
+            return from_config(config, dtype=dtype, device="meta").requires_grad_(False).eval()
+        options = {"revision": self.revision, "dtype": dtype, "load_in_4bit": self.load_in_4bit}
+        return from_hub(self.source, device="meta", **options).requires_grad_(False)  # type: ignore[arg-type]
+
+
+def choose(settings: Settings, is_adapter: bool, ranks: Ranks) -> Frozen | None:
+    """Says what the trained model is compared with. `is_adapter`: whether --model is one."""
+    if settings.teacher is not None:
+        ranks.say(f"The teacher is {settings.teacher}.")
+        return Frozen(settings.teacher, settings.teacher_model_revision)
+    if not has_reference(settings):
+        return None
+    if settings.ref_model is not None:
+        ranks.say(f"The reference is {settings.ref_model}.")
+        return Frozen(settings.ref_model, None, settings.load_in_4bit)
+    if settings.lora:
+        other = f" To stay near what the adapter has learnt, add --ref-model {settings.model}." * is_adapter
+        ranks.say(f"The reference is the same model with its adapters off.{other}")
+        return None
+    ranks.say("The reference is a frozen copy of the first weights.")
+    return Frozen(None) if settings.from_scratch else Frozen(settings.model, settings.model_revision)
+
+
+def student_of(family: str, teacher: Frozen) -> tuple[Config, Processor]:
+    """A family's small model, with the teacher's tokenizer."""
+    assert teacher.source is not None
+    if small.families()[family].outer:
+        raise ValueError(f"A new {family} cannot take a teacher's tokenizer. Give --model a checkpoint.")
+    tokenizer = load_processor(teacher.source, teacher.revision).tokenizer
+    keys = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad")}
+    size = load_config(teacher.source, revision=teacher.revision).text.vocab_size
+    return small.config(family, keys | {"vocab_size": size}), Processor(tokenizer, None)
+
+
+def check_fit(frozen: Frozen, config: Config, processor: Processor, has_images: bool, ranks: Ranks) -> None:
+    """Raises unless it reads the trained model's tokens, and its images, as that model does."""
+    assert frozen.source is not None
+    theirs, ours = load_processor(frozen.source, frozen.revision), processor.tokenizer
+    problem = f"{frozen.source} must have the tokenizer of --model, since their outputs are compared token by token"
+    needed = min(len(ours), config.text.vocab_size)
+    if (size := load_config(frozen.source, revision=frozen.revision).text.vocab_size) < needed:
+        raise ValueError(f"{problem}. It has {size:,} tokens, not {needed:,}.")
+    special, renamed = {*ours.special_tokens, *theirs.tokenizer.special_tokens}, []
+    for token in range(min(len(ours), len(theirs.tokenizer))):
+        mine, other = ours.decode(token), theirs.tokenizer.decode(token)
+        if mine != other:
+            renamed.append(f"token {token} is {other!r} there and {mine!r} here")
+            if not {mine, other} & special:
+                raise ValueError(f"{problem}: {renamed[-1]}.")
+    if renamed:
+        ranks.say(f"Note: {len(renamed)} special tokens differ in {frozen.source}: {renamed[0]}.")
+    if has_images and theirs.image_processor != processor.image_processor:
+        raise ValueError(f"The data has images, which {frozen.source} does not take in the way that --model does.")

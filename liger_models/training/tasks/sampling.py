@@ -1,0 +1,93 @@
+"""Answering a step's prompts with the model that is being trained."""
+
+import copy
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.distributed.tensor import DTensor
+from torch.nn.utils.rnn import pad_sequence
+
+from liger_models.data import Document, collate
+from liger_models.data.dealing import SequenceLoader
+from liger_models.model import Model
+from liger_models.sampling import UNSUPPORTED
+from liger_models.training.building import empty_model
+from liger_models.training.distributed import Ranks, reshard
+from liger_models.training.job import Job
+
+Answer = list[int]
+_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+class Sampler:
+    def __init__(self, job: Job, model: Model, ranks: Ranks) -> None:
+        self.job, self.model, self.ranks = job, model, ranks
+        known = model.generation_config.get("eos_token_id")
+        self.stops = {*(known if isinstance(known, list) else [known]), job.processor.tokenizer.eos_token_id} - {None}
+        # Only the flags shape the samples. What the checkpoint suggests for chatting would bias the gradient.
+        self.options: dict[str, Any] = {name: neutral or 0 for name, neutral in UNSUPPORTED.items()}
+        self.options |= {name: getattr(job.settings, name) for name in _OPTIONS}
+        self.options |= {"max_new_tokens": job.settings.max_completion_length, "eos_token_id": list(self.stops)}
+        self.skeleton = empty_model(job, Ranks(ranks.device, rank=-1)) if ranks.sharded else None  # no rank, no notes
+
+    def share(self, count: int) -> slice:
+        """Which of a step's `count` prompts this rank answers."""
+        rank, size = self.ranks.rank, self.ranks.world_size
+        return slice(count * rank // size, count * (rank + 1) // size)
+
+    def answer(self, prompts: Sequence[Document], loader: SequenceLoader, done: int) -> list[Answer]:
+        """An answer to each of this rank's `prompts`, of which it may have none. Every rank must call this."""
+        model, size = self._whole_model(), loader.rows_per_rank
+        occasion = done if loader is self.job.loader else "evaluation"  # each evaluation draws the same numbers
+        answers = []
+        for start in range(0, len(prompts), size):
+            seed = zlib.crc32(f"{self.job.settings.seed}:{occasion}:{self.ranks.rank}:{start}:samples".encode())
+            answers += self.generate(model, prompts[start : start + size], seed)
+        return answers
+
+    def generate(self, model: Model, prompts: Sequence[Document], seed: int) -> list[Answer]:
+        rows = [torch.from_numpy(prompt.ids) for prompt in prompts]
+        ids = pad_sequence(rows, batch_first=True, padding_side="left")
+        mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
+        pixels = collate(prompts, self.job.processor.image_processor).get("pixel_values")
+        whole = model.generate(ids, mask, pixel_values=pixels, do_sample=True, seed=seed, **self.options)
+        return [self._trim(answer) for answer in whole[:, ids.shape[1] :].tolist()]
+
+    def ended(self, answer: Answer) -> bool:
+        return bool(answer) and answer[-1] in self.stops
+
+    def length_metrics(self, answers: Sequence[Answer]) -> dict[str, float | None]:
+        return {
+            "completions/mean_length": float(np.mean([len(answer) for answer in answers])),
+            "completions/clipped_ratio": float(np.mean([not self.ended(answer) for answer in answers])),
+        }
+
+    def _trim(self, answer: Answer) -> Answer:
+        """Up to its end token. It is cut off before an image token, or a row that only pads the vocabulary."""
+        known, image_id = len(self.job.processor.tokenizer), self.job.loader.corpus.image_id
+        for index, token in enumerate(answer):
+            if token in self.stops:
+                return answer[: index + 1]
+            if token >= known or token == image_id:
+                return answer[:index]
+        return answer
+
+    def _whole_model(self) -> Model:
+        """Under FSDP2, a gathered copy. It decodes in a CUDA graph, and without waiting for the other ranks."""
+        if self.skeleton is None:
+            return self.model
+        reshard(self.model)
+        with torch.no_grad():
+            whole = {p: p.full_tensor() if isinstance(p, DTensor) else p for p in self.model.parameters()}
+        named = {name: whole[p].detach() for name, p in self.model.named_parameters(remove_duplicate=False)}
+        model = copy.deepcopy(self.skeleton)
+        model.load_state_dict(named, assign=True)
+        return model
+
+
+def answered(prompt: Document, answer: Answer, trained: bool = True) -> Document:
+    ids = np.concatenate([prompt.ids, np.array(answer, dtype=np.int64)])
+    return Document(ids, (np.arange(len(ids)) >= len(prompt.ids)) & trained, prompt.images)

@@ -1,0 +1,71 @@
+"""A model's log-probs of a dealt batch, without logits, and the frozen models that the trained one is compared with."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from liger_models.architectures.adaptable import AdaptedLinear
+from liger_models.kernels.logprobs import linear_token_logprobs
+from liger_models.lora import adapters_off
+from liger_models.model import Model
+from liger_models.training.step import Batch
+
+_INPUTS = ("input_ids", "position_ids", "pixel_values", "shift_labels", "label_index")
+
+
+def inputs(batch: Batch) -> dict[str, Any]:
+    """The part of a batch that is the model's keywords."""
+    return {name: batch[name] for name in _INPUTS if name in batch}
+
+
+def head_operands(model: Model, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    """`x` and `weight` such that the logits, before any soft cap, are `x @ weight.T`.
+
+    An adapter on the head becomes further columns of both, so that it too needs no logits.
+    """
+    head = model.lm_head
+    if not (isinstance(head, AdaptedLinear) and head.lora_scales):
+        return hidden, head.weight
+    low = F.linear(F.dropout(hidden, head.lora_dropout, head.training), head.part("weight", "lora_A"))
+    x = torch.cat([hidden, low * head.lora_scales["weight"]], 1)
+    return x, torch.cat([head.weight, head.part("weight", "lora_B")], 1)
+
+
+def token_scores(model: Model, hidden: Tensor, labels: Tensor, **options: Any) -> Any:
+    """`linear_token_logprobs` through the model's head. It belongs inside a `score`, where the head is whole."""
+    softcap = model.config.text.logit_softcap
+    return linear_token_logprobs(*head_operands(model, hidden), labels, softcap=softcap, skip_ignored=False, **options)
+
+
+def by_sequence(values: Tensor, batch: Batch) -> Tensor:
+    """[labels] → [sequences, most labels], with 0 where a sequence has no more."""
+    shape = batch["scored"].shape
+    return values.new_zeros(shape.numel()).index_copy(0, batch["places"], values).view(shape)
+
+
+@torch.no_grad()
+def observe(model: Model, batch: Batch, look: Callable[[Tensor, Tensor], Any]) -> Any:
+    """What `look` makes of the labelled tokens' hidden states and their labels, without gradients or dropout."""
+    was_training = model.training
+    if was_training:
+        model.eval()
+    out = model(**inputs(batch), output_router_logits=False, score=lambda *scored: {"seen": look(*scored)})
+    if was_training:
+        model.train()
+    return out["seen"]
+
+
+def logprobs(model: Model, batch: Batch, temperature: float = 1.0) -> Tensor:
+    """[sequences, most labels], without gradients."""
+    values = observe(model, batch, lambda hidden, labels: token_scores(model, hidden, labels, temperature=temperature))
+    return by_sequence(values, batch)
+
+
+def reference_logprobs(model: Model, reference: Model | None, batch: Batch, temperature: float = 1.0) -> Tensor:
+    """As `logprobs`, from the `reference`; or without one, from `model` with its adapters off."""
+    with adapters_off(model) if reference is None else nullcontext():
+        return logprobs(model if reference is None else reference, batch, temperature)
