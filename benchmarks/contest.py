@@ -24,5 +24,5 @@ class Row(NamedTuple):
 
 def leaf(*shape: int, scale: float = 1.0) -> Tensor:
     """A random tensor that requires a gradient. Off a GPU it is float32, since the interpreter lacks bfloat16."""
-    dtype = torch.bfloat16 if torch.get_default_device().type == "cuda" else torch.float32
+    dtype = torch.bfloat16 if torch.empty(0).is_cuda else torch.float32
     return torch.randn(*shape, dtype=dtype).mul_(scale).requires_grad_()

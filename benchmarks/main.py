@@ -14,6 +14,7 @@ import torch
 from benchmarks.workloads import WORKLOADS
 
 PEERS = ["transformers", "liger", "liger-tuned", "compiled"]
+KERNEL_TABLES = ["liger", "rows", "attention", "experts"]
 Cells = dict[tuple[str, str], dict[str, Any]]
 
 
@@ -52,11 +53,29 @@ def table(cells: Cells) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
+def kernel_table(name: str, options: argparse.Namespace, parser: argparse.ArgumentParser) -> bool:
+    """Prints one table, and returns whether all of it ran."""
+    if name != "liger":
+        from benchmarks.kernels import TABLES
+
+        print("", *TABLES[name](), sep="\n", flush=True)
+        return True
+
+    from benchmarks.versus import ROWS, report
+
+    starts = tuple(options.only or [""])
+    if unknown := [start for start in starts if not any(row.startswith(start) for row in ROWS)]:
+        parser.error(f"unknown operation {unknown[0]}; choose from {', '.join(ROWS)}")
+    return report([row for row in ROWS if row.startswith(starts)], options.tiny)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD[:PEER,...]", help=f"default: {', '.join(WORKLOADS)}")
     parser.add_argument("--peers", nargs="*", choices=[*PEERS, "graphed"], default=PEERS)
-    parser.add_argument("--kernels", nargs="*", choices=["rows", "attention", "experts"], help="time these instead")
+    parser.add_argument("--kernels", nargs="*", choices=KERNEL_TABLES, help="time these instead")
+    parser.add_argument("--only", nargs="+", metavar="OPERATION", help="the rows of --kernels liger that start so")
+    parser.add_argument("--tiny", action="store_true", help="check that --kernels liger runs, even without a GPU")
     parser.add_argument("--decode", nargs="*", metavar="MODEL", help="time generation instead")
     parser.add_argument("--profile", action="store_true", help="add GPU time by kernel to --output")
     parser.add_argument("--output", type=Path, help="append a line of JSON for each cell")
@@ -67,15 +86,14 @@ def main() -> None:
         if workload not in WORKLOADS or not set(peers) <= {*PEERS, "graphed"}:
             parser.error(f"unknown workload or peer in {workload}:{named}; --help lists them")
         jobs += [(workload, name) for name in ["ours", *([] if WORKLOADS[workload].four_bit else peers)]]
-    if not torch.cuda.device_count():
+    if (options.only or options.tiny) and options.kernels != ["liger"]:
+        parser.error("--only and --tiny go with --kernels liger")
+    if not (torch.cuda.device_count() or options.tiny):
         parser.error("the benchmark needs a CUDA GPU")
     if options.kernels is not None:
-        from benchmarks.kernels import TABLES
-
         os.environ.setdefault("LIGER_FUSED_MOE_AUTOTUNE", "0")
-        for name in options.kernels or TABLES:
-            print(*TABLES[name](), "", sep="\n", flush=True)
-        return
+        passed = [kernel_table(name, options, parser) for name in options.kernels or KERNEL_TABLES]
+        sys.exit(0 if all(passed) else 1)
 
     if options.decode is not None:
         from benchmarks import decode
