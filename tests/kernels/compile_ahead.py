@@ -23,8 +23,10 @@ from liger_models.kernels.grouped_matmul import grouped_matmul
 from liger_models.kernels.int2_matmul import int2_matmul
 from liger_models.kernels.linear_cross_entropy import head_loss
 from liger_models.kernels.matvec import matvec
+from tests.kernels import layer_cases
 from tests.kernels.cases import CASES, build, results
 
+ONLY_BY_NAME = {name for name in layer_cases.CASES if "-" in name}  # more sizes of the same kernels, which take time
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), tiles.Platform("other", 108)),
     "sm_90": (GPUTarget("cuda", 90, 32), tiles.Platform("hopper", 132)),
@@ -49,7 +51,7 @@ def compile_launches(name, report):
 
 
 def launch_everything(names, dtype=torch.bfloat16):
-    for name in names or CASES:
+    for name in names or [name for name in CASES if name not in ONLY_BY_NAME]:
         call = build(name, "meta", published=True)
         outputs = results(call.op, [x.to(dtype).requires_grad_() for x in call.inputs])
         sum(y.sum() for y in outputs).backward()

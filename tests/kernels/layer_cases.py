@@ -34,7 +34,7 @@ def softmax(*shape, dim=-1):
 
 
 def sparsemax(rows, width, *, scale):
-    """The scores are multiples of 1/64, so that none is within rounding of the threshold, where the gradient jumps."""
+    """The gradient jumps at the threshold. Multiples of 1/64 are either exactly on it or far more than rounding off."""
     return Call(ops.sparsemax, sparsemax_reference, [(64 * scale * torch.randn(rows, width)).round() / 64])
 
 

@@ -217,7 +217,7 @@ def compile_every_layer(compiler):
     assert_same(compiled(*inputs, *integers), everything(*inputs, *integers), inputs)
 
 
-def test_the_layers_are_one_graph(backend):
+def test_the_layers_are_one_graph(triton_backend):
     compile_every_layer("aot_eager")
 
 
