@@ -202,7 +202,7 @@ class _Distill(torch.autograd.Function):
         if ctx.early:
             return *(None if x is None else scaled(x, upstream, ctx.dtype) for x in ctx.saved_tensors), *[None] * 7
         inputs: Any = ctx.saved_tensors
-        arguments = *inputs[:-1], inputs[-1] * upstream, list(ctx.needs_input_grad[:3]), *ctx.options
+        arguments: Any = (*inputs[:-1], inputs[-1] * upstream, list(ctx.needs_input_grad[:3]), *ctx.options)
         return *_distill(*arguments)[2:], *[None] * 7
 
 
@@ -244,8 +244,8 @@ def distillation_loss(
         assert w is not None and teacher_w is not None
 
         def reference(x: Tensor, teacher_x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-            logits = F.linear(upcast(x), w, b), F.linear(upcast(teacher_x), teacher_w, teacher_b)
-            return distillation_reference(*logits, labels, *options)
+            teacher_logits = F.linear(upcast(teacher_x), teacher_w, teacher_b)
+            return distillation_reference(F.linear(upcast(x), w, b), teacher_logits, labels, *options)
 
         soft, hard = in_chunks(reference, x, teacher[0], rows.target)
         loss, soft, hard = _weighted(soft, hard, scale, *weights)

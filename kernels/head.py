@@ -1,9 +1,11 @@
 """What the losses that include the output projection share: its checks, its products, and leaving out ignored rows."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 from torch.utils.checkpoint import checkpoint
 
 from liger_models.kernels.runtime import autocast, cdiv, operator
@@ -56,7 +58,10 @@ class Counted:
 def in_chunks(reference: Callable[..., tuple[Tensor, ...]], *inputs: Tensor) -> tuple[Tensor, ...]:
     """A row-wise `reference`, run on a chunk of the `inputs`' rows at a time, and once more in backward."""
     chunks = zip(*(x.split(REFERENCE_ROWS) for x in inputs), strict=True)
-    results = [checkpoint(reference, *chunk, use_reentrant=False) for chunk in chunks]
+    kind = inputs[0].device.type
+    # Autocast has been applied already. A second time, it would sum the head's gradient in 16 bits.
+    with nullcontext() if kind == "meta" else torch.autocast(kind, enabled=False):
+        results = [checkpoint(reference, *chunk, use_reentrant=False) for chunk in chunks]
     return tuple(torch.cat(parts) for parts in zip(*results, strict=True))
 
 
@@ -75,6 +80,8 @@ def logits_into(storage: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
     """`total += a @ b`, rounded only to `total`'s dtype. The `first` call ignores what `total` holds."""
+    if isinstance(total, FakeTensor):  # as in `launch`
+        return
     if a.dtype != total.dtype and a.is_cuda:
         torch.addmm(total, a, b, beta=int(not first), out_dtype=total.dtype, out=total)
     else:
@@ -104,4 +111,5 @@ class Gradients:
 @operator
 def scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     """Scales and rounds in one pass, with no float32 copy of the head's gradient."""
-    return torch.mul(x, factor.reshape([1] * x.ndim), out=torch.empty_like(x, dtype=dtype))
+    factor = factor if factor.ndim else factor.reshape([1] * x.ndim)  # a 0-dim one would not widen the product
+    return torch.mul(x, factor, out=torch.empty_like(x, dtype=dtype))

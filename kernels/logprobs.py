@@ -1,7 +1,8 @@
 """Each token's log-probability and entropy, from ready logits or from the output projection's inputs.
 
 With the projection, the logits are built a range of classes at a time, in forward and again in backward. Each range
-gives its own rows of the head's gradient whole, so that the gradient needs no float32 sum of its own size.
+gives its own rows of the head's gradient whole, so that the gradient needs no float32 sum of its own size. A frozen
+head needs the logits only once.
 """
 
 from __future__ import annotations
@@ -16,10 +17,11 @@ from torch.autograd.function import once_differentiable
 
 from liger_models.kernels import tiles
 from liger_models.kernels.cross_entropy import checked_target, gradient_buffer, read_logits, soft_cap, through_cap
-from liger_models.kernels.head import Counted, add_product, checked_head, in_chunks, logits_into, padded
+from liger_models.kernels.head import Counted, add_product, checked_head, in_chunks, logits_into, padded, scaled
 from liger_models.kernels.language import LOG2_E, LOWEST, jit, kernel, store, tl
 from liger_models.kernels.runtime import cdiv, launch, next_power_of_2, operator, upcast, use_triton
 
+Options = tuple[int, float, float | None]  # the ignore index, the temperature and the soft cap
 CHUNK_LOGITS = 2**29
 FEWEST_CLASSES = 2048  # in a range. With fewer, summing the hidden states' gradient would outweigh the matmul.
 
@@ -143,9 +145,26 @@ def _ranges(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Iterator[t
         yield part, *logits_into(storage, x, weight[part], None if bias is None else bias[part])
 
 
-def _tile(name: str, stride: int, device: torch.device) -> dict[str, int]:
-    block = min(tiles.ROW_TILES[name].elements, next_power_of_2(max(stride, 8)))
-    return dict(BLOCK=block, num_warps=tiles.warps(name, block, device))
+def _tile(stride: int, device: torch.device) -> dict[str, int]:
+    block = min(tiles.ROW_TILES["logprobs"].elements, next_power_of_2(max(stride, 8)))
+    return dict(BLOCK=block, num_warps=tiles.warps("logprobs", block, device))
+
+
+def _launch_forward(logits: Tensor, first: int, classes: int, tensors: tuple[Any, ...], options: Options) -> None:
+    (rows, stride), (ignore_index, temperature, softcap) = logits.shape, options
+    launch(
+        _forward, (rows,), logits, logits, *tensors, 1 / temperature, first, classes, stride, ignore_index, softcap,
+        **_tile(stride, logits.device),
+    )  # fmt: skip
+
+
+def _launch_backward(logits: Tensor, grad: Tensor, first: int, tensors: tuple[Any, ...], options: Options) -> None:
+    (rows, stride), (ignore_index, temperature, softcap) = logits.shape, options
+    tile = _tile(stride, logits.device)
+    launch(
+        _backward, (rows * cdiv(stride, tile["BLOCK"]),), logits, logits, grad, *tensors, 1 / temperature, first,
+        stride, ignore_index, softcap, **tile,
+    )  # fmt: skip
 
 
 @operator
@@ -155,12 +174,9 @@ def _token_logprobs(
 ) -> tuple[Tensor, Tensor | None, Tensor]:  # fmt: skip
     logprobs, lse = (x.new_empty(target.shape, dtype=torch.float32) for _ in range(2))
     entropy, state = torch.empty_like(lse) if with_entropy else None, lse.new_empty(x.shape[0], 4)
-    tile = _tile("logprobs", x.shape[1] if weight is None else weight.shape[0], x.device)
+    tensors, options = (target, state, logprobs, entropy, lse), (ignore_index, temperature, softcap)
     for part, buffer, logits in _ranges(x, weight, bias):
-        launch(
-            _forward, (x.shape[0],), x, buffer, target, state, logprobs, entropy, lse, 1 / temperature, part.start,
-            logits.shape[1], buffer.shape[1], ignore_index, softcap, **tile,
-        )  # fmt: skip
+        _launch_forward(buffer, part.start, logits.shape[1], tensors, options)
     return logprobs, entropy, lse
 
 
@@ -170,24 +186,17 @@ def _token_logprobs_backward(
     lse: Tensor, entropy: Tensor | None, needed: list[bool], in_place: bool, ignore_index: int, temperature: float,
     softcap: float | None,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
-    upstream = dlogprobs.contiguous(), None if dentropy is None else dentropy.contiguous()
-    tile = _tile("logprobs", x.shape[1] if weight is None else weight.shape[0], x.device)
-
-    def differentiate(logits: Tensor, grad: Tensor, first: int) -> Tensor:
-        rows, stride = logits.shape
-        launch(
-            _backward, (rows * cdiv(stride, tile["BLOCK"]),), x, logits, grad, target, lse, entropy, *upstream,
-            1 / temperature, first, stride, ignore_index, softcap, **tile,
-        )  # fmt: skip
-        return grad
-
+    tensors = target, lse, entropy, dlogprobs.contiguous(), None if dentropy is None else dentropy.contiguous()
+    options = ignore_index, temperature, softcap
     if weight is None:
-        return differentiate(x, gradient_buffer(x, in_place), 0), None, None
+        grad = gradient_buffer(x, in_place)
+        _launch_backward(x, grad, 0, tensors, options)
+        return grad, None, None
     dx = x.new_empty(x.shape, dtype=torch.float32) if needed[0] else None
     dweight = weight.new_empty(weight.shape) if needed[1] else None
     dbias = lse.new_empty(weight.shape[0]) if needed[2] else None
     for part, buffer, dlogits in _ranges(x, weight, bias):
-        differentiate(buffer, buffer, part.start)
+        _launch_backward(buffer, buffer, part.start, tensors, options)
         if dx is not None:
             add_product(dx, dlogits, weight[part], first=part.start == 0)
         if dweight is not None:
@@ -195,6 +204,26 @@ def _token_logprobs_backward(
         if dbias is not None:
             dbias[part] = dlogits.sum(0, dtype=torch.float32)
     return None if dx is None else dx.to(x.dtype), dweight, dbias
+
+
+@operator
+def _logprobs_and_slopes(
+    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, ignore_index: int, temperature: float,
+    softcap: float | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Each row's log-prob and its derivative by that row, a chunk of rows at a time."""
+    rows, classes, options = x.shape[0], weight.shape[0], (ignore_index, temperature, softcap)
+    step = cdiv(max(CHUNK_LOGITS // classes, 1), 128) * 128
+    logprobs, slopes, most = x.new_empty(rows, dtype=torch.float32), x.new_empty(x.shape), min(rows, step)
+    state, lse, ones = logprobs.new_empty(most, 4), logprobs.new_empty(most), logprobs.new_ones(most)
+    storage = x.new_empty(most * padded(classes))
+    for start in range(0, rows, step):
+        chunk = slice(start, start + step)
+        buffer, logits = logits_into(storage, x[chunk], weight, bias)
+        _launch_forward(buffer, 0, classes, (target[chunk], state, logprobs[chunk], None, lse), options)
+        _launch_backward(buffer, buffer, 0, (target[chunk], lse, None, ones, None), options)
+        torch.mm(logits, weight, out=slopes[chunk])
+    return logprobs, slopes
 
 
 class _TokenLogprobs(torch.autograd.Function):
@@ -218,6 +247,22 @@ class _TokenLogprobs(torch.autograd.Function):
             dlogprobs, dentropy, x, weight, bias, target, lse, entropy, needed, *ctx.options
         )
         return *grads, *[None] * 6
+
+
+class _FrozenHead(torch.autograd.Function):
+    """A row's gradient is its own slope times its upstream, so backward has no need of the logits."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: Options) -> Tensor:
+        logprobs, slopes = _logprobs_and_slopes(x, weight, bias, target, *options)
+        ctx.save_for_backward(slopes)
+        return logprobs
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (slopes,) = ctx.saved_tensors
+        return scaled(slopes, upstream[:, None], slopes.dtype), None, None, None, None
 
 
 def checked_temperature(temperature: float) -> float:
@@ -263,7 +308,11 @@ def linear_token_logprobs(
     options = ignore_index, checked_temperature(temperature), softcap, return_entropy
     rows = Counted(flat, ignore_index, skip_ignored)
     x, weight, bias = checked_head(rows.select(hidden), weight, bias)
-    if use_triton(x):
+    frozen = x.requires_grad and not (weight.requires_grad or (bias is not None and bias.requires_grad))
+    # Float16 gradients underflow unless the caller's loss scale is applied before they are rounded.
+    if use_triton(x) and frozen and torch.is_grad_enabled() and not return_entropy and x.dtype != torch.float16:
+        parts: tuple[Tensor, ...] = (_FrozenHead.apply(x, weight, bias, rows.target, options[:3]),)
+    elif use_triton(x):
         parts = _TokenLogprobs.apply(x, weight, bias, rows.target, False, *options)
     else:
         w, b = upcast(weight), None if bias is None else upcast(bias)

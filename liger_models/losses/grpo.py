@@ -22,7 +22,7 @@ def grpo(
     Log-probs and `mask` are [sequences, tokens], and `advantages` [sequences]. Without `old_logprobs` the samples are
     taken to be the policy's own. `num_sequences` and `num_items_in_batch` are the step's counts of sequences and of
     their tokens. Without the second, "dapo" counts over all ranks, so every rank must call it.
-    `use_bias_correction_kl` weighs each token's KL term by its importance ratio.
+    `use_bias_correction_kl` weighs each token's KL term by that token's importance ratio.
     """
     if loss_type not in LOSS_TYPES:
         raise ValueError(f"loss_type is {loss_type!r}; it must be one of {', '.join(LOSS_TYPES)}")
@@ -45,7 +45,8 @@ def grpo(
 
     mask = mask.bool()
     logprobs = selected(logprobs, mask)
-    log_ratio = logprobs - (logprobs if old_logprobs is None else selected(old_logprobs, mask, "old_logprobs")).detach()
+    old = logprobs if old_logprobs is None else selected(old_logprobs, mask, "old_logprobs")
+    log_ratio = token_log_ratio = logprobs - old.detach()
     if importance_sampling_level == "sequence":
         log_ratio = per_sequence(log_ratio, mask, average=True)[:, None]
     advantages = selected(advantages[:, None].expand_as(mask), mask)
@@ -62,7 +63,7 @@ def grpo(
         gap = selected(ref_logprobs.detach(), mask, "ref_logprobs") - logprobs
         each["kl"] = torch.expm1(gap) - gap
         if use_bias_correction_kl:
-            each["kl"] = each["kl"] * log_ratio.exp()
+            each["kl"] = each["kl"] * token_log_ratio.exp()
         if beta:
             losses = losses + beta * each["kl"]
 
