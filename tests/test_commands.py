@@ -103,7 +103,8 @@ def test_a_mistake_gets_a_message_and_no_traceback(line, config, message, capsys
 
 
 def test_the_manual_names_every_flag_and_its_commands_parse():
-    manual = (SCRIPT.parents[1] / "docs" / "fine-tuning.md").read_text(encoding="utf-8").replace("\\\n", "")
+    pages = (SCRIPT.parents[1] / "docs" / name for name in ("fine-tuning.md", "post-training.md"))
+    manual = "".join(page.read_text(encoding="utf-8") for page in pages).replace("\\\n", "")
     assert [spec.name for spec in fields(Settings) if f"`{flag(spec.name)}" not in manual] == []
     Path("run.yaml").write_text(re.search(r"```yaml\n(.*?)```", manual, re.DOTALL)[1])
     lines = [line for line in re.findall(r"scripts/train.py (--.*)", manual) if "settings.json" not in line]

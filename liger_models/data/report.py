@@ -27,6 +27,7 @@ class Report:
     images: int = 0
     cut_tokens: int = 0
     formats: Counter[str] = field(default_factory=Counter)
+    desirable: int | None = None  # among answers with a label
     # The findings: each counts rows, and `places` has the first few of each.
     cut: int = 0
     without_label: int = 0
@@ -51,6 +52,7 @@ class Report:
             f"{self.tokens:,} tokens"
             + ("" if "prompt" in self.formats else f", {self.trained_tokens:,} of them trained")
             + (f", and {self.images:,} images" if self.images else "")
+            + ("" if self.desirable is None else f". Desirable answers: {self.desirable:,}")
         ]
         for finding, places in self.places.items():
             count = getattr(self, finding)

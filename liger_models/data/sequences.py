@@ -64,6 +64,7 @@ def prepare_sequences(
     if not len(corpus):
         advice = "Raise --max-length." if report.cut or report.long_prompts else "Rows need a prompt and its answers."
         raise ValueError(f"{name} has nothing to train on. {advice}\n{report}")
+    report.desirable = sum(notes) if kind == "labelled" else None
     digest = hashlib.sha256(corpus.fingerprint.encode())  # labels and a reward's columns are part of the data
     for note in notes:
         digest.update(json.dumps(note, default=lambda value: type(value).__name__, skipkeys=True).encode())

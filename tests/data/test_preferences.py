@@ -45,6 +45,7 @@ def test_labels_come_from_a_column_or_a_pair_and_are_part_of_the_fingerprint():
         return prepare("labelled", [dict(prompt=TEXT["prompt"], completion=text, label=x) for text, x in answers])
 
     assert labelled(True, False).notes == labelled("1", 0).notes == [True, False]
+    assert "Desirable answers: 2" in str(labelled(True, True).report)
     assert prepare("labelled", [TEXT]).fingerprint == labelled(True, False).fingerprint
     assert labelled(False, True).fingerprint != labelled(True, False).fingerprint
 

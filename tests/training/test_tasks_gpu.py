@@ -22,7 +22,10 @@ def run_on_gpu(name, base, folder, **options):
     return lines
 
 
-@pytest.mark.parametrize(("name", "options"), [*((name, {}) for name in NAMES), ("dpo", LORA), ("grpo", LORA)])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [*((name, {}) for name in NAMES), ("dpo", LORA), ("grpo", LORA), ("kto", dict(from_scratch=True))],
+)
 def test_a_task_trains_and_its_steps_never_wait_for_the_gpu(name, options, pretrained, tmp_path, monkeypatch, capsys):
     real_step, calls = loop.train_step, []
 
