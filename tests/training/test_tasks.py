@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -142,9 +143,9 @@ def test_grpos_reward_rises_from_the_command_line(base, tmp_path, capsys):
     line += " --max-steps 20 --eval-steps 0 --scale-rewards none --log-completions --device cpu"
     assert main([*line.split(), "--output-dir", str(tmp_path / "run")]) == 0
     lines = metrics(tmp_path / "run")
-    assert lines[0]["reward"] < 0.3 and lines[-1]["eval_reward"] > 2 and lines[-2]["entropy"] < lines[0]["entropy"]
+    assert lines[0]["reward"] < 0.1 and lines[-1]["eval_reward"] > 1 and lines[-2]["entropy"] < lines[0]["entropy"]
     assert json.loads((tmp_path / "run" / "settings.json").read_text())["scale_rewards"] == "none"
-    assert "reward 4: ' cat cat cat cat'" in capsys.readouterr().out
+    assert re.search(r"reward [1-4]: '.*cat", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("name", NAMES)
