@@ -42,7 +42,7 @@ def share(values: Tensor, counted: Tensor, total: Total) -> Tensor:
 def shares(values: dict[str, Tensor], counted: Tensor, total: Total) -> dict[str, Tensor]:
     """Each one's `share`, without a gradient, in as few launches as one takes."""
     stacked = torch.where(counted, torch.stack([x.detach() for x in values.values()]), 0.0)
-    return dict(zip(values, stacked.flatten(1).sum(1) / _divisor(counted, total), strict=True))
+    return dict(zip(values, (stacked.flatten(1).sum(1) / _divisor(counted, total)).unbind(), strict=True))
 
 
 def result(loss: Tensor, metrics: dict[str, Tensor]) -> LossAndMetrics:
