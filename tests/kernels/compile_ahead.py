@@ -20,10 +20,13 @@ from liger_models.kernels import tiles
 from liger_models.kernels.adamw import adamw_update
 from liger_models.kernels.decode_attention import decode_attention
 from liger_models.kernels.grouped_matmul import grouped_matmul
+from liger_models.kernels.int2_matmul import int2_matmul
 from liger_models.kernels.linear_cross_entropy import head_loss
 from liger_models.kernels.matvec import matvec
+from tests.kernels import layer_cases
 from tests.kernels.cases import CASES, build, results
 
+ONLY_BY_NAME = {name for name in layer_cases.CASES if "-" in name}  # more sizes of the same kernels, which take time
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), tiles.Platform("other", 108)),
     "sm_90": (GPUTarget("cuda", 90, 32), tiles.Platform("hopper", 132)),
@@ -48,7 +51,7 @@ def compile_launches(name, report):
 
 
 def launch_everything(names, dtype=torch.bfloat16):
-    for name in names or CASES:
+    for name in names or [name for name in CASES if name not in ONLY_BY_NAME]:
         call = build(name, "meta", published=True)
         outputs = results(call.op, [x.to(dtype).requires_grad_() for x in call.inputs])
         sum(y.sum() for y in outputs).backward()
@@ -60,6 +63,8 @@ def launch_everything(names, dtype=torch.bfloat16):
         decode_attention(q, cache[:, 0], cache[:, 0], cache, cache, x[0, :2].long(), scale=0.1, sinks=x[0, :32])
         matvec(x[:1], [x, x[:256]], [x[0], None])
         grouped_matmul(x[:4], x.expand(32, -1, -1), x[0, :32].int())
+        for rows in (1, 1024):
+            int2_matmul(x[:rows].char(), x[:256].byte())
         adamw_update(x, x, x, x, **options)
         adamw_update(x, x, x.float(), x.float(), master=x.float(), **options)
 

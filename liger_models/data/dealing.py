@@ -1,0 +1,94 @@
+"""Deals out sequences that are scored one by one: pairs stay together, and a batch says whose each label is."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from liger_models.data.corpus import Document
+from liger_models.data.loader import Loader, Step, collate
+from liger_models.data.sequences import Sequences, with_prompt
+
+
+@dataclass
+class SequenceStep(Step):
+    """Its batches carry their own divisors, so `num_labels` is 1. Prompts have no batches until they are answered."""
+
+    numbers: list[int] = field(default_factory=list)  # of the rows in the corpus, over all ranks
+    rows: list[list[Document]] = field(default_factory=list)  # each a pair, or one document
+
+
+class SequenceLoader(Loader):
+    """A row is a pair or one document. Each prompt stands for a `group` of rows, and each step comes `repeats` times.
+
+    With `one_step`, that holds all the rows, so that a mean over them does not depend on the size of a batch.
+    `score_prompts` labels a chosen answer's prompt too.
+    """
+
+    corpus: Sequences
+
+    def __init__(
+        self, corpus: Sequences, *, group: int = 1, repeats: int = 1, one_step: bool = False,
+        score_prompts: bool = False, **options: Any,
+    ) -> None:  # fmt: skip
+        super().__init__(corpus, packing=False, **options)
+        self.width, self.score_prompts, self._lazy = 2 if corpus.kind == "pairs" else 1, score_prompts, one_step
+        self.num_rows, self.rows_per_rank = len(corpus) // self.width, self._step_rows // self.world_size
+        self._step_rows, self._repeats = self.num_rows if one_step else self._step_rows // group, repeats
+        self.steps_per_epoch = -(-self.num_rows // self._step_rows) * repeats
+
+    def _build(self, rows: np.ndarray, gpu: int | None) -> Step:
+        numbers, kind = rows.tolist(), self.corpus.kind
+        documents = [[self.corpus[number * self.width + i] for i in range(self.width)] for number in numbers]
+        labels = [self.corpus.notes[number] for number in numbers] if kind == "labelled" else None
+        batches = () if kind == "prompts" else self.deal(documents, desirable=labels)
+        tokens = sum(len(document.ids) for row in documents for document in row)
+        return SequenceStep(batches if self._lazy else list(batches), 1, tokens, numbers=numbers, rows=documents)
+
+    def shares(self, count: int) -> list[range]:
+        """Which of a step's `count` rows each of this rank's micro-batches holds."""
+        rows = range(count)
+        return [rows[i : i + self._micro_rows][self.rank :: self.world_size] for i in rows[:: self._micro_rows]]
+
+    def deal(
+        self, rows: Sequence[Sequence[Document]], *, desirable: Sequence[bool] | None = None,
+        advantages: Sequence[float] | None = None, old_logprobs: Sequence[Sequence[float]] | None = None,
+    ) -> Iterator[dict[str, Any]]:  # fmt: skip
+        """This rank's micro-batches of a whole step's `rows`, as `collate` makes them, with more entries.
+
+        Three lay the labels out as [sequences, most labels], with all the chosen answers before the rejected ones:
+        `places` has each label's flat place there, `scored` marks those places, and `mask` those of the answers.
+        The whole step has `num_rows` rows and `num_scored` labels, `num_chosen` of them in the rows' first documents.
+        Each keyword has an entry for each row, and a batch gets its rows' entries.
+        """
+        scored_rows = [[with_prompt(row[0], self.corpus), *row[1:]] if self.score_prompts else row for row in rows]
+        counts = np.array([[d.trained.sum() for d in row] for row in scored_rows], np.int64).reshape(-1, self.width)
+        totals = {"num_rows": len(rows), "num_scored": int(counts.sum()), "num_chosen": int(counts[:, 0].sum())}
+        if desirable is not None:
+            totals["num_desirable"] = sum(desirable)
+        for number, share in enumerate(self.shares(len(rows))):
+            order = [(i, side) for side in range(self.width) for i in share]
+            sizes = np.array([counts[place] for place in order], dtype=np.int64)
+            scored = np.arange(sizes.max(initial=1)) < sizes[:, None]
+            answers = [rows[i][side].trained[scored_rows[i][side].trained] for i, side in order]
+            arrays = {"places": np.flatnonzero(scored), "scored": scored, "mask": _spread(answers, scored, bool)}
+            if desirable is not None:
+                arrays["desirable"] = np.array([desirable[i] for i in share], dtype=bool)
+            if advantages is not None:
+                arrays["advantages"] = np.array([advantages[i] for i in share], dtype=np.float32)
+            if old_logprobs is not None:
+                arrays["old_logprobs"] = _spread([old_logprobs[i] for i in share], scored, np.float32)
+            everyone = rows[number * self._micro_rows : (number + 1) * self._micro_rows]
+            has_images = any(document.images for row in everyone for document in row)
+            documents = self.filled([scored_rows[i][side] for i, side in order], has_images)
+            batch = collate(documents, self.corpus.image_processor, end_to_end=True)
+            yield batch | {name: torch.from_numpy(array) for name, array in arrays.items()} | totals
+
+
+def _spread(rows: Sequence[Any], places: np.ndarray, dtype: type) -> np.ndarray:
+    """The rows' values at the marked `places`, and 0 elsewhere."""
+    table: np.ndarray = np.zeros(places.shape, dtype)
+    table[places] = np.concatenate([[], *rows])
+    return table
