@@ -4,6 +4,7 @@ A layer does not add its last output to the residual stream. It hands both on, a
 pass that it makes anyway.
 """
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -66,6 +67,7 @@ class Backbone(nn.Module):
 class Decoder(Backbone):
     NORM: ClassVar[dict[str, Any]] = {}  # the final norm's settings
     embedding: ClassVar[type[nn.Embedding]] = nn.Embedding
+    replay: Callable[[Tensor, Context], Tensor | None] | None = None  # a recording of `run_layers`, where it applies
 
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
@@ -100,6 +102,10 @@ class Decoder(Backbone):
         if pixel_values is not None:
             raise ValueError(f"a {self.config.model_type} model has no vision tower, so it takes no pixel_values")
         x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        replayed = None if self.replay is None else self.replay(x, context)
+        return self.run_layers(x, context) if replayed is None else replayed
+
+    def run_layers(self, x: Tensor, context: Context) -> Tensor:
         context.scopes = {layer_type: self.scope(layer_type, x, context) for layer_type in self.ropes}
         residual = None
         for layer in self.layers:
