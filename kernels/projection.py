@@ -58,6 +58,11 @@ def _product(a: Tensor, b: Tensor, factor: float) -> Tensor:
     return torch.addmm(a.new_empty(a.shape[0], b.shape[1]), a, b, beta=0, alpha=factor) if factor != 1 else a @ b
 
 
+def add_product(y: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """In place, except when compiling: torch 2.11 then loses the gradient of an output that was changed in place."""
+    return torch.addmm(y, a, b) if torch.compiler.is_compiling() else y.addmm_(a, b)
+
+
 class _Project(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -72,8 +77,8 @@ class _Project(torch.autograd.Function):
             if low is None or p.lora_b is None:
                 outputs.append(F.linear(value, p.matrix(x.dtype), p.bias))
             else:  # the large product adds onto the small one, whose reading it hides
-                y = _product(low.split(ranks, 1)[i], p.lora_b.T, p.lora_scale).addmm_(value, p.matrix(x.dtype).T)
-                outputs.append(y if p.bias is None else y.add_(p.bias))
+                y = add_product(_product(low.split(ranks, 1)[i], p.lora_b.T, p.lora_scale), value, p.matrix(x.dtype).T)
+                outputs.append(y if p.bias is None else y + p.bias)
         ctx.reads_input = any(w is not None and w.requires_grad for p in maps for w in (p.weight, p.lora_a))
         ctx.activation, ctx.lora_scales = activation, lora_scales
         ctx.sums = [accumulation.running_sum(p.weight) for p in maps]
