@@ -120,8 +120,9 @@ def _norm_backward(
     width, n_rows = x.shape[-1], rstd.shape[0]
     tile = tiles.ROW_TILES["norm_backward"]
     rows, block, warps = tiles.row_tile("norm_backward", width, x.device)
-    programs = tiles.platform(x.device).processors * tile.waves
-    stages = tile.stages if rows * block * x.element_size() <= 8192 else 1  # stages are held in shared memory
+    platform = tiles.platform(x.device)
+    programs, room = platform.processors * tile.waves, 16384 if platform.name == "hopper" else 8192
+    stages = tile.stages if rows * block * x.element_size() <= room else 1  # stages are held in shared memory
     dx = torch.empty_like(x)
     partial = rstd.new_empty(programs, 1 + center, width) if trained else None
     launch(
