@@ -51,12 +51,14 @@ def _run(
 ) -> None:  # fmt: skip
     """Launches `parts` programs for each tile of the `owned` tensors. Each loops over tiles of the `streamed` ones."""
     like = streamed[0]
-    tokens, width = like.shape[0], max(16, next_power_of_2(like.shape[2]))
+    tokens, _, width = like.shape
     tile = tiles.matmul_tile(name, like, width)
+    # Where an owned tile has the shape of the scores, ptxas 12.8 gives both the same registers, and results are wrong.
+    registers = tile.registers and width > tile.step
     launch(
         kernel, (cdiv(tokens, tile.rows) * parts[0], parts[1]), like,
-        *[None if x is None else tiled(x, tile.rows, width, tile.registers) for x in owned],
-        *[tiled(x, tile.step, width) for x in streamed], *rest, tokens, **constants,
+        *[None if x is None else tiled(x, tile.rows, registers) for x in owned],
+        *[tiled(x, tile.step) for x in streamed], *rest, tokens, **constants,
         ROWS=tile.rows, STEP=tile.step, WIDTH=width, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
@@ -161,13 +163,13 @@ def attention(
     q, k, v = autocast(q), autocast(k), autocast(v)
     if not use_triton(q) or tokens == 0:
         return attention_reference(q, k, v, spans, scale, sinks, dropout, seed)
-    if size % 8:
-        q, k, v = (F.pad(x, (0, -size % 8)) for x in (q, k, v))
+    if padding := max(16, next_power_of_2(size)) - size:
+        q, k, v = (F.pad(x, (0, padding)) for x in (q, k, v))
     q, k, v = (x.contiguous() if torch.compiler.is_compiling() else _aligned(x) for x in (q, k, v))
     out = _Attention.apply(
         q, k, v, None if sinks is None else sinks.contiguous(), spans.int().contiguous(), scale, float(dropout), seed
     )
-    return out[..., :size] if size % 8 else out
+    return out[..., :size] if padding else out
 
 
 def suits_dense_attention(x: Tensor) -> bool:

@@ -15,18 +15,18 @@ from liger_models.kernels.language import LOG2_E, LOWEST, cast, dot, jit, kernel
 from liger_models.kernels.noise import scramble
 
 
-def tiled(x: Tensor, rows: int, width: int, registers: bool = False) -> Any:
+def tiled(x: Tensor, rows: int, registers: bool = False) -> Any:
     """A descriptor that moves `rows` tokens of one head of the contiguous `x` [tokens, heads, d].
 
     Triton keeps a left operand in shared memory if it comes straight from a load, and in registers if it is reshaped
-    first. So two axes choose the former and three the latter. Three also stop a padded head at its own end.
+    first. So two axes choose the former and three the latter.
     """
     from triton.tools.tensor_descriptor import TensorDescriptor
 
     tokens, heads, size = x.shape
-    if registers or size != width:
-        return TensorDescriptor(x, [tokens, heads, size], [heads * size, size, 1], [rows, 1, width])
-    return TensorDescriptor(x, [tokens, heads * size], [heads * size, 1], [rows, width])
+    if registers:
+        return TensorDescriptor(x, [tokens, heads, size], [heads * size, size, 1], [rows, 1, size])
+    return TensorDescriptor(x, [tokens, heads * size], [heads * size, 1], [rows, size])
 
 
 @jit

@@ -22,6 +22,7 @@ class RowTile(NamedTuple):
     waves: int = 1  # programs on each processor, for a kernel that loops over tiles
     stages: int = 1
     most_threads: int = 1024
+    turns: int = 1  # tiles that one program takes in a row
 
 
 class MatmulTile(NamedTuple):
@@ -39,7 +40,7 @@ ROW_TILES = {
     "norm": RowTile(4096, 16),
     "norm_backward": RowTile(4096, 32, waves=2, stages=3, most_threads=512),
     "rope": RowTile(4096, 16),
-    "rope_backward": RowTile(4096, 32),
+    "rope_backward": RowTile(2048, 16, turns=4),  # where it also sums the gradients of the norms' weights
     "activation": RowTile(2048, 16),
     "cross_entropy": RowTile(8192, 32),
     "divergence": RowTile(2048, 16),
@@ -64,13 +65,13 @@ ROW_TILES = {
 
 # For 16-bit operands. Attention is keyed by its head size, padded to a power of two.
 HOPPER_TILES = {
-    ("attention", 64): MatmulTile(64, 64, 4, 3, registers=True),
+    ("attention", 64): MatmulTile(64, 64, 4, 3),
     ("attention", 128): MatmulTile(64, 64, 4, 3, registers=True),
     ("attention", 256): MatmulTile(64, 64, 4, 3),
     ("attention_dq", 64): MatmulTile(64, 32, 4, 3, registers=True),
     ("attention_dq", 128): MatmulTile(64, 64, 4, 3, registers=True),
     ("attention_dq", 256): MatmulTile(128, 32, 8, 3),
-    ("attention_dkv", 64): MatmulTile(64, 64, 4, 3, registers=True),
+    ("attention_dkv", 64): MatmulTile(64, 64, 4, 3),
     ("attention_dkv", 128): MatmulTile(64, 64, 4, 2),
     ("attention_dkv", 256): MatmulTile(128, 32, 8, 3),
     ("decode", 64): MatmulTile(16, 64, 4, 3),

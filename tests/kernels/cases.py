@@ -193,6 +193,7 @@ CASES = {
     "attention-sinks": (attention, (70, 4, 2, 16), (2051, 64, 8, 64), dict(window=9, sinks=True)),
     "attention-images": (attention, (70, 2, 1, 256), (2051, 4, 1, 256), dict(window=5, images=True)),
     "attention-images-sinks": (attention, (70, 6, 6, 72), (2051, 16, 16, 72), dict(images=True, sinks=True)),
+    "attention-narrow": (attention, (40, 2, 1, 32), (2051, 8, 4, 32), {}),
     "attention-dropout": (attention, (40, 16, 8, 8), (1027, 32, 8, 128), dict(dropout=0.1)),
     "project": (projections, (9, 25, 14), (1027, 4096, 1024), {}),
     "project-gated-lora": (projections, (9, 25, 14), (1027, 12288, 4096), dict(rank=16, gated=True)),

@@ -23,10 +23,13 @@ from liger_models.kernels.grouped_matmul import grouped_matmul
 from liger_models.kernels.int2_matmul import int2_matmul
 from liger_models.kernels.linear_cross_entropy import head_loss
 from liger_models.kernels.matvec import matvec
-from tests.kernels import layer_cases
+from tests.kernels import layer_cases, loss_cases
 from tests.kernels.cases import CASES, build, results
+from tests.kernels.machine_code import overwritten_operands
 
-ONLY_BY_NAME = {name for name in layer_cases.CASES if "-" in name}  # more sizes of the same kernels, which take time
+# More sizes and options of the same kernels, which take time.
+ONLY_BY_NAME = {name for name in layer_cases.CASES if "-" in name}
+ONLY_BY_NAME |= loss_cases.CASES.keys() - {"jsd", "tvd", "linear_token_logprobs", "linear_jsd_loss"}
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), tiles.Platform("other", 108)),
     "sm_90": (GPUTarget("cuda", 90, 32), tiles.Platform("hopper", 132)),
@@ -69,9 +72,12 @@ def launch_everything(names, dtype=torch.bfloat16):
         adamw_update(x, x, x.float(), x.float(), master=x.float(), **options)
 
 
+def report(kernel, built):
+    if "wgmma" in built.asm.get("ptx", ""):
+        assert not overwritten_operands(built.asm["cubin"]), f"ptxas miscompiled {kernel.fn.__name__}"
+    print(json.dumps([kernel.fn.__module__, kernel.fn.__name__, built.metadata.shared]))
+
+
 if __name__ == "__main__":
-    compile_launches(
-        sys.argv[1],
-        lambda kernel, built: print(json.dumps([kernel.fn.__module__, kernel.fn.__name__, built.metadata.shared])),
-    )
+    compile_launches(sys.argv[1], report)
     launch_everything(sys.argv[2:])
