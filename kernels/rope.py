@@ -37,16 +37,20 @@ def _rotate(a: tl.tensor, b: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tuple
 @jit
 def _heads(
     x_ptr: tl.tensor, dy_ptr: tl.tensor, weight_ptr: tl.tensor, cos_ptr: tl.tensor, sin_ptr: tl.tensor,
-    out_ptr: tl.tensor, partial_ptr: tl.tensor, tile: tl.tensor, n_tokens: tl.tensor, eps: tl.tensor,
+    out_ptr: tl.tensor, tile: tl.tensor, n_tokens: tl.tensor, eps: tl.tensor,
     OFFSET: tl.constexpr, ROUND: tl.constexpr, NORM_FIRST: tl.constexpr, HEADS: tl.constexpr, HALF: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """One tile of heads, each split into halves `a` and `b`. Writes the output or, given `dy`, the input's gradient."""
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """One tile of heads, each split into halves `a` and `b`. Writes the output or, given `dy`, the input's gradient.
+
+    Returns each head's share of the gradient of the weight's halves.
+    """
     dtype: tl.constexpr = out_ptr.dtype.element_ty
     rows = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     tokens, columns = rows // HEADS, tl.arange(0, BLOCK)[None, :]
     at, mask = rows * (2 * HALF) + columns, (tokens < n_tokens) & (columns < HALF)
     cos, sin = load(cos_ptr + tokens * HALF + columns, mask), load(sin_ptr + tokens * HALF + columns, mask)
+    dgain_a, dgain_b = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
 
     if x_ptr is not None:
         a, b = load(x_ptr + at, mask), load(x_ptr + at + HALF, mask)
@@ -70,10 +74,7 @@ def _heads(
         if NORM_FIRST:
             da, db = _rotate(da, db, cos, -sin)
         if weight_ptr is not None:
-            if partial_ptr is not None:
-                partial_ptr += tl.program_id(0).to(tl.int64) * (2 * HALF) + columns
-                tl.store(partial_ptr, tl.sum(da * a, 0, keep_dims=True), mask=columns < HALF)
-                tl.store(partial_ptr + HALF, tl.sum(db * b, 0, keep_dims=True), mask=columns < HALF)
+            dgain_a, dgain_b = da * a, db * b
             da, db = da * gain_a, db * gain_b
             along = tl.sum(da * a + db * b, 1, keep_dims=True) / (2 * HALF)
             da, db = (da - a * along) * rstd, (db - b * along) * rstd
@@ -82,27 +83,38 @@ def _heads(
         a, b = da, db
     store(out_ptr + at, a, mask)
     store(out_ptr + at + HALF, b, mask)
+    return dgain_a, dgain_b
 
 
 @kernel
 def _queries_and_keys(
     q_ptr: tl.tensor, k_ptr: tl.tensor, dq_ptr: tl.tensor, dk_ptr: tl.tensor, q_weight_ptr: tl.tensor,
     k_weight_ptr: tl.tensor, cos_ptr: tl.tensor, sin_ptr: tl.tensor, q_out_ptr: tl.tensor, k_out_ptr: tl.tensor,
-    partial_ptr: tl.tensor, n_q_tiles: tl.tensor, n_tokens: tl.tensor, eps: tl.tensor, OFFSET: tl.constexpr,
-    ROUND: tl.constexpr, NORM_FIRST: tl.constexpr, Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, HALF: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    partial_ptr: tl.tensor, n_tokens: tl.tensor, eps: tl.tensor, OFFSET: tl.constexpr, ROUND: tl.constexpr,
+    NORM_FIRST: tl.constexpr, Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK: tl.constexpr, TURNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    tile = tl.program_id(0)
-    if tile < n_q_tiles:
-        _heads(
-            q_ptr, dq_ptr, q_weight_ptr, cos_ptr, sin_ptr, q_out_ptr, partial_ptr, tile, n_tokens, eps,
-            OFFSET, ROUND, NORM_FIRST, Q_HEADS, HALF, ROWS, BLOCK,
-        )  # fmt: skip
-    else:
-        _heads(
-            k_ptr, dk_ptr, k_weight_ptr, cos_ptr, sin_ptr, k_out_ptr, partial_ptr, tile - n_q_tiles, n_tokens, eps,
-            OFFSET, ROUND, NORM_FIRST, K_HEADS, HALF, ROWS, BLOCK,
-        )  # fmt: skip
+    """A program takes TURNS tiles. Those for the same tokens' queries and keys are neighbours, and share the tables."""
+    group, member = tl.program_id(0) // (Q_HEADS + K_HEADS), tl.program_id(0) % (Q_HEADS + K_HEADS)
+    sum_a, sum_b = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
+    for turn in range(TURNS):
+        if member < Q_HEADS:
+            a, b = _heads(
+                q_ptr, dq_ptr, q_weight_ptr, cos_ptr, sin_ptr, q_out_ptr, (group * TURNS + turn) * Q_HEADS + member,
+                n_tokens, eps, OFFSET, ROUND, NORM_FIRST, Q_HEADS, HALF, ROWS, BLOCK,
+            )  # fmt: skip
+        else:
+            a, b = _heads(
+                k_ptr, dk_ptr, k_weight_ptr, cos_ptr, sin_ptr, k_out_ptr,
+                (group * TURNS + turn) * K_HEADS + member - Q_HEADS,
+                n_tokens, eps, OFFSET, ROUND, NORM_FIRST, K_HEADS, HALF, ROWS, BLOCK,
+            )  # fmt: skip
+        sum_a, sum_b = sum_a + a, sum_b + b
+    if partial_ptr is not None:
+        columns = tl.arange(0, BLOCK)[None, :]
+        partial_ptr += tl.program_id(0).to(tl.int64) * (2 * HALF) + columns
+        tl.store(partial_ptr, tl.sum(sum_a, 0, keep_dims=True), mask=columns < HALF)
+        tl.store(partial_ptr + HALF, tl.sum(sum_b, 0, keep_dims=True), mask=columns < HALF)
 
 
 @operator
@@ -115,17 +127,19 @@ def _rope(
     q_out, k_out = map(torch.empty_like, [x for x in (q, k, dq, dk) if x is not None][:2])
     q_heads, k_heads, half = q_out.shape[-2], k_out.shape[-2], cos.shape[-1]
     n_tokens = cos.numel() // half
-    rows, _, warps = tiles.row_tile("rope" if dq is None else "rope_backward", 2 * half, cos.device)
-    q_tiles, k_tiles = cdiv(n_tokens * q_heads, rows), cdiv(n_tokens * k_heads, rows)
-    partial = cos.new_empty(q_tiles + k_tiles, 2 * half, dtype=torch.float32) if trained else None
+    name = "rope_backward" if trained else "rope"
+    (rows, _, warps), turns = tiles.row_tile(name, 2 * half, cos.device), tiles.ROW_TILES[name].turns
+    groups = cdiv(n_tokens, rows * turns)
+    partial = cos.new_empty(groups, q_heads + k_heads, 2 * half, dtype=torch.float32) if trained else None
     launch(
-        _queries_and_keys, (q_tiles + k_tiles,), cos, q, k, dq, dk, q_weight, k_weight, cos, sin, q_out, k_out,
-        partial, q_tiles, n_tokens, eps, offset, round_first, norm_first, q_heads, k_heads, half, rows,
-        next_power_of_2(half), num_warps=warps,
+        _queries_and_keys, (groups * (q_heads + k_heads),), cos, q, k, dq, dk, q_weight, k_weight, cos, sin, q_out,
+        k_out, partial, n_tokens, eps, offset, round_first, norm_first, q_heads, k_heads, half, rows,
+        next_power_of_2(half), turns, num_warps=warps,
     )  # fmt: skip
     if partial is None:
         return q_out, k_out, None, None
-    return q_out, k_out, partial[:q_tiles].sum(0), partial[q_tiles:].sum(0)
+    by_head = partial.sum(0)
+    return q_out, k_out, by_head[:q_heads].sum(0), by_head[q_heads:].sum(0)
 
 
 class _Rope(torch.autograd.Function):
