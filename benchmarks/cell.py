@@ -18,7 +18,7 @@ import torch
 from benchmarks.workloads import MEMORY_CAP, WORKLOADS, random_batch
 
 KERNEL_KINDS = {
-    "attention": ("sdpa", "flash", "fmha", "flex", "attn", "attention", "triton_tem_"),
+    "attention": ("sdpa", "flash", "fmha", "flex", "attn", "attention", "triton_tem_", "_grads"),
     "optimizer": ("adam", "multi_tensor"),
     "matmul": ("nvjet", "gemm", "cutlass", "cublas", "proj", "moe_bwd_d", "rows_times"),
 }
@@ -37,9 +37,12 @@ def measure(step: Any) -> dict[str, Any]:
         batch = {name: value.cuda() if isinstance(value, torch.Tensor) else value for name, value in batch.items()}
         torch.cuda.synchronize()
         start = time.perf_counter()
-        step(batch)
+        loss = step(batch)
         torch.cuda.synchronize()
-        return time.perf_counter() - start
+        seconds = time.perf_counter() - start
+        if not loss.isfinite():  # a GPU multiplies NaNs faster than numbers, since that takes less power
+            raise FloatingPointError(f"the loss is {loss}")
+        return seconds
 
     long = step.work.accumulate > 1  # such a step is already several passes
     first = timed()
@@ -50,7 +53,7 @@ def measure(step: Any) -> dict[str, Any]:
     result = {
         "tokens_per_s": round(step.work.tokens / seconds),
         "step_ms": round(seconds * 1e3),
-        "peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 1),
+        "peak_gib": round((torch.cuda.max_memory_allocated() + step.uncounted_bytes) / 2**30, 1),
         "first_step_s": round(first, 1),
         "gpu": torch.cuda.get_device_name(),
     }

@@ -90,7 +90,7 @@ def run(job: tuple[str, ...]) -> dict[str, float]:
 
 
 def report(names: list[str]) -> int:
-    """Prints the table, and returns the exit status. gpt-oss-20b fills half the card, so it runs alone."""
+    """Prints the table, and returns the exit status. gpt-oss-20b fills half the card, and has no peer."""
     if unknown := set(names) - MODELS.keys():
         raise SystemExit(f"--decode takes {', '.join(MODELS)}, not {min(unknown)}")
     names, sizes = names or list(MODELS), [str(batch) for batch in BATCHES]

@@ -12,6 +12,7 @@ import liger_models
 from benchmarks.operations import ATTENTION, ROW_WISE, Operation, milliseconds, random
 from benchmarks.peers import flash_attention
 from benchmarks.workloads import WORKLOADS
+from liger_models.kernels.attention import dense_attention
 
 
 def row_table() -> Iterator[str]:
@@ -29,15 +30,26 @@ def both_ways(op: Operation) -> float:
     return milliseconds(op.forward(), 9) + milliseconds(op.backward(), 9)
 
 
+def difference(ours: Operation, theirs: Operation) -> float:
+    """The largest relative difference between their outputs or gradients."""
+    results = []
+    for op in (ours, theirs):
+        torch.manual_seed(0)
+        results.append([op.forward()(), *op.backward()()])
+    return torch.stack([(a - b).float().norm() / b.float().norm() for a, b in zip(*results, strict=True)]).max().item()
+
+
 def attention_table() -> Iterator[str]:
-    yield "Forward + backward, ms\n\n| Heads × size | Input | ours | FlashAttention-2 | Ratio |\n|---|---|---|---|---|"
+    yield "Forward + backward, ms. The peer is FlashAttention-2, and for whole rows cuDNN.\n"
+    yield "| Heads × size | Input | ours | Peer | Ratio | Difference |\n|---|---|---|---|---|---|"
     for shape in ATTENTION:
         op, starts = shape.operation(), shape.starts()
         flash = partial(flash_attention, starts=starts.cuda(), longest=int(starts.diff().max()), window=shape.window)
-        ours, theirs = both_ways(op), both_ways(op._replace(function=flash))
-        kind = f"window {shape.window}" if shape.window else "packed"
-        heads = f"{shape.heads}/{shape.kv_heads} × {shape.size}"
-        yield f"| {heads} | {kind} | {ours:.2f} | {theirs:.2f} | {theirs / ours:.2f} |"
+        peer, kind = op._replace(function=flash), f"window {shape.window}" if shape.window else "packed"
+        if shape.window == 4096:
+            peer, kind = op._replace(function=partial(dense_attention, rows=4, causal=True)), "whole rows"
+        ours, theirs, heads = both_ways(op), both_ways(peer), f"{shape.heads}/{shape.kv_heads} × {shape.size}"
+        yield f"| {heads} | {kind} | {ours:.2f} | {theirs:.2f} | {theirs / ours:.2f} | {difference(op, peer):.0e} |"
 
 
 def expert_layer(workload: str, contender: str) -> Operation:

@@ -134,4 +134,5 @@ ATTENTION = [
     AttentionShape(8, 4, 256),
     AttentionShape(8, 4, 256, window=1024),
     AttentionShape(4, 1, 256, window=512),
+    *(AttentionShape(*sizes, window=4096) for sizes in [(32, 8, 64), (32, 8, 128), (4, 1, 256)]),
 ]

@@ -1,5 +1,6 @@
 """Our training step: the function that `liger-models train` calls, with the recomputation that it would choose."""
 
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from benchmarks.workloads import Workload
 from liger_models.architectures.experts import Experts
 from liger_models.lora import decoder_matrices, quantize_base
 from liger_models.model import Model
+from liger_models.training.graph import replaying, suits_graph
 from liger_models.training.memory import choose_recompute, predict_peak
 from liger_models.training.optimizer import AdamW
 from liger_models.training.step import next_token_loss, train_step
@@ -39,16 +41,20 @@ class OurStep:
         recompute = choose_recompute(self.model, tokens, budget=budget, **shape)
         self.model.recompute_layers(*recompute)
         predicted = predict_peak(self.model, tokens, recompute, **shape)
-        self.notes = {"recompute": recompute._asdict(), "predicted_gib": round(predicted / 2**30, 1)}
+        self.notes: dict[str, Any] = {"recompute": recompute._asdict(), "predicted_gib": round(predicted / 2**30, 1)}
         self.optimizer = AdamW(self.model.named_parameters(), lr=1e-6, weight_decay=0.01)
+        self.scope, self.uncounted_bytes = ExitStack(), 0
+        self.notes["graphed"] = graphed = suits_graph(self.model, predicted, budget)
+        if graphed:
+            self.uncounted_bytes = self.scope.enter_context(replaying(self.model, tokens)).uncounted_bytes
 
     def collate(self, batch: dict[str, Any]) -> dict[str, Any]:
         labels = torch.nn.functional.pad(batch.pop("labels")[:, 1:], (0, 1), value=-100)
         return batch | {"shift_labels": labels, "label_index": (labels.flatten() != -100).nonzero()[:, 0]}
 
-    def __call__(self, batch: dict[str, Any]) -> None:
+    def __call__(self, batch: dict[str, Any]) -> torch.Tensor:
         count = self.work.accumulate
         labels, objective = count * len(batch["label_index"]), partial(next_token_loss, accuracy=True)
-        train_step(
+        return train_step(
             self.model, self.optimizer, [batch] * count, num_labels=labels, max_grad_norm=None, objective=objective
-        )
+        )["loss"]

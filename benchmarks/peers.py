@@ -43,6 +43,8 @@ def flash_attention(
 
 
 class PeerStep:
+    uncounted_bytes = 0
+
     def __init__(self, work: Workload, peer: str) -> None:
         self.work, self.notes = work, dict[str, Any]()
         self.compiled, tuned = peer in ("compiled", "graphed"), peer not in ("transformers", "liger")
@@ -92,9 +94,10 @@ class PeerStep:
             "max_length_k": longest,
         }
 
-    def __call__(self, batch: dict[str, Any]) -> None:
+    def __call__(self, batch: dict[str, Any]) -> Tensor:
         torch.compiler.cudagraph_mark_step_begin()
         for _ in range(self.work.accumulate):
-            self.model(**batch, **self.options).loss.backward()
+            (loss := self.model(**batch, **self.options).loss).backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
+        return loss.detach()

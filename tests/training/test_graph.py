@@ -1,0 +1,49 @@
+"""Replayed layers give the gradients of plain ones. Without a GPU, a replay is imitated by running the pass again."""
+
+import pytest
+import torch
+
+import liger_models
+from liger_models.training import graph
+from tests.compare import assert_close
+from tests.parity.test_families import arrange
+from tests.tiny import TINY
+
+
+def imitate(passes):
+    def recording(run):
+        kept = [tensor.clone() for tensor in run()]
+        return (lambda: [static.copy_(new) for static, new in zip(kept, run(), strict=True)]), kept
+
+    return list(map(recording, passes)), 0
+
+
+@pytest.mark.parametrize(("name", "lora"), [("gemma3", False), ("gpt_oss", False), ("qwen3", True)])
+def test_replays_accumulate_the_same_gradients(name, lora, device, monkeypatch):
+    if device == "cpu":
+        monkeypatch.setattr(graph, "_record", imitate)
+    model = liger_models.from_config(TINY[name], device=device).train()
+    if lora:
+        liger_models.add_lora(model, 4)
+    batches = [arrange(name, layout) for layout in ("padded", "packed", "plain")]
+    batches = [
+        {key: x.to(device) for key, x in (inputs | dict(labels=labels)).items()} for inputs, labels, _ in batches
+    ]
+
+    def step():
+        model.zero_grad()
+        losses = []
+        for batch in batches:
+            losses.append(model(**batch).loss)
+            losses[-1].backward()
+        return torch.stack(losses).detach(), torch.cat(
+            [p.grad.flatten() for p in model.parameters() if p.requires_grad]
+        )
+
+    expected = step()
+    with graph.replaying(model, 3 + max(batch["input_ids"].numel() for batch in batches)):
+        if device == "cuda":
+            monkeypatch.setattr(model.model.decoder, "run_layers", None)  # nothing but replays from here on
+        for found, plain in zip((*step(), *step()), 2 * expected, strict=True):
+            assert_close(found, plain, 1e-5)
+    assert model.model.decoder.replay is None
