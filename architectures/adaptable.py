@@ -1,4 +1,4 @@
-"""Weight matrices that can be stored in four bits, and can carry a LoRA adapter."""
+"""Weight matrices that can be stored in four bits, carry a LoRA adapter, and be multiplied in FP8."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from liger_models.kernels.dequantize import dequantize
+from liger_models.kernels.fp8_projection import Guesses, project_fp8
 from liger_models.kernels.projection import Projection, project
 
 
@@ -87,6 +88,7 @@ def _dropped_linear(x: Tensor, weight: Tensor, dropout: float) -> Tensor:
 
 class AdaptedLinear(nn.Linear, Adaptable):
     MATRICES = ("weight",)
+    fp8: Guesses | None = None  # with these, it multiplies in FP8 while training
 
     @classmethod
     def convert(cls, linear: nn.Linear) -> "AdaptedLinear":
@@ -108,12 +110,15 @@ class AdaptedLinear(nn.Linear, Adaptable):
         parts = (self.part("weight", part) for part in ("scales", "lora_A", "lora_B"))
         return Projection._make([self.weight, self.bias, *parts, self.lora_scales.get("weight", 1.0)])
 
+    def _project(self, x: Tensor, projection: Projection) -> Tensor:
+        return (project_fp8(x, [projection], self.fp8) if self.fp8 and self.training else project(x, [projection]))[0]
+
     def forward(self, x: Tensor) -> Tensor:
         rows, whole = x.reshape(-1, x.shape[-1]), self.projection()
         if self.drops and whole.lora_a is not None and whole.lora_b is not None:  # only the adapter's input is dropped
             low = checkpoint(_dropped_linear, rows, whole.lora_a, self.lora_dropout, use_reentrant=False)
-            y = project(rows, [whole._replace(lora_a=None, lora_b=None)])[0]
+            y = self._project(rows, whole._replace(lora_a=None, lora_b=None))
             y = y + F.linear(low * whole.lora_scale, whole.lora_b)
         else:
-            y = project(rows, [whole])[0]
+            y = self._project(rows, whole)
         return y.reshape(*x.shape[:-1], self.out_features)

@@ -5,6 +5,7 @@ from torch.nn.modules import module as torch_module
 
 from liger_models.architectures.adaptable import AdaptedLinear
 from liger_models.kernels.activation import activate
+from liger_models.kernels.fp8_projection import project_fp8
 from liger_models.kernels.projection import Projection, project
 from liger_models.kernels.rebuild import Kind
 
@@ -41,6 +42,9 @@ def apply_linears(
     """Each module applied to `x` [rows, in] or, with an `activation`, to `activation(x) * up`."""
     maps = [projection for projection in map(as_projection, modules) if projection is not None]
     if len(maps) == len(modules):
+        first = modules[0]
+        if type(first) is AdaptedLinear and first.fp8 and first.training:
+            return project_fp8(x, maps, first.fp8, activation=activation, up=up, kind=kind)
         return project(x, maps, activation=activation, up=up, kind=kind)
     value = x if activation is None else activate(x, up, activation)
     return tuple(module(value) for module in modules)

@@ -43,11 +43,21 @@ def project_reference(x: Tensor, projection: Projection) -> Tensor:
     return y + F.linear(F.linear(x, projection.lora_a), projection.lora_b) * projection.lora_scale
 
 
-def _regroup(tensors: Sequence[Any], lora_scales: Sequence[float]) -> list[Projection]:
+def flatten(maps: Sequence[Projection], x: Tensor) -> list[Tensor | None]:
+    """The maps' tensors, in the dtype that torch.autocast gave `x`."""
+    tensors: list[Tensor | None] = []
+    for p in maps:
+        tensors += [p.weight, p.bias, p.scales, p.lora_a, p.lora_b]
+    if any(t is not None and t.dtype != x.dtype for t in tensors):
+        return [t if t is None or i % TENSORS == 2 else autocast(t) for i, t in enumerate(tensors)]
+    return tensors
+
+
+def regroup(tensors: Sequence[Any], lora_scales: Sequence[float]) -> list[Projection]:
     return [Projection._make([*tensors[i * TENSORS : (i + 1) * TENSORS], s]) for i, s in enumerate(lora_scales)]
 
 
-def _stack_adapters(maps: list[Projection]) -> tuple[Tensor | None, list[int]]:
+def stack_adapters(maps: list[Projection]) -> tuple[Tensor | None, list[int]]:
     """Every `lora_a` as one matrix, and each map's rank."""
     parts = [p.lora_a for p in maps if p.lora_a is not None]
     stacked = None if not parts else parts[0] if len(parts) == 1 else torch.cat(parts)
@@ -58,9 +68,27 @@ def _product(a: Tensor, b: Tensor, factor: float) -> Tensor:
     return torch.addmm(a.new_empty(a.shape[0], b.shape[1]), a, b, beta=0, alpha=factor) if factor != 1 else a @ b
 
 
-def add_product(y: Tensor, a: Tensor, b: Tensor) -> Tensor:
+def _add_product(y: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """In place, except when compiling: torch 2.11 then loses the gradient of an output that was changed in place."""
     return torch.addmm(y, a, b) if torch.compiler.is_compiling() else y.addmm_(a, b)
+
+
+def low_gradient(dys: Sequence[Tensor], maps: list[Projection]) -> Tensor:
+    """The gradient of `low`, which is the input times the stacked `lora_a`."""
+    parts = [_product(dy, p.lora_b, p.lora_scale) for dy, p in zip(dys, maps, strict=True) if p.lora_b is not None]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
+def adapter_gradients(
+    dys: Sequence[Tensor], value: Tensor, low: Tensor, dlow: Tensor, maps: list[Projection], needs: list[Projection],
+    ranks: list[int],
+) -> list[tuple[Tensor | None, Tensor | None]]:  # fmt: skip
+    """For each map, those of `lora_a` and `lora_b`."""
+    dlora_a = (dlow.T @ value).split(ranks) if any(need.lora_a for need in needs) else ()
+    return [
+        (dlora_a[i] if need.lora_a else None, _product(dy.T, part, p.lora_scale) if need.lora_b else None)
+        for i, (dy, part, p, need) in enumerate(zip(dys, low.split(ranks, 1), maps, needs, strict=True))
+    ]
 
 
 class _Project(torch.autograd.Function):
@@ -68,16 +96,17 @@ class _Project(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, up: Tensor | None, activation: str | None, lora_scales: tuple[float, ...], *tensors: Any
     ) -> tuple[Tensor, ...]:
-        maps = _regroup(tensors, lora_scales)
+        maps = regroup(tensors, lora_scales)
         value = x if activation is None else activation_forward(x, up, activation)
-        lora_a, ranks = _stack_adapters(maps)
+        lora_a, ranks = stack_adapters(maps)
         low = None if lora_a is None else value @ lora_a.T
         outputs = []
         for i, p in enumerate(maps):
             if low is None or p.lora_b is None:
                 outputs.append(F.linear(value, p.matrix(x.dtype), p.bias))
             else:  # the large product adds onto the small one, whose reading it hides
-                y = add_product(_product(low.split(ranks, 1)[i], p.lora_b.T, p.lora_scale), value, p.matrix(x.dtype).T)
+                y = _product(low.split(ranks, 1)[i], p.lora_b.T, p.lora_scale)
+                y = _add_product(y, value, p.matrix(x.dtype).T)
                 outputs.append(y if p.bias is None else y + p.bias)
         ctx.reads_input = any(w is not None and w.requires_grad for p in maps for w in (p.weight, p.lora_a))
         ctx.activation, ctx.lora_scales = activation, lora_scales
@@ -89,16 +118,10 @@ class _Project(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
         value, up, low, *tensors = ctx.saved_tensors
-        maps = _regroup(tensors, ctx.lora_scales)
-        needs = _regroup(ctx.needs_input_grad[4:], ctx.lora_scales)
-        lora_a, ranks = _stack_adapters(maps)
-        dlow = dx = dup = None
-        if lora_a is not None:
-            parts = [
-                _product(dy, p.lora_b, p.lora_scale) for dy, p in zip(dys, maps, strict=True) if p.lora_b is not None
-            ]
-            dlow = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-
+        maps = regroup(tensors, ctx.lora_scales)
+        needs = regroup(ctx.needs_input_grad[4:], ctx.lora_scales)
+        lora_a, ranks = stack_adapters(maps)
+        dlow, dx, dup = None if lora_a is None else low_gradient(dys, maps), None, None
         if ctx.needs_input_grad[0] or ctx.activation:
             dx = None if dlow is None or lora_a is None else dlow @ lora_a
             for dy, p in zip(dys, maps, strict=True):
@@ -106,18 +129,15 @@ class _Project(torch.autograd.Function):
         if ctx.activation and dx is not None:
             dx, dup, value = activation_backward(dx, value, up, ctx.activation, ctx.reads_input)
 
-        dlora_a = (dlow.T @ value).split(ranks) if dlow is not None and any(need.lora_a for need in needs) else ()
+        adapters: Sequence[tuple[Tensor | None, Tensor | None]] = [(None, None)] * len(maps)
+        if dlow is not None:
+            adapters = adapter_gradients(dys, value, low, dlow, maps, needs, ranks)
         grads: list[Tensor | None] = []
-        for i, (dy, p, need) in enumerate(zip(dys, maps, needs, strict=True)):
-            if ctx.sums[i] is not None:
-                ctx.sums[i].addmm_(dy.T, value)
-            grads += [
-                dy.T @ value if need.weight and ctx.sums[i] is None else None,
-                dy.sum(0) if need.bias else None,
-                None,
-                dlora_a[i] if need.lora_a else None,
-                _product(dy.T, low.split(ranks, 1)[i], p.lora_scale) if need.lora_b else None,
-            ]
+        for dy, need, total, adapter in zip(dys, needs, ctx.sums, adapters, strict=True):
+            if total is not None:
+                total.addmm_(dy.T, value)
+            dweight = dy.T @ value if need.weight and total is None else None
+            grads += [dweight, dy.sum(0) if need.bias else None, None, *adapter]
         return dx, dup, None, None, *grads
 
 
@@ -142,12 +162,7 @@ def project(
     if _suits_matvec(x, maps):
         value = x if activation is None else activation_forward(x, up, activation)
         return matvec(value, [p.weight for p in maps], [p.bias for p in maps])
-    tensors: list[Tensor | None] = []
-    for p in maps:
-        tensors += [p.weight, p.bias, p.scales, p.lora_a, p.lora_b]
-    if any(t is not None and t.dtype != x.dtype for t in tensors):
-        tensors = [t if t is None or i % TENSORS == 2 else autocast(t) for i, t in enumerate(tensors)]
-    arguments = x, up, activation, tuple(p.lora_scale for p in maps), *tensors
+    arguments = x, up, activation, tuple(p.lora_scale for p in maps), *flatten(maps, x)
     outputs = _Project.apply(*arguments)
     if kind and rebuild.wanted(kind):
         rebuild.offer(outputs, _Project.apply, *arguments)
