@@ -14,7 +14,7 @@ from liger_models.kernels.noise import scramble, scramble_reference
 from liger_models.kernels.runtime import cdiv, launch, upcast, use_triton
 
 
-def _write_reference(tensor: Tensor, value: Tensor, noise: Tensor | int) -> None:
+def write_reference(tensor: Tensor, value: Tensor, noise: Tensor | int) -> None:
     if tensor.dtype == torch.bfloat16:  # random low bits carry into the kept ones as often as the remainder says
         value = ((value.view(torch.int32) + (noise & 0xFFFF)) & -0x10000).to(torch.int32).view(torch.float32)
     tensor.copy_(value)
@@ -22,7 +22,7 @@ def _write_reference(tensor: Tensor, value: Tensor, noise: Tensor | int) -> None
 
 def _adamw_reference(
     param: Tensor, grad: Tensor, mean: Tensor, square: Tensor, master: Tensor | None, scale: Tensor | None,
-    seed: int, offset: int, decay: float, rate: float, share1: float, share2: float, unbias: float, eps: float,
+    offset: int, seed: int, decay: float, rate: float, share1: float, share2: float, unbias: float, eps: float,
 ) -> None:  # fmt: skip
     if scale is not None and not scale.isfinite():
         return
@@ -34,17 +34,17 @@ def _adamw_reference(
     if torch.bfloat16 in (param.dtype, mean.dtype):
         noise = scramble_reference(torch.arange(offset, offset + p.numel(), device=p.device).view(p.shape) ^ seed)
         more = scramble_reference(noise)
-    _write_reference(mean, m, noise >> 16)
-    _write_reference(square, v, more)
+    write_reference(mean, m, noise >> 16)
+    write_reference(square, v, more)
     if master is None:
-        _write_reference(param, p, noise)
+        write_reference(param, p, noise)
     else:
         master.copy_(p)
         param.copy_(p)
 
 
 @jit
-def _write(pointers: tl.tensor, value: tl.tensor, noise: tl.tensor, mask: tl.tensor) -> None:
+def write(pointers: tl.tensor, value: tl.tensor, noise: tl.tensor, mask: tl.tensor) -> None:
     if pointers.dtype.element_ty == tl.bfloat16:
         bits = (value.to(tl.uint32, bitcast=True) + (noise & 0xFFFF)) >> 16
         bits = tl.where(value == value, bits, 0x7FC0)  # a GPU's NaN is all ones, and would carry over into -0
@@ -55,7 +55,7 @@ def _write(pointers: tl.tensor, value: tl.tensor, noise: tl.tensor, mask: tl.ten
 @kernel
 def _adamw(
     param_ptr: tl.tensor, grad_ptr: tl.tensor, mean_ptr: tl.tensor, square_ptr: tl.tensor, master_ptr: tl.tensor,
-    scale_ptr: tl.tensor, n_seed: tl.tensor, n_offset: tl.tensor, decay: tl.tensor, rate: tl.tensor,
+    scale_ptr: tl.tensor, n_offset: tl.tensor, n_seed: tl.tensor, decay: tl.tensor, rate: tl.tensor,
     share1: tl.tensor, share2: tl.tensor, unbias: tl.tensor, eps: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
@@ -71,13 +71,22 @@ def _adamw(
     p = p * decay - rate * m / (tl.sqrt(v) * unbias + eps)
 
     noise = scramble((at + n_offset) ^ n_seed)
-    _write(mean_ptr + at, m, noise >> 16, mask)
-    _write(square_ptr + at, v, scramble(noise), mask)
+    write(mean_ptr + at, m, noise >> 16, mask)
+    write(square_ptr + at, v, scramble(noise), mask)
     if master_ptr is None:
-        _write(param_ptr + at, p, noise, mask)
+        write(param_ptr + at, p, noise, mask)
     else:
         tl.store(master_ptr + at, p, mask=mask)
         store(param_ptr + at, p, mask)
+
+
+def step_constants(
+    key: int, step: int, lr: float, betas: tuple[float, float], eps: float, weight_decay: float
+) -> tuple[int, float, float, float, float, float, float]:
+    """The kernels' arguments from the seed to `eps`."""
+    seed = zlib.crc32(f"{key} {step}".encode()) >> 1
+    rate, unbias = lr / (1 - betas[0] ** step), 1 / math.sqrt(1 - betas[1] ** step)
+    return seed, 1.0 - lr * weight_decay, rate, 1.0 - betas[0], 1.0 - betas[1], unbias, float(eps)
 
 
 @torch.no_grad()
@@ -94,12 +103,8 @@ def adamw_update(
     state = (param, exp_avg, exp_avg_sq) if master is None else (param, exp_avg, exp_avg_sq, master)
     if not all(x.is_contiguous() and x.shape == grad.shape for x in state):
         raise ValueError("AdamW needs a contiguous parameter and state, all of the gradient's shape")
-    seed = zlib.crc32(f"{key} {step}".encode()) >> 1
-    rate, unbias = lr / (1 - betas[0] ** step), 1 / math.sqrt(1 - betas[1] ** step)
-    arguments = (
-        param, grad.contiguous(), exp_avg, exp_avg_sq, master, grad_scale, seed, offset,
-        1.0 - lr * weight_decay, rate, 1.0 - betas[0], 1.0 - betas[1], unbias, float(eps),
-    )  # fmt: skip
+    constants = step_constants(key, step, lr, betas, eps, weight_decay)
+    arguments = param, grad.contiguous(), exp_avg, exp_avg_sq, master, grad_scale, offset, *constants
     if not use_triton(param):
         _adamw_reference(*arguments)
         return

@@ -1,0 +1,143 @@
+"""AdamW with each moment in one byte, as a share of the largest in its block.
+
+A code is a small float: the top bits of the share's float32, with three of mantissa, counted so that the highest code
+is 1. The first moment has a sign and reaches down to 2^-16, below which it is 0. The second reaches 2^-32 and is never
+rounded to 0, which would make an update explode. Both are rounded at random, so that slow decay survives on average.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from liger_models.kernels import tiles
+from liger_models.kernels.adamw import step_constants, write, write_reference
+from liger_models.kernels.language import jit, kernel, load, tl
+from liger_models.kernels.noise import MASK, scramble, scramble_reference
+from liger_models.kernels.runtime import cdiv, launch, use_triton
+
+LARGEST_BLOCK, SMALLEST_BLOCK = 256, 32
+ONE = tl.constexpr(127 << 3)  # the bits of 1.0, less the 20 that a code drops
+LEAST_SCALE = tl.constexpr(1e-30)  # has a finite reciprocal
+REMIX = tl.constexpr(0x2C1B3C6D)  # an odd factor, which makes more uniform bits out of the same noise
+
+
+def block_size(shape: torch.Size) -> int | None:
+    """Elements that share a scale, or None if too few could. No block spans two rows, so any shard has whole ones."""
+    block = math.gcd(math.prod(shape[1:]), LARGEST_BLOCK)
+    return block if block >= SMALLEST_BLOCK else None
+
+
+def decode_reference(codes: Tensor, scales: Tensor, *, signed: bool) -> Tensor:
+    """The float32 values of a moment, as [blocks, block]."""
+    codes, top = codes.view(scales.numel(), -1).int(), 127 if signed else 255
+    shares = (((codes & top) + (int(ONE) - top)) << 20).view(torch.float32)
+    if signed:
+        shares = torch.where(codes & top == 0, 0.0, torch.where(codes > top, -shares, shares))
+    return shares * scales.view(-1, 1)
+
+
+def _encode_reference(codes: Tensor, scales: Tensor, values: Tensor, noise: Tensor, *, signed: bool) -> None:
+    top, scale = 127 if signed else 255, values.abs().amax(1, keepdim=True).clamp(min=LEAST_SCALE.value)
+    bits = (values.abs() * (1 / scale)).view(torch.int32) + (noise >> 12)
+    found = ((bits >> 20) - (int(ONE) - top)).clamp(0, top)
+    codes.copy_((found + 128 * (values < 0) if signed else found).view(codes.shape))
+    scales.copy_(scale.view(scales.shape))
+
+
+def _adamw_8bit_reference(
+    param: Tensor, grad: Tensor, mean: Tensor, square: Tensor, mean_scales: Tensor, square_scales: Tensor,
+    scale: Tensor | None, offset: int, seed: int, decay: float, rate: float, share1: float, share2: float,
+    unbias: float, eps: float,
+) -> None:  # fmt: skip
+    if scale is not None and not scale.isfinite():
+        return
+    m, v = decode_reference(mean, mean_scales, signed=True), decode_reference(square, square_scales, signed=False)
+    g = grad.view(m.shape).float() * (1.0 if scale is None else scale)
+    m, v = m + (g - m) * share1, v + (g * g - v) * share2
+    p = param.view(m.shape).float() * decay - rate * m / (v.sqrt() * unbias + eps)
+    noise = scramble_reference(torch.arange(offset, offset + p.numel(), device=p.device).view(p.shape) ^ seed)
+    _encode_reference(mean, mean_scales, m, (noise * int(REMIX)) & MASK, signed=True)
+    _encode_reference(square, square_scales, v, noise, signed=False)
+    write_reference(param.view(p.shape), p, noise)
+
+
+@jit
+def _decode(codes_ptr: tl.tensor, scales_ptr: tl.tensor, mask: tl.tensor, TOP: tl.constexpr) -> tl.tensor:
+    codes = tl.load(codes_ptr, mask=mask, other=0).to(tl.int32)
+    bits = ((codes & TOP) + (ONE - TOP)) << 20
+    if TOP == 127:
+        bits = tl.where((codes & TOP) == 0, 0, bits | ((codes >> 7) << 31))
+    return bits.to(tl.float32, bitcast=True) * load(scales_ptr, mask)
+
+
+@jit
+def _encode(
+    codes_ptr: tl.tensor, scales_ptr: tl.tensor, values: tl.tensor, noise: tl.tensor, mask: tl.tensor, TOP: tl.constexpr
+) -> None:
+    scale = tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True), LEAST_SCALE)
+    bits = (tl.abs(values) * (1.0 / scale)).to(tl.int32, bitcast=True) + (noise >> 12).to(tl.int32)
+    codes = tl.minimum(tl.maximum((bits >> 20) - (ONE - TOP), 0), TOP)
+    if TOP == 127:
+        codes = tl.where(values < 0, codes + 128, codes)
+    tl.store(codes_ptr, codes.to(tl.uint8), mask=mask)
+    tl.store(scales_ptr, scale, mask=mask)
+
+
+@kernel
+def _adamw_8bit(
+    param_ptr: tl.tensor, grad_ptr: tl.tensor, mean_ptr: tl.tensor, square_ptr: tl.tensor, mean_scales_ptr: tl.tensor,
+    square_scales_ptr: tl.tensor, scale_ptr: tl.tensor, n_offset: tl.tensor, n_seed: tl.tensor, decay: tl.tensor,
+    rate: tl.tensor, share1: tl.tensor, share2: tl.tensor, unbias: tl.tensor, eps: tl.tensor, n_blocks: tl.tensor,
+    BLOCKS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    blocks = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
+    at, mask, scale = blocks * BLOCK + tl.arange(0, BLOCK)[None, :], blocks < n_blocks, 1.0
+    if scale_ptr is not None:
+        scale = tl.load(scale_ptr)
+        if scale - scale != 0:  # not finite
+            return
+    g, p = load(grad_ptr + at, mask) * scale, load(param_ptr + at, mask)
+    m = _decode(mean_ptr + at, mean_scales_ptr + blocks, mask, 127)
+    v = _decode(square_ptr + at, square_scales_ptr + blocks, mask, 255)
+    m += (g - m) * share1
+    v += (g * g - v) * share2
+    p = p * decay - rate * m / (tl.sqrt(v) * unbias + eps)
+
+    noise = scramble((at + n_offset) ^ n_seed)
+    _encode(mean_ptr + at, mean_scales_ptr + blocks, m, noise * REMIX, mask, 127)
+    _encode(square_ptr + at, square_scales_ptr + blocks, v, noise, mask, 255)
+    write(param_ptr + at, p, noise, mask)
+
+
+@torch.no_grad()
+def adamw_8bit_update(
+    param: Tensor, grad: Tensor, exp_avg_codes: Tensor, exp_avg_sq_codes: Tensor, exp_avg_scales: Tensor,
+    exp_avg_sq_scales: Tensor, *, step: int, lr: float, betas: tuple[float, float], eps: float, weight_decay: float,
+    grad_scale: Tensor | None = None, key: int = 0, offset: int = 0,
+) -> None:  # fmt: skip
+    """As `adamw_update`. The codes are uint8 of `param`'s shape, the scales float32, one a block; all start at 0."""
+    codes, scales = (exp_avg_codes, exp_avg_sq_codes), (exp_avg_scales, exp_avg_sq_scales)
+    block = block_size(param.shape)
+    if block is None:
+        raise ValueError(f"8-bit moments need rows of a multiple of {SMALLEST_BLOCK}, not {tuple(param.shape)}")
+    blocks = param.numel() // block
+    if not (
+        all(x.is_contiguous() and x.shape == grad.shape for x in (param, *codes))
+        and all(x.dtype == torch.uint8 for x in codes)
+        and all(x.is_contiguous() and x.dtype == torch.float32 and x.numel() == blocks for x in scales)
+    ):
+        raise ValueError(
+            f"8-bit AdamW needs a contiguous parameter and uint8 codes of the gradient's shape, and {blocks} float32 "
+            "scales for each moment"
+        )
+    constants = step_constants(key, step, lr, betas, eps, weight_decay)
+    arguments = param, grad.contiguous(), *codes, *scales, grad_scale, offset, *constants
+    if not use_triton(param):
+        _adamw_8bit_reference(*arguments)
+        return
+    rows, _, warps = tiles.row_tile("adamw", block, param.device)
+    launch(_adamw_8bit, (cdiv(blocks, rows),), param, *arguments, blocks, rows, block, num_warps=warps)
+    torch.autograd.graph.increment_version(param)
