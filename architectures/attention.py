@@ -32,7 +32,8 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """`x`: [tokens, hidden]."""
         cos, sin, spans = context.scopes[self.layer_type]
-        q, k, v = (y.unflatten(1, (-1, self.head_dim)) for y in apply_linears(x, self.q_proj, self.k_proj, self.v_proj))
+        q, k, v = apply_linears(x, self.q_proj, self.k_proj, self.v_proj, kind="qkv")
+        q, k, v = (y.unflatten(1, (-1, self.head_dim)) for y in (q, k, v))
         q, k = self.rotate(q, k, cos, sin)
         cache, dropout = context.cache, self.dropout if self.training else 0.0
         if cache is not None and not cache.columns:

@@ -25,17 +25,24 @@ class Block(nn.Module):
 
     recompute = False
     rebuilt: tuple[Kind, ...] = ()
+    offload = False  # whether the stream that enters it waits for backward in host memory
 
     def compute(self, x: Tensor, residual: Tensor | None, context: Any) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
 
     def forward(self, x: Tensor, residual: Tensor | None, context: Any) -> tuple[Tensor, Tensor]:
         """The stream is `x + residual`, both on the way in and on the way out."""
-        if self.recompute and torch.is_grad_enabled():  # adding first leaves one tensor to keep, not two
+        if not torch.is_grad_enabled():
+            return self.compute(x, residual, context)
+        if (self.rebuilt or self.offload) and not torch.compiler.is_compiling():
+            send = context.offloader.first_of(x.shape) if self.offload else None
+            with rebuilding(() if self.recompute else self.rebuilt, send):
+                return self._run(x, residual, context)
+        return self._run(x, residual, context)
+
+    def _run(self, x: Tensor, residual: Tensor | None, context: Any) -> tuple[Tensor, Tensor]:
+        if self.recompute:  # adding first leaves one tensor to keep, not two
             return checkpoint(self.compute, x if residual is None else x + residual, None, context, use_reentrant=False)
-        if self.rebuilt and torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            with rebuilding(self.rebuilt):
-                return self.compute(x, residual, context)
         return self.compute(x, residual, context)
 
 

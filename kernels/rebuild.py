@@ -13,7 +13,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-Kind = Literal["norm", "mlp"]
+from liger_models.kernels.offload import Offloaded
+
+Kind = Literal["norm", "mlp", "qkv"]
 
 
 class _Recipe:
@@ -48,6 +50,7 @@ class _Offer(NamedTuple):
 class _Scope(threading.local):
     kinds: Collection[Kind] = ()
     offers: dict[int, _Offer]  # by storage
+    send: Callable[[Tensor], Offloaded | None] | None = None
 
 
 _scope = _Scope()
@@ -59,11 +62,13 @@ def _pack(x: Any) -> Any:
     found = _scope.offers.get(x.untyped_storage()._cdata)
     # A recipe knows nothing of a later change in place.
     if found is None or x.dtype != found.kept.tensor.dtype or x._version != found.kept.version:
-        return _Kept(x.detach(), x._version)
+        return (_scope.send and _scope.send(x)) or _Kept(x.detach(), x._version)
     return _Deferred(found.recipe, found.output, (x.shape, x.stride(), x.storage_offset()))
 
 
 def _unpack(x: Any) -> Any:
+    if isinstance(x, Offloaded):
+        return x.get()
     if isinstance(x, _Kept):
         if x.tensor._version != x.version:  # autograd leaves this check to the hooks
             raise RuntimeError(f"a {tuple(x.tensor.shape)} tensor that backward needs was modified in place")
@@ -87,11 +92,11 @@ def offer(outputs: Sequence[Tensor], function: Callable[..., Any], *arguments: A
 
 
 @contextmanager
-def rebuilding(kinds: Collection[Kind]) -> Iterator[None]:
-    """Takes up the offers of these `kinds`. It does not nest."""
-    _scope.kinds, _scope.offers = kinds, {}
+def rebuilding(kinds: Collection[Kind], send: Callable[[Tensor], Offloaded | None] | None = None) -> Iterator[None]:
+    """Takes up the offers of these `kinds`. `send` may take any other saved tensor to the host. It does not nest."""
+    _scope.kinds, _scope.offers, _scope.send = kinds, {}, send
     try:
         with torch.autograd.graph.saved_tensors_hooks(_pack, _unpack):
             yield
     finally:
-        _scope.kinds, _scope.offers = (), {}
+        _scope.kinds, _scope.offers, _scope.send = (), {}, None

@@ -5,16 +5,18 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from liger_models.architectures.adaptable import Adaptable
+from liger_models.architectures.adaptable import Adaptable, AdaptedLinear
 from liger_models.architectures.cache import Cache
 from liger_models.architectures.config import Config
 from liger_models.architectures.context import Context
 from liger_models.architectures.decoder import Block
 from liger_models.architectures.experts import Experts
-from liger_models.architectures.fusion import as_projection
+from liger_models.architectures.fusion import as_projection, is_plain
 from liger_models.architectures.layout import IGNORE, Layout
+from liger_models.architectures.mlp import MLP
 from liger_models.architectures.recompute import Recompute
 from liger_models.architectures.registry import FAMILIES
 from liger_models.architectures.vision import VisionLanguageModel
@@ -42,6 +44,7 @@ class Model(Ecosystem):
     """Built on the meta device. `from_hub` and `from_config` give it weights."""
 
     generate = generate
+    lean_head = False  # see `head_loss`
 
     def __init__(self, config: Config, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
@@ -112,19 +115,41 @@ class Model(Ecosystem):
     def vision_modules(self) -> list[nn.Module]:
         return [self.model.vision_tower] if isinstance(self.model, VisionLanguageModel) else []
 
-    def recompute_layers(self, count: int, mlps: int = 0, norms: int = 0) -> None:
+    def recompute_layers(
+        self, count: int, mlps: int = 0, norms: int = 0, qkvs: int = 0, tiled: int = 0, offloaded: int = 0
+    ) -> None:
         """Has backward recompute the first `count` decoder layers, and the vision tower with any, to save memory.
 
-        On the Triton path, other layers among the first `norms` rebuild only their norms' outputs, and those among the
-        first `mlps` their MLP's gate and up projections too.
+        On the Triton path, other layers among the first `norms` rebuild only their norms' outputs, those among the
+        first `mlps` their MLP's gate and up projections too, and those among the first `qkvs` also their queries, keys
+        and values. `Recompute` explains the rest.
         """
-        blocks, layers, plan = self.blocks(), self.config.text.num_hidden_layers, Recompute(count, mlps, norms)
+        blocks, layers = self.blocks(), self.config.text.num_hidden_layers
+        plan = Recompute(count, mlps, norms, qkvs, tiled, offloaded)
         for number in plan:
             if not 0 <= number <= layers:
                 raise ValueError(f"cannot recompute {number} of {layers} layers")
+        if tiled > count:
+            raise ValueError(f"only recomputed layers can be tiled, and {tiled} is more than {count}")
         for index, block in enumerate(blocks, start=layers - len(blocks)):
-            block.recompute = count > 0 and index < count
+            block.recompute = index < count if index >= 0 else plan.tower
             block.rebuilt = plan.kinds(index) if index >= 0 else ()
+            block.offload = 0 <= index < offloaded
+            for module in block.modules():
+                if isinstance(module, MLP):
+                    module.tiled = index < tiled
+
+    def head_operands(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """`x` and `weight` such that the logits, before any soft cap, are `x @ weight.T`.
+
+        An adapter on the head becomes further columns of both, so that it too needs no logits.
+        """
+        head = self.lm_head
+        if not (isinstance(head, AdaptedLinear) and head.lora_scales):
+            return hidden, head.weight
+        low = F.linear(F.dropout(hidden, head.lora_dropout, head.training), head.part("weight", "lora_A"))
+        x = torch.cat([hidden, low * head.lora_scales["weight"]], 1)
+        return x, torch.cat([head.weight, head.part("weight", "lora_B")], 1)
 
     def new_cache(self, batch_size: int, max_length: int) -> Cache:
         """An empty `past_key_values`, which each call that is given it extends in place."""
@@ -231,15 +256,17 @@ class Model(Ecosystem):
     def _score(self, hidden: Tensor, layout: Layout, scale: Tensor, accuracy: bool, each: bool) -> dict[str, Tensor]:
         """The loss and what comes with it, from the labelled tokens alone."""
         assert layout.targets is not None
-        targets, cap, head = layout.targets, self.config.text.logit_softcap, as_projection(self.lm_head)
+        targets, cap, head = layout.targets, self.config.text.logit_softcap, self.lm_head
         if layout.labelled is not None:
             hidden, targets = hidden.index_select(0, layout.labelled), targets[layout.labelled]
-        if head is not None and head.lora_a is None and head.scales is None:
+        adapted = isinstance(head, AdaptedLinear) and is_plain(head, AdaptedLinear)
+        if getattr(head, "weight_scales", None) is None and (adapted or as_projection(head) is not None):
             targets = checked_target(targets, targets.shape, head.weight.shape[0], IGNORE, "sum", cap)
             loss, predicted = head_loss(
-                hidden, head.weight, targets, head.bias, scale=None if each else scale, softcap=cap, predict=accuracy
-            )
-        else:  # a wrapped, hooked or adapted head is called, which builds the labelled tokens' logits
+                *self.head_operands(hidden), targets, head.bias, scale=None if each else scale, softcap=cap,
+                predict=accuracy, lean=self.lean_head,
+            )  # fmt: skip
+        else:  # a wrapped, hooked or quantised head is called, which builds the labelled tokens' logits
             logits = self.lm_head(hidden)
             loss, predicted = cross_entropy(logits, targets, reduction="none", softcap=cap), logits.argmax(-1)
 

@@ -7,15 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from liger_models.architectures.mlp import TILE_ROWS
 from liger_models.architectures.recompute import Recompute
 from liger_models.architectures.vision import VisionLanguageConfig
+from liger_models.fp8 import enable_fp8
 from liger_models.kernels.runtime import backend_name
 from liger_models.loading import from_config, from_hub, load_weights
 from liger_models.lora import add_lora
 from liger_models.model import Model
-from liger_models.training import memory, small
+from liger_models.training import low_memory, memory, small
 from liger_models.training.distributed import Ranks, shard
 from liger_models.training.job import Job
+from liger_models.training.optimizer import AdamW
 
 
 def empty_model(job: Job, ranks: Ranks) -> Model:
@@ -29,6 +32,8 @@ def empty_model(job: Job, ranks: Ranks) -> Model:
     if settings.lora and not model.lora:
         assert settings.lora_r is not None
         add_lora(model, settings.lora_r, settings.lora_alpha, settings.lora_dropout, settings.lora_target_modules)
+    if settings.fp8:
+        ranks.say(enable_fp8(model, ranks.device))
     if not settings.from_scratch and settings.dtype == "bfloat16" and job.config.dtype in ("float16", "float32"):
         ranks.say(f"Note: this {job.config.dtype} checkpoint is trained and saved in bfloat16. See --dtype.")
 
@@ -45,6 +50,7 @@ def build_model(job: Job, ranks: Ranks) -> Model:
     settings, model = job.settings, empty_model(job, ranks)
     recompute = choose_recompute(job, model, ranks)
     model.recompute_layers(*recompute)
+    model.lean_head = settings.low_memory
     ranks.say(describe_size(model))
     where = f"{ranks.world_size} × {ranks.device.type} with FSDP2" if ranks.sharded else str(ranks.device)
     ranks.say(
@@ -55,6 +61,19 @@ def build_model(job: Job, ranks: Ranks) -> Model:
     if not settings.from_scratch:
         return fill(model, settings.model, ranks, settings.model_revision)
     return _draw(model, job, ranks)
+
+
+def build_optimizer(job: Job, model: Model, ranks: Ranks) -> AdamW:
+    settings = job.settings
+    return AdamW(
+        model.named_parameters(),
+        betas=(settings.adam_beta1, settings.adam_beta2),
+        eps=settings.adam_epsilon,
+        weight_decay=settings.weight_decay,
+        master_weights=settings.master_weights,
+        low_memory=settings.low_memory,
+        seed=settings.seed,
+    )
 
 
 def build_frozen(job: Job, ranks: Ranks) -> Model | None:
@@ -108,6 +127,8 @@ def memory_shape(job: Job) -> dict[str, Any]:
         "images": images,
         "accumulate": job.settings.gradient_accumulation_steps,
         "master_weights": job.settings.master_weights,
+        "low_memory": job.settings.low_memory,
+        "clipped": bool(job.settings.max_grad_norm),
         "world_size": job.loader.world_size,
         "frozen": job.frozen and job.frozen.empty(job.config, job.settings.dtype),
         "sampled": (job.rows_per_step // job.loader.world_size, longest)
@@ -119,12 +140,32 @@ def memory_shape(job: Job) -> dict[str, Any]:
 def choose_recompute(job: Job, model: Model, ranks: Ranks) -> Recompute:
     """What --gradient-checkpointing asks for; by default, the least with which a step fits in the GPU's free memory."""
     asked, layers = job.settings.gradient_checkpointing, job.config.text.num_hidden_layers
-    if asked is not None:
-        if asked > layers:
-            raise ValueError(f"--gradient-checkpointing is {asked}, but the model has {layers} layers.")
-        return Recompute(layers if asked is True else int(asked))
+    if asked is not None and asked > layers:
+        raise ValueError(f"--gradient-checkpointing is {asked}, but the model has {layers} layers.")
+    offloaded = _offloaded_layers(job, model, ranks)
+    if asked is None:
+        plan = Recompute.at(memory.least_effort(model, job.settings.low_memory), layers, offloaded)
+    else:
+        plan = Recompute(layers if asked is True else int(asked), offloaded=offloaded)
     if ranks.device.type == "cpu":
-        return Recompute()
+        return plan
     free, _ = torch.get_device_module(ranks.device).mem_get_info(ranks.device.index)
-    cached = torch.accelerator.memory_reserved() - torch.accelerator.memory_allocated()
-    return Recompute._make(map(ranks.max, memory.choose_recompute(model, budget=free + cached, **memory_shape(job))))
+    budget = free + torch.accelerator.memory_reserved() - torch.accelerator.memory_allocated()
+    if asked is None:
+        plan = memory.choose_recompute(model, budget=budget, offloaded=offloaded, **memory_shape(job))
+    elif job.largest_batch > TILE_ROWS and not memory.fits(model, recompute=plan, budget=budget, **memory_shape(job)):
+        plan = plan._replace(tiled=plan.layers)
+    return Recompute._make(map(ranks.max, plan))
+
+
+def _offloaded_layers(job: Job, model: Model, ranks: Ranks) -> int:
+    asked, layers = job.settings.activation_offloading, job.config.text.num_hidden_layers
+    if not (job.settings.low_memory if asked is None else asked):
+        return 0
+    if ranks.device.type == "cpu" and not job.settings.dry_run:
+        ranks.say("Note: on a CPU, activations are in host memory already, so none are offloaded.")
+        return 0
+    count = -ranks.max(-low_memory.offloadable_layers(model, job.largest_batch))
+    if count < layers:
+        ranks.say(f"Note: a third of the host's memory holds the inputs of only {count} of {layers} layers.")
+    return count

@@ -1,10 +1,10 @@
 """What a run would do, found without loading or downloading a weight."""
 
-from liger_models.architectures.recompute import Recompute
+from liger_models.architectures.recompute import RUNGS, Recompute
 from liger_models.training import building
 from liger_models.training.distributed import Ranks
 from liger_models.training.job import Job
-from liger_models.training.memory import predict_peak
+from liger_models.training.memory import least_effort, most_effort, predict_peak
 from liger_models.training.reporting import gibibytes
 
 
@@ -16,7 +16,9 @@ def dry_run(job: Job, ranks: Ranks) -> None:
     shape = building.memory_shape(job)
     chosen, layers = building.choose_recompute(job, model, ranks), job.config.text.num_hidden_layers
     ranks.say(f"Predicted peak GPU memory, in {job.settings.dtype} with {shape['tokens']:,} tokens in a micro-batch:")
-    plans = {plan.describe(layers): plan for plan in (*(Recompute.at(n * layers, layers) for n in range(4)), chosen)}
-    for text, plan in sorted(plans.items(), key=lambda pair: pair[1]):
+    efforts = range(least_effort(model, job.settings.low_memory), most_effort(model, shape["tokens"]) + 1, layers)
+    plans = [*(Recompute.at(effort, layers, chosen.offloaded) for effort in efforts), chosen]
+    by_text = {plan.describe(layers): plan for plan in plans}
+    for text, plan in sorted(by_text.items(), key=lambda pair: [getattr(pair[1], rung) for rung in RUNGS[::-1]]):
         peak = gibibytes(predict_peak(model, recompute=plan, **shape))
         ranks.say(f"  {peak} recomputing {text}{' (this run)' if plan is chosen else ''}")

@@ -6,16 +6,17 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from liger_models.architectures.adaptable import Adaptable
 from liger_models.architectures.attention import Attention
 from liger_models.architectures.experts import Experts
-from liger_models.architectures.mlp import MLP
+from liger_models.architectures.mlp import MLP, TILE_ROWS
 from liger_models.architectures.norms import RMSNorm
-from liger_models.architectures.recompute import Recompute
+from liger_models.architectures.recompute import RUNGS, Recompute
 from liger_models.architectures.vision import VisionLanguageConfig
-from liger_models.kernels.linear_cross_entropy import CHUNK_ROWS
+from liger_models.kernels.adamw_8bit import block_size
+from liger_models.kernels.linear_cross_entropy import CHUNK_ROWS, LEAN_CHUNK_ROWS, LEAN_CHUNKS
 from liger_models.kernels.rebuild import Kind
 from liger_models.model import Model
 from liger_models.training.distributed import SHARDS_INTEGERS
@@ -31,26 +32,59 @@ def _drops(module: nn.Module) -> bool:
     return isinstance(module, Adaptable) and module.lora_dropout > 0 and bool(module.lora_scales)
 
 
-def _layer_values(layer: nn.Module, hidden: int, rebuilt: Collection[Kind] = ()) -> tuple[int, int]:
-    """Values for each token that a layer keeps for backward, and that its backward needs on top for a moment."""
+def _in_fp8(linear: nn.Module) -> bool:
+    return bool(getattr(linear, "fp8", None))
+
+
+def _layer_values(layer: nn.Module, hidden: int, rebuilt: Collection[Kind] = (), tile: float = 1.0) -> tuple[int, int]:
+    """Values for each token that a layer keeps for backward, and that its backward needs on top for a moment.
+
+    `tile` is the share of the tokens on which the MLP runs at a time.
+    """
     norms = sum(isinstance(child, RMSNorm) for child in layer.children())
     normed = 2 * hidden * hasattr(layer, "input_layernorm")  # the sublayers' inputs, where a norm makes them
     kept, passing = hidden * (2 + norms) - normed * ("norm" in rebuilt), 0
+
+    def halved(linear: nn.Linear, kind: Kind) -> int:
+        """What is saved by keeping this projection's input in FP8."""
+        whole = kind in rebuilt or (normed and "norm" in rebuilt) or not linear.weight.requires_grad
+        return hidden // 2 * (_in_fp8(linear) and not whole)
+
     for module in layer.modules():
         if isinstance(module, Attention):
-            width = module.q_proj.out_features + module.k_proj.out_features
+            kept -= halved(module.q_proj, "qkv")
+            queries, keys = module.q_proj.out_features, module.k_proj.out_features
             has_norms = any(isinstance(child, RMSNorm) for child in module.children())
-            kept += width * (3 if has_norms and "norm" not in rebuilt else 2)
-        elif isinstance(module, MLP) and any(map(_drops, module.children())):  # not fused, so nothing is rebuilt
-            kept += 3 * module.up_proj.out_features
-            passing = max(passing, 3 * module.up_proj.out_features)
+            whole = (queries + keys) * (2 + has_norms)
+            own = whole - (queries + keys) * (has_norms and "norm" in rebuilt)
+            own = queries if "qkv" in rebuilt and not _drops(module.q_proj) else own
+            kept, passing = kept + own, max(passing, whole - own + 2 * (queries + keys) - 2 * hidden)
         elif isinstance(module, MLP):
-            kept += 2 * module.up_proj.out_features * ("mlp" not in rebuilt)
-            passing = max(passing, module.up_proj.out_features * (6 if "mlp" in rebuilt else 4))
+            width, fused = module.up_proj.out_features, not any(map(_drops, module.children()))
+            kept -= halved(module.gate_proj, "mlp") * (tile == 1)
+            own = 0 if tile < 1 or (fused and "mlp" in rebuilt) else width * (2 if fused else 3)
+            kept, passing = kept + own, max(passing, int(6 * width * tile) - own)
         elif isinstance(module, Experts):
             kept += 3 * module.top_k * module.width + _drops(module) * (3 * hidden + module.top_k * module.width) // 2
             passing = max(passing, module.top_k * (2 * hidden + module.width))
     return kept, passing + 2 * hidden
+
+
+def _moment_bytes(param: Tensor, master_weights: bool, low_memory: bool) -> int:
+    if low_memory and (block := block_size(param.shape)):
+        return 2 * param.numel() + 8 * param.numel() // block
+    return param.numel() * (12 if master_weights and param.element_size() < 4 else 2 * param.element_size())
+
+
+def _head_bytes(model: Model, tokens: int, lean: bool) -> int:
+    """What the loss needs for a moment: the sum of the head's gradient, and a chunk of logits or that sum rounded."""
+    size, classes, rows = model.dtype.itemsize, model.config.text.vocab_size, LEAN_CHUNK_ROWS if lean else CHUNK_ROWS
+    head = _bytes(model.lm_head) if _bytes(model.lm_head, trained_only=True) else 0
+    adapted = bool(getattr(model.lm_head, "lora_scales", None))
+    joined = adapted * (head + tokens * model.config.text.hidden_size * size)  # both operands, with its columns
+    wide = size < 4 and tokens > rows * (LEAN_CHUNKS if lean else 1)
+    logits = min(tokens, rows) * classes * size
+    return (2 * head if wide else head) + max(joined + logits, head if wide or not lean else 0)
 
 
 def _tower_values(model: Model, recomputed: bool) -> int:
@@ -83,14 +117,16 @@ def _sampling_bytes(model: Model, rows: int, length: int, world_size: int) -> in
 def predict_peak(
     model: Model, tokens: int, recompute: Recompute, *, accumulate: int = 1, master_weights: bool = False,
     world_size: int = 1, images: int = 0, frozen: Model | None = None, sampled: tuple[int, int] | None = None,
+    low_memory: bool = False, clipped: bool = False,
 ) -> int:  # fmt: skip
     """Bytes allocated at the peak, on each of `world_size` GPUs, for micro-batches of `tokens` and `images`.
 
     `frozen` is a teacher or a reference. `sampled` is the [rows, length] of what a step generates first.
+    With `low_memory`, gradients are freed inside backward unless they are `clipped`, accumulated or sharded.
     """
     size, config, layers = model.dtype.itemsize, model.config.text, list(model.model.decoder.layers)
     gradients = _bytes(model, trained_only=True)
-    moments = gradients // size * 12 if master_weights and size < 4 else 2 * gradients
+    moments = sum(_moment_bytes(p, master_weights, low_memory) for p in model.parameters() if p.requires_grad)
     state = (_bytes(model) + moments) // world_size + WORKSPACE
     if world_size > 1:  # what lies outside the layers stays gathered, beside two layers and one's whole gradient
         state += _bytes(model) - sum(map(_bytes, model.blocks())) + 3 * max(map(_bytes, layers))
@@ -109,36 +145,57 @@ def predict_peak(
         for name in module.MATRICES
         if module.part(name, "scales") is not None
     ]
-    dequantized = size * max(packed, default=0)
+    rounded = [m.in_features * m.out_features for m in model.modules() if isinstance(m, nn.Linear) and _in_fp8(m)]
+    # FP8 takes gate and up at once.
+    dequantized = size * max(packed, default=0) * (2 if rounded else 1) + 2 * max(rounded, default=0)
 
+    tile = min(1.0, TILE_ROWS / tokens)
     values = [
-        [tokens * size * n for n in _layer_values(layer, config.hidden_size, recompute.kinds(index))]
+        [tokens * size * n for n in _layer_values(layer, config.hidden_size, recompute.kinds(index), share)]
         for index, layer in enumerate(layers)
+        for share in [tile if index < recompute.tiled else 1.0]
     ]
     stream = tokens * size * config.hidden_size
     kept = [stream if index < recompute.layers else whole for index, (whole, _) in enumerate(values)]
-    held = state + sum(kept) + images * size * _tower_values(model, recompute.layers > 0)
+    kept = [held - stream * (index < recompute.offloaded - 1) for index, held in enumerate(kept)]  # the last stays
+    held = state + sum(kept) + images * size * _tower_values(model, recompute.tower)
+    peak = held + (3 if low_memory else 4) * stream + _head_bytes(model, tokens, low_memory)
 
+    piles_up = accumulate == 1 and not (low_memory and not clipped and world_size == 1)
     head = _bytes(model.lm_head, trained_only=True)
-    head_sum = head // size * 4 if tokens > CHUNK_ROWS else head
-    logits = min(tokens, CHUNK_ROWS) * config.vocab_size * size
-    peak = held + 4 * stream + head_sum + max(logits, head)
-
     tied = head if model.config.tie_word_embeddings else 0  # its two gradients are added only at the end
-    held += head if accumulate == 1 else tied
+    held += head if piles_up else tied
     for index in reversed(range(len(layers))):  # backward frees activations, and adds gradients
         whole, passing = values[index]
         layer_gradients = _bytes(layers[index], trained_only=True)
-        peak = max(peak, held + whole - kept[index] + max(passing + dequantized, layer_gradients))
-        held += (layer_gradients // world_size if accumulate == 1 else 0) - kept[index]
-    return max(peak, sampling, state + (gradients // world_size if accumulate == 1 else head) + tied + stream)
+        fetched = stream * (0 < index < min(recompute.layers, recompute.offloaded))  # the input of the layer below
+        peak = max(peak, held + whole - kept[index] + fetched + max(passing + dequantized, layer_gradients))
+        held += (layer_gradients // world_size if piles_up else 0) - kept[index]
+    embedding = _bytes(model.get_input_embeddings(), trained_only=True)
+    last = gradients // world_size if piles_up else embedding
+    return max(peak, sampling, state + last + 2 * tied + stream)
 
 
-def choose_recompute(model: Model, tokens: int, *, budget: int, **shape: Any) -> Recompute:
+def least_effort(model: Model, low_memory: bool) -> int:
+    """For `Recompute.at`. With `low_memory`, layers keep only the stream and attention's output."""
+    return model.config.text.num_hidden_layers * (RUNGS.index("qkvs") + 1) * low_memory
+
+
+def most_effort(model: Model, tokens: int) -> int:
+    return model.config.text.num_hidden_layers * (len(RUNGS) - (tokens <= TILE_ROWS))
+
+
+def fits(model: Model, tokens: int, recompute: Recompute, budget: int, **shape: Any) -> bool:
+    """The margin is for fragmentation, and for the prediction's error."""
+    return predict_peak(model, tokens, recompute, **shape) <= 0.96 * budget
+
+
+def choose_recompute(model: Model, tokens: int, *, budget: int, offloaded: int = 0, **shape: Any) -> Recompute:
     """The least recomputation with which the step fits in `budget` bytes; all of it, if it cannot fit."""
-    layers = model.config.text.num_hidden_layers
+    efforts = range(least_effort(model, shape.get("low_memory", False)), most_effort(model, tokens) + 1)
+    plans = [Recompute.at(effort, model.config.text.num_hidden_layers, offloaded) for effort in efforts]
 
-    def fits(effort: int) -> bool:  # the margin is for fragmentation, and for the prediction's error
-        return predict_peak(model, tokens, Recompute.at(effort, layers), **shape) <= 0.96 * budget
+    def enough(plan: Recompute) -> bool:
+        return fits(model, tokens, plan, budget, **shape)
 
-    return Recompute.at(0 if fits(0) else bisect_left(range(3 * layers), True, key=fits), layers)
+    return plans[0 if enough(plans[0]) else bisect_left(plans, True, hi=len(plans) - 1, key=enough)]

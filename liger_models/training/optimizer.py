@@ -9,8 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import zeros as sharded_zeros
 
 from liger_models.kernels.adamw import adamw_update
+from liger_models.kernels.adamw_8bit import adamw_8bit_update, block_size
 
 
 class AdamW(torch.optim.Optimizer):
@@ -19,6 +21,8 @@ class AdamW(torch.optim.Optimizer):
     The moments have their parameter's dtype, and bf16 values are rounded stochastically, so that small updates
     survive on average. The rounding depends only on the seed, the step, the tensor's name and the element's place in
     the whole tensor: neither resuming nor sharding changes it. `master_weights` keeps fp32 weights and moments instead.
+
+    `low_memory` keeps the moments of matrices in 8 bits, and lets `backward` update the weights as it goes.
     """
 
     def __init__(
@@ -30,11 +34,14 @@ class AdamW(torch.optim.Optimizer):
         eps: float = 1e-8,
         weight_decay: float = 0.0,
         master_weights: bool = False,
+        low_memory: bool = False,
         seed: int = 0,
     ) -> None:
         trainable = [(name, param) for name, param in named_parameters if param.requires_grad]
         if not trainable:
             raise ValueError("There is nothing to train: every parameter is frozen.")
+        if master_weights and low_memory:
+            raise ValueError("master_weights keeps moments in 32 bits and low_memory in 8. Choose one.")
         groups: list[dict[str, Any]] = [
             {"params": [pair for pair in trainable if _decays(*pair)]},
             {"params": [pair for pair in trainable if not _decays(*pair)], "weight_decay": 0.0},
@@ -45,13 +52,54 @@ class AdamW(torch.optim.Optimizer):
         self._rounding = {
             param: (zlib.crc32(f"{seed}:{name}".encode()) >> 1, _shard_offset(param)) for name, param in trainable
         }
+        self.low_memory = low_memory
+        self._updated: dict[Tensor, Tensor | None] = {}  # inside this step's backward, with their gradients' norms
+        self._gate: Tensor | None = None  # scales those gradients: 1, or NaN once anything was not finite
         for _, param in trainable:
             dtype = torch.float32 if master_weights else param.dtype
             state = self.state[param]
+            if low_memory and (block := block_size(param.shape)):
+                for moment in ("exp_avg", "exp_avg_sq"):
+                    state[f"{moment}_codes"] = torch.zeros_like(param, dtype=torch.uint8)
+                    state[f"{moment}_scales"] = _zero_scales(param, block)
+                continue
             state["exp_avg"] = torch.zeros_like(param, dtype=dtype)
             state["exp_avg_sq"] = torch.zeros_like(param, dtype=dtype)
             if dtype != param.dtype:
                 state["master"] = param.detach().to(dtype)
+
+    def backward(self, loss: Tensor, *, last: bool = True, max_norm: float | None = None) -> None:
+        """`loss.backward()` for a step's micro-batch. After the `last`, call `clip` with this `max_norm`, and `step`.
+
+        With `low_memory`, the last one updates each weight as soon as its gradient is whole, and frees that gradient.
+        It does not where the step is clipped, which takes all gradients at once, or under FSDP2, which sums them later.
+        A loss that is not finite changes no weight. With a `max_norm` of infinity, a gradient that is not finite
+        stops the updates from that tensor on.
+        """
+        if self._updated:
+            raise RuntimeError("The last backward pass has already updated weights. Call step() before another.")
+        sharded = isinstance(next(iter(self.state)), DTensor)
+        if not self.low_memory or sharded or max_norm not in (None, math.inf):
+            loss.backward()
+            return
+        zero = loss.new_zeros((), dtype=torch.float32)
+        gate = self._gate = (zero + 1 if self._gate is None else self._gate).addcmul_(loss.detach().float(), zero)
+        groups = {param: group for group in self.param_groups for param in group["params"]} if last else {}
+
+        def update(param: Tensor) -> None:
+            if param.grad is None:
+                return
+            norm = None if max_norm is None else torch.linalg.vector_norm(param.grad, dtype=torch.float32)
+            self._update(param, groups[param], gate if norm is None else gate.addcmul_(norm, zero))
+            self._updated[param], param.grad = norm, None
+
+        # Autograd calls these once for a tied weight, when all its uses are summed.
+        hooks = [param.register_post_accumulate_grad_hook(update) for param in groups]
+        try:
+            loss.backward()
+        finally:
+            for hook in hooks:
+                hook.remove()
 
     @torch.no_grad()
     def clip(self, max_norm: float) -> tuple[Tensor, Tensor]:
@@ -62,7 +110,10 @@ class AdamW(torch.optim.Optimizer):
         params = list(self.state)
         grads = [local(param.grad) for param in params if param.grad is not None]
         grads = [grad for grad in grads if grad.numel()] or [local(params[0]).new_zeros(1)]
-        squared = torch.stack(torch._foreach_norm(grads, 2, dtype=torch.float32)).square().sum()
+        freed = [norm for norm in self._updated.values() if norm is not None]
+        if self._updated and (max_norm != math.inf or not freed):
+            raise RuntimeError("The gradients are gone: backward must be given the same max_norm as clip.")
+        squared = torch.stack([*torch._foreach_norm(grads, 2, dtype=torch.float32), *freed]).square().sum()
         if isinstance(params[0], DTensor):
             dist.all_reduce(squared, group=params[0].device_mesh.get_group())
         norm = squared.sqrt()
@@ -72,34 +123,35 @@ class AdamW(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, *, grad_scale: Tensor | None = None) -> None:  # type: ignore[override]
         """Updates every parameter from its gradient times `grad_scale`, a 0-dim fp32 tensor on the same device."""
+        if self._gate is not None:
+            grad_scale = self._gate if grad_scale is None else self._gate * grad_scale
         for group in self.param_groups:
-            group["step"] += 1
-            options = {name: group[name] for name in ("step", "lr", "betas", "eps", "weight_decay")}
             for param in group["params"]:
-                weight = local(param)
-                if not weight.numel():  # a tensor with fewer rows than there are ranks
-                    continue
-                # A missing gradient (a vision tower's, in a step without images) counts as zero, as it does in FSDP2.
-                grad = torch.zeros_like(weight) if param.grad is None else local(param.grad).contiguous()
-                state = self.state[param]
-                key, offset = self._rounding[param]
-                adamw_update(
-                    weight,
-                    grad,
-                    local(state["exp_avg"]),
-                    local(state["exp_avg_sq"]),
-                    master=local(state["master"]) if "master" in state else None,
-                    grad_scale=grad_scale,
-                    key=key,
-                    offset=offset,
-                    **options,
-                )
+                if param not in self._updated:
+                    self._update(param, group, grad_scale)
+            group["step"] += 1
+        self._updated, self._gate = {}, None
+
+    def _update(self, param: Tensor, group: dict[str, Any], grad_scale: Tensor | None) -> None:
+        weight = local(param)
+        if not weight.numel():  # a tensor with fewer rows than there are ranks
+            return
+        # A missing gradient (a vision tower's, in a step without images) counts as zero, as it does in FSDP2.
+        grad = torch.zeros_like(weight) if param.grad is None else local(param.grad).contiguous()
+        state: dict[str, Any] = {name: local(tensor) for name, tensor in self.state[param].items()}
+        key, offset = self._rounding[param]
+        (adamw_update if "exp_avg" in state else adamw_8bit_update)(
+            weight, grad, **state, step=group["step"] + 1, lr=group["lr"], betas=group["betas"], eps=group["eps"],
+            weight_decay=group["weight_decay"], grad_scale=grad_scale, key=key, offset=offset,
+        )  # fmt: skip
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies the state in place. torch's own method would round fp32 master weights to the parameters' dtype."""
         for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
             group.update({name: value for name, value in saved.items() if name != "params"})
             for param, index in zip(group["params"], saved["params"], strict=True):
+                if self.state[param].keys() != state_dict["state"][index].keys():
+                    raise ValueError("This state was saved with another value of low_memory or master_weights.")
                 for name, tensor in self.state[param].items():
                     tensor.copy_(state_dict["state"][index][name])
 
@@ -111,6 +163,14 @@ def local(tensor: Tensor) -> Tensor:
 
 def _decays(name: str, param: Tensor) -> bool:
     return param.ndim > 1 and not name.endswith("bias")  # the biases of stacked experts have two dimensions
+
+
+def _zero_scales(param: Tensor, block: int) -> Tensor:
+    """A row of scales for each row of `param`, sharded alike."""
+    shape = param.shape[0], math.prod(param.shape[1:]) // block
+    if isinstance(param, DTensor):
+        return sharded_zeros(shape, dtype=torch.float32, device_mesh=param.device_mesh, placements=param.placements)
+    return param.new_zeros(shape, dtype=torch.float32)
 
 
 def _shard_offset(param: Tensor) -> int:

@@ -1,20 +1,20 @@
 """Each kind of recomputation changes no gradient, and the prediction of memory counts what it keeps."""
 
+from dataclasses import replace
+
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
-from torch.utils.weak import WeakIdKeyDictionary
 
 import liger_models
 from benchmarks.workloads import WORKLOADS
 from liger_models.architectures.recompute import Recompute
-from liger_models.lora import quantize_base
+from liger_models.fp8 import enable_fp8
 from liger_models.training.memory import choose_recompute, predict_peak
 from liger_models.training.optimizer import AdamW
 from liger_models.training.step import train_step
 from tests.compare import assert_close
 from tests.test_model import IDS, build, gradients
+from tests.training.allocations import LONG, count_step
 
 
 @pytest.mark.parametrize(("name", "lora"), [("gemma3_text", False), ("olmo3", False), ("qwen3", True)])
@@ -23,10 +23,26 @@ def test_rebuilding_changes_no_gradient(name, lora, device, triton_backend):
     if lora:
         liger_models.add_lora(model, 4)
     expected = gradients(model, model(ids, labels=ids).loss)
-    model.recompute_layers(0, mlps=1, norms=2)
-    assert [block.rebuilt for block in model.blocks()][:2] == [("norm", "mlp"), ("norm",)]
+    model.recompute_layers(0, mlps=1, norms=2, qkvs=1, offloaded=2)
+    assert [block.rebuilt for block in model.blocks()][:2] == [("norm", "mlp", "qkv"), ("norm",)]
     for ours, plain in zip(gradients(model, model(ids, labels=ids).loss), expected, strict=True):
         assert_close(ours, plain, 1e-6)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_tiles_and_offloading_change_no_gradient(lora, device, monkeypatch):
+    monkeypatch.setattr("liger_models.architectures.mlp.TILE_ROWS", 5)
+    model, ids, rows = build("qwen3", device), IDS.to(device), []
+    if lora:
+        liger_models.add_lora(model, 4)
+    expected = gradients(model, model(ids, labels=ids).loss)
+    model.recompute_layers(2, tiled=2, offloaded=2)
+    model.blocks()[0].mlp.up_proj.register_forward_hook(lambda _, args, out: rows.append(len(out)))
+    for ours, plain in zip(gradients(model, model(ids, labels=ids).loss), expected, strict=True):
+        assert_close(ours, plain, 1e-5)
+    assert max(rows) == 5
+    with pytest.raises(ValueError, match="only recomputed layers"):
+        model.recompute_layers(1, tiled=2)
 
 
 def test_a_weight_changed_before_backward_is_an_error(device, triton_backend):
@@ -60,23 +76,31 @@ def test_the_matmul_accumulates_what_autograd_would(device, triton_backend):
         assert_close(parameter.grad, plain, 1e-5)
 
 
-class Allocations(TorchDispatchMode):
-    """The most bytes that tensors made inside it hold at once."""
+def check_prediction(name, options, effort, tokens):
+    """On the meta device, at published widths."""
+    config = WORKLOADS[name].config | dict(num_hidden_layers=4)
+    config |= dict(output_router_logits=True) if "balance" in options else {}
+    work = replace(
+        WORKLOADS[name], config=config, batch=1, length=tokens, accumulate=3 if "accumulate" in options else 1,
+        lora_rank=16 * ("lora" in options), four_bit="4bit" in options,
+    )  # fmt: skip
+    low, clipped, predicted = "low" in options, "clip" in options, []
+    plan = Recompute.at(effort, 4, offloaded=4 * low)
 
-    def __init__(self):
-        super().__init__()
-        self.live, self.peak = WeakIdKeyDictionary(), 0
+    def prepare(model):
+        if "fp8" in options:
+            enable_fp8(model)
+        model.recompute_layers(*plan)
+        model.lean_head = low
+        predicted.append(predict_peak(model, tokens, plan, accumulate=work.accumulate, low_memory=low, clipped=clipped))
+        return AdamW(model.named_parameters(), low_memory=low)
 
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor):
-                self.live[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
-        self.peak = max(self.peak, sum(self.live.values()))
-        return result
+    lora = dict(target_modules=["all-linear", "lm_head"]) if "head" in options else {}
+    counted = count_step(work, prepare, 1.0 if clipped else None, lora_dropout=0.1 * ("dropout" in options), **lora)
+    assert predicted[0] == pytest.approx(counted, rel=0.05)
 
 
-@pytest.mark.parametrize("effort", [0, 6, 12])
+@pytest.mark.parametrize("effort", [0, 6, 16])
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -85,32 +109,39 @@ class Allocations(TorchDispatchMode):
         ("gpt-oss-20b-4l", "lora balance"),
     ],
 )
-def test_the_prediction_counts_what_a_step_allocates(name, options, effort, triton_backend, monkeypatch):
-    """On the meta device, at published widths, with enough tokens for the activations to outweigh the weights."""
-    monkeypatch.setattr("triton.runtime.jit.JITFunction.run", lambda *_, **__: None)
-    monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", lambda *_, **__: None)
-    monkeypatch.setattr("liger_models.kernels.head.add_product", lambda *_, **__: None)  # as on CUDA
-    tokens, plan = 65536, Recompute.at(effort, 4)
-    config = WORKLOADS[name].config | dict(num_hidden_layers=4)
-    config |= dict(output_router_logits=True) if "balance" in options else {}
-    with Allocations() as allocations, torch.device("meta"):
-        model = liger_models.from_config(config, dtype=torch.bfloat16, device="meta").train()
-        if "4bit" in options:
-            quantize_base(model)
-        if "lora" in options:
-            liger_models.add_lora(model, 16, lora_dropout=0.1 * ("dropout" in options))
-        model.recompute_layers(*plan)
-        optimizer, ids = AdamW(model.named_parameters()), torch.zeros(1, tokens, dtype=torch.int64)
-        batch = dict(input_ids=ids, position_ids=ids, shift_labels=ids, label_index=ids[0])
-        allocations.peak = 0
-        train_step(model, optimizer, [batch], num_labels=tokens, max_grad_norm=None)
-    assert predict_peak(model, tokens, plan) == pytest.approx(allocations.peak, rel=0.05)
+def test_the_prediction_counts_what_a_step_allocates(name, options, effort):
+    check_prediction(name, options, effort, 65536)  # enough tokens for the activations to outweigh the weights
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "effort", "tokens"),
+    [
+        ("gemma3-1b", "low", 12, 8192),
+        ("olmo3-7b", "low", 16, 32768),
+        ("qwen3-8b", "low clip", 12, 2048),
+        ("qwen3-8b", "low accumulate", 12, 8192),
+        ("olmo3-7b", "fp8", 0, 32768),
+        ("qwen3-8b", "lora head", 0, 8192),
+        ("qwen3-8b", "lora", 20, 32768),
+    ],
+)
+def test_the_prediction_counts_the_other_modes(name, options, effort, tokens):
+    check_prediction(name, options, effort, tokens)
+
+
+def test_the_large_jobs_are_predicted_to_fit():
+    model = liger_models.from_config(LONG.config, dtype=torch.bfloat16, device="meta")
+    plan = choose_recompute(model, 8192, budget=40 * 2**30, low_memory=True, offloaded=36)
+    assert plan.layers == 0 and predict_peak(model, 8192, plan, low_memory=True) < 0.96 * 40 * 2**30
+    plan = choose_recompute(liger_models.add_lora(model, 16), LONG.length, budget=78 * 2**30)
+    half, most, whole = (predict_peak(model, LONG.length * n // 4, plan) for n in (2, 3, 4))
+    assert plan.tiled and whole < 0.96 * 78 * 2**30 and whole - most == pytest.approx(most - half, rel=0.01)
 
 
 def test_the_least_recomputation_that_fits_is_chosen():
     model = liger_models.from_config(WORKLOADS["qwen3-8b"].config, dtype=torch.bfloat16, device="meta")
     plans = [choose_recompute(model, 8192, budget=gib * 2**30) for gib in (100, 78, 68, 1)]
-    assert plans[0] == (0, 0, 0) and plans[3] == (36, 36, 36)
+    assert plans[0] == Recompute() and plans[3] == Recompute(36, 36, 36, 36)
     assert plans[1].mlps == 0 < plans[1].norms and plans[2].layers == 0 < plans[2].mlps
     assert predict_peak(model, 8192, plans[2]) < 68 * 2**30
     assert Recompute(2, 5, 36).describe(36) == "2 of 36 layers, the MLPs and norms of 3 more, the norms of 31 more"

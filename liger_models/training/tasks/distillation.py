@@ -11,7 +11,7 @@ from liger_models.losses.shares import LossAndMetrics, result
 from liger_models.training.step import Batch, Metrics
 from liger_models.training.tasks.base import Task
 from liger_models.training.tasks.sampling import Sampler, answered
-from liger_models.training.tasks.scoring import head_operands, observe
+from liger_models.training.tasks.scoring import observe
 
 
 class Distillation(Task):
@@ -19,7 +19,7 @@ class Distillation(Task):
         settings, teacher = self.settings, self.frozen
         assert teacher is not None
         # FSDP2 leaves the root's parameters whole after a forward pass, so the teacher's head outlasts this call.
-        teacher_hidden, teacher_head = observe(teacher, batch, lambda hidden, _: head_operands(teacher, hidden))
+        teacher_hidden, teacher_head = observe(teacher, batch, lambda hidden, _: teacher.head_operands(hidden))
         tokens = batch.get("num_scored", num_labels)
         options = {
             "weight_soft_loss": 1.0 if settings.lmbda else settings.weight_soft_loss,
@@ -35,7 +35,7 @@ class Distillation(Task):
             options["beta"] = 1.0
 
         def loss(hidden: Tensor, labels: Tensor) -> LossAndMetrics:
-            hidden, head = head_operands(model, hidden)
+            hidden, head = model.head_operands(hidden)
             if len(head) > len(teacher_head):  # models of one tokenizer may pad its vocabulary to different sizes
                 head = head[: len(teacher_head)]
             total, soft, hard = function(

@@ -5,10 +5,8 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from liger_models.architectures.adaptable import AdaptedLinear
 from liger_models.kernels.logprobs import linear_token_logprobs
 from liger_models.lora import adapters_off
 from liger_models.model import Model
@@ -22,23 +20,10 @@ def inputs(batch: Batch) -> dict[str, Any]:
     return {name: batch[name] for name in _INPUTS if name in batch}
 
 
-def head_operands(model: Model, hidden: Tensor) -> tuple[Tensor, Tensor]:
-    """`x` and `weight` such that the logits, before any soft cap, are `x @ weight.T`.
-
-    An adapter on the head becomes further columns of both, so that it too needs no logits.
-    """
-    head = model.lm_head
-    if not (isinstance(head, AdaptedLinear) and head.lora_scales):
-        return hidden, head.weight
-    low = F.linear(F.dropout(hidden, head.lora_dropout, head.training), head.part("weight", "lora_A"))
-    x = torch.cat([hidden, low * head.lora_scales["weight"]], 1)
-    return x, torch.cat([head.weight, head.part("weight", "lora_B")], 1)
-
-
 def token_scores(model: Model, hidden: Tensor, labels: Tensor, **options: Any) -> Any:
     """`linear_token_logprobs` through the model's head. It belongs inside a `score`, where the head is whole."""
     softcap = model.config.text.logit_softcap
-    return linear_token_logprobs(*head_operands(model, hidden), labels, softcap=softcap, skip_ignored=False, **options)
+    return linear_token_logprobs(*model.head_operands(hidden), labels, softcap=softcap, skip_ignored=False, **options)
 
 
 def by_sequence(values: Tensor, batch: Batch) -> Tensor:
