@@ -1,8 +1,8 @@
 """Several linear maps of one input, with the three large products of training in FP8.
 
 Inputs and weights are E4M3 and gradients E5M2. The maps' weights share a scale, and so do their outputs' gradients,
-which makes the input's gradient one product. No FP8 weight is kept: backward rounds it again, transposed. A LoRA adapter
-is added to its weight just before the rounding, and its own gradients come from operands that were never rounded.
+which makes the input's gradient one product. No FP8 weight is kept: backward rounds it again, transposed. A LoRA
+adapter is added to its weight just before the rounding, and its own gradients come from operands that are not rounded.
 """
 
 from collections.abc import Sequence
@@ -140,13 +140,15 @@ class _ProjectFp8(torch.autograd.Function):
         if ctx.activation and dx is not None:
             if trains and not adapts:  # the activation's backward rides on the pass that rounds its output again
                 dup = None if up is None else torch.empty_like(up)
-                in_front = Activation(ctx.activation, up, dx, dx := torch.empty_like(dx), dup)
+                in_front = Activation(ctx.activation, up, dx, torch.empty_like(dx), dup)
+                dx = in_front.dgate
             else:
                 dx, dup, value = activation_backward(dx, value, up, ctx.activation, adapts)
         if trains and value_codes is None:
-            options: dict[str, Any] = {"certain": True, "codes": False, "transposed": True, "activation": in_front}
-            value_codes = quantize([value], E4M3, value_scale, **options).transposed
-            del options, in_front
+            value_codes = quantize(
+                [value], E4M3, value_scale, certain=True, codes=False, transposed=True, activation=in_front
+            ).transposed
+            del in_front
 
         adapters: Sequence[tuple[Tensor | None, Tensor | None]] = [(None, None)] * len(maps)
         if adapts:

@@ -1,7 +1,7 @@
 """Rounding matrices to FP8 with one scale, which depends only on the power of two above their largest magnitude.
 
 That is not known before the matrices are read, so the kernel rounds with a guess and measures as it goes. A second
-launch starts over if the guess was wrong, and ends at once if not. A guess therefore changes the time, never the result.
+launch starts over if the guess was wrong, and ends at once if not. So a guess changes the time, never the result.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from liger_models.kernels.language import INTERPRETED, dot, jit, kernel, load, r
 from liger_models.kernels.runtime import cdiv, launch
 
 ALIGNMENT = 16  # cuBLASLt's, for the sides of a matrix
-PEAKS = 2048  # the most programs in a launch
+PEAKS = 1024  # the most programs in a launch
 
 
 class Format(NamedTuple):
@@ -35,11 +35,12 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     warps: int
-    waves: int = 12  # programs on each processor
+    stages: int
+    waves: int  # programs on each processor
 
 
-TILES = {"plain": Tile(64, 128, 8), "adapted": Tile(64, 64, 4), "activated": Tile(64, 64, 8)}
-SECOND_WAVES = 4
+# As many waves as fit on a processor at once.
+TILES = {"plain": Tile(64, 128, 8, 3, 3), "adapted": Tile(64, 64, 4, 3, 4), "activated": Tile(64, 64, 8, 3, 3)}
 
 
 class Quantized(NamedTuple):
@@ -100,8 +101,9 @@ def _low_rank(
 ) -> tl.tensor:  # fmt: skip
     """A tile of `b @ a`."""
     total = tl.zeros((rows.shape[0], columns.shape[1]), tl.float32)
-    for first in range(0, RANK, 16):
-        down, across = first + tl.arange(0, 16)[:, None], first + tl.arange(0, 16)[None, :]
+    STEP: tl.constexpr = 16 if RANK <= 16 else 32 if RANK <= 32 else 64
+    for first in range(0, RANK, STEP):
+        down, across = first + tl.arange(0, STEP)[:, None], first + tl.arange(0, STEP)[None, :]
         a = tl.load(a_ptr + down * length + columns, mask=(down < RANK) & (columns < length), other=0.0)
         b = tl.load(b_ptr + rows * RANK + across, mask=(rows < height) & (across < RANK), other=0.0)
         total = dot(b, a, total)
@@ -114,12 +116,15 @@ def _quantize(
     dy_ptr: tl.tensor, dgate_ptr: tl.tensor, dup_ptr: tl.tensor, codes_ptr: tl.tensor, transposed_ptr: tl.tensor,
     guess_ptr: tl.tensor, scale_ptr: tl.tensor, peaks_ptr: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
     pitch: tl.tensor, STACKED: tl.constexpr, RANKS: tl.constexpr, ACTIVATION: tl.constexpr, LARGEST: tl.constexpr,
-    STRIDE: tl.constexpr, PEAKS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, n_peaks: tl.tensor,
+    STRIDE: tl.constexpr, PEAKS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+    n_peaks: tl.tensor,
 ) -> None:  # fmt: skip
     """The first launch, with `n_peaks` 0, leaves each program's largest magnitude in `peaks`, and then its guess."""
-    program = tl.program_id(0)
-    tile = program
-    if n_peaks == 0:
+    program, programs = tl.program_id(0), tl.num_programs(0)
+    first = program
+    if peaks_ptr is None:
+        scale = tl.load(scale_ptr)
+    elif n_peaks == 0:
         scale = tl.load(guess_ptr)
         tl.store(peaks_ptr + PEAKS, scale, mask=program == 0)
     else:
@@ -129,8 +134,8 @@ def _quantize(
         scale = (exponent << 23).to(tl.float32, bitcast=True) * (1 / LARGEST)
         tl.store(scale_ptr, scale, mask=program == 0)
         tl.store(guess_ptr, scale, mask=program == 0)
-        tile = tl.where(scale == tl.load(peaks_ptr + PEAKS), 1 << 30, program)
-    inverse, peak, start = tl.div_rn(1.0, scale), 0.0, 0
+        first = tl.where(scale == tl.load(peaks_ptr + PEAKS), 1 << 30, program)
+    inverse, peaks, start = tl.div_rn(1.0, scale), tl.zeros((ROWS,), tl.float32), 0
     down, across = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
 
     for i in tl.static_range(len(part_ptrs)):
@@ -140,7 +145,7 @@ def _quantize(
             height, length, padded, top, left = n_rows, sizes[i], pitch, 0, start
         tiles_across = tl.cdiv(length, COLUMNS)
         count = tl.cdiv(padded, ROWS) * tiles_across
-        while tile < count:
+        for tile in tl.range(first, count, programs, num_stages=STAGES):
             row, column = tile // tiles_across * ROWS, tile % tiles_across * COLUMNS
             rows, columns = row + down, column + across
             corner, at = row.to(tl.int64) * length + column, down * length + across
@@ -159,7 +164,8 @@ def _quantize(
                     store(dgate_ptr + corner + at, dy * slope, mask)
                     if up_ptr is not None:
                         store(dup_ptr + corner + at, dy * value, mask)
-            peak = tl.maximum(peak, tl.max(tl.abs(x)))
+            if peaks_ptr is not None:
+                peaks = tl.maximum(peaks, tl.max(tl.abs(x), 1))
             if codes_ptr is not None:
                 codes = _encode(x * inverse, codes_ptr.dtype.element_ty, LARGEST)
                 corner = (top + row).to(tl.int64) * width + left + column
@@ -168,10 +174,10 @@ def _quantize(
                 codes = _encode(x * inverse, transposed_ptr.dtype.element_ty, LARGEST)
                 corner = (left + column).to(tl.int64) * pitch + top + row
                 tl.store(transposed_ptr + corner + (across * pitch + down), codes, (rows < padded) & (columns < length))
-            tile += tl.num_programs(0)
-        tile -= count
+        first += tl.cdiv(tl.maximum(count - first, 0), programs) * programs - count  # the next part carries on the deal
         start += sizes[i]
-    tl.store(peaks_ptr + program, peak, mask=n_peaks == 0)
+    if peaks_ptr is not None:
+        tl.store(peaks_ptr + program, tl.max(peaks, 0), mask=n_peaks == 0)
 
 
 def quantize(
@@ -188,7 +194,7 @@ def quantize(
     sizes = tuple([part.shape[not stacked] for part in parts])
     n_rows, width = (sum(sizes), x.shape[1]) if stacked else (x.shape[0], sum(sizes))
     pitch = n_rows if stacked else cdiv(n_rows, 128) * 128  # whole cache lines
-    peaks = guess.new_empty(PEAKS + 1)
+    peaks = None if certain else guess.new_empty(PEAKS + 1)
     out = Quantized(
         x.new_empty((n_rows, width), dtype=format.dtype) if codes else None,
         x.new_empty((width, pitch), dtype=format.dtype) if transposed else None,
@@ -203,10 +209,11 @@ def quantize(
     arguments = (
         parts, sizes, a_parts, b_parts, factors, *activated, out.codes, out.transposed, guess, out.scale, peaks, n_rows,
         width, pitch, stacked, ranks, name, format.largest, format.stride, PEAKS, tile.rows, tile.columns,
+        tile.stages,
     )  # fmt: skip
     processors, count = tiles.platform(x.device).processors, cdiv(pitch, tile.rows) * cdiv(width, tile.columns)
     programs = max(1, min(count, processors * tile.waves, PEAKS))
     launch(_quantize, (programs,), x, *arguments, 0, num_warps=tile.warps)
     if not certain:
-        launch(_quantize, (min(programs, processors * SECOND_WAVES),), x, *arguments, programs, num_warps=tile.warps)
+        launch(_quantize, (programs,), x, *arguments, programs, num_warps=tile.warps)
     return out

@@ -46,7 +46,8 @@ def enable_fp8(model: Model, device: torch.device | str | None = None) -> str:
                 f"but {path} is {linear.out_features} × {linear.in_features}."
             )
     for linear in linears.values():
-        AdaptedLinear.convert(linear).fp8 = Guesses()
+        adapted = AdaptedLinear.convert(linear)
+        adapted.fp8 = adapted.fp8 or Guesses()
 
     rest = ["the head", *["the experts", "their routers"] * (len(found) > len(linears))]
     rest += ["the vision tower"] * len(model.vision_modules())

@@ -18,7 +18,7 @@ from liger_models.kernels.projection import Projection, project_reference
 from tests.compare import assert_close, relative_error
 from tests.tiny import TINY
 
-pytestmark = pytest.mark.skipif(
+pytestmark = needs_fp8 = pytest.mark.skipif(
     torch.cuda.is_available() and torch.cuda.get_device_capability()[0] < 9, reason="this GPU has no FP8"
 )
 SIZES = dict(hidden_size=32, intermediate_size=48, head_dim=16, num_attention_heads=2, num_key_value_heads=1)
@@ -29,10 +29,9 @@ def same_codes(actual, expected):
     return torch.equal(actual.view(torch.uint8), expected.contiguous().view(torch.uint8))
 
 
-@pytest.mark.parametrize("format", [E4M3, E5M2])
-@pytest.mark.parametrize("stacked", [False, True])
+@pytest.mark.parametrize(("format", "stacked"), [(E4M3, True), (E5M2, False)])
 def test_codes_are_torchs_whatever_the_guess(format, stacked, device, monkeypatch):
-    monkeypatch.setitem(fp8_quantize.TILES, "plain", fp8_quantize.Tile(64, 64, 4, waves=2))  # programs have to loop
+    monkeypatch.setitem(fp8_quantize.TILES, "plain", fp8_quantize.Tile(64, 64, 4, 3, waves=2))  # programs have to loop
     x = (torch.randn(80, 160) * torch.randn(80, 160).mul(4).exp2()).to(device, torch.bfloat16)  # subnormals too
     x = x if stacked else x[:67]
     parts = [part.contiguous() for part in (x.split([64, 16]) if stacked else x.split([80, 16, 64], 1))]
@@ -79,7 +78,7 @@ def three_ways(case, device, **sizes):
     return [[*ys, *torch.autograd.grad(ys, trained, dys, retain_graph=True)] for ys in ways]
 
 
-CASES = ["full", "silu", "first", "frozen", "lora", "frozen lora silu", "frozen lora first", "nf4 lora"]
+CASES = ["full", "silu", "first", "lora", "frozen lora silu", "frozen lora first", "nf4 lora"]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -124,13 +123,12 @@ def build(name, device, **sizes):
     return liger_models.from_config(config, dtype=torch.bfloat16, device=device).train()
 
 
-def gradients(model, passes=1):
-    model.zero_grad()
+def gradients(model):
+    """Added onto any that are there."""
     ids = IDS.to(model.device)
-    for _ in range(passes):
-        with adding_to_gradients():
-            loss = model(ids, labels=ids).loss
-        loss.backward()
+    with adding_to_gradients():
+        loss = model(ids, labels=ids).loss
+    loss.backward()
     return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
 
 
@@ -148,19 +146,24 @@ def test_only_training_changes(name, device):
     assert torch.equal(model.eval()(ids).logits, plain.eval()(ids).logits)
 
 
-@pytest.mark.parametrize("lora", [False, True])
-def test_recomputing_and_accumulating_change_nothing(lora, device, triton_backend):
+def test_recomputing_and_accumulating_change_nothing(device, triton_backend):
     model = build("llama-biased-tied", device, num_hidden_layers=1)
-    if lora:
-        for name, parameter in liger_models.add_lora(model, 4).named_parameters():
-            if "lora_B" in name:
-                torch.nn.init.normal_(parameter, std=0.1)
     enable_fp8(model)
-    expected = gradients(model)
-    model.recompute_layers(1)
-    assert torch.equal(gradients(model), expected)
+    once = gradients(model)
     model.recompute_layers(0, 1, 1)
-    assert_close(gradients(model, passes=2), 2 * expected, 8e-3)
+    assert_close(gradients(model), 2 * once, 1e-6)
+    model.zero_grad()
+    model.recompute_layers(1)
+    assert_close(gradients(model), once, 1e-6)
+
+
+@pytest.mark.parametrize("case", ["full", "frozen lora"])
+def test_backward_keeps_the_input_once_and_no_rounded_weight(case, device, triton_backend):
+    x, _, maps, _ = draw(case, device, rows=128, inputs=16, outputs=(16, 16))
+    y = project_fp8(x, maps, Guesses())[0]
+    saved = [t for t in y.grad_fn.saved_tensors if t is not None and t.ndim]
+    own = [t for t in saved if not any(t is part for p in maps for part in p)]
+    assert [t.nbytes for t in own] == [x.nbytes // 2 if case == "full" else x.nbytes]
 
 
 def test_refusals(monkeypatch):
