@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import os
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from torch import nn
 
@@ -65,6 +65,11 @@ class Ecosystem(nn.Module):
         if tied and not options.get("keep_vars"):
             state[key] = state[key].clone()
         return state
+
+    def train(self, mode: bool = True) -> Self:
+        if mode and hasattr(self._model.get_input_embeddings(), "neftune_noise_alpha"):
+            raise ValueError("NEFTune needs padded embeddings, which are never built. Unset neftune_noise_alpha.")
+        return super().train(mode)
 
     def _get_name(self) -> str:
         """Trainer's label smoothing shifts the labels only under the name of a text model that it knows."""

@@ -4,11 +4,13 @@ import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from liger_models import companions, lora_files
+from liger_models.architectures.config import FULL, SLIDING
 from liger_models.model import Model
 from liger_models.weights import filling, four_bit, layouts, writing
 
@@ -47,7 +49,7 @@ def save_config(model: Model, folder: str | os.PathLike[str]) -> None:
     if writing.is_writer():
         folder = Path(folder).expanduser()
         folder.mkdir(parents=True, exist_ok=True)
-        _write_config(model, folder, model.dtype)
+        _write_config(model, folder, model.dtype, for_trainer=(folder / "trainer_state.json").exists())
         writing.write_json(folder / "generation_config.json", model.generation_config)
         companions.carry_over(model, folder, [path.name for path in folder.iterdir()])
 
@@ -57,10 +59,17 @@ def embedding_name(model: Model) -> str:
     return next(f"{path}.weight" for path, module in model.named_modules() if module is embedding)
 
 
-def _write_config(model: Model, folder: Path, dtype: torch.dtype) -> None:
+def _write_config(model: Model, folder: Path, dtype: torch.dtype, for_trainer: bool = False) -> None:
     tied = model.lm_head.weight is model.get_input_embeddings().weight  # PEFT's modules_to_save parts the two
     config = dataclasses.replace(model.config, tie_word_embeddings=tied)
-    writing.write_json(folder / "config.json", config.to_dict() | {"dtype": str(dtype).removeprefix("torch.")})
+    values: dict[str, Any] = config.to_dict() | {"dtype": str(dtype).removeprefix("torch.")}
+    if for_trainer and (scaling := values.pop("rope_scaling", None)):
+        # Trainer resumes through transformers' base config class, which fails on the older spelling of a scaled rope.
+        full, sliding, stated = config.text.rope(FULL), config.text.rope(SLIDING), values.get("rope_parameters") or {}
+        scaled = stated.get(FULL, stated) | scaling | {"rope_type": full.rope_type, "rope_theta": full.theta}
+        local = stated.get(SLIDING) or {"rope_type": "default", "rope_theta": sliding.theta}
+        values["rope_parameters"] = scaled if sliding == full else {FULL: scaled, SLIDING: local}
+    writing.write_json(folder / "config.json", values)
 
 
 def _state_to_save(model: Model, given: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -11,7 +11,7 @@ import transformers
 
 from liger_models import add_lora, from_config, from_hub
 from liger_models.tokenizer import train_tokenizer
-from tests.tiny import IMAGE_TOKEN, TINY, write_checkpoint
+from tests.tiny import IMAGE_TOKEN, TINY, YARN, write_checkpoint
 from tests.weights.files import assert_same_logits, assert_same_weights, in_transformers, logits
 
 STEPS, ACCUMULATE, BATCH, LEARNING_RATE = 3, 2, 2, 0.1
@@ -81,6 +81,25 @@ def trainer_for(model, rows, folder, collator=pad, tokenizer=None, **options):
 def train(trainer, **options):
     trainer.train(**options)
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt_oss", "olmo3", "gemma3_text"])
+def test_trainer_reads_a_completed_checkpoint_with_the_older_spelling_of_a_scaled_rope(name, tmp_path):
+    raw = {key: value for key, value in TINY[name].items() if key != "rope_parameters"}
+    model = from_config(raw | dict(rope_theta=5e5, rope_scaling=YARN), device="meta")
+    model.save_config(tmp_path / "plain")
+    (tmp_path / "trainer_state.json").touch()
+    model.save_config(tmp_path)
+    transformers.PreTrainedConfig.from_json_file(tmp_path / "config.json")  # as Trainer does when it resumes
+    assert from_hub(tmp_path, device="meta").model.ropes == model.model.ropes
+    ours, plain = (transformers.AutoConfig.from_pretrained(path) for path in (tmp_path, tmp_path / "plain"))
+    assert ours.rope_parameters == plain.rope_parameters
+
+
+def test_neftune_is_refused_by_name(checkpoint, tmp_path):
+    model = load(checkpoint("qwen3"))
+    with pytest.raises(ValueError, match="Unset neftune_noise_alpha"):
+        train(trainer_for(model, rows_for(model), tmp_path, neftune_noise_alpha=5))
 
 
 def adapt(model, **options):
