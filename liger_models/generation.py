@@ -59,7 +59,7 @@ class Stepper:
         with torch.cuda.stream(side):
             self.logits = self._forward()  # this also compiles the kernels, which cannot happen while recording
             self.cache.columns -= 1  # recording runs nothing on the device, but does count a column
-            self.graph.capture_begin(pool=latest and latest.pool(), capture_error_mode="thread_local")
+            self.graph.capture_begin(pool=None if latest is None else latest.pool(), capture_error_mode="thread_local")
             try:
                 self.logits.copy_(self._forward())  # nothing in the shared pool outlives a replay
             finally:
@@ -119,7 +119,7 @@ def stream(
     token_type_ids: Tensor | None = None, **options: Any,
 ) -> Iterator[Tensor]:  # fmt: skip
     """Yields each step's [rows] new tokens, on the CPU. The arguments are those of `generate`."""
-    sampling = Sampling.resolve(model.generation_config, options)
+    sampling = Sampling.resolve(model.generation_config, options, input_ids.shape[-1])
     mask = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask != 0
     if input_ids.ndim != 2 or mask.shape != input_ids.shape or not mask.any(1).all():
         raise ValueError("input_ids must be [rows, length], as must attention_mask, with a real token in every row")
@@ -139,7 +139,7 @@ def generate(
 ) -> Tensor:
     """The prompts [rows, length], padded on either side, followed by the new tokens.
 
-    `options` are `pixel_values` and the fields of `Sampling`; those left out come from `model.generation_config`.
+    `options` are `pixel_values`, `max_length` and the fields of `Sampling`, over `model.generation_config`.
     A row that has stopped is filled with the pad token. A `streamer` has `put` and `end`, as in transformers.
     """
     steps = []

@@ -1,6 +1,7 @@
 """Choosing the next token from logits, with transformers' options in transformers' order."""
 
 import dataclasses
+import warnings
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -18,10 +19,28 @@ UNSUPPORTED = {
     "min_length": 0,
     "min_new_tokens": 0,
     "penalty_alpha": 0.0,
+    "top_h": 0.0,
+    "num_beam_groups": 1,
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1.0,
     "guidance_scale": 1.0,
     **dict.fromkeys(["bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "stop_strings", "sequence_bias"]),
-    **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id"]),
+    **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "force_words_ids", "constraints", "max_time"]),
+    **dict.fromkeys(["exponential_decay_length_penalty", "watermarking_config", "dola_layers", "token_healing"]),
 }
+
+
+def _unsupported(options: dict[str, Any]) -> dict[str, Any]:
+    """Those of `options` that would change the result, each with a value that turns it off."""
+    return {key: neutral or 0 for key, neutral in UNSUPPORTED.items() if options.get(key) and options[key] != neutral}
+
+
+def leave_out_unsupported(defaults: dict[str, Any]) -> dict[str, Any]:
+    """For commands, which have no flag for them: warns of a checkpoint's unsupported options, and turns them off."""
+    if off := _unsupported(defaults):
+        asked = ", ".join(f"{key}={defaults[key]!r}" for key in off)
+        warnings.warn(f"generation_config.json sets {asked}, which is not supported and is left out.", stacklevel=2)
+    return off
 
 
 @dataclass(frozen=True)
@@ -38,17 +57,19 @@ class Sampling:
     pad_token_id: int | None = None
 
     @classmethod
-    def resolve(cls, defaults: dict[str, Any], given: dict[str, Any]) -> Self:
+    def resolve(cls, defaults: dict[str, Any], given: dict[str, Any], prompt_length: int = 0) -> Self:
         """The caller's options over the checkpoint's. An option that is None is not given."""
         names = {spec.name for spec in dataclasses.fields(cls)}
-        if unknown := given.keys() - names - UNSUPPORTED.keys() - {"use_cache"}:
+        if unknown := given.keys() - names - UNSUPPORTED.keys() - {"use_cache", "max_length"}:
             raise TypeError(f"generate has no option {min(unknown)!r}; it has {', '.join(sorted(names))}")
         options = {key: value for source in (defaults, given) for key, value in source.items() if value is not None}
-        for key, neutral in UNSUPPORTED.items():
-            if options.get(key) and options[key] != neutral:
-                raise ValueError(
-                    f"the generation option {key}={options[key]!r} is not supported; pass {key}={neutral or 0}"
-                )
+        for key, off in _unsupported(options).items():
+            raise ValueError(f"the generation option {key}={options[key]!r} is not supported; pass {key}={off}")
+        limits = (s for s in (given, defaults) if any(s.get(k) is not None for k in ("max_new_tokens", "max_length")))
+        if (source := next(limits, None)) and source.get("max_new_tokens") is None:
+            if (length := source["max_length"]) <= prompt_length:
+                raise ValueError(f"max_length is {length}, and the prompt has {prompt_length}; pass max_new_tokens")
+            options["max_new_tokens"] = length - prompt_length
         sampling = cls(**{key: value for key, value in options.items() if key in names})
         neutral_values = {"temperature": (0, 1), "top_k": (0, 1), "top_p": (1,), "min_p": (0,)}
         idle = [key for key, neutral in neutral_values.items() if given.get(key) not in (None, *neutral)]

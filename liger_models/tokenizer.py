@@ -36,11 +36,12 @@ _TRAINED_TEMPLATE = """\
 class Tokenizer:
     """A vocabulary with its special tokens and chat template. `load_tokenizer` and `train_tokenizer` make one."""
 
+    chat_template: str | None
+
     def __init__(self, backend: tokenizers.Tokenizer, settings: dict[str, Any], templates: dict[str, str]) -> None:
         self._backend = backend
         self._settings = settings
-        self._other_templates = {name: text for name, text in templates.items() if name != "default"}
-        self.chat_template: str | None = templates.get("default")
+        self.replace_templates(templates)
         self.bos_token: str | None = settings.get("bos_token")
         self.eos_token: str | None = settings.get("eos_token")
         self.pad_token: str | None = settings.get("pad_token")
@@ -64,6 +65,15 @@ class Tokenizer:
     def special_tokens(self) -> list[str]:
         """The tokens that `decode` can skip, in the order of their ids."""
         return [token.content for _, token in sorted(self._backend.get_added_tokens_decoder().items()) if token.special]
+
+    def replace_templates(self, templates: Mapping[str, str]) -> None:
+        """`templates` has a "default", and may have one for "tool_use"."""
+        self._other_templates = {name: text for name, text in templates.items() if name != "default"}
+        self.chat_template = templates.get("default")
+
+    @property
+    def templates(self) -> dict[str, str]:
+        return self._other_templates | ({} if self.chat_template is None else {"default": self.chat_template})
 
     def token_to_id(self, token: str | None) -> int | None:
         """None if the vocabulary has no such token."""

@@ -58,6 +58,21 @@ def test_a_seed_repeats_and_the_checkpoints_defaults_apply(models):
     assert torch.equal(model.generate(PROMPTS, MASK, top_k=1), model.generate(PROMPTS, MASK, do_sample=False))
 
 
+def test_max_length_counts_the_prompt_and_yields_to_max_new_tokens(models):
+    model, _ = models
+    model.generation_config |= dict(max_length=9, eos_token_id=[])
+    options = [{}, dict(max_new_tokens=5), dict(max_length=7)]
+    assert [model.generate(PROMPTS, MASK, **each).shape[1] for each in options] == [9, 11, 7]
+
+
+@pytest.mark.parametrize("option", [dict(top_h=0.3), dict(exponential_decay_length_penalty=[2, 5.0])])
+def test_a_checkpoints_unsupported_option_raises_until_it_is_turned_off(option):
+    (key,) = option
+    with pytest.raises(ValueError, match=f"pass {key}=0"):
+        Sampling.resolve(option, {})
+    assert Sampling.resolve(option, {key: 0}) == Sampling()
+
+
 def test_a_streamer_gets_the_prompt_then_each_token(models):
     class Streamer(list):
         put = list.append
@@ -75,6 +90,7 @@ def test_a_streamer_gets_the_prompt_then_each_token(models):
     ("options", "message"),
     [
         (dict(num_beams=4), "num_beams"),
+        (dict(max_length=6), "the prompt has 6"),
         (dict(max_tokens=4), "max_tokens"),
         (dict(temperature=0.7), "do_sample=True"),
         (dict(do_sample=True, temperature=0), "temperature"),

@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from liger_models.weights.hub import Source
+from liger_models.weights.hub import Source, read_json
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -72,6 +72,8 @@ def explain_absence(source: Source, wanted: str) -> OSError:
     names = set(source.filenames())
     if wanted == "config.json" and {"training_args.bin", SINGLE_FILE} <= names:
         return FileNotFoundError(f"{source} has no config.json, as Trainer writes none. Add it with model.save_config.")
+    if wanted == "config.json" and source.folder and (advice := _how_to_export(source.folder)):
+        return FileNotFoundError(advice)
     suffixes = {Path(name).suffix for name in names - {"training_args.bin"}}
     if ".safetensors" not in suffixes and ".gguf" in suffixes:
         return OSError(f"{source} holds only GGUF weights. Load the safetensors checkpoint that they were made from.")
@@ -81,6 +83,20 @@ def explain_absence(source: Source, wanted: str) -> OSError:
             "them, load them in transformers or PEFT and call save_pretrained, which writes safetensors."
         )
     return source.missing(wanted)
+
+
+def _how_to_export(folder: Path) -> str | None:
+    """For one of the trainer's checkpoints, or the folder of a run that stopped early."""
+    saved = [path for path in folder.glob("checkpoint-*") if path.name.partition("-")[2].isdigit()]
+    latest = max(saved, key=lambda path: int(path.name.partition("-")[2]), default=folder)
+    file = latest / "trainer_state.json"
+    if not file.is_file() or "format_version" not in (state := read_json(file)):
+        return None
+    return (
+        f"{folder} is {'a training checkpoint' if latest == folder else 'an unfinished run'}, not a model. Export it "
+        f"with: liger-models train --config {latest.absolute().parent / 'settings.json'} "
+        f"--resume-from-checkpoint {latest} --max-steps {state.get('step')} --output-dir NEW_FOLDER"
+    )
 
 
 def _open(path: Path) -> Any:

@@ -14,7 +14,9 @@ import torch
 from liger_models.commands.generate import Settings
 from liger_models.completion import Completion, complete
 from liger_models.data import Report
-from liger_models.data.messages import as_list, as_text, parse_messages, plain_keys, take_images
+from liger_models.data.encoding import without_template
+from liger_models.data.formats import Chat, alpaca, as_chat, asks_for_chat, format_of, nested
+from liger_models.data.messages import as_list, as_text, parse_messages, plain_keys
 from liger_models.data.pictures import find_picture
 from liger_models.data.report import blame
 from liger_models.data.sources import Row, read_rows
@@ -22,7 +24,7 @@ from liger_models.images import open_image
 from liger_models.loading import from_hub
 from liger_models.model import Model
 from liger_models.processor import load_processor
-from liger_models.sampling import Sampling
+from liger_models.sampling import Sampling, leave_out_unsupported
 
 DEFAULT_NEW_TOKENS = 512
 NO_IMAGES = "this model takes no images. Use Gemma3 (4B and up) or InternVL."
@@ -34,20 +36,23 @@ class Prompt(NamedTuple):
     given: Any  # the text or the messages, as the user wrote them
     ids: list[int]
     images: list[Path | bytes]
+    raw: bool  # whether the reply continues its text
 
 
 class Speaker:
     """A model with the command's settings. It is loaded late, so that a mistake in the prompts is found at once."""
 
     def __init__(self, settings: Settings) -> None:
-        self.settings, self.processor = settings, load_processor(settings.model, settings.model_revision)
+        self.settings = settings
+        empty = self._load(device="meta")
+        defaults, self.vocab_size = empty.generation_config, empty.config.text.vocab_size
+        self.processor = load_processor(settings.model, settings.model_revision)
         self.tokenizer, self.variables = self.processor.tokenizer, settings.template_variables()
         self.chat = self.tokenizer.chat_template is not None if settings.chat is None else settings.chat
         if not self.chat:
             settings.refuse("system chat_template_kwargs", "needs a chat template")
-        defaults = self._load(device="meta").generation_config
         count = settings.max_new_tokens or defaults.get("max_new_tokens") or DEFAULT_NEW_TOKENS
-        self.options: dict[str, Any] = settings.sampling() | {"max_new_tokens": count}
+        self.options: dict[str, Any] = settings.sampling() | {"max_new_tokens": count} | leave_out_unsupported(defaults)
         Sampling.resolve(defaults, self.options)
 
     def _load(self, **options: Any) -> Model:
@@ -60,15 +65,21 @@ class Speaker:
         torch.seed() if self.settings.seed is None else torch.manual_seed(self.settings.seed)
         return model
 
-    def encode(self, given: Any, images: list[Any], folder: Path = Path(), tools: Any = None) -> Prompt:
-        """`given` is a text or a list of messages. Images that have no place in it go before the first question."""
-        processor, raw = self.processor.image_processor, isinstance(given, str) and not self.chat
+    def encode(
+        self, given: Any, images: list[Any], folder: Path = Path(), row: Mapping[str, Any] = {}, raw: bool = False
+    ) -> Prompt:
+        """`given` is a text or a list of messages. Images that have no place in it go before the first question.
+
+        `row` may have a system message, tools and the template's variables. A `raw` text gets no template.
+        """
+        processor = self.processor.image_processor
+        raw = isinstance(given, str) and (raw or not self.chat) and not asks_for_chat(dict(row))
         if images and not processor:
             raise ValueError(NO_IMAGES)
         if raw:
             text = (processor.placeholder if processor else "") * len(images) + given
         else:
-            text, images = self._render([user(given)] if isinstance(given, str) else given, images, tools)
+            text, images = self._render([user(given)] if isinstance(given, str) else given, images, row)
         pictures = [find_picture(image, folder) for image in images]
         if processor:
             text = processor.expand(text, [processor.count_tiles(p.width, p.height) for p in pictures])
@@ -77,16 +88,20 @@ class Speaker:
         has_bos = self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token)
         if not (ids := self.tokenizer.encode(text, add_special_tokens=raw and not has_bos)):
             raise ValueError("the prompt is empty.")
-        return Prompt(given, ids, [picture.source for picture in pictures])
+        image_id = self.tokenizer.token_to_id(processor.image_token) if processor else None
+        if (largest := max(set(ids) - {image_id}, default=0)) >= self.vocab_size:
+            raise ValueError(f"the prompt has the token id {largest}, but the model's vocab_size is {self.vocab_size}.")
+        return Prompt(given, ids, [picture.source for picture in pictures], raw)
 
-    def _render(self, given: Any, images: list[Any], tools: Any) -> tuple[str, list[Any]]:
+    def _render(self, given: Any, images: list[Any], row: Mapping[str, Any]) -> tuple[str, list[Any]]:
         if self.settings.chat is False:
-            raise ValueError("messages need the chat template, so leave out --no-chat.")
-        messages = parse_messages(given, "`messages`")
+            raise ValueError("messages, `system` and `tools` need the chat template, so leave out --no-chat.")
+        chat = as_chat({**row, "images": images}, parse_messages(given, "`messages`"))
+        messages = chat.messages
         if self.settings.system is not None and not any(message["role"] == "system" for message in messages):
             messages.insert(0, {"role": "system", "content": self.settings.system})
-        images, options = take_images(messages, images), {"add_generation_prompt": True} | self.variables
-        return self.tokenizer.apply_chat_template(messages, tools, tokenize=False, **options), images
+        options = {"add_generation_prompt": True} | self.variables | chat.template_kwargs
+        return self.tokenizer.apply_chat_template(messages, chat.tools, tokenize=False, **options), chat.images
 
     def reply(self, prompts: list[Prompt], *, show: bool) -> list[Completion]:
         """One batch. With `show`, the first reply is printed as it comes."""
@@ -95,7 +110,7 @@ class Speaker:
             warnings.warn(f"A prompt is longer than the {limit:,} tokens that the model was made for.", stacklevel=1)
         if self.processor.image_processor and (images := [image for prompt in prompts for image in prompt.images]):
             options["pixel_values"] = self.processor.image_processor.pixel_values(map(open_image, images))
-        replies = [Completion(self.tokenizer, () if self.chat else prompt.ids) for prompt in prompts]
+        replies = [Completion(self.tokenizer, prompt.ids if prompt.raw else ()) for prompt in prompts]
         for _ in complete(model, [prompt.ids for prompt in prompts], replies, **options):
             if show:
                 print(replies[0].text[shown:], end="", flush=True)
@@ -144,15 +159,38 @@ def read_prompts(speaker: Speaker) -> Iterator[Prompt]:
     for value, where, folder in rows:
         with blame(where):
             row = plain_keys(value) if isinstance(value, Mapping) else {"prompt": value}
-            given = next((row[key] for key in ("messages", "prompt", "text") if key in row), None)
-            if given is None:
-                raise ValueError(f"a row needs `prompt`, `messages` or `text`, but this one has {list(row)}.")
-            given = (
-                as_list(given, "`messages`") if "messages" in row or isinstance(given, list) else as_text(given, "it")
-            )
-            own = row.get("images") or row.get("image") or []
+            own = row.pop("images", None) or row.get("image") or []
+            row.pop("image", None)
             images = shared + (own if isinstance(own, list) else [own])
-            yield speaker.encode(given, images, folder, as_list(row.get("tools"), "`tools`") or None)
+            given, raw = _question(row, speaker)
+            yield speaker.encode(given, images, folder, {} if raw and not images else row, raw and not images)
+
+
+def _question(row: dict[str, Any], speaker: Speaker) -> tuple[Any, bool]:
+    """A row without its answer, and whether training would give it no chat template."""
+    settings = speaker.settings
+    name, parser, columns = format_of(row) or ("", None, [])
+    if parser is alpaca and columns[0] != "prompt":
+        example = alpaca(row, *columns)
+        assert isinstance(example, Chat)
+        if speaker.chat or example.needs_template:
+            return example.messages[:-1], False
+        return without_template(example).prompt, True
+    if name in ("messages", "ShareGPT"):
+        messages = as_list(row[columns[0]], f"`{columns[0]}`")
+        roles = [message["role"] for message in parse_messages(messages, f"`{columns[0]}`")]
+        while roles[-1:] == ["assistant"]:
+            roles.pop()
+        if not roles:
+            raise ValueError(f"`{columns[0]}` has nothing to answer.")
+        return messages[: len(roles)], False
+    if (column := next((key for key in ("prompt", "text") if key in row), None)) is None:
+        raise ValueError(f"a row needs `prompt`, `messages` or `text`, but this one has {list(row)}.")
+    if isinstance(given := nested(row[column], f"`{column}`"), list | Mapping):
+        return as_list(given, f"`{column}`"), False
+    is_joined = name == "prompt/completion" and isinstance(nested(row["completion"], "it"), str | int | float)
+    wants_chat = settings.chat or settings.system is not None or speaker.variables or asks_for_chat(row)
+    return as_text(given, f"`{column}`"), is_joined and not wants_chat
 
 
 def _file_rows(path: Path) -> list[Row]:

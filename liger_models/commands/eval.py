@@ -20,6 +20,8 @@ class Settings(ModelSettings):
     baseline: str | None = option(None, "a second model, such as the one before training, to show beside --model")
 
     dataset: str | None = option(None, "a file or a Hub data set, as for training", alias="dataset_name", group="data")
+    dataset_config: str | None = option(None, "the configuration of a Hub data set")
+    dataset_text_field: str | None = option(None, "score this column, as plain text")
     dataset_test_split: str = option("test", "the split of a folder or a Hub data set")
     max_length: int | None = option(None, "tokens in a window; default: 4096, or for tasks the model's limit", least=2)
     stride: int | None = option(None, "tokens by which the window advances; default: half of it", least=1)
@@ -37,7 +39,7 @@ class Settings(ModelSettings):
         if not (self.dataset or self.tasks):
             raise ValueError("There is nothing to evaluate on: give --dataset FILE, --tasks NAME, or both.")
         if not self.dataset:
-            self.refuse("dataset_test_split stride", "needs --dataset")
+            self.refuse("dataset_config dataset_text_field dataset_test_split stride", "needs --dataset")
         if not self.tasks:
             self.refuse("include_path num_fewshot limit apply_chat_template", "needs --tasks")
 
@@ -50,6 +52,7 @@ def run(settings: Settings) -> None:
 
 def _evaluate(settings: Settings) -> Result:
     """Reads everything that may hold a mistake first, and then loads one model at a time."""
+    from liger_models.data.sources import Selection
     from liger_models.evaluation import perplexity
     from liger_models.evaluation.verification import free_memory
     from liger_models.loading import from_hub, load_config
@@ -64,9 +67,8 @@ def _evaluate(settings: Settings) -> Result:
         manager = harness.find_tasks(settings.tasks, settings.include_path)
     if settings.dataset:
         length, stride = perplexity.choose_window(positions, settings.max_length, settings.stride)
-        corpora = [
-            perplexity.read(settings.dataset, p, settings.dataset_test_split, length, stride) for p in processors
-        ]
+        source = Selection(settings.dataset, settings.dataset_config, settings.dataset_text_field)
+        corpora = [perplexity.read(source, p, settings.dataset_test_split, length, stride) for p in processors]
         print(f"Data: {corpora[0].report}")
         if len({corpus.fingerprint for corpus in corpora}) > 1:
             warnings.warn("The two models tokenize the data differently, so their losses do not compare.", stacklevel=1)

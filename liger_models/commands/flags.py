@@ -115,7 +115,7 @@ def _convert(value: Any, spec: Field, place: str) -> Any:
         if spec.metadata.get("verbatim"):  # prompts and paths, which may hold commas and spaces
             return tuple(map(str, words))
         return tuple(name for word in words for name in str(word).replace(",", " ").split())
-    text = str(value)
+    text = "no" if value is False and "no" in spec.metadata.get("choices", ()) else str(value)  # YAML's `no`
     if NoneType in kinds and text.lower() in {"auto", "none"} - set(spec.metadata.get("choices", ())):
         return None
     if bool in kinds and text.lower() in _TRUTHS:

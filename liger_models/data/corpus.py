@@ -16,6 +16,7 @@ from liger_models.images import ImageProcessor
 from liger_models.tokenizer import Tokenizer
 
 _TRAINED = 1 << 31  # a token takes four bytes, and the top bit says whether it is trained
+_SCANNED = 1 << 22  # tokens at a time
 _PATH, _CONTENTS = b"p", b"c"
 
 
@@ -80,6 +81,17 @@ class Corpus:
         stored = np.array(self._tokens[self._token_ends[index] : self._token_ends[index + 1]], dtype=np.int64)
         images = [self._image(number) for number in range(self._image_ends[index], self._image_ends[index + 1])]
         return Document(stored % _TRAINED, stored >= _TRAINED, images)
+
+    def require_vocabulary(self, size: int) -> None:
+        """Raises if a token has no row in an embedding of `size` rows. The image token needs none."""
+        for start in range(0, len(self._tokens), _SCANNED):
+            ids = self._tokens[start : start + _SCANNED] % _TRAINED
+            if beyond := set(np.unique(ids[ids >= size]).tolist()) - {self.image_id}:
+                token = min(beyond)
+                raise ValueError(
+                    f"The data has the token {self.tokenizer.decode(token)!r}, with id {token}, but the model's "
+                    f"vocab_size is {size}. Use the model's own tokenizer, or resize its embedding first."
+                )
 
     def _image(self, number: int) -> Path | bytes:
         record = self._images[self._byte_ends[number] : self._byte_ends[number + 1]].tobytes()

@@ -82,7 +82,7 @@ class Encoder:
 
     def _draft_of(self, row: Row, example: Example) -> Draft:
         if isinstance(example, Chat) and not (example.needs_template or self.tokenizer.chat_template):
-            example = _without_template(example)
+            example = without_template(example)
         if isinstance(example, Text):
             return Draft(row.where, example, example.text, [(0, len(example.text))] if example.text.strip() else [])
         if isinstance(example, Completion):
@@ -156,7 +156,10 @@ class Encoder:
             trained[len(before) + first : len(before) + stop] = True
         trained[len(before) + len(ids) :] = bool(draft.spans)
         trained[:1] = False  # nothing predicts the first token
-        return np.array(before + ids + after, dtype=np.int64), trained
+        whole = np.array(before + ids + after, dtype=np.int64)
+        if trained.any() and _ends_with_answer(draft.example):
+            self.report.closing_ids.add(int(whole[np.flatnonzero(trained)[-1]]))
+        return whole, trained
 
     def _split(self, ids: np.ndarray) -> Iterator[Document]:
         """Each piece begins with BOS, or else the token before it, so every later token is trained exactly once."""
@@ -182,6 +185,12 @@ class Encoder:
             self.report.note("cut", draft.where)
             self.report.cut_tokens += len(ids) - length
         return Document(ids[:length], trained[:length], images)
+
+
+def _ends_with_answer(example: Example) -> bool:
+    """Only a chat's last turn shows how a reply ends: GPT-OSS closes earlier ones as it closes its reasoning."""
+    last = example.messages[-1] if isinstance(example, Chat) else {"role": "assistant"}
+    return last["role"] == "assistant" and last.get("weight", 1) != 0
 
 
 def byte_count(text: str) -> int:
@@ -211,7 +220,7 @@ def expand_images(draft: Draft, processor: ImageProcessor) -> None:
     draft.spans = [(moved(start), moved(end)) for start, end in draft.spans]
 
 
-def _without_template(chat: Chat) -> Completion:
+def without_template(chat: Chat) -> Completion:
     """A base model has no chat template, so Alpaca rows take headings instead."""
     headings = {"system": "", "user": "### Instruction:\n", "assistant": "### Response:\n"}
     prompt = "".join(f"{headings[message['role']]}{message['content']}\n\n" for message in chat.messages[:-1])

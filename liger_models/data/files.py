@@ -9,7 +9,7 @@ import json
 import lzma
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain, islice, pairwise
 from pathlib import Path
@@ -27,8 +27,15 @@ _SEPARATORS = re.compile(r"[\s,\ufeff]*")  # files joined with `cat` have byte-o
 Rows = Iterator[tuple[int | str, Any]]  # (line, row); where rows share a line, as in "1, item 7"
 
 
-def read_file(path: Path, report: Report) -> Rows:
-    """Chooses a reader by what the file holds, since names mislead: JSON arrays get called .jsonl, and tables .txt."""
+def read_file(path: Path, report: Report, column: str | None = None) -> Rows:
+    """Chooses a reader by what the file holds, since names mislead: JSON arrays get called .jsonl, and tables .txt.
+
+    A row is known by the columns of a format, or by `column`.
+    """
+
+    def fits(value: Any) -> bool:
+        return is_row(value) or (isinstance(value, dict) and any(column_name(key) == column for key in value))
+
     suffixes = {suffix.lower() for suffix in path.suffixes[-2:]}
     with _open_text(path) as file:
         head = file.read(1 << 14)
@@ -38,13 +45,14 @@ def read_file(path: Path, report: Report) -> Rows:
             raise ValueError(f"{path}, line {line}: a NUL byte. Is it a text, JSONL, JSON, CSV or Parquet file?")
         if head.startswith("version https://git-lfs"):
             raise ValueError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
-        header = _find_header(head)
+        header = _find_header(head, fits)
         if suffixes & {".json", ".jsonl", ".ndjson"} or re.match(r'\s*(\[\s*)*\{\s*"', head):
-            yield from _JsonReader(file, path).rows()
+            yield from _JsonReader(file, path, fits).rows()
         elif (suffixes & {".csv", ".tsv"} and head.strip()) or (header and header[0] == 0 and len(header[2]) > 1):
             if not header:
                 first = head.strip().partition("\n")[0][:200]
-                raise ValueError(f"{path}, line 1: found no header that names {KNOWN_COLUMNS}. It begins {first!r}.")
+                wanted = f"`{column}`" if column else KNOWN_COLUMNS
+                raise ValueError(f"{path}, line 1: found no header that names {wanted}. It begins {first!r}.")
             yield from _read_table(file, path, *header, report)
         else:
             yield from _read_text(file)
@@ -93,8 +101,8 @@ def _read_text(file: TextIO) -> Rows:
 class _JsonReader:
     """Streams JSON values, whether they stand one on a line, spread over lines, or in an array."""
 
-    def __init__(self, file: TextIO, path: Path) -> None:
-        self.file, self.path = file, path
+    def __init__(self, file: TextIO, path: Path, is_row: Callable[[Any], bool]) -> None:
+        self.file, self.path, self.is_row = file, path, is_row
         self.buffer, self.position, self.line = "", 0, 1
         self.decoder = json.JSONDecoder(object_pairs_hook=_without_duplicates)
 
@@ -104,8 +112,8 @@ class _JsonReader:
                 yield from self._array()
                 continue
             line, value = self._value()
-            if isinstance(value, dict) and not is_row(value):  # perhaps a wrapper: {"data": [row, row]}
-                lists = [item for item in value.values() if isinstance(item, list) and item and is_row(item[0])]
+            if isinstance(value, dict) and not self.is_row(value):  # perhaps a wrapper: {"data": [row, row]}
+                lists = [item for item in value.values() if isinstance(item, list) and item and self.is_row(item[0])]
                 if len(lists) == 1:
                     yield from ((f"{line}, item {number}", row) for number, row in enumerate(lists[0], 1))
                     continue
@@ -120,7 +128,7 @@ class _JsonReader:
             if not character:
                 raise ValueError(f"{self.path}, line {start}: the file ends before this array does. Is it cut off?")
             line, value = self._value()
-            if messages or (is_message(value) and not is_row(value)):
+            if messages or (is_message(value) and not self.is_row(value)):
                 messages.append(value)
             else:
                 yield (f"{line}, item {number}" if line == start else line), value
@@ -173,11 +181,11 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def _find_header(head: str) -> tuple[int, str, list[str]] | None:
+def _find_header(head: str, fits: Callable[[Any], bool]) -> tuple[int, str, list[str]] | None:
     """(lines above it, delimiter, cells) of the first line that names known columns."""
     for number, line in enumerate(head.split("\n")[:_TITLE_LINES]):
         splits = [(d, next(csv.reader([line], delimiter=d, skipinitialspace=True), [])) for d in ",;\t|"]
-        known = [(delimiter, cells) for delimiter, cells in splits if is_row(dict.fromkeys(cells, ""))]
+        known = [(delimiter, cells) for delimiter, cells in splits if fits(dict.fromkeys(cells, ""))]
         if known:
             return number, *max(known, key=lambda split: len(split[1]))
     return None

@@ -61,6 +61,12 @@ def as_chat(row: dict[str, Any], messages: list[Message]) -> Chat:
     return Chat(messages, tools or None, images, dict(kwargs[0]))
 
 
+def asks_for_chat(row: dict[str, Any]) -> bool:
+    """Whether a row of plain strings has a column that only a chat template can set out."""
+    listed = (as_list(row.get(column), f"`{column}`") for column in ("tools", "functions", "chat_template_kwargs"))
+    return bool(row.get("system") or row.get("system_prompt") or _image_column(row) or any(map(any, listed)))
+
+
 def _image_column(row: dict[str, Any]) -> list[Any]:
     images = row.get("images") or row.get("image") or []
     if isinstance(images, str) and images.startswith("["):
@@ -93,7 +99,7 @@ def prompt_completion(row: dict[str, Any], prompt: str, completion: str) -> Exam
     for column in (prompt, completion):
         row[column] = nested(row[column], f"`{column}`")
     is_nested = any(isinstance(row[column], list | Mapping) for column in (prompt, completion))
-    if not (is_nested or _image_column(row) or row.get("system")):
+    if not (is_nested or asks_for_chat(row)):
         return Completion(as_text(row[prompt], f"`{prompt}`"), as_text(row[completion], f"`{completion}`"))
     context = [{**m, "weight": 0} if m["role"] == "assistant" else m for m in _turns(row, prompt, "user")]
     return as_chat(row, context + _turns(row, completion, "assistant"))
@@ -108,7 +114,7 @@ def alpaca(row: dict[str, Any], question: str, answer: str) -> Example:
         {"role": r, "content": text} for pair in pairs for r, text in zip(("user", "assistant"), pair, strict=True)
     ]
     chat = as_chat(row, parse_messages(turns, "the row"))
-    return replace(chat, needs_template=bool(chat.images or chat.tools))
+    return replace(chat, needs_template=bool(chat.images or chat.tools or chat.template_kwargs))
 
 
 # (name, parser, the columns that it needs, each with its other names). The first that fits wins, because data sets

@@ -3,7 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from liger_models.data.formats import Chat, Completion, Example, alpaca, as_chat, nested, prompt_completion
+from liger_models.data.formats import (
+    Chat,
+    Completion,
+    Example,
+    alpaca,
+    as_chat,
+    asks_for_chat,
+    nested,
+    prompt_completion,
+)
 from liger_models.data.messages import as_text, column_name, is_message, parse_messages, plain_keys
 
 _QUESTIONS = ("question", "instruction", "input")  # these are chats, as they are in fine-tuning
@@ -51,7 +60,7 @@ def parse_prompt(value: Any) -> tuple[Completion | Chat, dict[str, Any]]:
     row = _columns(value, "`prompt`", ("prompt",))
     prompt = nested(row["prompt"], "`prompt`")
     columns = {key: item for key, item in value.items() if column_name(key) != "prompt"} | {"prompt": prompt}
-    if not (_has_turns(prompt) or any(row.get(name) for name in ("system", "image", "images"))):
+    if not (_has_turns(prompt) or asks_for_chat(row)):
         return Completion(as_text(prompt, "`prompt`"), ""), columns
     turns = prompt if _has_turns(prompt) else [{"role": "user", "content": prompt}]
     chat = as_chat(row, parse_messages(turns, "`prompt`"))

@@ -12,7 +12,7 @@ from liger_models.data.encoding import Encoder, byte_count
 from liger_models.data.formats import Completion, Example, Text, parse_row
 from liger_models.data.messages import Message, as_parts, is_parts
 from liger_models.data.report import Report, blame
-from liger_models.data.sources import DataSource, Row, read_rows
+from liger_models.data.sources import DataSource, Row, name_of, read_rows
 from liger_models.images import ImageProcessor
 from liger_models.tokenizer import Tokenizer
 
@@ -38,7 +38,7 @@ def prepare(
     encoder = Encoder(tokenizer, image_processor, max_length, date or datetime.date.today(), report)
     with progress(read_rows(source, split, report)) as rows:
         corpus = Corpus(encoder.documents(rows), tokenizer, image_processor, max_length, report)
-    name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The data"
+    name = name_of(source)
     if not report.rows:
         raise ValueError(f"{name} has no rows.")
     if not len(corpus):

@@ -28,6 +28,7 @@ class Report:
     cut_tokens: int = 0
     formats: Counter[str] = field(default_factory=Counter)
     desirable: int | None = None  # among answers with a label
+    closing_ids: set[int] = field(default_factory=set)  # the trained tokens with which rows end
     # The findings: each counts rows, and `places` has the first few of each.
     cut: int = 0
     without_label: int = 0

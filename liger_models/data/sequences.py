@@ -3,7 +3,6 @@
 import datetime
 import hashlib
 import json
-import os
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
@@ -16,7 +15,7 @@ from liger_models.data.pictures import find_picture
 from liger_models.data.preferences import parse_labelled, parse_pair, parse_prompt
 from liger_models.data.preparation import example_texts, progress
 from liger_models.data.report import Report, blame
-from liger_models.data.sources import DataSource, Row, read_rows
+from liger_models.data.sources import DataSource, Row, name_of, read_rows
 from liger_models.images import ImageProcessor
 from liger_models.tokenizer import Tokenizer
 
@@ -58,7 +57,7 @@ def prepare_sequences(
 
     with progress(read_rows(source, split, report)) as rows:
         corpus = Sequences(documents(rows), tokenizer, image_processor, max_length, report)
-    name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The data"
+    name = name_of(source)
     if not report.rows:
         raise ValueError(f"{name} has no rows.")
     if not len(corpus):

@@ -5,13 +5,25 @@ import importlib
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from liger_models.data.files import read_file
+from liger_models.data.messages import column_name, plain_keys
 from liger_models.data.report import Report, blame
 
-DataSource = str | os.PathLike[str] | Iterable[Any]
+
+@dataclass(frozen=True)
+class Selection:
+    """A source, narrowed to one configuration of a data set, or to one column that is read as plain text."""
+
+    source: str | os.PathLike[str] | Iterable[Any]
+    config: str | None = None
+    text_field: str | None = None
+
+
+DataSource = str | os.PathLike[str] | Iterable[Any] | Selection
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(:[\w.-]+)?")
 _DATA_FILE = re.compile(r"\.(txt|md|jsonl?|ndjson|csv|tsv|parquet|gz|bz2|xz)$", re.IGNORECASE)
@@ -23,36 +35,69 @@ class Row(NamedTuple):
     folder: Path  # where its relative image paths start
 
 
+def name_of(source: DataSource) -> str:
+    source = source.source if isinstance(source, Selection) else source
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else "The data"
+
+
 def read_rows(source: DataSource, split: str, report: Report) -> Iterator[Row]:
+    chosen = source if isinstance(source, Selection) else Selection(source)
+    column = chosen.text_field and column_name(chosen.text_field)
+    for row in _read(chosen.source, split, chosen.config, column, report):
+        yield _as_text_row(row, column) if column else row
+
+
+def _as_text_row(row: Row, column: str) -> Row:
+    with blame(row.where):
+        columns = plain_keys(row.value) if isinstance(row.value, Mapping) else {}
+        if column in columns:
+            return row._replace(value={"text": columns[column]})
+        if column != "text":  # TRL's default, which many configs spell out beside chats
+            raise ValueError(f"--dataset-text-field is {column}, but the row has values only for {list(columns)}.")
+    return row
+
+
+def _read(source: Any, split: str, config: str | None, column: str | None, report: Report) -> Iterator[Row]:
+    def require_whole() -> None:
+        if config or split not in ("train", "test"):
+            part = f"configuration {config!r}" if config else f"split {split!r}"
+            raise ValueError(f"{name_of(source)} has no {part}: only a folder or a Hub data set does. Leave it out.")
+
     if isinstance(source, Mapping):
         raise ValueError(f"Expected a path or a list of rows, but got a mapping of {list(source)}. Pass one split.")
     if not isinstance(source, str | os.PathLike):
+        require_whole()
         yield from (Row(value, f"row {number}", Path()) for number, value in enumerate(source, 1))
         return
     name = os.fspath(source)
     path = Path(name).expanduser()
     if path.is_dir():
-        yield from _read_data_set(str(path), split)
+        yield from _read_data_set(str(path), split, config)
     elif path.is_file():
-        yield from _read_path(path, report)
+        require_whole()
+        yield from _read_path(path, report, column)
     elif path.exists():
         raise ValueError(f"{path} is a pipe or a device, and data is read more than once. Save it to a file.")
     elif matches := [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]:  # noqa: PTH207
+        require_whole()
         for match in filter(Path.is_file, matches):
-            yield from _read_path(match, report)
+            yield from _read_path(match, report, column)
     elif isinstance(source, str) and _HUB_ID.fullmatch(name) and not _DATA_FILE.search(name):
-        yield from _read_data_set(name, split)
+        if config and ":" in name:
+            raise ValueError(f"{name} names a configuration already. Leave out --dataset-config.")
+        yield from _read_data_set(f"{name}:{config}" if config else name, split)
     else:
         raise FileNotFoundError(f"There is no file or folder {path.absolute()}.")
 
 
-def _read_path(path: Path, report: Report) -> Iterator[Row]:
+def _read_path(path: Path, report: Report, column: str | None) -> Iterator[Row]:
     with path.open("rb") as file:
         is_parquet = file.read(5) == b"PAR1\x15" or path.suffix.lower() == ".parquet"
     if is_parquet:
         yield from (Row(value, f"{path}, row {number}", path.parent) for number, value in _read_parquet(path))
     else:
-        yield from (Row(value, f"{path}, line {line}", path.parent) for line, value in read_file(path, report))
+        for line, value in read_file(path, report, column):
+            yield Row(value, f"{path}, line {line}", path.parent)
 
 
 def _read_parquet(path: Path) -> Iterator[tuple[int, Any]]:
@@ -62,21 +107,25 @@ def _read_parquet(path: Path) -> Iterator[tuple[int, Any]]:
         yield from enumerate(map(_without_nulls, rows), 1)
 
 
-def _read_data_set(name: str, split: str) -> Iterator[Row]:
+def _read_data_set(name: str, split: str, config: str | None = None) -> Iterator[Row]:
     """`name` is a folder, or `owner/name` or `owner/name:config` on the Hub."""
     folder = Path(name)
     purpose = f"Reading the folder {name}" if folder.is_dir() else f"{name} is not a file. Reading it from the Hub"
     datasets = _import_extra("datasets", "datasets", purpose)
     try:
+        if config and any((folder / file).exists() for file in ("dataset_dict.json", "state.json")):
+            raise ValueError(f"save_to_disk keeps no configuration such as {config!r}")
         if (folder / "dataset_dict.json").exists():
             data = datasets.load_from_disk(name)
             if split not in data:
                 raise ValueError(f"its splits are {list(data)}")
             data = data[split]
         elif (folder / "state.json").exists():
+            if split not in ("train", "test"):
+                raise ValueError("it holds one split, which is read whole")
             data = datasets.load_from_disk(name)
         else:
-            data = datasets.load_dataset(*([name] if folder.is_dir() else name.split(":")), split=split)
+            data = datasets.load_dataset(*([name, config] if folder.is_dir() else name.split(":")), split=split)
     except Exception as error:  # datasets has no common base class for its complaints
         what = f"the folder {name}" if folder.is_dir() else f"{name}, which is not a file or folder, from the Hub"
         raise ValueError(f"Cannot load the split {split!r} of {what}: {error.__cause__ or error}") from error

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from liger_models.completion import Completion, complete, left_pad
 from liger_models.model import Model
-from liger_models.sampling import Sampling
+from liger_models.sampling import Sampling, leave_out_unsupported
 from liger_models.tokenizer import Tokenizer
 
 try:
@@ -123,6 +123,7 @@ class HarnessModel(TemplateLM):
             Sampling.resolve({}, options)
         except TypeError as error:
             raise ValueError(f"A task's generation_kwargs cannot be followed: {error}.") from None
+        options = leave_out_unsupported(self.model.generation_config) | options
         rows = [self._tail(self.tok_encode(prompt), self.max_length - count) for prompt in prompts]
         replies = [Completion(self.tokenizer, skip_special_tokens=True) for _ in rows]
         for batch in self._batches(rows, "Generating"):

@@ -96,6 +96,7 @@ def windows(document: Document, length: int, stride: int, bos: int | None, image
 
 
 def score(model: Model, corpus: Corpus, batch_size: int) -> Scores:
+    corpus.require_vocabulary(model.config.text.vocab_size)
     loader = Loader(corpus, batch_size=batch_size, shuffle=False)
     count = loader.steps_per_epoch
     objective = partial(next_token_loss, accuracy=True, balance=False)  # the routers' loss is no part of perplexity

@@ -2,14 +2,17 @@
 
 import io
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
 import liger_models
+from liger_models.commands import conversation
+from liger_models.commands.generate import Settings
 from liger_models.completion import Completion, complete
-from liger_models.data import builtin
+from liger_models.data import builtin, prepare
 from liger_models.tokenizer import load_tokenizer
 from tests.training.runs import write_rows
 
@@ -51,6 +54,38 @@ def test_uneven_prompts_in_a_batch_get_the_replies_that_they_get_alone(generate,
     assert generate("--prompt", *PROMPTS).out.endswith(f"--- 3: 'if x:  y' ---\n{alone[2]}\n")
     streamed = generate("--prompt", PROMPTS[0])
     assert streamed.out == alone[0] + "\n" and "cut at --max-new-tokens 6" in streamed.err
+
+
+def test_a_training_row_becomes_the_prompt_that_was_trained(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("llama"), tmp_path / "model")
+    template = folder / "chat_template.jinja"
+    template.write_text("{{ mood }}" + template.read_text())
+    answer, tools = {"role": "assistant", "content": "GOLD"}, [{"type": "function", "function": {"name": "zap"}}]
+    pair = {"prompt": "The sky is", "completion": " blue"}
+    rows = [
+        {"messages": [user("Q"), answer | {"weight": 0}, user("R"), answer], "system": "Be a pirate."},
+        {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "GOLD"}]},
+        {"instruction": "Q", "input": "R", "output": "GOLD", "system": "Be brief."},
+        {"prompt": "Q", "completion": [answer]},
+        pair,
+        *(pair | extra for extra in [{"system_prompt": "S"}, {"tools": tools}, {"functions": tools}]),
+        pair | {"chat_template_kwargs": {"mood": "glad"}},
+    ]
+    speaker = conversation.Speaker(Settings(str(folder), prompt_file=str(write_rows(tmp_path / "rows.jsonl", rows))))
+    prompts = [prompt.ids for prompt in conversation.read_prompts(speaker)]
+    corpus = prepare(rows, speaker.tokenizer, max_length=512)
+    assert prompts == [document.ids[: document.trained.argmax()].tolist() for document in corpus]
+    texts = [speaker.tokenizer.decode(ids) for ids in prompts[4:]]
+    assert texts[0] == "<|bos|>The sky is"
+    assert all(word in text for word, text in zip(["system\nS", "zap", "zap", "glad"], texts[1:], strict=True))
+
+
+@pytest.mark.filterwarnings("default:generation_config.json sets")
+def test_a_checkpoints_unsupported_option_is_left_out_with_a_warning(command, generate, checkpoint):
+    shutil.copytree(checkpoint("llama"), "model")
+    Path("model/generation_config.json").write_text('{"no_repeat_ngram_size": 3}')
+    printed = command("generate", "--model", "model", "--max-new-tokens", 6, "--prompt", "Hi")
+    assert "no_repeat_ngram_size=3" in printed.err and printed.out == generate("--prompt", "Hi").out
 
 
 def test_a_raw_prompt_is_continued(generate, checkpoint):
