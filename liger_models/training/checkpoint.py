@@ -27,8 +27,8 @@ def checkpoints(run: Path) -> dict[int, Path]:
     return dict(sorted(found.items()))
 
 
-def save(run: Path, state: dict[str, Any], optimizer: AdamW, ranks: Ranks, *, keep: int | None) -> Path:
-    """Writes `run/checkpoint-STEP`, which appears whole or not at all, then deletes all but the last `keep`."""
+def save(run: Path, state: dict[str, Any], optimizer: AdamW, ranks: Ranks) -> Path:
+    """Writes `run/checkpoint-STEP`, which appears whole or not at all."""
     partial, folder = run / PARTIAL, run / f"checkpoint-{state['step']}"
     tensors = _tensors(optimizer)
 
@@ -40,7 +40,6 @@ def save(run: Path, state: dict[str, Any], optimizer: AdamW, ranks: Ranks, *, ke
         flush(partial)
         partial.rename(folder)
         flush(run)
-        prune(run, keep)
 
     try:
         ranks.on_first(lambda: shutil.rmtree(partial, ignore_errors=True))

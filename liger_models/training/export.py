@@ -14,6 +14,7 @@ from liger_models.data.sequences import with_prompt
 from liger_models.loading import from_hub
 from liger_models.lora import merge_lora
 from liger_models.model import Model
+from liger_models.sampling import leave_out_unsupported
 from liger_models.training import folder
 from liger_models.training.building import fill
 from liger_models.training.distributed import Ranks
@@ -40,7 +41,10 @@ def verify(job: Job, run: Path, trained: float, ranks: Ranks) -> None:
         f"Wrote the {'adapter' if model.lora else 'model'} to {run}. {_change(trained, _loss(job, model, ranks))}"
     )
     if not ranks.sharded:
-        ranks.say(f"Sample, with the model's own words between ⟦ and ⟧:\n{_sample(job, model)}")
+        try:
+            ranks.say(f"Sample, with the model's own words between ⟦ and ⟧:\n{_sample(job, model)}")
+        except ValueError as error:  # a bad value in generation_config.json must not cost the rest of the export
+            ranks.say(f"Note: there is no sample, because {error}")
     if settings.merge_lora:
         del model
         gc.collect()
@@ -106,6 +110,7 @@ def _sample(job: Job, model: Model) -> str:
     prompt = words = torch.from_numpy(document.ids[:length]).to(model.device)
     # A small model that always takes its likeliest word soon repeats itself.
     options: dict[str, Any] = {"do_sample": is_text} | ({"temperature": 0.7, "top_k": 20} if is_text else {})
+    options |= leave_out_unsupported(model.generation_config)
     if isinstance(model.config, VisionLanguageConfig):
         words = prompt[prompt != model.config.image_token_id]
         if tiles := (len(prompt) - len(words)) // model.config.tokens_per_image:

@@ -2,8 +2,12 @@
 
 import itertools
 import json
+import os
 import re
+import sys
 import time
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -11,6 +15,8 @@ from typing import Any
 from liger_models.training import checkpoint
 from liger_models.training.job import Job
 from liger_models.training.settings import Settings, flag
+from liger_models.weights import adapters
+from liger_models.weights.hub import read_json
 
 SETTINGS_FILE, METRICS_FILE, PLOT_FILE = "settings.json", "metrics.jsonl", "loss.png"
 MERGED_FOLDER, TENSORBOARD_FOLDER = "merged", "tensorboard"
@@ -20,6 +26,34 @@ _EXPORT = re.compile(
     r"|((adapter|generation|tokenizer|(video_)?preprocessor|processor)_)?config\.json|chat_template\.(jinja|json)"
     rf"|{MERGED_FOLDER}|{PLOT_FILE}|additional_chat_templates"
 )
+_WRITTEN = re.compile(rf"{_EXPORT.pattern}|{SETTINGS_FILE}|{METRICS_FILE}|{TENSORBOARD_FOLDER}|checkpoint-\d+")
+
+
+class Lock:
+    """Keeps other runs out of a folder. The system lets go of it when the process ends, however that happens."""
+
+    descriptor: int | None = None
+
+    def take(self, run: Path | None) -> None:
+        if self.descriptor is not None or run is None or not run.is_dir() or sys.platform == "win32":
+            return
+        import fcntl
+
+        self.descriptor = os.open(run, os.O_RDONLY)
+        try:
+            fcntl.flock(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise FileExistsError(f"Another run is using {run}. Stop it, or choose another --output-dir.") from None
+        except OSError:
+            pass  # some network file systems have no locks, which leaves the check in `prepare`
+
+    def close(self) -> None:
+        if self.descriptor is not None:
+            import fcntl
+
+            with suppress(OSError):
+                fcntl.flock(self.descriptor, fcntl.LOCK_UN)  # a forked child may still have the descriptor
+            os.close(self.descriptor)
 
 
 def locate(settings: Settings) -> tuple[Path | None, Path | None]:
@@ -46,15 +80,16 @@ def _latest(run: Path) -> Path | None:
 
 
 def _guard(run: Path, start: Path | None, settings: Settings) -> None:
-    names = [path.name for path in run.iterdir()]
-    if run.resolve() == Path(settings.model).resolve() and "config.json" in names:
-        raise ValueError(f"--output-dir {run} is the model that the run starts from. Choose another folder.")
-    for name in ("teacher", "ref_model"):
-        if getattr(settings, name) and run.resolve() == Path(getattr(settings, name)).expanduser().resolve():
-            raise ValueError(f"--output-dir {run} is the run's {flag(name)}. Choose another folder.")
-    if not names or settings.overwrite_output_dir:
+    names = sorted(path.name for path in run.iterdir() if not path.name.endswith(checkpoint.PARTIAL))
+    continued = start is not None and start.parent.resolve() == run.resolve()
+    _spare_inputs(run, settings)
+    if not names:
         return
-    if start is not None and start.parent.resolve() == run.resolve():
+    if settings.overwrite_output_dir or continued:
+        _spare_other_files(run, names, continued)
+    if settings.overwrite_output_dir:
+        return
+    if start is not None and continued:
         latest = _latest(run)
         if latest is not None and latest.name != start.name:
             raise FileExistsError(
@@ -63,23 +98,72 @@ def _guard(run: Path, start: Path | None, settings: Settings) -> None:
             )
         return
     # A job that is restarted with one fixed command line may have been killed before its first checkpoint.
-    restarted = settings.resume_from_checkpoint is True and SETTINGS_FILE in names
-    if not restarted or any(map(_EXPORT.fullmatch, names)):
+    restarted = settings.resume_from_checkpoint is True and _holds_a_run(run)
+    if not restarted or _latest(run) or any(map(_EXPORT.fullmatch, names)):
         raise FileExistsError(
             f"{run} is not empty. Choose another --output-dir, continue a run there with --resume-from-checkpoint, "
             "or replace it with --overwrite-output-dir."
         )
 
 
-def prepare(run: Path | None, start: Path | None, step: int, settings: Settings) -> Path:
-    """Leaves only this run, up to `step`, in the folder that `locate` approved, and records the settings."""
+def _spare_inputs(run: Path, settings: Settings) -> None:
+    """Raises if the run would delete or replace something that it reads."""
+    for what, given, is_model in _inputs(settings):
+        path = Path(given).expanduser()
+        if is_model and path.resolve() == run.resolve():
+            raise ValueError(f"--output-dir {run} is {what}. Choose another folder.")
+        for form in (path.absolute(), path.resolve()) if path.exists() else ():  # a link, and what it points to
+            if any(_WRITTEN.fullmatch(p.name) and p.parent.resolve() == run.resolve() for p in (form, *form.parents)):
+                raise ValueError(f"{given} is {what}, and a run in {run} replaces it. Choose another --output-dir.")
+
+
+def _inputs(settings: Settings) -> Iterator[tuple[str, str, bool]]:
+    """What each is, its path or Hub id, and whether it is a model."""
+    for name in ("model", "teacher", "ref_model", "chat_template_path", "dataset", "eval_dataset"):
+        if not isinstance(given := getattr(settings, name), str):
+            continue
+        path = Path(given).expanduser()
+        if name == "model" and not any(path.glob("*config.json")):
+            continue  # a family may have a folder's name
+        what = "the model that the run starts from" if name == "model" else f"the run's {flag(name)}"
+        yield what, given, not name.endswith("dataset")
+        if isinstance(base := _read(path / adapters.CONFIG_FILE).get("base_model_name_or_path"), str) and base:
+            yield f"the base model of {given}", base, True
+
+
+def _spare_other_files(run: Path, names: list[str], continued: bool) -> None:
+    """Raises if a file has the name of one that a run writes, but no run wrote it."""
+    foreign = [] if continued or _holds_a_run(run) else list(filter(_WRITTEN.fullmatch, names))
+    if "config.json" in names and "model_type" not in _read(run / "config.json"):
+        foreign.append("config.json")
+    if foreign:
+        raise FileExistsError(
+            f"{run / foreign[0]} is not from an earlier run, and this one may replace it. "
+            "Move it, or choose another --output-dir."
+        )
+
+
+def _holds_a_run(run: Path) -> bool:
+    """A run records every setting, where a file that was written for --config has a few."""
+    return _read(run / SETTINGS_FILE).keys() >= {"model", "output_dir", "resume_from_checkpoint", "dry_run"}
+
+
+def _read(path: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError):
+        return read_json(path)
+    return {}
+
+
+def prepare(run: Path | None, start: Path | None, step: int, settings: Settings, lock: Lock) -> Path:
+    """Locks the folder that `locate` chose, leaves only this run in it, up to `step`, and records the settings."""
     run = run or _new_folder(settings.model)
     run.mkdir(parents=True, exist_ok=True)
+    lock.take(run)
+    _guard(run, start, settings)  # another run may have come while the data and the model were loading
     continued = start is not None and start.parent.resolve() == run.resolve()
     for number, path in reversed(checkpoint.checkpoints(run).items()):
         if not continued or number > step:
             checkpoint.delete(path)
-    checkpoint.prune(run, settings.save_total_limit)
     for path in list(run.iterdir()) if not continued else []:
         if _EXPORT.fullmatch(path.name) or path.name == TENSORBOARD_FOLDER:
             checkpoint.delete(path) if path.is_dir() else path.unlink()
@@ -118,10 +202,11 @@ def compare(state: dict[str, Any], job: Job) -> list[str]:
     """Raises if this run cannot continue from a checkpoint's `state`. Returns a notice for each change that it can."""
     record = job.record()
     now = record["settings"]
+    earlier = Settings(now["model"]).to_dict() | state["settings"]  # a setting may be newer than the checkpoint
     errors: list[str] = []
     notices: list[str] = []
     for spec in fields(Settings):
-        before = state["settings"].get(spec.name, now[spec.name])
+        before = earlier[spec.name]
         if before != now[spec.name] and spec.metadata["resume"] != "free":
             change = f"{flag(spec.name)} was {before} and is now {now[spec.name]}"
             (errors if spec.metadata["resume"] == "error" else notices).append(change)

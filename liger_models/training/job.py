@@ -12,10 +12,11 @@ import numpy as np
 from liger_models import data
 from liger_models.architectures.registry import Config
 from liger_models.architectures.vision import VisionLanguageConfig
-from liger_models.loading import from_hub
+from liger_models.data.sources import Selection
+from liger_models.loading import from_config, from_hub
 from liger_models.lora import LoraSettings
 from liger_models.processor import Processor, load_processor
-from liger_models.training import small
+from liger_models.training import low_memory, small, tokens
 from liger_models.training.distributed import Ranks
 from liger_models.training.settings import Rows, Settings, flag
 from liger_models.training.tasks import frozen, planning
@@ -33,6 +34,7 @@ class Job:
     date: datetime.date  # the day that chat templates print, which a resumed run keeps
     frozen: Frozen | None = None
     rewards: Rewards | None = None
+    stop_ids: list[int] | None = None  # for the export, if the checkpoint's own lack one
 
     @cached_property
     def total_steps(self) -> int:
@@ -81,7 +83,7 @@ def plan(settings: Settings, ranks: Ranks, date: datetime.date) -> Job:
     if family:
         ranks.say(small.introduction(family, settings.teacher or settings.ref_model))
         settings = replace(settings, model=family, from_scratch=True).with_defaults(**small.defaults(family))
-        config = small.config(family)
+        config, found = small.config(family), None
     else:
         found = from_hub(settings.model, revision=settings.model_revision, device="meta")
         config, settings = found.config, _continue_adapter(settings, found.lora) if found.lora else settings
@@ -89,40 +91,48 @@ def plan(settings: Settings, ranks: Ranks, date: datetime.date) -> Job:
         ranks.say(_introduction(settings))
     on_gpu = ranks.device.type != "cpu" or settings.dry_run
     settings = planning.settle(settings.with_defaults(dtype="bfloat16" if on_gpu else "float32"), ranks)
+    settings = low_memory.settle(settings, ranks)
     beside = frozen.choose(settings, is_adapter, ranks)
-    _check_options(settings, config)
+    _check_options(settings, config, found.lora if found else None)
     if settings.max_steps and settings.num_train_epochs:
         ranks.say("Note: --max-steps overrides --num-train-epochs.")
 
     rows = _training_rows(settings, config, ranks)
+    rows = list(rows) if family and not isinstance(rows, str) else rows  # they are read twice
+    selection = Selection(rows, settings.dataset_config, settings.dataset_text_field)
     if family and beside and beside.source:
         config, processor = frozen.student_of(family, beside)
     elif family:
-        rows = rows if isinstance(rows, str) else list(rows)  # they are read twice
-        config, processor = small.fit_to_texts(family, planning.texts(settings, rows))
+        config, processor = small.fit_to_texts(family, planning.texts(settings, selection))
     else:
         processor = load_processor(settings.model, settings.model_revision)
+    tokens.adjust_tokenizer(processor.tokenizer, settings)
 
-    def load(name: str, source: str | Rows, split: str, batch_size: int, **order: Any) -> data.Loader:
+    def load(name: str, source: Selection, split: str, batch_size: int, **order: Any) -> data.Loader:
         assert settings.max_length is not None
         options: dict[str, Any] = {"image_processor": processor.image_processor, "split": split, "date": date}
         corpus = planning.prepare(settings, source, processor.tokenizer, max_length=settings.max_length, **options)
         ranks.say(f"{name}: {corpus.report}")
+        _check_fit(corpus, settings, config, ranks)
         shape: dict[str, Any] = {"batch_size": batch_size, "evaluating": name != "Data"}
         return planning.deal(settings, corpus, rank=ranks.rank, world_size=ranks.world_size, **shape, **order)
 
     order = {"accumulate": settings.gradient_accumulation_steps, "shuffle": settings.shuffle_dataset}
     size = settings.per_device_train_batch_size
-    loader = load("Data", rows, settings.dataset_train_split, size, seed=settings.seed, **order)
+    loader = load("Data", selection, settings.dataset_train_split, size, seed=settings.seed, **order)
     eval_loader = None
     if settings.eval_dataset is not None:
         size = settings.per_device_eval_batch_size or size
-        eval_loader = load("Evaluation data", settings.eval_dataset, settings.dataset_test_split, size, shuffle=False)
+        same = isinstance(rows, str) and settings.eval_dataset == rows  # another split of one data set
+        held_out = selection if same else Selection(settings.eval_dataset, text_field=settings.dataset_text_field)
+        eval_loader = load("Evaluation data", held_out, settings.dataset_test_split, size, shuffle=False)
     if beside and (settings.teacher or settings.ref_model):
         has_images = any(each.corpus.report.images for each in (loader, eval_loader) if each)
         frozen.check_fit(beside, config, processor, has_images, ranks)
     rewards = planning.find_rewards(settings, loader, eval_loader)
-    return Job(settings, config, processor, loader, eval_loader, date, beside, rewards)
+    defaults = (found or from_config(config, device="meta")).generation_config
+    stop_ids = tokens.extended_stop_ids(defaults, loader.corpus, settings, ranks)
+    return Job(settings, config, processor, loader, eval_loader, date, beside, rewards, stop_ids)
 
 
 def _continue_adapter(settings: Settings, adapter: LoraSettings) -> Settings:
@@ -141,7 +151,23 @@ def _introduction(settings: Settings) -> str:
     return f"Fine-tuning {settings.model}{f' with {method}' if settings.lora else ''}."
 
 
-def _check_options(settings: Settings, config: Config) -> None:
+def _check_fit(corpus: data.Corpus, settings: Settings, config: Config, ranks: Ranks) -> None:
+    corpus.require_vocabulary(config.text.vocab_size)
+    longest = int(corpus.lengths.max()) + (settings.max_completion_length or 0)
+    if longest > (limit := config.text.max_position_embeddings):
+        ranks.say(
+            f"Note: documents reach {longest:,} tokens, but the model was made for {limit:,} "
+            "(max_position_embeddings). See --max-length."
+        )
+
+
+def _check_options(settings: Settings, config: Config, adapter: LoraSettings | None) -> None:
+    targets = adapter.target_modules if adapter else settings.lora_target_modules
+    if settings.merge_lora and "lm_head" in targets and config.tie_word_embeddings:
+        raise ValueError(
+            f"--merge-lora: the head of {settings.model} is tied to its embedding, so an adapter on lm_head cannot "
+            "be merged. Leave out one of the two."
+        )
     if settings.freeze_vision_tower and not isinstance(config, VisionLanguageConfig):
         raise ValueError(f"--freeze-vision-tower: {settings.model} has no vision tower.")
     if settings.output_router_logits and not getattr(config.text, "router_aux_loss_coef", 0):

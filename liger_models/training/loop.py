@@ -12,11 +12,11 @@ from pathlib import Path
 import torch
 
 from liger_models.model import Model
-from liger_models.training import checkpoint, folder, schedule
+from liger_models.training import checkpoint, folder, schedule, weights_record
+from liger_models.training.building import build_optimizer
 from liger_models.training.distributed import Ranks
 from liger_models.training.evaluation import evaluate, require_finite, with_known
 from liger_models.training.job import Job
-from liger_models.training.optimizer import AdamW
 from liger_models.training.reporting import Reporter, peak_memory
 from liger_models.training.step import Metrics, train_step
 from liger_models.training.tasks.rewards import RewardError
@@ -28,15 +28,10 @@ class Trainer:
 
     def __init__(self, job: Job, model: Model, ranks: Ranks) -> None:
         self.job, self.settings, self.model, self.ranks = job, job.settings, model, ranks
-        self.optimizer = AdamW(
-            model.named_parameters(),
-            betas=(self.settings.adam_beta1, self.settings.adam_beta2),
-            eps=self.settings.adam_epsilon,
-            weight_decay=self.settings.weight_decay,
-            master_weights=self.settings.master_weights,
-            seed=self.settings.seed,
-        )
+        self.optimizer = build_optimizer(job, model, ranks)
         self.task = start_task(job, model, ranks)
+        self.frozen_weights = ranks.on_first(lambda: weights_record.record(job, model))
+        self.unpruned: Path | None = None  # the run's folder, while it may hold too many checkpoints
         self.step = self.num_tokens = 0
         self.known: list[dict[str, float | None]] = []  # what the host knows of each unread step
         self.unread: list[Metrics] = []  # one for each step, still on the device
@@ -44,12 +39,16 @@ class Trainer:
 
     def resume(self, start: Path) -> None:
         state = checkpoint.read_state(start)
+        for notice in weights_record.compare(state.get("frozen_weights", {}), self.frozen_weights, state["step"]):
+            self.ranks.say(notice)
         checkpoint.load(start, state["step"], self.optimizer, self.ranks)
         self.step, self.num_tokens, self.unlogged = state["step"], state["num_tokens"], state["unlogged"]
         self.task.state = state.get("task")
 
     def train(self, run: Path, reporter: Reporter) -> None:
-        settings = self.settings
+        settings, self.unpruned = self.settings, run
+        save_steps = self._interval(settings.save_strategy, settings.save_steps)
+        eval_steps = self._interval(settings.eval_strategy, settings.eval_steps)
         self.model.train()
         with _deferred_signals() as signals:
             for step in self.job.loader.steps(self.step, self.job.total_steps):
@@ -70,10 +69,10 @@ class Trainer:
                 reporter.advance(step.num_tokens)
                 if self.step == 1 or self._due(settings.logging_steps):
                     self._log(reporter, rate)
-                if self.job.eval_loader and self._due(settings.eval_steps):
+                if self.job.eval_loader and settings.eval_strategy != "no" and self._due(eval_steps):
                     self._evaluate(reporter)
                 stop = self.ranks.max(max(signals, default=0))
-                if stop or (settings.save_steps and self._due(settings.save_steps)):
+                if stop or (save_steps and self._due(save_steps)):
                     self._save(run, reporter)
                     stop = self.ranks.max(max(signals, default=0))  # one may have come during the save
                 if stop:
@@ -90,6 +89,15 @@ class Trainer:
             if self.step and self.step not in checkpoint.checkpoints(run):
                 self._save(run, reporter)
             raise
+
+    def prune(self) -> None:
+        """Applies --save-total-limit. A step's loss predates its update, so only a later loss vouches for a save."""
+        run, self.unpruned = self.unpruned, None
+        if run and self.settings.save_total_limit:
+            self.ranks.on_first(lambda: checkpoint.prune(run, self.settings.save_total_limit))
+
+    def _interval(self, strategy: str, steps: float) -> float:
+        return {"steps": steps, "epoch": self.job.loader.steps_per_epoch, "no": 0}[strategy]
 
     def _prepare_step(self) -> float:
         """Sets the learning rate and the dropout's seed. Both follow from the step, so no checkpoint holds them."""
@@ -115,6 +123,7 @@ class Trainer:
             metrics = with_known(dict(zip(names, values, strict=True)), self.known.pop(0))
             self.unlogged.append(require_finite(metrics, step))
         self.unread = []
+        self.prune()
 
     def _log(self, reporter: Reporter, rate: float) -> None:
         self._read()
@@ -145,9 +154,10 @@ class Trainer:
     def _save(self, run: Path, reporter: Reporter) -> None:
         self._read()
         state = {"step": self.step, "num_tokens": self.num_tokens, "unlogged": self.unlogged, **self.job.record()}
-        state["task"] = self.task.state
+        state |= {"task": self.task.state, "frozen_weights": self.frozen_weights}
         with reporter.paused():
-            saved = checkpoint.save(run, state, self.optimizer, self.ranks, keep=self.settings.save_total_limit)
+            saved = checkpoint.save(run, state, self.optimizer, self.ranks)
+        self.unpruned = run
         reporter.say(f"Saved {saved}")
 
 

@@ -19,6 +19,7 @@ _OUT_OF_MEMORY = """\
 The GPU ran out of memory. These help, the cheapest first:
   a smaller --per-device-train-batch-size, with more --gradient-accumulation-steps
   --gradient-checkpointing true
+  --low-memory
   a smaller --max-length
   --lora-r 16, and then --load-in-4bit
   more GPUs, with torchrun
@@ -26,9 +27,11 @@ The GPU ran out of memory. These help, the cheapest first:
 
 
 def run(settings: Settings) -> Result:
-    with join_ranks(settings.device) as ranks:
+    with join_ranks(settings.device) as ranks, closing(folder.Lock()) as lock:
         reporting.require_trackers(settings)
         output_dir, start = ranks.on_first(lambda: folder.locate(settings))
+        if not settings.dry_run:
+            ranks.on_first(lambda: lock.take(output_dir))
         state = checkpoint.read_state(start) if start else None
         day = date.fromisoformat(state["date"]) if state else ranks.on_first(date.today)
         job = plan(settings, ranks, day)
@@ -39,7 +42,7 @@ def run(settings: Settings) -> Result:
             dry_run(job, ranks)
             return Result(None, [])
         try:
-            output_dir, loss = _train(job, ranks, output_dir, start)
+            output_dir, loss = _train(job, ranks, output_dir, start, lock)
             gc.collect()  # the trained model and its optimizer make room for the reloaded one
             export.verify(job, output_dir, loss, ranks)
         except torch.OutOfMemoryError as error:
@@ -48,18 +51,25 @@ def run(settings: Settings) -> Result:
         return Result(output_dir, ranks.on_first(lambda: folder.read_metrics(output_dir)))
 
 
-def _train(job: Job, ranks: Ranks, output_dir: Path | None, start: Path | None) -> tuple[Path, float]:
+def _train(
+    job: Job, ranks: Ranks, output_dir: Path | None, start: Path | None, lock: folder.Lock
+) -> tuple[Path, float]:
     """Trains and exports. Returns the run's folder, and the loss that the export should give."""
-    trainer = Trainer(job, build_model(job, ranks), ranks)
+    model = build_model(job, ranks)
+    if job.stop_ids:
+        model.generation_config["eos_token_id"] = job.stop_ids
+    trainer = Trainer(job, model, ranks)
     if start:
         trainer.resume(start)
         ranks.say(f"Resuming from {start}.")
     elif job.settings.resume_from_checkpoint:
         ranks.say(f"{output_dir} has no checkpoint yet, so the run starts at its first step.")
     # Only now, when nothing is left that could refuse to start, does the folder change.
-    run = ranks.on_first(lambda: folder.prepare(output_dir, start, trainer.step, job.settings))
+    run = ranks.on_first(lambda: folder.prepare(output_dir, start, trainer.step, job.settings, lock))
     ranks.say(f"{job.describe_steps()} Writing to {run}")
     reporter = reporting.Reporter(run, job.settings, trainer.step, job.total_steps, active=ranks.rank == 0)
     with closing(reporter), trainer.saving_if_a_reward_fails(run, reporter):
         trainer.train(run, reporter)
-    return run, export.write(job, trainer.model, run, ranks)
+    loss = export.write(job, model, run, ranks)
+    trainer.prune()  # the last weights gave a finite loss
+    return run, loss

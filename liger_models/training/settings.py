@@ -9,6 +9,7 @@ from typing import Any
 from liger_models.training.tasks.flags import FLAGS, ON_POLICY, TASKS, tasks_with
 
 Rows = Iterable[Mapping[str, Any]]
+_STRATEGIES = ("steps", "epoch", "no")
 
 
 def option(default: Any, help: str, *, resume: str = "notice", **rules: Any) -> Any:
@@ -35,8 +36,10 @@ class Settings:
         None, "default: bfloat16 on a GPU, float32 on a CPU", choices=("bfloat16", "float32"), resume="error"
     )
     device: str | None = option(None, "cpu, cuda, cuda:1, ...; default: the GPU if there is one", resume="free")
-    freeze_vision_tower: bool = option(False, "train the projector and the decoder only", resume="error")
+    freeze_vision_tower: bool = option(False, "leave the vision tower as it is", resume="error")
     output_router_logits: bool | None = option(None, "add the routers' balance loss; default: as the config says")
+    chat_template_path: str | None = option(None, "a Jinja file, or a model whose template to take", resume="free")
+    eos_token: str | None = option(None, "a token of the vocabulary that ends texts and replies")
 
     dataset: str | Rows | None = option(  # noqa: RUF009
         None,
@@ -45,6 +48,8 @@ class Settings:
         group="data",
         resume="free",  # a resumed run compares the tokens instead
     )
+    dataset_config: str | None = option(None, "the configuration of a Hub data set", resume="free")
+    dataset_text_field: str | None = option(None, "train on this column, as plain text", resume="free")
     dataset_train_split: str = option("train", "the split of a Hub data set to train on", resume="free")
     eval_dataset: str | Rows | None = option(None, "a file or a Hub data set", resume="free")  # noqa: RUF009
     dataset_test_split: str = option("test", "the split of a Hub data set to evaluate on", resume="free")
@@ -68,8 +73,17 @@ class Settings:
     adam_beta1: float = option(0.9, "the decay of AdamW's first moment", least=0, below=1)
     adam_beta2: float = option(0.999, "the decay of AdamW's second moment", least=0, below=1)
     adam_epsilon: float = option(1e-8, "added to AdamW's denominator", least=1e-30)
-    max_grad_norm: float = option(1.0, "clip the gradient to this norm; 0 does not clip", least=0)
+    max_grad_norm: float | None = option(
+        None, "clip the gradient to this norm; 0 does not clip; default: 1, but see --low-memory", least=0
+    )
     master_weights: bool = option(False, "keep fp32 weights and moments beside bf16 weights", resume="error")
+    low_memory: bool = option(
+        False, "8-bit moments, more recomputation, offloading, and updates inside backward", resume="error"
+    )
+    activation_offloading: bool | None = option(
+        None, "keep each layer's input in host memory; default: with --low-memory", resume="free"
+    )
+    fp8: bool = option(False, "multiply the decoder's projections in FP8, on Hopper and later GPUs")
     gradient_checkpointing: bool | int | None = option(
         None, "layers to recompute: true (all), false, a number, or auto (the least that fits)", least=0, resume="free"
     )
@@ -126,9 +140,11 @@ class Settings:
     resume_from_checkpoint: bool | str = option(
         False, "a checkpoint or a run's folder; with no value, the latest in --output-dir", resume="free"
     )
+    save_strategy: str = option("steps", "when to save checkpoints", choices=_STRATEGIES, resume="free")
     save_steps: float = option(500, "steps between checkpoints; 0 saves only if interrupted", least=0, resume="free")
     save_total_limit: int | None = option(None, "keep only this many checkpoints", least=1, resume="free")
     logging_steps: float = option(10, "steps between lines of metrics", least=0, resume="free")
+    eval_strategy: str = option("steps", "when to evaluate on --eval-dataset", choices=_STRATEGIES, resume="free")
     eval_steps: float = option(0.25, "steps between evaluations; below 1, a share of the run", least=0, resume="free")
     report_to: tuple[str, ...] = option(
         (), "where else to send the metrics", choices=("tensorboard", "wandb", "none"), resume="free"
@@ -156,6 +172,13 @@ class Settings:
         for name in ("eval_steps", "dataset_test_split", "per_device_eval_batch_size"):
             if self.eval_dataset is None and getattr(self, name) != getattr(Settings, name):
                 raise ValueError(f"{flag(name)} needs data to evaluate on: add --eval-dataset.")
+        if self.eval_dataset is None and self.eval_strategy == "epoch":
+            raise ValueError("--eval-strategy needs data to evaluate on: add --eval-dataset.")
+        for strategy, name in (("save_strategy", "save_steps"), ("eval_strategy", "eval_steps")):
+            if getattr(self, strategy) != "steps" and getattr(self, name) != getattr(Settings, name):
+                raise ValueError(f"{flag(name)} has no effect with {flag(strategy)} {getattr(self, strategy)}.")
+        if self.dataset_text_field and self.variant not in ("sft", "distill"):
+            raise ValueError(f"--dataset-text-field does not apply to --task {self.variant}. It is for sft, distill.")
         if self.lmbda not in (None, 0, 1):
             raise ValueError(f"--lmbda takes 0 (the data's tokens) or 1 (the student's answers), not {self.lmbda}.")
         for name, value in vars(self).items():

@@ -1,0 +1,51 @@
+"""What a run changes about a checkpoint's tokens: its chat template, its EOS, and the ids at which it stops."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from liger_models.data import Corpus
+from liger_models.data.report import blame
+from liger_models.sampling import Sampling
+from liger_models.tokenizer import Tokenizer, load_tokenizer
+from liger_models.training.distributed import Ranks
+from liger_models.training.settings import Settings
+
+_TAG = re.compile(r"<[^<>\s]+>")  # some vocabularies do not mark their end of turn as special
+
+
+def adjust_tokenizer(tokenizer: Tokenizer, settings: Settings) -> None:
+    if settings.chat_template_path:
+        with blame("--chat-template-path"):
+            tokenizer.replace_templates(_read_templates(settings.chat_template_path))
+    if settings.eos_token:
+        if tokenizer.token_to_id(settings.eos_token) is None:
+            raise ValueError(f"--eos-token {settings.eos_token} is not a token in the vocabulary of {settings.model}.")
+        tokenizer.eos_token = settings.eos_token
+
+
+def _read_templates(name: str) -> dict[str, str]:
+    path = Path(name).expanduser()
+    if path.is_file() or path.suffix in (".jinja", ".j2") or not (path.is_dir() or "/" in name):
+        return {"default": path.read_text(encoding="utf-8-sig")}
+    if "default" not in (templates := load_tokenizer(name).templates):
+        raise ValueError(f"{name} has no chat template.")
+    return templates
+
+
+def extended_stop_ids(defaults: dict[str, Any], corpus: Corpus, settings: Settings, ranks: Ranks) -> list[int] | None:
+    """The generation config's stop ids with the tokens that the run teaches to end on; None if it lacks none."""
+    tokenizer, known = corpus.tokenizer, Sampling(eos_token_id=defaults.get("eos_token_id")).stop_ids
+    closing = corpus.report.closing_ids | ({tokenizer.eos_token_id or 0} if settings.eos_token else set())
+    texts = {token: tokenizer.decode(token) for token in sorted(closing - set(known))}
+    special = {*tokenizer.special_tokens, tokenizer.eos_token}
+    new = {token: text for token, text in texts.items() if text in special or _TAG.fullmatch(text)}
+    if plain := [text for token, text in texts.items() if token not in new]:
+        ranks.say(
+            f"Note: answers end on plain text, such as {plain[0]!r}, so the model does not learn to stop. Use a chat "
+            "template that ends each answer with a special token of this vocabulary."
+        )
+    if not new:
+        return None
+    ranks.say(f"Note: the export's generation_config.json gains the stop token {', '.join(new.values())}.")
+    return [*known, *new]
