@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.workloads import MEMORY_CAP, WORKLOADS, random_batch
+from benchmarks.workloads import MEMORY_CAP, MODES, WORKLOADS, random_batch
 
 KERNEL_KINDS = {
     "attention": ("sdpa", "flash", "fmha", "flex", "attn", "attention", "triton_tem_", "_grads"),
@@ -44,7 +44,7 @@ def measure(step: Any) -> dict[str, Any]:
             raise FloatingPointError(f"the loss is {loss}")
         return seconds
 
-    long = step.work.accumulate > 1  # such a step is already several passes
+    long = step.work.tokens > 2**14  # such a step takes seconds
     first = timed()
     for _ in range(1 if long else 2):
         timed()
@@ -75,7 +75,7 @@ def measure(step: Any) -> dict[str, Any]:
 
 def main(workload: str, contender: str) -> dict[str, Any]:
     # The imports happen while another process still has the GPU.
-    if contender == "ours":
+    if contender in MODES:
         from benchmarks.ours import OurStep
     else:
         import transformers.modeling_utils  # noqa: F401
@@ -86,9 +86,7 @@ def main(workload: str, contender: str) -> dict[str, Any]:
     torch.cuda.set_per_process_memory_fraction(min(1.0, MEMORY_CAP / torch.cuda.mem_get_info()[1]))
     torch.manual_seed(0)
     try:
-        return measure(
-            OurStep(WORKLOADS[workload]) if contender == "ours" else PeerStep(WORKLOADS[workload], contender)
-        )
+        return measure((OurStep if contender in MODES else PeerStep)(WORKLOADS[workload], contender))
     except torch.OutOfMemoryError:
         return {"error": "out of memory"}
 

@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import MODES, WORKLOADS
 
 PEERS = ["transformers", "liger", "liger-tuned", "compiled"]
+CONTENDERS = [*PEERS, "graphed", *MODES[1:]]
 KERNEL_TABLES = ["liger", "rows", "attention", "experts"]
 Cells = dict[tuple[str, str], dict[str, Any]]
 
@@ -72,7 +73,7 @@ def kernel_table(name: str, options: argparse.Namespace, parser: argparse.Argume
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD[:PEER,...]", help=f"default: {', '.join(WORKLOADS)}")
-    parser.add_argument("--peers", nargs="*", choices=[*PEERS, "graphed"], default=PEERS)
+    parser.add_argument("--peers", nargs="*", choices=CONTENDERS, default=PEERS, help="what to run beside ours")
     parser.add_argument("--kernels", nargs="*", choices=KERNEL_TABLES, help="time these instead")
     parser.add_argument("--only", nargs="+", metavar="OPERATION", help="the rows of --kernels liger that start so")
     parser.add_argument("--tiny", action="store_true", help="check that --kernels liger runs, even without a GPU")
@@ -83,9 +84,9 @@ def main() -> None:
     jobs = []
     for workload, _, named in (word.partition(":") for word in options.workloads or WORKLOADS):
         peers = named.split(",") if named else options.peers
-        if workload not in WORKLOADS or not set(peers) <= {*PEERS, "graphed"}:
+        if workload not in WORKLOADS or not set(peers) <= set(CONTENDERS):
             parser.error(f"unknown workload or peer in {workload}:{named}; --help lists them")
-        jobs += [(workload, name) for name in ["ours", *([] if WORKLOADS[workload].four_bit else peers)]]
+        jobs += [(workload, name) for name in ["ours", *peers] if name in MODES or not WORKLOADS[workload].alone]
     if (options.only or options.tiny) and options.kernels != ["liger"]:
         parser.error("--only and --tiny go with --kernels liger")
     if not (torch.cuda.device_count() or options.tiny):

@@ -9,8 +9,10 @@ import torch
 import liger_models
 from benchmarks.workloads import Workload
 from liger_models.architectures.experts import Experts
+from liger_models.fp8 import enable_fp8
 from liger_models.lora import decoder_matrices, quantize_base
 from liger_models.model import Model
+from liger_models.training import low_memory
 from liger_models.training.graph import replaying, suits_graph
 from liger_models.training.memory import choose_recompute, predict_peak
 from liger_models.training.optimizer import AdamW
@@ -27,7 +29,7 @@ def store_as_mxfp4(model: Model) -> None:
 
 
 class OurStep:
-    def __init__(self, work: Workload) -> None:
+    def __init__(self, work: Workload, mode: str = "ours") -> None:
         self.work, self.model = work, liger_models.from_config(work.config, dtype=torch.bfloat16, device="cuda").train()
         if work.four_bit:
             if work.config["model_type"] == "gpt_oss":
@@ -35,18 +37,30 @@ class OurStep:
             quantize_base(self.model)
         if work.lora_rank:
             liger_models.add_lora(self.model, work.lora_rank)
+        if mode == "fp8":
+            enable_fp8(self.model)
         tokens = work.batch * work.length
         shape: dict[str, Any] = {"accumulate": work.accumulate, "images": work.batch * work.tiles_per_row}
+        adamw: dict[str, Any] = {"lr": 1e-6, "weight_decay": 0.01}
         budget = min(work.memory, torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved())
-        recompute = choose_recompute(self.model, tokens, budget=budget, **shape)
-        self.model.recompute_layers(*recompute)
-        predicted = predict_peak(self.model, tokens, recompute, **shape)
-        self.notes: dict[str, Any] = {"recompute": recompute._asdict(), "predicted_gib": round(predicted / 2**30, 1)}
-        self.optimizer = AdamW(self.model.named_parameters(), lr=1e-6, weight_decay=0.01)
+        if mode == "low-memory":
+            self.optimizer, recompute, predicted = low_memory.set_up(
+                self.model, tokens, budget=budget, **shape, **adamw
+            )
+        else:
+            recompute = choose_recompute(self.model, tokens, budget=budget, **shape)
+            self.model.recompute_layers(*recompute)
+            predicted = predict_peak(self.model, tokens, recompute, **shape)
+            self.optimizer = AdamW(self.model.named_parameters(), **adamw)
         self.scope, self.uncounted_bytes = ExitStack(), 0
-        self.notes["graphed"] = graphed = suits_graph(self.model, predicted, budget)
-        if graphed:
-            self.uncounted_bytes = self.scope.enter_context(replaying(self.model, tokens)).uncounted_bytes
+        if graphed := mode != "low-memory" and suits_graph(self.model, predicted, budget):
+            graph = self.scope.enter_context(replaying(self.model, tokens, None if work.documents else work.length))
+            self.uncounted_bytes = graph.uncounted_bytes
+        self.notes = {
+            "recompute": recompute._asdict(),
+            "predicted_gib": round(predicted / 2**30, 1),
+            "graphed": graphed,
+        }
 
     def collate(self, batch: dict[str, Any]) -> dict[str, Any]:
         labels = torch.nn.functional.pad(batch.pop("labels")[:, 1:], (0, 1), value=-100)

@@ -64,7 +64,7 @@ def entries() -> Iterator[Entry]:
     yield Entry("norm", simple, row_wise("rms", "add", "layer"))
     yield Entry("norm_backward", looping, row_wise("rms", "add", "layer", backward=True))
     yield Entry("rope", simple, row_wise("rope", "qk"))
-    turning = [RowTile(n, each, turns=turns) for n in (1024, 2048, 4096) for each in (16, 32) for turns in (1, 4, 8)]
+    turning = [RowTile(n, 16, 1, stages, turns=m) for n in (1024, 2048) for stages in (1, 2, 3) for m in (4, 8)]
     yield Entry("rope_backward", turning, row_wise("qk", backward=True))
     yield Entry("activation", simple, row_wise("swiglu", "geglu", "gelu"))
     yield Entry("adamw", simple, row_wise("AdamW"))

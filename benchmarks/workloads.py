@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 MEMORY_CAP = 78 * 2**30
+MODES = ("ours", "fp8", "low-memory")  # our step as it comes, and with each of these flags
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,8 @@ class Workload:
     lora_rank: int = 0
     tiles_per_row: int = 0
     documents: int = 0  # packed documents in the row, cut at new random places in every step
-    four_bit: bool = False  # the peers cannot run these without bitsandbytes
+    four_bit: bool = False
+    alone: bool = False  # no peer is run: four bits need bitsandbytes, and the long row would take them minutes
     memory: int = MEMORY_CAP  # the free memory that our step plans for
 
     @property
@@ -101,8 +103,9 @@ WORKLOADS = {
     ),
     "gpt-oss-20b-4l": Workload(GPT_OSS_20B | {"num_hidden_layers": 4}, 2, 4096),
     "internvl3-2b": Workload(INTERNVL3_2B, 4, 2048, tiles_per_row=5),
-    "qwen3-8b-qlora": Workload(QWEN3_8B, 1, 4096, lora_rank=16, four_bit=True, memory=11 * 2**30),
-    "gpt-oss-20b-qlora": Workload(GPT_OSS_20B, 1, 4096, lora_rank=16, four_bit=True, memory=20 * 2**30),
+    "qwen3-8b-qlora": Workload(QWEN3_8B, 1, 4096, lora_rank=16, four_bit=True, alone=True, memory=11 * 2**30),
+    "qwen3-8b-lora-128k": Workload(QWEN3_8B, 1, 131072, lora_rank=16, alone=True),
+    "gpt-oss-20b-qlora": Workload(GPT_OSS_20B, 1, 4096, lora_rank=16, four_bit=True, alone=True, memory=20 * 2**30),
 }
 
 

@@ -86,30 +86,44 @@ def _heads(
     return dgain_a, dgain_b
 
 
+@jit
+def _turns(
+    x_ptr: tl.tensor, dy_ptr: tl.tensor, weight_ptr: tl.tensor, cos_ptr: tl.tensor, sin_ptr: tl.tensor,
+    out_ptr: tl.tensor, first: tl.tensor, n_tokens: tl.tensor, eps: tl.tensor, OFFSET: tl.constexpr,
+    ROUND: tl.constexpr, NORM_FIRST: tl.constexpr, HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK: tl.constexpr, TURNS: tl.constexpr, STAGES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """The sums of `_heads` over TURNS tiles."""
+    sum_a, sum_b = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
+    for turn in tl.range(TURNS, num_stages=STAGES):
+        a, b = _heads(
+            x_ptr, dy_ptr, weight_ptr, cos_ptr, sin_ptr, out_ptr, first + turn * HEADS, n_tokens, eps,
+            OFFSET, ROUND, NORM_FIRST, HEADS, HALF, ROWS, BLOCK,
+        )  # fmt: skip
+        sum_a, sum_b = sum_a + a, sum_b + b
+    return sum_a, sum_b
+
+
 @kernel
 def _queries_and_keys(
     q_ptr: tl.tensor, k_ptr: tl.tensor, dq_ptr: tl.tensor, dk_ptr: tl.tensor, q_weight_ptr: tl.tensor,
     k_weight_ptr: tl.tensor, cos_ptr: tl.tensor, sin_ptr: tl.tensor, q_out_ptr: tl.tensor, k_out_ptr: tl.tensor,
     partial_ptr: tl.tensor, n_tokens: tl.tensor, eps: tl.tensor, OFFSET: tl.constexpr, ROUND: tl.constexpr,
     NORM_FIRST: tl.constexpr, Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr,
-    BLOCK: tl.constexpr, TURNS: tl.constexpr,
+    BLOCK: tl.constexpr, TURNS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes TURNS tiles. Those for the same tokens' queries and keys are neighbours, and share the tables."""
     group, member = tl.program_id(0) // (Q_HEADS + K_HEADS), tl.program_id(0) % (Q_HEADS + K_HEADS)
-    sum_a, sum_b = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
-    for turn in range(TURNS):
-        if member < Q_HEADS:
-            a, b = _heads(
-                q_ptr, dq_ptr, q_weight_ptr, cos_ptr, sin_ptr, q_out_ptr, (group * TURNS + turn) * Q_HEADS + member,
-                n_tokens, eps, OFFSET, ROUND, NORM_FIRST, Q_HEADS, HALF, ROWS, BLOCK,
-            )  # fmt: skip
-        else:
-            a, b = _heads(
-                k_ptr, dk_ptr, k_weight_ptr, cos_ptr, sin_ptr, k_out_ptr,
-                (group * TURNS + turn) * K_HEADS + member - Q_HEADS,
-                n_tokens, eps, OFFSET, ROUND, NORM_FIRST, K_HEADS, HALF, ROWS, BLOCK,
-            )  # fmt: skip
-        sum_a, sum_b = sum_a + a, sum_b + b
+    if member < Q_HEADS:
+        sum_a, sum_b = _turns(
+            q_ptr, dq_ptr, q_weight_ptr, cos_ptr, sin_ptr, q_out_ptr, group * TURNS * Q_HEADS + member,
+            n_tokens, eps, OFFSET, ROUND, NORM_FIRST, Q_HEADS, HALF, ROWS, BLOCK, TURNS, STAGES,
+        )  # fmt: skip
+    else:
+        sum_a, sum_b = _turns(
+            k_ptr, dk_ptr, k_weight_ptr, cos_ptr, sin_ptr, k_out_ptr, group * TURNS * K_HEADS + member - Q_HEADS,
+            n_tokens, eps, OFFSET, ROUND, NORM_FIRST, K_HEADS, HALF, ROWS, BLOCK, TURNS, STAGES,
+        )  # fmt: skip
     if partial_ptr is not None:
         columns = tl.arange(0, BLOCK)[None, :]
         partial_ptr += tl.program_id(0).to(tl.int64) * (2 * HALF) + columns
@@ -128,13 +142,13 @@ def _rope(
     q_heads, k_heads, half = q_out.shape[-2], k_out.shape[-2], cos.shape[-1]
     n_tokens = cos.numel() // half
     name = "rope_backward" if trained else "rope"
-    (rows, _, warps), turns = tiles.row_tile(name, 2 * half, cos.device), tiles.ROW_TILES[name].turns
-    groups = cdiv(n_tokens, rows * turns)
+    (rows, _, warps), tile = tiles.row_tile(name, 2 * half, cos.device), tiles.ROW_TILES[name]
+    groups = cdiv(n_tokens, rows * tile.turns)
     partial = cos.new_empty(groups, q_heads + k_heads, 2 * half, dtype=torch.float32) if trained else None
     launch(
         _queries_and_keys, (groups * (q_heads + k_heads),), cos, q, k, dq, dk, q_weight, k_weight, cos, sin, q_out,
         k_out, partial, n_tokens, eps, offset, round_first, norm_first, q_heads, k_heads, half, rows,
-        next_power_of_2(half), turns, num_warps=warps,
+        next_power_of_2(half), tile.turns, tile.stages, num_warps=warps,
     )  # fmt: skip
     if partial is None:
         return q_out, k_out, None, None

@@ -40,7 +40,7 @@ ROW_TILES = {
     "norm": RowTile(4096, 16),
     "norm_backward": RowTile(4096, 32, waves=2, stages=3, most_threads=512),
     "rope": RowTile(4096, 16),
-    "rope_backward": RowTile(2048, 16, turns=4),  # where it also sums the gradients of the norms' weights
+    "rope_backward": RowTile(2048, 16, stages=2, turns=8),  # where it also sums the gradients of the norms' weights
     "activation": RowTile(2048, 16),
     "cross_entropy": RowTile(8192, 32),
     "divergence": RowTile(2048, 16),
@@ -49,6 +49,7 @@ ROW_TILES = {
     "route": RowTile(2048, 16),
     "move_rows": RowTile(2048, 16),
     "expert_activation": RowTile(2048, 8),
+    "column_sums": RowTile(8192, 32),
     "adamw": RowTile(2048, 8),
     "dequantize": RowTile(4096, 16),
     "softmax": RowTile(4096, 16, most_threads=512),

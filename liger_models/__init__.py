@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from liger_models import functional, nn
     from liger_models.evaluation import evaluate, verify
+    from liger_models.fp8 import enable_fp8
     from liger_models.loading import from_config, from_hub
     from liger_models.lora import add_lora, merge_lora
     from liger_models.model import Model
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Model",
     "add_lora",
+    "enable_fp8",
     "evaluate",
     "from_config",
     "from_hub",
@@ -32,6 +34,7 @@ __all__ = [
 _HOMES = {
     "Model": "model",
     "add_lora": "lora",
+    "enable_fp8": "fp8",
     "evaluate": "evaluation",
     "from_config": "loading",
     "from_hub": "loading",

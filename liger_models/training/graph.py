@@ -42,10 +42,15 @@ def _record(passes: Sequence[Pass]) -> tuple[list[Recording], int]:
 
 
 class LayerGraph:
-    """Stands in for `decoder.run_layers` in training. Each forward must be followed by its backward."""
+    """Stands in for `decoder.run_layers` in training. Each forward must be followed by its backward.
 
-    def __init__(self, decoder: Decoder, tokens: int) -> None:
-        like = decoder.norm.weight
+    With a `length` it serves only whole rows of that length, whose plain causal attention is faster in cuDNN.
+    """
+
+    def __init__(self, decoder: Decoder, tokens: int, length: int | None = None) -> None:
+        like, self.length = decoder.norm.weight, length
+        shape = (tokens // length, length) if length else (1, tokens)
+        tokens = shape[0] * shape[1]
         self.trained = [p for part in (decoder.layers, decoder.norm) for p in part.parameters() if p.requires_grad]
         self.x, self.dy = (like.new_zeros(tokens, decoder.config.hidden_size) for _ in range(2))
         self.positions = like.new_zeros(tokens, dtype=torch.int64)
@@ -53,9 +58,9 @@ class LayerGraph:
         pending = []
 
         def forward() -> Sequence[Tensor]:
-            layout = Layout((1, tokens), None, None, self.positions, self.begins, False, None, None)
+            layout = Layout(shape, None, None, self.positions, self.begins, bool(length), None, None)
             context, x = Context(layout, None, hidden_states=False, router_logits=False), self.x.detach()
-            context.two_way = self.two_way
+            context.two_way = None if length else self.two_way
             with torch.enable_grad():
                 pending.append((decoder.run_layers(x.requires_grad_(), context), x))
             return [pending[-1][0].detach()]
@@ -71,11 +76,14 @@ class LayerGraph:
         wants_more = any(part is not None for part in (context.cache, context.hidden_states, context.router_logits))
         if wants_more or not torch.is_grad_enabled() or len(x) > len(self.x):
             return None
+        layout = context.layout
+        if self.length and not (layout.whole_rows and layout.shape[1] == self.length and context.two_way is None):
+            return None
         for parameter, gradient in zip(self.trained, self.gradients, strict=True):
             if parameter.grad is gradient:  # an earlier micro-batch's, in memory that forward is about to use
                 parameter.grad = gradient.clone()
-        _fill(self.positions, context.layout.positions, 0)
-        _fill(self.begins, context.layout.begins, True)
+        _fill(self.positions, layout.positions, 0)
+        _fill(self.begins, layout.begins, True)
         _fill(self.two_way, self.two_way[:0] if context.two_way is None else context.two_way, False)
         return _Replay.apply(x if x.requires_grad else x.detach().requires_grad_(), self)
 
@@ -116,7 +124,7 @@ def suits_graph(model: Model, peak: int, budget: int) -> bool:
     """Whether the layers can be recorded. The pool never shrinks, so the step's `peak` must leave room beside it."""
     if model.device.type != "cuda" or backend_name(model.device) != "triton" or peak > 0.7 * budget:
         return False
-    if any(block.recompute or block.rebuilt for block in model.blocks()):
+    if any(block.recompute or block.rebuilt or block.offload for block in model.blocks()):
         return False
     modules = list(model.model.decoder.modules())
     drops = any(isinstance(module, Adaptable) and module.lora_dropout for module in modules)
@@ -124,11 +132,11 @@ def suits_graph(model: Model, peak: int, budget: int) -> bool:
 
 
 @contextmanager
-def replaying(model: Model, tokens: int) -> Iterator[LayerGraph]:
+def replaying(model: Model, tokens: int, length: int | None = None) -> Iterator[LayerGraph]:
     """Inside, a training step of `model` with up to `tokens` in a micro-batch replays its layers."""
     decoder = model.model.decoder
     with torch.cuda.device_of(decoder.norm.weight):
-        decoder.replay = graph = LayerGraph(decoder, tokens)
+        decoder.replay = graph = LayerGraph(decoder, tokens, length)
     try:
         yield graph
     finally:

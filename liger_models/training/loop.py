@@ -17,6 +17,7 @@ from liger_models.training.building import build_optimizer
 from liger_models.training.distributed import Ranks
 from liger_models.training.evaluation import evaluate, require_finite, with_known
 from liger_models.training.job import Job
+from liger_models.training.replay import replay_layers
 from liger_models.training.reporting import Reporter, peak_memory
 from liger_models.training.step import Metrics, train_step
 from liger_models.training.tasks.rewards import RewardError
@@ -32,7 +33,7 @@ class Trainer:
         self.task = start_task(job, model, ranks)
         self.frozen_weights = ranks.on_first(lambda: weights_record.record(job, model))
         self.unpruned: Path | None = None  # the run's folder, while it may hold too many checkpoints
-        self.step = self.num_tokens = 0
+        self.step = self.num_tokens = self.uncounted_bytes = 0
         self.known: list[dict[str, float | None]] = []  # what the host knows of each unread step
         self.unread: list[Metrics] = []  # one for each step, still on the device
         self.unlogged: list[dict[str, float]] = []  # one for each step, read and found finite
@@ -50,7 +51,8 @@ class Trainer:
         save_steps = self._interval(settings.save_strategy, settings.save_steps)
         eval_steps = self._interval(settings.eval_strategy, settings.eval_steps)
         self.model.train()
-        with _deferred_signals() as signals:
+        with _deferred_signals() as signals, replay_layers(self.job, self.model, self.ranks) as graph:
+            self.uncounted_bytes = graph.uncounted_bytes if graph else 0
             for step in self.job.loader.steps(self.step, self.job.total_steps):
                 rate = self._prepare_step()
                 step = self.task.prepare(step, self.job.loader, self.step)
@@ -136,7 +138,7 @@ class Trainer:
             "learning_rate": rate,
             "epoch": self.step / self.job.loader.steps_per_epoch,
             "num_tokens": self.num_tokens,
-            "peak_memory": self.ranks.max(peak_memory(self.ranks.device)),
+            "peak_memory": self.ranks.max(peak_memory(self.ranks.device) + self.uncounted_bytes),
         }
         reporter.log_training(self.step, line)
         if self.task.remarks:

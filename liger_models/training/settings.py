@@ -87,6 +87,7 @@ class Settings:
     gradient_checkpointing: bool | int | None = option(
         None, "layers to recompute: true (all), false, a number, or auto (the least that fits)", least=0, resume="free"
     )
+    cuda_graphs: bool = option(True, "replay the layers as CUDA graphs where that is faster and fits", resume="free")
     seed: int = option(42, "for new weights, data order, dropout and rounding", least=0, below=2**32, resume="error")
 
     use_peft: bool = option(False, "train a LoRA adapter; --lora-r and --load-in-4bit imply it", group="LoRA")

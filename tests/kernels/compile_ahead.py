@@ -18,7 +18,9 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from liger_models.kernels import tiles
 from liger_models.kernels.adamw import adamw_update
+from liger_models.kernels.adamw_8bit import adamw_8bit_update
 from liger_models.kernels.decode_attention import decode_attention
+from liger_models.kernels.fp8_quantize import E5M2, Adapter, quantize
 from liger_models.kernels.grouped_matmul import grouped_matmul
 from liger_models.kernels.int2_matmul import int2_matmul
 from liger_models.kernels.linear_cross_entropy import head_loss
@@ -68,8 +70,11 @@ def launch_everything(names, dtype=torch.bfloat16):
         grouped_matmul(x[:4], x.expand(32, -1, -1), x[0, :32].int())
         for rows in (1, 1024):
             int2_matmul(x[:rows].char(), x[:256].byte())
+        adapters = [Adapter(x[:16], x[:, :16], 2.0), None]
+        quantize([x, x], E5M2, x.float().sum(), transposed=True, stacked=True, adapters=adapters)  # sm_80 has no E4M3
         adamw_update(x, x, x, x, **options)
         adamw_update(x, x, x.float(), x.float(), master=x.float(), **options)
+        adamw_8bit_update(x, x, x.byte(), x.byte(), x[:, :4].float(), x[:, :4].float(), **options)
 
 
 def report(kernel, built):

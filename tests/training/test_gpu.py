@@ -63,6 +63,7 @@ def test_the_main_job_learns_on_the_triton_path(tmp_path, capsys):
     _, lines = train("gemma3", max_steps=150, output_dir=tmp_path)
     printed = capsys.readouterr().out
     assert "in bfloat16, on the triton back end, recomputing 0 of" in printed and "Sample" in printed
+    assert "replayed as CUDA graphs" in printed
     assert lines[0]["loss"] == pytest.approx(math.log(1024), abs=0.3)
     assert lines[-1]["loss"] < lines[0]["loss"] - 1.3
 
@@ -84,7 +85,7 @@ def as_torchrun(monkeypatch):
 )
 def test_fsdp2_on_one_gpu_equals_the_plain_run_and_resumes(family, options, pretrained, as_torchrun, tmp_path, capsys):
     base, options = pretrained(family), options | dict(device="cuda", save_steps=2, eval_dataset=sentences(3, seed=1))
-    run(base, tmp_path / "plain", **options)
+    run(base, tmp_path / "plain", cuda_graphs=False, **options)
     as_torchrun()
     run(base, tmp_path / "sharded", **options)
     assert "1 × cuda with FSDP2" in capsys.readouterr().out
@@ -98,3 +99,15 @@ def test_fsdp2_on_one_gpu_equals_the_plain_run_and_resumes(family, options, pret
                 assert line[key] == pytest.approx(plain[key], rel=2**-7), key
         for key, tensor in weights(tmp_path / name).items():
             assert (tensor - expected[key]).float().norm() <= 2**-7 * expected[key].float().norm(), key
+
+
+@pytest.mark.parametrize(("family", "options"), [("gemma3", {}), ("qwen3_moe", dict(lora_r=4))])
+def test_a_run_with_graphs_equals_one_without(family, options, pretrained, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("liger_models.training.replay.pays", lambda *_: True)
+    options = options | dict(device="cuda", gradient_accumulation_steps=2, eval_dataset=sentences(3, seed=1))
+    for name, graphs in (("plain", False), ("replayed", True)):
+        run(pretrained(family), tmp_path / name, cuda_graphs=graphs, **options)
+        assert ("replayed as CUDA graphs" in capsys.readouterr().out) == graphs
+    for line, plain in zip(metrics(tmp_path / "replayed"), metrics(tmp_path / "plain"), strict=True):
+        for key in plain.keys() & {"loss", "grad_norm", "eval_loss"}:
+            assert line[key] == pytest.approx(plain[key], rel=2**-6), key

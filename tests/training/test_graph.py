@@ -18,17 +18,20 @@ def imitate(passes):
     return list(map(recording, passes)), 0
 
 
-@pytest.mark.parametrize(("name", "lora"), [("gemma3", False), ("gpt_oss", False), ("qwen3", True)])
-def test_replays_accumulate_the_same_gradients(name, lora, device, monkeypatch):
+@pytest.mark.parametrize(("name", "variant"), [("gemma3", ""), ("gpt_oss", ""), ("qwen3", "lora"), ("olmo3", "rows")])
+def test_replays_accumulate_the_same_gradients(name, variant, device, monkeypatch):
     if device == "cpu":
         monkeypatch.setattr(graph, "_record", imitate)
     model = liger_models.from_config(TINY[name], device=device).train()
-    if lora:
+    if variant == "lora":
         liger_models.add_lora(model, 4)
     batches = [arrange(name, layout) for layout in ("padded", "packed", "plain")]
     batches = [
         {key: x.to(device) for key, x in (inputs | dict(labels=labels)).items()} for inputs, labels, _ in batches
     ]
+    length = batches[-1]["input_ids"].shape[1] if variant == "rows" else None
+    if length:
+        batches = [batches[-1], {key: batches[-1][key][1:] for key in ("input_ids", "labels")}]
 
     def step():
         model.zero_grad()
@@ -41,7 +44,7 @@ def test_replays_accumulate_the_same_gradients(name, lora, device, monkeypatch):
         )
 
     expected = step()
-    with graph.replaying(model, 3 + max(batch["input_ids"].numel() for batch in batches)):
+    with graph.replaying(model, 3 + max(batch["input_ids"].numel() for batch in batches), length):
         if device == "cuda":
             monkeypatch.setattr(model.model.decoder, "run_layers", None)  # nothing but replays from here on
         for found, plain in zip((*step(), *step()), 2 * expected, strict=True):
