@@ -63,7 +63,8 @@ def _layer_values(layer: nn.Module, hidden: int, rebuilt: Collection[Kind] = (),
             width, fused = module.up_proj.out_features, not any(map(_drops, module.children()))
             kept -= halved(module.gate_proj, "mlp") * (tile == 1)
             own = 0 if tile < 1 or (fused and "mlp" in rebuilt) else width * (2 if fused else 3)
-            kept, passing = kept + own, max(passing, int(6 * width * tile) - own)
+            at_once = 5.5 if _in_fp8(module.down_proj) and module.down_proj.weight.requires_grad else 6
+            kept, passing = kept + own, max(passing, int(at_once * width * tile) - own)
         elif isinstance(module, Experts):
             kept += 3 * module.top_k * module.width + _drops(module) * (3 * hidden + module.top_k * module.width) // 2
             passing = max(passing, module.top_k * (2 * hidden + module.width))

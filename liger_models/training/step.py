@@ -41,10 +41,11 @@ def train_step(
     """
     device = next(model.parameters()).device
     totals: Metrics = {}
-    for batch in batches:
+    batches = list(batches)
+    for number, batch in enumerate(batches, 1):
         with adding_to_gradients():
             metrics = objective(model, to_device(batch, device), max(num_labels, 1))
-        metrics["loss"].backward()
+        optimizer.backward(metrics["loss"], last=number == len(batches), max_norm=max_grad_norm)
         add_metrics(totals, metrics)
     scale = None
     if max_grad_norm is not None:

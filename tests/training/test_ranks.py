@@ -16,6 +16,7 @@ from liger_models.training import checkpoint, distributed, loop
 from liger_models.training.optimizer import AdamW
 from liger_models.weights.reading import Stored
 from tests.training.runs import assert_same_run, metrics, run, sentences, start, wait, weights
+from tests.training.test_low_memory import tensors
 
 # 13 rows leave a rank without any at the end of an epoch, and 3 to evaluate leave one with a batch fewer.
 COMMON = dict(dataset=sentences(13), eval_dataset=sentences(3, seed=1), packing=False, max_steps=5, save_steps=3)
@@ -32,6 +33,7 @@ CASES = {
     "qlora": ("llama", dict(load_in_4bit=True)),
     "qlora-on-older-torch": ("qwen3_moe", dict(load_in_4bit=True)),
 }
+ALONE = distributed.Ranks(torch.device("cpu"))
 ONE = dict(per_device_train_batch_size=4)
 TWO = dict(per_device_train_batch_size=1, gradient_accumulation_steps=2)
 
@@ -72,7 +74,12 @@ def rank_main(rank, root, bases):
     with pytest.raises(FileExistsError):
         run(bases["llama"], root / "bf16", **COMMON | TWO)
 
+    lean = in_bf16 | dict(low_memory=True, max_steps=4, eval_dataset=None, eval_steps=0.25)
+    run(bases["gemma3"], root / "lean", **lean)
+    run(bases["gemma3"], root / "lean-resumed", resume_from_checkpoint=root / "lean/checkpoint-3", **lean)
+
     check_rounding()
+    check_8_bit_shards(rank, root)
     dist.destroy_process_group()
 
 
@@ -88,6 +95,34 @@ def check_rounding():
         AdamW([("weight", weight)], lr=1e-3).step()
         results.append(weight.detach())
     assert torch.equal(results[0], results[1].full_tensor()) and not torch.equal(results[0], values)
+
+
+def stepped(place, steps, ranks, *, load=None, save=None):
+    """Tensors whose rows split unevenly, or leave a rank none, after these `steps` with fixed gradients."""
+    torch.manual_seed(0)
+    values = {name: torch.randn(3, *shape).bfloat16() for name, shape in dict(a=(5, 96), b=(1, 2, 256)).items()}
+    params = {name: torch.nn.Parameter(place(value[0])) for name, value in values.items()}
+    optimizer = AdamW(params.items(), low_memory=True)
+    if load:
+        checkpoint.load(load / "checkpoint-1", 1, optimizer, ranks)
+    for step in steps:
+        for name, param in params.items():
+            param.grad = place(values[name][step])
+        optimizer.step()
+    if save:
+        checkpoint.save(save, {"step": 1}, optimizer, ranks)
+    return tensors(optimizer)
+
+
+def check_8_bit_shards(rank, root):
+    mesh, ranks = init_device_mesh("cpu", (2,)), distributed.Ranks(ALONE.device, rank, 2, dist.group.WORLD)
+
+    def place(tensor):
+        return distribute_tensor(tensor.clone(), mesh, [Shard(0)])
+
+    stepped(place, [1], ranks, save=root / "two-8-bit")
+    resumed = [tensor.full_tensor() for tensor in stepped(place, [2], ranks, load=root / "one-8-bit")]
+    assert all(map(torch.equal, resumed, stepped(torch.clone, [1, 2], ALONE)))
 
 
 @pytest.fixture(scope="module")
@@ -107,6 +142,7 @@ def root(bases, tmp_path_factory):
     root = tmp_path_factory.mktemp("ranks")
     for name, (family, options) in CASES.items():
         run(bases[family], root / f"one-{name}", **COMMON | ONE | options)
+    stepped(torch.clone, [1], ALONE, save=root / "one-8-bit")
     assert [wait(process) for process in [start(rank_main, rank, root, bases) for rank in range(2)]] == [0, 0]
     return root
 
@@ -146,3 +182,9 @@ def test_a_checkpoint_of_two_ranks_resumes_in_one_process(name, root, bases, tmp
 def test_a_signal_to_one_rank_saves_all_and_the_run_resumes_bit_for_bit(root):
     assert list(checkpoint.checkpoints(root / "bf16-stopped")) == [1, 3, 5]
     assert_same_run(root / "bf16-stopped", root / "bf16")
+
+
+def test_low_memory_resumes_on_two_ranks_and_its_moments_move_to_one_bit_for_bit(root):
+    assert_same_run(root / "lean-resumed", root / "lean")
+    resumed = stepped(torch.clone, [2], ALONE, load=root / "two-8-bit")
+    assert all(map(torch.equal, resumed, stepped(torch.clone, [1, 2], ALONE)))
