@@ -34,7 +34,9 @@ class Recompute(NamedTuple):
             return ()
         if index < self.qkvs:
             return "norm", "mlp", "qkv"
-        return ("norm", "mlp") if index < self.mlps else ("norm",) * (index < self.norms)
+        if index < self.mlps:
+            return "norm", "mlp"
+        return ("norm",) if index < self.norms else ()
 
     def describe(self, layers: int) -> str:
         text, done = f"{self.layers} of {layers} layers", self.layers

@@ -2,7 +2,6 @@
 
 import sys
 import weakref
-from dataclasses import replace
 
 import pytest
 import torch
@@ -16,8 +15,6 @@ from liger_models.training import low_memory
 from liger_models.training.memory import choose_recompute, predict_peak
 from liger_models.training.optimizer import AdamW
 from liger_models.training.step import train_step
-
-LONG = replace(WORKLOADS["qwen3-8b-lora"], length=131072)
 
 
 class Allocations(TorchDispatchMode):
@@ -89,9 +86,8 @@ def as_chosen(work, low):
 
 
 if __name__ == "__main__":
-    works = {name: work for name, work in WORKLOADS.items() if not work.four_bit} | {"qwen3-8b-lora-131072": LONG}
-    for name in sys.argv[1:] or works:
+    for name in sys.argv[1:] or [name for name, work in WORKLOADS.items() if not work.four_bit]:
         for low in (False, True):
-            counted, predicted, plan = as_chosen(works[name], low)
+            counted, predicted, plan = as_chosen(WORKLOADS[name], low)
             mode = "low memory" if low else "default"
             print(f"{name:22} {mode:10} counted {counted / 2**30:5.2f}, predicted {predicted / 2**30:5.2f} GiB", plan)

@@ -14,7 +14,7 @@ from liger_models.training.optimizer import AdamW
 from liger_models.training.step import train_step
 from tests.compare import assert_close
 from tests.test_model import IDS, build, gradients
-from tests.training.allocations import LONG, count_step
+from tests.training.allocations import count_step
 
 
 @pytest.mark.parametrize(("name", "lora"), [("gemma3_text", False), ("olmo3", False), ("qwen3", True)])
@@ -130,11 +130,12 @@ def test_the_prediction_counts_the_other_modes(name, options, effort, tokens):
 
 
 def test_the_large_jobs_are_predicted_to_fit():
-    model = liger_models.from_config(LONG.config, dtype=torch.bfloat16, device="meta")
+    long = WORKLOADS["qwen3-8b-lora-128k"]
+    model = liger_models.from_config(long.config, dtype=torch.bfloat16, device="meta")
     plan = choose_recompute(model, 8192, budget=40 * 2**30, low_memory=True, offloaded=36)
     assert plan.layers == 0 and predict_peak(model, 8192, plan, low_memory=True) < 0.96 * 40 * 2**30
-    plan = choose_recompute(liger_models.add_lora(model, 16), LONG.length, budget=78 * 2**30)
-    half, most, whole = (predict_peak(model, LONG.length * n // 4, plan) for n in (2, 3, 4))
+    plan = choose_recompute(liger_models.add_lora(model, 16), long.length, budget=78 * 2**30)
+    half, most, whole = (predict_peak(model, long.length * n // 4, plan) for n in (2, 3, 4))
     assert plan.tiled and whole < 0.96 * 78 * 2**30 and whole - most == pytest.approx(most - half, rel=0.01)
 
 
