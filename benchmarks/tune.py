@@ -63,6 +63,7 @@ def entries() -> Iterator[Entry]:
     long = [RowTile(n, each) for n in (4096, 8192, 16384, 32768) for each in (16, 32, 64) if n // each <= 1024]
     yield Entry("norm", simple, row_wise("rms", "add", "layer"))
     yield Entry("norm_backward", looping, row_wise("rms", "add", "layer", backward=True))
+    yield Entry("head_norm_backward", looping, row_wise("rms_norm 2097152", backward=True))
     yield Entry("rope", simple, row_wise("rope", "qk"))
     turning = [RowTile(n, 16, 1, stages, turns=m) for n in (1024, 2048) for stages in (1, 2, 3) for m in (4, 8)]
     yield Entry("rope_backward", turning, row_wise("qk", backward=True))

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from liger_models.kernels import tiles
-from liger_models.kernels.language import jit, kernel, load, rounded, sigmoid, store, tl
+from liger_models.kernels.language import LOG2_E, jit, kernel, load, rounded, sigmoid, store, tl
 from liger_models.kernels.runtime import cdiv, launch, operator, use_triton
 
 ACTIVATIONS = ("silu", "gelu", "gelu_pytorch_tanh")  # as configs name them
@@ -28,8 +28,11 @@ def value_and_slope(x: tl.tensor, NAME: tl.constexpr) -> tuple[tl.tensor, tl.ten
         share = sigmoid(x)
         density = share * (1 - share)
     elif NAME == "gelu":
-        share = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-        density = 0.3989422804014327 * tl.exp(-0.5 * x * x)
+        # Abramowitz and Stegun's 26.2.17, within 7.5e-8. With `erf`, arithmetic would take longer than memory.
+        density = 0.3989422804014327 * tl.exp2(-0.5 * LOG2_E * x * x)
+        t = tl.fdiv(tl.full(x.shape, 1.0, tl.float32), 1.0 + 0.2316419 * tl.abs(x))
+        tail = density * t * (0.31938153 + t * (-0.356563782 + t * (1.781477937 + t * (t * 1.330274429 - 1.821255978))))
+        share = tl.where(x > 0, 1 - tail, tail)
     else:  # (1 + tanh(z)) / 2 is sigmoid(2z)
         share = sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
         density = share * (1 - share) * (1.5957691216057308 + 0.21406444881780073 * x * x)

@@ -14,6 +14,7 @@ from torch.autograd.function import once_differentiable
 
 from liger_models.kernels import accumulation, rebuild
 from liger_models.kernels.activation import activate_reference, activation_backward, activation_forward
+from liger_models.kernels.column_sums import column_sums
 from liger_models.kernels.dequantize import dequantize
 from liger_models.kernels.matvec import matvec
 from liger_models.kernels.runtime import autocast, use_triton
@@ -137,7 +138,7 @@ class _Project(torch.autograd.Function):
             if total is not None:
                 total.addmm_(dy.T, value)
             dweight = dy.T @ value if need.weight and total is None else None
-            grads += [dweight, dy.sum(0) if need.bias else None, None, *adapter]
+            grads += [dweight, column_sums(dy, dy.dtype) if need.bias else None, None, *adapter]
         return dx, dup, None, None, *grads
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from liger_models.kernels import rebuild, tiles
+from liger_models.kernels.column_sums import column_sums
 from liger_models.kernels.language import kernel, load, rounded, store, tl
 from liger_models.kernels.runtime import cdiv, launch, operator, upcast, use_triton
 
@@ -118,8 +119,9 @@ def _norm_backward(
     dy: Tensor, dsum: Tensor | None, x: Tensor, weight: Tensor, rstd: Tensor, offset: float, center: bool, trained: bool
 ) -> tuple[Tensor, Tensor | None]:
     width, n_rows = x.shape[-1], rstd.shape[0]
-    tile = tiles.ROW_TILES["norm_backward"]
-    rows, block, warps = tiles.row_tile("norm_backward", width, x.device)
+    name = "norm_backward" if width > 256 else "head_norm_backward"
+    tile = tiles.ROW_TILES[name]
+    rows, block, warps = tiles.row_tile(name, width, x.device)
     platform = tiles.platform(x.device)
     programs, room = platform.processors * tile.waves, 16384 if platform.name == "hopper" else 8192
     stages = tile.stages if rows * block * x.element_size() <= room else 1  # stages are held in shared memory
@@ -129,7 +131,7 @@ def _norm_backward(
         _backward, (programs,), x, dy.contiguous(), None if dsum is None else dsum.contiguous(), x, weight, rstd, dx,
         partial, n_rows, offset, center, width, rows, block, stages, num_warps=warps,
     )  # fmt: skip
-    return dx, None if partial is None else partial.sum(0).to(weight.dtype)
+    return dx, None if partial is None else column_sums(partial, weight.dtype)
 
 
 class _Norm(torch.autograd.Function):

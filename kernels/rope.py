@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from liger_models.kernels import rebuild, tiles
+from liger_models.kernels.column_sums import column_sums
 from liger_models.kernels.language import jit, kernel, load, rounded, store, tl
 from liger_models.kernels.rms_norm import Casting, check_shapes, rms_norm_reference
 from liger_models.kernels.runtime import cdiv, launch, next_power_of_2, operator, upcast, use_triton
@@ -152,7 +153,7 @@ def _rope(
     )  # fmt: skip
     if partial is None:
         return q_out, k_out, None, None
-    by_head = partial.sum(0)
+    by_head = column_sums(partial, torch.float32)
     return q_out, k_out, by_head[:q_heads].sum(0), by_head[q_heads:].sum(0)
 
 

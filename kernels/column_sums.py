@@ -1,0 +1,42 @@
+"""The sum over rows that ends the backward of a bias or a norm's weight."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from liger_models.kernels import tiles
+from liger_models.kernels.language import kernel, load, store, tl
+from liger_models.kernels.runtime import cdiv, launch, operator
+
+SHARE = 512  # rows for one program
+COLUMNS = 64
+
+
+@kernel
+def _sum_share(
+    x_ptr: tl.tensor, out_ptr: tl.tensor, n_rows: tl.tensor, WIDTH: tl.constexpr, SHARE: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    share, column_tile = tl.program_id(0).to(tl.int64) // tl.cdiv(WIDTH, COLUMNS), tl.program_id(0)
+    columns = column_tile % tl.cdiv(WIDTH, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for first in tl.static_range(0, SHARE, ROWS):
+        rows = share * SHARE + first + tl.arange(0, ROWS)[:, None]
+        total += load(x_ptr + rows * WIDTH + columns, (rows < n_rows) & (columns < WIDTH))
+    store(out_ptr + share * WIDTH + columns, tl.sum(total, 0, keep_dims=True), columns < WIDTH)
+
+
+@operator
+def column_sums(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x.sum(0)` in float32 and in a fixed order, rounded to `dtype`. Only for the Triton path."""
+    rows, width, shares = x.shape[0], math.prod(x.shape[1:]), cdiv(x.shape[0], SHARE)
+    out = x.new_empty(x.shape[1:], dtype=dtype) if shares <= 1 else x.new_empty(shares, width, dtype=torch.float32)
+    elements = tiles.ROW_TILES["column_sums"].elements
+    launch(
+        _sum_share, (max(shares, 1) * cdiv(width, COLUMNS),), x, x.contiguous(), out, rows, width, SHARE,
+        elements // COLUMNS, COLUMNS, num_warps=tiles.warps("column_sums", elements, x.device),
+    )  # fmt: skip
+    return out if shares <= 1 else column_sums(out.view(shares, *x.shape[1:]), dtype)
