@@ -78,6 +78,7 @@ def main(workload: str, contender: str) -> dict[str, Any]:
     if contender in MODES:
         from benchmarks.ours import OurStep
     else:
+        import liger_kernel.transformers.monkey_patch  # noqa: F401
         import transformers.modeling_utils  # noqa: F401
 
         from benchmarks.peers import PeerStep

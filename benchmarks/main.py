@@ -101,7 +101,7 @@ def main() -> None:
 
         sys.exit(decode.report(options.decode))
 
-    with ThreadPoolExecutor(3) as pool:  # two start up while the third has the GPU
+    with ThreadPoolExecutor(4) as pool:  # three start up while the fourth has the GPU
         cells = dict(zip(jobs, pool.map(lambda job: run_cell(job[0], job[1], options), jobs), strict=True))
     print("Thousands of tokens a second / peak GiB", table(cells), sep="\n\n")
     if any("error" in cell for cell in cells.values()):

@@ -58,14 +58,15 @@ def entries() -> Iterator[Entry]:
         return [partial(one_pass, build, backward) for name, build in ROW_WISE.items() if name.startswith(words)]
 
     simple = [RowTile(n, each) for n in (1024, 2048, 4096, 8192) for each in (8, 16, 32)]
-    looping = [RowTile(n, each, waves, stages, 512) for n, each in [(2048, 16), (4096, 16), (4096, 32), (8192, 16)]
+    widths = [(1024, 16), (2048, 16), (4096, 16), (4096, 32), (8192, 16)]
+    looping = [RowTile(n, each, waves, stages, 512) for n, each in widths
                for waves in (2, 4, 8) for stages in (1, 2, 3)]  # fmt: skip
     long = [RowTile(n, each) for n in (4096, 8192, 16384, 32768) for each in (16, 32, 64) if n // each <= 1024]
     yield Entry("norm", simple, row_wise("rms", "add", "layer"))
     yield Entry("norm_backward", looping, row_wise("rms", "add", "layer", backward=True))
     yield Entry("head_norm_backward", looping, row_wise("rms_norm 2097152", backward=True))
     yield Entry("rope", simple, row_wise("rope", "qk"))
-    turning = [RowTile(n, 16, 1, stages, turns=m) for n in (1024, 2048) for stages in (1, 2, 3) for m in (4, 8)]
+    turning = [RowTile(n, each, turns=m) for n in (1024, 2048) for each in (16, 32) for m in (4, 8)]
     yield Entry("rope_backward", turning, row_wise("qk", backward=True))
     yield Entry("activation", simple, row_wise("swiglu", "geglu", "gelu"))
     yield Entry("adamw", simple, row_wise("AdamW"))

@@ -32,11 +32,12 @@ def _sum_share(
 @operator
 def column_sums(x: Tensor, dtype: torch.dtype) -> Tensor:
     """`x.sum(0)` in float32 and in a fixed order, rounded to `dtype`. Only for the Triton path."""
-    rows, width, shares = x.shape[0], math.prod(x.shape[1:]), cdiv(x.shape[0], SHARE)
-    out = x.new_empty(x.shape[1:], dtype=dtype) if shares <= 1 else x.new_empty(shares, width, dtype=torch.float32)
+    rows, width, shares = x.shape[0], math.prod(x.shape[1:]), max(cdiv(x.shape[0], SHARE), 1)
+    last = shares == 1 and x.dtype == torch.float32  # so that few tokens and many compile the same two kernels
+    out = x.new_empty(x.shape[1:], dtype=dtype) if last else x.new_empty(shares, width, dtype=torch.float32)
     elements = tiles.ROW_TILES["column_sums"].elements
     launch(
-        _sum_share, (max(shares, 1) * cdiv(width, COLUMNS),), x, x.contiguous(), out, rows, width, SHARE,
+        _sum_share, (shares * cdiv(width, COLUMNS),), x, x.contiguous(), out, rows, width, SHARE,
         elements // COLUMNS, COLUMNS, num_warps=tiles.warps("column_sums", elements, x.device),
     )  # fmt: skip
-    return out if shares <= 1 else column_sums(out.view(shares, *x.shape[1:]), dtype)
+    return out if last else column_sums(out.view(shares, *x.shape[1:]), dtype)

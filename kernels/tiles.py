@@ -39,9 +39,9 @@ class MatmulTile(NamedTuple):
 ROW_TILES = {
     "norm": RowTile(4096, 16),
     "norm_backward": RowTile(4096, 32, waves=2, stages=3, most_threads=512),
-    "head_norm_backward": RowTile(4096, 32, waves=2, stages=3),
+    "head_norm_backward": RowTile(1024, 16, waves=8, stages=3),
     "rope": RowTile(4096, 16),
-    "rope_backward": RowTile(2048, 16, stages=2, turns=8),  # where it also sums the gradients of the norms' weights
+    "rope_backward": RowTile(2048, 32, turns=4),  # where it also sums the gradients of the norms' weights
     "activation": RowTile(2048, 16),
     "cross_entropy": RowTile(8192, 32),
     "divergence": RowTile(2048, 16),
