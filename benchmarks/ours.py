@@ -13,7 +13,7 @@ from liger_models.fp8 import enable_fp8
 from liger_models.lora import decoder_matrices, quantize_base
 from liger_models.model import Model
 from liger_models.training import low_memory
-from liger_models.training.graph import replaying, suits_graph
+from liger_models.training.graph import has_room, replaying, suits_graph
 from liger_models.training.memory import choose_recompute, predict_peak
 from liger_models.training.optimizer import AdamW
 from liger_models.training.step import next_token_loss, train_step
@@ -53,7 +53,8 @@ class OurStep:
             predicted = predict_peak(self.model, tokens, recompute, **shape)
             self.optimizer = AdamW(self.model.named_parameters(), **adamw)
         self.scope, self.uncounted_bytes = ExitStack(), 0
-        if graphed := mode != "low-memory" and suits_graph(self.model, predicted, budget):
+        if graphed := mode != "low-memory" and suits_graph(self.model) and has_room(predicted, budget):
+            predicted = predict_peak(self.model, tokens, recompute, graphed=True, **shape)
             graph = self.scope.enter_context(replaying(self.model, tokens, None if work.documents else work.length))
             self.uncounted_bytes = graph.uncounted_bytes
         self.notes = {

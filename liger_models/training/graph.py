@@ -120,9 +120,14 @@ class _Replay(torch.autograd.Function):
         return ctx.graph.dx[: len(dy)], None
 
 
-def suits_graph(model: Model, peak: int, budget: int) -> bool:
-    """Whether the layers can be recorded. The pool never shrinks, so the step's `peak` must leave room beside it."""
-    if model.device.type != "cuda" or backend_name(model.device) != "triton" or peak > 0.7 * budget:
+def has_room(peak: int, budget: int) -> bool:
+    """The graphs' pool never shrinks, so the plain step's `peak` must leave room beside it."""
+    return peak <= 0.7 * budget
+
+
+def suits_graph(model: Model) -> bool:
+    """Whether the layers can be recorded."""
+    if model.device.type != "cuda" or backend_name(model.device) != "triton":
         return False
     if any(block.recompute or block.rebuilt or block.offload for block in model.blocks()):
         return False

@@ -118,12 +118,13 @@ def _sampling_bytes(model: Model, rows: int, length: int, world_size: int) -> in
 def predict_peak(
     model: Model, tokens: int, recompute: Recompute, *, accumulate: int = 1, master_weights: bool = False,
     world_size: int = 1, images: int = 0, frozen: Model | None = None, sampled: tuple[int, int] | None = None,
-    low_memory: bool = False, clipped: bool = False,
+    low_memory: bool = False, clipped: bool = False, graphed: bool = False,
 ) -> int:  # fmt: skip
     """Bytes allocated at the peak, on each of `world_size` GPUs, for micro-batches of `tokens` and `images`.
 
     `frozen` is a teacher or a reference. `sampled` is the [rows, length] of what a step generates first.
     With `low_memory`, gradients are freed inside backward unless they are `clipped`, accumulated or sharded.
+    Layers that are `graphed` hold their own peak, gradients included, for the whole step.
     """
     size, config, layers = model.dtype.itemsize, model.config.text, list(model.model.decoder.layers)
     gradients = _bytes(model, trained_only=True)
@@ -161,6 +162,14 @@ def predict_peak(
     kept = [held - stream * (index < recompute.offloaded - 1) for index, held in enumerate(kept)]  # the last stays
     held = state + sum(kept) + images * size * _tower_values(model, recompute.tower)
     peak = held + (3 if low_memory else 4) * stream + _head_bytes(model, tokens, low_memory)
+
+    if graphed:
+        growth, pool = 0, 0
+        for layer, (whole, passing) in zip(layers[::-1], values[::-1], strict=True):
+            layer_gradients = _bytes(layer, trained_only=True)
+            pool = max(pool, growth + passing + dequantized + layer_gradients)
+            growth += layer_gradients - whole
+        return peak + pool
 
     piles_up = accumulate == 1 and not (low_memory and not clipped and world_size == 1)
     head = _bytes(model.lm_head, trained_only=True)

@@ -8,7 +8,7 @@ from liger_models.architectures.recompute import Recompute
 from liger_models.model import Model
 from liger_models.training.building import memory_shape
 from liger_models.training.distributed import Ranks
-from liger_models.training.graph import LayerGraph, replaying, suits_graph
+from liger_models.training.graph import LayerGraph, has_room, replaying, suits_graph
 from liger_models.training.job import Job
 from liger_models.training.memory import predict_peak
 
@@ -20,20 +20,28 @@ def pays(fill: float, work: int) -> bool:
     return fill >= (0.8 if work < HOST_BOUND else 0.97)
 
 
-def replay_layers(job: Job, model: Model, ranks: Ranks) -> AbstractContextManager[LayerGraph | None]:
-    settings, corpus, tokens = job.settings, job.loader.corpus, job.largest_batch
+def wants_graph(job: Job, model: Model, ranks: Ranks) -> bool:
+    """Whether the run's settings and data suit graphs, whatever the device."""
+    settings, tokens = job.settings, job.largest_batch
     balance = settings.output_router_logits or getattr(job.config.text, "output_router_logits", False)
-    if not settings.cuda_graphs or settings.task != "sft" or settings.low_memory or balance:
-        return nullcontext()
-    if ranks.sharded or ranks.device.type != "cuda":
-        return nullcontext()
-    fill = corpus.report.tokens / job.loader.num_rows * settings.per_device_train_batch_size / tokens
-    work = tokens * sum(parameter.numel() for parameter in model.blocks()[-1].parameters())
+    excluded = settings.low_memory or settings.activation_offloading or settings.gradient_checkpointing
+    if not settings.cuda_graphs or settings.task != "sft" or settings.lora_dropout or balance or excluded:
+        return False
+    fill = job.loader.corpus.report.tokens / job.loader.num_rows * settings.per_device_train_batch_size / tokens
+    return not ranks.sharded and pays(fill, tokens * sum(p.numel() for p in model.blocks()[-1].parameters()))
+
+
+def gpu_has_room(job: Job, model: Model, ranks: Ranks) -> bool:
+    if ranks.device.type != "cuda":
+        return False
     budget = torch.cuda.mem_get_info(ranks.device)[0] + torch.cuda.memory_reserved(ranks.device)
-    if not (
-        pays(fill, work) and suits_graph(model, predict_peak(model, recompute=Recompute(), **memory_shape(job)), budget)
-    ):
+    return has_room(predict_peak(model, recompute=Recompute(), **memory_shape(job)), budget)
+
+
+def replay_layers(job: Job, model: Model, ranks: Ranks) -> AbstractContextManager[LayerGraph | None]:
+    if not (suits_graph(model) and wants_graph(job, model, ranks) and gpu_has_room(job, model, ranks)):
         return nullcontext()
     ranks.say("The layers are replayed as CUDA graphs. --no-cuda-graphs turns that off.")
+    corpus = job.loader.corpus
     whole_rows = (corpus.lengths == corpus.max_length).all() and not getattr(model.model, "two_way_images", False)
-    return replaying(model.train(), tokens, corpus.max_length if whole_rows else None)
+    return replaying(model.train(), job.largest_batch, corpus.max_length if whole_rows else None)

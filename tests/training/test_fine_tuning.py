@@ -176,7 +176,8 @@ def test_a_dry_run_needs_no_weights_and_writes_nothing(pretrained, tmp_path, cap
     printed = capsys.readouterr().out
     peak = memory.predict_peak(from_hub(source, dtype="bfloat16", device="meta"), 1024, Recompute())
     assert "the cat⟦ sees" in printed and "50 cut to the maximum length" in printed
-    assert f"1,024 tokens in a micro-batch:\n  {peak / 2**30:.2f} GiB recomputing 0 of 2 layers" in printed
+    assert "1,024 tokens in a micro-batch:" in printed and "GiB with CUDA graphs" in printed
+    assert f"\n  {peak / 2**30:.2f} GiB recomputing 0 of 2 layers (this run)" in printed
     assert not (tmp_path / "run").exists()
 
 

@@ -4,10 +4,11 @@ import pytest
 import torch
 
 import liger_models
-from liger_models.training import graph
+from liger_models.training import graph, replay
 from tests.compare import assert_close
 from tests.parity.test_families import arrange
 from tests.tiny import TINY
+from tests.training.runs import run
 
 
 def imitate(passes):
@@ -50,3 +51,15 @@ def test_replays_accumulate_the_same_gradients(name, variant, device, monkeypatc
         for found, plain in zip((*step(), *step()), 2 * expected, strict=True):
             assert_close(found, plain, 1e-5)
     assert model.model.decoder.replay is None
+
+
+def test_a_run_replays_unless_told_not_to(pretrained, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(graph, "_record", imitate)
+    for name in ("suits_graph", "gpu_has_room"):
+        monkeypatch.setattr(replay, name, lambda *_: True)
+    lines = []
+    for graphs in (False, True):
+        options = dict(cuda_graphs=graphs, max_steps=2, gradient_accumulation_steps=2)
+        lines.append(run(pretrained("llama"), tmp_path / str(graphs), **options).metrics[-1])
+        assert ("replayed as CUDA graphs" in capsys.readouterr().out) == graphs
+    assert all(lines[1][key] == pytest.approx(lines[0][key], rel=1e-5) for key in ("loss", "grad_norm"))
