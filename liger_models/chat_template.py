@@ -1,10 +1,10 @@
 """Chat templates: transformers' dialect of Jinja, rendered in a sandbox and within limits."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from functools import lru_cache
+from functools import lru_cache, wraps
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -20,6 +20,7 @@ from liger_models.weights.hub import Source
 MAX_STEPS = 1_000_000  # loop iterations and calls, in one rendering
 MAX_LENGTH = 100_000_000  # characters of output, and of any text that a template builds
 MAX_INTEGER_BITS = 4096
+MAX_WIDTH = 100_000  # of padding, of an indent or of a batch
 
 # Goes in front of a template that knows only string content. It is Jinja, not Python, so that the saved template
 # takes images in transformers too.
@@ -56,9 +57,12 @@ def read_templates(source: Source, settings: Mapping[str, Any]) -> dict[str, str
         files = {"default": default, "tool_use": source.get("additional_chat_templates/tool_use.jinja")}
         return {name: _read_text(path) for name, path in files.items() if path}
     found = (source.read_json("chat_template.json") or settings).get("chat_template") or {}
-    if isinstance(found, list):
-        return {entry["name"]: entry["template"] for entry in found}
-    return {"default": found} if isinstance(found, str) else found
+    if isinstance(found, list) and all(isinstance(entry, dict) for entry in found):
+        found = {entry.get("name"): entry.get("template") for entry in found}
+    found = found if isinstance(found, dict) else {"default": found}
+    if not all(isinstance(part, str) for pair in found.items() for part in pair):
+        raise ValueError(f'The chat_template of {source} must be text, or a list of {{"name": ..., "template": ...}}.')
+    return found
 
 
 def _read_text(path: Path) -> str:
@@ -81,7 +85,7 @@ def render(template: str, messages: Sequence[Mapping[str, Any]], **variables: An
             length += len(piece)
             _check_length(length)
     except Exception as error:  # a template is a program, so it can fail in any way
-        raise ValueError(f"The chat template cannot render these messages: {error}") from error
+        raise ValueError(f"The chat template cannot render these messages: {str(error) or repr(error)}") from error
     return "".join(pieces)
 
 
@@ -89,6 +93,8 @@ def render(template: str, messages: Sequence[Mapping[str, Any]], **variables: An
 def _compile(template: str) -> jinja2.Template:
     sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
     sandbox.filters.update(tojson=_tojson, _counted=_counted, _measured=_measured)
+    sandbox.filters.update({name: _narrow(sandbox.filters[name]) for name in _WIDENING_FILTERS})
+    del sandbox.globals["lipsum"]  # filler text of any length, which no conversation needs
     sandbox.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
     try:
         tree = sandbox.parse(template)
@@ -96,10 +102,14 @@ def _compile(template: str) -> jinja2.Template:
             loop.iter = _through("_counted", loop.iter)
         for assignment in list(tree.find_all(nodes.Assign)):
             assignment.node = _through("_measured", assignment.node)
+        for block in list(tree.find_all(nodes.AssignBlock)):
+            block.filter = nodes.Filter(block.filter, "_measured", [], [], None, None, lineno=block.lineno)
         tree.set_environment(sandbox)
         return sandbox.from_string(tree)
     except jinja2.TemplateSyntaxError as error:
         raise ValueError(f"The chat template is not valid Jinja, at its line {error.lineno}: {error.message}") from None
+    except (RecursionError, SyntaxError):  # Jinja's parser, or Python's, on the code that Jinja writes
+        raise ValueError("The chat template is nested too deeply, or has a break outside any loop.") from None
 
 
 class _GenerationTag(Extension):
@@ -140,12 +150,18 @@ class _Budget:
             raise OverflowError(f"it takes more than {MAX_STEPS:,} loop iterations and calls")
 
 
+_WIDENING_FILTERS = ("center", "indent", "batch", "slice", "tojson")
+_WIDENING_METHODS = ("center", "ljust", "rjust", "zfill", "expandtabs")
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*", "**"})
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         context["_budget"].spend(1)
-        return super().call(context, function, *args, **kwargs)
+        if getattr(function, "__name__", None) in _WIDENING_METHODS:
+            _check_widths(*args, *kwargs.values())
+        return _measured(super().call(context, function, *map(_measured, args), **kwargs))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if isinstance(left, int) and isinstance(right, int):
@@ -156,6 +172,20 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             if isinstance(repeated, str | list | tuple) and isinstance(times, int):
                 _check_length(len(repeated) * times)
         return super().call_binop(context, operator, left, right)
+
+
+def _narrow(function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def checked(value: Any, *args: Any, **kwargs: Any) -> Any:
+        _check_widths(*args, *kwargs.values())
+        return function(value, *args, **kwargs)
+
+    return checked
+
+
+def _check_widths(*values: Any) -> None:
+    if any(isinstance(value, int) and value > MAX_WIDTH for value in values):
+        raise OverflowError(f"it asks for a width of more than {MAX_WIDTH:,}")
 
 
 def _through(filter_name: str, value: nodes.Node) -> nodes.Filter:
