@@ -16,10 +16,10 @@ from liger_models.companions import Origin
 from liger_models.lora import quantize_base
 from liger_models.model import Model
 from liger_models.saving import embedding_name
-from liger_models.weights import filling, four_bit
+from liger_models.weights import filling, four_bit, limits
 from liger_models.weights.checkpoint import Checkpoint, completed, decoded_config
 from liger_models.weights.hub import Source, read_json
-from liger_models.weights.reading import FLOATS, Stored
+from liger_models.weights.reading import FLOATS, Stored, weight_files
 
 Location = str | os.PathLike[str]
 Token = str | bool | None
@@ -47,7 +47,7 @@ def from_hub(
     device = _resolve_device(device)
     checkpoint = Checkpoint(Source(id_or_folder, revision, token))
     stored = checkpoint.config.dtype or (None if device.type == "meta" else checkpoint.stored_dtype())
-    model = Model(checkpoint.config, _resolve_dtype(dtype, stored, device))
+    model = _empty(checkpoint.config, _resolve_dtype(dtype, stored, device))
     if load_in_4bit:
         if checkpoint.quantization.get("quant_method") == "mxfp4":
             four_bit.reserve_mxfp4(model)
@@ -77,7 +77,7 @@ def from_config(config: Location | Mapping[str, Any] | Config, *, dtype: DType =
         config = checkpoint.config
     elif not isinstance(config, Config):
         raise ValueError(f"from_config takes a path, a Hub id or a dict, not a {type(config).__name__}.")
-    model = Model(config, _resolve_dtype(dtype, config.dtype, device))
+    model = _empty(config, _resolve_dtype(dtype, config.dtype, device))
     if checkpoint:
         model.generation_config = checkpoint.generation_config() or model.generation_config
         model.origin = Origin.of(checkpoint.adapter.source if checkpoint.adapter else checkpoint.source)
@@ -87,6 +87,15 @@ def from_config(config: Location | Mapping[str, Any] | Config, *, dtype: DType =
 def load_config(id_or_folder: Location, *, revision: str | None = None, token: Token = None) -> Config:
     """A checkpoint's config, or for an adapter its base model's. No weights are downloaded."""
     return Checkpoint(Source(id_or_folder, revision, token)).config
+
+
+def check_weights(id_or_folder: Location, *, revision: str | None = None, token: Token = None) -> None:
+    """Raises if a weight file is missing or, in a folder, damaged. No weights are downloaded."""
+    checkpoint = Checkpoint(Source(id_or_folder, revision, token))
+    if checkpoint.source.folder:
+        checkpoint.tensors  # noqa: B018 (reads every header)
+    else:
+        weight_files(checkpoint.source)
 
 
 def load_weights(
@@ -99,6 +108,12 @@ def load_weights(
     checkpoint = Checkpoint(Source(id_or_folder, revision, token))
     _load(model, checkpoint, _resolve_device(device))
     _note_origin(model, checkpoint)
+
+
+def _empty(config: Config, dtype: torch.dtype) -> Model:
+    model = Model(config, dtype)
+    limits.check_parameters(sum(parameter.numel() for parameter in model.parameters()))
+    return model
 
 
 def _load(model: Model, checkpoint: Checkpoint, device: torch.device) -> None:
@@ -144,8 +159,9 @@ def _note_origin(model: Model, checkpoint: Checkpoint) -> None:
 
 def _resolve_device(device: Device) -> torch.device:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
+    default = accelerator if accelerator and accelerator.type != "mps" else "cpu"  # as the trainer chooses
     try:
-        device = torch.device((accelerator or "cpu") if device is None else device)
+        device = torch.device(default if device is None else device)
     except RuntimeError as error:
         raise ValueError(
             f'There is no device {device!r}. Give one such as "cuda", "cuda:1", "cpu" or "meta".'

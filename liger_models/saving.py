@@ -13,6 +13,7 @@ from liger_models import companions, lora_files
 from liger_models.architectures.config import FULL, SLIDING
 from liger_models.model import Model
 from liger_models.weights import filling, four_bit, layouts, writing
+from liger_models.weights.texts import write_texts
 
 
 def save_pretrained(
@@ -35,7 +36,7 @@ def save_pretrained(
             types = config.model_type, config.text.model_type
             on_disk = (entry for name, tensor in tensors for entry in layouts.to_disk(name, tensor, *types))
             writing.write_shards(staging, on_disk, shard_size)
-            _write_config(model, staging, state[embedding_name(model)].dtype)
+            writing.write_json(staging / "config.json", _config(model, state[embedding_name(model)].dtype))
         writing.write_json(staging / "generation_config.json", model.generation_config)
         companions.carry_over(model, staging, [path.name for path in target.iterdir()])
 
@@ -48,9 +49,9 @@ def save_config(model: Model, folder: str | os.PathLike[str]) -> None:
         raise ValueError("A state dict with add_lora's adapters or four-bit weights is no model. Call save_pretrained.")
     if writing.is_writer():
         folder = Path(folder).expanduser()
-        folder.mkdir(parents=True, exist_ok=True)
-        _write_config(model, folder, model.dtype, for_trainer=(folder / "trainer_state.json").exists())
-        writing.write_json(folder / "generation_config.json", model.generation_config)
+        config = _config(model, model.dtype, for_trainer=(folder / "trainer_state.json").exists())
+        files = {"config.json": config, "generation_config.json": model.generation_config}
+        write_texts(folder, {name: writing.to_json(content) for name, content in files.items()})
         companions.carry_over(model, folder, [path.name for path in folder.iterdir()])
 
 
@@ -59,7 +60,7 @@ def embedding_name(model: Model) -> str:
     return next(f"{path}.weight" for path, module in model.named_modules() if module is embedding)
 
 
-def _write_config(model: Model, folder: Path, dtype: torch.dtype, for_trainer: bool = False) -> None:
+def _config(model: Model, dtype: torch.dtype, for_trainer: bool = False) -> dict[str, Any]:
     tied = model.lm_head.weight is model.get_input_embeddings().weight  # PEFT's modules_to_save parts the two
     config = dataclasses.replace(model.config, tie_word_embeddings=tied)
     values: dict[str, Any] = config.to_dict() | {"dtype": str(dtype).removeprefix("torch.")}
@@ -69,7 +70,7 @@ def _write_config(model: Model, folder: Path, dtype: torch.dtype, for_trainer: b
         scaled = stated.get(FULL, stated) | scaling | {"rope_type": full.rope_type, "rope_theta": full.theta}
         local = stated.get(SLIDING) or {"rope_type": "default", "rope_theta": sliding.theta}
         values["rope_parameters"] = scaled if sliding == full else {FULL: scaled, SLIDING: local}
-    writing.write_json(folder / "config.json", values)
+    return values
 
 
 def _state_to_save(model: Model, given: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -13,6 +13,7 @@ from liger_models.image_tokens import IMAGE_TOKENS, ImageTokens
 from liger_models.tokenizer_files import named_tokens, or_base_model, read_tokenizer, surround
 from liger_models.tokenizer_pipelines import qwen2
 from liger_models.weights.hub import Source
+from liger_models.weights.texts import write_texts
 
 Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]] | None
@@ -150,11 +151,7 @@ class Tokenizer:
             "chat_template.jinja": self.chat_template,
             **{f"additional_chat_templates/{Path(n).name}.jinja": text for n, text in self._other_templates.items()},
         }
-        for name, text in files.items():
-            if text is not None:
-                path = Path(folder, name)
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_text(text, encoding="utf-8", newline="")
+        write_texts(folder, {name: text for name, text in files.items() if text is not None})
 
     def _named_tokens(self) -> dict[str, str]:
         own = {"bos_token": self.bos_token, "eos_token": self.eos_token, "pad_token": self.pad_token}

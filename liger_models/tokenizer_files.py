@@ -29,6 +29,16 @@ def or_base_model(source: Source, *filenames: str) -> Source:
 
 def read_tokenizer(source: Source) -> tuple[Tokenizer, dict[str, Any]]:
     """A checkpoint's tokenizer, and its tokenizer_config.json with each named token as a string."""
+    try:
+        return _assemble(source)
+    except (TypeError, AttributeError, KeyError) as error:
+        raise ValueError(
+            f"A value in the tokenizer files of {source} has the wrong type ({error}). Mend tokenizer_config.json, "
+            "special_tokens_map.json and added_tokens.json, or download them again."
+        ) from error
+
+
+def _assemble(source: Source) -> tuple[Tokenizer, dict[str, Any]]:
     settings = _read_settings(source)
     pipeline = choose_pipeline(settings, source.read_json("config.json") or {})
     stored = _read_vocabulary(source)
@@ -93,7 +103,7 @@ def _text(token: Any) -> Any:
 def _read_vocabulary(source: Source) -> Tokenizer:
     if path := source.get("tokenizer.json"):
         with _reading(path):
-            return Tokenizer.from_file(str(path))
+            return Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
     if path := source.get("vocab.json"):
         merges = source.require("merges.txt")
         with _reading(path, merges):
@@ -121,7 +131,9 @@ def _read_vocabulary(source: Source) -> Tokenizer:
 def _reading(*paths: Path) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # the tokenizers library raises nothing narrower
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # the tokenizers library raises a bare Exception, or a panic, which is not even that
         raise ValueError(
             f"Cannot read {' with '.join(map(str, paths))}: {error}. "
             "If it is cut off, download it again; if it is very new, upgrade tokenizers."
@@ -164,6 +176,6 @@ def _add_tokens(backend: Tokenizer, added: dict[int, AddedToken], special: list[
             warnings.warn(
                 f"The tokenizer's files list {token.content!r} as id {index}, but it gets {actual}, as it does in "
                 "transformers. Check that they all come from the same checkpoint.",
-                stacklevel=4,
+                stacklevel=5,
             )
             break

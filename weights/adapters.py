@@ -18,6 +18,7 @@ from torch import Tensor
 
 from liger_models.weights.hub import Source
 from liger_models.weights.layouts import parameter_name
+from liger_models.weights.limits import LIMITS
 from liger_models.weights.reading import Stored, explain_absence, open_files
 
 CONFIG_FILE = "adapter_config.json"
@@ -133,15 +134,15 @@ def read_adapter(source: Source) -> Adapter | None:
         ranks, alphas = (dict(options.get(name) or {}) for name in ("rank_pattern", "alpha_pattern"))
         for pattern in ranks | alphas:
             re.compile(f"({pattern})")
-        valid = all(isinstance(r, int) and r > 0 for r in (options["r"], *ranks.values())) and all(
+        valid = all(isinstance(r, int) and 0 < r <= LIMITS["r"] for r in (options["r"], *ranks.values())) and all(
             isinstance(x, int | float) for x in (options["lora_alpha"], options["lora_dropout"], *alphas.values())
         )
     except (TypeError, ValueError, re.error):
         valid = False
     if not valid:
         raise ValueError(
-            f"In {CONFIG_FILE} of {source}, r must be a positive integer, lora_alpha and lora_dropout numbers, and "
-            "rank_pattern and alpha_pattern maps from regular expressions to such values."
+            f"In {CONFIG_FILE} of {source}, r must be a positive integer up to {LIMITS['r']:,}, lora_alpha and "
+            "lora_dropout numbers, and rank_pattern and alpha_pattern maps from regular expressions to such values."
         )
     return Adapter(source, options)
 

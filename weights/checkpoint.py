@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from liger_models.architectures.registry import Config, parse_config
-from liger_models.weights import layouts, quantized
+from liger_models.weights import layouts, limits, quantized
 from liger_models.weights.adapters import read_adapter
 from liger_models.weights.hub import Source
 from liger_models.weights.reading import FLOATS, Stored, explain_absence, open_weights
@@ -25,7 +25,12 @@ class Checkpoint:
             if self.adapter is None:
                 raise
             raise type(error)(f"{source} is an adapter, and its base_model_name_or_path fails: {error}") from error
-        self.config = decoded_config(raw)
+        try:
+            self.config = decoded_config(raw)
+        except ValueError as error:
+            other = "'model_type'" in str(error)
+            advice = ". Use a checkpoint of one of these, or add its family (docs/adding-a-family.md)." * other
+            raise ValueError(f"Cannot load {self.source}: {error}{advice}") from error
         self.quantization: dict[str, Any] = raw.get("quantization_config") or {}
 
     @cached_property
@@ -41,6 +46,10 @@ class Checkpoint:
     def generation_config(self) -> dict[str, Any] | None:
         on_top = self.adapter and self.adapter.source.read_json("generation_config.json")
         found = on_top or self.source.read_json("generation_config.json")
+        for key in "bos_token_id", "eos_token_id", "pad_token_id":
+            value = (found or {}).get(key)
+            if value is not None and not all(type(i) is int for i in (value if isinstance(value, list) else [value])):
+                raise ValueError(f"generation_config.json of {self.source} has {key} {value!r}. Give it token ids.")
         if found and found.get("eos_token_id") is None:  # InternVL3's has none, and its chats end on the tokenizer's
             token = (self.source.read_json("tokenizer_config.json") or {}).get("eos_token")
             own = self.config.eos_token_id or self.config.text.eos_token_id
@@ -54,6 +63,7 @@ class Checkpoint:
 def decoded_config(raw: dict[str, Any]) -> Config:
     """The config of the model once its weights are decoded."""
     raw = dict(raw)
+    limits.check(raw)
     if (quantization := raw.pop("quantization_config", None)) is not None:
         quantized.check_quantization(quantization)
         if not (raw.get("dtype") or raw.get("torch_dtype")):
@@ -88,7 +98,8 @@ def completed(raw: dict[str, Any], beside: Source | None) -> dict[str, Any]:
 
 def _added_token_id(source: Source, token: str) -> int | None:
     """Looks in the small files first, as tokenizer.json has many megabytes."""
-    for token_id, added in (source.read_json("tokenizer_config.json") or {}).get("added_tokens_decoder", {}).items():
+    listed = (source.read_json("tokenizer_config.json") or {}).get("added_tokens_decoder") or {}
+    for token_id, added in listed.items():
         if added.get("content") == token:
             return int(token_id)
     if token in (ids := source.read_json("added_tokens.json") or {}):

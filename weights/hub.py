@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,9 @@ import huggingface_hub as hub
 from huggingface_hub import constants, errors, utils
 
 LFS_POINTER = b"version https://git-lfs"
+# A network that drops requests costs a whole timeout for each probe, and a command opens many sources.
+SILENCE_SECONDS = 60
+_silent: dict[str, tuple[float, str]] = {}  # endpoint -> (when a probe last timed out, the reason given)
 
 
 class Source:
@@ -40,12 +44,29 @@ class Source:
     def get(self, filename: str) -> Path | None:
         """The local path of one file, downloaded if need be, or None if the checkpoint has no such file."""
         path = self.folder / filename if self.folder else self._download(filename)
+        if path is not None and path.is_symlink() and not path.exists():
+            raise FileNotFoundError(
+                f"{path} is a link to a file that is gone. Copy a folder out of the Hub's cache with `cp -rL`."
+            )
         if path is None or not path.is_file():
             return None
         with path.open("rb") as file:
             if file.read(len(LFS_POINTER)) == LFS_POINTER:
                 raise OSError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
         return path
+
+    def has(self, filename: str) -> bool:
+        """Whether there is such a file. It is downloaded only if the Hub fails to say."""
+        if self.folder or self.offline:
+            return self.get(filename) is not None
+        if self.commit and isinstance(hub.try_to_load_from_cache(self.name, filename, revision=self.commit), str):
+            return True
+        try:
+            self._metadata(filename)
+        except errors.HTTPError as error:
+            absent = isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404
+            return not absent and self.get(filename) is not None  # a download retries, or explains
+        return True
 
     def require(self, filename: str) -> Path:
         """As `get`, but a missing file is an error."""
@@ -58,7 +79,7 @@ class Source:
         """The error for a file that should be there."""
         if not self.folder and self.offline:
             return FileNotFoundError(f"{what} of {self} is not in the cache, and {self.offline}.")
-        return FileNotFoundError(f"{self} has no {what}. Check the name, and that the checkpoint is whole.")
+        return FileNotFoundError(f"{self} has no {what}. Check the name, or download or copy the checkpoint again.")
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         """The object in a JSON file, or None if the checkpoint has no such file."""
@@ -69,6 +90,8 @@ class Source:
         """The names of the files, as far as they can be listed. This serves error messages, never loading."""
         if self.folder:
             return sorted(path.name for path in self.folder.iterdir())
+        if self.offline:
+            return []
         try:
             return hub.list_repo_files(self.name, revision=self.commit or self.revision, token=self.token)
         except (OSError, errors.HTTPError):
@@ -77,16 +100,27 @@ class Source:
     @cached_property
     def offline(self) -> str | None:
         """Why the Hub is out of reach, if it is. One request finds out, where a download would retry for long."""
-        url = hub.hf_hub_url(self.name, "config.json", revision=self.revision)
+        when, reason = _silent.get(constants.ENDPOINT, (0.0, ""))
+        if reason and time.monotonic() - when < SILENCE_SECONDS:
+            return reason
         try:
-            hub.get_hf_file_metadata(url, token=self.token, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            if self._metadata("config.json").commit_hash is None:
+                return f"what answers at {constants.ENDPOINT} is not the Hub. Check the network and HF_ENDPOINT"
         except errors.OfflineModeIsEnabled:
             return "HF_HUB_OFFLINE is set. Unset it to download the files"
-        except errors.HfHubHTTPError:
-            pass  # it answered, and the download will say what is wrong
+        except errors.HfHubHTTPError as error:  # any other answer is left for the download to explain, or wait out
+            if (status := error.response.status_code) >= 500 or (status == 429 and self._is_cached()):
+                return f"the Hub answers with status {status}. Try again later, or give a local folder"
         except errors.HTTPError as error:  # the HTTP client's own, for a request that got no answer
-            return f"the Hub cannot be reached ({error}). Check the network, or give a local folder"
+            reason = f"the Hub cannot be reached ({error}). Check the network, or give a local folder"
+            if "Timeout" in type(error).__name__:
+                _silent[constants.ENDPOINT] = time.monotonic(), reason
+            return reason
         return None
+
+    def _metadata(self, filename: str) -> hub.HfFileMetadata:
+        url = hub.hf_hub_url(self.name, filename, revision=self.commit or self.revision)
+        return hub.get_hf_file_metadata(url, token=self.token, timeout=constants.HF_HUB_ETAG_TIMEOUT)
 
     def _download(self, filename: str) -> Path | None:
         revision = self.commit or self.revision
@@ -104,6 +138,11 @@ class Source:
             if type(cause) is errors.HfHubHTTPError and cause.response.status_code == 404:
                 return None  # a proxy's plain 404, without the Hub's error code
             raise self._explain(cause, filename) from error
+        except (OSError, RuntimeError) as error:  # the second is how a Xet transfer fails
+            raise OSError(
+                f"Could not download {filename} of {self} ({error}). Check the network, and that "
+                f"{constants.HF_HUB_CACHE} is writable and has room; HF_HOME moves it."
+            ) from error
         self.commit = Path(path).parents[filename.count("/")].name  # snapshots/<commit>/<filename>
         return Path(path)
 

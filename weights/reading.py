@@ -42,12 +42,21 @@ class Stored:
 
 def open_weights(source: Source) -> dict[str, Stored]:
     """The tensors of a model, by their keys on disk. This downloads the files and reads their headers."""
-    if path := source.get(SINGLE_FILE):
-        return open_files([path])
+    return open_files([source.require(name) for name in weight_files(source)])
+
+
+def weight_files(source: Source) -> list[str]:
+    """The names of a model's safetensors files. A missing one is found before any of them is downloaded."""
+    if source.has(SINGLE_FILE):
+        return [SINGLE_FILE]
     index = source.read_json(INDEX_FILE)
     if index is None:
         raise explain_absence(source, f"{SINGLE_FILE} or {INDEX_FILE}")
-    return open_files([source.require(name) for name in _shard_names(index, source)])
+    names = _shard_names(index, source)
+    for name in names:
+        if not source.has(name):
+            raise source.missing(name)
+    return names
 
 
 def open_files(paths: list[Path]) -> dict[str, Stored]:
@@ -74,6 +83,8 @@ def explain_absence(source: Source, wanted: str) -> OSError:
         return FileNotFoundError(f"{source} has no config.json, as Trainer writes none. Add it with model.save_config.")
     if wanted == "config.json" and source.folder and (advice := _how_to_export(source.folder)):
         return FileNotFoundError(advice)
+    if source.folder and {"blobs", "snapshots"} <= names:
+        return FileNotFoundError(f"{source} is a cache of the Hub. Give its Hub id, or a folder inside its snapshots.")
     suffixes = {Path(name).suffix for name in names - {"training_args.bin"}}
     if ".safetensors" not in suffixes and ".gguf" in suffixes:
         return OSError(f"{source} holds only GGUF weights. Load the safetensors checkpoint that they were made from.")

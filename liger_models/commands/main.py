@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
+from liger_models import out_of_memory
 from liger_models.commands import flags
 
 # Each is a module of this package with a `Settings` dataclass and a `run(settings)`. None imports torch until it runs.
@@ -16,6 +17,7 @@ COMMANDS = {
     "generate": "continue prompts, or chat",
     "verify": "check that a checkpoint gives transformers' results",
 }
+USER_ERRORS = (ValueError, OSError, ImportError, MemoryError, FloatingPointError)  # any other is a bug, and is shown
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -40,9 +42,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.run(settings)
     except KeyboardInterrupt:
         return 130
-    except (ValueError, OSError, ImportError, MemoryError, FloatingPointError) as error:
-        if os.environ.get("LIGER_MODELS_TRACEBACK"):
+    except Exception as error:
+        message = out_of_memory.explain(error, name)
+        if os.environ.get("LIGER_MODELS_TRACEBACK") or not (message or isinstance(error, USER_ERRORS)):
             raise
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {message or str(error) or type(error).__name__}", file=sys.stderr)
         return 1
     return 0

@@ -48,7 +48,10 @@ def save(run: Path, state: dict[str, Any], optimizer: AdamW, ranks: Ranks) -> Pa
         ranks.on_first(commit)
     except OSError as error:
         shutil.rmtree(partial, ignore_errors=True)
-        raise OSError(f"Could not write {folder}: {error}. Earlier checkpoints are whole.") from error
+        raise OSError(
+            f"Could not write {folder}: {error}. Earlier checkpoints are whole: once there is room, go on with "
+            "--resume-from-checkpoint. --save-total-limit keeps fewer of them."
+        ) from error
     return folder
 
 

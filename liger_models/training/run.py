@@ -5,25 +5,15 @@ from contextlib import closing
 from datetime import date
 from pathlib import Path
 
-import torch
-
-from liger_models.training import Result, checkpoint, export, folder, reporting
+from liger_models import out_of_memory
+from liger_models.loading import check_weights
+from liger_models.training import Result, checkpoint, export, folder, reporting, small
 from liger_models.training.building import build_model
 from liger_models.training.distributed import Ranks, join_ranks
 from liger_models.training.dry_run import dry_run
 from liger_models.training.job import Job, plan
 from liger_models.training.loop import Trainer
 from liger_models.training.settings import Settings
-
-_OUT_OF_MEMORY = """\
-The GPU ran out of memory. These help, the cheapest first:
-  a smaller --per-device-train-batch-size, with more --gradient-accumulation-steps
-  --gradient-checkpointing true
-  --low-memory
-  a smaller --max-length
-  --lora-r 16, and then --load-in-4bit
-  more GPUs, with torchrun
---dry-run predicts what a choice needs."""
 
 
 def run(settings: Settings) -> Result:
@@ -34,6 +24,8 @@ def run(settings: Settings) -> Result:
             ranks.on_first(lambda: lock.take(output_dir))
         state = checkpoint.read_state(start) if start else None
         day = date.fromisoformat(state["date"]) if state else ranks.on_first(date.today)
+        if not settings.dry_run:
+            _check_weights(settings)
         job = plan(settings, ranks, day)
         if state:
             for notice in folder.compare(state, job):
@@ -45,10 +37,21 @@ def run(settings: Settings) -> Result:
             output_dir, loss = _train(job, ranks, output_dir, start, lock)
             gc.collect()  # the trained model and its optimizer make room for the reloaded one
             export.verify(job, output_dir, loss, ranks)
-        except torch.OutOfMemoryError as error:
-            raise MemoryError(f"{_OUT_OF_MEMORY}\n{'. '.join(str(error).split('. ')[:3])}") from error
+        except RuntimeError as error:
+            if message := out_of_memory.explain(error, "train"):
+                raise MemoryError(message) from error
+            raise
         ranks.on_first(lambda: reporting.plot(output_dir))
         return Result(output_dir, ranks.on_first(lambda: folder.read_metrics(output_dir)))
+
+
+def _check_weights(settings: Settings) -> None:
+    """Preparing the data may take minutes, so a checkpoint that cannot load is reported first."""
+    if not (settings.from_scratch or small.family_named(settings.model)):
+        check_weights(settings.model, revision=settings.model_revision)
+    for name, revision in (settings.teacher, settings.teacher_model_revision), (settings.ref_model, None):
+        if name is not None:
+            check_weights(name, revision=revision)
 
 
 def _train(
