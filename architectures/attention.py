@@ -1,11 +1,14 @@
 """Causal self-attention with rotary positions and grouped queries."""
 
+from collections.abc import Callable
+
 from torch import Tensor, nn
 
 from liger_models.architectures.config import DecoderConfig
 from liger_models.architectures.context import Context
 from liger_models.architectures.fusion import apply_linears, is_plain
 from liger_models.architectures.norms import RMSNorm
+from liger_models.kernels import rebuild
 from liger_models.kernels.attention import attention, dense_attention
 from liger_models.kernels.decode_attention import decode_attention
 from liger_models.kernels.rope import qk_norm_rope, rope
@@ -17,13 +20,23 @@ class Attention(nn.Module):
     def __init__(self, config: DecoderConfig, index: int, *, bias: bool, output_bias: bool | None = None) -> None:
         super().__init__()
         queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
-        self.q_proj = nn.Linear(config.hidden_size, queries, bias=bias)
-        self.k_proj = nn.Linear(config.hidden_size, keys, bias=bias)
-        self.v_proj = nn.Linear(config.hidden_size, keys, bias=bias)
+        self.widths = queries, keys, keys
+        self.add_projections(config.hidden_size, bias)
         self.o_proj = nn.Linear(queries, config.hidden_size, bias=bias if output_bias is None else output_bias)
         self.register_parameter("sinks", None)
         self.index, self.layer_type, self.head_dim = index, config.layer_type(index), config.head_dim
         self.scale, self.dropout = config.head_dim**-0.5, config.attention_dropout
+
+    def add_projections(self, hidden_size: int, bias: bool) -> None:
+        self.q_proj, self.k_proj, self.v_proj = (nn.Linear(hidden_size, width, bias=bias) for width in self.widths)
+
+    @property
+    def first_proj(self) -> nn.Linear:
+        return self.q_proj
+
+    def project(self, x: Tensor) -> tuple[Tensor, ...]:
+        """The queries, keys and values, each [tokens, heads × head_dim]."""
+        return apply_linears(x, self.q_proj, self.k_proj, self.v_proj, kind="qkv")
 
     def rotate(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         """Everything between the projections and attention. `q`, `k`: [tokens, heads, head_dim]."""
@@ -32,8 +45,7 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """`x`: [tokens, hidden]."""
         cos, sin, spans = context.scopes[self.layer_type]
-        q, k, v = apply_linears(x, self.q_proj, self.k_proj, self.v_proj, kind="qkv")
-        q, k, v = (y.unflatten(1, (-1, self.head_dim)) for y in (q, k, v))
+        q, k, v = (y.unflatten(1, (-1, self.head_dim)) for y in self.project(x))
         q, k = self.rotate(q, k, cos, sin)
         cache, dropout = context.cache, self.dropout if self.training else 0.0
         if cache is not None and not cache.columns:
@@ -46,6 +58,23 @@ class Attention(nn.Module):
         else:
             out = attention(q, k, v, spans, scale=self.scale, sinks=self.sinks, dropout=dropout)
         return apply_linears(out.flatten(1), self.o_proj)[0]
+
+
+def pair_and_rotate(
+    q: Tensor, k: Tensor, pair: Callable[[Tensor], Tensor], cos: Tensor, sin: Tensor
+) -> tuple[Tensor, Tensor]:
+    """For a family whose pairs are not (i, i + head_dim / 2): `pair` copies a head's channels into that order.
+
+    They stay in it, since a score does not depend on an order that the query and the key share.
+    """
+
+    def pair_both(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        return pair(q), pair(k)
+
+    paired = pair_both(q, k)
+    if rebuild.wanted("qkv") and rebuild.is_offered(q):
+        rebuild.offer(paired, pair_both, q, k)
+    return rope(*paired, cos, sin)
 
 
 def norm_and_rotate(

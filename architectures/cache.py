@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from liger_models.architectures.config import DecoderConfig
+from liger_models.architectures.config import FULL, DecoderConfig
 from liger_models.architectures.layout import Layout
 from liger_models.kernels.runtime import require
 
@@ -21,6 +21,12 @@ class Cache:
         self.keys, self.values = ([torch.zeros(shape, dtype=dtype, device=device) for shape in shapes] for _ in "kv")
         self.lengths = torch.zeros(batch_size, dtype=torch.int64, device=device)  # each row's real tokens
         self.columns, self.max_length = 0, max_length  # columns count the prompts' padding too
+        self.switch_length = config.rope(FULL).switch_length  # a row that grows past it has to be read again
+
+    def clear(self) -> None:
+        """Makes room for new prompts, in the same memory."""
+        self.lengths.zero_()
+        self.columns = 0
 
     def check(self, shape: tuple[int, int]) -> None:
         if torch.is_grad_enabled():
@@ -38,6 +44,12 @@ class Cache:
         if attention_mask is not None:
             require(attention_mask[:, -1].all(), "a token after the prompt cannot be padding")
         positions = self.lengths if position_ids is None else position_ids[:, -1].expand_as(self.lengths)
+        if self.switch_length is not None:
+            require(
+                (positions != self.switch_length).all(),
+                f"longrope changes every key once a row exceeds {self.switch_length} tokens; "
+                "pass the whole rows to a new cache, as generate does",
+            )
         begins = torch.ones_like(self.lengths, dtype=torch.bool)
         return Layout((len(self.lengths), 1), None, None, positions, begins, True, None, None)
 

@@ -197,6 +197,15 @@ class DecoderConfig(Config):
     def logit_softcap(self) -> float | None:
         return None
 
+    @property
+    def logit_divisor(self) -> float:
+        return 1.0
+
+    @property
+    def rotated_share(self) -> float | None:
+        """The top-level `partial_rotary_factor` of a family whose attention can turn part of a head."""
+        return None
+
     def layer_type(self, index: int) -> str:
         return FULL
 
@@ -208,8 +217,8 @@ class DecoderConfig(Config):
         parameters = self.rope_parameters or {}
         if FULL in parameters or SLIDING in parameters:
             parameters = parameters.get(layer_type) or {}
-        theta = {"rope_theta": self.rope_theta or self.DEFAULT_THETA}
-        return Rope.parse(self.head_dim, self.max_position_embeddings, theta, parameters, self.rope_scaling)
+        sources = {"rope_theta": self.rope_theta or self.DEFAULT_THETA}, parameters, self.rope_scaling
+        return Rope.parse(self.head_dim, self.max_position_embeddings, *sources, share=self.rotated_share)
 
     def to_dict(self) -> dict[str, Any]:
         # Readers that predate `rope_parameters` would silently take their default theta, and no scaling.
@@ -217,6 +226,8 @@ class DecoderConfig(Config):
         if rope.rope_type != "default" and not self.rope_scaling:
             parameters = values["rope_parameters"].get(FULL, values["rope_parameters"])
             values["rope_scaling"] = {key: value for key, value in parameters.items() if key != "rope_theta"}
+        if self.rotated_share is not None:
+            values["partial_rotary_factor"] = rope.partial_rotary_factor
         return values | {"rope_theta": rope.theta}
 
 

@@ -1,5 +1,7 @@
 """Fusing across modules, where that cannot skip anything a user has attached to them."""
 
+from collections.abc import Sequence
+
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
@@ -36,15 +38,37 @@ def as_projection(module: nn.Module) -> Projection | None:
     return None
 
 
+def _project(
+    x: Tensor, maps: list[Projection], first: nn.Module, activation: str | None, up: Tensor | None, kind: Kind | None
+) -> tuple[Tensor, ...]:
+    if type(first) is AdaptedLinear and first.fp8 and first.training:
+        return project_fp8(x, maps, first.fp8, activation=activation, up=up, kind=kind)
+    return project(x, maps, activation=activation, up=up, kind=kind)
+
+
 def apply_linears(
     x: Tensor, *modules: nn.Module, activation: str | None = None, up: Tensor | None = None, kind: Kind | None = None
 ) -> tuple[Tensor, ...]:
     """Each module applied to `x` [rows, in] or, with an `activation`, to `activation(x) * up`."""
     maps = [projection for projection in map(as_projection, modules) if projection is not None]
     if len(maps) == len(modules):
-        first = modules[0]
-        if type(first) is AdaptedLinear and first.fp8 and first.training:
-            return project_fp8(x, maps, first.fp8, activation=activation, up=up, kind=kind)
-        return project(x, maps, activation=activation, up=up, kind=kind)
+        return _project(x, maps, modules[0], activation, up, kind)
     value = x if activation is None else activate(x, up, activation)
     return tuple(module(value) for module in modules)
+
+
+def apply_joined(x: Tensor, module: nn.Module, widths: Sequence[int], *, kind: Kind) -> tuple[Tensor, ...]:
+    """`module(x).split(widths, 1)`. The matrix is split instead, so that the parts are contiguous without a copy."""
+    whole = as_projection(module)
+    if whole is None:
+        return tuple(part.contiguous() for part in module(x).split(widths, 1))
+    weights = whole.weight.split(list(widths))
+    biases, scales, lora_bs = (
+        [None] * len(widths) if rows is None else rows.split(list(widths))
+        for rows in (whole.bias, whole.scales, whole.lora_b)
+    )
+    maps = [
+        Projection(weights[i], biases[i], scales[i], whole.lora_a, lora_bs[i], whole.lora_scale)
+        for i in range(len(widths))
+    ]
+    return _project(x, maps, module, None, None, kind)

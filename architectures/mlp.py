@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 from liger_models.architectures.config import DecoderConfig
 from liger_models.architectures.context import Context
-from liger_models.architectures.fusion import apply_linears
+from liger_models.architectures.fusion import apply_joined, apply_linears
 
 TILE_ROWS = 8192
 
@@ -18,10 +18,20 @@ class MLP(nn.Module):
 
     def __init__(self, config: DecoderConfig, *, bias: bool = False) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=bias)
-        self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=bias)
+        self.add_projections(config.hidden_size, config.intermediate_size, bias)
         self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=bias)
         self.activation = config.hidden_act
+
+    def add_projections(self, hidden_size: int, width: int, bias: bool) -> None:
+        self.gate_proj = nn.Linear(hidden_size, width, bias=bias)
+        self.up_proj = nn.Linear(hidden_size, width, bias=bias)
+
+    @property
+    def first_proj(self) -> nn.Linear:
+        return self.gate_proj
+
+    def project(self, x: Tensor) -> tuple[Tensor, ...]:
+        return apply_linears(x, self.gate_proj, self.up_proj, kind="mlp")
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         if self.tiled and len(x) > TILE_ROWS and torch.is_grad_enabled():
@@ -29,5 +39,19 @@ class MLP(nn.Module):
         return self.compute(x)
 
     def compute(self, x: Tensor) -> Tensor:
-        gate, up = apply_linears(x, self.gate_proj, self.up_proj, kind="mlp")
+        gate, up = self.project(x)
         return apply_linears(gate, self.down_proj, activation=self.activation, up=up)[0]
+
+
+class JoinedMLP(MLP):
+    """The gate's rows and then the up projection's lie in one matrix."""
+
+    def add_projections(self, hidden_size: int, width: int, bias: bool) -> None:
+        self.gate_up_proj, self.widths = nn.Linear(hidden_size, 2 * width, bias=bias), (width, width)
+
+    @property
+    def first_proj(self) -> nn.Linear:
+        return self.gate_up_proj
+
+    def project(self, x: Tensor) -> tuple[Tensor, ...]:
+        return apply_joined(x, self.gate_up_proj, self.widths, kind="mlp")

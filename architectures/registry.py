@@ -7,11 +7,15 @@ from liger_models.architectures.config import Config
 from liger_models.architectures.decoder import Backbone
 from liger_models.architectures.gemma3 import Gemma3Text
 from liger_models.architectures.gemma3_vision import Gemma3
+from liger_models.architectures.glm4 import Glm4
 from liger_models.architectures.gpt_oss import GptOss
+from liger_models.architectures.granite import Granite
 from liger_models.architectures.hunyuan import Hunyuan, HunyuanMoe
 from liger_models.architectures.internvl import InternVL
 from liger_models.architectures.llama import Llama
+from liger_models.architectures.olmo2 import Olmo2
 from liger_models.architectures.olmo3 import Olmo3
+from liger_models.architectures.phi3 import Phi3
 from liger_models.architectures.qwen2 import Qwen2
 from liger_models.architectures.qwen3 import Qwen3, Qwen3Moe
 
@@ -26,11 +30,15 @@ FAMILIES: dict[str, type[Backbone]] = {
         Qwen3Moe,
         Gemma3Text,
         Gemma3,
+        Olmo2,
         Olmo3,
         GptOss,
         Hunyuan,
         HunyuanMoe,
         InternVL,
+        Phi3,
+        Granite,
+        Glm4,
     )
 }
 

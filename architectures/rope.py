@@ -1,11 +1,13 @@
 """Rotary frequencies under each published scaling. Nothing is stored in the model, so no cast can round them."""
 
 import dataclasses
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 REQUIRED = {
@@ -14,7 +16,21 @@ REQUIRED = {
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": (),
     "dynamic": (),
+    "longrope": ("short_factor", "long_factor"),
 }
+
+
+def _is_valid(key: str, value: Any) -> bool:
+    if key in REQUIRED["longrope"]:
+        return isinstance(value, list | tuple) and all(isinstance(x, int | float) and x > 0 for x in value)
+    return key == "rope_type" or (isinstance(value, int | float) and value >= 0)
+
+
+def _to_device(values: tuple[float, ...], device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32, device="cpu").to(device, non_blocking=True)
+
+
+_on_device = functools.cache(_to_device)  # copied once, since a CUDA graph cannot record a copy from the host
 
 
 @dataclass(frozen=True)
@@ -34,11 +50,16 @@ class Rope:
     mscale: float | None = None
     mscale_all_dim: float | None = None
     alpha: float | None = None  # Hunyuan's "dynamic", which is static
+    short_factor: tuple[float, ...] = ()  # longrope: each pair's stretch, up to the original length and beyond it
+    long_factor: tuple[float, ...] = ()
+    partial_rotary_factor: float = 1.0
 
     @classmethod
-    def parse(cls, head_dim: int, max_positions: int, *sources: dict[str, Any] | None) -> Self:
-        """From a config's rope dictionaries, of which later ones win."""
-        values: dict[str, Any] = {}
+    def parse(
+        cls, head_dim: int, max_positions: int, *sources: dict[str, Any] | None, share: float | None = None
+    ) -> Self:
+        """From a config's rope dictionaries, of which later ones win. `share` is the config's `rotated_share`."""
+        values: dict[str, Any] = {} if share is None else {"partial_rotary_factor": share}
         for source in sources:
             given = {key: value for key, value in (source or {}).items() if value is not None}
             if "type" in given:
@@ -50,19 +71,45 @@ class Rope:
         if values.get("partial_rotary_factor") == 1:
             del values["partial_rotary_factor"]
         known = {"rope_theta", *(spec.name for spec in dataclasses.fields(cls)[3:])}
+        if share is None:
+            known.remove("partial_rotary_factor")
         for key, value in values.items():
-            if key not in known or (key != "rope_type" and not (isinstance(value, int | float) and value >= 0)):
+            if key not in known or not _is_valid(key, value):
                 raise ValueError(f"rope key {key!r} = {value!r} in the config is not supported")
         for key in REQUIRED[kind]:
             if key not in values:
                 raise ValueError(f"rope type {kind!r} needs the config key {key!r}")
+        values |= {key: tuple(values[key]) for key in REQUIRED["longrope"] if key in values}
         return cls(head_dim, max_positions, values.pop("rope_theta"), **values)
 
+    def __post_init__(self) -> None:
+        if self.partial_rotary_factor > 1 or self.rotated < 2 or self.rotated % 2:
+            raise ValueError(
+                f"config key 'partial_rotary_factor' is {self.partial_rotary_factor}; "
+                f"it must select an even number of a head's {self.head_dim} channels"
+            )
+        for key in REQUIRED["longrope"] if self.rope_type == "longrope" else ():
+            if len(getattr(self, key)) != self.rotated // 2:
+                raise ValueError(f"rope key {key!r} must hold {self.rotated // 2} numbers, one for each rotated pair")
+
+    @property
+    def rotated(self) -> int:
+        """How many of a head's channels turn."""
+        return int(self.head_dim * self.partial_rotary_factor)
+
+    @property
+    def switch_length(self) -> int | None:
+        """The length past which every token of a document, the earlier ones too, takes other frequencies."""
+        return (self.original_max_position_embeddings or self.max_positions) if self.rope_type == "longrope" else None
+
     def tables(self, positions: Tensor, begins: Tensor) -> tuple[Tensor, Tensor]:
-        """Float32 cos and sin, [tokens, head_dim / 2]. `begins` marks each document's first token."""
+        """Float32 cos and sin, [tokens, head_dim / 2]. `begins` marks each document's first token.
+
+        The pairs that do not turn come last, with a cos of 1 and a sin of 0.
+        """
         theta: Tensor | float = self.theta
         original = self.original_max_position_embeddings or self.max_positions
-        factor, gain, d = self.factor or self.max_positions / original, 1.0, self.head_dim
+        factor, gain, d = self.factor or self.max_positions / original, 1.0, self.rotated
         if self.rope_type == "dynamic":
             stretch = self.alpha or factor * self._overrun(positions, begins) - (factor - 1)
             theta = self.theta * stretch ** (d / (d - 2))
@@ -87,9 +134,16 @@ class Rope:
                 frequencies, frequencies / factor, ((pairs - low) / (high - low or 1e-3)).clamp(0, 1)
             )
             gain = self.attention_factor or self._yarn_gain(factor)
+        elif self.rope_type == "longrope":  # each pair has a stretch of its own, found by search
+            constant = _to_device if torch.compiler.is_compiling() else _on_device
+            short, long = (constant(values, positions.device) for values in (self.short_factor, self.long_factor))
+            frequencies = frequencies / torch.where(_lengths(positions, begins) > original, long, short)
+            gain = self.attention_factor or math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original, 2)))
 
         angles = positions[:, None].float() * frequencies
-        return (angles.cos(), angles.sin()) if gain == 1 else (angles.cos() * gain, angles.sin() * gain)
+        cos, sin = (angles.cos(), angles.sin()) if gain == 1 else (angles.cos() * gain, angles.sin() * gain)
+        still = (self.head_dim - d) // 2
+        return (F.pad(cos, (0, still), value=1.0), F.pad(sin, (0, still))) if still else (cos, sin)
 
     def _yarn_gain(self, factor: float) -> float:
         growth = 0.1 * math.log(max(factor, 1))
@@ -99,6 +153,10 @@ class Rope:
 
     def _overrun(self, positions: Tensor, begins: Tensor) -> Tensor:
         """[tokens, 1]: by what ratio each token's own document exceeds the trained length, and at least 1."""
-        document = begins.cumsum(0)
-        length = positions[torch.searchsorted(document, document, right=True) - 1] + 1
-        return (length / self.max_positions).clamp(min=1)[:, None]
+        return (_lengths(positions, begins) / self.max_positions).clamp(min=1)
+
+
+def _lengths(positions: Tensor, begins: Tensor) -> Tensor:
+    """[tokens, 1]: the length of each token's own document."""
+    document = begins.cumsum(0)
+    return (positions[torch.searchsorted(document, document, right=True) - 1] + 1)[:, None]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from liger_models.architectures.cache import Cache
@@ -81,12 +82,30 @@ def _last_logits(model: "Model", input_ids: Tensor, mask: Tensor, cache: Cache, 
     return out.logits[:, 0]
 
 
+class _Rereader:
+    """A `Stepper` for LongRoPE. At the step in which a row outgrows the short frequencies, it fills the cache anew."""
+
+    def __init__(self, step: Stepper, input_ids: Tensor, mask: Tensor, inputs: dict[str, Any], limit: int) -> None:
+        self.step, self.columns, self.mask, self.inputs = step, [input_ids], mask, inputs
+        self.switches = {limit + 1 - length for length in mask.sum(1).tolist()}
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        self.columns.append(tokens[:, None])
+        if (new := len(self.columns) - 1) not in self.switches:
+            return self.step(tokens)
+        mask, types = F.pad(self.mask, (0, new), value=True), self.inputs["token_type_ids"]
+        inputs = self.inputs | {"token_type_ids": None if types is None else F.pad(types, (0, new))}
+        self.step.cache.clear()
+        return _last_logits(self.step.model, torch.cat(self.columns, 1), mask, self.step.cache, inputs)
+
+
 def _decode(
     model: "Model", input_ids: Tensor, mask: Tensor, inputs: dict[str, Any], sampling: Sampling
 ) -> Iterator[Tensor]:
     (rows, length), device = input_ids.shape, input_ids.device
     cache = model.new_cache(rows, length + sampling.max_new_tokens)
-    logits, step = _last_logits(model, input_ids, mask, cache, inputs), Stepper(model, cache)
+    logits, stepper = _last_logits(model, input_ids, mask, cache, inputs), Stepper(model, cache)
+    step = stepper if cache.switch_length is None else _Rereader(stepper, input_ids, mask, inputs, cache.switch_length)
     generator = None if sampling.seed is None else torch.Generator(device).manual_seed(sampling.seed)
     seen = None
     if sampling.repetition_penalty != 1:
@@ -99,7 +118,7 @@ def _decode(
         tokens = sampling.choose(logits, seen, generator)
         if seen is not None:
             seen.scatter_(1, tokens[:, None], True)
-        ahead = step.graphed and remaining > 0  # queue the next step before waiting for this token
+        ahead = stepper.graphed and remaining > 0  # queue the next step before waiting for this token
         on_host = tokens.to("cpu", non_blocking=ahead)
         if ahead:
             arrived = torch.cuda.current_stream(device).record_event()

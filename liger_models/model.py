@@ -139,12 +139,17 @@ class Model(Ecosystem):
                 if isinstance(module, MLP):
                     module.tiled = index < tiled
 
+    def _divided(self, x: Tensor) -> Tensor:
+        """Logits, or what they are linear in, over the config's `logit_divisor`."""
+        divisor = self.config.text.logit_divisor
+        return x if divisor == 1 else x / divisor
+
     def head_operands(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """`x` and `weight` such that the logits, before any soft cap, are `x @ weight.T`.
 
         An adapter on the head becomes further columns of both, so that it too needs no logits.
         """
-        head = self.lm_head
+        head, hidden = self.lm_head, self._divided(hidden)
         if not (isinstance(head, AdaptedLinear) and head.lora_scales):
             return hidden, head.weight
         low = F.linear(F.dropout(hidden, head.lora_dropout, head.training), head.part("weight", "lora_A"))
@@ -235,7 +240,7 @@ class Model(Ecosystem):
         if layout.targets is None:
             if score is not None:
                 raise ValueError("score needs labels")
-            logits = self.lm_head(layout.restore(hidden)[:, -logits_to_keep:])
+            logits = self._divided(self.lm_head(layout.restore(hidden)[:, -logits_to_keep:]))
             out["logits"] = soft_cap(logits, self.config.text.logit_softcap)
         else:
             count = (layout.targets != IGNORE).sum()
@@ -262,12 +267,13 @@ class Model(Ecosystem):
         adapted = isinstance(head, AdaptedLinear) and is_plain(head, AdaptedLinear)
         if getattr(head, "weight_scales", None) is None and (adapted or as_projection(head) is not None):
             targets = checked_target(targets, targets.shape, head.weight.shape[0], IGNORE, "sum", cap)
+            bias = None if head.bias is None else self._divided(head.bias)
             loss, predicted = head_loss(
-                *self.head_operands(hidden), targets, head.bias, scale=None if each else scale, softcap=cap,
+                *self.head_operands(hidden), targets, bias, scale=None if each else scale, softcap=cap,
                 predict=accuracy, lean=self.lean_head,
             )  # fmt: skip
         else:  # a wrapped, hooked or quantised head is called, which builds the labelled tokens' logits
-            logits = self.lm_head(hidden)
+            logits = self._divided(self.lm_head(hidden))
             loss, predicted = cross_entropy(logits, targets, reduction="none", softcap=cap), logits.argmax(-1)
 
         results = {"loss": loss.sum() * scale if loss.ndim else loss}

@@ -53,6 +53,10 @@ GPT_OSS = decoder(
     rope_scaling=YARN | dict(truncate=False),
     router_aux_loss_coef=0.9,
 )
+LONGROPE = dict(type="longrope", short_factor=[1, 1.1, 1.3, 1.6, 2, 2.5], long_factor=[1.2, 2, 3.5, 6, 11, 20])
+LEAST = dict(num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)  # for the interpreter's time
+PHI3 = decoder("phi3", hidden_size=32, head_dim=16, sliding_window=6, partial_rotary_factor=0.75, **LEAST)
+MULTIPLIERS = dict(embedding_multiplier=3.0, attention_multiplier=0.4, residual_multiplier=0.6, logits_scaling=2.5)
 
 TINY = {
     "llama": decoder("llama", rope_theta=5e5, rope_scaling=LLAMA3 | dict(original_max_position_embeddings=32)),
@@ -72,12 +76,16 @@ TINY = {
         mm_tokens_per_image=4,
         image_token_index=IMAGE_TOKEN,
     ),
+    "olmo2": decoder("olmo2", rope_theta=5e5, **LEAST),
     "olmo3": decoder("olmo3", sliding_window=6, layer_types=MIXED, rope_theta=5e5, rope_scaling=YARN),
     "gpt_oss": GPT_OSS,
     "hunyuan_v1_dense": decoder("hunyuan_v1_dense", rope_scaling=ALPHA, tie_word_embeddings=True),
     "hunyuan_v1_moe": decoder(
         "hunyuan_v1_moe", rope_scaling=ALPHA, num_experts=5, moe_topk=[2, 3], intermediate_size=22
     ),
+    "phi3": PHI3 | dict(rope_scaling=LONGROPE, original_max_position_embeddings=16),  # one document is longer
+    "granite": decoder("granite", tie_word_embeddings=True, **MULTIPLIERS, **LEAST),
+    "glm4": decoder("glm4", **LEAST),
     "internvl": internvl(
         decoder("qwen2", max_position_embeddings=12, rope_scaling=dict(rope_type="dynamic", factor=2.0)),
         attention_bias=True,

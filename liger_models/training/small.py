@@ -39,12 +39,17 @@ SMALL = {
     "qwen3": Small("qwen3", "Qwen/Qwen3-0.6B"),
     "qwen3_moe": Small("qwen3_moe", "Qwen/Qwen3-30B-A3B", {
         "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "norm_topk_prob": True}),
+    "olmo2": Small("olmo2", "allenai/OLMo-2-0425-1B"),
     "olmo3": Small("olmo3", "allenai/Olmo-3-1025-7B", WINDOW),
     "gpt_oss": Small("gpt_oss", "openai/gpt-oss-20b", WINDOW | {
         "num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 128}),
     "hunyuan": Small("hunyuan_v1_dense", "tencent/Hunyuan-1.8B-Instruct"),
     "hunyuan_moe": Small("hunyuan_v1_moe", "tencent/Hunyuan-A13B-Instruct", {
         "num_experts": 4, "moe_topk": 2, "intermediate_size": 64}),
+    "phi3": Small("phi3", "microsoft/Phi-3.5-mini-instruct"),
+    "granite": Small("granite", "ibm-granite/granite-3.3-2b-instruct", {
+        "embedding_multiplier": 2.0, "attention_multiplier": 0.0625, "residual_multiplier": 0.5}),
+    "glm4": Small("glm4", "zai-org/GLM-4-9B-0414"),
     "gemma3_vision": Small("gemma3_text", "google/gemma-3-4b-it", GEMMA3, {
         "model_type": "gemma3", "mm_tokens_per_image": 4, "vision_config": TOWER | {"vision_use_head": False}}),
     "internvl": Small("qwen2", "OpenGVLab/InternVL3-1B-hf", {}, {

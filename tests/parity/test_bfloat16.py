@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import liger_models
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, decoder
 from liger_models.data.builtin import manual
 from liger_models.tokenizer import train_tokenizer
 from liger_models.training.optimizer import AdamW
@@ -40,6 +40,9 @@ SIGLIP = dict(hidden_size=1152, intermediate_size=4304, num_attention_heads=16, 
 GEMMA_4B = dict(hidden_size=2560, intermediate_size=10240, num_attention_heads=8, num_key_value_heads=4)
 A13B = dict(hidden_size=4096, intermediate_size=3072, num_attention_heads=32, num_key_value_heads=8)
 A13B |= dict(model_type="hunyuan_v1_moe", num_experts=64, moe_topk=8)
+GRANITE = dict(embedding_multiplier=12.0, attention_multiplier=2**-7, residual_multiplier=0.22, logits_scaling=16.0)
+LONGROPE = dict(type="longrope", short_factor=[1.0] * 48, long_factor=[1.09**pair for pair in range(48)])
+PHI3 = dict(sliding_window=512, pad_token_id=0, max_position_embeddings=131072)
 
 WIDE = {
     "llama": workload("llama-3.2-1b"),
@@ -53,10 +56,18 @@ WIDE = {
         vision_config=SIGLIP | dict(num_hidden_layers=2, vision_use_head=False),
         image_token_index=IMAGE_TOKEN,
     ),
+    "olmo2": shallow(decoder("olmo2", 100352, 4096, 11008, 32, 32, 32, 128), rope_theta=5e5),
     "olmo3": workload("olmo3-7b", layer_types=MIXED, sliding_window=512, eos_token_id=2),
     "gpt_oss": workload("gpt-oss-20b-4l"),
     "hunyuan_v1_dense": workload("hunyuan-1.8b", rope_scaling=ALPHA),
     "hunyuan_v1_moe": workload("hunyuan-1.8b", num_hidden_layers=1, **A13B),
+    "phi3": shallow(decoder("phi3", 32064, 3072, 8192, 32, 32, 32, 96), **PHI3),
+    "phi3-partial": shallow(
+        decoder("phi3", 200064, 3072, 8192, 32, 24, 8, 128), **PHI3, partial_rotary_factor=0.75,
+        rope_scaling=LONGROPE, original_max_position_embeddings=512,
+    ),
+    "granite": shallow(decoder("granite", 49159, 4096, 12800, 40, 32, 8, 128), tie_word_embeddings=True, **GRANITE),
+    "glm4": shallow(decoder("glm4", 151552, 4096, 13696, 40, 32, 2, 128), pad_token_id=0),
     "internvl": internvl(QWEN2),
     "internvl-6b-qwen3": internvl(workload("qwen3-8b"), norm_type="rms_norm", use_qk_norm=True, **INTERNVIT_6B),
     "internvl-qwen3_moe": internvl(workload("qwen3-30b-a3b-6l", num_hidden_layers=1)),
