@@ -4,7 +4,7 @@ import datetime
 import json
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from operator import itemgetter
@@ -16,6 +16,7 @@ import tokenizers
 from liger_models.data.corpus import Document
 from liger_models.data.formats import Chat, Completion, Example, Text, parse_row
 from liger_models.data.masking import Masker, Span
+from liger_models.data.messages import plain_keys
 from liger_models.data.pictures import Picture, find_picture
 from liger_models.data.report import Report, blame
 from liger_models.data.sources import Row
@@ -23,6 +24,7 @@ from liger_models.images import ImageProcessor
 from liger_models.tokenizer import Tokenizer
 
 _BATCH_BYTES = 1 << 20  # tokenized together, on all cores
+_PROMPT_COLUMNS = ("system", "system_prompt", "prompt", "instruction", "question", "input", "context")
 
 
 @dataclass
@@ -89,6 +91,8 @@ class Encoder:
             if not (example.prompt.strip() and example.completion.strip()):
                 self.report.note("empty_messages", row.where)
             text = example.prompt + example.completion
+            self._inspect_prompt(example.prompt, row.where)
+            self._inspect_columns(row, text)
             return Draft(row.where, example, text, [(len(example.prompt), len(text))])
         if not any(message["role"] == "assistant" for message in example.messages):
             return Draft(row.where, example, "", [])
@@ -97,6 +101,7 @@ class Encoder:
         masker = self._masker(bool(example.tools), json.dumps(example.template_kwargs))
         draft = Draft(row.where, example, *masker.spans(example))
         self._inspect(example, draft)
+        self._inspect_columns(row, draft.text)
         if example.images and self.image_processor:
             draft.pictures = [find_picture(image, row.folder) for image in example.images]
             expand_images(draft, self.image_processor)
@@ -109,6 +114,18 @@ class Encoder:
             return self.tokenizer.apply_chat_template(messages, **{**variables, **options, "tokenize": False})
 
         return Masker(render, has_tools)
+
+    def _inspect_prompt(self, text: str, where: str) -> None:
+        if self.special_text.search(text.removeprefix(self.tokenizer.bos_token or "")):
+            self.report.note("special_token_text", where)
+
+    def _inspect_columns(self, row: Row, text: str) -> None:
+        """Data sets often repeat the prompt in other columns. If one says more than `text` does, that is lost."""
+        columns = plain_keys(row.value) if isinstance(row.value, Mapping) else {}
+        for value in map(columns.get, _PROMPT_COLUMNS):
+            is_words = isinstance(value, str) and not value.lstrip().startswith(("[", "{"))  # not messages as JSON
+            if is_words and any(piece.strip() not in text for piece in str(value).split("<image>")):
+                self.report.note("unused_columns", row.where)
 
     def _inspect(self, chat: Chat, draft: Draft) -> None:
         """Reports what is allowed, but may not be meant."""

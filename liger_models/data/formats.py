@@ -10,14 +10,18 @@ from liger_models.data.messages import (
     as_list,
     as_text,
     column_name,
-    is_message,
+    has_turns,
+    is_parts,
+    is_spoken,
     parse_messages,
     plain_keys,
     take_images,
 )
 
+QUESTIONS = ("instruction", "question")  # columns that `generate` can answer as a chat
 KNOWN_COLUMNS = "`text`, `messages`, `conversations`, `prompt` and `completion`, or `instruction` and `output`"
-_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content["'].*["']role)["']""", re.DOTALL)  # in a table's cell
+_MESSAGES_AS_TEXT = re.compile(r"""\s*(\[\s*)?\{.*?["'](role|from)["']\s*:""", re.DOTALL | re.IGNORECASE)
+_SURELY_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role["']\s*:\s*["'](system|user|assistant)|content)["']""")
 
 
 @dataclass
@@ -50,24 +54,26 @@ Example = Text | Completion | Chat
 
 
 def as_chat(row: dict[str, Any], messages: list[Message]) -> Chat:
-    system = as_text(row.get("system") or row.get("system_prompt") or "", "`system`")
+    system = row.get("system") or row.get("system_prompt")
     if system and messages and messages[0]["role"] != "system":
-        messages = [{"role": "system", "content": system}, *messages]
-    images = take_images(messages, _image_column(row))
+        messages = [*parse_messages([{"role": "system", "content": system}], "`system`"), *messages]
+    images = take_images(messages, image_column(row))
     tools = as_list(row.get("tools") or row.get("functions"), "`tools`")
     kwargs = as_list(row.get("chat_template_kwargs"), "`chat_template_kwargs`") or [{}]
     if not all(isinstance(item, Mapping) for item in tools + kwargs):
         raise ValueError("`tools` should be a list of JSON schemas, and `chat_template_kwargs` an object.")
+    if taken := kwargs[0].keys() & {"messages", "conversation"}:
+        raise ValueError(f"`chat_template_kwargs` cannot set `{taken.pop()}`. Remove that key.")
     return Chat(messages, tools or None, images, dict(kwargs[0]))
 
 
 def asks_for_chat(row: dict[str, Any]) -> bool:
     """Whether a row of plain strings has a column that only a chat template can set out."""
     listed = (as_list(row.get(column), f"`{column}`") for column in ("tools", "functions", "chat_template_kwargs"))
-    return bool(row.get("system") or row.get("system_prompt") or _image_column(row) or any(map(any, listed)))
+    return bool(row.get("system") or row.get("system_prompt") or image_column(row) or any(map(any, listed)))
 
 
-def _image_column(row: dict[str, Any]) -> list[Any]:
+def image_column(row: dict[str, Any]) -> list[Any]:
     images = row.get("images") or row.get("image") or []
     if isinstance(images, str) and images.startswith("["):
         return as_list(images, "`images`")
@@ -75,7 +81,7 @@ def _image_column(row: dict[str, Any]) -> list[Any]:
 
 
 def _text(row: dict[str, Any], column: str) -> Example:
-    if _image_column(row):
+    if image_column(row):
         raise ValueError("a `text` row cannot have images. Use `messages`, or `prompt` and `completion`.")
     return Text(as_text(row[column], f"`{column}`"))
 
@@ -86,13 +92,22 @@ def _conversation(row: dict[str, Any], column: str) -> Example:
 
 def _turns(row: dict[str, Any], column: str, role: str) -> list[Message]:
     value = row[column]
-    is_turns = is_message(value) or (isinstance(value, list) and any(map(is_message, value)))
-    return parse_messages(value if is_turns else [{"role": role, "content": value}], f"`{column}`")
+    if isinstance(value, list) and len(value) > 1 and all(isinstance(item, str) for item in value):
+        raise ValueError(f"`{column}` is a list of {len(value)} texts. Join them, or give each its own row.")
+    return parse_messages(value if has_turns(value) else [{"role": role, "content": value}], f"`{column}`")
 
 
 def nested(value: Any, name: str) -> Any:
-    """A column's value, or the messages that its text spells out."""
-    return as_list(value, name) if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value) else value
+    """A column's value, or the messages that its text spells out, as in a table's cell. Other JSON stays text."""
+    if not (isinstance(value, str) and _MESSAGES_AS_TEXT.match(value)):
+        return value
+    try:
+        items = as_list(value, name)
+    except ValueError:
+        if _SURELY_MESSAGES.match(value):
+            raise
+        return value
+    return items if any(map(is_spoken, items)) else value
 
 
 def prompt_completion(row: dict[str, Any], prompt: str, completion: str) -> Example:
@@ -106,6 +121,8 @@ def prompt_completion(row: dict[str, Any], prompt: str, completion: str) -> Exam
 
 
 def alpaca(row: dict[str, Any], question: str, answer: str) -> Example:
+    if any(has_turns(value) or is_parts(value) for value in (nested(row[question], f"`{question}`"), row[answer])):
+        return prompt_completion(row, question, answer)
     texts = [as_text(row.get(column, ""), f"`{column}`") for column in dict.fromkeys([question, "input", "context"])]
     pairs = [*as_list(row.get("history"), "`history`"), ["\n\n".join(filter(None, texts)), row[answer]]]
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
@@ -144,7 +161,7 @@ def is_row(value: Any) -> bool:
     if not isinstance(value, Mapping):
         return False
     present = {column_name(key) for key in value}
-    return bool(format_of(value)) or "prompt" in present or present >= {"chosen", "rejected"}
+    return bool(format_of(value)) or not present.isdisjoint(["prompt", *QUESTIONS]) or present >= {"chosen", "rejected"}
 
 
 def parse_row(value: Any) -> tuple[str, Example]:

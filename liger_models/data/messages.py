@@ -2,10 +2,13 @@
 
 import ast
 import json
+import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
+
+import numpy as np
 
 Message = dict[str, Any]
 
@@ -17,18 +20,24 @@ _ROLES = {
     **dict.fromkeys(["tool", "function", "observation", "function_response", "ipython"], "tool"),
     "environment": "environment",  # Olmo3's name for it
 }
+_CONTENT_KEYS = ("content", "value", "text", "parts")
+_TRUTHS = dict.fromkeys(["true", "yes", "1", "1.0"], True) | dict.fromkeys(["false", "no", "0", "0.0"], False)
 _IMAGE_TAG = re.compile(r"<image>\n?")
+_STRING_OR_GAP = re.compile(r"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')|(?<=\})\s+(?=\{)""")
 
 
 def column_name(key: Any) -> str:
-    return str(key).strip().lower()
+    return str(key).removeprefix("\ufeff").strip().lower()
 
 
 def plain_keys(mapping: Mapping[Any, Any]) -> dict[str, Any]:
-    """Lower-case keys, and no nulls."""
+    """Lower-case keys, and no nulls. pandas has NaN for a null, and arrays for lists."""
     result: dict[str, Any] = {}
     for key, value in mapping.items():
-        if value is not None and result.setdefault(column_name(key), value) is not value:
+        if value is None or (isinstance(value, float) and math.isnan(value)):
+            continue
+        value = value.tolist() if isinstance(value, np.ndarray) and value.ndim == 1 else value
+        if result.setdefault(column_name(key), value) is not value:
             raise ValueError(f"the key {key!r} appears twice, in different spellings. Remove one.")
     return result
 
@@ -37,13 +46,25 @@ def is_message(value: Any) -> bool:
     return isinstance(value, Mapping) and any(column_name(key) in ("role", "from") for key in value)
 
 
+def has_turns(value: Any) -> bool:
+    return is_message(value) or (isinstance(value, list | tuple) and any(map(is_message, value)))
+
+
+def is_spoken(value: Any) -> bool:
+    """Tells a message from other JSON that has a `role` or a `from`."""
+    keys = plain_keys(value) if is_message(value) else {}
+    speaker = column_name(keys.get("role") or keys.get("from"))
+    return speaker in _ROLES and not keys.keys().isdisjoint([*_CONTENT_KEYS, "tool_calls"])
+
+
 def from_json(value: Any, name: str) -> Any:
     """Tables, and OpenAI's tool calls, keep nested values as JSON text. pandas writes Python's spelling of it."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except json.JSONDecodeError as error:
         with suppress(ValueError, SyntaxError, TypeError):
-            return ast.literal_eval(value)
+            # numpy prints an array of objects without commas, and `datasets` writes that to CSV.
+            return ast.literal_eval(_STRING_OR_GAP.sub(lambda match: match[1] or ", ", value))
         raise ValueError(f"{name} should be JSON, but is {value[:60]!r} ({error.msg}).") from None
 
 
@@ -60,6 +81,12 @@ def as_text(value: Any, name: str) -> str:
     return str(value)
 
 
+def as_truth(value: Any, name: str) -> bool:
+    if column_name(value) not in _TRUTHS:
+        raise ValueError(f"{name} should be true or false (or 1 or 0), but is {value!r:.60}.")
+    return _TRUTHS[column_name(value)]
+
+
 def parse_messages(value: Any, name: str) -> list[Message]:
     return [_parse_message(raw, f"message {n} of {name}") for n, raw in enumerate(as_list(value, name), 1)]
 
@@ -72,7 +99,7 @@ def _parse_message(raw: Any, name: str) -> Message:
     speaker = column_name(message.pop("role", None) or message.pop("from", None))
     if speaker not in _ROLES:
         raise ValueError(f"{name} has the role {speaker!r}. Use system, user, assistant or tool.")
-    content = next((message.pop(key) for key in ("content", "value", "text") if key in message), None)
+    content = next((message.pop(key) for key in _CONTENT_KEYS if key in message), None)
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)
     if speaker == "function_call":
         calls, content = content, None
@@ -81,6 +108,9 @@ def _parse_message(raw: Any, name: str) -> Message:
     elif content is None and not message.get("function_calls"):  # Olmo3's own spelling of calls
         raise ValueError(f"{name} has no `content`, or a null one: {raw!r:.80}.")
     role = _ROLES[speaker]
+    for key in ("weight", "train", "training", "masked") if role == "assistant" else ():  # OpenAI, Axolotl, torchtune
+        if key in message and as_truth(message[key], f"`{key}` in {name}") == (key == "masked"):
+            message["weight"] = 0
     is_result = role == "tool" and isinstance(content, Mapping | list) and not is_parts(content)
     return {"role": role, "content": content if is_result else _parse_content(content, name), **message}
 
@@ -99,7 +129,11 @@ def is_parts(content: Any) -> bool:
     """Tells a list of parts from a tool's result that happens to be a list."""
     if not isinstance(content, list) or not content:
         return False
-    return all(isinstance(part, Mapping) and part.get("type") in ("text", "image", "image_url") for part in content)
+    return all(isinstance(part, Mapping) and any(map(_is_part_type, part.items())) for part in content)
+
+
+def _is_part_type(item: tuple[Any, Any]) -> bool:
+    return column_name(item[0]) == "type" and column_name(item[1]) in ("text", "image", "image_url")
 
 
 def _parse_content(content: Any, name: str) -> str | list[dict[str, Any]]:

@@ -25,7 +25,7 @@ def find_picture(value: Any, folder: Path) -> Picture:
         with Image.open(source if isinstance(source, Path) else io.BytesIO(source)) as image:
             is_on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
             width, height = image.size[::-1] if is_on_its_side else image.size
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+    except Exception as error:  # on a damaged header or EXIF, pillow raises anything from struct.error to TypeError
         name = source if isinstance(source, Path) else "that the row holds"
         raise ValueError(f"cannot read the image {name}: {error}") from error
     return Picture(source, width, height)

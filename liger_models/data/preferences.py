@@ -13,30 +13,38 @@ from liger_models.data.formats import (
     nested,
     prompt_completion,
 )
-from liger_models.data.messages import as_text, column_name, is_message, parse_messages, plain_keys
+from liger_models.data.messages import as_text, as_truth, column_name, has_turns, parse_messages, plain_keys
 
 _QUESTIONS = ("question", "instruction", "input")  # these are chats, as they are in fine-tuning
-_LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
 def parse_pair(value: Any) -> tuple[str, list[Example]]:
     """The name of the row's format, and its prompt with the chosen answer and with the rejected one."""
     row = _columns(value, "`chosen` and `rejected`", ("chosen", "rejected"))
     chosen, rejected = answers = [nested(row[column], f"`{column}`") for column in ("chosen", "rejected")]
-    if _has_turns(chosen) != _has_turns(rejected):
+    if has_turns(chosen) != has_turns(rejected):
         raise ValueError("`chosen` and `rejected` should both be text, or both be messages.")
     column = next((name for name in ("prompt", "messages", "conversations", *_QUESTIONS) if name in row), None)
     prompt = nested(row[column], f"`{column}`") if column else None
-    if _has_turns(chosen):
+    if has_turns(chosen):
         answers = [parse_messages(chosen, "`chosen`"), parse_messages(rejected, "`rejected`")]
         # Many data sets give whole conversations, and repeat their start in `prompt`.
         if column and answers[0][0]["role"] != "assistant":
-            start = parse_messages(prompt, f"`{column}`") if column == "prompt" and _has_turns(prompt) else []
+            start = parse_messages(prompt, f"`{column}`") if column == "prompt" and has_turns(prompt) else []
             column = column if answers[0][: len(start)] != start else None
+            overlaps = (n for n in range(len(start), 0, -1) if all(each[:n] == start[-n:] for each in answers))
+            if column and (repeated := next(overlaps, 0)):  # all of the prompt but, say, its system message
+                answers = [each[repeated:] for each in answers]
     else:
         answers = [as_text(chosen, "`chosen`"), as_text(rejected, "`rejected`")]
         if column in _QUESTIONS:
             return "preference", [alpaca(row | {"completion": answer}, column, "completion") for answer in answers]
+    if column in ("messages", "conversations"):
+        prompt = parse_messages(prompt, f"`{column}`")
+        if prompt and prompt[-1]["role"] == "assistant":
+            raise ValueError(
+                f"`{column}` is the prompt of `chosen` and `rejected`, but ends with an answer. Remove it."
+            )
     if column is None:
         prompt, answers = _split_off_prompt(*answers)
     rows = [row | {"prompt": prompt, "completion": answer} for answer in answers]
@@ -50,9 +58,8 @@ def parse_labelled(value: Any) -> tuple[str, list[Example], list[bool]]:
         return *parse_pair(value), [True, False]
     wanted = "`prompt`, `completion` and `label`, or `chosen` and `rejected`"
     row = _columns(value, wanted, ("prompt", "completion", "label"))
-    if column_name(row["label"]) not in _LABELS:
-        raise ValueError(f"`label` should be true or false, but is {row['label']!r:.60}.")
-    return "unpaired preference", [prompt_completion(row, "prompt", "completion")], [_LABELS[column_name(row["label"])]]
+    label = as_truth(row["label"], "`label`")
+    return "unpaired preference", [prompt_completion(row, "prompt", "completion")], [label]
 
 
 def parse_prompt(value: Any) -> tuple[Completion | Chat, dict[str, Any]]:
@@ -60,9 +67,9 @@ def parse_prompt(value: Any) -> tuple[Completion | Chat, dict[str, Any]]:
     row = _columns(value, "`prompt`", ("prompt",))
     prompt = nested(row["prompt"], "`prompt`")
     columns = {key: item for key, item in value.items() if column_name(key) != "prompt"} | {"prompt": prompt}
-    if not (_has_turns(prompt) or asks_for_chat(row)):
+    if not (has_turns(prompt) or asks_for_chat(row)):
         return Completion(as_text(prompt, "`prompt`"), ""), columns
-    turns = prompt if _has_turns(prompt) else [{"role": "user", "content": prompt}]
+    turns = prompt if has_turns(prompt) else [{"role": "user", "content": prompt}]
     chat = as_chat(row, parse_messages(turns, "`prompt`"))
     if chat.messages[-1]["role"] == "assistant":
         raise ValueError("`prompt` ends with an assistant message, so there is nothing to answer. Remove it.")
@@ -76,10 +83,6 @@ def _columns(value: Any, wanted: str, needed: tuple[str, ...]) -> dict[str, Any]
     if not row.keys() >= set(needed):
         raise ValueError(f"for this task a row needs {wanted}, but this one has values only for {list(row)}.")
     return row
-
-
-def _has_turns(value: Any) -> bool:
-    return is_message(value) or (isinstance(value, list) and any(map(is_message, value)))
 
 
 def _split_off_prompt(chosen: Any, rejected: Any) -> tuple[Any, list[Any]]:

@@ -14,7 +14,9 @@ _FINDINGS = {
     "empty_messages": "with an empty prompt or answer",
     "special_token_text": "with special-token text in a prompt, which the model reads as that token",
     "text_left_out": "with assistant text that the chat template leaves out, such as earlier reasoning",
+    "unused_columns": "with a system message, question or context in a column that the row's format does not use",
     "skipped_lines": "skipped as a title or a repeated header",
+    "skipped_files": "skipped in the folder, as files of no split or as text beside files of rows",
 }
 
 
@@ -37,10 +39,16 @@ class Report:
     empty_messages: int = 0
     special_token_text: int = 0
     text_left_out: int = 0
+    unused_columns: int = 0
     skipped_lines: int = 0
+    skipped_files: int = 0
     places: dict[str, list[str]] = field(default_factory=dict)
+    _latest: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
 
     def note(self, finding: str, where: str) -> None:
+        if self._latest.get(finding) is where:  # both answers of one pair; two rows on one line are only equal
+            return
+        self._latest[finding] = where
         setattr(self, finding, getattr(self, finding) + 1)
         places = self.places.setdefault(finding, [])
         if len(places) < _PLACES_KEPT:
@@ -55,12 +63,16 @@ class Report:
             + (f", and {self.images:,} images" if self.images else "")
             + ("" if self.desirable is None else f". Desirable answers: {self.desirable:,}")
         ]
+        return "\n  ".join(lines + self.findings())
+
+    def findings(self) -> list[str]:
+        lines = []
         for finding, places in self.places.items():
             count = getattr(self, finding)
             lost = f", losing {self.cut_tokens:,} tokens" if finding == "cut" else ""
             more = "; ..." if count > len(places) else ""
-            lines.append(f"  {count:,} {_FINDINGS[finding]}{lost} ({'; '.join(places)}{more})")
-        return "\n".join(lines)
+            lines.append(f"{count:,} {_FINDINGS[finding]}{lost} ({'; '.join(places)}{more})")
+        return lines
 
 
 @contextmanager

@@ -122,6 +122,8 @@ class _SequenceEncoder(Encoder):
             draft = self._question(row, example) if isinstance(example, Chat) else None
             text = draft.text if draft else example.prompt  # type: ignore[union-attr]
             ids = self.tokenizer.encode(text, add_special_tokens=False)
+        if not draft:
+            self._inspect_prompt(text, row.where)
         if not draft and self.adds_bos and self.bos is not None and ids[:1] != [self.bos]:
             ids = [self.bos, *ids]
         images = [picture.source for picture in draft.pictures] if draft else []

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from liger_models.data.files import read_file
+from liger_models.data.folders import files_of_split
 from liger_models.data.messages import column_name, plain_keys
 from liger_models.data.report import Report, blame
 
@@ -67,12 +68,20 @@ def _read(source: Any, split: str, config: str | None, column: str | None, repor
         raise ValueError(f"Expected a path or a list of rows, but got a mapping of {list(source)}. Pass one split.")
     if not isinstance(source, str | os.PathLike):
         require_whole()
+        if hasattr(source, "iterrows"):  # a pandas table, which would give the names of its columns
+            source = source.to_dict("records")
+        elif isinstance(source, list | tuple) and source and all(map(_is_data_file, source)):
+            yield from (row for name in source for row in _read_path(Path(name), report, column))
+            return
         yield from (Row(value, f"row {number}", Path()) for number, value in enumerate(source, 1))
         return
     name = os.fspath(source)
     path = Path(name).expanduser()
     if path.is_dir():
-        yield from _read_data_set(str(path), split, config)
+        if files := [] if config else files_of_split(path, split, report):
+            yield from (row._replace(folder=path) for file in files for row in _read_path(file, report, column))
+        else:
+            yield from _read_data_set(str(path), split, config)
     elif path.is_file():
         require_whole()
         yield from _read_path(path, report, column)
@@ -88,6 +97,13 @@ def _read(source: Any, split: str, config: str | None, column: str | None, repor
         yield from _read_data_set(f"{name}:{config}" if config else name, split)
     else:
         raise FileNotFoundError(f"There is no file or folder {path.absolute()}.")
+
+
+def _is_data_file(value: Any) -> bool:
+    """Tells a path from a row of text."""
+    return isinstance(value, os.PathLike) or bool(
+        isinstance(value, str) and _DATA_FILE.search(value) and os.path.isfile(value)  # noqa: PTH113  (never raises)
+    )
 
 
 def _read_path(path: Path, report: Report, column: str | None) -> Iterator[Row]:

@@ -6,13 +6,15 @@ import gzip
 import io
 import json
 import lzma
+import random
 import sys
 import tracemalloc
 import zipfile
 
 import pytest
 
-from liger_models.data import files, prepare, texts
+from liger_models.data import Report, files, prepare, texts
+from liger_models.data.sources import read_rows
 from tests.data.helpers import CALL, TOOL, assistant, contents, make_tokenizer, user
 
 PAIRS = [('Café, "one"?', " Yes;\nno"), ("Two 🙂", "2"), ("Three\u2028", "{[}")]
@@ -48,11 +50,21 @@ LAYOUTS = {
     "lines.json": JSONL,
     "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "wrapped.json": json.dumps({"version": 1, "tags": ["a"], "data": ROWS}),
+    "columns.json": json.dumps(dict(zip(HEADER, zip(*PAIRS, strict=True), strict=True))),
+    "pandas.json": json.dumps({name: {i: row[name] for i, row in enumerate(ROWS)} for name in HEADER}),
+    "pandas-index.json": json.dumps(dict(enumerate(ROWS))),
+    "pandas-split.json": json.dumps({"columns": HEADER, "index": [0, 1, 2], "data": PAIRS}),
+    "nan.jsonl": "".join(json.dumps(row | {"system": float("nan"), "image": float("nan")}) for row in ROWS),
     "json.txt": JSONL,
     "clean.csv": CSV,
     "semicolons.CSV": "sep=;\n" + table([HEADER, *PAIRS], delimiter=";"),
     "tabs.txt": table([HEADER, *PAIRS], delimiter="\t"),
     "title.csv": "My prompts, March\n,\n\n" + CSV + ",\n\n",
+    "title.txt": "My prompts\n" + table([HEADER, *PAIRS], delimiter="\t"),
+    "title-like-a-column.csv": "Prompt,\n\n" + CSV,
+    "table-without-suffix": table([(*HEADER, "Made on"), *((*pair, 1) for pair in PAIRS)]),
+    "joined-with-marks.csv": table([HEADER, PAIRS[0]]) + "\ufeff" + table([HEADER, *PAIRS[1:]], quoting=csv.QUOTE_ALL),
+    "joined-in-another-order.csv": table([HEADER, PAIRS[0], *(row[::-1] for row in [HEADER, *PAIRS[1:]])]),
     "more-columns.csv": table([("", " Completion", "PROMPT", ""), *((1, b, a, "") for a, b in PAIRS)]),
     "spaces.csv": table([HEADER, *PAIRS], quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "joined.csv": table([HEADER, PAIRS[0], HEADER, *PAIRS[1:]]),
@@ -86,6 +98,45 @@ def test_encodings_and_compression(saving, tmp_path):
 def test_skipped_lines_are_reported(tmp_path):
     path = write(tmp_path / "a.csv", "Title\n\n" + LAYOUTS["joined.csv"])
     assert read(path).report.places == {"skipped_lines": [f"{path}, line 1", f"{path}, line 6"]}
+
+
+@pytest.mark.parametrize(
+    "text", ["Text, in general, is\nmore, or less, so", "Question\tWhy?\nA\tB", "Code:\n\ttext\n\tx"]
+)
+def test_prose_is_not_taken_for_a_table(text, tmp_path):
+    assert list(texts(write(tmp_path / "a.txt", text))) == [text]
+
+
+def test_a_markdown_table(tmp_path):
+    path = write(tmp_path / "a.md", "| prompt | completion |\n|:---|---|\n| a b    | c |\n")
+    assert list(texts(path)) == ["a bc"]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [user("Q"), assistant("A")], "tags": ["a", "b"]},
+        {"prompt": user("Q"), "completion": assistant("A")},
+        {"prompt": [{"type": "text", "text": c} for c in "QR"], "completion": [{"type": "text", "text": "A"}] * 2},
+    ],
+)
+def test_a_lone_row_is_not_taken_for_columns(row, tmp_path):
+    assert contents(read(write(tmp_path / "a.json", json.dumps(row)))) == contents(read([row]))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_rows_survive_any_layout_and_encoding(seed, tmp_path, monkeypatch):
+    generator = random.Random(seed)
+    monkeypatch.setattr(files, "BLOCK", generator.randint(1, 50))
+    pieces = [*"\"',;\t|\n \\{}[]é🙂\x85", "null", "007", "prompt", '{"text": "']
+    pairs = [["".join(generator.choices(pieces, k=generator.randint(0, 6))) + c for c in "ab"] for _ in range(12)]
+    rows = [dict(zip(HEADER, pair, strict=True)) for pair in pairs]
+    layouts = {f"{ord(d)}.csv": table([HEADER, *pairs], delimiter=d) for d in ",;\t|"}
+    layouts["a.json"] = json.dumps(rows, indent=generator.choice([None, 1, "\t"]))
+    layouts["a.jsonl"] = "\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
+    for name, text in layouts.items():
+        path = write(tmp_path / name, SAVINGS[generator.choice(list(SAVINGS))](text))
+        assert [row.value for row in read_rows(path, "train", Report())] == rows
 
 
 def test_lines_that_are_bare_conversations(tmp_path):
@@ -139,6 +190,11 @@ BROKEN = {
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-9], "is cut off or damaged"),
     "sheet.xlsx": (zipped(), "export it as CSV"),
     "binary.txt": (b"abcd\n\0\1", "line 2: a NUL byte"),
+    "hole.txt": ("a\n" * 9000 + "\0\0", "line 9001: a NUL byte"),
+    "hole.csv": ("text\n" + ("a" * 999 + "\n") * 20 + "\0\0", "line 22: a NUL byte"),
+    "damaged.bz2": (b"BZh91AY&SY" + b"x" * 99, "is cut off or damaged"),
+    "a.jsonl.zst": (b"\x28\xb5\x2f\xfd\x04", "compressed with zstd"),
+    "rich.txt": (r"{\rtf1\ansi Hello}", "Save it as plain text"),
     "pointer.jsonl": ("version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
     "empty.jsonl": ("", "has no rows"),
     "empty.csv": ("", "has no rows"),
@@ -161,6 +217,30 @@ def test_patterns_and_missing_files(tmp_path):
     assert contents(read(f"{tmp_path}/part-*.jsonl")) == contents(read(ROWS))
     with pytest.raises(FileNotFoundError, match=r"no file or folder .*chats\.jsonl"):
         read("data/chats.jsonl")
+
+
+def test_a_list_of_files_and_a_pandas_table_are_not_rows_of_text(tmp_path):
+    paths = [write(tmp_path / "a.csv", CSV), str(write(tmp_path / "b.jsonl", JSONL))]
+    assert contents(read(paths)) == contents(read(ROWS * 2))
+    assert list(texts(["absent.txt"])) == ["absent.txt"]
+    frame = pytest.importorskip("pandas").DataFrame([*ROWS, {"text": "a"}])
+    assert contents(read(frame)) == contents(read([*ROWS, "a"]))
+
+
+def test_a_plain_folder_reads_as_its_files_do(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    write(tmp_path / "a.csv", "Prompt;Completion\nNone;007\n".encode("utf-16"))
+    write(tmp_path / "more" / "b.jsonl.gz", gzip.compress(JSONL.encode()))
+    for name in "notes.txt", "README.md", "._a.csv", "cat.jpg":
+        write(tmp_path / name, "Not data")
+    corpus = read(tmp_path)
+    assert contents(corpus) == contents(read([{"prompt": "None", "completion": "007"}, *ROWS]))
+    assert corpus.report.places == {"skipped_files": [str(tmp_path / "notes.txt")]}
+    with pytest.raises(ValueError, match=r"split 'test' .*its splits are \['train'\]"):
+        read(tmp_path, split="test")
+    write(tmp_path / "train" / "c.jsonl", JSONL)
+    assert (read(tmp_path).report.rows, read(tmp_path).report.skipped_files) == (3, 3)
+    assert list(texts(write(tmp_path / "books" / "a.txt", "One\n\nTwo\n").parent)) == ["One\n\nTwo"]
 
 
 def test_parquet_adds_no_nulls_to_messages_or_calls(tmp_path):
@@ -186,6 +266,10 @@ def datasets(tmp_path, monkeypatch):
 
 def test_data_set_folders(datasets, tmp_path):
     write(tmp_path / "set" / "train.jsonl", JSONL)
+    write(tmp_path / "card" / "a.jsonl", JSONL)
+    write(tmp_path / "card" / "b.jsonl", json.dumps(ROWS[1]))
+    write(tmp_path / "card" / "README.md", "---\nconfigs:\n- config_name: default\n  data_files: a.jsonl\n---\n")
+    assert contents(read(tmp_path / "card")) == contents(read(ROWS))
     write(tmp_path / "set" / "test.jsonl", json.dumps(ROWS[1]))
     splits = {"train": datasets.Dataset.from_list(ROWS), "test": datasets.Dataset.from_list(ROWS[1:2])}
     datasets.DatasetDict(splits).save_to_disk(tmp_path / "saved")

@@ -5,6 +5,7 @@ import random
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from liger_models.data import builtin, prepare, texts
@@ -26,6 +27,14 @@ def one(row, tokenizer=None, max_length=1024):
         {"messages": [{**m, "content": [{"type": "text", "text": c} for c in m["content"]]} for m in CHAT]},
         {"messages": json.dumps(CHAT)},
         {"messages": repr(CHAT)},
+        {"messages": str(np.array(CHAT))},  # as `Dataset.to_csv` writes it
+        {"messages": np.array(CHAT), "tools": np.nan},
+        {"messages": [{"role": m["role"], "parts": [{"text": m["content"]}]} for m in CHAT]},
+        {"system": [{"type": "text", "text": "S"}], "messages": CHAT[1:]},
+        {"prompt": json.dumps(CHAT[:2]).replace("role", "Role"), "completion": json.dumps(CHAT[2])},
+        {"prompt": json.dumps([{"from": m["role"], "value": m["content"]} for m in CHAT[:2]]), "completion": "A"},
+        {"input": CHAT[:2], "output": "A"},
+        {"system": "S", "instruction": "Q\n\nI", "input": np.nan, "output": "A"},
         CHAT,
         {"system": "S", "conversations": [{"from": "Human", "value": "Q\n\nI"}, {"from": "GPT", "value": "A"}]},
         {"prompt": CHAT[:2], "completion": CHAT[2:]},
@@ -38,7 +47,31 @@ def one(row, tokenizer=None, max_length=1024):
 def test_spellings_of_one_chat(row):
     corpus = one(row)
     assert corpus[0].ids.tolist() == corpus.tokenizer.apply_chat_template(CHAT)
-    assert trained_texts(corpus) == ["A<|eos|>"]
+    assert trained_texts(corpus) == ["A<|eos|>"] and corpus.report.places == {}
+
+
+@pytest.mark.parametrize("text", ['[{"role": "admin"}]', '{"role": "user", "id": 1}', '{"from": "a", "value": 1} etc.'])
+def test_json_that_is_not_messages_stays_text(text):
+    assert trained_texts(one({"prompt": "Q\n", "completion": text})) == [text + "<|eos|>"]
+
+
+@pytest.mark.parametrize("key", [{"weight": "0"}, {"Train": False}, {"training": "false"}, {"masked": True}])
+def test_spellings_of_an_answer_that_is_only_context(key):
+    messages = [user("Q"), assistant("A", **key), user("R"), assistant("B", weight=1, train=True, masked=False)]
+    assert trained_texts(one(messages)) == ["B<|eos|>"]
+
+
+@pytest.mark.parametrize(
+    ("row", "finding"),
+    [
+        ({"prompt": "Q", "input": "lost", "completion": "A"}, "unused_columns"),
+        ({"instruction": "I", "question": "lost", "answer": "A"}, "unused_columns"),
+        ({"system": "lost", "messages": CHAT}, "unused_columns"),
+        ({"prompt": "a<|eos|>b", "completion": "A"}, "special_token_text"),
+    ],
+)
+def test_what_may_not_be_meant_is_reported(row, finding):
+    assert one(row).report.places == {finding: ["row 1"]}
 
 
 def test_spellings_of_tool_calls():
@@ -115,6 +148,11 @@ def test_long_text_is_split_and_every_token_is_trained_once(bos):
         ({"messages": [user([{"type": "audio"}])]}, "a part of type 'audio'"),
         ({"messages": [assistant("", tool_calls=[{"arguments": {}}])]}, "names no function"),
         ({"messages": [assistant("", tool_calls=[{"name": "f", "arguments": "{x"}])]}, "arguments .* should be JSON"),
+        ({"instruction": "Q", "output": np.nan}, r"only for \['instruction'\]"),
+        ({"prompt": "Q", "completion": ["A", "B"]}, "`completion` is a list of 2 texts"),
+        ({"prompt": json.dumps(CHAT)[:-3], "completion": "A"}, "`prompt` should be JSON"),
+        ({"messages": [user("Q"), assistant("A", weight=0.5)]}, "`weight` in message 2 .* should be true or false"),
+        ({"messages": CHAT, "chat_template_kwargs": {"messages": []}}, "cannot set `messages`"),
         ({"messages": CHAT, "tools": ["weather"]}, "list of JSON schemas"),
         ({"instruction": "Q", "output": "A", "history": ["q"]}, "pairs"),
     ],

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 
 from liger_models.data import Loader, prepare
 from liger_models.tokenizer import load_tokenizer
-from tests.data.helpers import CALL, TOOL, assistant, make_tokenizer, system, trained_texts, user
+from tests.data.helpers import CALL, TOOL, assistant, contents, make_tokenizer, system, trained_texts, user
 
 DAY = datetime.date(2025, 3, 4)
 CHAT = [system("Be brief."), user("Hi"), assistant("Hello."), user("More?"), assistant("No.")]
@@ -142,6 +142,31 @@ def test_random_conversations_whose_text_looks_like_the_templates_own(name, real
         *answers, final = (message["content"] for message in chat[1::2])
         assert trained_texts(corpus, index) == [*map(earlier.format, answers), last.format(final)]
     assert corpus.report.special_token_text == sum(any(lookalike in m["content"] for m in chat[::2]) for chat in chats)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_random_weights_and_cuts_leave_the_right_labels_in_packed_batches(name, real):
+    _, earlier, last, _ = TEMPLATES[name]
+    tokenizer, generator = real(name), random.Random(1)
+    chats = [[system("S")] * generator.randrange(2) for _ in range(12)]
+    for number, chat in enumerate(chats):
+        for turn in range(generator.randint(1, 4)):
+            weight = generator.randrange(2) if turn else 1
+            chat += [user("Q" * generator.randint(1, 30)), assistant(f"A{number}.{turn}", weight=weight)]
+    whole = prepare(chats, tokenizer, max_length=4096, date=DAY)
+    for index, chat in enumerate(chats):
+        answers = [(last if m is chat[-1] else earlier).format(m["content"]) for m in chat if m.get("weight")]
+        assert trained_texts(whole, index) == answers
+    limit = int(generator.choice(whole.lengths)) - generator.randrange(9)
+    corpus = prepare(chats, tokenizer, max_length=limit, date=DAY)
+    kept = [(ids[:limit].tolist(), trained[:limit].tolist()) for ids, trained, _ in whole if trained[:limit].any()]
+    assert contents(corpus) == kept and corpus.report.without_label == len(chats) - len(kept)
+    assert corpus.report.cut_tokens == (whole.lengths - limit).clip(0).sum()
+    loader = Loader(corpus, batch_size=3)
+    batches = [batch for step in loader.steps(0, loader.steps_per_epoch) for batch in step.batches]
+    dealt = [b[key].flatten()[b["label_index"]].tolist() for key in ("input_ids", "shift_labels") for b in batches]
+    pairs = [pair for both in zip(dealt, dealt[len(batches) :], strict=False) for pair in zip(*both, strict=True)]
+    assert sorted(pairs) == sorted((ids[i - 1], ids[i]) for ids, trained in kept for i, x in enumerate(trained) if x)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,13 @@
 """The rows of post-training, and how they are dealt."""
 
+import random
+from collections import Counter
+
 import pytest
 
 from liger_models.data.dealing import SequenceLoader
 from liger_models.data.sequences import prepare_sequences
-from tests.data.helpers import assistant, contents, make_tokenizer, trained_texts, user
+from tests.data.helpers import assistant, contents, make_tokenizer, system, trained_texts, user
 
 ASK, YES, NO = [user("Hello?")], [assistant("Yes")], [assistant("No way")]
 TEXT = dict(prompt="Hello there.", chosen=" Yes", rejected=" No way")
@@ -22,11 +25,26 @@ def prepare(kind, rows, max_length=64):
         dict(prompt=ASK, chosen=ASK + YES, rejected=ASK + NO),
         dict(prompt="Hello?", chosen=YES, rejected=NO),
         dict(prompt=ASK, chosen="Yes", rejected="No way"),
+        dict(messages=ASK, chosen=YES[0], rejected=NO[0]),
+        dict(
+            Prompt="Hello?", Chosen='{"from": "gpt", "value": "Yes"}', Rejected='[{"from": "gpt", "value": "No way"}]'
+        ),
         dict(question="Hello?", chosen="Yes", rejected="No way"),
     ],
 )
 def test_every_spelling_of_a_pair_of_chats_gives_the_same_tokens(row):
     assert contents(prepare("pairs", [row])) == contents(prepare("pairs", [dict(prompt=ASK, chosen=YES, rejected=NO)]))
+
+
+def test_a_question_that_the_answers_repeat_is_asked_once():
+    prompt = [system("S"), *ASK]
+    repeated = prepare("pairs", [dict(prompt=prompt, chosen=ASK + YES, rejected=ASK + NO)])
+    assert contents(repeated) == contents(prepare("pairs", [dict(prompt=prompt, chosen=YES, rejected=NO)]))
+
+
+def test_a_pair_counts_once_in_the_report():
+    corpus = prepare("pairs", [dict(prompt="a<|eos|>", chosen=" b" * 99, rejected=" c" * 99)] * 2)
+    assert corpus.report.places == dict.fromkeys(["special_token_text", "cut"], ["row 1", "row 2"])  # noqa: RUF024
 
 
 def test_only_the_answers_are_scored():
@@ -44,7 +62,7 @@ def test_labels_come_from_a_column_or_a_pair_and_are_part_of_the_fingerprint():
         answers = zip((" Yes", " No way"), labels, strict=True)
         return prepare("labelled", [dict(prompt=TEXT["prompt"], completion=text, label=x) for text, x in answers])
 
-    assert labelled(True, False).notes == labelled("1", 0).notes == [True, False]
+    assert labelled(True, False).notes == labelled("1", 0).notes == labelled("Yes", "FALSE").notes == [True, False]
     assert "Desirable answers: 2" in str(labelled(True, True).report)
     assert prepare("labelled", [TEXT]).fingerprint == labelled(True, False).fingerprint
     assert labelled(False, True).fingerprint != labelled(True, False).fingerprint
@@ -70,6 +88,7 @@ def test_pairs_that_teach_nothing_are_reported():
         ("pairs", dict(prompt="a", chosen="b"), "needs `chosen` and `rejected`"),
         ("pairs", dict(prompt="a", chosen="b", rejected=NO), "both be text, or both be messages"),
         ("pairs", dict(chosen=ASK + YES, rejected=[user("Hi"), *NO]), "do not begin with the same messages"),
+        ("pairs", dict(messages=ASK + YES, chosen=YES, rejected=NO), "ends with an answer"),
         ("labelled", dict(prompt="a", completion="b", label=0.5), "`label` should be true or false"),
         ("prompts", dict(prompt=ASK + YES), "ends with an assistant message"),
         ("prompts", "Hello", "should be an object with `prompt`"),
@@ -88,3 +107,23 @@ def test_ranks_get_whole_pairs_and_the_same_totals():
     counts = corpus.label_counts.reshape(3, 2).tolist()
     assert [batch["mask"].sum(1).tolist() for batch in batches] == [counts[0], counts[2], counts[1], []]
     assert {(batch["num_rows"], batch["num_chosen"]) for batch in batches} == {(3, sum(row[0] for row in counts))}
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_an_epoch_scores_each_answer_once_beside_its_rival(seed):
+    generator = random.Random(seed)
+    rows = [
+        dict(prompt=f"{number}:", chosen="y" * generator.randint(1, 9), rejected="z" * generator.randint(1, 9))
+        for number in range(generator.randint(1, 20))
+    ]
+    corpus, seen = prepare("pairs", rows), Counter()
+    options = {name: generator.randint(1, 3) for name in ("batch_size", "accumulate", "world_size")}
+    for rank in range(options["world_size"]):
+        loader = SequenceLoader(corpus, rank=rank, seed=seed, **options)
+        for batch in (batch for step in loader.steps(0, loader.steps_per_epoch) for batch in step.batches):
+            table = batch["mask"].long().flatten()
+            table[batch["places"]] = batch["shift_labels"].flatten()[batch["label_index"]]
+            scored = zip(table.view_as(batch["mask"]), batch["mask"], strict=True)
+            answers = [corpus.tokenizer.decode(ids[mask]).removesuffix("<|eos|>") for ids, mask in scored]
+            seen.update(zip(answers[: len(answers) // 2], answers[len(answers) // 2 :], strict=True))
+    assert seen == Counter((row["chosen"], row["rejected"]) for row in rows)
