@@ -2,6 +2,7 @@
 
 import json
 import sys
+import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -15,13 +16,14 @@ from liger_models.commands.generate import Settings
 from liger_models.completion import Completion, complete
 from liger_models.data import Report
 from liger_models.data.encoding import without_template
-from liger_models.data.formats import Chat, alpaca, as_chat, asks_for_chat, format_of, nested
+from liger_models.data.files import read_file
+from liger_models.data.formats import QUESTIONS, Chat, alpaca, as_chat, asks_for_chat, format_of, image_column, nested
 from liger_models.data.messages import as_list, as_text, parse_messages, plain_keys
 from liger_models.data.pictures import find_picture
 from liger_models.data.report import blame
 from liger_models.data.sources import Row, read_rows
 from liger_models.images import open_image
-from liger_models.loading import from_hub
+from liger_models.loading import check_weights, from_hub
 from liger_models.model import Model
 from liger_models.processor import load_processor
 from liger_models.sampling import Sampling, leave_out_unsupported
@@ -44,6 +46,7 @@ class Speaker:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        check_weights(settings.model, revision=settings.model_revision)
         empty = self._load(device="meta")
         defaults, self.vocab_size = empty.generation_config, empty.config.text.vocab_size
         self.processor = load_processor(settings.model, settings.model_revision)
@@ -98,6 +101,9 @@ class Speaker:
             raise ValueError("messages, `system` and `tools` need the chat template, so leave out --no-chat.")
         chat = as_chat({**row, "images": images}, parse_messages(given, "`messages`"))
         messages = chat.messages
+        asked = "".join(str(message["content"]) for message in messages if message["role"] != "assistant")
+        if special := next((token for token in self.tokenizer.special_tokens if token in asked), None):
+            warnings.warn(f"A prompt holds the text {special}, which the model reads as that token.", stacklevel=1)
         if self.settings.system is not None and not any(message["role"] == "system" for message in messages):
             messages.insert(0, {"role": "system", "content": self.settings.system})
         options = {"add_generation_prompt": True} | self.variables | chat.template_kwargs
@@ -159,9 +165,8 @@ def read_prompts(speaker: Speaker) -> Iterator[Prompt]:
     for value, where, folder in rows:
         with blame(where):
             row = plain_keys(value) if isinstance(value, Mapping) else {"prompt": value}
-            own = row.pop("images", None) or row.get("image") or []
-            row.pop("image", None)
-            images = shared + (own if isinstance(own, list) else [own])
+            images = shared + image_column(row)
+            row = {key: item for key, item in row.items() if key not in ("image", "images")}
             given, raw = _question(row, speaker)
             yield speaker.encode(given, images, folder, {} if raw and not images else row, raw and not images)
 
@@ -169,8 +174,10 @@ def read_prompts(speaker: Speaker) -> Iterator[Prompt]:
 def _question(row: dict[str, Any], speaker: Speaker) -> tuple[Any, bool]:
     """A row without its answer, and whether training would give it no chat template."""
     settings = speaker.settings
+    if not format_of(row) and "prompt" not in row and not row.keys().isdisjoint(QUESTIONS):
+        row = row | {"answer": ""}
     name, parser, columns = format_of(row) or ("", None, [])
-    if parser is alpaca and columns[0] != "prompt":
+    if parser is alpaca and (columns[0] != "prompt" or any(map(row.get, ("input", "context", "history")))):
         example = alpaca(row, *columns)
         assert isinstance(example, Chat)
         if speaker.chat or example.needs_template:
@@ -185,7 +192,7 @@ def _question(row: dict[str, Any], speaker: Speaker) -> tuple[Any, bool]:
             raise ValueError(f"`{columns[0]}` has nothing to answer.")
         return messages[: len(roles)], False
     if (column := next((key for key in ("prompt", "text") if key in row), None)) is None:
-        raise ValueError(f"a row needs `prompt`, `messages` or `text`, but this one has {list(row)}.")
+        raise ValueError(f"a row needs `prompt`, `messages`, `question` or `text`, but this one has {list(row)}.")
     if isinstance(given := nested(row[column], f"`{column}`"), list | Mapping):
         return as_list(given, f"`{column}`"), False
     is_joined = name == "prompt/completion" and isinstance(nested(row["completion"], "it"), str | int | float)
@@ -194,12 +201,20 @@ def _question(row: dict[str, Any], speaker: Speaker) -> tuple[Any, bool]:
 
 
 def _file_rows(path: Path) -> list[Row]:
-    if path.suffix.lower() not in ("", ".txt"):
-        return list(read_rows(path, "test", Report()))
-    raw = path.read_bytes()  # training reads such a file as one text
-    with blame(str(path)):
-        lines = raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n").split("\n")
-    return [Row(line, f"{path}, line {number}", path.parent) for number, line in enumerate(lines, 1) if line.strip()]
+    if path.is_fifo() or path.is_char_device():  # the readers go back to a file's start
+        with tempfile.TemporaryDirectory() as folder:
+            (copy := Path(folder, path.name)).write_bytes(path.read_bytes())
+            return [Row(value, where.replace(str(copy), str(path)), Path()) for value, where, _ in _file_rows(copy)]
+    report, plain = Report(), path.with_suffix("") if path.suffix.lower() in (".gz", ".bz2", ".xz") else path
+    if path.is_file() and plain.suffix.lower() in ("", ".txt"):  # training reads such a file as one text
+        rows = [
+            Row(value, f"{path}, line {line}", path.parent) for line, value in read_file(path, report, by_line=True)
+        ]
+    else:
+        rows = list(read_rows(path, "test", report))
+    for finding in report.findings():
+        warnings.warn(finding, stacklevel=1)
+    return rows
 
 
 def chat(speaker: Speaker) -> None:

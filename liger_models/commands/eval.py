@@ -55,11 +55,13 @@ def _evaluate(settings: Settings) -> Result:
     from liger_models.data.sources import Selection
     from liger_models.evaluation import perplexity
     from liger_models.evaluation.verification import free_memory
-    from liger_models.loading import from_hub, load_config
+    from liger_models.loading import check_weights, from_hub, load_config
     from liger_models.processor import load_processor
 
     models = [(settings.model, settings.model_revision), *([(settings.baseline, None)] if settings.baseline else [])]
     positions = min(load_config(name, revision=revision).text.max_position_embeddings for name, revision in models)
+    for name, revision in models:
+        check_weights(name, revision=revision)
     processors = [load_processor(name, revision) for name, revision in models]
     if settings.tasks:
         from liger_models.evaluation import harness

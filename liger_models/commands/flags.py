@@ -4,6 +4,7 @@ import argparse
 import difflib
 import json
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import MISSING, Field, fields
 from pathlib import Path
 from types import NoneType, UnionType
@@ -13,7 +14,8 @@ import yaml
 
 from liger_models.training.settings import flag
 
-_TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_TAG = "tag:yaml.org,2002:"
 _WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "one name"}
 
 
@@ -31,7 +33,7 @@ def parse(settings_class: type, argv: Sequence[str], *, prog: str, description: 
         hint = suggest(word, map(flag, [*specs, "config"]))
         raise ValueError(f"{word} is not a flag.{hint} See {prog} --help.")
     given = vars(known)
-    values = _read_config(Path(given.pop("config")), specs) if "config" in given else {}
+    values = _read_config(Path(given.pop("config")).expanduser(), specs) if "config" in given else {}
     values |= {name: _convert(value, specs[name], flag(name)) for name, value in given.items()}
     for spec in fields(settings_class):
         if spec.default is MISSING and spec.name not in values:
@@ -80,24 +82,58 @@ def _hyphenate(word: str) -> str:
 
 
 def _read_config(path: Path, specs: dict[str, Field]) -> dict[str, Any]:
-    raw = path.read_bytes()
-    try:
-        text = raw.decode(json.detect_encoding(raw)).expandtabs()  # JSON may be indented with tabs; YAML may not
-        document, content = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)
-    except (UnicodeError, yaml.YAMLError) as error:
-        raise ValueError(f"{path} is neither YAML nor JSON: {error}") from None
-    if document is None or not isinstance(content, dict):
-        raise ValueError(f"{path} must hold names and values, such as `learning_rate: 2e-5`.")
     values = {}
-    for key, _ in document.value:  # unlike `content`, this keeps line numbers and repeated keys
-        place = f"{path}, line {key.start_mark.line + 1}: {key.value}"
-        name = key.value.lstrip("-").replace("-", "_").lower()
+    for key, node in _compose(path).value:  # unlike a loaded file, this keeps line numbers and repeated keys
+        word = key.value if isinstance(key, yaml.ScalarNode) else "this key"
+        place = f"{path}, line {key.start_mark.line + 1}: {word}"
+        name = word.lstrip("-").replace("-", "_").lower()
         if name not in specs:
             raise ValueError(f"{place} is not a setting.{suggest(name, specs)}")
         if specs[name].name in values:
             raise ValueError(f"{place} is set twice.")
-        values[specs[name].name] = _convert(content[key.value], specs[name], place)
+        if isinstance(node, yaml.MappingNode) and name.endswith("_kwargs"):  # which the flag takes as JSON
+            try:
+                value: Any = json.dumps(yaml.safe_load(yaml.serialize(node)), default=str)
+            except (yaml.YAMLError, ValueError, TypeError) as error:
+                raise ValueError(f"{place} cannot be written as JSON: {error}") from None
+        elif isinstance(node, yaml.SequenceNode):
+            value = [_as_written(item, place) for item in node.value]
+        else:
+            value = None if node.tag == _TAG + "null" else _as_written(node, place)
+        values[specs[name].name] = _convert(value, specs[name], place)
     return values
+
+
+def _compose(path: Path) -> yaml.MappingNode:
+    raw = path.read_bytes()
+    try:
+        text = raw.decode(json.detect_encoding(raw))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    # JSON may be indented with tabs; YAML may not. Inside a value they are data, so they are tried as they are first.
+    for attempt in text, text.expandtabs():
+        try:
+            documents = [node for node in yaml.compose_all(attempt, yaml.SafeLoader) if node.tag != _TAG + "null"]
+            break
+        except yaml.YAMLError as error:
+            failure = error
+    else:
+        mark = getattr(failure, "problem_mark", None)
+        place = f"{path}, line {mark.line + 1}" if mark else path
+        raise ValueError(f"{place}: this is neither YAML nor JSON ({getattr(failure, 'problem', failure)}).")
+    if len(documents) != 1 or not isinstance(documents[0], yaml.MappingNode):
+        raise ValueError(f"{path} must hold names and values, such as `learning_rate: 2e-5`, in one document.")
+    return documents[0]
+
+
+def _as_written(node: yaml.Node, place: str) -> str:
+    """The text that a flag would get. YAML itself reads `007` as 7, `1.10` as 1.1, `no` as false, and dates."""
+    if node.tag not in yaml.SafeLoader.yaml_constructors:
+        raise ValueError(f"{place} has the tag {node.tag}, which is neither YAML nor JSON as they are read here.")
+    if not isinstance(node, yaml.ScalarNode):
+        raise ValueError(f"{place} takes no nested names or lists. Put quotes around text that holds `: `.")
+    return node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # JSON escapes an emoji in halves
 
 
 def _kinds(spec: Field) -> list[Any]:
@@ -106,7 +142,7 @@ def _kinds(spec: Field) -> list[Any]:
 
 
 def _convert(value: Any, spec: Field, place: str) -> Any:
-    """Reads a flag's text or a config file's value as the field's type. YAML leaves `2e-5` as text too."""
+    """Reads a flag's text or a config file's value as the field's type."""
     kinds = _kinds(spec)
     if value is None and spec.default is not MISSING:
         return spec.default
@@ -115,13 +151,20 @@ def _convert(value: Any, spec: Field, place: str) -> Any:
         if spec.metadata.get("verbatim"):  # prompts and paths, which may hold commas and spaces
             return tuple(map(str, words))
         return tuple(name for word in words for name in str(word).replace(",", " ").split())
-    text = "no" if value is False and "no" in spec.metadata.get("choices", ()) else str(value)  # YAML's `no`
-    if NoneType in kinds and text.lower() in {"auto", "none"} - set(spec.metadata.get("choices", ())):
+    text, choices = str(value), spec.metadata.get("choices", ())
+    if "no" in choices and _TRUTHS.get(text.lower()) is False:  # as a program that loaded YAML's `no` writes it back
+        return "no"
+    if text.lower() in choices:
+        return text.lower()
+    if text.lower() in ("auto", "none") and NoneType in kinds:
         return None
-    if bool in kinds and text.lower() in _TRUTHS:
-        return _TRUTHS[text.lower()]
+    if bool in kinds and (text.lower() in _TRUTHS or text == "None"):
+        return _TRUTHS.get(text.lower(), spec.default)
     if str in kinds and isinstance(value, str | int) and text:
         return text
+    if int in kinds:
+        with suppress(ValueError):
+            return int(text)  # exactly, where a float would round a large seed
     try:
         number = float(text)
     except ValueError:
