@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,8 +14,10 @@ from PIL import Image
 from liger_models.image_files import ImageInput, open_image
 from liger_models.image_tokens import IMAGE_TOKENS
 from liger_models.tokenizer_files import or_base_model
+from liger_models.weights import limits
 from liger_models.weights.checkpoint import Checkpoint
 from liger_models.weights.hub import Source
+from liger_models.weights.texts import write_texts
 
 __all__ = ["ImageProcessor", "image_processor_for", "load_image_processor", "open_image"]
 
@@ -109,10 +110,9 @@ class ImageProcessor:
             files["video_preprocessor_config.json"] = {"video_processor_type": "InternVLVideoProcessor", **pixels}
         else:
             files["preprocessor_config.json"] = {"image_processor_type": "Gemma3ImageProcessor", **pixels}
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        for name, content in files.items():
+        for content in files.values():
             content["processor_class"] = _PROCESSOR_CLASSES[self.model_type]
-            Path(folder, name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+        write_texts(folder, {name: json.dumps(content, indent=2) + "\n" for name, content in files.items()})
 
     def _grid(self, width: int, height: int) -> tuple[int, int]:
         """The columns and rows whose shape is nearest the image's."""
@@ -200,6 +200,7 @@ def _native_settings(config: dict[str, Any], source: Source) -> dict[str, Any]:
 
 def _configure(defaults: ImageProcessor, settings: dict[str, Any], source: Source) -> ImageProcessor:
     """`defaults` with a preprocessor file's values. `crop_to_patches` is not read: transformers always turns it on."""
+    limits.check(settings)
     _refuse(settings, {"do_pan_and_scan": True, "do_center_crop": True, "do_pad": True, "do_resize": False}, source)
     if settings.get("do_rescale") is False:
         settings = settings | {"rescale_factor": 1}
