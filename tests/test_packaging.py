@@ -61,21 +61,28 @@ def assert_trains(target, elsewhere):
     assert len(list(elsewhere.glob("runs/*/model.safetensors"))) == 1
 
 
-def test_the_wheel(checkout, tmp_path):
+def test_the_wheel_runs_without_triton(checkout, tmp_path):
     pip("wheel", checkout, "--wheel-dir", tmp_path, cwd=tmp_path)
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         assert_whole(archive.namelist())
+        (metadata,) = (archive.read(name).decode() for name in archive.namelist() if name.endswith("/METADATA"))
+    (triton,) = (line for line in metadata.splitlines() if line.startswith("Requires-Dist: triton"))
+    assert 'sys_platform == "linux"' in triton
     pip("install", wheel, "--no-compile", "--target", tmp_path / "site", cwd=tmp_path)
+    (tmp_path / "site" / "sitecustomize.py").write_text("import sys\nsys.modules['triton'] = None\n")
+    run(sys.executable, "-c", "import sys; assert 'triton' in sys.modules", cwd=tmp_path, PYTHONPATH=tmp_path / "site")
     assert_trains(tmp_path / "site", tmp_path / "elsewhere")
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
-def test_a_git_url(checkout, tmp_path):
+def test_a_git_url(checkout, tmp_path, monkeypatch):
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
     for command in (["init"], ["add", "."], [*identity, "commit", "-m", "All"]):
         run("git", *command, cwd=checkout)
     site = tmp_path / "site"
+    for name, value in dict(COUNT="1", KEY_0="core.symlinks", VALUE_0="false").items():  # as on Windows
+        monkeypatch.setenv(f"GIT_CONFIG_{name}", value)
     pip("install", f"git+{checkout.as_uri()}", "--no-compile", "--target", site, cwd=tmp_path)
     files = (path.relative_to(site) for path in site.rglob("*") if path.is_file())
     assert_whole(str(path) for path in files if path.parts[0] != "bin")

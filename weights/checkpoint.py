@@ -48,8 +48,9 @@ class Checkpoint:
         found = on_top or self.source.read_json("generation_config.json")
         for key in "bos_token_id", "eos_token_id", "pad_token_id":
             value = (found or {}).get(key)
-            if value is not None and not all(type(i) is int for i in (value if isinstance(value, list) else [value])):
-                raise ValueError(f"generation_config.json of {self.source} has {key} {value!r}. Give it token ids.")
+            given = value if isinstance(value, list) and key != "pad_token_id" else [value]
+            if value is not None and not all(type(token_id) is int for token_id in given):
+                raise ValueError(f"generation_config.json of {self.source} has {key} {value!r}. Give one token id.")
         if found and found.get("eos_token_id") is None:  # InternVL3's has none, and its chats end on the tokenizer's
             token = (self.source.read_json("tokenizer_config.json") or {}).get("eos_token")
             own = self.config.eos_token_id or self.config.text.eos_token_id

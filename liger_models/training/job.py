@@ -13,7 +13,7 @@ from liger_models import data
 from liger_models.architectures.registry import Config
 from liger_models.architectures.vision import VisionLanguageConfig
 from liger_models.data.sources import Selection
-from liger_models.loading import from_config, from_hub
+from liger_models.loading import check_weights, from_config, from_hub
 from liger_models.lora import LoraSettings
 from liger_models.processor import Processor, load_processor
 from liger_models.training import low_memory, small, tokens
@@ -96,6 +96,11 @@ def plan(settings: Settings, ranks: Ranks, date: datetime.date) -> Job:
     _check_options(settings, config, found.lora if found else None)
     if settings.max_steps and settings.num_train_epochs:
         ranks.say("Note: --max-steps overrides --num-train-epochs.")
+    if not settings.dry_run:  # before the data, which may take minutes
+        if not settings.from_scratch:
+            check_weights(settings.model, revision=settings.model_revision)
+        if beside and beside.source:
+            check_weights(beside.source, revision=beside.revision)
 
     rows = _training_rows(settings, config, ranks)
     rows = list(rows) if family and not isinstance(rows, str) else rows  # they are read twice

@@ -6,8 +6,7 @@ from datetime import date
 from pathlib import Path
 
 from liger_models import out_of_memory
-from liger_models.loading import check_weights
-from liger_models.training import Result, checkpoint, export, folder, reporting, small
+from liger_models.training import Result, checkpoint, export, folder, reporting
 from liger_models.training.building import build_model
 from liger_models.training.distributed import Ranks, join_ranks
 from liger_models.training.dry_run import dry_run
@@ -24,8 +23,6 @@ def run(settings: Settings) -> Result:
             ranks.on_first(lambda: lock.take(output_dir))
         state = checkpoint.read_state(start) if start else None
         day = date.fromisoformat(state["date"]) if state else ranks.on_first(date.today)
-        if not settings.dry_run:
-            _check_weights(settings)
         job = plan(settings, ranks, day)
         if state:
             for notice in folder.compare(state, job):
@@ -43,15 +40,6 @@ def run(settings: Settings) -> Result:
             raise
         ranks.on_first(lambda: reporting.plot(output_dir))
         return Result(output_dir, ranks.on_first(lambda: folder.read_metrics(output_dir)))
-
-
-def _check_weights(settings: Settings) -> None:
-    """Preparing the data may take minutes, so a checkpoint that cannot load is reported first."""
-    if not (settings.from_scratch or small.family_named(settings.model)):
-        check_weights(settings.model, revision=settings.model_revision)
-    for name, revision in (settings.teacher, settings.teacher_model_revision), (settings.ref_model, None):
-        if name is not None:
-            check_weights(name, revision=revision)
 
 
 def _train(

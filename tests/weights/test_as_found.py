@@ -100,7 +100,7 @@ def assert_refused(model, message, failure):
 def test_a_folder(case, folder, failure, monkeypatch):
     spoil, message = CASES[case]
     spoil(folder)
-    monkeypatch.setattr("liger_models.training.run.plan", lambda *_: pytest.fail("the data was prepared first"))
+    monkeypatch.setattr("liger_models.training.job._training_rows", lambda *_: pytest.fail("the data came first"))
     assert_refused(folder, message, failure)
 
 
@@ -197,7 +197,8 @@ def test_an_absurd_config(name, keys, message):
 @pytest.mark.parametrize(
     ("name", "keys", "message"),
     [
-        ("generation_config.json", dict(eos_token_id="</s>"), "eos_token_id.*token ids"),
+        ("generation_config.json", dict(eos_token_id="</s>"), "eos_token_id.*token id"),
+        ("generation_config.json", dict(pad_token_id=[1, 2]), "pad_token_id.*one token id"),
         ("tokenizer_config.json", dict(added_tokens_decoder=["<s>"]), "wrong type"),
         ("tokenizer_config.json", dict(chat_template=[{"name": "default"}]), "must be text"),
     ],
