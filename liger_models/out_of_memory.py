@@ -5,6 +5,7 @@ import re
 _GPU_ADVICE = {
     "train": """\
   a smaller --per-device-train-batch-size, with more --gradient-accumulation-steps
+  --cuda-graphs false
   --gradient-checkpointing true
   --low-memory
   a smaller --max-length
