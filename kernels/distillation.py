@@ -207,7 +207,7 @@ class _Distill(torch.autograd.Function):
 
 
 def distillation_loss(
-    cosine: bool, hidden: Tensor, weight: Tensor, teacher_hidden: Tensor, teacher_weight: Tensor, target: Tensor,
+    cosine: bool, hidden: Tensor, weight: Tensor, teacher_hidden: Tensor, teacher_weight: Tensor, target: Tensor | None,
     bias: Tensor | None, teacher_bias: Tensor | None, *, beta: float = 0.5, temperature: float = 1.0,
     weight_hard_loss: float = 0.5, weight_soft_loss: float = 0.5, ignore_index: int = -100,
     softcap: float | None = None, teacher_softcap: float | None = None, num_items_in_batch: Tensor | int | None = None,
@@ -224,6 +224,10 @@ def distillation_loss(
             f"the student has {classes} classes and the teacher {teacher_weight.shape[0]}. If they share a tokenizer "
             "and differ in padding alone, pass the first rows of the longer head"
         )
+    if target is None:
+        if weights[1] or ignore_index == 0:
+            raise ValueError("without a target, pass weight_hard_loss=0 and leave out ignore_index")
+        target = hidden.new_zeros(hidden.shape[:-1], dtype=torch.int64)
     check_softcap(teacher_softcap)
     options = cosine, checked_beta(beta), checked_temperature(temperature), ignore_index, softcap, teacher_softcap
     flat = checked_target(target, hidden.shape[:-1], classes, ignore_index, "sum", softcap)
@@ -253,7 +257,7 @@ def distillation_loss(
 
 
 def linear_jsd_loss(
-    hidden: Tensor, weight: Tensor, teacher_hidden: Tensor, teacher_weight: Tensor, target: Tensor,
+    hidden: Tensor, weight: Tensor, teacher_hidden: Tensor, teacher_weight: Tensor, target: Tensor | None,
     bias: Tensor | None = None, teacher_bias: Tensor | None = None, **options: Any,
 ) -> Any:  # fmt: skip
     """`weight_soft_loss * jsd(student, teacher, beta) + weight_hard_loss * cross_entropy(student, target)`.
@@ -269,7 +273,7 @@ def linear_jsd_loss(
 
 
 def linear_cosine_loss(
-    hidden: Tensor, weight: Tensor, teacher_hidden: Tensor, teacher_weight: Tensor, target: Tensor,
+    hidden: Tensor, weight: Tensor, teacher_hidden: Tensor, teacher_weight: Tensor, target: Tensor | None,
     bias: Tensor | None = None, teacher_bias: Tensor | None = None, **options: Any,
 ) -> Any:  # fmt: skip
     """As `linear_jsd_loss`, with `beta * (1 - cosine of the logits)` as the soft part, where a temperature cancels."""

@@ -3,7 +3,9 @@
 import functools
 import inspect
 import os
+import sys
 import typing
+import warnings
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -12,6 +14,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 
 from liger_models.kernels.language import HAS_TRITON, INTERPRETED
+from liger_models.kernels.tiles import LAUNCH_OPTIONS
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -24,6 +27,9 @@ def backend_name(device: torch.device | str) -> str:
     kind = torch.device(device).type
     on_gpu = kind not in ("cpu", "meta", "mps")
     name = os.environ.get("LIGER_MODELS_BACKEND") or ("triton" if on_gpu else "reference")
+    if name == "triton" and not HAS_TRITON and sys.platform != "linux" and not os.environ.get("LIGER_MODELS_BACKEND"):
+        warnings.warn("Triton is not installed, so the GPU runs the slower reference back end.", stacklevel=1)
+        return "reference"
     if name not in ("triton", "reference"):
         raise ValueError(f"LIGER_MODELS_BACKEND is {name!r}; it must be 'triton' or 'reference'")
     if name == "triton" and not HAS_TRITON:
@@ -49,6 +55,8 @@ def launch(kernel: Any, grid: tuple[int, ...], on: Tensor, *args: Any, **options
     if isinstance(on, FakeTensor) or 0 in grid:
         return
     index = on.device.index
+    if not on.is_cuda:
+        options |= LAUNCH_OPTIONS.get(on.device.type, {})
     if index is None or index == torch.accelerator.current_device_index():
         kernel.run(*args, grid=grid, warmup=False, **options)
     else:

@@ -5,8 +5,6 @@ from typing import NamedTuple
 
 import torch
 
-from liger_models.kernels.runtime import next_power_of_2
-
 
 class Platform(NamedTuple):
     name: str  # "hopper", "interpreter", or "other" for every GPU without measured tables
@@ -89,6 +87,8 @@ INT8_TILES = {
     "hopper": MatmulTile(128, 128, 8, 4, columns=256),
     "other": MatmulTile(128, 64, 8, 3, columns=128),
 }
+# Added to every launch on a type of device. An XPU's compiler then picks the large register file where it helps.
+LAUNCH_OPTIONS = {"xpu": {"grf_mode": "auto"}}
 KEY_PROGRAMS = 8  # at least this many programs share each tile of keys in backward, if there are heads enough
 TORCH_GROUPED_MM = {"grouped", "grouped_weight"}  # the products that go to torch's own kernel on Hopper
 
@@ -106,7 +106,7 @@ def platform(device: torch.device) -> Platform:
 
 def row_tile(name: str, width: int, device: torch.device) -> tuple[int, int, int]:
     """Rows in a tile of whole rows, their padded width, and the warps for it."""
-    block = next_power_of_2(width)
+    block = 1 << (width - 1).bit_length()
     rows = max(1, ROW_TILES[name].elements // block)
     return rows, block, warps(name, rows * block, device)
 

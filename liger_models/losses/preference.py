@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from liger_models.kernels.runtime import require
 from liger_models.losses.shares import LossAndMetrics, Total, per_sequence, result, selected, share, shares
 
 DISCOPOP_TEMPERATURE = 0.05
@@ -181,6 +182,8 @@ def kto(
     `num_desirable` that of the desirable ones among them, which only the metrics need.
     """
     _check(beta)
+    if desirable.dtype != torch.bool:
+        require(((desirable == 0) | (desirable == 1)).all(), "desirable must hold booleans, or 0 and 1")
     mask, desirable = mask.bool(), desirable.bool()
     ratios = _log_ratios(logprobs, mask, ref_logprobs, average_log_prob)
     if desirable.shape != ratios.shape:

@@ -131,6 +131,8 @@ def suits_graph(model: Model) -> bool:
         return False
     if any(block.recompute or block.rebuilt or block.offload for block in model.blocks()):
         return False
+    if not any(p.requires_grad for p in model.model.parameters()):  # a plain step has no backward through them
+        return False
     modules = list(model.model.decoder.modules())
     drops = any(isinstance(module, Adaptable) and module.lora_dropout for module in modules)
     return not (drops or any(map(has_hooks, modules)))  # the hooks include FSDP2's

@@ -18,6 +18,7 @@ from liger_models.architectures.vision import VisionLanguageConfig
 from liger_models.kernels.adamw_8bit import block_size
 from liger_models.kernels.linear_cross_entropy import CHUNK_ROWS, LEAN_CHUNK_ROWS, LEAN_CHUNKS
 from liger_models.kernels.rebuild import Kind
+from liger_models.kernels.runtime import next_power_of_2
 from liger_models.model import Model
 from liger_models.training.distributed import SHARDS_INTEGERS
 
@@ -52,16 +53,18 @@ def _layer_values(layer: nn.Module, hidden: int, rebuilt: Collection[Kind] = (),
 
     for module in layer.modules():
         if isinstance(module, Attention):
-            kept -= halved(module.q_proj, "qkv")
-            queries, keys = module.q_proj.out_features, module.k_proj.out_features
+            kept -= halved(module.first_proj, "qkv")
+            queries, keys = module.widths[:2]
             has_norms = any(isinstance(child, RMSNorm) for child in module.children())
             whole = (queries + keys) * (2 + has_norms)
             own = whole - (queries + keys) * (has_norms and "norm" in rebuilt)
-            own = queries if "qkv" in rebuilt and not _drops(module.q_proj) else own
+            own = queries if "qkv" in rebuilt and not _drops(module.first_proj) else own
+            if (padded := next_power_of_2(module.head_dim)) != module.head_dim:  # attention keeps padded copies
+                own = whole = 2 * (queries + keys) * padded // module.head_dim + queries
             kept, passing = kept + own, max(passing, whole - own + 2 * (queries + keys) - 2 * hidden)
         elif isinstance(module, MLP):
-            width, fused = module.up_proj.out_features, not any(map(_drops, module.children()))
-            kept -= halved(module.gate_proj, "mlp") * (tile == 1)
+            width, fused = module.down_proj.in_features, not any(map(_drops, module.children()))
+            kept -= halved(module.first_proj, "mlp") * (tile == 1)
             own = 0 if tile < 1 or (fused and "mlp" in rebuilt) else width * (2 if fused else 3)
             at_once = 5.5 if _in_fp8(module.down_proj) and module.down_proj.weight.requires_grad else 6
             kept, passing = kept + own, max(passing, int(at_once * width * tile) - own)

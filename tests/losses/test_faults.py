@@ -259,3 +259,17 @@ def test_a_label_outside_the_vocabulary_is_an_error(name):
     x, w, y = batch()
     with pytest.raises(ValueError, match="outside the vocabulary"):
         LOSSES[name](x, w, y * 0 + 9)
+
+
+def test_kto_refuses_signed_labels():
+    hidden, weight, target = torch.randn(2, 3, 8), torch.randn(5, 8), torch.randint(5, (2, 3))
+    with pytest.raises(ValueError, match="booleans, or 0 and 1"):
+        ops.linear_kto_loss(hidden, weight, target, torch.tensor([1, -1]), reference_free=True)
+
+
+def test_soft_distillation_needs_no_target(device, backend):
+    tensors = [torch.randn(shape, device=device) for shape in [(3, 8), (5, 8), (3, 6), (5, 6)]]
+    labelled = ops.linear_jsd_loss(*tensors, torch.tensor([4, 1, 2], device=device), weight_hard_loss=0)
+    assert ops.linear_jsd_loss(*tensors, None, weight_hard_loss=0) == labelled
+    with pytest.raises(ValueError, match="weight_hard_loss=0"):
+        ops.linear_jsd_loss(*tensors, None)

@@ -1,9 +1,12 @@
 """Post-training through `train`: what each task computes, that it learns, and that splits and stops change nothing."""
 
+import asyncio
 import json
+import math
 import os
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -307,3 +310,18 @@ def test_a_teacher_with_another_tokenizer_is_refused(base, tmp_path):
     run("llama", tmp_path / "teacher", dataset=builtin.manual()[:3], max_steps=1, save_steps=0)
     with pytest.raises(ValueError, match=r"must have the tokenizer of --model.*token \d+ is"):
         run(base, tmp_path / "run", task="distill", teacher=tmp_path / "teacher")
+
+
+def test_a_nan_reward_is_an_error_and_async_rewards_share_one_loop():
+    tokenizer, loops = SimpleNamespace(decode=lambda *_, **__: ""), []
+
+    async def judge(completions):
+        loops.append(asyncio.get_running_loop())
+        return [1.0 if len(loops) < 3 else math.nan]
+
+    async def notebook():
+        return rewards.Rewards([judge], [])([{"prompt": "a"}], [[1]], tokenizer, None)
+
+    assert asyncio.run(notebook()) == asyncio.run(notebook()) == [[1.0]] and loops[0] is loops[1]
+    with pytest.raises(rewards.RewardError, match="finite number"):
+        asyncio.run(notebook())

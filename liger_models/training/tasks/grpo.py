@@ -68,6 +68,8 @@ class GRPO(Task):
             raise failure or rewards.RewardError(failures[0])
         answers, table = self.ranks.gather(answers), np.array(self.ranks.gather(scores))
         groups = rewards.total_rewards(table, settings.reward_weights).reshape(-1, settings.num_generations)
+        if (unscored := int(np.isnan(groups).sum())) and loader is self.job.loader:
+            self.ranks.say(f"Note: in step {done + 1}, every reward is None for {unscored} of {groups.size} answers.")
         if settings.log_completions and loader is self.job.loader:
             self.remarks = self._show(prompts[0], answers, groups[0])
         metrics = rewards.reward_metrics(groups, table, functions.functions) | self.sampler.length_metrics(answers)

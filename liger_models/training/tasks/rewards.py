@@ -2,11 +2,13 @@
 
 import asyncio
 import copy
+import functools
 import importlib
 import importlib.util
 import inspect
 import math
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
@@ -109,25 +111,35 @@ def _describe(error: Exception) -> str:
     return f"{type(error).__name__}: {error}{place}."
 
 
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, since a function's semaphores and clients are bound to it. A notebook's own is busy."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
 def _call(name: str, function: Callable[..., Any], given: dict[str, Any], count: int) -> list[float]:
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     keywords = copy.deepcopy({key: value for key, value in given.items() if takes_all or key in parameters})
     try:
         returned = function(**keywords)
-        returned = asyncio.run(returned) if inspect.iscoroutine(returned) else returned
+        if inspect.iscoroutine(returned):
+            returned = asyncio.run_coroutine_threadsafe(returned, _event_loop()).result()
     except Exception as error:
         raise RewardError(f"The reward function {name} failed with {_describe(error)}") from error
     try:
-        values = [math.nan if value is None else float(value) for value in returned]
+        values = [None if value is None else float(value) for value in returned]
     except (TypeError, ValueError):
         values = []
-    if len(values) != count or isinstance(returned, str | Mapping) or any(map(math.isinf, values)):
+    finite = all(value is None or math.isfinite(value) for value in values)
+    if len(values) != count or isinstance(returned, str | Mapping) or not finite:
         raise RewardError(
             f"The reward function {name} should return a finite number, or None, for each of {count} completions, "
             f"but returned {returned!r:.100}."
         )
-    return values
+    return [math.nan if value is None else value for value in values]
 
 
 def _mean_and_std(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
