@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,10 @@ import torch
 # Without a GPU the real kernels run in Triton's interpreter, which must be chosen before Triton is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    if find_spec("triton"):
+        from tests.interpreter import patch_once_a_launch
+
+        patch_once_a_launch()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

@@ -1,0 +1,19 @@
+"""Makes Triton's interpreter several times faster, without changing what it computes."""
+
+from triton.runtime import interpreter
+
+
+def patch_once_a_launch():
+    """The interpreter patches all of `triton.language` again at each call of a helper, which is most of its time."""
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch(function)
+        return patched[function.__module__]
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
