@@ -61,14 +61,13 @@ def apply_joined(x: Tensor, module: nn.Module, widths: Sequence[int], *, kind: K
     """`module(x).split(widths, 1)`. The matrix is split instead, so that the parts are contiguous without a copy."""
     whole = as_projection(module)
     if whole is None:
-        return tuple(part.contiguous() for part in module(x).split(widths, 1))
+        return tuple(part.contiguous() for part in module(x).split(list(widths), 1))
     weights = whole.weight.split(list(widths))
     biases, scales, lora_bs = (
         [None] * len(widths) if rows is None else rows.split(list(widths))
         for rows in (whole.bias, whole.scales, whole.lora_b)
     )
-    maps = [
-        Projection(weights[i], biases[i], scales[i], whole.lora_a, lora_bs[i], whole.lora_scale)
-        for i in range(len(widths))
-    ]
+    # A view for each part, since torch.compile cannot pass one tensor twice to an autograd function.
+    lora_as = [None if whole.lora_a is None else whole.lora_a[:] for _ in widths]
+    maps = [Projection(*part, whole.lora_scale) for part in zip(weights, biases, scales, lora_as, lora_bs, strict=True)]
     return _project(x, maps, module, None, None, kind)

@@ -112,8 +112,10 @@ def test_generation_crosses_longropes_original_length(device):
         6,
     )
     mask, seen = torch.arange(19) < torch.tensor(lengths)[:, None], []
-    model.to(device).register_forward_hook(lambda _, args, out: seen.append(out.logits[:, -1].cpu()))
+    unhooked = model.to(device).generate(IDS.expand(3, -1), mask, max_new_tokens=steps, eos_token_id=[])
+    model.register_forward_hook(lambda _, args, out: seen.append(out.logits[:, -1].cpu()))
     new = model.generate(IDS.expand(3, -1), mask, max_new_tokens=steps, eos_token_id=[])[:, 19:]
+    assert torch.equal(new, unhooked[:, 19:])  # which on a GPU replays a graph over the refilled cache
     for row, length in enumerate(lengths):
         for step in range(steps):
             ids = torch.cat([IDS[0, :length], new[row, :step]])[None]
@@ -168,6 +170,14 @@ def test_adapters_go_to_and_from_peft(name, tmp_path):
     model.save_pretrained(tmp_path / "ours")
     again = peft.PeftModel.from_pretrained(random_oracle(TINY[name]), tmp_path / "ours")
     assert_close(again(IDS).logits, theirs(IDS).logits, 1e-5)
+
+
+def test_an_adapter_on_a_joined_matrix_compiles(device, triton_backend):
+    mlp = liger_models.add_lora(liger_models.from_config(TINY["glm4"], device=device), 2).blocks()[0].mlp
+    x = torch.randn(3, 48, device=device)
+    assert_close(
+        torch.cat(torch.compile(mlp.project, fullgraph=True, backend="eager")(x), 1), mlp.gate_up_proj(x), 1e-5
+    )
 
 
 def test_joined_matrices_train_in_four_bits_and_rebuild_as_when_called(device, monkeypatch):
