@@ -119,10 +119,15 @@ class Encoder:
         if self.special_text.search(text.removeprefix(self.tokenizer.bos_token or "")):
             self.report.note("special_token_text", where)
 
-    def _inspect_columns(self, row: Row, text: str) -> None:
+    def _inspect_columns(self, row: Row, text: str, any_column: bool = False) -> None:
         """Data sets often repeat the prompt in other columns. If one says more than `text` does, that is lost."""
         columns = plain_keys(row.value) if isinstance(row.value, Mapping) else {}
-        for value in map(columns.get, _PROMPT_COLUMNS):
+        values = [*map(columns.get, _PROMPT_COLUMNS)]
+        if isinstance(history := columns.get("history"), list):
+            values += [turn for pair in history if isinstance(pair, list) for turn in pair]
+        if any_column:  # of several words, which an id or a source is not
+            values += [value for value in columns.values() if isinstance(value, str) and " " in value.strip()]
+        for value in values:
             is_words = isinstance(value, str) and not value.lstrip().startswith(("[", "{"))  # not messages as JSON
             if is_words and any(piece.strip() not in text for piece in str(value).split("<image>")):
                 self.report.note("unused_columns", row.where)

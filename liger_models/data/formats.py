@@ -123,15 +123,21 @@ def prompt_completion(row: dict[str, Any], prompt: str, completion: str) -> Exam
 def alpaca(row: dict[str, Any], question: str, answer: str) -> Example:
     if any(has_turns(value) or is_parts(value) for value in (nested(row[question], f"`{question}`"), row[answer])):
         return prompt_completion(row, question, answer)
+    turns = [*alpaca_prompt(row, question), {"role": "assistant", "content": row[answer]}]
+    chat = as_chat(row, parse_messages(turns, "the row"))
+    return replace(chat, needs_template=bool(chat.images or chat.tools or chat.template_kwargs))
+
+
+def alpaca_prompt(row: dict[str, Any], question: str) -> list[Message]:
+    """The turns of `history`, then the question with its `input` and `context`."""
     texts = [as_text(row.get(column, ""), f"`{column}`") for column in dict.fromkeys([question, "input", "context"])]
-    pairs = [*as_list(row.get("history"), "`history`"), ["\n\n".join(filter(None, texts)), row[answer]]]
+    pairs = as_list(row.get("history"), "`history`")
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise ValueError("`history` should be a list of [question, answer] pairs.")
     turns = [
         {"role": r, "content": text} for pair in pairs for r, text in zip(("user", "assistant"), pair, strict=True)
     ]
-    chat = as_chat(row, parse_messages(turns, "the row"))
-    return replace(chat, needs_template=bool(chat.images or chat.tools or chat.template_kwargs))
+    return [*turns, {"role": "user", "content": "\n\n".join(filter(None, texts))}]
 
 
 # (name, parser, the columns that it needs, each with its other names). The first that fits wins, because data sets

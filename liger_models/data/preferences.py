@@ -1,5 +1,6 @@
 """Recognises the rows of post-training: preference pairs, answers with a label, and prompts alone."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,14 +9,26 @@ from liger_models.data.formats import (
     Completion,
     Example,
     alpaca,
+    alpaca_prompt,
     as_chat,
     asks_for_chat,
     nested,
     prompt_completion,
 )
-from liger_models.data.messages import as_text, as_truth, column_name, has_turns, parse_messages, plain_keys
+from liger_models.data.messages import (
+    Message,
+    as_parts,
+    as_text,
+    as_truth,
+    column_name,
+    has_turns,
+    is_parts,
+    parse_messages,
+    plain_keys,
+)
 
-_QUESTIONS = ("question", "instruction", "input")  # these are chats, as they are in fine-tuning
+_QUESTIONS = ("question", "instruction", "problem", "query", "input")  # these are chats, as in fine-tuning
+IMPLICIT = "preference with an implicit prompt"
 
 
 def parse_pair(value: Any) -> tuple[str, list[Example]]:
@@ -24,32 +37,66 @@ def parse_pair(value: Any) -> tuple[str, list[Example]]:
     chosen, rejected = answers = [nested(row[column], f"`{column}`") for column in ("chosen", "rejected")]
     if has_turns(chosen) != has_turns(rejected):
         raise ValueError("`chosen` and `rejected` should both be text, or both be messages.")
-    column = next((name for name in ("prompt", "messages", "conversations", *_QUESTIONS) if name in row), None)
-    prompt = nested(row[column], f"`{column}`") if column else None
+    present = [name for name in ("prompt", "messages", "conversations", *_QUESTIONS) if name in row]
+    column = next((name for name in present if row[name] not in ("", [])), None)
     if has_turns(chosen):
         answers = [parse_messages(chosen, "`chosen`"), parse_messages(rejected, "`rejected`")]
-        # Many data sets give whole conversations, and repeat their start in `prompt`.
-        if column and answers[0][0]["role"] != "assistant":
-            start = parse_messages(prompt, f"`{column}`") if column == "prompt" and has_turns(prompt) else []
-            column = column if answers[0][: len(start)] != start else None
-            overlaps = (n for n in range(len(start), 0, -1) if all(each[:n] == start[-n:] for each in answers))
-            if column and (repeated := next(overlaps, 0)):  # all of the prompt but, say, its system message
-                answers = [each[repeated:] for each in answers]
     else:
         answers = [as_text(chosen, "`chosen`"), as_text(rejected, "`rejected`")]
-        if column in _QUESTIONS:
-            return "preference", [alpaca(row | {"completion": answer}, column, "completion") for answer in answers]
+        column = column or next(iter(present), None)  # an empty prompt is kept, and reported
+    prompt = nested(row[column], f"`{column}`") if column else None
     if column in ("messages", "conversations"):
-        prompt = parse_messages(prompt, f"`{column}`")
-        if prompt and prompt[-1]["role"] == "assistant":
-            raise ValueError(
-                f"`{column}` is the prompt of `chosen` and `rejected`, but ends with an answer. Remove it."
-            )
+        prompt = _without_answer(parse_messages(prompt, f"`{column}`"), answers, column)
+    elif column in _QUESTIONS and not has_turns(prompt):
+        if not has_turns(chosen):
+            return "preference", [alpaca(row | {"completion": answer}, column, "completion") for answer in answers]
+        prompt = prompt if all(answer[0]["role"] != "assistant" for answer in answers) else alpaca_prompt(row, column)
+    # Many data sets give whole conversations, and repeat their start in `prompt`.
+    if column and has_turns(chosen) and any(answer[0]["role"] != "assistant" for answer in answers):
+        start = parse_messages(prompt if has_turns(prompt) else [{"role": "user", "content": prompt}], f"`{column}`")
+        answers, column = [_whole(start, answer, column) for answer in answers], None
     if column is None:
         prompt, answers = _split_off_prompt(*answers)
+        if isinstance(prompt, str) and re.fullmatch(r"\s*[A-Za-z]*", prompt):  # nothing, or a first word by chance
+            others = [name for name in row if name not in ("chosen", "rejected")]
+            advice = f"Rename one of {others} to `prompt`." if others else "Give the row a `prompt`."
+            raise ValueError(f"`chosen` and `rejected` do not begin with the same prompt. {advice}")
     rows = [row | {"prompt": prompt, "completion": answer} for answer in answers]
-    name = "preference" if column else "preference with an implicit prompt"
-    return name, [prompt_completion(each, "prompt", "completion") for each in rows]
+    return "preference" if column else IMPLICIT, [prompt_completion(each, "prompt", "completion") for each in rows]
+
+
+def _without_answer(messages: list[Message], answers: list[Any], column: str) -> list[Message]:
+    """Rows that also serve for fine-tuning have an answer at the end of `messages`, which must not be in the prompt."""
+    if not messages or messages[-1]["role"] != "assistant":
+        return messages
+    endings = [answer.strip() if isinstance(answer, str) else _words(answer[-1]) for answer in answers]
+    if _words(messages[-1]) not in endings:
+        raise ValueError(f"`{column}` ends with an answer that is neither `chosen` nor `rejected`. Remove it.")
+    return messages[:-1]
+
+
+def _whole(prompt: list[Message], answer: list[Message], column: str) -> list[Message]:
+    """The conversation, with once what the prompt and the answer both have."""
+    if answer[0]["role"] == "assistant" or not prompt:
+        return prompt + answer
+    asked, told = ([(message["role"], _words(message)) for message in each] for each in (prompt, answer))
+    if any(told[i : i + len(asked)] == asked for i in range(len(told))):
+        return answer
+    if repeated := next((n for n in range(len(asked), 0, -1) if told[:n] == asked[-n:]), 0):
+        return prompt + answer[repeated:]
+    if asked[-1][0] != "user":
+        return prompt + answer
+    question = asked[0][1]  # one of the two may have a heading or a passage around it
+    if len(asked) == 1 and any(
+        role == "user" and text and (question in text or text in question) for role, text in told
+    ):
+        return answer
+    raise ValueError(f"`{column}` and the messages in `chosen` or `rejected` ask different questions. Remove one.")
+
+
+def _words(message: Message) -> str:
+    content = message["content"]
+    return "".join(part.get("text", "") for part in as_parts(content if is_parts(content) else str(content))).strip()
 
 
 def parse_labelled(value: Any) -> tuple[str, list[Example], list[bool]]:

@@ -12,7 +12,7 @@ from liger_models.data.corpus import Corpus, Document
 from liger_models.data.encoding import Draft, Encoder, expand_images
 from liger_models.data.formats import Chat, Completion, Example
 from liger_models.data.pictures import find_picture
-from liger_models.data.preferences import parse_labelled, parse_pair, parse_prompt
+from liger_models.data.preferences import IMPLICIT, parse_labelled, parse_pair, parse_prompt
 from liger_models.data.preparation import example_texts, progress
 from liger_models.data.report import Report, blame
 from liger_models.data.sources import DataSource, Row, name_of, read_rows
@@ -137,6 +137,8 @@ class _SequenceEncoder(Encoder):
         self.report.formats[name] += 1
         with blame(row.where):
             drafts = [self._draft_of(row, example) for example in examples]
+            if name == IMPLICIT and isinstance(examples[0], Completion):  # the real prompt may have any name
+                self._inspect_columns(row, drafts[0].text + drafts[1].text, any_column=True)
             encodings = self.tokenizer.encode_batch([draft.text for draft in drafts], add_special_tokens=False)
         documents = []
         for draft, encoding in zip(drafts, encodings, strict=True):
@@ -151,7 +153,8 @@ class _SequenceEncoder(Encoder):
             raise ValueError("the row has images, but this model takes none. Use a vision model, or remove them.")
         masker = self._masker(bool(chat.tools), json.dumps(chat.template_kwargs))
         answered = [*chat.messages, {"role": "assistant", "content": "A"}]
-        masker.spans(Chat(answered, chat.tools))  # which raises if the template drops a message or the tools
+        text, spans = masker.spans(Chat(answered, chat.tools))  # which raises if the template drops a message or tools
+        self.report.closing_ids.update(self.tokenizer.encode(text[slice(*spans[-1])], add_special_tokens=False)[-1:])
         draft = Draft(row.where, chat, masker.render(chat.messages, tools=chat.tools, add_generation_prompt=True), [])
         self._inspect(chat, draft)
         if chat.images and self.image_processor:

@@ -29,6 +29,13 @@ def prepare(kind, rows, max_length=64):
         dict(
             Prompt="Hello?", Chosen='{"from": "gpt", "value": "Yes"}', Rejected='[{"from": "gpt", "value": "No way"}]'
         ),
+        dict(messages=ASK + YES, chosen="Yes", rejected="No way"),
+        dict(messages=ASK + YES, chosen=YES, rejected=NO),
+        dict(messages=ASK + YES, chosen=ASK + YES, rejected=ASK + NO),
+        dict(prompt=ASK, chosen=YES, rejected=ASK + NO),
+        dict(prompt="", chosen=ASK + YES, rejected=ASK + NO),
+        dict(problem="Hello?", chosen="Yes", rejected="No way"),
+        dict(query="Hello?", chosen=YES, rejected=NO),
         dict(question="Hello?", chosen="Yes", rejected="No way"),
     ],
 )
@@ -40,6 +47,25 @@ def test_a_question_that_the_answers_repeat_is_asked_once():
     prompt = [system("S"), *ASK]
     repeated = prepare("pairs", [dict(prompt=prompt, chosen=ASK + YES, rejected=ASK + NO)])
     assert contents(repeated) == contents(prepare("pairs", [dict(prompt=prompt, chosen=YES, rejected=NO)]))
+
+
+def test_alpacas_columns_reach_a_pair_of_messages():
+    row = dict(instruction="Q", input="I", history=[["q", "a"]], chosen=YES, rejected=NO)
+    whole = dict(prompt=[user("q"), assistant("a"), user("Q\n\nI")], chosen=YES, rejected=NO)
+    assert contents(prepare("pairs", [row])) == contents(prepare("pairs", [whole]))
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        TEXT | dict(context="lost"),
+        TEXT | dict(history=[["q", "lost"]]),
+        dict(task="2 + 2?", chosen="It is 4", rejected="It is 5"),
+    ],
+)
+def test_a_part_of_the_prompt_that_is_not_used_is_reported(row):
+    plain = dict(id="a1", chosen="It is 4", rejected="It is 5")
+    assert prepare("pairs", [row, plain]).report.places == {"unused_columns": ["row 1"]}
 
 
 def test_a_pair_counts_once_in_the_report():
@@ -88,7 +114,13 @@ def test_pairs_that_teach_nothing_are_reported():
         ("pairs", dict(prompt="a", chosen="b"), "needs `chosen` and `rejected`"),
         ("pairs", dict(prompt="a", chosen="b", rejected=NO), "both be text, or both be messages"),
         ("pairs", dict(chosen=ASK + YES, rejected=[user("Hi"), *NO]), "do not begin with the same messages"),
-        ("pairs", dict(messages=ASK + YES, chosen=YES, rejected=NO), "ends with an answer"),
+        (
+            "pairs",
+            dict(messages=[*ASK, assistant("Hm")], chosen=YES, rejected=NO),
+            "ends with an answer that is neither",
+        ),
+        ("pairs", dict(prompt="Why?", chosen=ASK + YES, rejected=ASK + NO), "ask different questions"),
+        ("pairs", dict(task="Capital?", chosen="Paris", rejected="Prague"), r"Rename one of \['task'\] to `prompt`"),
         ("labelled", dict(prompt="a", completion="b", label=0.5), "`label` should be true or false"),
         ("prompts", dict(prompt=ASK + YES), "ends with an assistant message"),
         ("prompts", "Hello", "should be an object with `prompt`"),

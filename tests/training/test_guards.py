@@ -126,6 +126,26 @@ def test_a_templates_end_of_turn_becomes_a_stop_id(base, tmp_path, capsys):
     assert "does not learn to stop" in capsys.readouterr().out
 
 
+def test_a_sampled_answer_stops_at_the_templates_end_of_turn(base, tmp_path, monkeypatch):
+    template, tokenizer = tmp_path / "chat.jinja", load_tokenizer(base)
+    template.write_text(tokenizer.chat_template.replace("eos_token", "'<|pad|>'"))
+    seen, reply = [], [50, tokenizer.pad_token_id, 51]
+
+    def generate(self, ids, *_, **options):
+        assert tokenizer.pad_token_id in options["eos_token_id"]
+        return torch.cat([ids, torch.tensor([reply] * len(ids))], 1)
+
+    def reward(completion_ids):
+        seen.extend(completion_ids)
+        return [0.0] * len(completion_ids)
+
+    monkeypatch.setattr("liger_models.model.Model.generate", generate)
+    rows = [{"prompt": [{"role": "user", "content": "a"}]}]
+    options = dict(task="grpo", reward=reward, num_generations=2, max_completion_length=3)
+    run(base, tmp_path / "run", dataset=rows, chat_template_path=template, **options, **ONE_STEP)
+    assert seen == [reply[:2]] * 2
+
+
 def test_another_eos_a_text_column_and_saving_by_epochs(base, tmp_path):
     target, rows = tmp_path / "run", [{"body": row["text"], "text": ""} for row in sentences(8)]
     options = dict(dataset_text_field="body", eos_token="<|turn|>", save_strategy="epoch", eval_strategy="epoch")

@@ -25,7 +25,7 @@ _OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 class Sampler:
     def __init__(self, job: Job, model: Model, ranks: Ranks) -> None:
         self.job, self.model, self.ranks = job, model, ranks
-        known = model.generation_config.get("eos_token_id")
+        known = job.stop_ids or model.generation_config.get("eos_token_id")
         self.stops = {*(known if isinstance(known, list) else [known]), job.processor.tokenizer.eos_token_id} - {None}
         # Only the flags shape the samples. What the checkpoint suggests for chatting would bias the gradient.
         self.options: dict[str, Any] = {name: neutral or 0 for name, neutral in UNSUPPORTED.items()}
