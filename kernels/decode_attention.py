@@ -80,7 +80,7 @@ def _join_splits(
     peak = tl.maximum(tl.maximum(own, sink), tl.max(lse))
     weights, own = tl.exp2(lse - peak), tl.exp2(own - peak)
     parts = load(parts_ptr + (head * SPLITS + splits[:, None]) * SIZE + columns[None, :], mask[None, :])
-    out = (tl.sum(parts * weights[:, None], 0) + own * v) / (tl.sum(weights) + own + tl.exp2(sink - peak))
+    out = (tl.sum(parts * weights[:, None], 0) + own * v) / (tl.sum(weights) + own + tl.exp2(-peak + sink))
     store(out_ptr + head * SIZE + columns, out, mask)
 
     if head % GROUP == 0:
