@@ -11,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 
 from liger_models import add_lora, from_hub
 from liger_models.loading import load_weights
+from liger_models.training.distributed import SHARDS_INTEGERS
 from liger_models.weights.reading import Stored
 
 
@@ -44,8 +45,8 @@ def check(folder, saved, **options):
 def main(rank, scratch, tied, vision_moe, wide_moe):
     dist.init_process_group("gloo", init_method=(scratch / "store").as_uri(), rank=rank, world_size=2)
     check(vision_moe, scratch / "vision")  # 5 experts split unevenly, and one rank has no row of the class token
-    check(wide_moe, scratch / "adapter", lora=True, load_in_4bit=True)
-    check(scratch / "adapter", scratch / "adapter-again", load_in_4bit=True)
+    check(wide_moe, scratch / "adapter", lora=True, load_in_4bit=SHARDS_INTEGERS)
+    check(scratch / "adapter", scratch / "adapter-again", load_in_4bit=SHARDS_INTEGERS)
     model = check(tied, scratch / "tied")
 
     with pytest.raises(OSError, match="ould not save"):  # on both ranks, and neither hangs
