@@ -134,6 +134,10 @@ class Config(Section):
         """The language model's config."""
         raise NotImplementedError
 
+    def get_text_config(self, **_: Any) -> "DecoderConfig":
+        """`text`, as transformers' Trainer asks for it."""
+        return self.text
+
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"architectures": [self.architecture]}
 

@@ -24,6 +24,7 @@ class GptOssConfig(WindowedConfig):
     model_type = "gpt_oss"
     architecture = "GptOssForCausalLM"
     ALIASES: ClassVar[dict[str, str]] = {"num_experts": "num_local_experts", "experts_per_token": "num_experts_per_tok"}
+    FIXED: ClassVar[dict[str, Any]] = WindowedConfig.FIXED | {"swiglu_alpha": 1.702}
     INERT = frozenset({"initial_context_length"})
     DEFAULT_THETA = 150_000.0
 

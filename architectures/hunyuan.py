@@ -76,6 +76,7 @@ class HunyuanMoeConfig(HunyuanConfig):
     }
     FIXED: ClassVar[dict[str, Any]] = HunyuanConfig.FIXED | {
         "use_mixed_mlp_moe": True,
+        "output_router_logits": False,
         "norm_topk_prob": True,
         "routed_scaling_factor": 1.0,
         "group_limited_greedy": False,

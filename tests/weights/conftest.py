@@ -2,13 +2,13 @@ import hashlib
 import shutil
 from copy import deepcopy
 
-import httpx
 import pytest
 import torch
 from huggingface_hub import constants
 
 from tests.tiny import TINY, random_oracle
 from tests.weights.files import edit_json, edit_tensors
+from tests.weights.transport import httpx
 
 
 class FakeHub:

@@ -10,7 +10,6 @@ import shutil
 import time
 from contextlib import contextmanager
 
-import httpx
 import pytest
 import torch
 
@@ -23,6 +22,7 @@ from liger_models.weights import hub as hub_module
 from liger_models.weights.reading import INDEX_FILE
 from tests.tiny import TINY
 from tests.weights.files import edit_json
+from tests.weights.transport import httpx
 
 REPO = "maker/model"
 

@@ -1,8 +1,8 @@
-import httpx
 import pytest
 from huggingface_hub import constants
 
 from liger_models.weights.hub import Source
+from tests.weights.transport import httpx
 
 
 @pytest.fixture
