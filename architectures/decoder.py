@@ -16,7 +16,9 @@ from liger_models.architectures.config import Config, DecoderConfig
 from liger_models.architectures.context import Context, Scope
 from liger_models.architectures.norms import RMSNorm, add_and_norm
 from liger_models.kernels.attention import suits_dense_attention
+from liger_models.kernels.embedding import embedding
 from liger_models.kernels.rebuild import Kind, rebuilding
+from liger_models.kernels.runtime import use_triton
 from liger_models.kernels.spans import attention_spans
 
 
@@ -61,6 +63,14 @@ class DecoderLayer(Block):
         return self.mlp(x, context), residual
 
 
+class TokenEmbedding(nn.Embedding):
+    def forward(self, input_ids: Tensor) -> Tensor:
+        plain = self.max_norm is None and not (self.sparse or self.scale_grad_by_freq)
+        if plain and use_triton(self.weight):
+            return embedding(input_ids, self.weight, self.padding_idx)
+        return super().forward(input_ids)
+
+
 class Backbone(nn.Module):
     """A model without its head. `forward` turns [tokens] ids, or their embeddings, into [tokens, hidden] states."""
 
@@ -73,7 +83,7 @@ class Backbone(nn.Module):
 
 class Decoder(Backbone):
     NORM: ClassVar[dict[str, Any]] = {}  # the final norm's settings
-    embedding: ClassVar[type[nn.Embedding]] = nn.Embedding
+    embedding: ClassVar[type[nn.Embedding]] = TokenEmbedding
     replay: Callable[[Tensor, Context], Tensor | None] | None = None  # a recording of `run_layers`, where it applies
 
     def __init__(self, config: DecoderConfig) -> None:

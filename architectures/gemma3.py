@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from liger_models.architectures.attention import Attention, norm_and_rotate
 from liger_models.architectures.config import FULL, WindowedConfig
 from liger_models.architectures.context import Context
-from liger_models.architectures.decoder import Decoder, DecoderLayer
+from liger_models.architectures.decoder import Decoder, DecoderLayer, TokenEmbedding
 from liger_models.architectures.mlp import MLP
 from liger_models.architectures.norms import RMSNorm, add_and_norm
 from liger_models.architectures.rope import Rope
@@ -67,7 +67,7 @@ class Gemma3TextConfig(WindowedConfig):
         return values
 
 
-class ScaledEmbedding(nn.Embedding):
+class ScaledEmbedding(TokenEmbedding):
     def __init__(self, vocab_size: int, hidden_size: int, pad: int | None) -> None:
         super().__init__(vocab_size, hidden_size, pad)
         # The models were trained with the factor rounded to the weights' dtype: 34.0, not 33.94, for 1B in bfloat16.

@@ -67,7 +67,7 @@ def _rows(
     predicted_ptr: tl.tensor, upstream_ptr: tl.tensor, grad_ptr: tl.tensor, weight_ptr: tl.tensor,
     mean_weight_ptr: tl.tensor, IGNORE: tl.constexpr, SOFTCAP: tl.constexpr, SMOOTHING: tl.constexpr,
     Z_SCALE: tl.constexpr, TOKEN_SCALING: tl.constexpr, CLASSES: tl.constexpr, STRIDE: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """One row: its loss if `loss_ptr` is given, then its gradient if `grad_ptr` is, which may be `logits_ptr`."""
     row = tl.program_id(0).to(tl.int64)
@@ -84,24 +84,24 @@ def _rows(
         spread *= tl.load(mean_weight_ptr)
 
     if loss_ptr is not None:
-        highest, total, best = tl.full((), LOWEST, tl.float32), tl.zeros((BLOCK // 8,), tl.float32), 0
-        logit_sum = tl.zeros((BLOCK // 8,), tl.float32)
-        for start in range(0, CLASSES, BLOCK):
+        # Eight neighbours are in one thread. Each such group keeps its own sums, so no thread waits for another.
+        peaks, total = tl.full((BLOCK // 8,), LOWEST, tl.float32), tl.zeros((BLOCK // 8,), tl.float32)
+        logit_sum, peak_starts = tl.zeros((BLOCK // 8,), tl.float32), tl.zeros((BLOCK // 8,), tl.int32)
+        for start in tl.range(0, CLASSES, BLOCK, num_stages=STAGES):
             columns = start + lanes
             z = read_logits(logits_ptr + columns, counted & (columns < STRIDE), SOFTCAP)
             z = tl.where(columns < CLASSES, z, float("-inf"))  # reading the row's padding too keeps the loads wide
-            peak = tl.max(z)
-            if predicted_ptr is not None:
-                best = tl.where(peak > highest, tl.min(tl.where(z == peak, columns, CLASSES)), best)
-            peak = tl.maximum(highest, peak)
-            terms = tl.exp2((z - peak) * LOG2_E).reshape(BLOCK // 8, 8)  # eight neighbours are in one thread
-            total = total * tl.exp2((highest - peak) * LOG2_E) + tl.sum(terms, 1)
-            highest = peak
+            groups = z.reshape(BLOCK // 8, 8)
+            higher = tl.maximum(peaks, tl.max(groups, 1))
+            peak_starts = tl.where(higher > peaks, start, peak_starts)
+            terms = tl.exp2((groups - higher[:, None]) * LOG2_E)
+            total, peaks = total * tl.exp2((peaks - higher) * LOG2_E) + tl.sum(terms, 1), higher
             if SMOOTHING > 0:
                 if weight_ptr is not None:
                     z *= load(weight_ptr + columns, columns < CLASSES)
                 logit_sum += tl.sum(tl.where(columns < CLASSES, z, 0.0).reshape(BLOCK // 8, 8), 1)
-        log_total = tl.log(tl.where(counted, tl.sum(total), 1.0))
+        highest = tl.max(peaks)
+        log_total = tl.log(tl.where(counted, tl.sum(total * tl.exp2((peaks - highest) * LOG2_E)), 1.0))
         surprise = highest - read_logits(logits_ptr + target, sound, SOFTCAP) + log_total
         lse = highest + log_total
         factor = tl.exp(-surprise) if TOKEN_SCALING else 1.0
@@ -114,7 +114,10 @@ def _rows(
         tl.store(lse_ptr + row, lse)
         tl.store(loss_ptr + row, tl.where(counted, loss * factor, 0.0))
         if predicted_ptr is not None:
-            tl.store(predicted_ptr + row, best)
+            first = tl.min(tl.where(peaks == highest, peak_starts + 8 * tl.arange(0, BLOCK // 8), CLASSES))
+            group = first + tl.arange(0, 8)
+            best = tl.argmax(read_logits(logits_ptr + group, counted & (group < CLASSES), SOFTCAP), 0)
+            tl.store(predicted_ptr + row, tl.minimum(first + best, CLASSES - 1))
     else:
         lse = tl.load(lse_ptr + row)
         factor = tl.exp(read_logits(logits_ptr + target, sound, SOFTCAP) - lse) if TOKEN_SCALING else 1.0
@@ -126,8 +129,8 @@ def _rows(
         mass = on_target + spread
         if Z_SCALE > 0:
             mass += 2 * Z_SCALE * lse
-        for start in range(0, CLASSES, BLOCK):
-            columns = start + lanes
+        for turn in tl.range(0, CLASSES, BLOCK, num_stages=STAGES):
+            columns = (CLASSES - 1) // BLOCK * BLOCK - turn + lanes  # from the end, which is still in the cache
             z = read_logits(logits_ptr + columns, counted & (columns < STRIDE), SOFTCAP)
             grad = tl.exp2((z - lse) * LOG2_E) * mass - (columns == target).to(tl.float32) * on_target
             if SMOOTHING > 0:
@@ -145,11 +148,12 @@ def launch_rows(
 ) -> None:  # fmt: skip
     """Fills the outputs given. `logits` is contiguous, and its columns past `classes` are padding."""
     rows, stride = logits.shape
-    block = min(tiles.ROW_TILES["cross_entropy"].elements, next_power_of_2(max(stride, 8)))
+    tile = tiles.ROW_TILES["cross_entropy"]
+    block = min(tile.elements, next_power_of_2(max(stride, 8)))
     mean_weight = weight.mean() if smoothing and weight is not None else None
     launch(
         _rows, (rows,), logits, logits, target, lse, loss, z_loss, predicted, upstream, grad, weight, mean_weight,
-        ignore_index, softcap, smoothing, z_scale, token_scaling, classes or stride, stride, block,
+        ignore_index, softcap, smoothing, z_scale, token_scaling, classes or stride, stride, block, tile.stages,
         num_warps=tiles.warps("cross_entropy", block, logits.device),
     )  # fmt: skip
 

@@ -1,5 +1,7 @@
 """What the losses that include the output projection share: its checks, its products, and leaving out ignored rows."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from contextlib import nullcontext
 
@@ -8,7 +10,9 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch.utils.checkpoint import checkpoint
 
-from liger_models.kernels.runtime import autocast, cdiv, operator
+from liger_models.kernels import tiles
+from liger_models.kernels.language import kernel, load, store, tl
+from liger_models.kernels.runtime import autocast, cdiv, launch, operator, use_triton
 
 REFERENCE_ROWS = 256
 
@@ -70,12 +74,19 @@ def padded(classes: int) -> int:
     return cdiv(classes, 64) * 64
 
 
+def aligned_parts(classes: int) -> list[slice]:
+    """The last few classes, and the rest. cuBLAS runs at under half its speed on a side that is no multiple of 8."""
+    whole = classes - classes % 8
+    return [slice(whole, classes), slice(0, whole)] if 0 < whole < classes else [slice(0, classes)]
+
+
 def logits_into(storage: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     """Fills the start of the flat `storage`. Returns the logits with their rows' padding, and without it."""
     rows, classes = hidden.shape[0], weight.shape[0]
     buffer = storage[: rows * padded(classes)].view(rows, padded(classes))
-    logits = buffer[:, :classes].addmm_(hidden, weight.T, beta=0)
-    return buffer, logits if bias is None else logits.add_(bias)
+    for part in aligned_parts(classes):
+        buffer[:, part].addmm_(hidden, weight[part].T, beta=0)
+    return buffer, buffer[:, :classes] if bias is None else buffer[:, :classes].add_(bias)
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
@@ -86,6 +97,18 @@ def add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
         torch.addmm(total, a, b, beta=int(not first), out_dtype=total.dtype, out=total)
     else:
         total.addmm_(a.to(total.dtype), b.to(total.dtype), beta=int(not first))
+
+
+def add_hidden_gradient(total: Tensor, dlogits: Tensor, weight: Tensor, first: bool) -> None:
+    """`add_product` of `dlogits @ weight`."""
+    for index, part in enumerate(aligned_parts(weight.shape[0])):
+        add_product(total, dlogits[:, part], weight[part], first and index == 0)
+
+
+def add_weight_gradient(total: Tensor, dlogits: Tensor, hidden: Tensor, first: bool) -> None:
+    """`add_product` of `dlogits.T @ hidden`."""
+    for part in aligned_parts(total.shape[0]):
+        add_product(total[part], dlogits[:, part].T, hidden, first)
 
 
 class Gradients:
@@ -101,15 +124,35 @@ class Gradients:
 
     def add(self, chunk: slice, dlogits: Tensor) -> None:
         if self.dhidden is not None:
-            torch.mm(dlogits, self.weight, out=self.dhidden[chunk])
+            add_hidden_gradient(self.dhidden[chunk], dlogits, self.weight, first=True)
         if self.dweight is not None:
-            add_product(self.dweight, dlogits.T, self.hidden[chunk], first=chunk.start == 0)
+            add_weight_gradient(self.dweight, dlogits, self.hidden[chunk], first=chunk.start == 0)
         if self.dbias is not None:
             self.dbias += dlogits.sum(0, dtype=self.dbias.dtype)
+
+
+@kernel
+def _scale(
+    x_ptr: tl.tensor,
+    factor_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    n_vectors: tl.tensor,
+    VECTOR: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    mask = at < n_vectors.to(tl.int64) * VECTOR
+    store(out_ptr + at, load(x_ptr + at, mask) * tl.load(factor_ptr), mask)
 
 
 @operator
 def scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     """Scales and rounds in one pass, with no float32 copy of the head's gradient."""
-    factor = factor if factor.ndim else factor.reshape([1] * x.ndim)  # a 0-dim one would not widen the product
-    return torch.mul(x, factor, out=torch.empty_like(x, dtype=dtype))
+    out = torch.empty_like(x, dtype=dtype)
+    if factor.ndim or not (use_triton(x) and x.is_contiguous()):
+        # A 0-dim factor would not widen the product.
+        return torch.mul(x, factor if factor.ndim else factor.reshape([1] * x.ndim), out=out)
+    block, vector = tiles.ROW_TILES["activation"].elements, 8 if x.ndim > 1 and x.shape[-1] % 8 == 0 else 1
+    warps = tiles.warps("activation", block, x.device)
+    launch(_scale, (cdiv(x.numel(), block),), x, x, factor, out, x.numel() // vector, vector, block, num_warps=warps)
+    return out

@@ -17,7 +17,16 @@ from torch.autograd.function import once_differentiable
 
 from liger_models.kernels import tiles
 from liger_models.kernels.cross_entropy import checked_target, gradient_buffer, read_logits, soft_cap, through_cap
-from liger_models.kernels.head import Counted, add_product, checked_head, in_chunks, logits_into, padded, scaled
+from liger_models.kernels.head import (
+    Counted,
+    add_hidden_gradient,
+    add_weight_gradient,
+    checked_head,
+    in_chunks,
+    logits_into,
+    padded,
+    scaled,
+)
 from liger_models.kernels.language import LOG2_E, LOWEST, jit, kernel, store, tl
 from liger_models.kernels.runtime import cdiv, launch, next_power_of_2, operator, upcast, use_triton
 
@@ -198,9 +207,9 @@ def _token_logprobs_backward(
     for part, buffer, dlogits in _ranges(x, weight, bias):
         _launch_backward(buffer, buffer, part.start, tensors, options)
         if dx is not None:
-            add_product(dx, dlogits, weight[part], first=part.start == 0)
+            add_hidden_gradient(dx, dlogits, weight[part], first=part.start == 0)
         if dweight is not None:
-            dweight[part].addmm_(dlogits.T, x, beta=0)
+            add_weight_gradient(dweight[part], dlogits, x, first=True)
         if dbias is not None:
             dbias[part] = dlogits.sum(0, dtype=torch.float32)
     return None if dx is None else dx.to(x.dtype), dweight, dbias
@@ -222,7 +231,7 @@ def _logprobs_and_slopes(
         buffer, logits = logits_into(storage, x[chunk], weight, bias)
         _launch_forward(buffer, 0, classes, (target[chunk], state, logprobs[chunk], None, lse), options)
         _launch_backward(buffer, buffer, 0, (target[chunk], lse, None, ones, None), options)
-        torch.mm(logits, weight, out=slopes[chunk])
+        add_hidden_gradient(slopes[chunk], logits, weight, first=True)
     return logprobs, slopes
 
 
