@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -79,11 +80,9 @@ def checkpoint(folder, family, **settings):
 @pytest.fixture
 def transformers_processor(monkeypatch):
     """AutoProcessor on the PIL back end, less InternVL's video processor, which needs torchvision."""
-
-    def without_video(cls, folder, *args, **kwargs):
-        return [AutoImageProcessor.from_pretrained(folder, backend="pil"), AutoTokenizer.from_pretrained(folder), None]
-
-    monkeypatch.setattr(InternVLProcessor, "_get_arguments_from_pretrained", classmethod(without_video))
+    no_video = SimpleNamespace(from_pretrained=lambda *args, **kwargs: None)
+    load = {"tokenizer": AutoTokenizer, "image_processor": AutoImageProcessor, "video_processor": no_video}
+    monkeypatch.setattr("transformers.processing_utils.MODALITY_TO_AUTOPROCESSOR_MAPPING", load)
     monkeypatch.setattr(InternVLProcessor, "check_argument_for_proper_class", lambda *args: None)
     return lambda folder: AutoProcessor.from_pretrained(folder, backend="pil")
 

@@ -5,6 +5,7 @@ import importlib.util
 import json
 import random
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from transformers import PreTrainedTokenizerFast
@@ -91,7 +92,8 @@ def prepared(tokenizer, messages, max_length=4096, **row):
 def from_transformers(tokenizer, folder, messages, **options):
     tokenizer.save_pretrained(folder)
     oracle = PreTrainedTokenizerFast.from_pretrained(folder)
-    return oracle.apply_chat_template(messages, return_dict=True, strftime_now=DAY.strftime, **options)
+    with patch("transformers.utils.chat_template_utils.datetime", **{"now.return_value": DAY}):
+        return oracle.apply_chat_template(messages, return_dict=True, **options)
 
 
 def test_every_published_template_is_listed(published):
