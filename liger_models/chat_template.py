@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import date, datetime
 from functools import lru_cache, wraps
 from pathlib import Path
 from typing import Any, NoReturn
@@ -137,7 +137,8 @@ def _strftime_now(format: str) -> str:
     return datetime.now().strftime(format)
 
 
-# Jinja's sandbox keeps a template away from Python's internals. The rest of this file stops one that runs away.
+# Jinja's sandbox keeps a template away from Python's internals. The rest of this file keeps it away from the
+# caller's objects, and stops one that runs away.
 
 
 @dataclass
@@ -152,10 +153,17 @@ class _Budget:
 
 _WIDENING_FILTERS = ("center", "indent", "batch", "slice", "tojson")
 _WIDENING_METHODS = ("center", "ljust", "rjust", "zfill", "expandtabs")
+_PLAIN = (str, int, float, list, tuple, range, set, frozenset, Mapping, date)
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*", "**"})
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """Jinja allows any public method: `save` of an image in a message, or `dict.update` on the message itself."""
+        if callable(value) and not (isinstance(obj, _PLAIN) or type(obj).__module__.startswith("jinja2.")):
+            return obj is dict and attr == "fromkeys"
+        return super().is_safe_attribute(obj, attr, value)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         context["_budget"].spend(1)

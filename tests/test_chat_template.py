@@ -4,6 +4,7 @@ from datetime import datetime
 from itertools import product
 
 import pytest
+from PIL import Image
 from transformers import AutoTokenizer
 
 from liger_models.chat_template import render
@@ -159,6 +160,16 @@ def test_faulty_template_is_refused(template, message, monkeypatch):
     with pytest.raises(ValueError, match=message):
         render(template, messages)
     assert messages == [USER]
+
+
+def test_a_template_only_reads_the_callers_objects(tmp_path):
+    message = {"role": "user", "content": [{"type": "image", "image": Image.new("RGB", (3, 2))}]}
+    for call in "messages[0].content[0].image.save(path)", "dict.update(messages[0], role='system')":
+        with pytest.raises(ValueError, match="unsafe"):
+            render("{{ " + call + " }}", [message], path=str(tmp_path / "written.png"))
+    assert message["role"] == "user" and not list(tmp_path.iterdir())
+    reads = "{{ m.content[0].image.width }} {{ m.get('role').upper() }} {{ loop.cycle(5) }} {{ dict.fromkeys('a') }}"
+    assert render("{% for m in messages %}" + reads + "{% endfor %}", [message]) == "3 USER 5 {'a': None}"
 
 
 def test_bad_calls(tmp_path):
