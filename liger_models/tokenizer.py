@@ -47,6 +47,10 @@ class Tokenizer:
         self.eos_token: str | None = settings.get("eos_token")
         self.pad_token: str | None = settings.get("pad_token")
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._backend.encode_special_tokens = bool(self._settings.get("split_special_tokens"))  # its copies forget
+
     def __len__(self) -> int:
         return self._backend.get_vocab_size()
 
@@ -161,6 +165,7 @@ class Tokenizer:
 # transformers takes these as options. Passed on as a template's variables, they would do nothing, in silence.
 _TRANSFORMERS_OPTIONS = {"chat_template", "continue_final_message", "max_length", "padding", "truncation"}
 _TRANSFORMERS_OPTIONS |= {"return_assistant_tokens_mask", "return_dict", "return_tensors", "tokenizer_kwargs"}
+_TRANSFORMERS_OPTIONS |= {"sanitize_control_tokens"}
 
 
 def load_tokenizer(

@@ -1,11 +1,12 @@
 """Reads a checkpoint's vocabulary and added tokens, from whichever files hold them."""
 
 import base64
+import json
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
@@ -50,6 +51,7 @@ def _assemble(source: Source) -> tuple[Tokenizer, dict[str, Any]]:
     backend = Tokenizer(stored.model)
     for part in "normalizer", "pre_tokenizer", "post_processor", "decoder":
         setattr(backend, part, getattr(stored, part))
+    _untrim(backend.post_processor)
     if pipeline and isinstance(backend.model, models.BPE):
         backend.model.dropout, backend.model.ignore_merges = None, False
         backend.model.byte_fallback = not pipeline.byte_level
@@ -80,6 +82,15 @@ def surround(backend: Tokenizer, bos: str | None, eos: str | None) -> None:
     )
 
 
+def _untrim(step: Any) -> None:
+    """Labels are found by offsets, and a token of spaces whose offsets are trimmed covers no character."""
+    if isinstance(step, processors.Sequence):
+        for part in cast(Any, step):
+            _untrim(part)
+    elif hasattr(step, "trim_offsets"):
+        step.trim_offsets = False
+
+
 def _read_settings(source: Source) -> dict[str, Any]:
     settings = source.read_json("tokenizer_config.json") or {}
     if "added_tokens_decoder" not in settings:  # the older layout
@@ -107,7 +118,7 @@ def _read_vocabulary(source: Source) -> Tokenizer:
     if path := source.get("vocab.json"):
         merges = source.require("merges.txt")
         with _reading(path, merges):
-            backend = Tokenizer(models.BPE.from_file(str(path), str(merges)))
+            backend = Tokenizer(_bpe_from_merges(path, merges))
         backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
         return backend
     if path := source.get("hy.tiktoken"):
@@ -138,6 +149,13 @@ def _reading(*paths: Path) -> Iterator[None]:
             f"Cannot read {' with '.join(map(str, paths))}: {error}. "
             "If it is cut off, download it again; if it is very new, upgrade tokenizers."
         ) from error
+
+
+def _bpe_from_merges(vocab: Path, merges: Path) -> models.BPE:
+    """`BPE.from_file` takes no byte-order mark and no blank line."""
+    lines = merges.read_text(encoding="utf-8-sig").split("\n")
+    pairs = (line.split(" ") for line in lines if line and not line.startswith("#version"))
+    return models.BPE(json.loads(vocab.read_bytes()), [(left, right) for left, right in pairs])
 
 
 def _bpe_from_tiktoken(path: Path) -> models.BPE:

@@ -1,4 +1,5 @@
 import base64
+import copy
 import json
 import pickle
 import random
@@ -12,6 +13,7 @@ import torch
 from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from liger_models.data import prepare
 from liger_models.tokenizer import load_tokenizer, train_tokenizer
 from tests import tiny_tokenizers as tiny
 
@@ -246,3 +248,26 @@ def test_broken_files_are_named(files, message, tmp_path):
 def test_bad_arguments(method, argument, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         getattr(load_tokenizer(tiny.qwen(tmp_path)), method)(argument)
+
+
+@pytest.mark.parametrize("in_sequence", [False, True])
+def test_spaces_are_trained_where_the_file_trims_offsets(in_sequence, tmp_path):
+    backend, trimming = tiny.byte_level(["<end>"]), tokenizers.processors.ByteLevel(trim_offsets=True)
+    backend.post_processor = tokenizers.processors.Sequence([trimming]) if in_sequence else trimming
+    tokenizer = load_tokenizer(tiny.write(tmp_path, "llama", backend, {"eos_token": "<end>"}))
+    document = prepare([{"prompt": "if x:\n", "completion": "    "}], tokenizer, max_length=64)[0]
+    assert tokenizer.decode(document.ids[document.trained]) == "    <end>"
+
+
+@pytest.mark.parametrize("name", ["vocab.json", "merges.txt"])
+def test_vocab_and_merges_as_an_editor_saves_them(name, tmp_path):
+    expected = load_tokenizer(tiny.vocab_and_merges(tmp_path)).encode(tiny.CORPUS[1])
+    text = (tmp_path / name).read_text(encoding="utf-8")
+    (tmp_path / name).write_text(text + "\n", encoding="utf-8-sig", newline="\r\n")
+    assert load_tokenizer(tmp_path).encode(tiny.CORPUS[1]) == expected
+
+
+def test_a_copy_still_splits_special_tokens(tmp_path):
+    tokenizer = load_tokenizer(tiny.qwen(tmp_path, split_special_tokens=True))
+    ids = tokenizer.encode("<|im_end|>")
+    assert len(ids) > 1 and copy.deepcopy(tokenizer).encode("<|im_end|>") == ids
