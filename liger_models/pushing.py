@@ -2,10 +2,11 @@
 
 import tempfile
 import warnings
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, errors
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors
 
 from liger_models import companions
 from liger_models.model import Model
@@ -37,14 +38,12 @@ def push_to_hub(
             repo_id, present = _open_repository(api, repo_id, private, revision)
             if model.lora:
                 _check_adapter(model, repo_id, present)
-            # Weights of an earlier push would be read instead of, or on top of, the new ones.
-            stale = [name for name in present if name == INDEX_FILE or writing.WEIGHT_FILES.fullmatch(name)]
-            commit = api.upload_folder(
-                repo_id=repo_id, folder_path=folder, revision=revision, commit_message=commit_message,
-                create_pr=create_pr, delete_patterns=stale,
-                ignore_patterns=companions.superseded_by(present) if tokenizer is None else None,
-            )  # fmt: skip
-        except errors.HTTPError as error:
+            changes = _changes(folder, present, companions.superseded_by(present) if tokenizer is None else [])
+            # upload_folder may take several commits, and a failure between two would mix old shards with new ones.
+            commit = api.create_commit(
+                repo_id, changes, revision=revision, commit_message=commit_message, create_pr=create_pr
+            )
+        except (errors.HTTPError, RuntimeError) as error:  # the second is how a Xet transfer fails
             raise _explain(error, repo_id) from error
     return commit.commit_url
 
@@ -57,6 +56,17 @@ def _open_repository(api: HfApi, repo_id: str, private: bool | None, branch: str
     if branch and not branch.startswith("refs/pr/"):
         api.create_branch(repo_id, branch=branch, exist_ok=True)
     return repo_id, api.list_repo_files(repo_id, revision=branch)
+
+
+def _changes(folder: Path, present: list[str], left_out: list[str]) -> list[CommitOperationAdd | CommitOperationDelete]:
+    """Adds the files that match no pattern in `left_out`, and deletes weights that would be read in their place."""
+    files = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+    added = [name for name in files if not any(fnmatchcase(name, pattern) for pattern in left_out)]
+    weights = [name for name in present if name == INDEX_FILE or writing.WEIGHT_FILES.fullmatch(name)]
+    return [
+        *(CommitOperationDelete(name) for name in weights if name not in added),
+        *(CommitOperationAdd(name, files[name]) for name in added),
+    ]
 
 
 def _check_adapter(model: Model, repo_id: str, present: list[str]) -> None:

@@ -1,10 +1,12 @@
 import base64
 import json
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from unittest.mock import Mock
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import HfApi, constants
 
 from liger_models import add_lora, from_hub, load_tokenizer
 from liger_models.tokenizer import train_tokenizer
@@ -47,12 +49,14 @@ class Handler(BaseHTTPRequestHandler):
                 inline = {"uploadMode": "regular", "shouldIgnore": False}
                 return 200, {"files": [file | inline for file in json.loads(body)["files"]]}
             case ["models", "me", "model", "commit", name]:
+                hub.commits.append(self.path)
                 for line in map(json.loads, body.splitlines()):
                     if line["key"] == "file":
                         hub.branches[name][line["value"]["path"]] = base64.b64decode(line["value"]["content"])
                     elif line["key"] == "deletedFile":
                         del hub.branches[name][line["value"]["path"]]
-                return 200, {"commitUrl": f"{url}/commit/{'1' * 40}", "commitOid": "1" * 40}
+                commit = {"commitUrl": f"{url}/commit/{'1' * 40}", "commitOid": "1" * 40}
+                return 200, commit | {"pullRequestUrl": f"{url}/discussions/1"}
         return 404, {}
 
     def log_message(self, *_):
@@ -62,7 +66,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch):
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.branches, server.private = {}, None
+        server.branches, server.private, server.commits = {}, None, []
         monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
@@ -115,6 +119,26 @@ def test_an_adapter_on_a_branch(server, model):
         push(add_lora(model), revision="lora")
     assert not server.branches["main"]
     assert {"adapter_config.json", "adapter_model.safetensors", "tokenizer.json"} <= server.branches["lora"].keys()
+
+
+def test_a_push_is_one_commit_however_slow(server, model, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    with suppress(ImportError):  # where upload_folder commits in batches, each five minutes
+        monkeypatch.setattr("huggingface_hub._upload_pipeline.MAX_COMMIT_INTERVAL", 0)
+    push(model, max_shard_size="40KB")
+    assert len(server.commits) == 1 and "model.safetensors.index.json" in server.branches["main"]
+
+
+def test_a_pull_request_against_a_branch(server, model):
+    push(model, revision="next", create_pr=True)
+    assert server.commits == ["/api/models/me/model/commit/next?create_pr=1"]
+
+
+def test_a_failed_transfer_is_explained(server, model, monkeypatch):
+    monkeypatch.setattr(HfApi, "preupload_lfs_files", Mock(side_effect=RuntimeError("CAS service error")))
+    with pytest.raises(ConnectionError, match=r"CAS service error.*save_pretrained"):
+        push(model)
+    assert not server.commits
 
 
 def test_refusals_change_nothing(server, model):
