@@ -115,6 +115,11 @@ def _open(path: Path) -> Any:
         return safe_open(path, framework="pt")
     except SafetensorError as error:
         raise OSError(f"{path} is cut off or damaged ({error}). Download or copy it again.") from error
+    except RuntimeError as error:  # torch maps the file as writable, which Linux refuses if it is larger than memory
+        try:
+            return safe_open(path, framework="pt", backend="pread")
+        except TypeError:
+            raise OSError(f"{path} cannot be mapped into memory ({error}). Upgrade safetensors to 0.8.") from error
 
 
 def _shard_names(index: dict[str, Any], source: Source) -> list[str]:

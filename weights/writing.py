@@ -88,7 +88,9 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     path.touch()
     mode = path.stat().st_mode
     save_file(tensors, path, metadata={"format": "pt"})
-    path.chmod(mode)  # safetensors leaves its files readable by their owner alone, whatever the umask
+    # safetensors leaves its files readable by their owner alone, whatever the umask. Mounts with one mode refuse chmod.
+    if path.stat().st_mode != mode:
+        path.chmod(mode)
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from liger_models.training.distributed import Ranks
 from liger_models.training.optimizer import AdamW
+from liger_models.weights.reading import open_files
 
 FORMAT_VERSION = 1
 STATE_FILE = "trainer_state.json"
@@ -36,7 +37,8 @@ def save(run: Path, state: dict[str, Any], optimizer: AdamW, ranks: Ranks) -> Pa
         sizes = {file.name: file.stat().st_size for file in sorted(partial.glob("*.safetensors"))}
         record = {"format_version": FORMAT_VERSION, **state, "files": sizes}
         (partial / STATE_FILE).write_text(json.dumps(record, indent=2))
-        flush(partial / STATE_FILE)
+        for name in *sizes, STATE_FILE:  # torch syncs a shard while its end may still be in Python's buffer
+            flush(partial / name)
         flush(partial)
         partial.rename(folder)
         flush(run)
@@ -56,7 +58,7 @@ def save(run: Path, state: dict[str, Any], optimizer: AdamW, ranks: Ranks) -> Pa
 
 
 def read_state(folder: Path) -> dict[str, Any]:
-    """The JSON part of a checkpoint, once its version and its files' sizes are checked."""
+    """The JSON part of a checkpoint, once its version and its files' sizes and headers are checked."""
     way_out = "Resume from an earlier checkpoint."
     try:
         state = json.loads((folder / STATE_FILE).read_bytes())
@@ -71,7 +73,22 @@ def read_state(folder: Path) -> dict[str, Any]:
     for name, size in state["files"].items():
         if not (folder / name).is_file() or (folder / name).stat().st_size != size:
             raise ValueError(f"{folder / name} is missing or cut off. {way_out}")
+    try:
+        names = {key for name in state["files"] for key in open_files([folder / name])}
+    except OSError as error:
+        raise ValueError(f"{error} Or resume from an earlier checkpoint.") from None
+    for path in folder.glob("*.safetensors"):
+        if path.name not in state["files"] and _interferes(path, names):
+            raise ValueError(f"{path} is not part of the checkpoint, and would be read with it. Move it elsewhere.")
     return state
+
+
+def _interferes(path: Path, names: set[str]) -> bool:
+    """torch reads every safetensors file in the folder, and lets any one's tensors replace another's."""
+    try:
+        return not names.isdisjoint(open_files([path]))
+    except OSError:
+        return True
 
 
 def load(folder: Path, step: int, optimizer: AdamW, ranks: Ranks) -> None:
