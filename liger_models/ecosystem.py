@@ -97,6 +97,15 @@ class Ecosystem(nn.Module):
     def is_gradient_checkpointing(self) -> bool:
         return any(block.recompute for block in self._model.blocks())
 
+    def activation_checkpointing_enable(
+        self, activation_checkpointing_kwargs: dict[str, Any] | None = None, *args: Any, **options: Any
+    ) -> None:
+        """This and the next two are newer transformers' names for the three above."""
+        self.gradient_checkpointing_enable(activation_checkpointing_kwargs, *args, **options)
+
+    activation_checkpointing_disable = gradient_checkpointing_disable
+    is_activation_checkpointing = is_gradient_checkpointing
+
     def enable_input_require_grads(self) -> None:
         """Scripts call this for reentrant checkpointing. Here adapters get their gradients without it."""
 

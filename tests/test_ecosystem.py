@@ -179,16 +179,18 @@ def test_trainer_aligns_token_ids_and_nothing_else_is_assignable(checkpoint, tmp
         model.config.rms_norm_eps = 1.0
 
 
-def test_checkpointing_options():
+@pytest.mark.parametrize("name", ["gradient_checkpointing", "activation_checkpointing"])
+def test_checkpointing_options(name):
     model = from_config(TINY["llama"], device="meta")
-    model.gradient_checkpointing_enable({"use_reentrant": True}, every_n_layers=2)
-    assert [block.recompute for block in model.blocks()] == [True, False]
-    model.gradient_checkpointing_disable()
-    assert not model.is_gradient_checkpointing
+    enable = getattr(model, f"{name}_enable")
+    enable({"use_reentrant": True}, every_n_layers=2)
+    assert [block.recompute for block in model.blocks()] == [True, False] and getattr(model, f"is_{name}")
+    getattr(model, f"{name}_disable")()
+    assert not getattr(model, f"is_{name}")
     with pytest.raises(ValueError, match="offload"):
-        model.gradient_checkpointing_enable(offload=True)
+        enable(offload=True)
     with pytest.raises(ValueError, match="context_fn"):
-        model.gradient_checkpointing_enable({"context_fn": print})
+        enable(**{f"{name}_kwargs": {"context_fn": print}})
 
 
 def test_our_own_adapters_train_in_trainer(checkpoint, tmp_path):
