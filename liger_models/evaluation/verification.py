@@ -1,6 +1,5 @@
 """Runs a checkpoint here and in transformers, one after the other, and says whether the two agree."""
 
-import datetime
 import gc
 from itertools import cycle, islice, takewhile, zip_longest
 from typing import Any
@@ -116,10 +115,11 @@ def _compare_tokenizers(verdict: Verdict, processor: Processor, theirs: Any, tex
     ours, text = processor.tokenizer, AWKWARD_TEXT + text
     verdict.checks.append(_compare_ids("token ids", ours.encode(text), theirs(text, verbose=False).input_ids))
     if ours.chat_template and theirs.chat_template:
-        # Some templates print the time, so both get the same stopped clock.
-        options: dict[str, Any] = {"add_generation_prompt": True, "strftime_now": datetime.datetime.now().strftime}
-        expected = theirs.apply_chat_template(CHAT, return_dict=False, **options)
-        verdict.checks.append(_compare_ids("chat token ids", ours.apply_chat_template(CHAT, **options), expected))
+        # Some templates print the time. If the clock ticks meanwhile, ours matches either before or after.
+        before = ours.apply_chat_template(CHAT, add_generation_prompt=True)
+        expected = theirs.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=False)
+        own = before if before == expected else ours.apply_chat_template(CHAT, add_generation_prompt=True)
+        verdict.checks.append(_compare_ids("chat token ids", own, expected))
     elif ours.chat_template or theirs.chat_template:
         verdict.notes.append("Only one of the tokenizers finds a chat template, so chats are not compared.")
 

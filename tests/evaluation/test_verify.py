@@ -89,6 +89,15 @@ def test_faults_in_the_cache_the_tokenizer_and_nan_fail(checkpoint, monkeypatch)
     assert verify(checkpoint("llama"), **QUICK).first_departure == "model.layers.1"
 
 
+@pytest.mark.parametrize("our_years", [("past", "%Y"), ("%Y", "future")])
+def test_a_template_may_print_a_clock_that_ticks(our_years, checkpoint, tmp_path, monkeypatch):
+    folder, years = shutil.copytree(checkpoint("llama"), tmp_path / "dated"), iter(our_years)
+    (folder / "chat_template.jinja").write_text("{{ strftime_now(year or '%Y') }}")
+    apply = Tokenizer.apply_chat_template
+    monkeypatch.setattr(Tokenizer, "apply_chat_template", lambda *args, **kw: apply(*args, year=next(years), **kw))
+    assert (verdict := verify(folder, **QUICK)), str(verdict)
+
+
 def test_parting_at_a_near_tie_passes_in_16_bits(checkpoint, tmp_path):
     """The head's rows come in pairs that differ by less than bfloat16 logits can show."""
     folder = edited(checkpoint("llama"), tmp_path, lambda config: config.update(tie_word_embeddings=False))
