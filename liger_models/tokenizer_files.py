@@ -76,9 +76,11 @@ def named_tokens(settings: dict[str, Any]) -> dict[str, str]:
 
 def surround(backend: Tokenizer, bos: str | None, eos: str | None) -> None:
     """Makes `add_special_tokens` put these two around each text."""
+    # In a template, ":" and "$" have a meaning, so a token that holds one goes by another name.
+    names = {token: token.encode().hex() if {":", "$"} & set(token) else token for token in (bos, eos) if token}
     backend.post_processor = processors.TemplateProcessing(
-        single=[piece for piece in (bos, "$A", eos) if piece],
-        special_tokens=[(token, backend.token_to_id(token)) for token in {bos, eos} if token],
+        single=[names.get(piece, piece) for piece in (bos, "$A", eos) if piece],
+        special_tokens=[{"id": names[t], "ids": [backend.token_to_id(t)], "tokens": [t]} for t in names],
     )
 
 

@@ -267,6 +267,15 @@ def test_vocab_and_merges_as_an_editor_saves_them(name, tmp_path):
     assert load_tokenizer(tmp_path).encode(tiny.CORPUS[1]) == expected
 
 
+@pytest.mark.parametrize(("bos", "eos"), [("<|role:start|>", "<|end:1"), ("$B", "$B")])
+def test_bos_and_eos_may_be_spelled_in_any_way(bos, eos, tmp_path):
+    tiny.vocab_and_merges(tmp_path, bos_token=bos, eos_token=eos, add_bos_token=True, add_eos_token=True)
+    ours = load_tokenizer(tmp_path)
+    assert ours.decode(ours.encode("the")) == f"{bos}the{eos}"
+    ours.save_pretrained(saved := tmp_path / "saved")
+    assert_same(ours, AutoTokenizer.from_pretrained(saved))
+
+
 def test_a_copy_still_splits_special_tokens(tmp_path):
     tokenizer = load_tokenizer(tiny.qwen(tmp_path, split_special_tokens=True))
     ids = tokenizer.encode("<|im_end|>")
