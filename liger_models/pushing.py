@@ -12,6 +12,7 @@ from liger_models import companions
 from liger_models.model import Model
 from liger_models.saving import save_pretrained
 from liger_models.weights import writing
+from liger_models.weights.hub import HTTPError
 from liger_models.weights.reading import INDEX_FILE, SINGLE_FILE
 
 
@@ -43,7 +44,7 @@ def push_to_hub(
             commit = api.create_commit(
                 repo_id, changes, revision=revision, commit_message=commit_message, create_pr=create_pr
             )
-        except (errors.HTTPError, RuntimeError) as error:  # the second is how a Xet transfer fails
+        except (HTTPError, RuntimeError) as error:  # the second is how a Xet transfer fails
             raise _explain(error, repo_id) from error
     return commit.commit_url
 

@@ -10,6 +10,8 @@ from typing import Any
 import huggingface_hub as hub
 from huggingface_hub import constants, errors, utils
 
+# The base class of the HTTP client's errors, and so of the Hub's. The client depends on huggingface_hub's version.
+HTTPError = next(base for base in errors.HfHubHTTPError.__mro__ if base.__name__ == "HTTPError")
 LFS_POINTER = b"version https://git-lfs"
 # A network that drops requests costs a whole timeout for each probe, and a command opens many sources.
 SILENCE_SECONDS = 60
@@ -63,7 +65,7 @@ class Source:
             return True
         try:
             self._metadata(filename)
-        except errors.HTTPError as error:
+        except HTTPError as error:
             absent = isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404
             return not absent and self.get(filename) is not None  # a download retries, or explains
         return True
@@ -94,7 +96,7 @@ class Source:
             return []
         try:
             return hub.list_repo_files(self.name, revision=self.commit or self.revision, token=self.token)
-        except (OSError, errors.HTTPError):
+        except (OSError, HTTPError):
             return []
 
     @cached_property
@@ -111,7 +113,7 @@ class Source:
         except errors.HfHubHTTPError as error:  # any other answer is left for the download to explain, or wait out
             if (status := error.response.status_code) >= 500 or (status == 429 and self._is_cached()):
                 return f"the Hub answers with status {status}. Try again later, or give a local folder"
-        except errors.HTTPError as error:  # the HTTP client's own, for a request that got no answer
+        except HTTPError as error:  # the HTTP client's own, for a request that got no answer
             reason = f"the Hub cannot be reached ({error}). Check the network, or give a local folder"
             if "Timeout" in type(error).__name__:
                 _silent[constants.ENDPOINT] = time.monotonic(), reason
@@ -131,7 +133,7 @@ class Source:
         except errors.RemoteEntryNotFoundError as error:
             self.commit = self.commit or error.response.headers.get("x-repo-commit")
             return None
-        except (errors.LocalEntryNotFoundError, errors.HTTPError) as error:
+        except (errors.LocalEntryNotFoundError, HTTPError) as error:
             if self.offline and self._is_cached():
                 return None  # the cache does not always record which optional files a repository lacks
             cause = (error.__cause__ or error) if isinstance(error, errors.LocalEntryNotFoundError) else error
