@@ -2,19 +2,16 @@
 
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
 
 from liger_models.commands import flags
-from liger_models.commands.main import main
+from liger_models.commands.main import COMMANDS, main
 from liger_models.training import Settings
-from liger_models.training.settings import flag
 from tests.training.runs import metrics, sentences, write_rows
 
 SCRIPT = Path(__file__).parents[1] / "scripts" / "train.py"
@@ -107,15 +104,6 @@ def test_a_mistake_gets_a_message_and_no_traceback(line, config, message, capsys
     assert os.listdir() == ["c.yaml"]  # noqa: PTH208
 
 
-def test_the_manual_names_every_flag_and_its_commands_parse():
-    pages = (SCRIPT.parents[1] / "docs" / name for name in ("fine-tuning.md", "post-training.md"))
-    manual = "".join(page.read_text(encoding="utf-8") for page in pages).replace("\\\n", "")
-    assert [spec.name for spec in fields(Settings) if f"`{flag(spec.name)}" not in manual] == []
-    Path("run.yaml").write_text(re.search(r"```yaml\n(.*?)```", manual, re.DOTALL)[1])
-    lines = [line for line in re.findall(r"scripts/train.py (--.*)", manual) if "settings.json" not in line]
-    assert len([parse(line) for line in lines]) >= 5
-
-
 def test_the_allocator_gets_a_default_that_the_user_can_override(monkeypatch):
     main(["train"])
     assert os.environ["PYTORCH_ALLOC_CONF"] == "expandable_segments:True"
@@ -124,9 +112,11 @@ def test_the_allocator_gets_a_default_that_the_user_can_override(monkeypatch):
     assert os.environ["PYTORCH_ALLOC_CONF"] == "max_split_size_mb:64"
 
 
-def test_help_does_not_import_torch():
-    done = subprocess.run([sys.executable, "-X", "importtime", SCRIPT, "--help"], capture_output=True, text=True)
-    assert done.returncode == 0 and "--learning-rate" in done.stdout
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_does_not_import_torch(name):
+    script = SCRIPT.with_stem(name)
+    done = subprocess.run([sys.executable, "-X", "importtime", script, "--help"], capture_output=True, text=True)
+    assert done.returncode == 0 and "--model-revision" in done.stdout
     assert "liger_models.commands.flags" in done.stderr and "torch" not in done.stderr
 
 

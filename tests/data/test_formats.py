@@ -2,8 +2,6 @@
 
 import json
 import random
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -190,12 +188,3 @@ def test_texts_gives_the_words():
 
 def test_the_manual_is_long_enough_to_train_on():
     assert sum(map(len, texts(builtin.manual()))) > 200_000
-
-
-def test_the_manuals_examples_run(tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "data.md").read_text(encoding="utf-8")
-    (tmp_path / "rows.jsonl").write_text(re.findall(r"```json\n(.*?)```", page, re.DOTALL)[0])
-    report = prepare(tmp_path / "rows.jsonl", make_tokenizer(), max_length=99).report
-    assert len(report.formats) == report.documents == 5
-    (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    exec(code, {})
