@@ -64,6 +64,10 @@ class DecoderLayer(Block):
 
 
 class TokenEmbedding(nn.Embedding):
+    def reset_parameters(self) -> None:
+        if not self.weight.is_meta:  # where drawing imports torch's compiler, which takes seconds
+            super().reset_parameters()
+
     def forward(self, input_ids: Tensor) -> Tensor:
         plain = self.max_norm is None and not (self.sparse or self.scale_grad_by_freq)
         if plain and use_triton(self.weight):

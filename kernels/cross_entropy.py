@@ -67,7 +67,7 @@ def _rows(
     predicted_ptr: tl.tensor, upstream_ptr: tl.tensor, grad_ptr: tl.tensor, weight_ptr: tl.tensor,
     mean_weight_ptr: tl.tensor, IGNORE: tl.constexpr, SOFTCAP: tl.constexpr, SMOOTHING: tl.constexpr,
     Z_SCALE: tl.constexpr, TOKEN_SCALING: tl.constexpr, CLASSES: tl.constexpr, STRIDE: tl.constexpr,
-    BLOCK: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """One row: its loss if `loss_ptr` is given, then its gradient if `grad_ptr` is, which may be `logits_ptr`."""
     row = tl.program_id(0).to(tl.int64)
@@ -87,7 +87,7 @@ def _rows(
         # Eight neighbours are in one thread. Each such group keeps its own sums, so no thread waits for another.
         peaks, total = tl.full((BLOCK // 8,), LOWEST, tl.float32), tl.zeros((BLOCK // 8,), tl.float32)
         logit_sum, peak_starts = tl.zeros((BLOCK // 8,), tl.float32), tl.zeros((BLOCK // 8,), tl.int32)
-        for start in tl.range(0, CLASSES, BLOCK, num_stages=STAGES):
+        for start in range(0, CLASSES, BLOCK):
             columns = start + lanes
             z = read_logits(logits_ptr + columns, counted & (columns < STRIDE), SOFTCAP)
             z = tl.where(columns < CLASSES, z, float("-inf"))  # reading the row's padding too keeps the loads wide
@@ -129,7 +129,7 @@ def _rows(
         mass = on_target + spread
         if Z_SCALE > 0:
             mass += 2 * Z_SCALE * lse
-        for turn in tl.range(0, CLASSES, BLOCK, num_stages=STAGES):
+        for turn in range(0, CLASSES, BLOCK):
             columns = (CLASSES - 1) // BLOCK * BLOCK - turn + lanes  # from the end, which is still in the cache
             z = read_logits(logits_ptr + columns, counted & (columns < STRIDE), SOFTCAP)
             grad = tl.exp2((z - lse) * LOG2_E) * mass - (columns == target).to(tl.float32) * on_target
@@ -148,12 +148,11 @@ def launch_rows(
 ) -> None:  # fmt: skip
     """Fills the outputs given. `logits` is contiguous, and its columns past `classes` are padding."""
     rows, stride = logits.shape
-    tile = tiles.ROW_TILES["cross_entropy"]
-    block = min(tile.elements, next_power_of_2(max(stride, 8)))
+    block = min(tiles.ROW_TILES["cross_entropy"].elements, next_power_of_2(max(stride, 8)))
     mean_weight = weight.mean() if smoothing and weight is not None else None
     launch(
         _rows, (rows,), logits, logits, target, lse, loss, z_loss, predicted, upstream, grad, weight, mean_weight,
-        ignore_index, softcap, smoothing, z_scale, token_scaling, classes or stride, stride, block, tile.stages,
+        ignore_index, softcap, smoothing, z_scale, token_scaling, classes or stride, stride, block,
         num_warps=tiles.warps("cross_entropy", block, logits.device),
     )  # fmt: skip
 

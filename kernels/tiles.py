@@ -41,7 +41,7 @@ ROW_TILES = {
     "rope": RowTile(4096, 16),
     "rope_backward": RowTile(2048, 32, turns=4),  # where it also sums the gradients of the norms' weights
     "activation": RowTile(2048, 16),
-    "cross_entropy": RowTile(8192, 32),
+    "cross_entropy": RowTile(8192, 16),
     "divergence": RowTile(2048, 16),
     "logprobs": RowTile(8192, 32),
     "distillation": RowTile(4096, 16),

@@ -83,7 +83,12 @@ class Model(Ecosystem):
 
     def to_empty(self, *, device: Any, recurse: bool = True) -> Self:
         tied = self.lm_head.weight is self.get_input_embeddings().weight
-        super().to_empty(device=device, recurse=recurse)  # which makes a new tensor for each owner
+
+        def allocate(x: Tensor) -> Tensor:  # `empty_like` of a meta tensor imports SymPy, which takes seconds
+            plain = type(x) in (Tensor, nn.Parameter) and x.is_contiguous()
+            return torch.empty(x.shape, dtype=x.dtype, device=device) if plain else torch.empty_like(x, device=device)
+
+        self._apply(allocate, recurse=recurse)  # which makes a new tensor for each owner
         if tied:
             self.tie_weights()
         return self

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from liger_models.training.distributed import Ranks
@@ -30,6 +29,8 @@ def checkpoints(run: Path) -> dict[int, Path]:
 
 def save(run: Path, state: dict[str, Any], optimizer: AdamW, ranks: Ranks) -> Path:
     """Writes `run/checkpoint-STEP`, which appears whole or not at all."""
+    import torch.distributed.checkpoint as dcp  # which takes seconds
+
     partial, folder = run / PARTIAL, run / f"checkpoint-{state['step']}"
     tensors = _tensors(optimizer)
 
@@ -93,6 +94,8 @@ def _interferes(path: Path, names: set[str]) -> bool:
 
 def load(folder: Path, step: int, optimizer: AdamW, ranks: Ranks) -> None:
     """Reads this rank's part of the trainable weights and of the optimizer's state, in place."""
+    import torch.distributed.checkpoint as dcp
+
     _run(dcp.load, _tensors(optimizer), ranks, storage_reader=dcp.HuggingFaceStorageReader(str(folder)))
     for group in optimizer.param_groups:
         group["step"] = step
@@ -139,10 +142,12 @@ def _file_numbers(tensors: dict[str, Tensor], ranks: Ranks) -> dict[str, int]:
 
 
 def _run(operation: Callable[..., Any], tensors: dict[str, Tensor], ranks: Ranks, **storage: Any) -> None:
+    from torch.distributed.checkpoint import CheckpointException
+
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
             operation(tensors, process_group=ranks.hosts, no_dist=not ranks.sharded, **storage)
-    except dcp.CheckpointException as bundle:  # it wraps each failing rank's error, and is not an Exception
+    except CheckpointException as bundle:  # it wraps each failing rank's error, and is not an Exception
         error, _ = next(iter(bundle.failures.values()))
         raise error from None

@@ -9,8 +9,6 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from liger_models.model import Model
 
@@ -110,7 +108,9 @@ def _pick_device(name: str | None, local_rank: int) -> torch.device:
 
 def shard(model: Model, ranks: Ranks) -> None:
     """Splits every parameter's rows over the ranks. The embedding, final norm and head stay in the root's group."""
-    mesh = init_device_mesh(ranks.device.type, (ranks.world_size,))
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # which takes seconds
+
+    mesh = dist.init_device_mesh(ranks.device.type, (ranks.world_size,))
     policy = MixedPrecisionPolicy(cast_forward_inputs=False)  # RoPE's tables stay in fp32
     blocks, params = model.blocks(), dict(model.named_parameters())
     packed = [] if SHARDS_INTEGERS else [name for name, param in params.items() if not param.is_floating_point()]
@@ -130,5 +130,5 @@ def _router_of_another_dtype(block: nn.Module) -> nn.Module | None:
 
 def reshard(model: nn.Module) -> None:
     """After a forward pass with no backward pass, FSDP2 still holds the root's parameters whole."""
-    if isinstance(model, FSDPModule):
-        model.reshard()
+    if hasattr(model, "reshard"):
+        model.reshard()  # type: ignore[operator]

@@ -62,12 +62,13 @@ class LayerGraph:
             context, x = Context(layout, None, hidden_states=False, router_logits=False), self.x.detach()
             context.two_way = None if length else self.two_way
             with torch.enable_grad():
-                pending.append((decoder.run_layers(x.requires_grad_(), context), x))
-            return [pending[-1][0].detach()]
+                y = decoder.run_layers(x.requires_grad_(), context)
+                pending.append((_Seed.apply(y, self.dy), x))
+            return [y.detach()]
 
         def backward() -> Sequence[Tensor]:
-            y, x = pending.pop()
-            return torch.autograd.grad(y, [x, *self.trained], self.dy)
+            seed, x = pending.pop()
+            return torch.autograd.grad(seed, [x, *self.trained])
 
         recordings, self.uncounted_bytes = _record([forward, backward])
         (self.forward, (self.y,)), (self.backward, (self.dx, *self.gradients)) = recordings
@@ -102,6 +103,19 @@ class LayerGraph:
 def _fill(static: Tensor, values: Tensor, rest: float) -> None:
     static[: len(values)].copy_(values)
     static[len(values) :].fill_(rest)
+
+
+class _Seed(torch.autograd.Function):
+    """A scalar whose backward gives `y` the gradient `dy`. Passing `dy` to autograd would import SymPy."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, dy: Tensor) -> Tensor:
+        ctx.dy = dy
+        return y.new_empty(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
+        return ctx.dy, None
 
 
 class _Replay(torch.autograd.Function):

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor
-from torch.distributed.tensor import zeros as sharded_zeros
 
 from liger_models.kernels.adamw import adamw_update
 from liger_models.kernels.adamw_8bit import adamw_8bit_update, block_size
+from liger_models.weights.filling import is_sharded
 
 
 class AdamW(torch.optim.Optimizer):
@@ -68,6 +67,17 @@ class AdamW(torch.optim.Optimizer):
             if dtype != param.dtype:
                 state["master"] = param.detach().to(dtype)
 
+    # torch's own forms of these two import its compiler, which takes seconds.
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        names, params = zip(*param_group["params"], strict=True)
+        self.param_groups.append(self.defaults | param_group | {"params": list(params), "param_names": list(names)})
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if not set_to_none:
+            return super().zero_grad(set_to_none)
+        for param in self.state:
+            param.grad = None
+
     def backward(self, loss: Tensor, *, last: bool = True, max_norm: float | None = None) -> None:
         """`loss.backward()` for a step's micro-batch. After the `last`, call `clip` with this `max_norm`, and `step`.
 
@@ -78,7 +88,7 @@ class AdamW(torch.optim.Optimizer):
         """
         if self._updated:
             raise RuntimeError("The last backward pass has already updated weights. Call step() before another.")
-        sharded = isinstance(next(iter(self.state)), DTensor)
+        sharded = is_sharded(next(iter(self.state)))
         if not self.low_memory or sharded or max_norm not in (None, math.inf):
             loss.backward()
             return
@@ -107,14 +117,14 @@ class AdamW(torch.optim.Optimizer):
 
         Both stay on the device. If the norm is not finite the scale is NaN, which makes `step` change nothing.
         """
-        params = list(self.state)
+        params: list[Any] = list(self.state)
         grads = [local(param.grad) for param in params if param.grad is not None]
         grads = [grad for grad in grads if grad.numel()] or [local(params[0]).new_zeros(1)]
         freed = [norm for norm in self._updated.values() if norm is not None]
         if self._updated and (max_norm != math.inf or not freed):
             raise RuntimeError("The gradients are gone: backward must be given the same max_norm as clip.")
         squared = torch.stack([*torch._foreach_norm(grads, 2, dtype=torch.float32), *freed]).square().sum()
-        if isinstance(params[0], DTensor):
+        if is_sharded(params[0]):
             dist.all_reduce(squared, group=params[0].device_mesh.get_group())
         norm = squared.sqrt()
         scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
@@ -156,26 +166,28 @@ class AdamW(torch.optim.Optimizer):
                     tensor.copy_(state_dict["state"][index][name])
 
 
-def local(tensor: Tensor) -> Tensor:
+def local(tensor: Any) -> Tensor:
     """This rank's part of a sharded tensor, or the whole of a plain one."""
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    return tensor.to_local() if is_sharded(tensor) else tensor
 
 
 def _decays(name: str, param: Tensor) -> bool:
     return param.ndim > 1 and not name.endswith("bias")  # the biases of stacked experts have two dimensions
 
 
-def _zero_scales(param: Tensor, block: int) -> Tensor:
+def _zero_scales(param: Any, block: int) -> Tensor:
     """A row of scales for each row of `param`, sharded alike."""
     shape = param.shape[0], math.prod(param.shape[1:]) // block
-    if isinstance(param, DTensor):
-        return sharded_zeros(shape, dtype=torch.float32, device_mesh=param.device_mesh, placements=param.placements)
+    if is_sharded(param):
+        from torch.distributed.tensor import zeros
+
+        return zeros(shape, dtype=torch.float32, device_mesh=param.device_mesh, placements=param.placements)
     return param.new_zeros(shape, dtype=torch.float32)
 
 
-def _shard_offset(param: Tensor) -> int:
+def _shard_offset(param: Any) -> int:
     """The flat index of this rank's first element. FSDP2 splits rows as `torch.chunk` does."""
-    if not isinstance(param, DTensor):
+    if not is_sharded(param):
         return 0
     mesh = param.device_mesh
     return mesh.get_local_rank() * math.ceil(param.shape[0] / mesh.size()) * math.prod(param.shape[1:])

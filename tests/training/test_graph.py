@@ -54,12 +54,13 @@ def test_replays_accumulate_the_same_gradients(name, variant, device, monkeypatc
 
 
 def test_a_run_replays_unless_told_not_to(pretrained, tmp_path, capsys, monkeypatch):
+    start = pretrained("llama")
     monkeypatch.setattr(graph, "_record", imitate)
     for name in ("suits_graph", "gpu_has_room"):
         monkeypatch.setattr(replay, name, lambda *_: True)
     lines = []
     for graphs in (False, True):
         options = dict(cuda_graphs=graphs, max_steps=2, gradient_accumulation_steps=2)
-        lines.append(run(pretrained("llama"), tmp_path / str(graphs), **options).metrics[-1])
+        lines.append(run(start, tmp_path / str(graphs), **options).metrics[-1])
         assert ("replayed as CUDA graphs" in capsys.readouterr().out) == graphs
     assert all(lines[1][key] == pytest.approx(lines[0][key], rel=1e-5) for key in ("loss", "grad_norm"))

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.distributed.tensor import DTensor
 from torch.nn.utils.rnn import pad_sequence
 
 from liger_models.data import Document, collate
@@ -17,6 +16,7 @@ from liger_models.sampling import UNSUPPORTED
 from liger_models.training.building import empty_model
 from liger_models.training.distributed import Ranks, reshard
 from liger_models.training.job import Job
+from liger_models.weights.filling import is_sharded
 
 Answer = list[int]
 _OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -84,7 +84,7 @@ class Sampler:
             return self.model
         reshard(self.model)
         with torch.no_grad():
-            whole = {p: p.full_tensor() if isinstance(p, DTensor) else p for p in self.model.parameters()}
+            whole = {p: p.full_tensor() if is_sharded(p) else p for p in self.model.parameters()}  # type: ignore[attr-defined]
         named = {name: whole[p].detach() for name, p in self.model.named_parameters(remove_duplicate=False)}
         model = copy.deepcopy(self.skeleton)
         model.load_state_dict(named, assign=True)
