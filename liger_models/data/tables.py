@@ -1,0 +1,71 @@
+"""Reads CSV and its kin: any of four delimiters, with titles above the header, or several files joined."""
+
+import csv
+import re
+from collections.abc import Callable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from liger_models.data.messages import column_name
+from liger_models.data.report import Report
+
+_TITLE_LINES = 20
+
+
+def find_header(head: str, fits: Callable[[Any], bool]) -> tuple[int, str, list[str]] | None:
+    """(lines above it, delimiter, cells) of the first line that names known columns."""
+    found = None
+    for number, line in enumerate(head.split("\n")[:_TITLE_LINES]):
+        if not line.strip(",;\t| "):
+            continue
+        splits = [(d, next(csv.reader([line], delimiter=d, skipinitialspace=True), [])) for d in ",;\t|"]
+        known = [(delimiter, cells) for delimiter, cells in splits if fits(dict.fromkeys(cells, ""))]
+        header = (number, *max(known, key=lambda split: len(split[1]))) if known else None
+        if header and sum(map(bool, header[2])) > 1:
+            return header
+        if found:
+            break
+        found = header  # a lone word such as "Text" is a title if a wider header comes next
+    return found
+
+
+def is_surely_table(head: str, above: int, delimiter: str, cells: list[str]) -> bool:
+    """For a file that is not named as one. Prose may begin "Text, in general, is", or quote a table further down."""
+    line = head.split("\n")[above].rstrip()
+    is_prose = line.endswith((".", "?", "!")) or (f"{delimiter} " in line and any(" " in c.strip() for c in cells))
+    return len(cells) > 1 and not is_prose and (not above or (delimiter == "\t" and all(cells)))
+
+
+def read_table(
+    lines: Iterator[str], path: Path, above: int, delimiter: str, header: list[str], report: Report
+) -> Iterator[tuple[int, dict[str, str]]]:
+    for line, title in enumerate(islice(lines, above), 1):
+        if title.strip(delimiter + " \n"):
+            report.note("skipped_lines", f"{path}, line {line}")
+    names = [column_name(cell) for cell in header]
+    if twice := [name for name in names if name and names.count(name) > 1]:
+        raise ValueError(f"{path}, line {above + 1}: two columns are named {twice[0]!r}. Rename or remove one.")
+    # A space after the delimiter is layout if the header has it too. Otherwise it is data, as in " completion".
+    header_line = next(lines)
+    padded, aligned = delimiter + " " in header_line, " " + delimiter + " " in header_line
+    csv.field_size_limit(2**31 - 1)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=True)
+    line = above + 2
+    try:
+        for cells in reader:
+            cells = [cell.rstrip() for cell in cells] if aligned else cells
+            spelled = [column_name(cell[:100].replace('"', "")) for cell in cells]  # a byte-order mark leaves quotes
+            if sorted(spelled) == sorted(names):  # joined files, whose columns may be in another order
+                names = spelled
+                report.note("skipped_lines", f"{path}, line {line}")
+            elif delimiter == "|" and line == above + 2 and re.fullmatch(r"[\s:]*---[\s:-]*", "".join(cells)):
+                report.note("skipped_lines", f"{path}, line {line}")  # Markdown's rule
+            elif any(cell.strip() for cell in cells):
+                if any(names[len(cells) :]) or any(cell.strip() for cell in cells[len(names) :]):
+                    raise csv.Error(f"the header has {len(names)} cells, but this row has {len(cells)}")
+                yield line, {name: cell for name, cell in zip(names, cells, strict=False) if name}
+            line = above + 2 + reader.line_num
+    except csv.Error as error:
+        advice = f"Put quotes around cells that hold {delimiter!r}, quotes or line breaks, and double the inner quotes."
+        raise ValueError(f"{path}, line {line}: {error}. {advice}") from None
