@@ -7,7 +7,9 @@ import os
 import pytest
 
 import liger_models
-from liger_models.commands import conversation, flags, generate
+from liger_models.commands import flags, generate
+from liger_models.commands.prompts import read_prompts
+from liger_models.commands.speaker import Speaker
 from liger_models.training import Settings, small
 from tests.data.helpers import user
 from tests.data.test_files import write
@@ -63,11 +65,11 @@ def prompts(tmp_path_factory):
     config, processor = small.fit_to_texts("llama", ["Why? How?"])
     processor.save_pretrained(folder)
     liger_models.from_config(config, device="cpu").save_pretrained(folder)
-    speaker = conversation.Speaker(generate.Settings(str(folder)))
+    speaker = Speaker(generate.Settings(str(folder)))
 
     def read(**options):
         speaker.settings = generate.Settings(str(folder), **options)
-        return [prompt.ids for prompt in conversation.read_prompts(speaker)]
+        return [prompt.ids for prompt in read_prompts(speaker)]
 
     return read
 

@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import liger_models
-from liger_models.commands import conversation
 from liger_models.commands.generate import Settings
+from liger_models.commands.prompts import read_prompts
+from liger_models.commands.speaker import Speaker
 from liger_models.completion import Completion, complete
 from liger_models.data import builtin, prepare
 from liger_models.tokenizer import load_tokenizer
@@ -71,8 +72,8 @@ def test_a_training_row_becomes_the_prompt_that_was_trained(checkpoint, tmp_path
         *(pair | extra for extra in [{"system_prompt": "S"}, {"tools": tools}, {"functions": tools}]),
         pair | {"chat_template_kwargs": {"mood": "glad"}},
     ]
-    speaker = conversation.Speaker(Settings(str(folder), prompt_file=str(write_rows(tmp_path / "rows.jsonl", rows))))
-    prompts = [prompt.ids for prompt in conversation.read_prompts(speaker)]
+    speaker = Speaker(Settings(str(folder), prompt_file=str(write_rows(tmp_path / "rows.jsonl", rows))))
+    prompts = [prompt.ids for prompt in read_prompts(speaker)]
     corpus = prepare(rows, speaker.tokenizer, max_length=512)
     assert prompts == [document.ids[: document.trained.argmax()].tolist() for document in corpus]
     texts = [speaker.tokenizer.decode(ids) for ids in prompts[4:]]
