@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from liger_models.commands.model_settings import ModelSettings
-from liger_models.training.settings import option
+from liger_models.options import option
 
 Result = dict[str, Any]  # one model's part of what --json prints
 

@@ -1,7 +1,6 @@
 """Turns a command line, and the file that `--config` names, into a settings dataclass."""
 
 import argparse
-import difflib
 import json
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -12,7 +11,7 @@ from typing import Any, get_args, get_origin
 
 import yaml
 
-from liger_models.training.settings import flag
+from liger_models.options import flag, suggest
 
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _TAG = "tag:yaml.org,2002:"
@@ -30,7 +29,7 @@ def parse(settings_class: type, argv: Sequence[str], *, prog: str, description: 
         raise ValueError(f"{error}. See {prog} --help.") from None
     if unknown:
         word = unknown[0].partition("=")[0]
-        hint = suggest(word, map(flag, [*specs, "config"]))
+        hint = suggest(word.lower(), map(flag, [*specs, "config"]))
         raise ValueError(f"{word} is not a flag.{hint} See {prog} --help.")
     given = vars(known)
     values = _read_config(Path(given.pop("config")).expanduser(), specs) if "config" in given else {}
@@ -39,11 +38,6 @@ def parse(settings_class: type, argv: Sequence[str], *, prog: str, description: 
         if spec.default is MISSING and spec.name not in values:
             raise ValueError(f"{flag(spec.name)} is required: {spec.metadata['help']}. See {prog} --help.")
     return settings_class(**values)
-
-
-def suggest(word: str, names: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(word.lower(), list(names), n=1)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def _parser(specs: Iterable[Field], prog: str, description: str | None) -> argparse.ArgumentParser:

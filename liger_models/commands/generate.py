@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from liger_models.commands.model_settings import ModelSettings
-from liger_models.training.settings import option
+from liger_models.options import option
 
 _NEED_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from liger_models import out_of_memory
 from liger_models.commands import flags
+from liger_models.options import suggest
 
 # Each is a module of this package with a `Settings` dataclass and a `run(settings)`. None imports torch until it runs.
 COMMANDS = {
@@ -34,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if name not in COMMANDS:
-            raise ValueError(f"{name} is not a command.{flags.suggest(name, COMMANDS)} See liger-models --help.")
+            raise ValueError(f"{name} is not a command.{suggest(name.lower(), COMMANDS)} See liger-models --help.")
         command = importlib.import_module(f"liger_models.commands.{name}")
         settings = flags.parse(command.Settings, rest, prog=f"liger-models {name}", description=command.__doc__)
         with warnings.catch_warnings():

@@ -3,7 +3,7 @@
 from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
-from liger_models.training.settings import check_option, flag, option
+from liger_models.options import check_option, flag, option
 
 
 @dataclass(frozen=True)

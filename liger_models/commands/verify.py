@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from liger_models.commands.model_settings import ModelSettings
-from liger_models.training.settings import option
+from liger_models.options import option
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Our models as lm-evaluation-harness sees them. Tokenizing and truncation follow its own `hf` model."""
 
-import difflib
 import json
 import warnings
 from collections import defaultdict
@@ -13,6 +12,7 @@ from tqdm import tqdm
 
 from liger_models.completion import Completion, complete, left_pad
 from liger_models.model import Model
+from liger_models.options import suggest
 from liger_models.sampling import Sampling, leave_out_unsupported
 from liger_models.tokenizer import Tokenizer
 
@@ -157,8 +157,7 @@ def find_tasks(names: Sequence[str], include_path: str | None = None) -> Any:
         manager = TaskManager(include_path=include_path)  # which takes seconds, to read thousands of its own
     for name in names:
         if name not in manager.all_tasks and not Path(name).is_file():
-            nearest = difflib.get_close_matches(name, manager.all_tasks, n=1)
-            hint = f" Did you mean {nearest[0]}?" if nearest else ""
+            hint = suggest(name, manager.all_tasks)
             raise ValueError(f"There is no task or task file {name}.{hint} `lm-eval ls tasks` lists them.")
     return manager
 

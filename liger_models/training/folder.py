@@ -12,9 +12,10 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from liger_models.options import flag
 from liger_models.training import checkpoint
 from liger_models.training.job import Job
-from liger_models.training.settings import Settings, flag
+from liger_models.training.settings import Settings
 from liger_models.weights import adapters
 from liger_models.weights.hub import read_json
 

@@ -15,10 +15,11 @@ from liger_models.architectures.vision import VisionLanguageConfig
 from liger_models.data.sources import Selection
 from liger_models.loading import check_weights, from_config, from_hub
 from liger_models.lora import LoraSettings
+from liger_models.options import flag
 from liger_models.processor import Processor, load_processor
 from liger_models.training import low_memory, small, tokens
 from liger_models.training.distributed import Ranks
-from liger_models.training.settings import Rows, Settings, flag
+from liger_models.training.settings import Rows, Settings
 from liger_models.training.tasks import frozen, planning
 from liger_models.training.tasks.frozen import Frozen
 from liger_models.training.tasks.rewards import Rewards

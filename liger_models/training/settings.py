@@ -3,21 +3,14 @@
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import MISSING, dataclass, field, fields, replace
+from dataclasses import MISSING, dataclass, fields, replace
 from typing import Any
 
+from liger_models.options import check_option, flag, option
 from liger_models.training.tasks.flags import FLAGS, ON_POLICY, TASKS, tasks_with
 
 Rows = Iterable[Mapping[str, Any]]
 _STRATEGIES = ("steps", "epoch", "no")
-
-
-def option(default: Any, help: str, *, resume: str = "notice", **rules: Any) -> Any:
-    """A field with its help text and its `rules`: `choices`, `least`, `below`, `most`, an `alias`, a new `group`.
-
-    `resume` says what a change to it means for a resumed run: an "error", a "notice", or nothing ("free").
-    """
-    return field(default=default, metadata={"help": help, "resume": resume, **rules})
 
 
 @dataclass(frozen=True)
@@ -222,10 +215,6 @@ class Settings:
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def _numbers(name: str, values: tuple[Any, ...]) -> tuple[float, ...]:
     try:
         if all(math.isfinite(float(value)) for value in values):
@@ -233,19 +222,3 @@ def _numbers(name: str, values: tuple[Any, ...]) -> tuple[float, ...]:
     except (TypeError, ValueError):
         pass
     raise ValueError(f"{flag(name)} takes numbers, not {' '.join(map(str, values))}.")
-
-
-def check_option(name: str, value: Any, rules: Mapping[str, Any]) -> None:
-    if value is None:
-        return
-    if "choices" in rules:
-        for item in value if isinstance(value, tuple) else (value,):
-            if item not in rules["choices"]:
-                raise ValueError(f"{flag(name)} takes one of {', '.join(rules['choices'])}, not {item!r}.")
-    if "least" in rules:
-        least, below = rules["least"], rules.get("below", math.inf)
-        if not (isinstance(value, int | float) and least <= value < below):
-            limit = f" and below {below}" if below < math.inf else ""
-            raise ValueError(f"{flag(name)} must be a number of at least {least}{limit}, not {value!r}.")
-    if "most" in rules and value > rules["most"]:
-        raise ValueError(f"{flag(name)} must be at most {rules['most']}, not {value!r}.")

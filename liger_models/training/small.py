@@ -1,12 +1,12 @@
 """What `--model FAMILY` trains: a model of that architecture that learns something in a minute on two cores."""
 
-import difflib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from liger_models.architectures.registry import FAMILIES, Config, parse_config
 from liger_models.images import image_processor_for
+from liger_models.options import suggest
 from liger_models.processor import Processor
 from liger_models.tokenizer import train_tokenizer
 
@@ -74,10 +74,9 @@ def family_named(model: str) -> str | None:
         return name
     if path.exists():
         return None
-    nearest = difflib.get_close_matches(name, families(), n=1)
     raise ValueError(
         f"--model {model} is not a family, a folder or a Hub id (owner/name)."
-        f"{f' Did you mean {nearest[0]}?' if nearest else ''} The families are {', '.join(SMALL)}."
+        f"{suggest(name, families())} The families are {', '.join(SMALL)}."
     )
 
 

@@ -10,8 +10,9 @@ from liger_models.data.sequences import Kind, Sequences, prepare_sequences, sequ
 from liger_models.data.sources import DataSource
 from liger_models.losses.grpo import LOSS_TYPES
 from liger_models.losses.preference import DPO_LOSSES
+from liger_models.options import flag
 from liger_models.training.distributed import Ranks
-from liger_models.training.settings import Settings, flag
+from liger_models.training.settings import Settings
 from liger_models.training.tasks.flags import FLAGS, ON_POLICY
 from liger_models.training.tasks.formulas import SMOOTHED
 from liger_models.training.tasks.rewards import Rewards

@@ -1,0 +1,41 @@
+"""Settings as the fields of a dataclass, each with its flag, its help text and its rules."""
+
+import difflib
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import field
+from typing import Any
+
+
+def option(default: Any, help: str, *, resume: str = "notice", **rules: Any) -> Any:
+    """A field with its help text and its `rules`: `choices`, `least`, `below`, `most`, an `alias`, a new `group`.
+
+    `resume` says what a change to it means for a resumed run: an "error", a "notice", or nothing ("free").
+    """
+    return field(default=default, metadata={"help": help, "resume": resume, **rules})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def check_option(name: str, value: Any, rules: Mapping[str, Any]) -> None:
+    if value is None:
+        return
+    if "choices" in rules:
+        for item in value if isinstance(value, tuple) else (value,):
+            if item not in rules["choices"]:
+                raise ValueError(f"{flag(name)} takes one of {', '.join(rules['choices'])}, not {item!r}.")
+    if "least" in rules:
+        least, below = rules["least"], rules.get("below", math.inf)
+        if not (isinstance(value, int | float) and least <= value < below):
+            limit = f" and below {below}" if below < math.inf else ""
+            raise ValueError(f"{flag(name)} must be a number of at least {least}{limit}, not {value!r}.")
+    if "most" in rules and value > rules["most"]:
+        raise ValueError(f"{flag(name)} must be at most {rules['most']}, not {value!r}.")
+
+
+def suggest(word: str, names: Iterable[str]) -> str:
+    """A sentence to add to the complaint about a misspelt name, if any is near."""
+    nearest = difflib.get_close_matches(word, list(names), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
