@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from liger_models.commands import flags
+from liger_models.commands import flags, generate
 from liger_models.commands.main import COMMANDS, main
 from liger_models.training import Settings
 from tests.training.runs import metrics, sentences, write_rows
@@ -46,6 +46,11 @@ def own_environment(monkeypatch, tmp_path):
 )
 def test_flags(line, expected):
     assert repr(parse(f"--model_name_or_path a/b {line}")) == repr(Settings("a/b", **expected))  # as 1 == True
+
+
+def test_text_that_begins_like_a_flag_keeps_its_underscores():
+    line = ["--model", "a/b", "--prompt", text := "-- count by user_id\nSELECT", "--max_new_tokens=2"]
+    assert flags.parse(generate.Settings, line, prog="generate", description=None).prompt == (text,)
 
 
 YAML = "model: a/b\nlearning-rate: 2e-5\n# a comment\n\npacking: no\nreport_to: [wandb]\nmax_steps: 5\nlora_r:\n"

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import MISSING, Field, fields
@@ -72,7 +73,7 @@ def _parser(specs: Iterable[Field], prog: str, description: str | None) -> argpa
 
 def _hyphenate(word: str) -> str:
     name, equals, value = word.partition("=")
-    return name.replace("_", "-") + equals + value if word.startswith("--") else word
+    return name.replace("_", "-") + equals + value if re.fullmatch(r"--[\w-]+", name) else word
 
 
 def _read_config(path: Path, specs: dict[str, Field]) -> dict[str, Any]:
