@@ -3,6 +3,7 @@
 import datetime
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -104,7 +105,7 @@ def plan(settings: Settings, ranks: Ranks, date: datetime.date) -> Job:
             check_weights(beside.source, revision=beside.revision)
 
     rows = _training_rows(settings, config, ranks)
-    rows = list(rows) if family and not isinstance(rows, str) else rows  # they are read twice
+    rows = list(rows) if family and isinstance(rows, Iterator) else rows  # they are read twice
     selection = Selection(rows, settings.dataset_config, settings.dataset_text_field)
     if family and beside and beside.source:
         config, processor = frozen.student_of(family, beside)
@@ -129,8 +130,9 @@ def plan(settings: Settings, ranks: Ranks, date: datetime.date) -> Job:
     eval_loader = None
     if settings.eval_dataset is not None:
         size = settings.per_device_eval_batch_size or size
-        same = isinstance(rows, str) and settings.eval_dataset == rows  # another split of one data set
-        held_out = selection if same else Selection(settings.eval_dataset, text_field=settings.dataset_text_field)
+        held_out = Selection(settings.eval_dataset, text_field=settings.dataset_text_field)
+        if isinstance(rows, str) and isinstance(settings.eval_dataset, str) and settings.eval_dataset == rows:
+            held_out = selection  # another split of one data set
         eval_loader = load("Evaluation data", held_out, settings.dataset_test_split, size, shuffle=False)
     if beside and (settings.teacher or settings.ref_model):
         has_images = any(each.corpus.report.images for each in (loader, eval_loader) if each)

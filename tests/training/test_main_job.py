@@ -16,7 +16,7 @@ from liger_models.architectures import registry
 from liger_models.architectures.llama import Llama
 from liger_models.data import builtin
 from liger_models.training import Settings, small, train
-from tests.training.runs import SHORT, metrics, run, sentences, weights
+from tests.training.runs import SHORT, metrics, run, sentences, weights, write_rows
 
 
 def test_a_small_model_learns_english_without_a_network(tmp_path, monkeypatch, capsys, in_full):
@@ -79,6 +79,15 @@ def test_epochs_and_settings_as_one_object(pretrained, tmp_path):
     _, lines = train(settings, output_dir=tmp_path)
     assert [line["step"] for line in lines] == [1, 2, 3, 4, 5]
     assert lines[2]["epoch"] == 1
+
+
+def test_a_new_tokenizer_leaves_any_kind_of_rows_as_they_are(tmp_path, capsys):
+    table = pytest.importorskip("pandas").DataFrame(sentences(7))
+    for rows in (table, iter(sentences(7)), write_rows(tmp_path / "rows.jsonl", sentences(7))):
+        run("llama", None, dataset=rows, eval_dataset=table, dry_run=True)
+        assert capsys.readouterr().out.count(": 7 rows (7 text)") == 2
+    with pytest.raises(ValueError, match="Pass one split"):
+        run("llama", None, dataset={"train": sentences(7)}, dry_run=True)
 
 
 def test_trackers_get_every_line(pretrained, tmp_path, monkeypatch):
