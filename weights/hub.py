@@ -11,7 +11,7 @@ import huggingface_hub as hub
 from huggingface_hub import constants, errors, utils
 
 # The base class of the HTTP client's errors, and so of the Hub's. The client depends on huggingface_hub's version.
-HTTPError = next(base for base in errors.HfHubHTTPError.__mro__ if base.__name__ == "HTTPError")
+HTTPError: type[Exception] = next(base for base in errors.HfHubHTTPError.__mro__ if base.__name__ == "HTTPError")
 LFS_POINTER = b"version https://git-lfs"
 # A network that drops requests costs a whole timeout for each probe, and a command opens many sources.
 SILENCE_SECONDS = 60
