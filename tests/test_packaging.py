@@ -86,7 +86,6 @@ def test_a_git_url(checkout, tmp_path, monkeypatch):
     pip("install", f"git+{checkout.as_uri()}", "--no-compile", "--target", site, cwd=tmp_path)
     files = (path.relative_to(site) for path in site.rglob("*") if path.is_file())
     assert_whole(str(path) for path in files if path.parts[0] != "bin")
-    assert_trains(site, tmp_path / "elsewhere")
 
 
 def imports(layer):

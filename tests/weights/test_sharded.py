@@ -1,8 +1,4 @@
-"""Two CPU ranks under FSDP2. The file is also the program that each rank runs."""
-
-import subprocess
-import sys
-from pathlib import Path
+"""Two CPU ranks under FSDP2."""
 
 import pytest
 import torch
@@ -13,6 +9,7 @@ from liger_models import add_lora, from_hub
 from liger_models.loading import load_weights
 from liger_models.training.distributed import SHARDS_INTEGERS
 from liger_models.weights.reading import Stored
+from tests.training.runs import start, wait
 
 
 def load(folder, *, shard, lora=False, **options):
@@ -61,15 +58,4 @@ def main(rank, scratch, tied, vision_moe, wide_moe):
 
 def test_two_ranks_load_their_rows_and_save_together(written, tmp_path):
     folders = [written("qwen3")[0], written("internvl-qwen3_moe")[0], written("qwen3_moe", wide=True)[0]]
-    command = [sys.executable, "-m", "tests.weights.test_sharded"]
-    root = Path(__file__).parents[2]
-    ranks = [subprocess.Popen([*command, str(rank), tmp_path, *folders], cwd=root) for rank in range(2)]
-    try:
-        assert [rank.wait(timeout=300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]), *map(Path, sys.argv[2:]))
+    assert [wait(process) for process in [start(main, rank, tmp_path, *folders) for rank in range(2)]] == [0, 0]
