@@ -33,7 +33,7 @@ class Origin:
 
 def carry_over(model: Model, staging: Path, present: Collection[str]) -> None:
     """Writes into `staging` what a folder with the files `present` lacks. What cannot be read is only a warning."""
-    if (origin := getattr(model, "origin", None)) is None:
+    if (origin := model.origin) is None:
         return
     try:
         parts = _read(origin, present, has_images=bool(model.vision_modules()))

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from liger_models.generation import stream
 from liger_models.model import Model
-from liger_models.sampling import Sampling
+from liger_models.sampling import token_ids
 from liger_models.tokenizer import Tokenizer
 
 UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to
@@ -57,8 +57,7 @@ def complete(
     A row ends before a stop token, or once its text holds one of `until`. `options` are those of `generate`.
     """
     # InternVL3's chats end on the tokenizer's EOS, which its configs do not list.
-    own = Sampling(eos_token_id=model.generation_config.get("eos_token_id")).stop_ids
-    stops = [token for token in (*own, completions[0].tokenizer.eos_token_id) if token is not None]
+    stops = token_ids(model.generation_config.get("eos_token_id"), completions[0].tokenizer.eos_token_id)
     for tokens in stream(model, *left_pad(prompts, model.device), eos_token_id=stops, **options):
         for completion, token in zip(completions, tokens.tolist(), strict=True):
             completion.stopped |= token in stops

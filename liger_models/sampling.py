@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -41,6 +42,11 @@ def leave_out_unsupported(defaults: dict[str, Any]) -> dict[str, Any]:
         asked = ", ".join(f"{key}={defaults[key]!r}" for key in off)
         warnings.warn(f"generation_config.json sets {asked}, which is not supported and is left out.", stacklevel=2)
     return off
+
+
+def token_ids(*given: int | Iterable[int] | None) -> list[int]:
+    """Each id once. A config has one, a list of them, or None."""
+    return list(dict.fromkeys(token for ids in given for token in ([ids] if isinstance(ids, int) else ids or ())))
 
 
 @dataclass(frozen=True)
@@ -92,7 +98,7 @@ class Sampling:
 
     @property
     def stop_ids(self) -> list[int]:
-        return [self.eos_token_id] if isinstance(self.eos_token_id, int) else list(self.eos_token_id or [])
+        return token_ids(self.eos_token_id)
 
     def candidates(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The tokens that may be drawn, likeliest first, and their weights. Both are [rows, at most top_k]."""

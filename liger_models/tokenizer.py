@@ -86,16 +86,13 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Never padded or truncated. `add_special_tokens` adds what the model expects around a text, such as BOS."""
-        _check_text(text)
-        return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+        return self._backend.encode(checked(text), add_special_tokens=add_special_tokens).ids
 
     def encode_batch(self, texts: Sequence[str], add_special_tokens: bool = True) -> list[tokenizers.Encoding]:
         """Encodes on all cores. Each result has `.ids`, and `.offsets` in characters."""
         if isinstance(texts, str):
             raise ValueError("encode_batch takes a list of texts; call encode for one")
-        for text in texts:
-            _check_text(text)
-        return self._backend.encode_batch(list(texts), add_special_tokens=add_special_tokens)
+        return self._backend.encode_batch(list(map(checked, texts)), add_special_tokens=add_special_tokens)
 
     def decode(self, ids: Any, skip_special_tokens: bool = False) -> str:
         """`ids` is one id, or a list, array or tensor of shape [length]."""
@@ -216,7 +213,8 @@ def _name_image_tokens(backend: tokenizers.Tokenizer, images: ImageTokens) -> di
     return {key: token for key, token in candidates if backend.token_to_id(token) is not None}
 
 
-def _check_text(text: str) -> None:
+def checked(text: str) -> str:
+    """`text`, if it can be tokenized."""
     if not isinstance(text, str):
         raise ValueError(f"Only a str can be encoded, not {type(text).__name__}")
     try:
@@ -224,3 +222,4 @@ def _check_text(text: str) -> None:
     except UnicodeEncodeError as error:
         around = text[max(0, error.start - 20) : error.end + 20]
         raise ValueError(f"The text holds half of a surrogate pair, in {around!a}. Remove or repair it.") from None
+    return text

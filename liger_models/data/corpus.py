@@ -30,19 +30,11 @@ class Corpus:
     """A sequence of `Document`s, made by `prepare`. `fingerprint` is a hash of their tokens and labels."""
 
     def __init__(
-        self,
-        documents: Iterable[Document],
-        tokenizer: Tokenizer,
-        image_processor: ImageProcessor | None,
-        max_length: int,
-        report: Report,
-    ) -> None:
-        self.tokenizer, self.image_processor, self.max_length, self.report = (
-            tokenizer,
-            image_processor,
-            max_length,
-            report,
-        )
+        self, documents: Iterable[Document], tokenizer: Tokenizer, image_processor: ImageProcessor | None,
+        max_length: int, report: Report,
+    ) -> None:  # fmt: skip
+        self.tokenizer, self.image_processor = tokenizer, image_processor
+        self.max_length, self.report = max_length, report
         # Running totals, each with a leading 0: tokens and images by document, bytes by image.
         self._token_ends, self._image_ends, self._byte_ends = array("q", [0]), array("q", [0]), array("q", [0])
         labels = array("q")

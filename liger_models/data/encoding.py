@@ -21,7 +21,7 @@ from liger_models.data.pictures import Picture, find_picture
 from liger_models.data.report import Report, blame
 from liger_models.data.sources import Row
 from liger_models.images import ImageProcessor
-from liger_models.tokenizer import Tokenizer
+from liger_models.tokenizer import Tokenizer, checked
 
 _BATCH_BYTES = 1 << 20  # tokenized together, on all cores
 _PROMPT_COLUMNS = ("system", "system_prompt", "prompt", "instruction", "question", "input", "context")
@@ -41,26 +41,18 @@ class Draft:
 
 class Encoder:
     def __init__(
-        self,
-        tokenizer: Tokenizer,
-        image_processor: ImageProcessor | None,
-        max_length: int,
-        date: datetime.date,
+        self, tokenizer: Tokenizer, image_processor: ImageProcessor | None, max_length: int, date: datetime.date,
         report: Report,
-    ) -> None:
-        self.tokenizer, self.image_processor, self.max_length, self.report = (
-            tokenizer,
-            image_processor,
-            max_length,
-            report,
-        )
+    ) -> None:  # fmt: skip
+        self.tokenizer, self.image_processor = tokenizer, image_processor
+        self.max_length, self.report = max_length, report
         # Templates print the date, or even the second. A stopped clock gives every rank and rendering the same text.
         self.clock = datetime.datetime(date.year, date.month, date.day).strftime
         self.special_text = re.compile("|".join(map(re.escape, tokenizer.special_tokens)) or "(?!)")
         self.image_id = tokenizer.token_to_id(image_processor.image_token) if image_processor else None
         self.bos, self.eos = tokenizer.bos_token_id, tokenizer.eos_token_id
         self.adds_bos = tokenizer.encode("a")[0] == self.bos
-        self._masker = lru_cache(maxsize=16)(self._new_masker)
+        self._maskers = lru_cache(maxsize=16)(self._new_masker)
 
     def documents(self, rows: Iterable[Row]) -> Iterator[Document]:
         drafts: list[Draft] = []
@@ -68,7 +60,7 @@ class Encoder:
         for row in rows:
             with blame(row.where):
                 draft = self._draft(row)
-                size += byte_count(draft.text) + 100
+                size += len(checked(draft.text).encode()) + 100
             size += sum(len(picture.source) for picture in draft.pictures if isinstance(picture.source, bytes))
             drafts.append(draft)
             if size >= _BATCH_BYTES:
@@ -96,16 +88,21 @@ class Encoder:
             return Draft(row.where, example, text, [(len(example.prompt), len(text))])
         if not any(message["role"] == "assistant" for message in example.messages):
             return Draft(row.where, example, "", [])
-        if example.images and not self.image_processor:
-            raise ValueError("the row has images, but this model takes none. Use a vision model, or remove them.")
-        masker = self._masker(bool(example.tools), json.dumps(example.template_kwargs))
-        draft = Draft(row.where, example, *masker.spans(example))
+        draft = Draft(row.where, example, *self._masker(example).spans(example))
         self._inspect(example, draft)
         self._inspect_columns(row, draft.text)
-        if example.images and self.image_processor:
-            draft.pictures = [find_picture(image, row.folder) for image in example.images]
-            expand_images(draft, self.image_processor)
+        return self._with_images(draft, example, row)
+
+    def _with_images(self, draft: Draft, chat: Chat, row: Row) -> Draft:
+        if chat.images and self.image_processor:
+            draft.pictures = [find_picture(image, row.folder) for image in chat.images]
+            _expand_images(draft, self.image_processor)
         return draft
+
+    def _masker(self, chat: Chat) -> Masker:
+        if chat.images and not self.image_processor:
+            raise ValueError("the row has images, but this model takes none. Use a vision model, or remove them.")
+        return self._maskers(bool(chat.tools), json.dumps(chat.template_kwargs))
 
     def _new_masker(self, has_tools: bool, template_kwargs: str) -> Masker:
         variables = {"strftime_now": self.clock} | json.loads(template_kwargs)
@@ -145,11 +142,16 @@ class Encoder:
         if any(piece not in draft.text for piece in pieces):
             self.report.note("text_left_out", draft.where)
 
-    def _tokenize(self, drafts: list[Draft]) -> Iterator[Document]:
+    def _encode(self, drafts: list[Draft]) -> Iterator[tuple[Draft, np.ndarray, np.ndarray]]:
+        """Each draft with its ids, and which of them are trained."""
         encodings = self.tokenizer.encode_batch([draft.text for draft in drafts], add_special_tokens=False)
         for draft, encoding in zip(drafts, encodings, strict=True):
             ids, trained = self._label(draft, encoding)
             self._check_image_tokens(ids, bool(draft.pictures), draft.where)
+            yield draft, ids, trained
+
+    def _tokenize(self, drafts: list[Draft]) -> Iterator[Document]:
+        for draft, ids, trained in self._encode(drafts):
             if isinstance(draft.example, Text) and draft.spans:
                 documents = list(self._split(ids))
             else:
@@ -215,16 +217,7 @@ def _ends_with_answer(example: Example) -> bool:
     return last["role"] == "assistant" and last.get("weight", 1) != 0
 
 
-def byte_count(text: str) -> int:
-    """Also finds text that cannot be tokenized, while its row is still known."""
-    try:
-        return len(text.encode())
-    except UnicodeEncodeError as error:
-        near = text[max(error.start - 20, 0) : error.end + 20]
-        raise ValueError(f"the text holds half of a surrogate pair, in {near!a}. Remove or repair it.") from None
-
-
-def expand_images(draft: Draft, processor: ImageProcessor) -> None:
+def _expand_images(draft: Draft, processor: ImageProcessor) -> None:
     """Puts each image's tokens in the place of its placeholder, and moves the spans along."""
     places = [match.start() for match in re.finditer(re.escape(processor.placeholder), draft.text)]
     if len(places) != len(draft.pictures):

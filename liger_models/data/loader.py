@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from PIL import Image
 
+from liger_models.architectures.layout import IGNORE
 from liger_models.data.corpus import Corpus, Document
 from liger_models.data.packing import pack
 from liger_models.images import ImageProcessor, open_image
 
-IGNORE_INDEX = -100
 _IMAGE_THREADS = 4  # pillow decodes and resizes outside the GIL
 
 Batch = dict[str, torch.Tensor]
@@ -37,7 +37,7 @@ def collate(
     `end_to_end` lays out documents of one length that way too, as cuDNN would plan anew for each such length.
     """
     lengths = [len(document.ids) for document in documents]
-    labels = np.concatenate([np.append(np.where(d.trained, d.ids, IGNORE_INDEX)[1:], IGNORE_INDEX) for d in documents])
+    labels = np.concatenate([np.append(np.where(d.trained, d.ids, IGNORE)[1:], IGNORE) for d in documents])
     arrays = {"input_ids": np.concatenate([document.ids for document in documents]), "shift_labels": labels}
     # Whole rows go to cuDNN, which plans anew for each length. A lone document below `max_length` has a new one often.
     is_ragged = end_to_end or len(set(lengths)) > 1 or (len(lengths) == 1 and lengths[0] < max_length)
@@ -45,7 +45,7 @@ def collate(
         arrays["position_ids"] = np.concatenate([np.arange(length) for length in lengths])
     rows = 1 if is_ragged else len(documents)
     batch = {name: torch.from_numpy(values).long().view(rows, -1) for name, values in arrays.items()}
-    batch["label_index"] = torch.from_numpy(np.flatnonzero(labels != IGNORE_INDEX))
+    batch["label_index"] = torch.from_numpy(np.flatnonzero(labels != IGNORE))
     if images := [open_image(image) for document in documents for image in document.images]:
         if image_processor is None:
             raise ValueError("These documents have images, so collate needs the model's image processor.")

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from tqdm import tqdm
 
 from liger_models.data.corpus import Corpus
-from liger_models.data.encoding import Encoder, byte_count
+from liger_models.data.encoding import Encoder
 from liger_models.data.formats import Completion, Example, Text, parse_row
 from liger_models.data.messages import Message, as_parts, is_parts
 from liger_models.data.report import Report, blame
 from liger_models.data.sources import DataSource, Row, name_of, read_rows
 from liger_models.images import ImageProcessor
-from liger_models.tokenizer import Tokenizer
+from liger_models.tokenizer import Tokenizer, checked
 
 
 def prepare(
@@ -67,8 +67,7 @@ def example_texts(example: Example) -> list[str]:
         found = [example.prompt + example.completion]
     else:
         found = [text for message in example.messages for text in _message_texts(message)]
-    byte_count("".join(found))
-    return found
+    return list(map(checked, found))
 
 
 def _message_texts(message: Message) -> list[str]:

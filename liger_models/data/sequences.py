@@ -9,15 +9,14 @@ from typing import Any, Literal
 import numpy as np
 
 from liger_models.data.corpus import Corpus, Document
-from liger_models.data.encoding import Draft, Encoder, expand_images
+from liger_models.data.encoding import Draft, Encoder
 from liger_models.data.formats import Chat, Completion, Example
-from liger_models.data.pictures import find_picture
 from liger_models.data.preferences import IMPLICIT, parse_labelled, parse_pair, parse_prompt
 from liger_models.data.preparation import example_texts, progress
 from liger_models.data.report import Report, blame
 from liger_models.data.sources import DataSource, Row, name_of, read_rows
 from liger_models.images import ImageProcessor
-from liger_models.tokenizer import Tokenizer
+from liger_models.tokenizer import Tokenizer, checked
 
 Kind = Literal["pairs", "labelled", "prompts"]
 
@@ -139,25 +138,15 @@ class _SequenceEncoder(Encoder):
             drafts = [self._draft_of(row, example) for example in examples]
             if name == IMPLICIT and isinstance(examples[0], Completion):  # the real prompt may have any name
                 self._inspect_columns(row, drafts[0].text + drafts[1].text, any_column=True)
-            encodings = self.tokenizer.encode_batch([draft.text for draft in drafts], add_special_tokens=False)
-        documents = []
-        for draft, encoding in zip(drafts, encodings, strict=True):
-            ids, trained = self._label(draft, encoding)
-            self._check_image_tokens(ids, bool(draft.pictures), row.where)
-            documents.append(self._cut(draft, ids, trained))
-        return documents
+            checked("".join(draft.text for draft in drafts))
+        return [self._cut(*encoded) for encoded in self._encode(drafts)]
 
     def _question(self, row: Row, chat: Chat) -> Draft:
         """The chat up to where the assistant's words begin."""
-        if chat.images and not self.image_processor:
-            raise ValueError("the row has images, but this model takes none. Use a vision model, or remove them.")
-        masker = self._masker(bool(chat.tools), json.dumps(chat.template_kwargs))
+        masker = self._masker(chat)
         answered = [*chat.messages, {"role": "assistant", "content": "A"}]
         text, spans = masker.spans(Chat(answered, chat.tools))  # which raises if the template drops a message or tools
         self.report.closing_ids.update(self.tokenizer.encode(text[slice(*spans[-1])], add_special_tokens=False)[-1:])
         draft = Draft(row.where, chat, masker.render(chat.messages, tools=chat.tools, add_generation_prompt=True), [])
         self._inspect(chat, draft)
-        if chat.images and self.image_processor:
-            draft.pictures = [find_picture(image, row.folder) for image in chat.images]
-            expand_images(draft, self.image_processor)
-        return draft
+        return self._with_images(draft, chat, row)

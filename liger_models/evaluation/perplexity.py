@@ -66,8 +66,7 @@ def read(dataset: DataSource, processor: Processor | Tokenizer, split: str, max_
             stacklevel=3,
         )
     bos = tokenizer.bos_token_id if tokenizer.encode("a")[0] == tokenizer.bos_token_id else None
-    image_id = tokenizer.token_to_id(images.image_token) if images else None
-    pieces = (piece for i in range(len(whole)) for piece in windows(whole[i], max_length, stride, bos, image_id))
+    pieces = (part for i in range(len(whole)) for part in windows(whole[i], max_length, stride, bos, whole.image_id))
     corpus = Corpus(pieces, tokenizer, images, max_length, Report())
     corpus.report = whole.report
     return corpus

@@ -69,12 +69,8 @@ def judge(verdict: Verdict, sample: Sample, ours: Trace, exact: Trace, rounded: 
     length = f"{sample.labels.shape[1]:,} tokens"
     logits = compare("logits", ours.logits, exact.logits, rounded.logits if rounded else None, length)
     loss, greedy = _loss(sample, ours, exact, rounded, routed), _greedy(sample, exact, rounded, routed)
-    verdict.checks += [
-        departure or nearest._replace(detail=f"nearest its limit: {nearest.detail}"),
-        logits,
-        loss,
-        greedy,
-    ]
+    verdict.checks += [departure or nearest._replace(detail=f"nearest its limit: {nearest.detail}")]
+    verdict.checks += [logits, loss, greedy]
     later = {"the final norm or the head": logits, "the loss": loss, "decoding with the cache": greedy}
     places = [check.detail for check in layers if not check.passed] + [k for k, v in later.items() if not v.passed]
     verdict.first_departure = verdict.first_departure or next(iter(places), None)

@@ -14,7 +14,7 @@ from liger_models.data.sequences import with_prompt
 from liger_models.loading import from_hub
 from liger_models.lora import merge_lora
 from liger_models.model import Model
-from liger_models.sampling import leave_out_unsupported
+from liger_models.sampling import leave_out_unsupported, token_ids
 from liger_models.training import folder
 from liger_models.training.building import fill
 from liger_models.training.distributed import Ranks
@@ -116,9 +116,8 @@ def _sample(job: Job, model: Model) -> str:
         if tiles := (len(prompt) - len(words)) // model.config.tokens_per_image:
             pixels = collate([document], corpus.image_processor)["pixel_values"]
             options["pixel_values"] = pixels[:tiles].to(model.device)
-    known = model.generation_config.get("eos_token_id")
-    stops = {*(known if isinstance(known, list) else [known]), tokenizer.eos_token_id} - {None}
+    stops = token_ids(model.generation_config.get("eos_token_id"), tokenizer.eos_token_id)
     torch.manual_seed(job.settings.seed)
-    ids = model.generate(prompt[None], max_new_tokens=SAMPLE_TOKENS, eos_token_id=list(stops), **options)
+    ids = model.generate(prompt[None], max_new_tokens=SAMPLE_TOKENS, eos_token_id=stops, **options)
     before, after = tokenizer.decode(words, skip_special_tokens=is_text), tokenizer.decode(ids[0, length:])
     return f"{'... ' if len(before) > 400 else ''}{before[-400:]}⟦{after}⟧"

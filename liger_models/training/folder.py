@@ -18,6 +18,7 @@ from liger_models.training.job import Job
 from liger_models.training.settings import Settings
 from liger_models.weights import adapters
 from liger_models.weights.hub import read_json
+from liger_models.weights.texts import write_texts
 
 SETTINGS_FILE, METRICS_FILE, PLOT_FILE = "settings.json", "metrics.jsonl", "loss.png"
 MERGED_FOLDER, TENSORBOARD_FOLDER = "merged", "tensorboard"
@@ -168,10 +169,11 @@ def prepare(run: Path | None, start: Path | None, step: int, settings: Settings,
     for path in list(run.iterdir()) if not continued else []:
         if _EXPORT.fullmatch(path.name) or path.name == TENSORBOARD_FOLDER:
             checkpoint.delete(path) if path.is_dir() else path.unlink()
-    recorded = settings.to_dict() | {"output_dir": str(run), "overwrite_output_dir": False}
-    _write(run / SETTINGS_FILE, json.dumps(recorded | {"resume_from_checkpoint": False}, indent=2, ensure_ascii=False))
+    again = {"output_dir": str(run), "overwrite_output_dir": False, "resume_from_checkpoint": False}
+    recorded = json.dumps(settings.to_dict() | again, indent=2, ensure_ascii=False)
     earlier = read_metrics(start.parent) if start else []
-    _write(run / METRICS_FILE, "".join(json.dumps(line) + "\n" for line in earlier if line["step"] <= step))
+    metrics = "".join(json.dumps(line) + "\n" for line in earlier if line["step"] <= step)
+    write_texts(run, {SETTINGS_FILE: recorded, METRICS_FILE: metrics})
     return run
 
 
@@ -179,12 +181,6 @@ def read_metrics(run: Path) -> list[dict[str, Any]]:
     path = run / METRICS_FILE
     lines = path.read_text().splitlines(keepends=True) if path.exists() else []
     return [json.loads(line) for line in lines if line.endswith("}\n")]  # a kill can cut the last one off
-
-
-def _write(path: Path, text: str) -> None:
-    partial = path.with_name(path.name + checkpoint.PARTIAL)
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
 
 
 def _new_folder(model: str) -> Path:

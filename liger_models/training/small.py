@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from liger_models.architectures.registry import FAMILIES, Config, parse_config
+from liger_models.ecosystem import TOKEN_IDS
 from liger_models.images import image_processor_for
 from liger_models.options import suggest
 from liger_models.processor import Processor
@@ -108,6 +109,6 @@ def fit_to_texts(family: str, texts: Iterable[str]) -> tuple[Config, Processor]:
     """Trains a tokenizer on `texts`, and gives the family's config its vocabulary."""
     images = image_processor_for(config(family))
     tokenizer = train_tokenizer(texts, config(family).text.vocab_size, images.special_tokens if images else ())
-    keys = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad")}
+    keys = {name: getattr(tokenizer, name) for name in TOKEN_IDS}
     outer = {"image_token_id": tokenizer.token_to_id(images.image_token)} if images else {}
     return config(family, keys | {"vocab_size": len(tokenizer)}, **outer), Processor(tokenizer, images)

@@ -6,7 +6,7 @@ from typing import Any
 
 from liger_models.data import Corpus
 from liger_models.data.report import blame
-from liger_models.sampling import Sampling
+from liger_models.sampling import token_ids
 from liger_models.tokenizer import Tokenizer, load_tokenizer
 from liger_models.training.distributed import Ranks
 from liger_models.training.settings import Settings
@@ -35,7 +35,7 @@ def _read_templates(name: str) -> dict[str, str]:
 
 def extended_stop_ids(defaults: dict[str, Any], corpus: Corpus, settings: Settings, ranks: Ranks) -> list[int] | None:
     """The generation config's stop ids with the tokens that the run teaches to end on; None if it lacks none."""
-    tokenizer, known = corpus.tokenizer, Sampling(eos_token_id=defaults.get("eos_token_id")).stop_ids
+    tokenizer, known = corpus.tokenizer, token_ids(defaults.get("eos_token_id"))
     closing = corpus.report.closing_ids | ({tokenizer.eos_token_id or 0} if settings.eos_token else set())
     texts = {token: tokenizer.decode(token) for token in sorted(closing - set(known))}
     special = {*tokenizer.special_tokens, tokenizer.eos_token}

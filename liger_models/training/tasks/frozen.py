@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from liger_models.architectures.registry import Config
+from liger_models.ecosystem import TOKEN_IDS
 from liger_models.loading import from_config, from_hub, load_config
 from liger_models.model import Model
 from liger_models.processor import Processor, load_processor
@@ -52,7 +53,7 @@ def student_of(family: str, teacher: Frozen) -> tuple[Config, Processor]:
     if small.families()[family].outer:
         raise ValueError(f"A new {family} cannot take a teacher's tokenizer. Give --model a checkpoint.")
     tokenizer = load_processor(teacher.source, teacher.revision).tokenizer
-    keys = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad")}
+    keys = {name: getattr(tokenizer, name) for name in TOKEN_IDS}
     size = load_config(teacher.source, revision=teacher.revision).text.vocab_size
     return small.config(family, keys | {"vocab_size": size}), Processor(tokenizer, None)
 
