@@ -9,7 +9,7 @@ import pytest
 
 import liger_models
 from liger_models.commands.main import COMMANDS
-from liger_models.training.settings import flag
+from liger_models.options import flag
 from tests.manual.pages import PAGES, ROOT, prose, read, spans
 
 TRAINING, USING = ["docs/fine-tuning.md", "docs/post-training.md"], ["docs/evaluation.md"]

@@ -1,0 +1,199 @@
+"""Each page's code blocks run from top to bottom in one folder and one namespace, as a reader would run them.
+
+The Hub is offline, and its cache holds stand-ins. A block whose first line is `# NAME.py` or `# NAME.yaml` is also
+that file, and one that begins `# Under torchrun` runs as the only rank. Whatever does not run is listed in `NOT_RUN`.
+"""
+
+import argparse
+import functools
+import gc
+import io
+import re
+import runpy
+import shlex
+import sys
+import tomllib
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+
+import datasets
+import pytest
+import torch
+import torch.distributed as dist
+from huggingface_hub import constants
+
+import liger_models
+from liger_models.architectures.decoder import Backbone
+from liger_models.architectures.registry import FAMILIES
+from liger_models.commands.main import main
+from liger_models.data import prepare
+from tests.manual import stand_ins
+from tests.manual.pages import PAGES, ROOT, blocks, commands, read, spans
+
+SHELL = ("sh", "bash", "text")
+
+
+def extras_exist(words, *_):
+    extras = tomllib.loads(read("pyproject.toml"))["project"]["optional-dependencies"]
+    assert {name for names in re.findall(r"\[(.*?)\]", " ".join(words)) for name in names.split(",")} <= extras.keys()
+
+
+def paths_exist(words, *_):
+    assert [word for word in words if word.startswith("tests") and not (ROOT / word).exists()] == []
+
+
+def only_the_gpu_is_missing(words, patch, capsys):
+    patch.setattr(torch.cuda, "device_count", lambda: 0)
+    assert run_script(words[1:], patch) == 2
+    assert "needs a CUDA GPU" in capsys.readouterr().err
+
+
+def module_takes_its_flags(words, patch, _):
+    def parse_and_stop(parser):
+        parse_args(parser)
+        sys.exit(0)
+
+    path, parse_args = find_spec(words[2]).origin, argparse.ArgumentParser.parse_args
+    if "parse_args()" in Path(path).read_text(encoding="utf-8"):
+        patch.setattr(argparse.ArgumentParser, "parse_args", parse_and_stop)
+        assert run_script([path, *words[3:]], patch) == 0
+
+
+# How a command or a block begins -> (why it does not run here, what is checked instead)
+NOT_RUN = {
+    "python3 -m venv ": ("makes an environment; .ci/run runs the README's", None),
+    "pip install ": ("needs the network; .ci/run runs the README's", extras_exist),
+    "pytest ": ("would run the tests inside a test", paths_exist),
+    "python scripts/benchmark.py ": ("needs a GPU", only_the_gpu_is_missing),
+    "python -m benchmarks.": ("needs a GPU, or minutes", module_takes_its_flags),
+    "python -m tests.training.allocations": ("counts full-size models, for minutes", module_takes_its_flags),
+    '"mistral": decoder(': ("one line of a table; tests/parity/test_options.py takes it from the page", None),
+}
+
+
+def listed(text):
+    return next((start for start in NOT_RUN if f"{text} ".startswith(start)), None)
+
+
+def run_script(words, patch):
+    """Runs a file as the main program, and returns its exit status."""
+    patch.setattr(sys, "argv", words)
+    with pytest.raises(SystemExit) as ended:
+        runpy.run_path(str(ROOT / words[0]), run_name="__main__")
+    return ended.value.code
+
+
+@contextmanager
+def as_only_rank(patch):
+    for name, value in dict(RANK=0, LOCAL_RANK=0, WORLD_SIZE=1, MASTER_ADDR="127.0.0.1", MASTER_PORT=0).items():
+        patch.setenv(name, str(value))
+    try:
+        yield
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def shortened(words):
+    """A training run stops after two steps, and samples four tokens."""
+    if words[0] not in ("train", "scripts/train.py"):
+        return words
+    return [*words, "--max-steps=2", *(["--max-completion-length=4"] if "grpo" in words else [])]
+
+
+def run_command(command, capsys):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "stdin", io.StringIO("Hello\n"))  # for a chat
+        if start := listed(command):
+            if check := NOT_RUN[start][1]:
+                check(shlex.split(command), patch, capsys)
+            return
+        match shlex.split(command):
+            case ["liger-models", *words]:
+                assert main(shortened(words)) == 0
+            case ["python", *words] if words[0].startswith("scripts/"):
+                assert run_script(shortened(words), patch) == 0
+            case ["torchrun", "--nproc-per-node", _, *words]:
+                with as_only_rank(patch):
+                    assert run_script(shortened(words), patch) == 0
+                assert "with FSDP2" in capsys.readouterr().out
+            case _:
+                pytest.fail(f"{command!r} neither runs nor is listed in NOT_RUN")
+
+
+def run_python(page, block, names, monkeypatch):
+    code = compile("\n" * block.line + block.text, ROOT / page, "exec")  # so that a traceback shows the page's line
+    if block.text.startswith("# Under torchrun"):
+        with pytest.MonkeyPatch.context() as patch, as_only_rank(patch):
+            exec(code, names)
+    else:
+        exec(code, names)
+    for value in names.values():  # a new family is registered, as its recipe says
+        if isinstance(value, type) and issubclass(value, Backbone) and value.__module__ == __name__:
+            monkeypatch.setitem(FAMILIES, value.config_class.model_type, value)
+
+
+def read_rows(block, processor):
+    Path("rows.jsonl").write_text(block.text, encoding="utf-8")
+    report = prepare("rows.jsonl", processor.tokenizer, image_processor=processor.image_processor, max_length=99).report
+    assert report.documents == len(re.findall(r"(?m)^\{", block.text))
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return functools.cache(lambda family: stand_ins.write_checkpoint(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture
+def reader(page, checkpoint, tmp_path, monkeypatch):
+    """A folder with the reader's files, and stand-ins for what the page would download."""
+    code = "".join(block.text for block in blocks(page))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "")  # so that `main` leaves nothing behind
+    monkeypatch.setenv("LIGER_MODELS_TRACEBACK", "1")
+    monkeypatch.setattr(sys, "path", sys.path.copy())  # to which scripts and reward files add their folders
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("liger_models.training.export.SAMPLE_TOKENS", 1)
+    monkeypatch.setitem(sys.modules, "matplotlib", None)  # a picture takes longer than these runs
+    stand_ins.fill_cache(tmp_path / "cache", code, checkpoint)
+    stand_ins.write_files(code, checkpoint)
+    if any(task in code for task in stand_ins.TASKS):  # the harness looks for its own tasks beside this file
+        monkeypatch.setattr("lm_eval.tasks.manager.__file__", str(stand_ins.write_tasks(tmp_path / "tasks") / "_.py"))
+    gc.freeze()  # the commands collect garbage, and would walk all that pytest has imported
+    yield
+    gc.unfreeze()
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_pages_examples_run(page, reader, checkpoint, monkeypatch, capsys):
+    files = {block: named[1] for block in blocks(page) if (named := re.match(r"# (\w+\.(py|yaml))\n", block.text))}
+    for block, name in files.items():
+        assert any(name in other.text for other in blocks(page) if other != block), f"nothing reads {name}"
+        Path(name).write_text(block.text, encoding="utf-8")
+    names = {"__name__": __name__}
+    for block in blocks(page):
+        if block.language in SHELL:
+            assert commands(block), f"{page}:{block.line} has no command"
+            for command in commands(block):
+                print(f"{page}:{block.line}: {command}")
+                run_command(command, capsys)
+        elif block in files or listed(block.text):
+            continue
+        elif block.language == "python":
+            run_python(page, block, names, monkeypatch)
+        elif block.language == "json":
+            read_rows(block, liger_models.load_processor(checkpoint("gemma3_vision")))
+        else:
+            pytest.fail(f"{page}:{block.line} neither runs nor is listed in NOT_RUN")
+    for span in filter(listed, spans(page)):
+        run_command(span, capsys)
+
+
+def test_all_that_is_listed_is_in_the_manual():
+    texts = [span for page in PAGES for span in spans(page)]
+    for block in (block for page in PAGES for block in blocks(page)):
+        texts += commands(block) if block.language in SHELL else [block.text]
+    assert NOT_RUN.keys() - set(map(listed, texts)) == set()
