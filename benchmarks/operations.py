@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from liger_models import functional as ops
-from liger_models.kernels.adamw import adamw_update
+from liger_models.kernels.adamw import Update, adamw_update
 
 
 class Operation(NamedTuple):
@@ -82,7 +82,10 @@ def cross_entropy(rows: int, classes: int) -> Operation:
 
 def adamw(size: int) -> Operation:
     tensors = [random(size).detach().abs() for _ in range(4)]
-    step = partial(adamw_update, step=9, lr=1e-5, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.01)
+
+    def step(*parts: Any) -> None:
+        adamw_update([Update(*parts)], step=9, lr=1e-5, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.01)
+
     return Operation(step, tensors, 7 * tensors[0].nbytes)
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from liger_models.kernels import tiles
-from liger_models.kernels.adamw import step_constants, write, write_reference
+from liger_models.kernels.adamw import step_constants, step_seed, write, write_reference
 from liger_models.kernels.language import jit, kernel, load, tl
 from liger_models.kernels.noise import MASK, scramble, scramble_reference
 from liger_models.kernels.runtime import cdiv, launch, use_triton
@@ -118,7 +118,7 @@ def adamw_8bit_update(
     exp_avg_sq_scales: Tensor, *, step: int, lr: float, betas: tuple[float, float], eps: float, weight_decay: float,
     grad_scale: Tensor | None = None, key: int = 0, offset: int = 0,
 ) -> None:  # fmt: skip
-    """As `adamw_update`. The codes are uint8 of `param`'s shape, the scales float32, one a block; all start at 0."""
+    """As `adamw_update`, for one tensor. The codes are uint8, the scales float32, one a block; all start at 0."""
     codes, scales = (exp_avg_codes, exp_avg_sq_codes), (exp_avg_scales, exp_avg_sq_scales)
     block = block_size(param.shape)
     if block is None:
@@ -133,7 +133,7 @@ def adamw_8bit_update(
             f"8-bit AdamW needs a contiguous parameter and uint8 codes of the gradient's shape, and {blocks} float32 "
             "scales for each moment"
         )
-    constants = step_constants(key, step, lr, betas, eps, weight_decay)
+    constants = step_seed(key, step), *step_constants(step, lr, betas, eps, weight_decay)
     arguments = param, grad.contiguous(), *codes, *scales, grad_scale, offset, *constants
     if not use_triton(param):
         _adamw_8bit_reference(*arguments)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from liger_models.kernels.adamw import adamw_update
+from liger_models.kernels.adamw import Update, adamw_update
 from liger_models.kernels.adamw_8bit import adamw_8bit_update, block_size
 from liger_models.weights.filling import is_sharded
 
@@ -81,7 +81,7 @@ class AdamW(torch.optim.Optimizer):
     def backward(self, loss: Tensor, *, last: bool = True, max_norm: float | None = None) -> None:
         """`loss.backward()` for a step's micro-batch. After the `last`, call `clip` with this `max_norm`, and `step`.
 
-        With `low_memory`, the last one updates each weight as soon as its gradient is whole, and frees that gradient.
+        With `low_memory`, the last one updates each matrix as soon as its gradient is whole, and frees that gradient.
         It does not where the step is clipped, which takes all gradients at once, or under FSDP2, which sums them later.
         A loss that is not finite changes no weight. With a `max_norm` of infinity, a gradient that is not finite
         stops the updates from that tensor on.
@@ -100,11 +100,11 @@ class AdamW(torch.optim.Optimizer):
             if param.grad is None:
                 return
             norm = None if max_norm is None else torch.linalg.vector_norm(param.grad, dtype=torch.float32)
-            self._update(param, groups[param], gate if norm is None else gate.addcmul_(norm, zero))
+            self._update([param], groups[param], gate if norm is None else gate.addcmul_(norm, zero))
             self._updated[param], param.grad = norm, None
 
         # Autograd calls these once for a tied weight, when all its uses are summed.
-        hooks = [param.register_post_accumulate_grad_hook(update) for param in groups]
+        hooks = [param.register_post_accumulate_grad_hook(update) for param in groups if param.ndim > 1]
         try:
             loss.backward()
         finally:
@@ -136,24 +136,27 @@ class AdamW(torch.optim.Optimizer):
         if self._gate is not None:
             grad_scale = self._gate if grad_scale is None else self._gate * grad_scale
         for group in self.param_groups:
-            for param in group["params"]:
-                if param not in self._updated:
-                    self._update(param, group, grad_scale)
+            self._update([param for param in group["params"] if param not in self._updated], group, grad_scale)
             group["step"] += 1
         self._updated, self._gate = {}, None
 
-    def _update(self, param: Tensor, group: dict[str, Any], grad_scale: Tensor | None) -> None:
-        weight = local(param)
-        if not weight.numel():  # a tensor with fewer rows than there are ranks
-            return
-        # A missing gradient (a vision tower's, in a step without images) counts as zero, as it does in FSDP2.
-        grad = torch.zeros_like(weight) if param.grad is None else local(param.grad).contiguous()
-        state: dict[str, Any] = {name: local(tensor) for name, tensor in self.state[param].items()}
-        key, offset = self._rounding[param]
-        (adamw_update if "exp_avg" in state else adamw_8bit_update)(
-            weight, grad, **state, step=group["step"] + 1, lr=group["lr"], betas=group["betas"], eps=group["eps"],
-            weight_decay=group["weight_decay"], grad_scale=grad_scale, key=key, offset=offset,
-        )  # fmt: skip
+    def _update(self, params: list[Tensor], group: dict[str, Any], grad_scale: Tensor | None) -> None:
+        options = {name: group[name] for name in ("lr", "betas", "eps", "weight_decay")}
+        options |= {"step": group["step"] + 1, "grad_scale": grad_scale}
+        together = []
+        for param in params:
+            weight, (key, offset) = local(param), self._rounding[param]
+            if not weight.numel():  # a tensor with fewer rows than there are ranks
+                continue
+            # A missing gradient (a vision tower's, in a step without images) counts as zero, as it does in FSDP2.
+            grad = torch.zeros_like(weight) if param.grad is None else local(param.grad).contiguous()
+            state: dict[str, Any] = {name: local(tensor) for name, tensor in self.state[param].items()}
+            if "exp_avg" in state:
+                together.append(Update(weight, grad, **state, key=key, offset=offset))
+            else:
+                adamw_8bit_update(weight, grad, **state, key=key, offset=offset, **options)
+        if together:
+            adamw_update(together, **options)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies the state in place. torch's own method would round fp32 master weights to the parameters' dtype."""

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from liger_models.kernels.adamw import adamw_update
+from liger_models.kernels.adamw import Update, adamw_update
 from tests.compare import assert_close
 
 OPTIONS = dict(lr=1e-2, betas=(0.9, 0.99), eps=1e-8, weight_decay=0.1)
@@ -19,7 +19,7 @@ def test_equals_torch_in_float64(size, mode, backend, device):
         grad, scale = torch.randn_like(param), torch.tensor(0.5 / step, device=device)
         exact.grad = grad.double() * scale
         optimizer.step()
-        adamw_update(param, grad, *moments, step=step, grad_scale=scale, master=master, **OPTIONS)
+        adamw_update([Update(param, grad, *moments, master)], step=step, grad_scale=scale, **OPTIONS)
     tolerance = 8e-3 if mode == "bfloat16" else 1e-6
     assert_close(param if master is None else master, exact, tolerance)
     for ours, name in zip(moments, ["exp_avg", "exp_avg_sq"], strict=True):
@@ -31,16 +31,17 @@ def test_small_updates_survive_in_bfloat16(backend, device):
     param, grad = (torch.ones(2048, dtype=torch.bfloat16, device=device) for _ in range(2))
     moments = [torch.zeros_like(param) for _ in range(2)]
     for step in range(1, 101):
-        adamw_update(param, grad, *moments, step=step, lr=1e-4, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.0)
+        adamw_update(
+            [Update(param, grad, *moments)], step=step, lr=1e-4, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.0
+        )
     assert param.float().mean().item() == pytest.approx(0.99, abs=5e-4)
 
 
 def test_a_shard_is_rounded_as_the_whole_is(backend, device):
     whole = [torch.rand(300, device=device).bfloat16() for _ in range(4)]
     shard, other = ([x[101:].clone() for x in whole] for _ in range(2))
-    adamw_update(*whole, step=5, key=7, **OPTIONS)
-    adamw_update(*shard, step=5, key=7, offset=101, **OPTIONS)
-    adamw_update(*other, step=5, key=8, offset=101, **OPTIONS)
+    updates = Update(*shard, key=7, offset=101), Update(*whole, key=7), Update(*other, key=8, offset=101)
+    adamw_update(updates, step=5, **OPTIONS)
     assert all(torch.equal(a[101:], b) for a, b in zip(whole, shard, strict=True))
     assert not torch.equal(shard[0], other[0])
 
@@ -48,8 +49,23 @@ def test_a_shard_is_rounded_as_the_whole_is(backend, device):
 def test_a_non_finite_scale_changes_nothing_and_a_nan_gradient_shows(backend, device):
     tensors = [torch.rand(9, device=device).bfloat16() for _ in range(4)]
     before = [x.clone() for x in tensors]
-    adamw_update(*tensors, step=1, grad_scale=torch.tensor(torch.nan, device=device), **OPTIONS)
+    adamw_update([Update(*tensors)], step=1, grad_scale=torch.tensor(torch.nan, device=device), **OPTIONS)
     assert all(map(torch.equal, tensors, before))
     tensors[1].fill_(torch.nan)
-    adamw_update(*tensors, step=1, **OPTIONS)
+    adamw_update([Update(*tensors)], step=1, **OPTIONS)
     assert tensors[0].isnan().all()
+
+
+def test_tensors_of_any_size_dtype_and_alignment_are_updated_together_as_alone(triton_backend, device):
+    kinds = [(32, 0, torch.bfloat16), (5, 0, torch.bfloat16), (32, 0, torch.float32), (32, 1, torch.bfloat16)] * 2
+    together = [
+        [torch.rand(size + skip, device=device).to(dtype)[skip:] for _ in range(4)] for size, skip, dtype in kinds
+    ]
+    alone = [[x.clone() for x in tensors] for tensors in together]
+    adamw_update([Update(*tensors, key=key) for key, tensors in enumerate(together)], step=2, **OPTIONS)
+    for key, tensors in enumerate(alone):
+        before = tensors[2].clone()
+        adamw_update([Update(*tensors, key=key)], step=2, **OPTIONS)
+        assert not torch.equal(tensors[2], before)
+        for found, expected in zip(together[key], tensors, strict=True):
+            assert_close(found, expected, 1e-6)

@@ -37,7 +37,8 @@ def test_updating_inside_backward_equals_updating_after_it(name, plan, batches, 
         optimizer.register_step_pre_hook(lambda own, *_: held.append(sum(p.grad is not None for p in own.state)))
         found = train_step(model, optimizer, BATCHES[:batches], num_labels=14, max_grad_norm=max_norm)
         results.append((found, tensors(optimizer)))
-    assert held == [0, len(optimizer.state)] and any("exp_avg_codes" in state for state in optimizer.state.values())
+    assert held == [sum(param.ndim == 1 for param in optimizer.state), len(optimizer.state)]
+    assert any("exp_avg_codes" in state for state in optimizer.state.values())
     assert_close(results[0][0]["grad_norm"], results[1][0]["grad_norm"], 1e-6)
     assert all(map(torch.equal, results[0][1], results[1][1]))
 
