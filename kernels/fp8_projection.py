@@ -16,12 +16,14 @@ from torch.autograd.function import once_differentiable
 
 from liger_models.kernels import accumulation, rebuild
 from liger_models.kernels.activation import activate_reference, activation_backward
+from liger_models.kernels.column_sums import column_sums
 from liger_models.kernels.fp8_quantize import E4M3, E5M2, Activation, Adapter, Quantized, quantize, quantize_reference
 from liger_models.kernels.projection import (
     Projection,
     adapter_gradients,
     flatten,
     low_gradient,
+    low_rank,
     regroup,
     stack_adapters,
 )
@@ -154,7 +156,8 @@ class _ProjectFp8(torch.autograd.Function):
         if adapts:
             lora_a, ranks = stack_adapters(maps)
             assert lora_a is not None
-            adapters = adapter_gradients(dys, value, value @ lora_a.T, low_gradient(dys, maps), maps, needs, ranks)
+            low = low_rank(value, lora_a, maps, ranks)
+            adapters = adapter_gradients(dys, value, low, low_gradient(dys, maps), needs, ranks)
         grads: list[Tensor | None] = []
         for dy, need, span, total, adapter in zip(dys, needs, ctx.spans, ctx.sums, adapters, strict=True):
             dweight = None
@@ -163,7 +166,7 @@ class _ProjectFp8(torch.autograd.Function):
                 if total is not None:  # this matmul cannot add onto its output
                     total += dweight
                     dweight = None
-            grads += [dweight, dy.sum(0) if need.bias else None, None, *adapter]
+            grads += [dweight, column_sums(dy, dtype) if need.bias else None, None, *adapter]
         return dx, dup, None, None, None, None, *grads
 
 

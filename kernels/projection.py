@@ -1,10 +1,11 @@
 """Several linear maps of one input as one autograd node, with LoRA, four-bit weights and an activation in front.
 
-The products are cuBLAS's. What is saved is the traffic around them: input gradients are summed by the matmuls, the
+What is saved is the traffic around the products: input gradients are summed by the matmuls, the
 adapters of all maps share one pass over the input, and neither an activation's output nor a dequantised weight is kept.
 """
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from liger_models.kernels import accumulation, rebuild
 from liger_models.kernels.activation import activate_reference, activation_backward, activation_forward
 from liger_models.kernels.column_sums import column_sums
 from liger_models.kernels.dequantize import dequantize
+from liger_models.kernels.matmul_sum import matmul_sum, one_by_one
 from liger_models.kernels.matvec import matvec
 from liger_models.kernels.runtime import autocast, use_triton
 
@@ -69,26 +71,28 @@ def _product(a: Tensor, b: Tensor, factor: float) -> Tensor:
     return torch.addmm(a.new_empty(a.shape[0], b.shape[1]), a, b, beta=0, alpha=factor) if factor != 1 else a @ b
 
 
-def _add_product(y: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """In place, except when compiling: torch 2.11 then loses the gradient of an output that was changed in place."""
-    return torch.addmm(y, a, b) if torch.compiler.is_compiling() else y.addmm_(a, b)
+def low_rank(value: Tensor, lora_a: Tensor, maps: list[Projection], ranks: list[int]) -> Tensor:
+    """`low`: the input times the stacked `lora_a`, and each map's columns times its scale."""
+    scales = {p.lora_scale for p in maps if p.lora_a is not None}
+    if len(scales) == 1:
+        return _product(value, lora_a.T, *scales)
+    return torch.cat([_product(value, a.T, p.lora_scale) for a, p in zip(lora_a.split(ranks), maps, strict=True)], 1)
 
 
 def low_gradient(dys: Sequence[Tensor], maps: list[Projection]) -> Tensor:
-    """The gradient of `low`, which is the input times the stacked `lora_a`."""
+    """The gradient of `low` before its scales."""
     parts = [_product(dy, p.lora_b, p.lora_scale) for dy, p in zip(dys, maps, strict=True) if p.lora_b is not None]
     return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
 
 def adapter_gradients(
-    dys: Sequence[Tensor], value: Tensor, low: Tensor, dlow: Tensor, maps: list[Projection], needs: list[Projection],
-    ranks: list[int],
-) -> list[tuple[Tensor | None, Tensor | None]]:  # fmt: skip
+    dys: Sequence[Tensor], value: Tensor, low: Tensor, dlow: Tensor, needs: list[Projection], ranks: list[int]
+) -> list[tuple[Tensor | None, Tensor | None]]:
     """For each map, those of `lora_a` and `lora_b`."""
     dlora_a = (dlow.T @ value).split(ranks) if any(need.lora_a for need in needs) else ()
     return [
-        (dlora_a[i] if need.lora_a else None, _product(dy.T, part, p.lora_scale) if need.lora_b else None)
-        for i, (dy, part, p, need) in enumerate(zip(dys, low.split(ranks, 1), maps, needs, strict=True))
+        (dlora_a[i] if need.lora_a else None, dy.T @ part if need.lora_b else None)
+        for i, (dy, part, need) in enumerate(zip(dys, low.split(ranks, 1), needs, strict=True))
     ]
 
 
@@ -100,15 +104,15 @@ class _Project(torch.autograd.Function):
         maps = regroup(tensors, lora_scales)
         value = x if activation is None else activation_forward(x, up, activation)
         lora_a, ranks = stack_adapters(maps)
-        low = None if lora_a is None else value @ lora_a.T
+        low = None if lora_a is None else low_rank(value, lora_a, maps, ranks)
         outputs = []
         for i, p in enumerate(maps):
             if low is None or p.lora_b is None:
                 outputs.append(F.linear(value, p.matrix(x.dtype), p.bias))
-            else:  # the large product adds onto the small one, whose reading it hides
-                y = _product(low.split(ranks, 1)[i], p.lora_b.T, p.lora_scale)
-                y = _add_product(y, value, p.matrix(x.dtype).T)
-                outputs.append(y if p.bias is None else y + p.bias)
+            else:
+                outputs.append(
+                    matmul_sum([(low.split(ranks, 1)[i], p.lora_b), (value, p.matrix(x.dtype))], p.bias, True)
+                )
         ctx.reads_input = any(w is not None and w.requires_grad for p in maps for w in (p.weight, p.lora_a))
         ctx.activation, ctx.lora_scales = activation, lora_scales
         ctx.sums = [accumulation.running_sum(p.weight) for p in maps]
@@ -124,15 +128,16 @@ class _Project(torch.autograd.Function):
         lora_a, ranks = stack_adapters(maps)
         dlow, dx, dup = None if lora_a is None else low_gradient(dys, maps), None, None
         if ctx.needs_input_grad[0] or ctx.activation:
-            dx = None if dlow is None or lora_a is None else dlow @ lora_a
-            for dy, p in zip(dys, maps, strict=True):
-                dx = dy @ p.matrix(dy.dtype) if dx is None else dx.addmm_(dy, p.matrix(dy.dtype))
+            thin = [] if dlow is None or lora_a is None else [(dlow, lora_a)]
+            terms = chain(thin, ((dy, p.matrix(dy.dtype)) for dy, p in zip(dys, maps, strict=True)))
+            dense = all(p.scales is None for p in maps)  # other weights are decoded one at a time
+            dx = matmul_sum(list(terms)) if thin and dense else one_by_one(terms)
         if ctx.activation and dx is not None:
             dx, dup, value = activation_backward(dx, value, up, ctx.activation, ctx.reads_input)
 
         adapters: Sequence[tuple[Tensor | None, Tensor | None]] = [(None, None)] * len(maps)
         if dlow is not None:
-            adapters = adapter_gradients(dys, value, low, dlow, maps, needs, ranks)
+            adapters = adapter_gradients(dys, value, low, dlow, needs, ranks)
         grads: list[Tensor | None] = []
         for dy, need, total, adapter in zip(dys, needs, ctx.sums, adapters, strict=True):
             if total is not None:

@@ -78,6 +78,7 @@ HOPPER_TILES = {
     ("decode", 128): MatmulTile(16, 64, 4, 3),
     ("decode", 256): MatmulTile(16, 32, 4, 3),
     ("matvec", 0): MatmulTile(4, 1024, 4, 1),
+    ("matmul_sum", 0): MatmulTile(128, 64, 8, 3, columns=256),
     ("grouped", 0): MatmulTile(128, 64, 8, 4, columns=256),
     ("grouped_few", 0): MatmulTile(16, 128, 4, 4, columns=64),
     ("grouped_weight", 0): MatmulTile(128, 64, 8, 4, columns=256),

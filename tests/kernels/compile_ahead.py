@@ -17,13 +17,14 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from liger_models.kernels import tiles
-from liger_models.kernels.adamw import adamw_update
+from liger_models.kernels.adamw import Update, adamw_update
 from liger_models.kernels.adamw_8bit import adamw_8bit_update
 from liger_models.kernels.decode_attention import decode_attention
 from liger_models.kernels.fp8_quantize import E5M2, Adapter, quantize
 from liger_models.kernels.grouped_matmul import grouped_matmul
 from liger_models.kernels.int2_matmul import int2_matmul
 from liger_models.kernels.linear_cross_entropy import head_loss
+from liger_models.kernels.matmul_sum import in_one_pass
 from liger_models.kernels.matvec import matvec
 from tests.kernels import layer_cases, loss_cases
 from tests.kernels.cases import CASES, build, results
@@ -67,13 +68,13 @@ def launch_everything(names, dtype=torch.bfloat16):
         cache, q = x.view(2, 512, 8, 128), x[:8].view(2, 32, 128)
         decode_attention(q, cache[:, 0], cache[:, 0], cache, cache, x[0, :2].long(), scale=0.1, sinks=x[0, :32])
         matvec(x[:1], [x, x[:256]], [x[0], None])
+        in_one_pass([(x[:, :16], x[:16]), (x, x), (x, x), (x, x)], x[0])
         grouped_matmul(x[:4], x.expand(32, -1, -1), x[0, :32].int())
         for rows in (1, 1024):
             int2_matmul(x[:rows].char(), x[:256].byte())
         adapters = [Adapter(x[:16], x[:, :16], 2.0), None]
         quantize([x, x], E5M2, x.float().sum(), transposed=True, stacked=True, adapters=adapters)  # sm_80 has no E4M3
-        adamw_update(x, x, x, x, **options)
-        adamw_update(x, x, x.float(), x.float(), master=x.float(), **options)
+        adamw_update([Update(x, x, x, x), Update(x, x, x.float(), x.float(), x.float())], **options)
         adamw_8bit_update(x, x, x.byte(), x.byte(), x[:, :4].float(), x[:, :4].float(), **options)
 
 
