@@ -13,8 +13,8 @@ from liger_models.fp8 import enable_fp8
 from liger_models.lora import decoder_matrices, quantize_base
 from liger_models.model import Model
 from liger_models.training import low_memory
-from liger_models.training.graph import has_room, replaying, suits_graph
-from liger_models.training.memory import choose_recompute, predict_peak
+from liger_models.training.graph import has_graphs, has_room, replaying, suits_graph
+from liger_models.training.memory import available_bytes, choose_recompute, predict_peak
 from liger_models.training.optimizer import AdamW
 from liger_models.training.step import next_token_loss, train_step
 
@@ -42,7 +42,7 @@ class OurStep:
         tokens = work.batch * work.length
         shape: dict[str, Any] = {"accumulate": work.accumulate, "images": work.batch * work.tiles_per_row}
         adamw: dict[str, Any] = {"lr": 1e-6, "weight_decay": 0.01}
-        budget = min(work.memory, torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved())
+        budget = min(work.memory, available_bytes(self.model.device))
         if mode == "low-memory":
             self.optimizer, recompute, predicted = low_memory.set_up(
                 self.model, tokens, budget=budget, **shape, **adamw
@@ -53,7 +53,8 @@ class OurStep:
             predicted = predict_peak(self.model, tokens, recompute, **shape)
             self.optimizer = AdamW(self.model.named_parameters(), **adamw)
         self.scope, self.uncounted_bytes = ExitStack(), 0
-        if graphed := mode != "low-memory" and suits_graph(self.model) and has_room(predicted, budget):
+        recordable = mode != "low-memory" and has_graphs(self.model.device) and suits_graph(self.model)
+        if graphed := recordable and has_room(predicted, budget):
             predicted = predict_peak(self.model, tokens, recompute, graphed=True, **shape)
             graph = self.scope.enter_context(replaying(self.model, tokens, None if work.documents else work.length))
             self.uncounted_bytes = graph.uncounted_bytes

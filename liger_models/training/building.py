@@ -63,7 +63,7 @@ def build_model(job: Job, ranks: Ranks) -> Model:
     return _draw(model, job, ranks)
 
 
-def build_optimizer(job: Job, model: Model, ranks: Ranks) -> AdamW:
+def build_optimizer(job: Job, model: Model) -> AdamW:
     settings = job.settings
     return AdamW(
         model.named_parameters(),
@@ -149,11 +149,10 @@ def choose_recompute(job: Job, model: Model, ranks: Ranks) -> Recompute:
         plan = Recompute(layers if asked is True else int(asked), offloaded=offloaded)
     if ranks.device.type == "cpu":
         return plan
-    free, _ = torch.get_device_module(ranks.device).mem_get_info(ranks.device.index)
-    budget = free + torch.accelerator.memory_reserved() - torch.accelerator.memory_allocated()
+    budget, shape = memory.available_bytes(ranks.device) - torch.accelerator.memory_allocated(), memory_shape(job)
     if asked is None:
-        plan = memory.choose_recompute(model, budget=budget, offloaded=offloaded, **memory_shape(job))
-    elif job.largest_batch > TILE_ROWS and not memory.fits(model, recompute=plan, budget=budget, **memory_shape(job)):
+        plan = memory.choose_recompute(model, budget=budget, offloaded=offloaded, **shape)
+    elif job.largest_batch > TILE_ROWS and not memory.fits(model, recompute=plan, budget=budget, **shape):
         plan = plan._replace(tiled=plan.layers)
     return Recompute._make(map(ranks.max, plan))
 

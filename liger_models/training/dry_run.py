@@ -17,6 +17,7 @@ def dry_run(job: Job, ranks: Ranks) -> None:
     chosen, layers = building.choose_recompute(job, model, ranks), job.config.text.num_hidden_layers
     ranks.say(f"Predicted peak GPU memory, in {job.settings.dtype} with {shape['tokens']:,} tokens in a micro-batch:")
     graphed = False
+    model.recompute_layers(*chosen)
     if replay.wants_graph(job, model, ranks):
         graphed = replay.gpu_has_room(job, model, ranks)
         peak = gibibytes(predict_peak(model, recompute=Recompute(), graphed=True, **shape))

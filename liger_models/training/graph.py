@@ -139,10 +139,12 @@ def has_room(peak: int, budget: int) -> bool:
     return peak <= 0.7 * budget
 
 
+def has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda" and backend_name(device) == "triton"
+
+
 def suits_graph(model: Model) -> bool:
-    """Whether the layers can be recorded."""
-    if model.device.type != "cuda" or backend_name(model.device) != "triton":
-        return False
+    """Whether the layers can be recorded, on a device that `has_graphs`."""
     if any(block.recompute or block.rebuilt or block.offload for block in model.blocks()):
         return False
     if not any(p.requires_grad for p in model.model.parameters()):  # a plain step has no backward through them

@@ -29,7 +29,7 @@ class Trainer:
 
     def __init__(self, job: Job, model: Model, ranks: Ranks) -> None:
         self.job, self.settings, self.model, self.ranks = job, job.settings, model, ranks
-        self.optimizer = build_optimizer(job, model, ranks)
+        self.optimizer = build_optimizer(job, model)
         self.task = start_task(job, model, ranks)
         self.frozen_weights = ranks.on_first(lambda: weights_record.record(job, model))
         self.unpruned: Path | None = None  # the run's folder, while it may hold too many checkpoints

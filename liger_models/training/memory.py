@@ -198,6 +198,12 @@ def most_effort(model: Model, tokens: int) -> int:
     return model.config.text.num_hidden_layers * (len(RUNGS) - (tokens <= TILE_ROWS))
 
 
+def available_bytes(device: torch.device) -> int:
+    """What is free on a GPU, and what this process holds there."""
+    free, _ = torch.get_device_module(device).mem_get_info(device.index)
+    return free + torch.accelerator.memory_reserved(device)
+
+
 def fits(model: Model, tokens: int, recompute: Recompute, budget: int, **shape: Any) -> bool:
     """The margin is for fragmentation, and for the prediction's error."""
     return predict_peak(model, tokens, recompute, **shape) <= 0.96 * budget

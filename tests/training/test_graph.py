@@ -56,11 +56,28 @@ def test_replays_accumulate_the_same_gradients(name, variant, device, monkeypatc
 def test_a_run_replays_unless_told_not_to(pretrained, tmp_path, capsys, monkeypatch):
     start = pretrained("llama")
     monkeypatch.setattr(graph, "_record", imitate)
-    for name in ("suits_graph", "gpu_has_room"):
-        monkeypatch.setattr(replay, name, lambda *_: True)
+    monkeypatch.setattr(replay, "gpu_has_room", lambda *_: True)
     lines = []
     for graphs in (False, True):
         options = dict(cuda_graphs=graphs, max_steps=2, gradient_accumulation_steps=2)
         lines.append(run(start, tmp_path / str(graphs), **options).metrics[-1])
         assert ("replayed as CUDA graphs" in capsys.readouterr().out) == graphs
     assert all(lines[1][key] == pytest.approx(lines[0][key], rel=1e-5) for key in ("loss", "grad_norm"))
+
+
+@pytest.mark.parametrize(
+    ("options", "graphed"),
+    [
+        ({}, True),
+        (dict(lora_r=4, lora_target_modules=("lm_head",)), False),
+        (dict(lora_r=4, lora_dropout=0.1), False),
+        (dict(gradient_checkpointing=1), False),
+    ],
+)
+def test_a_dry_run_promises_graphs_only_to_a_run_that_gets_them(
+    options, graphed, pretrained, tmp_path, capsys, monkeypatch
+):
+    start = pretrained("qwen3")
+    monkeypatch.setattr(replay, "gpu_has_room", lambda *_: True)
+    run(start, tmp_path, dry_run=True, **options)
+    assert ("CUDA graphs (this run)" in capsys.readouterr().out) == graphed
