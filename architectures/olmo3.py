@@ -29,9 +29,8 @@ class Olmo3Config(WindowedConfig):
 
     def to_dict(self) -> dict[str, Any]:
         values, theta = super().to_dict(), self.rope(SLIDING).theta
-        if (
-            theta != self.DEFAULT_THETA and not self.rope_parameters
-        ):  # transformers gives a flat theta to full layers only
+        # transformers gives a flat theta to full layers only.
+        if theta != self.DEFAULT_THETA and not self.rope_parameters:
             values["rope_parameters"] = {
                 kind: {"rope_type": "default", "rope_theta": theta} for kind in (FULL, SLIDING)
             }

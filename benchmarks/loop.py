@@ -30,7 +30,7 @@ def write_job(folder: Path, work: Workload, steps: int) -> None:
     tokenizer.save_pretrained(folder)
     ids = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad")}
     (folder / "config.json").write_text(json.dumps(work.config | ids))
-    left = steps * work.tokens
+    left = 2 * steps * work.tokens  # so that the rows taken are full
     with (folder / "chats.jsonl").open("w") as file:
         while left > 0:
             words = 1 + min(int(draw.expovariate(packed.documents / packed.length)), work.length * 9 // 10)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from liger_models.kernels import tiles
+from liger_models.kernels.column_sums import column_sums
 from liger_models.kernels.language import jit, kernel, load, sigmoid, store, tl
 from liger_models.kernels.runtime import cdiv, launch, operator, upcast, use_triton
 
@@ -103,7 +104,7 @@ def _dyt_backward(
         _backward, (strips, programs), x, dy.contiguous(), x, alpha, gamma, dx, partial, x.numel() // max(width, 1),
         width, rows, block, tile.stages if x.element_size() == 2 else 1, num_warps=warps,
     )  # fmt: skip
-    return dx, None if partial is None else partial.sum(0)
+    return dx, None if partial is None else column_sums(partial, torch.float32)
 
 
 class _DyT(torch.autograd.Function):

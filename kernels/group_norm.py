@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from liger_models.kernels import tiles
+from liger_models.kernels.column_sums import column_sums
 from liger_models.kernels.language import jit, kernel, load, store, tl
 from liger_models.kernels.runtime import cdiv, launch, next_power_of_2, operator, upcast, use_triton
 
@@ -34,12 +35,15 @@ def _locate(
     length: tl.tensor, WRITE: tl.constexpr, GROUPS: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """This program's tile, its group, the group's first channel and the tile's first channel and position in it."""
+    """This program's tile, its group and the group's first channel; the tile's corner, rows, offsets and mask."""
     # The first of two launches runs backwards, so that the second starts with what is still in the cache.
     tile = tl.program_id(0) if WRITE else tl.num_programs(0) - 1 - tl.program_id(0)
     across, down = tl.cdiv(length, BLOCK), tl.cdiv(CHANNELS, ROWS)
     group = tile // across // down
-    return tile, group.to(tl.int64), group % GROUPS * CHANNELS, tile // across % down * ROWS, tile % across * BLOCK
+    top, left = tile // across % down * ROWS, tile % across * BLOCK
+    rows, columns = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, BLOCK)[None, :]
+    at, mask = (group.to(tl.int64) * CHANNELS + rows) * length + columns, (rows < CHANNELS) & (columns < length)
+    return tile, group.to(tl.int64), group % GROUPS * CHANNELS, top, left, rows, at, mask
 
 
 @kernel
@@ -50,9 +54,7 @@ def _forward(
 ) -> None:  # fmt: skip
     """`sums` holds Σx and Σx² in float64, where the variance can be taken from them without cancelling."""
     length = n_vectors * VECTOR
-    tile, group, channel, top, left = _locate(length, WRITE, GROUPS, CHANNELS, ROWS, BLOCK)
-    rows, columns = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, BLOCK)[None, :]
-    at, mask = (group * CHANNELS + rows) * length + columns, (rows < CHANNELS) & (columns < length)
+    tile, group, channel, top, left, rows, at, mask = _locate(length, WRITE, GROUPS, CHANNELS, ROWS, BLOCK)
 
     x = load(x_ptr + at, mask)
     gain = 1.0 if weight_ptr is None else load(weight_ptr + channel + rows, rows < CHANNELS)
@@ -87,9 +89,7 @@ def _backward(
 ) -> None:  # fmt: skip
     """`partial` is [batch × tiles across, 2, channels]: shares of the weight's and the bias's gradients."""
     length = n_vectors * VECTOR
-    tile, group, channel, top, left = _locate(length, WRITE, GROUPS, CHANNELS, ROWS, BLOCK)
-    rows, columns = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, BLOCK)[None, :]
-    at, mask = (group * CHANNELS + rows) * length + columns, (rows < CHANNELS) & (columns < length)
+    tile, group, channel, _, left, rows, at, mask = _locate(length, WRITE, GROUPS, CHANNELS, ROWS, BLOCK)
 
     x, dy = load(x_ptr + at, mask), load(dy_ptr + at, mask)
     mean, rstd = tl.load(stats_ptr + 2 * group), tl.load(stats_ptr + 2 * group + 1)
@@ -160,7 +160,7 @@ def _group_norm_backward(
     dx = torch.empty_like(x) if x_needed else None
     partial = stats.new_empty(x.shape[0] * cdiv(length, block), 2, x.shape[1]) if trained else None
     _launch(_backward, groups, x_needed, x, dy.contiguous(), weight, stats, dx, partial)
-    return dx, None if partial is None else partial.sum(0)
+    return dx, None if partial is None else column_sums(partial, torch.float32)
 
 
 class _GroupNorm(torch.autograd.Function):

@@ -145,14 +145,19 @@ def _scale(
     store(out_ptr + at, load(x_ptr + at, mask) * tl.load(factor_ptr), mask)
 
 
-@operator
-def scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Scales and rounds in one pass, with no float32 copy of the head's gradient."""
-    out = torch.empty_like(x, dtype=dtype)
+def scale_into(out: Tensor, x: Tensor, factor: Tensor) -> Tensor:
+    """`x * factor`, rounded once. `out` is laid out as `x` is, and may be `x`."""
     if factor.ndim or not (use_triton(x) and x.is_contiguous()):
         # A 0-dim factor would not widen the product.
         return torch.mul(x, factor if factor.ndim else factor.reshape([1] * x.ndim), out=out)
     block, vector = tiles.ROW_TILES["activation"].elements, 8 if x.ndim > 1 and x.shape[-1] % 8 == 0 else 1
     warps = tiles.warps("activation", block, x.device)
     launch(_scale, (cdiv(x.numel(), block),), x, x, factor, out, x.numel() // vector, vector, block, num_warps=warps)
+    torch.autograd.graph.increment_version(out)
     return out
+
+
+@operator
+def scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Scales and rounds in one pass, with no float32 copy of the head's gradient."""
+    return scale_into(torch.empty_like(x, dtype=dtype), x, factor)

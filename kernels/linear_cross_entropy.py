@@ -16,7 +16,16 @@ from liger_models.kernels.cross_entropy import (
     soft_cap,
     with_extras,
 )
-from liger_models.kernels.head import Counted, Gradients, checked_head, logits_into, padded, scaled, sum_dtype
+from liger_models.kernels.head import (
+    Counted,
+    Gradients,
+    checked_head,
+    logits_into,
+    padded,
+    scale_into,
+    scaled,
+    sum_dtype,
+)
 from liger_models.kernels.runtime import operator, upcast, use_triton
 
 # Every chunk reads and writes the head's whole gradient. At thousands of rows, the matmul hides that traffic.
@@ -143,7 +152,7 @@ class _TotalLoss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor, _z_loss: Any, _predicted: Any) -> tuple[Tensor | None, ...]:
         def weighted(grad: Tensor) -> Tensor:
             in_place = ctx.lean and grad.dtype == ctx.dtype and not torch.compiler.is_compiling()
-            return grad.mul_(upstream.reshape([1] * grad.ndim)) if in_place else scaled(grad, upstream, ctx.dtype)
+            return scale_into(grad, grad, upstream) if in_place else scaled(grad, upstream, ctx.dtype)
 
         grads = [None if grad is None else weighted(grad) for grad in ctx.saved_tensors]
         return *grads, None, None, None, None, None

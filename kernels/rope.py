@@ -92,11 +92,11 @@ def _turns(
     x_ptr: tl.tensor, dy_ptr: tl.tensor, weight_ptr: tl.tensor, cos_ptr: tl.tensor, sin_ptr: tl.tensor,
     out_ptr: tl.tensor, first: tl.tensor, n_tokens: tl.tensor, eps: tl.tensor, OFFSET: tl.constexpr,
     ROUND: tl.constexpr, NORM_FIRST: tl.constexpr, HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr,
-    BLOCK: tl.constexpr, TURNS: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK: tl.constexpr, TURNS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """The sums of `_heads` over TURNS tiles."""
     sum_a, sum_b = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
-    for turn in tl.range(TURNS, num_stages=STAGES):
+    for turn in tl.range(TURNS, num_stages=1):
         a, b = _heads(
             x_ptr, dy_ptr, weight_ptr, cos_ptr, sin_ptr, out_ptr, first + turn * HEADS, n_tokens, eps,
             OFFSET, ROUND, NORM_FIRST, HEADS, HALF, ROWS, BLOCK,
@@ -111,19 +111,19 @@ def _queries_and_keys(
     k_weight_ptr: tl.tensor, cos_ptr: tl.tensor, sin_ptr: tl.tensor, q_out_ptr: tl.tensor, k_out_ptr: tl.tensor,
     partial_ptr: tl.tensor, n_tokens: tl.tensor, eps: tl.tensor, OFFSET: tl.constexpr, ROUND: tl.constexpr,
     NORM_FIRST: tl.constexpr, Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr,
-    BLOCK: tl.constexpr, TURNS: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK: tl.constexpr, TURNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes TURNS tiles. Those for the same tokens' queries and keys are neighbours, and share the tables."""
     group, member = tl.program_id(0) // (Q_HEADS + K_HEADS), tl.program_id(0) % (Q_HEADS + K_HEADS)
     if member < Q_HEADS:
         sum_a, sum_b = _turns(
             q_ptr, dq_ptr, q_weight_ptr, cos_ptr, sin_ptr, q_out_ptr, group * TURNS * Q_HEADS + member,
-            n_tokens, eps, OFFSET, ROUND, NORM_FIRST, Q_HEADS, HALF, ROWS, BLOCK, TURNS, STAGES,
+            n_tokens, eps, OFFSET, ROUND, NORM_FIRST, Q_HEADS, HALF, ROWS, BLOCK, TURNS,
         )  # fmt: skip
     else:
         sum_a, sum_b = _turns(
             k_ptr, dk_ptr, k_weight_ptr, cos_ptr, sin_ptr, k_out_ptr, group * TURNS * K_HEADS + member - Q_HEADS,
-            n_tokens, eps, OFFSET, ROUND, NORM_FIRST, K_HEADS, HALF, ROWS, BLOCK, TURNS, STAGES,
+            n_tokens, eps, OFFSET, ROUND, NORM_FIRST, K_HEADS, HALF, ROWS, BLOCK, TURNS,
         )  # fmt: skip
     if partial_ptr is not None:
         columns = tl.arange(0, BLOCK)[None, :]
@@ -149,7 +149,7 @@ def _rope(
     launch(
         _queries_and_keys, (groups * (q_heads + k_heads),), cos, q, k, dq, dk, q_weight, k_weight, cos, sin, q_out,
         k_out, partial, n_tokens, eps, offset, round_first, norm_first, q_heads, k_heads, half, rows,
-        next_power_of_2(half), tile.turns, tile.stages, num_warps=warps,
+        next_power_of_2(half), tile.turns, num_warps=warps,
     )  # fmt: skip
     if partial is None:
         return q_out, k_out, None, None

@@ -126,23 +126,26 @@ def _softmax(x: Tensor) -> Tensor:
 
 
 @operator
-def softmax_backward(y: Tensor, dy: Tensor, sparse: bool) -> Tensor:
+def _softmax_backward(y: Tensor, dy: Tensor, sparse: bool) -> Tensor:
     dx = torch.empty_like(y)
     launch_over_rows(_backward, "softmax_backward", y, dy.contiguous(), dx, sparse)
     return dx
 
 
-class _Softmax(torch.autograd.Function):
+class ToShares(torch.autograd.Function):
+    """Softmax, or with `sparse` sparsemax, whose `forward` operator is given."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        y = _softmax(x)
+    def forward(ctx: Any, x: Tensor, forward: Callable[[Tensor], Tensor], sparse: bool) -> Tensor:
+        y = forward(x)
         ctx.save_for_backward(y)
+        ctx.sparse = sparse
         return y
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> Tensor:
-        return softmax_backward(ctx.saved_tensors[0], dy, False)
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
+        return _softmax_backward(ctx.saved_tensors[0], dy, ctx.sparse), None, None
 
 
 def along(function: Callable[[Tensor], Tensor], x: Tensor, dim: int) -> Tensor:
@@ -158,4 +161,8 @@ def softmax(x: Tensor, dim: int = -1, *, dtype: torch.dtype | None = None) -> Te
     x = x if dtype is None else x.to(dtype)
     if not x.is_floating_point():
         raise TypeError(f"x must be floating point, not {x.dtype}")
-    return along(_Softmax.apply, x, dim) if use_triton(x) else softmax_reference(x, dim)
+    return (
+        along(lambda rows: ToShares.apply(rows, _softmax, False), x, dim)
+        if use_triton(x)
+        else softmax_reference(x, dim)
+    )

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from liger_models.kernels.language import jit, kernel, store, tl
 from liger_models.kernels.runtime import operator, upcast, use_triton
-from liger_models.kernels.softmax import along, below, launch_over_rows, load_scores, softmax_backward
+from liger_models.kernels.softmax import ToShares, along, below, launch_over_rows, load_scores
 
 
 def sparsemax_reference(x: Tensor) -> Tensor:
@@ -79,21 +76,10 @@ def _sparsemax(x: Tensor) -> Tensor:
     return y
 
 
-class _Sparsemax(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        y = _sparsemax(x)
-        ctx.save_for_backward(y)
-        return y
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> Tensor:
-        return softmax_backward(ctx.saved_tensors[0], dy, True)
-
-
 def sparsemax(x: Tensor, dim: int = -1) -> Tensor:
     """Like softmax, but entries far enough below the largest get exactly 0. A row of nothing but -inf gives zeros."""
     if not x.is_floating_point():
         raise TypeError(f"x must be floating point, not {x.dtype}")
-    return along(_Sparsemax.apply if use_triton(x) else sparsemax_reference, x, dim)
+    return along(
+        (lambda rows: ToShares.apply(rows, _sparsemax, True)) if use_triton(x) else sparsemax_reference, x, dim
+    )

@@ -24,8 +24,8 @@ def selected(values: Tensor, mask: Tensor, name: str = "logprobs") -> Tensor:
     return torch.where(mask, upcast(values), 0.0)
 
 
-def per_sequence(values: Tensor, mask: Tensor, average: bool, name: str = "logprobs") -> Tensor:
-    sums = selected(values, mask, name).sum(1)
+def per_sequence(values: Tensor, mask: Tensor, average: bool) -> Tensor:
+    sums = selected(values, mask, "logprobs").sum(1)
     return sums / mask.sum(1).clamp(min=1) if average else sums
 
 

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from liger_models.data import Document, collate
 from liger_models.data.dealing import SequenceLoader
 from liger_models.model import Model
-from liger_models.sampling import UNSUPPORTED
+from liger_models.sampling import UNSUPPORTED, token_ids
 from liger_models.training.building import empty_model
 from liger_models.training.distributed import Ranks, reshard
 from liger_models.training.job import Job
@@ -26,11 +26,11 @@ class Sampler:
     def __init__(self, job: Job, model: Model, ranks: Ranks) -> None:
         self.job, self.model, self.ranks = job, model, ranks
         known = job.stop_ids or model.generation_config.get("eos_token_id")
-        self.stops = {*(known if isinstance(known, list) else [known]), job.processor.tokenizer.eos_token_id} - {None}
+        self.stops = token_ids(known, job.processor.tokenizer.eos_token_id)
         # Only the flags shape the samples. What the checkpoint suggests for chatting would bias the gradient.
         self.options: dict[str, Any] = {name: neutral or 0 for name, neutral in UNSUPPORTED.items()}
         self.options |= {name: getattr(job.settings, name) for name in _OPTIONS}
-        self.options |= {"max_new_tokens": job.settings.max_completion_length, "eos_token_id": list(self.stops)}
+        self.options |= {"max_new_tokens": job.settings.max_completion_length, "eos_token_id": self.stops}
         self.skeleton = empty_model(job, Ranks(ranks.device, rank=-1)) if ranks.sharded else None  # no rank, no notes
 
     def share(self, count: int) -> slice:
