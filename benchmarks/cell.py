@@ -10,17 +10,19 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.autograd import DeviceType
 
 from benchmarks.workloads import MEMORY_CAP, MODES, WORKLOADS, random_batch
 
 KERNEL_KINDS = {
-    "attention": ("sdpa", "flash", "fmha", "flex", "attn", "attention", "triton_tem_", "_grads"),
+    "attention": ("sdpa", "flash", "fmha", "flex", "attn", "attention", "triton_tem_", "_grads", "cudnn"),
     "optimizer": ("adam", "multi_tensor"),
-    "matmul": ("nvjet", "gemm", "cutlass", "cublas", "proj", "moe_bwd_d", "rows_times"),
+    "matmul": ("nvjet", "gemm", "cutlass", "cublas", "proj", "moe_bwd_d", "rows_times", "_sum_products"),
 }
 
 
@@ -29,48 +31,56 @@ def gpu_lock() -> int:
     return os.open(Path(tempfile.gettempdir(), "liger_models-benchmark.lock"), os.O_CREAT | os.O_RDWR)
 
 
+def kind_of(kernel: str) -> str:
+    found = (kind for kind, words in KERNEL_KINDS.items() if any(word in kernel.lower() for word in words))
+    return "attention" if kernel == "forward" else next(found, "other")
+
+
+def timed(step: Any) -> float:
+    batch = step.collate(random_batch(step.work))
+    batch = {name: value.cuda() if isinstance(value, torch.Tensor) else value for name, value in batch.items()}
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    loss = step(batch)
+    torch.cuda.synchronize()
+    seconds = time.perf_counter() - start
+    if not loss.isfinite():  # a GPU multiplies NaNs faster than numbers, since that takes less power
+        raise FloatingPointError(f"the loss is {loss}")
+    return seconds
+
+
 def measure(step: Any) -> dict[str, Any]:
-    """Median step time after warm-up, peak memory, and GPU time by kind of kernel."""
-
-    def timed() -> float:
-        batch = step.collate(random_batch(step.work))
-        batch = {name: value.cuda() if isinstance(value, torch.Tensor) else value for name, value in batch.items()}
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        loss = step(batch)
-        torch.cuda.synchronize()
-        seconds = time.perf_counter() - start
-        if not loss.isfinite():  # a GPU multiplies NaNs faster than numbers, since that takes less power
-            raise FloatingPointError(f"the loss is {loss}")
-        return seconds
-
-    long = step.work.tokens > 2**14  # such a step takes seconds
-    first = timed()
-    for _ in range(1 if long else 2):
-        timed()
+    """The median step time after warm-up, and the peak memory."""
+    tokens = step.work.tokens
+    warm, counted = (3, 5) if tokens <= 2**14 else (2, 3) if tokens <= 2**15 else (0, 1)  # the last takes a minute
+    for _ in range(warm):
+        timed(step)
     torch.cuda.reset_peak_memory_stats()
-    seconds = statistics.median(timed() for _ in range(3 if long else 5))
-    result = {
-        "tokens_per_s": round(step.work.tokens / seconds),
+    seconds = statistics.median(timed(step) for _ in range(counted))
+    return {
+        "tokens_per_s": round(tokens / seconds),
         "step_ms": round(seconds * 1e3),
         "peak_gib": round((torch.cuda.max_memory_allocated() + step.uncounted_bytes) / 2**30, 1),
-        "first_step_s": round(first, 1),
         "gpu": torch.cuda.get_device_name(),
+    } | step.notes
+
+
+def profile(step: Any) -> dict[str, Any]:
+    """The share of one step for which the GPU is busy, and its time by kernel. Launches stay slower afterwards."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        seconds = timed(step)
+    on_gpu = [event for event in profiler.events() if event.device_type == DeviceType.CUDA]
+    kernels, kinds, busy, end = defaultdict[str, float](float), defaultdict[str, float](float), 0.0, 0.0
+    for start, stop, name in sorted((event.time_range.start, event.time_range.end, event.name) for event in on_gpu):
+        if "Pageable" not in name:  # the batch's upload, which is not timed
+            kernels[name[:100]] += (stop - start) / 1e3
+            kinds[kind_of(name)] += (stop - start) / 1e3
+            busy, end = busy + max(0.0, stop - max(start, end)), max(end, stop)
+    return {
+        "busy": round(busy / 1e6 / seconds, 3),
+        "kernel_ms": {kind: round(ms) for kind, ms in kinds.items()},
+        "slowest": [[name, round(kernels[name], 2)] for name in sorted(kernels, key=lambda n: -kernels[n])[:30]],
     }
-    if os.environ.get("BENCHMARK_PROFILE"):
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            timed()
-        kernels = {event.key: event.self_device_time_total / 1e3 for event in profile.key_averages()}
-        kinds = dict.fromkeys([*KERNEL_KINDS, "other"], 0.0)
-        for name, ms in kernels.items():
-            kinds[
-                next((kind for kind, words in KERNEL_KINDS.items() if any(w in name.lower() for w in words)), "other")
-            ] += ms
-        result["kernel_ms"] = {kind: round(ms) for kind, ms in kinds.items()}
-        result["slowest"] = [
-            [name[:100], round(kernels[name], 2)] for name in sorted(kernels, key=lambda n: -kernels[n])[:30]
-        ]
-    return result | step.notes
 
 
 def main(workload: str, contender: str) -> dict[str, Any]:
@@ -87,7 +97,8 @@ def main(workload: str, contender: str) -> dict[str, Any]:
     torch.cuda.set_per_process_memory_fraction(min(1.0, MEMORY_CAP / torch.cuda.mem_get_info()[1]))
     torch.manual_seed(0)
     try:
-        return measure((OurStep if contender in MODES else PeerStep)(WORKLOADS[workload], contender))
+        step = (OurStep if contender in MODES else PeerStep)(WORKLOADS[workload], contender)
+        return measure(step) | (profile(step) if os.environ.get("BENCHMARK_PROFILE") else {})
     except torch.OutOfMemoryError:
         return {"error": "out of memory"}
 

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
+from benchmarks.results import cell_text, table
 from benchmarks.workloads import MODES, WORKLOADS
 
 PEERS = ["transformers", "liger", "liger-tuned", "compiled"]
 CONTENDERS = [*PEERS, "graphed", *MODES[1:]]
 KERNEL_TABLES = ["liger", "rows", "attention", "experts"]
-Cells = dict[tuple[str, str], dict[str, Any]]
 
 
 def run_cell(workload: str, contender: str, options: argparse.Namespace) -> dict[str, Any]:
@@ -31,27 +31,6 @@ def run_cell(workload: str, contender: str, options: argparse.Namespace) -> dict
         with options.output.open("a") as file:
             print(json.dumps({"workload": workload, "contender": contender} | result), file=file)
     return result
-
-
-def cell_text(cell: dict[str, Any] | None) -> str:
-    if cell is None or "error" in cell:
-        return "" if cell is None else "failed"
-    return f"{cell['tokens_per_s'] / 1e3:.1f} / {cell['peak_gib']:.1f}"
-
-
-def table(cells: Cells) -> str:
-    """Markdown. Cells are thousands of tokens a second / peak GiB; ratios are our speed over a peer's."""
-    workloads, contenders = (list(dict.fromkeys(names)) for names in zip(*cells, strict=True))
-    peers = [name for name in contenders if name != "ours"]
-    rows = [["Workload", *contenders, *(f"× {peer}" for peer in peers)]]
-    rows.append(["---"] * len(rows[0]))
-    for workload in workloads:
-        speed = {name: cells.get((workload, name), {}).get("tokens_per_s") for name in ["ours", *peers]}
-        ratios = [
-            f"{ours / theirs:.2f}" if (ours := speed["ours"]) and (theirs := speed[peer]) else "" for peer in peers
-        ]
-        rows.append([workload, *(cell_text(cells.get((workload, name))) for name in contenders), *ratios])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def kernel_table(name: str, options: argparse.Namespace, parser: argparse.ArgumentParser) -> bool:

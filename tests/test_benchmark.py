@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from benchmarks import versus, versus_layers
+from benchmarks import results, versus, versus_layers
 from benchmarks.versus_cell import attempt
 
 
@@ -44,3 +44,18 @@ def test_a_failed_cell_costs_only_itself(capsys):
     *_, dyt, rope, mean = capsys.readouterr().out.splitlines()
     assert "| failed | 2.00 |" in dyt and "| 8.00 | 1.50 |" in rope
     assert "**4.00** of 2 | **1.50** of 1" in mean
+
+
+def test_the_table_compares_with_the_fastest_peer_and_shows_a_loss(tmp_path):
+    speeds = {"a": {"ours": 6, "liger": 2, "compiled": 4, "fp8": 9}, "b": {"ours": 3, "liger": 4}, "c": {"ours": 1}}
+    cells = {
+        (workload, name): {"tokens_per_s": 1000 * speed, "peak_gib": 1, "gpu": "GPU"}
+        for workload, row in speeds.items()
+        for name, speed in row.items()
+    }
+    cells["b", "compiled"] = {"error": "out of memory"}
+    *_, a, b, c, median, mean = results.table(cells).splitlines()
+    assert a.endswith("| 3.00 | 1.50 |") and b.endswith("| failed |  | 0.75 | 0.75 |") and c.endswith("|  |  |")
+    assert median.endswith("| 1.88 | 1.12 |") and mean.endswith("| 1.50 | 1.06 |")
+    results.chart(cells, tmp_path / "chart.svg")
+    assert "0.75×" in (tmp_path / "chart.svg").read_text()
