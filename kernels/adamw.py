@@ -40,7 +40,8 @@ class Update(NamedTuple):
 
 def write_reference(tensor: Tensor, value: Tensor, noise: Tensor | int) -> None:
     if tensor.dtype == torch.bfloat16:  # random low bits carry into the kept ones as often as the remainder says
-        value = ((value.view(torch.int32) + (noise & 0xFFFF)) & -0x10000).to(torch.int32).view(torch.float32)
+        bits = ((value.view(torch.int32) + (noise & 0xFFFF)) & -0x10000).to(torch.int32)
+        value = torch.where(value.isnan(), value, bits.view(torch.float32))  # see `write`
     tensor.copy_(value)
 
 
