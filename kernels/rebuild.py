@@ -59,6 +59,8 @@ _scope = _Scope()
 def _pack(x: Any) -> Any:
     if not isinstance(x, Tensor):
         return x
+    if type(x) is torch.nn.Parameter:  # most of what is saved, and never offered or sent
+        return _Kept(x, x._version)
     found = _scope.offers.get(x.untyped_storage()._cdata)
     # A recipe knows nothing of a later change in place.
     if found is None or x.dtype != found.kept.tensor.dtype or x._version != found.kept.version:

@@ -45,9 +45,7 @@ def train_step(
     for number, batch in enumerate(batches, 1):
         with adding_to_gradients():
             metrics = objective(model, to_device(batch, device), max(num_labels, 1))
-        # Handing backward to another thread costs host time, and pays only with several devices in a process.
-        with torch.autograd.set_multithreading_enabled(False):
-            optimizer.backward(metrics["loss"], last=number == len(batches), max_norm=max_grad_norm)
+        optimizer.backward(metrics["loss"], last=number == len(batches), max_norm=max_grad_norm)
         add_metrics(totals, metrics)
     scale = None
     if max_grad_norm is not None:
