@@ -24,7 +24,7 @@ from liger_models.training.optimizer import AdamW
 from liger_models.training.step import train_step
 
 # Each mode's clipping is that of a run with its flags. The first is what the others are compared with.
-CLIPPING = {"master": 1.0, "master-unclipped": None, "bf16": 1.0, "low-memory": None, "fp8": 1.0}
+CLIPPING = {"master": 1.0, "master-unclipped": None, "bf16": 1.0, "low-memory": math.inf, "fp8": 1.0}
 SMALL = decoder("qwen3", 1024, 128, 384, 4, 4, 2, 32, tie_word_embeddings=True)
 HELD_OUT_BATCHES = 32
 
@@ -53,7 +53,7 @@ def held_out_loss(mode: str, config: dict[str, Any], train: Tensor, held_out: Te
     if mode == "fp8":
         enable_fp8(model)
     if mode == "low-memory":
-        optimizer, _, _ = low_memory.set_up(model, train[0].numel(), budget=MEMORY_CAP, seed=seed)
+        optimizer, _, _ = low_memory.set_up(model, train[0].numel(), budget=MEMORY_CAP, seed=seed, shared_norm=1.0)
     else:
         optimizer = AdamW(model.named_parameters(), master_weights=mode.startswith("master"), seed=seed)
     for step, ids in enumerate(train):

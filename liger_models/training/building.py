@@ -72,6 +72,7 @@ def build_optimizer(job: Job, model: Model) -> AdamW:
         weight_decay=settings.weight_decay,
         master_weights=settings.master_weights,
         low_memory=settings.low_memory,
+        shared_norm=settings.shared_grad_norm or None,
         seed=settings.seed,
     )
 

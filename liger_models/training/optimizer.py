@@ -21,7 +21,9 @@ class AdamW(torch.optim.Optimizer):
     survive on average. The rounding depends only on the seed, the step, the tensor's name and the element's place in
     the whole tensor: neither resuming nor sharding changes it. `master_weights` keeps fp32 weights and moments instead.
 
-    `low_memory` keeps the moments of matrices in 8 bits, and lets `backward` update the weights as it goes.
+    `low_memory` keeps the moments of matrices in 8 bits, and lets `backward` update the weights as it goes. The whole
+    gradient's norm is not known then, so `shared_norm` clips each matrix to its share of that norm, by size. Vectors
+    are updated afterwards, and clipped as usual.
     """
 
     def __init__(
@@ -34,6 +36,7 @@ class AdamW(torch.optim.Optimizer):
         weight_decay: float = 0.0,
         master_weights: bool = False,
         low_memory: bool = False,
+        shared_norm: float | None = None,
         seed: int = 0,
     ) -> None:
         trainable = [(name, param) for name, param in named_parameters if param.requires_grad]
@@ -41,6 +44,10 @@ class AdamW(torch.optim.Optimizer):
             raise ValueError("There is nothing to train: every parameter is frozen.")
         if master_weights and low_memory:
             raise ValueError("master_weights keeps moments in 32 bits and low_memory in 8. Choose one.")
+        if shared_norm is not None and not (low_memory and shared_norm > 0):
+            raise ValueError("shared_norm must be above 0, and goes with low_memory.")
+        if len({param for _, param in trainable}) < len(trainable):
+            raise ValueError("A parameter is listed twice. Pass a tied weight once, as named_parameters() does.")
         groups: list[dict[str, Any]] = [
             {"params": [pair for pair in trainable if _decays(*pair)]},
             {"params": [pair for pair in trainable if not _decays(*pair)], "weight_decay": 0.0},
@@ -51,7 +58,8 @@ class AdamW(torch.optim.Optimizer):
         self._rounding = {
             param: (zlib.crc32(f"{seed}:{name}".encode()) >> 1, _shard_offset(param)) for name, param in trainable
         }
-        self.low_memory = low_memory
+        self.low_memory, self.shared_norm = low_memory, shared_norm
+        self._size = sum(param.numel() for _, param in trainable)
         self._updated: dict[Tensor, Tensor | None] = {}  # inside this step's backward, with their gradients' norms
         self._gate: Tensor | None = None  # scales those gradients: 1, or NaN once anything was not finite
         for _, param in trainable:
@@ -69,6 +77,8 @@ class AdamW(torch.optim.Optimizer):
 
     # torch's own forms of these two import its compiler, which takes seconds.
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if self.state:  # `__init__` is over
+            return super().add_param_group(param_group)
         names, params = zip(*param_group["params"], strict=True)
         self.param_groups.append(self.defaults | param_group | {"params": list(params), "param_names": list(names)})
 
@@ -89,6 +99,8 @@ class AdamW(torch.optim.Optimizer):
         if self._updated:
             raise RuntimeError("The last backward pass has already updated weights. Call step() before another.")
         sharded = is_sharded(next(iter(self.state)))
+        if self.shared_norm and (sharded or max_norm != math.inf):
+            raise ValueError("shared_norm takes the place of other clipping: it needs a max_norm of inf, and one rank.")
         if not self.low_memory or sharded or max_norm not in (None, math.inf):
             loss.backward()
             return
@@ -100,7 +112,11 @@ class AdamW(torch.optim.Optimizer):
             if param.grad is None:
                 return
             norm = None if max_norm is None else torch.linalg.vector_norm(param.grad, dtype=torch.float32)
-            self._update([param], groups[param], gate if norm is None else gate.addcmul_(norm, zero))
+            scale = gate if norm is None else gate.addcmul_(norm, zero)
+            if norm is not None and self.shared_norm:
+                limit = self.shared_norm * math.sqrt(param.numel() / self._size)
+                scale = torch.addcdiv(zero, gate, norm.clamp(min=limit), value=limit)
+            self._update([param], groups[param], scale)
             self._updated[param], param.grad = norm, None
 
         # Autograd calls these once for a tied weight, when all its uses are summed.
@@ -127,7 +143,7 @@ class AdamW(torch.optim.Optimizer):
         if is_sharded(params[0]):
             dist.all_reduce(squared, group=params[0].device_mesh.get_group())
         norm = squared.sqrt()
-        scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+        scale = (min(max_norm, self.shared_norm or math.inf) / (norm + 1e-6)).clamp(max=1.0)
         return norm, torch.where(norm.isfinite(), scale, math.nan)
 
     @torch.no_grad()

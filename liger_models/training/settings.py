@@ -69,6 +69,9 @@ class Settings:
     max_grad_norm: float | None = option(
         None, "clip the gradient to this norm; 0 does not clip; default: 1, but see --low-memory", least=0
     )
+    shared_grad_norm: float | None = option(
+        None, "with --low-memory: clip each matrix to its share of this norm; 0 does not; default: 1", least=0
+    )
     master_weights: bool = option(False, "keep fp32 weights and moments beside bf16 weights", resume="error")
     low_memory: bool = option(
         False, "8-bit moments, more recomputation, offloading, and updates inside backward", resume="error"

@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -64,9 +65,26 @@ def test_what_is_not_finite_never_reaches_a_weight(fault, device, monkeypatch):
     assert not torch.equal(spoiled, unchanged)
 
 
+def test_each_matrix_is_clipped_to_its_share(backend, device):
+    shapes = dict(spiking=(9, 5), calm=(10, 5), bias=(5,))  # 100 weights, and none with 8-bit moments
+    params = {name: torch.nn.Parameter(torch.zeros(shape, device=device)) for name, shape in shapes.items()}
+    optimizer = AdamW(params.items(), betas=(0.0, 0.9), low_memory=True, shared_norm=2.0)
+    loss = sum(factor * param.sum() for factor, param in zip((30.0, 0.1, 1.0), params.values(), strict=True))
+    with pytest.raises(ValueError, match="max_norm of inf"):
+        optimizer.backward(loss)
+    optimizer.backward(loss, max_norm=math.inf)
+    norm, scale = optimizer.clip(math.inf)
+    optimizer.step(grad_scale=scale)
+    assert norm.item() == pytest.approx((45 * 900 + 50 * 0.01 + 5) ** 0.5)
+    for param, gradient in zip(params.values(), (2.0 / 100**0.5, 0.1, 2.0 / norm.item()), strict=True):
+        assert_close(optimizer.state[param]["exp_avg"], torch.full_like(param, gradient), 1e-6)
+
+
 def test_the_optimizer_refuses_what_would_be_lost():
     weight = torch.nn.Parameter(torch.ones(2, 32))
     optimizer = AdamW([("weight", weight)], low_memory=True)
+    with pytest.raises(ValueError, match="listed twice"):
+        AdamW([("weight", weight), ("tied", weight)])
     optimizer.backward(weight.sum())
     with pytest.raises(RuntimeError, match="same max_norm"):
         optimizer.clip(1.0)
@@ -95,7 +113,8 @@ def test_offloading_leaves_most_of_the_host_alone(monkeypatch):
 @pytest.mark.parametrize(
     ("options", "norm", "said"),
     [
-        ({}, 0, "gradients are not clipped"),
+        ({}, 0, "its share of a norm of 1"),
+        (dict(max_grad_norm=0), 0, "gradients are not clipped"),
         (dict(max_grad_norm=0.5), 0.5, "--max-grad-norm 0.5 needs them all"),
         (dict(gradient_accumulation_steps=2), 1, "--gradient-accumulation-steps has to sum them"),
         (dict(lora_r=4), 1, "an adapter's are small"),
@@ -120,6 +139,15 @@ def test_a_run_resumes_bit_for_bit_and_only_in_its_own_mode(pretrained, tmp_path
     run(base, tmp_path / "resumed", low_memory=True, resume_from_checkpoint=saved, **options)
     assert_same_run(tmp_path / "resumed", tmp_path / "whole")
     assert metrics(tmp_path / "whole")[-1]["grad_norm"] > 0
+    recorded = Settings(**json.loads((tmp_path / "whole" / "settings.json").read_text()))
+    for shared in (recorded.shared_grad_norm, None):  # a file from before this setting goes on without clipping
+        settled = low_memory.settle(replace(recorded, shared_grad_norm=shared), Ranks(torch.device("cpu")))
+        assert (settled.max_grad_norm, settled.shared_grad_norm) == (0, shared and 1)
+    run(base, tmp_path / "unclipped", low_memory=True, max_grad_norm=0, **options)
+    assert metrics(tmp_path / "unclipped")[-1]["loss"] != metrics(tmp_path / "whole")[-1]["loss"]
+    for conflict in (dict(low_memory=True, max_grad_norm=1), dict(low_memory=True, gradient_accumulation_steps=2), {}):
+        with pytest.raises(ValueError, match="--shared-grad-norm"):
+            run(base, tmp_path / "refused", shared_grad_norm=1, **conflict)
     with pytest.raises(ValueError, match="--low-memory was True"):
         run(base, tmp_path / "other", resume_from_checkpoint=saved, **options)
     capsys.readouterr()
