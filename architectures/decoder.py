@@ -70,7 +70,7 @@ class TokenEmbedding(nn.Embedding):
 
     def forward(self, input_ids: Tensor) -> Tensor:
         plain = self.max_norm is None and not (self.sparse or self.scale_grad_by_freq)
-        if plain and use_triton(self.weight):
+        if plain and type(self.weight) in (nn.Parameter, Tensor) and use_triton(self.weight):  # not a shard
             return embedding(input_ids, self.weight, self.padding_idx)
         return super().forward(input_ids)
 

@@ -66,6 +66,9 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=30, help="of the second run")
     options, flags = parser.parse_known_args()
     work = WORKLOADS[options.workload]
+    if work.tiles_per_row:
+        parser.error(f"{options.workload} has images, and these chats have none")
+    flags += [f"--lora-r={work.lora_rank}"] * bool(work.lora_rank) + ["--load-in-4bit"] * work.four_bit
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_job(folder, work, options.steps + 1)

@@ -23,6 +23,8 @@ def ratios(cells: Cells) -> dict[str, dict[str, float]]:
     speeds = {key: cell["tokens_per_s"] for key, cell in cells.items() if "error" not in cell}
     for (workload, contender), speed in speeds.items():
         if contender not in MODES and (workload, "ours") in speeds:
+            if cells[workload, "ours"]["gpu"] != cells[workload, contender]["gpu"]:
+                raise SystemExit(f"On {workload}, ours and {contender} ran on different cards. Run them together.")
             ratio = speeds[workload, "ours"] / speed
             found["fastest peer"][workload] = min(ratio, found["fastest peer"].get(workload, ratio))
             if contender == "liger":
@@ -41,7 +43,13 @@ def table(cells: Cells) -> str:
         rows.append([workload, *(cell_text(cells.get((workload, name))) for name in contenders), *ends])
     for name, average in (("Median", statistics.median), ("Geometric mean", statistics.geometric_mean)):
         if columns:
-            rows.append([name, *[""] * len(contenders), *(f"{average(c.values()):.2f}" for c in columns.values())])
+            rows.append(
+                [
+                    f"{name} of {len(columns['fastest peer'])}",
+                    *[""] * len(contenders),
+                    *(f"{average(c.values()):.2f}" for c in columns.values()),
+                ]
+            )
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 

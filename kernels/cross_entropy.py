@@ -117,7 +117,7 @@ def _rows(
             first = tl.min(tl.where(peaks == highest, peak_starts + 8 * tl.arange(0, BLOCK // 8), CLASSES))
             group = first + tl.arange(0, 8)
             best = tl.argmax(read_logits(logits_ptr + group, counted & (group < CLASSES), SOFTCAP), 0)
-            tl.store(predicted_ptr + row, tl.minimum(first + best, CLASSES - 1))
+            tl.store(predicted_ptr + row, tl.where(first + best < CLASSES, first + best, 0))
     else:
         lse = tl.load(lse_ptr + row)
         factor = tl.exp(read_logits(logits_ptr + target, sound, SOFTCAP) - lse) if TOKEN_SCALING else 1.0

@@ -91,7 +91,8 @@ def one_by_one(terms: Iterable[Term], bias: Tensor | None = None, transposed: bo
 
 
 def _has_descriptor(x: Tensor) -> bool:
-    return x.stride(1) == 1 and x.stride(0) % 8 == x.shape[1] % 8 == x.storage_offset() % 8 == 0 and x.numel() > 0
+    aligned = x.stride(0) % 8 == x.shape[1] % 8 == x.storage_offset() % 8 == 0
+    return aligned and x.stride(1) == 1 and x.stride(0) >= x.shape[1] and x.numel() > 0
 
 
 def matmul_sum(terms: Sequence[Term], bias: Tensor | None = None, transposed: bool = False) -> Tensor:

@@ -241,3 +241,11 @@ def test_over_a_million_routed_rows():
     logits[-1, -1] = 2.0  # the last token goes to the last expert, and so has the last row
     assert torch.equal(last_row(x, logits), last_row(x[-1:], logits[-1:]))
     torch.cuda.empty_cache()
+
+
+def test_the_first_of_equal_logits_is_predicted(backend):
+    logits = torch.zeros(4, 20001)
+    for row, places in enumerate([(8195, 9), (20000, 16385), (13, 12), ()]):  # across blocks, and within a thread's 8
+        logits[row, list(places)] = 1.0
+    out = ops.cross_entropy(logits, torch.zeros(4, dtype=torch.int64), return_predicted_tokens=True)
+    assert out.predicted_tokens.tolist() == [9, 16385, 12, 0]
