@@ -20,7 +20,8 @@ from liger_models.kernels.runtime import cdiv, launch, use_triton
 
 LARGEST_BLOCK, SMALLEST_BLOCK = 256, 32
 ONE = tl.constexpr(127 << 3)  # the bits of 1.0, less the 20 that a code drops
-LEAST_SCALE = tl.constexpr(1e-30)  # has a finite reciprocal
+LEAST = 1e-30  # of a scale; it has a finite reciprocal
+LEAST_SCALE = tl.constexpr(LEAST)
 REMIX = tl.constexpr(0x2C1B3C6D)  # an odd factor, which makes more uniform bits out of the same noise
 
 
@@ -40,7 +41,7 @@ def decode_reference(codes: Tensor, scales: Tensor, *, signed: bool) -> Tensor:
 
 
 def _encode_reference(codes: Tensor, scales: Tensor, values: Tensor, noise: Tensor, *, signed: bool) -> None:
-    top, scale = 127 if signed else 255, values.abs().amax(1, keepdim=True).clamp(min=LEAST_SCALE.value)
+    top, scale = 127 if signed else 255, values.abs().amax(1, keepdim=True).clamp(min=LEAST)
     bits = (values.abs() * (1 / scale)).view(torch.int32) + (noise >> 12)
     found = ((bits >> 20) - (int(ONE) - top)).clamp(0, top)
     codes.copy_((found + 128 * (values < 0) if signed else found).view(codes.shape))
