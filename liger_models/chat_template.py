@@ -1,8 +1,9 @@
 """Chat templates: transformers' dialect of Jinja, rendered in a sandbox and within limits."""
 
 import json
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from contextvars import ContextVar
 from datetime import date, datetime
 from functools import lru_cache, wraps
 from pathlib import Path
@@ -18,9 +19,11 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from liger_models.weights.hub import Source
 
 MAX_STEPS = 1_000_000  # loop iterations and calls, in one rendering
+MAX_SECONDS = 10  # of CPU time, in one rendering
 MAX_LENGTH = 100_000_000  # characters of output, and of any text that a template builds
 MAX_INTEGER_BITS = 4096
 MAX_WIDTH = 100_000  # of padding, of an indent or of a batch
+_CLOCK_INTERVAL = 16  # `if`s, or pieces of output, between readings; each iteration, call, filter and `set` has its own
 
 # Goes in front of a template that knows only string content. It is Jinja, not Python, so that the saved template
 # takes images in transformers too.
@@ -56,7 +59,12 @@ def read_templates(source: Source, settings: Mapping[str, Any]) -> dict[str, str
     if default := source.get("chat_template.jinja"):
         files = {"default": default, "tool_use": source.get("additional_chat_templates/tool_use.jinja")}
         return {name: _read_text(path) for name, path in files.items() if path}
-    found = (source.read_json("chat_template.json") or settings).get("chat_template") or {}
+    return templates_in(source.read_json("chat_template.json") or settings, source)
+
+
+def templates_in(settings: Mapping[str, Any], source: Source | Path) -> dict[str, str]:
+    """The templates, by name, under the `chat_template` key of a JSON file."""
+    found = settings.get("chat_template") or {}
     if isinstance(found, list) and all(isinstance(entry, dict) for entry in found):
         found = {entry.get("name"): entry.get("template") for entry in found}
     found = found if isinstance(found, dict) else {"default": found}
@@ -76,14 +84,17 @@ def render(template: str, messages: Sequence[Mapping[str, Any]], **variables: An
     """The text of a conversation. Whatever goes wrong in the template is raised as a ValueError."""
     if not isinstance(messages, list | tuple) or not messages or not all(isinstance(m, Mapping) for m in messages):
         raise ValueError('messages must be a list of one or more dicts, as in [{"role": "user", "content": "Hi"}]')
+    _budget.set(budget := _Budget())  # before compiling, which runs the filters of constants
     compiled = _compile(template)
     variables = {"tools": None, "documents": None, "add_generation_prompt": False} | variables
     pieces, length = [], 0
     try:
-        for piece in compiled.generate(variables, messages=messages, _budget=_Budget()):
+        for piece in compiled.generate(variables, messages=messages):
             pieces.append(piece)
             length += len(piece)
-            _check_length(length)
+            if length > MAX_LENGTH or not len(pieces) % _CLOCK_INTERVAL:
+                _check_length(length)
+                budget.check_time()
     except Exception as error:  # a template is a program, so it can fail in any way
         raise ValueError(f"The chat template cannot render these messages: {str(error) or repr(error)}") from error
     return "".join(pieces)
@@ -92,14 +103,18 @@ def render(template: str, messages: Sequence[Mapping[str, Any]], **variables: An
 @lru_cache(maxsize=16)
 def _compile(template: str) -> jinja2.Template:
     sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
-    sandbox.filters.update(tojson=_tojson, _counted=_counted, _measured=_measured)
-    sandbox.filters.update({name: _narrow(sandbox.filters[name]) for name in _WIDENING_FILTERS})
+    sandbox.filters = {name: _limit(name, run) for name, run in (sandbox.filters | {"tojson": _tojson}).items()}
+    sandbox.filters.update(_counted=_counted, _measured=_measured, _timed=_timed)
     del sandbox.globals["lipsum"]  # filler text of any length, which no conversation needs
     sandbox.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
     try:
         tree = sandbox.parse(template)
         for loop in list(tree.find_all(nodes.For)):
             loop.iter = _through("_counted", loop.iter)
+            loop.test = loop.test and _through("_timed", loop.test)
+            loop.body.insert(0, nodes.ExprStmt(_through("_timed", nodes.Const(None, lineno=loop.lineno))))
+        for branch in list(tree.find_all(nodes.If))[_CLOCK_INTERVAL::_CLOCK_INTERVAL]:
+            branch.test = _through("_timed", branch.test)
         for assignment in list(tree.find_all(nodes.Assign)):
             assignment.node = _through("_measured", assignment.node)
         for block in list(tree.find_all(nodes.AssignBlock)):
@@ -141,9 +156,16 @@ def _strftime_now(format: str) -> str:
 # caller's objects, and stops one that runs away.
 
 
-@dataclass
 class _Budget:
-    steps: int = 0
+    """Steps catch a loop at once. Time catches the rest, since one filter or operator can cost any amount."""
+
+    def __init__(self) -> None:
+        self.steps, self.start, self.earliest_end = 0, time.thread_time(), time.monotonic() + MAX_SECONDS
+
+    def check_time(self) -> None:
+        # The wall clock is the cheaper to read, but alone it would refuse a sound template on a busy machine.
+        if time.monotonic() > self.earliest_end and time.thread_time() - self.start > MAX_SECONDS:
+            raise OverflowError(f"it takes more than {MAX_SECONDS} seconds of CPU time")
 
     def spend(self, steps: int) -> None:
         self.steps += steps
@@ -151,7 +173,11 @@ class _Budget:
             raise OverflowError(f"it takes more than {MAX_STEPS:,} loop iterations and calls")
 
 
-_WIDENING_FILTERS = ("center", "indent", "batch", "slice", "tojson")
+_budget: ContextVar[_Budget] = ContextVar("budget")
+_WIDENING_FILTERS = ("center", "indent", "batch", "slice", "tojson", "round")
+# These take a step of Python for each item or word, and no clock is read meanwhile.
+_ITEMWISE_FILTERS = {"batch", "groupby", "join", "list", "map", "max", "min", "pprint", "reject", "rejectattr", "sum"}
+_ITEMWISE_FILTERS |= {"select", "selectattr", "slice", "sort", "striptags", "title", "unique", "urlize", "wordwrap"}
 _WIDENING_METHODS = ("center", "ljust", "rjust", "zfill", "expandtabs")
 _PLAIN = (str, int, float, list, tuple, range, set, frozenset, Mapping, date)
 
@@ -166,10 +192,15 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().is_safe_attribute(obj, attr, value)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        context["_budget"].spend(1)
+        _budget.get().spend(1)
         if getattr(function, "__name__", None) in _WIDENING_METHODS:
             _check_widths(*args, *kwargs.values())
         return _measured(super().call(context, function, *map(_measured, args), **kwargs))
+
+    def call_test(self, *args: Any, **kwargs: Any) -> Any:
+        """What `select` and its like call for each item."""
+        _budget.get().check_time()
+        return super().call_test(*args, **kwargs)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if isinstance(left, int) and isinstance(right, int):
@@ -182,17 +213,33 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
 
-def _narrow(function: Callable[..., Any]) -> Callable[..., Any]:
+def _limit(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    widens, itemwise = name in _WIDENING_FILTERS, name in _ITEMWISE_FILTERS
+
     @wraps(function)
-    def checked(value: Any, *args: Any, **kwargs: Any) -> Any:
-        _check_widths(*args, *kwargs.values())
-        return function(value, *args, **kwargs)
+    def timed(*args: Any, **kwargs: Any) -> Any:
+        _budget.get().check_time()
+        return function(*args, **kwargs)
+
+    if not (widens or itemwise):
+        return timed
+    position = int(hasattr(function, "jinja_pass_arg"))  # of the value, which some filters get after a context
+
+    @wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        if widens:
+            _check_widths(*args[position + 1 :], *kwargs.values())
+        if itemwise and isinstance(args[position], str | list | tuple) and len(args[position]) > MAX_STEPS:
+            raise OverflowError(f"it gives the filter {name} more than {MAX_STEPS:,} items or characters")
+        if name == "sum":  # each addition of lists copies the total so far
+            args = (*args[:position], (_timed(None, item) for item in args[position]), *args[position + 1 :])
+        return timed(*args, **kwargs)
 
     return checked
 
 
 def _check_widths(*values: Any) -> None:
-    if any(isinstance(value, int) and value > MAX_WIDTH for value in values):
+    if any(isinstance(value, int) and abs(value) > MAX_WIDTH for value in values):
         raise OverflowError(f"it asks for a width of more than {MAX_WIDTH:,}")
 
 
@@ -200,14 +247,21 @@ def _through(filter_name: str, value: nodes.Node) -> nodes.Filter:
     return nodes.Filter(value, filter_name, [], [], None, None, lineno=value.lineno)
 
 
-@jinja2.pass_context
-def _counted(context: Context, iterable: Iterable[Any]) -> list[Any]:
+@jinja2.pass_context  # which keeps Jinja from running it just once, as it compiles
+def _counted(_: Context, iterable: Iterable[Any]) -> list[Any]:
     items = list(iterable)
-    context["_budget"].spend(len(items))
+    _budget.get().spend(len(items))
     return items
 
 
+@jinja2.pass_context
+def _timed(_: Context | None, value: Any) -> Any:
+    _budget.get().check_time()
+    return value
+
+
 def _measured(value: Any) -> Any:
+    _budget.get().check_time()
     if isinstance(value, str | list | tuple):
         _check_length(len(value))
     return value

@@ -1,5 +1,6 @@
 import json
 import shutil
+import time
 from datetime import datetime
 from itertools import product
 
@@ -86,6 +87,7 @@ def test_published_templates_match_transformers(repo, filename, write, published
         "{{ messages | tojson(indent=2, sort_keys=true, ensure_ascii=true, separators=[';', '=']) }}",
         "{{ strftime_now('%d %b %Y %H:%M') }} {{ bos_token }} {{ pad_token is defined }} {{ documents }}",
         "{% macro f(n) %}{% for i in range(n) %}{{ f(i) }}.{% endfor %}{% endmacro %}{{ f(3) }}",
+        "{{ [[1], [2]] | sum(start=[]) }}{{ messages | map(attribute='role') | select('ne', 'user') | join('|') }}",
         "{{ '-' * 3 }}{{ 2 ** 5 }}",
         "{% for a, b in {'k': 1}.items() if b %}{{ a }}{{ loop.length }}{% endfor %}",
         "{% for x in no %}{% else %}-{% endfor %}",
@@ -145,6 +147,7 @@ def test_trained_template_drops_nothing():
         ("{{ 'x'.ljust(10 ** 6) }}", "width of more than 100,000"),
         ("{{ messages | tojson(indent=10 ** 6) }}", "width of more than 100,000"),
         ("{{ messages | slice(10 ** 6) | list }}", "width of more than 100,000"),
+        ("{{ 1 | round(-10 ** 9) }}", "width of more than 100,000"),
         ("{{ lipsum(999) }}", "undefined"),
         pytest.param("{{" + "(" * 999 + "1" + ")" * 999 + "}}", "nested too deeply", id="parentheses"),
         ("{% macro f(s, n) %}{{ f(s ~ s, n - 1) if n }}{% endmacro %}{{ f('x', 20) }}", "longer than"),
@@ -160,6 +163,35 @@ def test_faulty_template_is_refused(template, message, monkeypatch):
     with pytest.raises(ValueError, match=message):
         render(template, messages)
     assert messages == [USER]
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for a in big %}{% set x = range(99999) | sum %}{% endfor %}",
+        "{% for a in big %}{% with x = -1 in big %}{% endwith %}{% endfor %}",
+        "{% for a in big if -1 in big %}{% endfor %}",
+        "{% for a in big %}{{ big.count(a) }}{% endfor %}",
+        "{{ big | select('in', big) | first }}{{ big | reject('in', big) | first }}",
+        "{{ ([big] * 99999) | map('max') | list }}",
+        "{{ ([big[:99]] * 99999) | sum(start=[]) }}",
+        pytest.param("{% if -1 in big %}{% endif %}" * 100, id="no loop"),
+        pytest.param("{{ -1 in big }}" * 100, id="no statement"),
+    ],
+)
+def test_slow_work_of_any_kind_is_stopped(template, monkeypatch):
+    monkeypatch.setattr("liger_models.chat_template.MAX_SECONDS", 0.02)
+    with pytest.raises(ValueError, match=r"more than 0\.02 seconds of CPU time"):
+        render(template, [USER], big=list(range(200_000)))
+
+
+def test_the_limits_spare_long_chats_and_a_busy_machine(monkeypatch):
+    with pytest.raises(ValueError, match="filter wordwrap more than 1,000,000"):
+        render("{{ ('x ' * 10 ** 6) | wordwrap }}", [USER])
+    template = "{% for m in messages %}{{ m.content | trim }}{{ messages | length if m in messages }}{% endfor %}"
+    assert len(render(template, [USER] * 5000 + [USER | {"content": "x" * 10**7}])) > 10**7
+    monkeypatch.setattr("liger_models.chat_template.MAX_SECONDS", 0.05)
+    assert render("{{ wait(0.1) }}{{ 'a' | upper }}", [USER], wait=time.sleep) == "NoneA"
 
 
 def test_a_template_only_reads_the_callers_objects(tmp_path):
