@@ -39,6 +39,13 @@ def _fits(value: Any, kind: Any) -> bool:
     return isinstance(value, (int | float) if kind is float else typing.get_origin(kind) or kind)
 
 
+def _check_sign(key: str, value: Any) -> None:
+    if key.endswith("_eps") and value < 0:
+        raise ValueError(f"config key {key!r} must be at least 0, not {value!r}")
+    if key in ("rope_theta", "rope_local_base_freq") and value is not None and value <= 0:
+        raise ValueError(f"config key {key!r} must be positive, not {value!r}")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Section:
     """One JSON object of a config file. Keys that are no field are checked, and kept for saving."""
@@ -62,6 +69,7 @@ class Section:
             if name not in kinds:
                 extras[key] = copy.deepcopy(value)
             elif _fits(value, kinds[name]):
+                _check_sign(name, value)
                 if values.get(name) is None or (key == name and value is not None):
                     values[name] = copy.deepcopy(value)
             elif value is not None:

@@ -18,6 +18,7 @@ REQUIRED = {
     "dynamic": (),
     "longrope": ("short_factor", "long_factor"),
 }
+_POSITIVE = ("rope_theta", "factor", "beta_fast", "beta_slow")
 
 
 def _is_valid(key: str, value: Any) -> bool:
@@ -74,6 +75,8 @@ class Rope:
         if share is None:
             known.remove("partial_rotary_factor")
         for key, value in values.items():
+            if key in _POSITIVE and isinstance(value, int | float) and value <= 0:
+                raise ValueError(f"rope key {key!r} in the config must be positive, not {value!r}")
             if key not in known or not _is_valid(key, value):
                 raise ValueError(f"rope key {key!r} = {value!r} in the config is not supported")
         for key in REQUIRED[kind]:

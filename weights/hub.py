@@ -35,6 +35,11 @@ class Source:
         self.folder = path if self.name and path.is_dir() else None
         if self.folder and revision:
             raise ValueError(f"{self.name} is a folder, which has no revision {revision!r}. Leave the revision out.")
+        if not self.folder and path.suffix.lower() == ".gguf" and (path.is_file() or self.name.count("/") != 1):
+            raise NotADirectoryError(
+                f"{self.name} names a GGUF file, and GGUF is not read. Give the folder or Hub id of the safetensors "
+                "checkpoint that it was made from."
+            )
         if path.is_file():
             raise NotADirectoryError(f"{self.name} is a file. Give the folder that holds config.json, or a Hub id.")
         if not self.folder and (isinstance(id_or_folder, os.PathLike) or not _is_repo_id(self.name)):

@@ -85,6 +85,10 @@ CASES = {
     "gguf": (lambda f: only(f, "model.gguf"), "only GGUF.*Load the safetensors"),
     "awq": (lambda f: configure(f, quantization_config={"quant_method": "awq"}), "awq.*unquantised original"),
     "unknown": (lambda f: configure(f, model_type="mamba"), "model: .*'mamba'; supported: llama.*add its family"),
+    "epsilon": (lambda f: configure(f, rms_norm_eps=-1), "'rms_norm_eps' must be at least 0"),
+    "theta": (lambda f: configure(f, rope_theta=0), "'rope_theta' must be positive"),
+    "own theta": (lambda f: configure(f, rope_parameters={"rope_theta": 0}), "'rope_theta'.*must be positive"),
+    "factor": (lambda f: configure(f, rope_scaling={"type": "linear", "factor": 0}), "'factor'.*must be positive"),
     "absurd": (lambda f: configure(f, num_hidden_layers=10**12), "num_hidden_layers.*limits of 0 to 1,024"),
 }
 
@@ -102,6 +106,11 @@ def test_a_folder(case, folder, failure, monkeypatch):
     spoil(folder)
     monkeypatch.setattr("liger_models.training.job._training_rows", lambda *_: pytest.fail("the data came first"))
     assert_refused(folder, message, failure)
+
+
+def test_a_gguf_file(tmp_path, failure):
+    (tmp_path / "model.gguf").write_bytes(b"GGUF")
+    assert_refused("model.gguf", "GGUF is not read.*safetensors", failure)
 
 
 @pytest.mark.parametrize(
