@@ -44,6 +44,18 @@ def leave_out_unsupported(defaults: dict[str, Any]) -> dict[str, Any]:
     return off
 
 
+def _typed(key: str, value: Any, defaults: dict[str, Any]) -> Any:
+    """JSON may hold a number in quotes, or a count as 20.0."""
+    counts = key in ("max_new_tokens", "max_length", "top_k", "seed")
+    if counts and isinstance(value, float) and value.is_integer():
+        return int(value)
+    if not key.endswith("_token_id") and (isinstance(value, str | list | dict) or (counts and type(value) is float)):
+        wanted = "true or false" if key == "do_sample" else "a whole number" if counts else "a number"
+        where = " in generation_config.json" if value is defaults.get(key) else ""
+        raise ValueError(f"{key} is {value!r}{where}; it must be {wanted}, without quotes")
+    return value
+
+
 def token_ids(*given: int | Iterable[int] | None) -> list[int]:
     """Each id once. A config has one, a list of them, or None."""
     return list(dict.fromkeys(token for ids in given for token in ([ids] if isinstance(ids, int) else ids or ())))
@@ -73,10 +85,10 @@ class Sampling:
             raise ValueError(f"the generation option {key}={options[key]!r} is not supported; pass {key}={off}")
         limits = (s for s in (given, defaults) if any(s.get(k) is not None for k in ("max_new_tokens", "max_length")))
         if (source := next(limits, None)) and source.get("max_new_tokens") is None:
-            if (length := source["max_length"]) <= prompt_length:
+            if (length := _typed("max_length", source["max_length"], defaults)) <= prompt_length:
                 raise ValueError(f"max_length is {length}, and the prompt has {prompt_length}; pass max_new_tokens")
             options["max_new_tokens"] = length - prompt_length
-        sampling = cls(**{key: value for key, value in options.items() if key in names})
+        sampling = cls(**{key: _typed(key, value, defaults) for key, value in options.items() if key in names})
         neutral_values = {"temperature": (0, 1), "top_k": (0, 1), "top_p": (1,), "min_p": (0,)}
         idle = [key for key, neutral in neutral_values.items() if given.get(key) not in (None, *neutral)]
         if idle and not sampling.do_sample:

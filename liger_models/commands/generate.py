@@ -50,7 +50,7 @@ class Settings(ModelSettings):
     def template_variables(self) -> dict[str, Any]:
         try:
             return {**json.loads(self.chat_template_kwargs or "{}")}
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, RecursionError):
             raise ValueError(f"--chat-template-kwargs takes a JSON object, not {self.chat_template_kwargs}") from None
 
     def sampling(self) -> dict[str, Any]:

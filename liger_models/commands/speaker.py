@@ -22,6 +22,7 @@ from liger_models.sampling import Sampling, leave_out_unsupported
 
 DEFAULT_NEW_TOKENS = 512
 NO_IMAGES = "this model takes no images. Use Gemma3 (4B and up) or InternVL."
+_NOT_VARIABLES = {"messages", "tools", "tokenize", "template", "self"}  # they name arguments on the way to the template
 
 
 class Prompt(NamedTuple):
@@ -41,6 +42,7 @@ class Speaker:
         defaults, self.vocab_size = empty.generation_config, empty.config.text.vocab_size
         self.processor = load_processor(settings.model, settings.model_revision)
         self.tokenizer, self.variables = self.processor.tokenizer, settings.template_variables()
+        _check_variables(self.variables, "--chat-template-kwargs")
         self.chat = self.tokenizer.chat_template is not None if settings.chat is None else settings.chat
         if not self.chat:
             settings.refuse("system chat_template_kwargs", "needs a chat template")
@@ -96,6 +98,7 @@ class Speaker:
             warnings.warn(f"A prompt holds the text {special}, which the model reads as that token.", stacklevel=1)
         if self.settings.system is not None and not any(message["role"] == "system" for message in messages):
             messages.insert(0, {"role": "system", "content": self.settings.system})
+        _check_variables(chat.template_kwargs, "`chat_template_kwargs`")
         options = {"add_generation_prompt": True} | self.variables | chat.template_kwargs
         return self.tokenizer.apply_chat_template(messages, chat.tools, tokenize=False, **options), chat.images
 
@@ -119,6 +122,13 @@ class Speaker:
         if count:
             which = "The reply was" if count == 1 else f"{count} replies were"
             print(f"({which} cut at --max-new-tokens {self.options['max_new_tokens']}.)", file=sys.stderr)
+
+
+def _check_variables(variables: Mapping[str, Any], place: str) -> None:
+    if taken := variables.keys() & _NOT_VARIABLES:
+        raise ValueError(
+            f"{place} cannot set `{min(taken)}`. Remove that key; `messages` and `tools` are columns of --prompt-file."
+        )
 
 
 def user(text: str, images: list[Any] | None = None) -> dict[str, Any]:

@@ -89,6 +89,16 @@ def test_a_checkpoints_unsupported_option_is_left_out_with_a_warning(command, ge
     assert "no_repeat_ngram_size=3" in printed.err and printed.out == generate("--prompt", "Hi").out
 
 
+def test_a_checkpoints_option_of_the_wrong_type_is_named(command, checkpoint):
+    shutil.copytree(checkpoint("llama"), "model")
+    line = ["generate", "--model", "model", "--prompt", "Hi"]
+    for key, value in dict(temperature="0.7", do_sample="false", top_k=2.5, max_new_tokens=[2]).items():
+        Path("model/generation_config.json").write_text(json.dumps({key: value}))
+        assert f"{key} is {value!r} in generation_config.json; it must be" in command(*line, status=1).err
+    Path("model/generation_config.json").write_text('{"temperature": "0.7", "top_k": 5.0, "max_new_tokens": 2.0}')
+    assert "cut at --max-new-tokens 2" in command(*line, "--temperature", 0.7, "--seed", 0).err
+
+
 def test_a_raw_prompt_is_continued(generate, checkpoint):
     model, tokenizer = liger_models.from_hub(checkpoint("llama")), load_tokenizer(checkpoint("llama"))
     new = model.generate(torch.tensor([tokenizer.encode("if x")]), max_new_tokens=6)[0, -6:]
@@ -161,6 +171,9 @@ def test_a_chat_over_a_pipe_remembers_and_forgets(generate, checkpoint, monkeypa
         ("--prompt a --image a.png", "takes no images"),
         ("--prompt a --chat-template-kwargs [1]", "takes a JSON object"),
         ("--prompt-file rows.jsonl", "rows.jsonl, line 2: a row needs `prompt`"),
+        ('--prompt a --chat-template-kwargs {"tokenize":true}', "--chat-template-kwargs cannot set `tokenize`"),
+        ('--prompt a --chat-template-kwargs {"messages":1}', "--chat-template-kwargs cannot set `messages`"),
+        ("--prompt-file keys.jsonl", "keys.jsonl, line 1: `chat_template_kwargs` cannot set `tools`"),
         ("--prompt-file empty.txt", "holds no prompt"),
         ("--no-chat", "A chat needs"),
         ("--json", "--json needs --prompt"),
@@ -169,5 +182,6 @@ def test_a_chat_over_a_pipe_remembers_and_forgets(generate, checkpoint, monkeypa
 def test_mistakes(flags, message, generate):
     builtin.drawings(1)[0]["images"][0].save("a.png")
     write_rows(Path("rows.jsonl"), [{"prompt": "a"}, {"title": "b"}])
+    write_rows(Path("keys.jsonl"), [{"prompt": "a", "chat_template_kwargs": {"tools": []}}])
     Path("empty.txt").touch()
     assert message in generate(*flags.split(), family="internvl" if "absent" in flags else "llama", status=1).err
