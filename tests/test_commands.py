@@ -64,6 +64,22 @@ def test_a_config_file_as_people_save_it_and_flags_over_it(text, encoding):
     assert parse("--max-steps 9 --config run.yaml") == Settings(**JSON | dict(max_steps=9))
 
 
+def test_config_files_are_merged_in_order():
+    Path("a.yaml").write_text("model: a/b\nseed: 7\nmax_steps: 1\nmax_length: 8")
+    Path("b.json").write_text('{"max_steps": 2, "max_length": 16}')
+    merged = parse("--max-length 32 --config a.yaml --config b.json")
+    assert merged == Settings("a/b", seed=7, max_steps=2, max_length=32)
+
+
+def test_a_repeated_dataset_gets_a_note(capsys):
+    settings = parse("--model a/b --dataset a --dataset_name b --eval-dataset c --eval-dataset c")
+    assert (settings.dataset, settings.eval_dataset) == ("b", "c")
+    (note,) = capsys.readouterr().err.splitlines()
+    assert "--dataset is repeated, so only the last is used: b, not a." in note and "'data/*.jsonl'" in note
+    assert parse("--model a/b --eval-dataset c --eval-dataset d").eval_dataset == "d"
+    assert "--eval-dataset is repeated" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("line", "config", "message"),
     [
@@ -98,6 +114,7 @@ def test_a_config_file_as_people_save_it_and_flags_over_it(text, encoding):
         ("train --config c.yaml", "1: 2", "line 1: 1 is not a setting"),
         ("train --config c.yaml", "- seed", "must hold names and values"),
         ("train --config c.yaml", "seed: [", "neither YAML nor JSON"),
+        pytest.param("train --config c.yaml", "seed: " + "[" * 3000, "c.yaml is nested too deeply", id="nested"),
         ("train --config c.yaml", "seed: !!python/name:math.pi ''", "neither YAML nor JSON"),
     ],
 )

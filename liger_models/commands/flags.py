@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import os
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import MISSING, Field, fields
@@ -16,11 +18,12 @@ from liger_models.options import flag, suggest
 
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _TAG = "tag:yaml.org,2002:"
+_DATA_FLAGS = ("dataset", "eval_dataset")  # people repeat these to add a file, and scripts to replace one
 _WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "one name"}
 
 
 def parse(settings_class: type, argv: Sequence[str], *, prog: str, description: str | None) -> Any:
-    """Builds `settings_class`, whose fields come from `option`. A flag overrides the same key in the config file."""
+    """Builds `settings_class`, whose fields come from `option`. Flags override config files, as later files do."""
     specs = {spec.name: spec for spec in fields(settings_class)}
     specs |= {spec.metadata["alias"]: spec for spec in specs.values() if "alias" in spec.metadata}
     parser = _parser(fields(settings_class), prog, description)
@@ -33,12 +36,31 @@ def parse(settings_class: type, argv: Sequence[str], *, prog: str, description: 
         hint = suggest(word.lower(), map(flag, [*specs, "config"]))
         raise ValueError(f"{word} is not a flag.{hint} See {prog} --help.")
     given = vars(known)
-    values = _read_config(Path(given.pop("config")).expanduser(), specs) if "config" in given else {}
+    values: dict[str, Any] = {}
+    for file in given.pop("config", ()):
+        try:
+            values |= _read_config(Path(file).expanduser(), specs)
+        except RecursionError:
+            raise ValueError(
+                f"{file} is nested too deeply. It must hold names and values, such as `seed: 1`."
+            ) from None
+    given |= {name: _last(name, given[name]) for name in _DATA_FLAGS if name in given}
     values |= {name: _convert(value, specs[name], flag(name)) for name, value in given.items()}
     for spec in fields(settings_class):
         if spec.default is MISSING and spec.name not in values:
             raise ValueError(f"{flag(spec.name)} is required: {spec.metadata['help']}. See {prog} --help.")
     return settings_class(**values)
+
+
+def _last(name: str, sources: list[str]) -> str:
+    *earlier, last = sources
+    if (unused := [source for source in earlier if source != last]) and os.environ.get("RANK", "0") == "0":
+        print(
+            f"Note: {flag(name)} is repeated, so only the last is used: {last}, not {', '.join(unused)}. For several "
+            f"files, give their folder, or a pattern in quotes, as in {flag(name)} 'data/*.jsonl'.",
+            file=sys.stderr,
+        )
+    return last
 
 
 def _parser(specs: Iterable[Field], prog: str, description: str | None) -> argparse.ArgumentParser:
@@ -51,7 +73,8 @@ def _parser(specs: Iterable[Field], prog: str, description: str | None) -> argpa
         allow_abbrev=False,
         exit_on_error=False,
     )
-    parser.add_argument("--config", metavar="FILE", help="YAML or JSON, with the flags' names as keys")
+    text = "YAML or JSON, with the flags' names as keys; a later --config overrides an earlier one's keys"
+    parser.add_argument("--config", metavar="FILE", action="append", help=text)
     group: Any = parser
     for spec in specs:
         rules, kinds = spec.metadata, _kinds(spec)
@@ -61,6 +84,8 @@ def _parser(specs: Iterable[Field], prog: str, description: str | None) -> argpa
         if spec.default is not MISSING and spec.default not in (None, False, ()):
             text += f"; default: {str(spec.default).lower()}"
         shape: dict[str, Any] = {"metavar": "|".join(rules.get("choices", ["X"]))}
+        if spec.name in _DATA_FLAGS:
+            shape |= {"action": "append"}
         if tuple in kinds:
             shape |= {"nargs": "+", "action": "extend"}
         if bool in kinds:

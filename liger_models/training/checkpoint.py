@@ -6,6 +6,7 @@ import re
 import shutil
 import warnings
 from collections.abc import Callable
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ FORMAT_VERSION = 1
 STATE_FILE = "trainer_state.json"
 PARTIAL = ".partial"  # a folder that is being written or deleted, and that nothing ever reads
 FILE_BYTES = 2 * 2**30  # a file passes through host memory whole
+_RUN_KEYS = {"step": int, "num_tokens": int, "unlogged": list, "settings": dict, "config": dict}
+_RUN_KEYS |= {"data_fingerprint": str, "rows_per_step": int, "date": str}
 
 
 def checkpoints(run: Path) -> dict[int, Path]:
@@ -64,13 +67,15 @@ def read_state(folder: Path) -> dict[str, Any]:
     try:
         state = json.loads((folder / STATE_FILE).read_bytes())
         version = state.get("format_version")
-    except (OSError, ValueError, AttributeError) as error:
+    except (OSError, ValueError, AttributeError, RecursionError) as error:
         raise ValueError(f"{folder / STATE_FILE} cannot be read: {error}. {way_out}") from None
     if version != FORMAT_VERSION:
         raise ValueError(
             f"{folder} has checkpoint format {version}, and this version of liger_models reads {FORMAT_VERSION}. "
             "Resume it with the program that wrote it."
         )
+    if not isinstance(state.get("files"), dict):
+        raise _invalid(folder, "files")
     for name, size in state["files"].items():
         if not (folder / name).is_file() or (folder / name).stat().st_size != size:
             raise ValueError(f"{folder / name} is missing or cut off. {way_out}")
@@ -82,6 +87,22 @@ def read_state(folder: Path) -> dict[str, Any]:
         if path.name not in state["files"] and _interferes(path, names):
             raise ValueError(f"{path} is not part of the checkpoint, and would be read with it. Move it elsewhere.")
     return state
+
+
+def require_resumable(folder: Path) -> None:
+    """Raises unless the checkpoint is whole, and has all that a run needs to go on."""
+    state = read_state(folder)
+    for key, kind in _RUN_KEYS.items():
+        if not isinstance(state.get(key), kind):
+            raise _invalid(folder, key)
+    try:
+        date.fromisoformat(state["date"])
+    except ValueError:
+        raise _invalid(folder, "date") from None
+
+
+def _invalid(folder: Path, key: str) -> ValueError:
+    return ValueError(f"{folder / STATE_FILE} has no valid `{key}`. Resume from an earlier checkpoint.")
 
 
 def _interferes(path: Path, names: set[str]) -> bool:

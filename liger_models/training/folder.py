@@ -74,6 +74,9 @@ def locate(settings: Settings) -> tuple[Path | None, Path | None]:
         start = _latest(run)
     if run is not None and run.exists():
         _guard(run, start, settings)
+    if start is not None:  # damage is found now, not after the model has loaded
+        checkpoint.require_resumable(start)
+        read_metrics(start.parent)
     return run, start
 
 
@@ -179,8 +182,21 @@ def prepare(run: Path | None, start: Path | None, step: int, settings: Settings,
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:
     path = run / METRICS_FILE
-    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
-    return [json.loads(line) for line in lines if line.endswith("}\n")]  # a kill can cut the last one off
+    *lines, _ = (path.read_bytes() if path.exists() else b"").split(b"\n")  # a kill can cut the last one off
+    records = []
+    for number, line in enumerate(lines, 1):
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError):
+            record = None
+        if isinstance(record, dict) and isinstance(record.get("step"), int):
+            records.append(record)
+        elif line.strip():
+            raise ValueError(
+                f"{path}, line {number} is damaged: it should be a JSON object with a `step`. Mend or delete that "
+                "line, which the checkpoints do not need, and try again."
+            )
+    return records
 
 
 def _new_folder(model: str) -> Path:

@@ -46,6 +46,17 @@ def require_trackers(settings: Settings) -> None:
             ) from None
 
 
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(
+            f"Could not write {path}: {error}. Any checkpoints are whole: once there is room, go on with "
+            "--resume-from-checkpoint, or choose an --output-dir on another disk."
+        ) from error
+
+
 class Reporter:
     """The record of a run that goes from `step` to `total`. A terminal also gets a bar below the lines.
 
@@ -59,7 +70,8 @@ class Reporter:
         if active and "tensorboard" in settings.report_to:
             from torch.utils.tensorboard import SummaryWriter
 
-            self.board = SummaryWriter(str(run / folder.TENSORBOARD_FOLDER), purge_step=step + 1)
+            with _writing(path := run / folder.TENSORBOARD_FOLDER):
+                self.board = SummaryWriter(str(path), purge_step=step + 1)
         if active and "wandb" in settings.report_to:
             import wandb
 
@@ -100,10 +112,11 @@ class Reporter:
     def log(self, step: int, metrics: dict[str, Any], *ending: str) -> None:
         if not self.active:
             return
-        with (self.run / folder.METRICS_FILE).open("a") as file:
+        with _writing(path := self.run / folder.METRICS_FILE), path.open("a") as file:
             file.write(json.dumps({"step": step, **metrics}) + "\n")
-        for name, value in metrics.items() if self.board else ():
-            self.board.add_scalar(name, value, step)
+        with _writing(self.run / folder.TENSORBOARD_FOLDER):
+            for name, value in metrics.items() if self.board else ():
+                self.board.add_scalar(name, value, step)
         if self.wandb:
             self.wandb.log(metrics, step=step)
         shown = [text.format(metrics[name]) for name, text in _SHOWN.items() if name in metrics]
@@ -112,7 +125,8 @@ class Reporter:
     def close(self) -> None:
         self.bar.close()
         if self.board:
-            self.board.close()
+            with _writing(self.run / folder.TENSORBOARD_FOLDER):
+                self.board.close()
         if self.wandb:
             self.wandb.finish()
 
@@ -132,7 +146,8 @@ def plot(run: Path) -> None:
             axes.plot(*zip(*points, strict=True), label=label, marker=marker)
             axes.legend()
     axes.set(xlabel="step", ylabel=shown, title=run.name)
-    figure.savefig(run / folder.PLOT_FILE)
+    with _writing(run / folder.PLOT_FILE):
+        figure.savefig(run / folder.PLOT_FILE)
 
 
 def peak_memory(device: torch.device) -> int:

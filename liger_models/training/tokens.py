@@ -1,15 +1,18 @@
 """What a run changes about a checkpoint's tokens: its chat template, its EOS, and the ids at which it stops."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
 
+from liger_models.chat_template import templates_in
 from liger_models.data import Corpus
 from liger_models.data.report import blame
 from liger_models.sampling import token_ids
 from liger_models.tokenizer import Tokenizer, load_tokenizer
 from liger_models.training.distributed import Ranks
 from liger_models.training.settings import Settings
+from liger_models.weights.hub import read_json
 
 _TAG = re.compile(r"<[^<>\s]+>")  # some vocabularies do not mark their end of turn as special
 
@@ -26,11 +29,25 @@ def adjust_tokenizer(tokenizer: Tokenizer, settings: Settings) -> None:
 
 def _read_templates(name: str) -> dict[str, str]:
     path = Path(name).expanduser()
-    if path.is_file() or path.suffix in (".jinja", ".j2") or not (path.is_dir() or "/" in name):
-        return {"default": path.read_text(encoding="utf-8-sig")}
-    if "default" not in (templates := load_tokenizer(name).templates):
-        raise ValueError(f"{name} has no chat template.")
+    if path.is_file() or path.suffix in (".jinja", ".j2", ".json") or not (path.is_dir() or "/" in name):
+        templates = _read_file(path)
+    else:
+        templates = load_tokenizer(name).templates
+    if "default" not in templates:
+        raise ValueError(
+            f"{name} has no chat template. Give a Jinja file, JSON with a `chat_template` key, or a model that has one."
+        )
     return templates
+
+
+def _read_file(path: Path) -> dict[str, str]:
+    text = path.read_text(encoding=json.detect_encoding(path.read_bytes()))
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        if not (path.suffix.lower() == ".json" and re.match(r'\s*\{\s*"', text)):  # broken JSON is not Jinja
+            return {"default": text}
+    return templates_in(read_json(path), path)
 
 
 def extended_stop_ids(defaults: dict[str, Any], corpus: Corpus, settings: Settings, ranks: Ranks) -> list[int] | None:

@@ -172,8 +172,26 @@ def test_going_back_to_an_earlier_checkpoint_deletes_later_ones_only_if_asked(pr
         run(pretrained("llama"), folder, resume_from_checkpoint=True)
 
 
-def test_a_damaged_or_newer_checkpoint_is_named(unbroken, tmp_path):
+def test_a_damaged_line_of_metrics_is_named_and_nothing_changes(pretrained, unbroken, tmp_path):
+    path = shutil.copytree(unbroken, tmp_path / "run") / "metrics.jsonl"
+    options = dict(resume_from_checkpoint=str(path.parent / "checkpoint-2"), overwrite_output_dir=True)
+    for line in b'\0\0{"step": 2}', b'{"step": 2, "lo{"step": 3}', b'{"loss": 1}', b"\xff":
+        path.write_bytes(text := b'{"step": 1}\r\n\n' + line + b"\n")
+        with pytest.raises(ValueError, match=r"metrics\.jsonl, line 3 is damaged.*delete that line"):
+            run(pretrained("llama"), None, **options)
+        assert path.read_bytes() == text
+    assert checkpoint.checkpoints(path.parent).keys() == checkpoint.checkpoints(unbroken).keys()
+
+
+def test_a_damaged_or_newer_checkpoint_is_named(pretrained, unbroken, tmp_path):
     folder = shutil.copytree(unbroken / "checkpoint-2", tmp_path / "checkpoint-2")
+    state = checkpoint.read_state(folder)
+    for key in state.keys() - {"format_version", "task", "frozen_weights"}:
+        for damaged in {name: state[name] for name in state if name != key}, state | {key: 1.5}:
+            (folder / checkpoint.STATE_FILE).write_text(json.dumps(damaged))
+            with pytest.raises(ValueError, match=f"trainer_state.json has no valid `{key}`. Resume from an earlier"):
+                run(pretrained("llama"), None, resume_from_checkpoint=str(folder))
+    (folder / checkpoint.STATE_FILE).write_text(json.dumps(state))
     (file,) = folder.glob("*.safetensors")
     os.truncate(file, 1000)
     with pytest.raises(ValueError, match=f"{file.name} is missing or cut off"):
