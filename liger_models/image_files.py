@@ -5,6 +5,7 @@ import io
 import os
 import re
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -21,7 +22,7 @@ def open_image(source: ImageInput) -> Image.Image:
     try:
         if isinstance(source, Image.Image):
             return _upright_rgb(source)
-        with Image.open(_file(source)) as image:
+        with _file(source) as file, Image.open(file) as image:
             return _upright_rgb(image)
     except FileNotFoundError:
         raise FileNotFoundError(f"There is no image file {_name(source)}.") from None
@@ -31,10 +32,11 @@ def open_image(source: ImageInput) -> Image.Image:
         raise ValueError(f"Cannot read {_name(source)}: {error}. Replace the image, or leave it out.") from error
 
 
-def _file(source: str | os.PathLike[str] | bytes) -> Path | io.BytesIO:
+def _file(source: str | os.PathLike[str] | bytes) -> BinaryIO:
+    """Given a path, pillow maps the file, and so scrambles a grey or RGBA TIFF that EXIF turns."""
     if isinstance(source, str) and source.startswith("data:"):
         source = base64.b64decode(source.partition(",")[2])
-    return io.BytesIO(source) if isinstance(source, bytes) else Path(source).expanduser()
+    return io.BytesIO(source) if isinstance(source, bytes) else Path(source).expanduser().open("rb")
 
 
 def _name(source: ImageInput) -> str:

@@ -4,27 +4,31 @@ import datetime
 import json
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from decimal import Decimal
 from functools import lru_cache
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import tokenizers
 
 from liger_models.data.corpus import Document
-from liger_models.data.formats import Chat, Completion, Example, Text, parse_row
+from liger_models.data.formats import Chat, Completion, Example, Text, format_of, parse_row
 from liger_models.data.masking import Masker, Span
-from liger_models.data.messages import plain_keys
+from liger_models.data.messages import column_name, plain_keys
 from liger_models.data.pictures import Picture, find_picture
 from liger_models.data.report import Report, blame
 from liger_models.data.sources import Row
+from liger_models.data.unused import MEDIA_COLUMN, MEDIA_TAG, spare_images, unused_columns
 from liger_models.images import ImageProcessor
 from liger_models.tokenizer import Tokenizer, checked
 
 _BATCH_BYTES = 1 << 20  # tokenized together, on all cores
-_PROMPT_COLUMNS = ("system", "system_prompt", "prompt", "instruction", "question", "input", "context")
+
+Parsed = TypeVar("Parsed")
 
 
 @dataclass
@@ -69,28 +73,39 @@ class Encoder:
         yield from self._tokenize(drafts)
 
     def _draft(self, row: Row) -> Draft:
-        name, example = parse_row(row.value)
+        name, example = self._parse(parse_row, row)
         self.report.rows += 1
         self.report.formats[name] += 1
-        return self._draft_of(row, example)
+        draft = self._draft_of(row, example)
+        if draft.text and isinstance(row.value, Mapping) and (found := format_of(columns := plain_keys(row.value))):
+            self._inspect_columns(columns, [example], found[2], row.where)
+        return draft
+
+    def _parse(self, parser: Callable[[Any], Parsed], row: Row) -> Parsed:
+        """For a vision model, a column such as `image_path` stands in for `images` if the row has room for them."""
+        if self.image_processor and (images := spare_images(row.value)):
+            others = {key: value for key, value in row.value.items() if column_name(key) != "images"}
+            with suppress(ValueError):
+                return parser(others | {"images": images})
+        return parser(row.value)
 
     def _draft_of(self, row: Row, example: Example) -> Draft:
         if isinstance(example, Chat) and not (example.needs_template or self.tokenizer.chat_template):
             example = without_template(example)
         if isinstance(example, Text):
+            if self.image_processor and MEDIA_TAG.search(example.text):
+                self.report.note("unused_media", row.where)
             return Draft(row.where, example, example.text, [(0, len(example.text))] if example.text.strip() else [])
         if isinstance(example, Completion):
             if not (example.prompt.strip() and example.completion.strip()):
                 self.report.note("empty_messages", row.where)
             text = example.prompt + example.completion
             self._inspect_prompt(example.prompt, row.where)
-            self._inspect_columns(row, text)
             return Draft(row.where, example, text, [(len(example.prompt), len(text))])
         if not any(message["role"] == "assistant" for message in example.messages):
             return Draft(row.where, example, "", [])
         draft = Draft(row.where, example, *self._masker(example).spans(example))
         self._inspect(example, draft)
-        self._inspect_columns(row, draft.text)
         return self._with_images(draft, example, row)
 
     def _with_images(self, draft: Draft, chat: Chat, row: Row) -> Draft:
@@ -102,7 +117,7 @@ class Encoder:
     def _masker(self, chat: Chat) -> Masker:
         if chat.images and not self.image_processor:
             raise ValueError("the row has images, but this model takes none. Use a vision model, or remove them.")
-        return self._maskers(bool(chat.tools), json.dumps(chat.template_kwargs))
+        return self._maskers(bool(chat.tools), json.dumps(chat.template_kwargs, default=_as_variable))
 
     def _new_masker(self, has_tools: bool, template_kwargs: str) -> Masker:
         variables = {"strftime_now": self.clock} | json.loads(template_kwargs)
@@ -115,25 +130,21 @@ class Encoder:
     def _inspect_prompt(self, text: str, where: str) -> None:
         if self.special_text.search(text.removeprefix(self.tokenizer.bos_token or "")):
             self.report.note("special_token_text", where)
+        if MEDIA_TAG.search(text):
+            self.report.note("unused_media", where)
 
-    def _inspect_columns(self, row: Row, text: str, any_column: bool = False) -> None:
-        """Data sets often repeat the prompt in other columns. If one says more than `text` does, that is lost."""
-        columns = plain_keys(row.value) if isinstance(row.value, Mapping) else {}
-        values = [*map(columns.get, _PROMPT_COLUMNS)]
-        if isinstance(history := columns.get("history"), list):
-            values += [turn for pair in history if isinstance(pair, list) for turn in pair]
-        if any_column:  # of several words, which an id or a source is not
-            values += [value for value in columns.values() if isinstance(value, str) and " " in value.strip()]
-        for value in values:
-            is_words = isinstance(value, str) and not value.lstrip().startswith(("[", "{"))  # not messages as JSON
-            if is_words and any(piece.strip() not in text for piece in str(value).split("<image>")):
-                self.report.note("unused_columns", row.where)
+    def _inspect_columns(self, row: dict[str, Any], examples: list[Example], read: Iterable[str], where: str) -> None:
+        for finding, column in unused_columns(row, examples, read):
+            self.report.note(finding, where, column)
 
     def _inspect(self, chat: Chat, draft: Draft) -> None:
         """Reports what is allowed, but may not be meant."""
         answers = [message for message in chat.messages if message["role"] == "assistant"]
         if any(self.special_text.search(str(m["content"])) for m in chat.messages if m["role"] != "assistant"):
             self.report.note("special_token_text", draft.where)
+        has_tag = any(MEDIA_TAG.search(str(m["content"])) for m in chat.messages if m["role"] == "user")
+        if has_tag or any(MEDIA_COLUMN.fullmatch(key) and m[key] for m in chat.messages for key in m):
+            self.report.note("unused_media", draft.where)
         spoken = (m for m in chat.messages if m["role"] != "system" and not m.keys() & {"tool_calls", "function_calls"})
         if any(not str(message["content"]).strip() for message in spoken):
             self.report.note("empty_messages", draft.where)
@@ -209,6 +220,13 @@ class Encoder:
             self.report.note("cut", draft.where)
             self.report.cut_tokens += len(ids) - length
         return Document(ids[:length], trained[:length], images)
+
+
+def _as_variable(value: Any) -> str:
+    """Parquet has types that JSON lacks. A template gets them as it would print them."""
+    if not isinstance(value, datetime.date | datetime.time | datetime.timedelta | Decimal):
+        raise ValueError(f"`chat_template_kwargs` should hold JSON's types, but has {value!r:.60}.")
+    return str(value)
 
 
 def _ends_with_answer(example: Example) -> bool:

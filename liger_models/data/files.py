@@ -21,6 +21,8 @@ from liger_models.data.tables import find_header, is_surely_table, read_table
 
 BLOCK = 1 << 19  # characters read at a time
 _COMPRESSED: dict[bytes, Any] = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY&SY": bz2.open, rb"\xfd7zXZ\0": lzma.open}
+_LFS_POINTER = "version https://git-lfs"
+_JSON_START = re.compile(r'[\s\[]*(\{\s*"|"(\[|\\n|\s)*\{(\\n|\s)*\\")')  # an object, or one inside a string
 _NOT_TEXT = {
     b"PK\3\4": "a zip archive or a spreadsheet. Unpack it, or export it as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel or Word file. Export it as CSV or as text",
@@ -45,11 +47,11 @@ def read_file(path: Path, report: Report, column: str | None = None, by_line: bo
         head = file.read(1 << 14)
         file.seek(0)
         _refuse_nul(head, path, 1)
-        if head.startswith("version https://git-lfs"):
+        if head.startswith(_LFS_POINTER):
             raise ValueError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
         header = find_header(head, fits)
-        if suffixes & {".json", ".jsonl", ".ndjson"} or re.match(r'\s*(\[\s*)*\{\s*"', head):
-            yield from JsonReader(file, path, fits, BLOCK).rows()
+        if suffixes & {".json", ".jsonl", ".ndjson"} or _JSON_START.match(head):
+            yield from JsonReader(file, path, fits, BLOCK, report).rows()
         elif (suffixes & {".csv", ".tsv"} and head.strip()) or (header and is_surely_table(head, *header)):
             if not header:
                 first = head.strip().partition("\n")[0][:200]
@@ -62,6 +64,11 @@ def read_file(path: Path, report: Report, column: str | None = None, by_line: bo
                     yield line, text.removeprefix("\ufeff").removesuffix("\n")
         else:
             yield from _read_text(file, path)
+
+
+def is_lfs_pointer(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_LFS_POINTER)) == _LFS_POINTER.encode()
 
 
 def _refuse_nul(text: str, path: Path, line: int) -> None:

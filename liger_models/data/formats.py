@@ -7,6 +7,7 @@ from typing import Any
 
 from liger_models.data.messages import (
     Message,
+    as_images,
     as_list,
     as_text,
     column_name,
@@ -62,7 +63,7 @@ def as_chat(row: dict[str, Any], messages: list[Message]) -> Chat:
     kwargs = as_list(row.get("chat_template_kwargs"), "`chat_template_kwargs`") or [{}]
     if not all(isinstance(item, Mapping) for item in tools + kwargs):
         raise ValueError("`tools` should be a list of JSON schemas, and `chat_template_kwargs` an object.")
-    if taken := kwargs[0].keys() & {"messages", "conversation"}:
+    if taken := kwargs[0].keys() & {"messages", "conversation", "self"}:
         raise ValueError(f"`chat_template_kwargs` cannot set `{taken.pop()}`. Remove that key.")
     return Chat(messages, tools or None, images, dict(kwargs[0]))
 
@@ -74,10 +75,7 @@ def asks_for_chat(row: dict[str, Any]) -> bool:
 
 
 def image_column(row: dict[str, Any]) -> list[Any]:
-    images = row.get("images") or row.get("image") or []
-    if isinstance(images, str) and images.startswith("["):
-        return as_list(images, "`images`")
-    return list(images) if isinstance(images, list | tuple) else [images]
+    return as_images(row.get("images") or row.get("image"))
 
 
 def _text(row: dict[str, Any], column: str) -> Example:

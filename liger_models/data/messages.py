@@ -21,9 +21,27 @@ _ROLES = {
     "environment": "environment",  # Olmo3's name for it
 }
 _CONTENT_KEYS = ("content", "value", "text", "parts")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_CALL_LABELS = ("name", "function", "type", "id", "call_id", "tool_call_id", "index", "status", "description")
 _TRUTHS = dict.fromkeys(["true", "yes", "1", "1.0"], True) | dict.fromkeys(["false", "no", "0", "0.0"], False)
 _IMAGE_TAG = re.compile(r"<image>\n?")
 _STRING_OR_GAP = re.compile(r"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')|(?<=\})\s+(?=\{)""")
+
+
+class SpelledFloat(float):
+    """A JSON number that Python would print otherwise, such as 1.10. As text it keeps its spelling."""
+
+    spelling: str
+
+
+def parse_float(spelling: str) -> float:
+    if repr(number := float(spelling)) != spelling:
+        number = SpelledFloat(number)
+        number.spelling = spelling
+    return number
+
+
+_DECODER = json.JSONDecoder(parse_float=parse_float)
 
 
 def column_name(key: Any) -> str:
@@ -60,9 +78,11 @@ def is_spoken(value: Any) -> bool:
 def from_json(value: Any, name: str) -> Any:
     """Tables, and OpenAI's tool calls, keep nested values as JSON text. pandas writes Python's spelling of it."""
     try:
-        return json.loads(value) if isinstance(value, str) else value
+        return _DECODER.decode(value) if isinstance(value, str) else value
+    except RecursionError:
+        raise ValueError(f"{name} is nested too deeply: {value[:60]!r}.") from None
     except json.JSONDecodeError as error:
-        with suppress(ValueError, SyntaxError, TypeError):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             # numpy prints an array of objects without commas, and `datasets` writes that to CSV.
             return ast.literal_eval(_STRING_OR_GAP.sub(lambda match: match[1] or ", ", value))
         raise ValueError(f"{name} should be JSON, but is {value[:60]!r} ({error.msg}).") from None
@@ -78,7 +98,13 @@ def as_list(value: Any, name: str) -> list[Any]:
 def as_text(value: Any, name: str) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise ValueError(f"{name} should be text, but is {value!r:.60}.")
-    return str(value)
+    return value.spelling if isinstance(value, SpelledFloat) else str(value)
+
+
+def as_images(value: Any) -> list[Any]:
+    if isinstance(value, str) and value.startswith("["):
+        return as_list(value, "`images`")
+    return list(value) if isinstance(value, list | tuple) else [value] if value else []
 
 
 def as_truth(value: Any, name: str) -> bool:
@@ -121,7 +147,12 @@ def _parse_call(raw: Any, name: str) -> dict[str, Any]:
     function = plain_keys(function) if isinstance(function, Mapping) else {}
     if not isinstance(function.get("name"), str):
         raise ValueError(f"{name} names no function: {raw!r:.80}.")
-    arguments = from_json(function.get("arguments") or function.get("parameters") or {}, f"the arguments of {name}")
+    given = [function[key] for key in _ARGUMENT_KEYS if key in function]
+    given = given or [call.pop(key) for key in _ARGUMENT_KEYS if key in call]
+    others = [key for key, value in (call | function).items() if key not in _CALL_LABELS and value not in ("", [], {})]
+    if others and not given:
+        raise ValueError(f"{name} has no `arguments`, and its {others} would be lost. Put them under `arguments`.")
+    arguments = from_json(next(filter(None, given), {}), f"the arguments of {name}")
     return {**call, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
@@ -164,6 +195,8 @@ def take_images(messages: list[Message], column: list[Any]) -> list[Any]:
 
     Those of the row's image `column` go to parts without an image, else to `<image>` tags, else before the question.
     """
+    for message in messages:
+        _place_own_images(message, column)
     if column and not _image_parts(messages):
         for message in messages:
             if message["role"] == "user" and _IMAGE_TAG.search(message["content"]):
@@ -178,6 +211,21 @@ def take_images(messages: list[Message], column: list[Any]) -> list[Any]:
         raise ValueError(f"the messages have places for {places} images, but the row lists {len(column)}.")
     listed = iter(column)
     return [next(listed) if image is None else image for image in images]
+
+
+def _place_own_images(message: Message, column: list[Any]) -> None:
+    """Ollama lists a message's images beside its content. Those that the row has anyway are not repeated."""
+    known = [*column, *(part.get("image") for part in _image_parts([message]))]
+    own = [image for key in ("images", "image") for image in as_images(message.pop(key, None)) if image not in known]
+    if not own:
+        return
+    if not (isinstance(message["content"], str) or is_parts(message["content"])):
+        raise ValueError("a tool's result that has `images` should be text.")
+    alone = [{"role": "user", "content": message["content"]}]
+    images = take_images(alone, own)
+    for part, image in zip(_image_parts(alone), images, strict=True):
+        part["image"] = image
+    message["content"] = alone[0]["content"]
 
 
 def _image_parts(messages: list[Message]) -> list[dict[str, Any]]:

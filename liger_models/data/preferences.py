@@ -28,7 +28,6 @@ from liger_models.data.messages import (
 )
 
 _QUESTIONS = ("question", "instruction", "problem", "query", "input")  # these are chats, as in fine-tuning
-IMPLICIT = "preference with an implicit prompt"
 
 
 def parse_pair(value: Any) -> tuple[str, list[Example]]:
@@ -62,7 +61,8 @@ def parse_pair(value: Any) -> tuple[str, list[Example]]:
             advice = f"Rename one of {others} to `prompt`." if others else "Give the row a `prompt`."
             raise ValueError(f"`chosen` and `rejected` do not begin with the same prompt. {advice}")
     rows = [row | {"prompt": prompt, "completion": answer} for answer in answers]
-    return "preference" if column else IMPLICIT, [prompt_completion(each, "prompt", "completion") for each in rows]
+    name = "preference" if column else "preference with an implicit prompt"
+    return name, [prompt_completion(each, "prompt", "completion") for each in rows]
 
 
 def _without_answer(messages: list[Message], answers: list[Any], column: str) -> list[Message]:

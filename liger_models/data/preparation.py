@@ -72,6 +72,6 @@ def example_texts(example: Example) -> list[str]:
 
 def _message_texts(message: Message) -> list[str]:
     content = message["content"]
-    parts = as_parts(content if isinstance(content, str) or is_parts(content) else json.dumps(content))
-    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", [])]
+    parts = as_parts(content if isinstance(content, str) or is_parts(content) else json.dumps(content, default=str))
+    calls = [json.dumps(call["function"], ensure_ascii=False, default=str) for call in message.get("tool_calls", [])]
     return [message["role"], *(part["text"] for part in parts if part["type"] == "text"), *calls]

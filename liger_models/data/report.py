@@ -5,7 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from jinja2 import TemplateSyntaxError
+
 _PLACES_KEPT = 3
+_COLUMNS_KEPT = 8
 _FINDINGS = {
     "cut": "cut to the maximum length",
     "without_label": "left out, with no token to train on",
@@ -14,9 +17,12 @@ _FINDINGS = {
     "empty_messages": "with an empty prompt or answer",
     "special_token_text": "with special-token text in a prompt, which the model reads as that token",
     "text_left_out": "with assistant text that the chat template leaves out, such as earlier reasoning",
-    "unused_columns": "with a system message, question or context in a column that the row's format does not use",
+    "unused_columns": "with text that the row's format does not use",
+    "unused_media": "with an image, video or sound, or the tag of one, that the model is not given",
+    "whole_floats": "with a whole number stored as a float, which is trained with its decimals, as in 4.0",
     "skipped_lines": "skipped as a title or a repeated header",
-    "skipped_files": "skipped in the folder, as files of no split or as text beside files of rows",
+    "reordered_columns": "taken for a header that puts the columns of the rows below it in another order",
+    "skipped_files": "skipped in the folder, as being of another kind, of no split, or read already",
 }
 
 
@@ -44,8 +50,16 @@ class Report:
     skipped_files: int = 0
     places: dict[str, list[str]] = field(default_factory=dict)
     _latest: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
+    unused_media: int = 0
+    whole_floats: int = 0
+    reordered_columns: int = 0
+    columns: dict[str, list[str]] = field(default_factory=dict)  # the first few that each finding is about
 
-    def note(self, finding: str, where: str) -> None:
+    def note(self, finding: str, where: str, column: str | None = None) -> None:
+        if column is not None:
+            columns = self.columns.setdefault(finding, [])
+            if column not in columns and len(columns) < _COLUMNS_KEPT:
+                columns.append(column)
         if self._latest.get(finding) is where:  # both answers of one pair; two rows on one line are only equal
             return
         self._latest[finding] = where
@@ -70,6 +84,8 @@ class Report:
         for finding, places in self.places.items():
             count = getattr(self, finding)
             lost = f", losing {self.cut_tokens:,} tokens" if finding == "cut" else ""
+            columns = ", ".join(f"`{name}`" for name in self.columns.get(finding, ()))
+            lost += columns and f", in {columns}"
             more = "; ..." if count > len(places) else ""
             lines.append(f"{count:,} {_FINDINGS[finding]}{lost} ({'; '.join(places)}{more})")
         return lines
@@ -80,5 +96,9 @@ def blame(where: str) -> Iterator[None]:
     """Puts the file and line in front of any complaint about one row."""
     try:
         yield
+    except RecursionError:
+        raise ValueError(f"{where}: the row is nested too deeply.") from None
     except (ValueError, OSError) as error:
+        if isinstance(error.__context__, TemplateSyntaxError):  # no row is at fault
+            raise
         raise ValueError(f"{where}: {error}") from error

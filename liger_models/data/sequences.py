@@ -11,10 +11,12 @@ import numpy as np
 from liger_models.data.corpus import Corpus, Document
 from liger_models.data.encoding import Draft, Encoder
 from liger_models.data.formats import Chat, Completion, Example
-from liger_models.data.preferences import IMPLICIT, parse_labelled, parse_pair, parse_prompt
+from liger_models.data.messages import plain_keys
+from liger_models.data.preferences import parse_labelled, parse_pair, parse_prompt
 from liger_models.data.preparation import example_texts, progress
 from liger_models.data.report import Report, blame
 from liger_models.data.sources import DataSource, Row, name_of, read_rows
+from liger_models.data.unused import unused_columns
 from liger_models.images import ImageProcessor
 from liger_models.tokenizer import Tokenizer, checked
 
@@ -92,7 +94,7 @@ class _SequenceEncoder(Encoder):
 
     def pairs(self, row: Row) -> list[tuple[Document, None]]:
         with blame(row.where):
-            name, examples = parse_pair(row.value)
+            name, examples = self._parse(parse_pair, row)
         chosen, rejected = documents = self._answers(row, name, examples)
         if not (chosen.trained.any() and rejected.trained.any()):
             self.report.note("without_label", row.where)
@@ -108,7 +110,7 @@ class _SequenceEncoder(Encoder):
 
     def labelled(self, row: Row) -> list[tuple[Document, bool]]:
         with blame(row.where):
-            name, examples, labels = parse_labelled(row.value)
+            name, examples, labels = self._parse(parse_labelled, row)
         found = [pair for pair in zip(self._answers(row, name, examples), labels, strict=True) if pair[0].trained.any()]
         if len(found) < len(labels):
             self.report.note("without_label", row.where)
@@ -117,7 +119,10 @@ class _SequenceEncoder(Encoder):
     def prompts(self, row: Row) -> list[tuple[Document, dict[str, Any]]]:
         self.report.formats["prompt"] += 1
         with blame(row.where):
-            example, columns = parse_prompt(row.value)
+            example, columns = self._parse(parse_prompt, row)
+            for finding, column in unused_columns(plain_keys(row.value), [example], ["prompt"]):
+                if finding == "unused_media":  # text in other columns is for the reward functions
+                    self.report.note(finding, row.where, column)
             draft = self._question(row, example) if isinstance(example, Chat) else None
             text = draft.text if draft else example.prompt  # type: ignore[union-attr]
             ids = self.tokenizer.encode(text, add_special_tokens=False)
@@ -136,8 +141,9 @@ class _SequenceEncoder(Encoder):
         self.report.formats[name] += 1
         with blame(row.where):
             drafts = [self._draft_of(row, example) for example in examples]
-            if name == IMPLICIT and isinstance(examples[0], Completion):  # the real prompt may have any name
-                self._inspect_columns(row, drafts[0].text + drafts[1].text, any_column=True)
+            columns = plain_keys(row.value)
+            read = ("chosen", "rejected") if len(examples) == 2 else ("prompt", "completion", "label")
+            self._inspect_columns(columns, examples, read, row.where)
             checked("".join(draft.text for draft in drafts))
         return [self._cut(*encoded) for encoded in self._encode(drafts)]
 

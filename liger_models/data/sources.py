@@ -1,6 +1,5 @@
 """Turns any source (a file, a pattern, a folder, a Hub data set, rows in memory) into a stream of rows."""
 
-import glob
 import importlib
 import os
 import re
@@ -9,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from liger_models.data.files import read_file
-from liger_models.data.folders import files_of_split
+from liger_models.data.files import is_lfs_pointer, read_file
+from liger_models.data.folders import files_of_pattern, files_of_split, other_splits
 from liger_models.data.messages import column_name, plain_keys
 from liger_models.data.report import Report, blame
 
@@ -87,9 +86,9 @@ def _read(source: Any, split: str, config: str | None, column: str | None, repor
         yield from _read_path(path, report, column)
     elif path.exists():
         raise ValueError(f"{path} is a pipe or a device, and data is read more than once. Save it to a file.")
-    elif matches := [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]:  # noqa: PTH207
+    elif matches := files_of_pattern(str(path), report):
         require_whole()
-        for match in filter(Path.is_file, matches):
+        for match in matches:
             yield from _read_path(match, report, column)
     elif isinstance(source, str) and _HUB_ID.fullmatch(name) and not _DATA_FILE.search(name):
         if config and ":" in name:
@@ -109,7 +108,7 @@ def _is_data_file(value: Any) -> bool:
 def _read_path(path: Path, report: Report, column: str | None) -> Iterator[Row]:
     with path.open("rb") as file:
         is_parquet = file.read(5) == b"PAR1\x15" or path.suffix.lower() == ".parquet"
-    if is_parquet:
+    if is_parquet and not is_lfs_pointer(path):
         yield from (Row(value, f"{path}, row {number}", path.parent) for number, value in _read_parquet(path))
     else:
         for line, value in read_file(path, report, column):
@@ -134,7 +133,7 @@ def _read_data_set(name: str, split: str, config: str | None = None) -> Iterator
         if (folder / "dataset_dict.json").exists():
             data = datasets.load_from_disk(name)
             if split not in data:
-                raise ValueError(f"its splits are {list(data)}")
+                raise ValueError(other_splits(split, list(data)))
             data = data[split]
         elif (folder / "state.json").exists():
             if split not in ("train", "test"):
@@ -143,6 +142,9 @@ def _read_data_set(name: str, split: str, config: str | None = None) -> Iterator
         else:
             data = datasets.load_dataset(*([name, config] if folder.is_dir() else name.split(":")), split=split)
     except Exception as error:  # datasets has no common base class for its complaints
+        for path in folder.rglob("*") if folder.is_dir() else ():
+            if path.suffix in (".parquet", ".arrow") and path.is_file() and is_lfs_pointer(path):
+                raise ValueError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.") from error
         what = f"the folder {name}" if folder.is_dir() else f"{name}, which is not a file or folder, from the Hub"
         raise ValueError(f"Cannot load the split {split!r} of {what}: {error.__cause__ or error}") from error
     for column, feature in data.features.items():  # leave pictures encoded until they are used

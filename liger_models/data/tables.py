@@ -37,6 +37,16 @@ def is_surely_table(head: str, above: int, delimiter: str, cells: list[str]) -> 
     return len(cells) > 1 and not is_prose and (not above or (delimiter == "\t" and all(cells)))
 
 
+def _require_header(cells: list[str], header: list[str], where: str) -> None:
+    """Two words may be a row, as in "Answer,Question". A joined file's header has a mark, or the first's spelling."""
+    is_spelled_alike = {cell.strip() for cell in cells} == {cell.strip() for cell in header}
+    if sum(map(bool, header)) == 2 and not (is_spelled_alike or cells[0].startswith("\ufeff")):
+        raise ValueError(
+            f"{where}: {cells} may be a row, or a header that swaps the columns below it. "
+            f"For a header, spell its names as in {header}. For a row, reword it or save the data as JSON."
+        )
+
+
 def read_table(
     lines: Iterator[str], path: Path, above: int, delimiter: str, header: list[str], report: Report
 ) -> Iterator[tuple[int, dict[str, str]]]:
@@ -57,6 +67,9 @@ def read_table(
             cells = [cell.rstrip() for cell in cells] if aligned else cells
             spelled = [column_name(cell[:100].replace('"', "")) for cell in cells]  # a byte-order mark leaves quotes
             if sorted(spelled) == sorted(names):  # joined files, whose columns may be in another order
+                if spelled != names:
+                    _require_header(cells, header, f"{path}, line {line}")
+                    report.note("reordered_columns", f"{path}, line {line}")
                 names = spelled
                 report.note("skipped_lines", f"{path}, line {line}")
             elif delimiter == "|" and line == above + 2 and re.fullmatch(r"[\s:]*---[\s:-]*", "".join(cells)):

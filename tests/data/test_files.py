@@ -50,6 +50,12 @@ LAYOUTS = {
     "lines.json": JSONL,
     "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "wrapped.json": json.dumps({"version": 1, "tags": ["a"], "data": ROWS}),
+    "wrapped-with-a-title.json": json.dumps({"text": "v1", "items": ROWS}),
+    "wrapped-with-more.json": json.dumps({"data": ROWS, "more": [1, {"text": "a"}]}),
+    "encoded-twice.json": json.dumps(json.dumps(ROWS)),
+    "encoded-twice.txt": json.dumps(json.dumps(ROWS, indent=1)),
+    "lines-encoded-twice.jsonl": "\n".join(json.dumps(json.dumps(row)) for row in ROWS),
+    "items-encoded-twice.json": json.dumps([json.dumps(row) for row in ROWS]),
     "columns.json": json.dumps(dict(zip(HEADER, zip(*PAIRS, strict=True), strict=True))),
     "pandas.json": json.dumps({name: {i: row[name] for i, row in enumerate(ROWS)} for name in HEADER}),
     "pandas-index.json": json.dumps(dict(enumerate(ROWS))),
@@ -107,6 +113,29 @@ def test_prose_is_not_taken_for_a_table(text, tmp_path):
     assert list(texts(write(tmp_path / "a.txt", text))) == [text]
 
 
+@pytest.mark.parametrize(
+    ("name", "finding", "line"),
+    [
+        ("joined-in-another-order.csv", "reordered_columns", 4),
+        ("wrapped-with-a-title.json", "unused_columns", 1),
+        ("wrapped-with-more.json", "unused_columns", 1),
+    ],
+)
+def test_a_guess_about_the_layout_is_reported(name, finding, line, tmp_path):
+    path = write(tmp_path / name, LAYOUTS[name])
+    assert read(path).report.places[finding] == [f"{path}, line {line}"]
+
+
+def test_an_array_of_one_speakers_texts_is_rows(tmp_path):
+    rows = [{"role": "user", "text": "a"}, {"role": "user", "text": "b"}]
+    assert list(texts(write(tmp_path / "a.json", json.dumps(rows)))) == ["a", "b"]
+
+
+def test_numbers_are_trained_as_they_are_written(tmp_path):
+    path = write(tmp_path / "a.jsonl", '{"prompt": 1e3, "completion": 1.10}')
+    assert list(texts(path)) == ["1e31.10"]
+
+
 def test_a_markdown_table(tmp_path):
     path = write(tmp_path / "a.md", "| prompt | completion |\n|:---|---|\n| a b    | c |\n")
     assert list(texts(path)) == ["a bc"]
@@ -116,6 +145,9 @@ def test_a_markdown_table(tmp_path):
     "row",
     [
         {"messages": [user("Q"), assistant("A")], "tags": ["a", "b"]},
+        {"text": "In Oslo", "entities": [{"text": "Oslo"}]},
+        '{"name": "JSON that is no row"}',
+        [{"from": "human", "text": "Q"}, {"from": "gpt", "text": "A"}],
         {"prompt": user("Q"), "completion": assistant("A")},
         {"prompt": [{"type": "text", "text": c} for c in "QR"], "completion": [{"type": "text", "text": "A"}] * 2},
     ],
@@ -185,6 +217,8 @@ BROKEN = {
     "short.csv": (CSV + "a\n", "line 6: the header has 2 cells, but this row has 1"),
     "commas.csv": ("text\none, two\n", "line 2: .*Put quotes around"),
     "quote.csv": ('text\n"a\nb\n', "line 2: unexpected end of data"),
+    "swapped.csv": ("question,answer\na,b\nAnswer,Question\nc,d\n", "line 3: .* may be a row, or a header"),
+    "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     "headless.csv": (table(PAIRS), "line 1: found no header"),
     "twice.csv": ("text,Text\na,b\n", "line 1: two columns are named 'text'"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-9], "is cut off or damaged"),
@@ -236,11 +270,32 @@ def test_a_plain_folder_reads_as_its_files_do(tmp_path, monkeypatch):
     corpus = read(tmp_path)
     assert contents(corpus) == contents(read([{"prompt": "None", "completion": "007"}, *ROWS]))
     assert corpus.report.places == {"skipped_files": [str(tmp_path / "notes.txt")]}
-    with pytest.raises(ValueError, match=r"split 'test' .*its splits are \['train'\]"):
+    with pytest.raises(ValueError, match=r"split 'test' .*its splits are \['train'\].*--dataset-test-split train"):
         read(tmp_path, split="test")
     write(tmp_path / "train" / "c.jsonl", JSONL)
     assert (read(tmp_path).report.rows, read(tmp_path).report.skipped_files) == (3, 3)
     assert list(texts(write(tmp_path / "books" / "a.txt", "One\n\nTwo\n").parent)) == ["One\n\nTwo"]
+
+
+def test_files_of_other_kinds_are_counted(tmp_path):
+    for name in "a.jsonl", "b.jsonl.zst", "c.xlsx", "d.jsonl.1", "LICENSE":
+        write(tmp_path / name, JSONL)
+    assert (read(tmp_path).report.rows, read(tmp_path).report.skipped_files) == (3, 3)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege")
+@pytest.mark.parametrize("pattern", ["", "/**/*.jsonl"])
+def test_links_are_followed_once(pattern, tmp_path):
+    folder = write(tmp_path / "set" / "a.jsonl", JSONL).parent
+    write(tmp_path / "real" / "b.jsonl", json.dumps(ROWS[1]))
+    write(tmp_path / "outside.jsonl", JSONL)
+    for link, target in {"set/more": "../real", "set/up": "..", "set/self": ".", "real/back": "../set"}.items():
+        (tmp_path / link).symlink_to(target)
+    corpus = read(f"{folder}{pattern}")
+    assert contents(corpus) == contents(read([*ROWS, ROWS[1]])) and corpus.report.skipped_files == 3
+    (folder / "c.jsonl").symlink_to("gone.jsonl")
+    with pytest.raises(FileNotFoundError, match=r"c\.jsonl is a link to gone\.jsonl"):
+        read(f"{folder}{pattern}")
 
 
 def test_parquet_adds_no_nulls_to_messages_or_calls(tmp_path):
@@ -279,6 +334,11 @@ def test_data_set_folders(datasets, tmp_path):
         with pytest.raises(ValueError, match=r"split 'dev' .*'train'"):
             read(folder, split="dev")
     assert contents(read(tmp_path / "saved" / "train")) == contents(read(splits["train"])) == contents(read(ROWS))
+
+
+def test_a_folder_of_lfs_pointers(datasets, tmp_path):
+    with pytest.raises(ValueError, match=r"train\.parquet is a Git LFS pointer"):
+        read(write(tmp_path / "set" / "train.parquet", BROKEN["pointer.parquet"][0]).parent)
 
 
 def test_a_hub_id_goes_to_datasets(datasets, monkeypatch):

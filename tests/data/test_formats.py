@@ -1,5 +1,6 @@
 """Rows are recognised by their columns, in the spellings that data sets use."""
 
+import datetime
 import json
 import random
 
@@ -20,7 +21,7 @@ def one(row, tokenizer=None, max_length=1024):
 @pytest.mark.parametrize(
     "row",
     [
-        {"messages": CHAT, "id": 7, "text": "made from the messages", "prompt": "Q"},
+        {"messages": CHAT, "id": 7, "text": "S Q I A", "prompt": "Q", "made": "2024-01-02 10:00:00"},
         {" Messages": [{"Role": m["role"].upper(), "Content": m["content"], "tool_calls": None} for m in CHAT]},
         {"messages": [{**m, "content": [{"type": "text", "text": c} for c in m["content"]]} for m in CHAT]},
         {"messages": json.dumps(CHAT)},
@@ -34,10 +35,11 @@ def one(row, tokenizer=None, max_length=1024):
         {"input": CHAT[:2], "output": "A"},
         {"system": "S", "instruction": "Q\n\nI", "input": np.nan, "output": "A"},
         CHAT,
+        {"messages": CHAT, "prompt": json.dumps(CHAT[:2]), "response": "A", "history": "[]", "vector": [0.5, 1]},
         {"system": "S", "conversations": [{"from": "Human", "value": "Q\n\nI"}, {"from": "GPT", "value": "A"}]},
         {"prompt": CHAT[:2], "completion": CHAT[2:]},
         {"prompt": json.dumps(CHAT[:2]), "completion": "A"},
-        {"system": "S", "instruction": "Q", "input": "I", "output": "A", "text": "made from the others"},
+        {"system": "S", "instruction": "Q", "input": "I", "output": "A", "text": "### Q\nI\n### A"},
         {"system": "S", "instruction": "Q", "context": "I", "response": "A"},
         {"system_prompt": "S", "Question": "Q\n\nI", "Answer": "A"},
     ],
@@ -65,11 +67,48 @@ def test_spellings_of_an_answer_that_is_only_context(key):
         ({"prompt": "Q", "input": "lost", "completion": "A"}, "unused_columns"),
         ({"instruction": "I", "question": "lost", "answer": "A"}, "unused_columns"),
         ({"system": "lost", "messages": CHAT}, "unused_columns"),
+        ({"prompt": "Q", "completion": "A", "context": ["one", "two"]}, "unused_columns"),
+        ({"prompt": "Q", "completion": "A", "context": "[1] The source"}, "unused_columns"),
+        ({"prompt": "Q", "completion": "A", "input": "[1, 2, 3]"}, "unused_columns"),
+        ({"prompt": "Q", "completion": "A", "history": [user("q"), assistant("a")]}, "unused_columns"),
+        ({"prompt": "Q", "completion": "A", "text": "Other"}, "unused_columns"),
+        ({"text": "T", "system": "Kind"}, "unused_columns"),
+        ({"text": "T", "response": 4}, "unused_columns"),
+        ({"text": "T", "role": "user"}, "unused_columns"),
+        ({"messages": [*CHAT, user("R")], "response": "B"}, "unused_columns"),
+        ({"question": "Q", "answer": "A", "any_name": {"steps": ["First, add."]}}, "unused_columns"),
+        ({"question": "Q", "answer": "A", "any_name": "首先相加"}, "unused_columns"),
+        ({"question": "Q", "answer": "A", "image_path": "a.png"}, "unused_media"),
+        ({"prompt": "<image>Q", "completion": "A"}, "unused_media"),
+        ({"question": "Q", "answer": 4.0}, "whole_floats"),
         ({"prompt": "a<|eos|>b", "completion": "A"}, "special_token_text"),
     ],
 )
 def test_what_may_not_be_meant_is_reported(row, finding):
     assert one(row).report.places == {finding: ["row 1"]}
+
+
+def test_the_report_names_unused_columns():
+    report = one({"text": "T", "id": "a1", "system": "S", "Notes": "Two words"}).report
+    assert report.findings() == ["1 with text that the row's format does not use, in `system`, `notes` (row 1)"]
+
+
+def test_a_date_as_a_template_variable():
+    tokenizer = make_tokenizer("{{ day }}" + make_tokenizer().chat_template)
+    row = {"messages": CHAT, "chat_template_kwargs": {"day": datetime.datetime(2024, 1, 2)}}
+    assert "2024-01-02 00:00:00" in one(row, tokenizer).preview()
+
+
+def test_no_row_is_blamed_for_a_broken_template():
+    with pytest.raises(ValueError, match=r"^The chat template is not valid Jinja"):
+        one(CHAT, make_tokenizer("{% if %}"))
+
+
+@pytest.mark.parametrize("key", ["args", "input", "parameters"])
+def test_spellings_of_arguments(key):
+    calls = [{"type": "tool_use", "name": "weather"}, {"type": "function", "function": {"name": "weather"}}]
+    rows = [[user("Q"), assistant("", tool_calls=[call | {key: {"city": "Oslo"}}])] for call in calls]
+    assert contents(one(rows[0])) == contents(one(rows[1])) == contents(one(CALLING[:2]))
 
 
 def test_spellings_of_tool_calls():
@@ -146,6 +185,10 @@ def test_long_text_is_split_and_every_token_is_trained_once(bos):
         ({"messages": [user([{"type": "audio"}])]}, "a part of type 'audio'"),
         ({"messages": [assistant("", tool_calls=[{"arguments": {}}])]}, "names no function"),
         ({"messages": [assistant("", tool_calls=[{"name": "f", "arguments": "{x"}])]}, "arguments .* should be JSON"),
+        ({"messages": [assistant("", tool_calls=[{"name": "f", "city": "Oslo"}])]}, r"\['city'\] would be lost"),
+        ({"messages": "[" * 50_000}, "`messages` is nested too deeply"),
+        ({"messages": CHAT, "chat_template_kwargs": {"a": b"x"}}, "should hold JSON's types"),
+        ({"messages": CHAT, "chat_template_kwargs": {"self": 1}}, "cannot set `self`"),
         ({"instruction": "Q", "output": np.nan}, r"only for \['instruction'\]"),
         ({"prompt": "Q", "completion": ["A", "B"]}, "`completion` is a list of 2 texts"),
         ({"prompt": json.dumps(CHAT)[:-3], "completion": "A"}, "`prompt` should be JSON"),

@@ -6,10 +6,11 @@ import json
 
 import pytest
 import torch
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, TiffImagePlugin
 
 from liger_models.data import Loader, builtin, collate, prepare
-from liger_models.images import ImageProcessor
+from liger_models.data.pictures import find_picture
+from liger_models.images import ImageProcessor, open_image
 from tests.data.helpers import assistant, make_tokenizer, trained_texts, user
 
 IMAGE = {"type": "image"}
@@ -32,9 +33,9 @@ def chat(*parts, **columns):
     return {"messages": [user([*parts, QUESTION]), assistant("Red.")], **columns}
 
 
-def png(image):
+def png(image, kind="PNG"):
     buffer = io.BytesIO()
-    image.save(buffer, "PNG")
+    image.save(buffer, kind)
     return buffer.getvalue()
 
 
@@ -73,13 +74,48 @@ def test_spellings_of_an_image(tmp_path):
         chat({"type": "image_url", "image_url": {"url": url}}),
         {"image": "wide.png", "conversations": [{"from": "human", "value": "<image>\nWhat?"}, assistant("Red.")]},
         {"image": "wide.png", "prompt": "What?", "completion": "Red."},
+        *(chat(**{name: "wide.png"}) for name in ("image_path", "img", "file_name")),
+        chat(IMAGE, image_url=url),
+        chat({"type": "image", "path": "wide.png"}, image_path="wide.png"),
+        {"messages": [user("<image>What?") | {"images": ["wide.png"]}, assistant("Red.")]},
+        {"messages": [user("What?") | {"images": [url.partition(",")[2]]}, assistant("Red.")]},
+        {"messages": [user("What?") | {"images": ["wide.png"]}, assistant("Red.")], "image": "wide.png"},
     ]
     (tmp_path / "rows.json").write_text(json.dumps(rows))
     expected = collate([read([chat(IMAGE, images=[WIDE])])[0]], processor())
     documents = [*read(tmp_path / "rows.json"), *read([chat(IMAGE, images=[{"bytes": png(WIDE), "path": "gone.png"}])])]
-    assert len(documents) == 7
+    assert len(documents) == 15 and read(tmp_path / "rows.json").report.places == {}
     for document in documents:
         torch.testing.assert_close(collate([document], processor()), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        chat(image_url="https://example.invalid/a.png"),
+        chat(videos=["a.mp4"]),
+        chat(images=[RED], image=WIDE),
+        chat(left="a.png", right="b.png"),
+        chat({"type": "text", "text": "<image>"}),
+        chat({"type": "text", "text": "<audio>"}, images=[RED]),
+        {"messages": [user("What?") | {"videos": ["a.mp4"]}, assistant("Red.")]},
+        {"text": "<image>Red."},
+        {"text": "Red.", "file_name": "a.png"},
+    ],
+)
+def test_media_that_the_model_is_not_given_are_counted(row):
+    assert read([row, chat(file_name="a.py")]).report.places == {"unused_media": ["row 1"]}
+
+
+@pytest.mark.parametrize("turns_its_size", [True, False])
+def test_a_turned_tiff_is_measured_upright(turns_its_size, tmp_path, monkeypatch):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    WIDE.convert("L").save(tmp_path / "a.tif", exif=exif)
+    assert open_image(tmp_path / "a.tif").tobytes() == WIDE.transpose(Image.Transpose.ROTATE_270).tobytes()
+    size = (8, 32) if turns_its_size else (32, 8)  # as new and old versions of pillow give it
+    monkeypatch.setattr(TiffImagePlugin.TiffImageFile, "size", size)
+    assert find_picture("a.tif", tmp_path)[1:] == (8, 32)
 
 
 def test_a_data_sets_image_column(tmp_path):
@@ -145,6 +181,8 @@ def test_images_are_decoded_when_their_batch_is_built(tmp_path):
         (chat(IMAGE), "places for 1 images, but the row lists 0"),
         (chat(images=["missing.png"]), r"there is no image .*missing\.png"),
         (chat(images=[b"not a picture"]), "cannot read the image"),
+        (chat(images=[png(WIDE, "JPEG")[:-9]]), "cannot read the image that the row holds: .*truncated"),
+        (chat(image_path="missing.png"), r"there is no image .*missing\.png"),
         (chat(images=["https://example.invalid/a.png"]), "not downloaded"),
         (chat({"type": "text", "text": "<IMG_CONTEXT>"}), "holds <IMG_CONTEXT>, but the row has no image"),
         (chat({"type": "text", "text": "<IMG_CONTEXT>"}, images=[RED]), "<IMG_CONTEXT> 2 times"),
