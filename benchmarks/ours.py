@@ -14,7 +14,7 @@ from liger_models.lora import decoder_matrices, quantize_base
 from liger_models.model import Model
 from liger_models.training import low_memory
 from liger_models.training.graph import has_graphs, has_room, replaying, suits_graph
-from liger_models.training.memory import available_bytes, choose_recompute, predict_peak
+from liger_models.training.memory import accumulation_plans, available_bytes, choose_recompute, predict_peak
 from liger_models.training.optimizer import AdamW
 from liger_models.training.step import next_token_loss, train_step
 
@@ -50,6 +50,7 @@ class OurStep:
         else:
             recompute = choose_recompute(self.model, tokens, budget=budget, **shape)
             self.model.recompute_layers(*recompute)
+            self.model.recompute_plans = accumulation_plans(self.model, tokens, recompute, budget=budget, **shape)
             predicted = predict_peak(self.model, tokens, recompute, **shape)
             self.optimizer = AdamW(self.model.named_parameters(), **adamw)
         self.scope, self.uncounted_bytes = ExitStack(), 0

@@ -45,6 +45,8 @@ class Model(Ecosystem):
 
     generate = generate
     lean_head = False  # see `head_loss`
+    # For `train_step`: what the first micro-batch recomputes, with no gradients in memory yet, and what the rest do.
+    recompute_plans: tuple[Recompute, ...] = ()
 
     def __init__(self, config: Config, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()

@@ -139,7 +139,10 @@ def memory_shape(job: Job) -> dict[str, Any]:
 
 
 def choose_recompute(job: Job, model: Model, ranks: Ranks) -> Recompute:
-    """What --gradient-checkpointing asks for; by default, the least with which a step fits in the GPU's free memory."""
+    """What --gradient-checkpointing asks for; by default, the least with which a step fits in the GPU's free memory.
+
+    In that case it also sets `model.recompute_plans`.
+    """
     asked, layers = job.settings.gradient_checkpointing, job.config.text.num_hidden_layers
     if asked is not None and asked > layers:
         raise ValueError(f"--gradient-checkpointing is {asked}, but the model has {layers} layers.")
@@ -153,6 +156,7 @@ def choose_recompute(job: Job, model: Model, ranks: Ranks) -> Recompute:
     budget, shape = memory.available_bytes(ranks.device) - torch.accelerator.memory_allocated(), memory_shape(job)
     if asked is None:
         plan = memory.choose_recompute(model, budget=budget, offloaded=offloaded, **shape)
+        model.recompute_plans = memory.accumulation_plans(model, rest=plan, budget=budget, **shape)
     elif job.largest_batch > TILE_ROWS and not memory.fits(model, recompute=plan, budget=budget, **shape):
         plan = plan._replace(tiled=plan.layers)
     return Recompute._make(map(ranks.max, plan))

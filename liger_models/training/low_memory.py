@@ -9,7 +9,7 @@ from liger_models.architectures.recompute import Recompute
 from liger_models.kernels.runtime import next_power_of_2
 from liger_models.model import Model
 from liger_models.training.distributed import Ranks
-from liger_models.training.memory import choose_recompute, predict_peak
+from liger_models.training.memory import accumulation_plans, choose_recompute, predict_peak
 from liger_models.training.optimizer import AdamW
 from liger_models.training.settings import Settings
 
@@ -78,6 +78,7 @@ def set_up(
     shape: dict[str, Any] = {"accumulate": accumulate, "images": images, "low_memory": True}
     recompute = choose_recompute(model, tokens, budget=budget, offloaded=offloadable_layers(model, tokens), **shape)
     model.recompute_layers(*recompute)
+    model.recompute_plans = accumulation_plans(model, tokens, recompute, budget=budget, **shape)
     model.lean_head = True
     optimizer = AdamW(model.named_parameters(), low_memory=True, **adamw)
     return optimizer, recompute, predict_peak(model, tokens, recompute, **shape)

@@ -218,3 +218,14 @@ def choose_recompute(model: Model, tokens: int, *, budget: int, offloaded: int =
         return fits(model, tokens, plan, budget, **shape)
 
     return plans[0 if enough(plans[0]) else bisect_left(plans, True, hi=len(plans) - 1, key=enough)]
+
+
+def accumulation_plans(
+    model: Model, tokens: int, rest: Recompute, *, budget: int, **shape: Any
+) -> tuple[Recompute, ...]:
+    """`Model.recompute_plans` for the plan `rest`. The first micro-batch's gradients take its activations' place."""
+    if shape.get("accumulate", 1) == 1 or shape.get("world_size", 1) > 1:
+        return ()
+    shape |= {"accumulate": 1, "clipped": True}  # which holds all gradients to the end
+    first = choose_recompute(model, tokens, budget=budget, offloaded=rest.offloaded, **shape)
+    return (first, rest) if sum(first) < sum(rest) else ()

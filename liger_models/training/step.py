@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from liger_models.kernels.accumulation import adding_to_gradients
+from liger_models.model import Model
 from liger_models.training.optimizer import AdamW
 
 Batch = Mapping[str, Any]
@@ -43,6 +44,8 @@ def train_step(
     totals: Metrics = {}
     batches = list(batches)
     for number, batch in enumerate(batches, 1):
+        if isinstance(model, Model) and number <= len(model.recompute_plans):
+            model.recompute_layers(*model.recompute_plans[number - 1])
         with adding_to_gradients():
             metrics = objective(model, to_device(batch, device), max(num_labels, 1))
         optimizer.backward(metrics["loss"], last=number == len(batches), max_norm=max_grad_norm)

@@ -12,7 +12,7 @@ import liger_models
 from benchmarks.workloads import WORKLOADS
 from liger_models.lora import quantize_base
 from liger_models.training import low_memory
-from liger_models.training.memory import choose_recompute, predict_peak
+from liger_models.training.memory import accumulation_plans, choose_recompute, predict_peak
 from liger_models.training.optimizer import AdamW
 from liger_models.training.step import train_step
 
@@ -79,6 +79,7 @@ def as_chosen(work, low):
             plan = choose_recompute(model, tokens, budget=work.memory, **shape)
             optimizer, predicted = AdamW(model.named_parameters()), predict_peak(model, tokens, plan, **shape)
             model.recompute_layers(*plan)
+            model.recompute_plans = accumulation_plans(model, tokens, plan, budget=work.memory, **shape)
         found.extend([predicted, plan])
         return optimizer
 

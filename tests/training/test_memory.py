@@ -9,7 +9,7 @@ import liger_models
 from benchmarks.workloads import WORKLOADS
 from liger_models.architectures.recompute import Recompute
 from liger_models.fp8 import enable_fp8
-from liger_models.training.memory import choose_recompute, predict_peak
+from liger_models.training.memory import accumulation_plans, choose_recompute, predict_peak
 from liger_models.training.optimizer import AdamW
 from liger_models.training.step import train_step
 from tests.compare import assert_close
@@ -146,3 +146,18 @@ def test_the_least_recomputation_that_fits_is_chosen():
     assert plans[1].mlps == 0 < plans[1].norms and plans[2].layers == 0 < plans[2].mlps
     assert predict_peak(model, 8192, plans[2]) < 68 * 2**30
     assert Recompute(2, 5, 36).describe(36) == "2 of 36 layers, the MLPs and norms of 3 more, the norms of 31 more"
+
+
+def test_the_first_micro_batch_recomputes_less_and_still_fits():
+    work = WORKLOADS["qwen3-8b-accumulated"]
+    work = replace(work, config=work.config | dict(num_hidden_layers=8, vocab_size=1024), memory=15 * 2**30)
+    seen = []
+
+    def prepare(model):
+        shape = dict(budget=work.memory, accumulate=work.accumulate)
+        model.recompute_plans = accumulation_plans(model, 8192, choose_recompute(model, 8192, **shape), **shape)
+        model.register_forward_pre_hook(lambda *_: seen.append(sum(len(block.rebuilt) for block in model.blocks())))
+        return AdamW(model.named_parameters())
+
+    assert count_step(work, prepare) <= 0.97 * work.memory
+    assert seen[0] < seen[1] == seen[2]
