@@ -1,7 +1,7 @@
 """A sum of matrix products in one pass. LoRA's thin product then costs one more step of the large one's loop.
 
 cuBLAS would write the thin product out and read it back. This kernel is as fast as cuBLAS only where its one tile
-fills the GPU, so other shapes still go to cuBLAS.
+fills the GPU, and its descriptors cost host time. So it takes only large products, and those in a CUDA graph.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from liger_models.kernels.runtime import cdiv, launch
 MOST_TERMS = 4
 BAND = tl.constexpr(16)  # row tiles that run side by side, and so share the right operand's tiles in the cache
 LEAST_FILL = 0.9
+LEAST_WORK = 2**38  # multiplications, which keep an H100 busy for longer than the host needs for this launch
 
 Term = tuple[Tensor, Tensor]
 _compiled: set[tuple[Any, ...]] = set()
@@ -95,18 +96,25 @@ def _has_descriptor(x: Tensor) -> bool:
     return aligned and x.stride(1) == 1 and x.stride(0) >= x.shape[1] and x.numel() > 0
 
 
+def _pays(terms: Sequence[Term], columns: int) -> bool:
+    first = terms[0][0]
+    replayed = first.is_cuda and torch.cuda.is_current_stream_capturing()
+    if not replayed and len(first) * columns * sum(a.shape[1] for a, _ in terms) < LEAST_WORK:
+        return False
+    processors, tile = tiles.platform(first.device).processors, tiles.matmul_tile("matmul_sum", first)
+    waves = cdiv(cdiv(len(first), tile.rows) * cdiv(columns, tile.columns), processors)
+    return len(first) * columns >= LEAST_FILL * waves * processors * tile.rows * tile.columns
+
+
 def matmul_sum(terms: Sequence[Term], bias: Tensor | None = None, transposed: bool = False) -> Tensor:
     """`Σ a @ b + bias` or, if `transposed`, `Σ a @ b.T + bias`."""
     first, columns = terms[0][0], terms[0][1].shape[not transposed]
-    if torch.compiler.is_compiling() or first.dtype != torch.bfloat16 or len(terms) > MOST_TERMS or columns % 8:
-        return one_by_one(terms, bias, transposed)
-    platform, tile = tiles.platform(first.device), tiles.matmul_tile("matmul_sum", first)
-    if platform.name != "hopper" or not all(_has_descriptor(x) for term in terms for x in term):
-        return one_by_one(terms, bias, transposed)
-    waves = cdiv(cdiv(len(first), tile.rows) * cdiv(columns, tile.columns), platform.processors)
-    if len(first) * columns >= LEAST_FILL * waves * platform.processors * tile.rows * tile.columns:
-        return in_one_pass(terms, bias, transposed)
-    if (variant := (first.device, len(terms), bias is None, transposed)) not in _compiled:
-        in_one_pass([(a[:1], b) for a, b in terms], bias, transposed)  # so that no later batch has to compile it
-        _compiled.add(variant)
+    fits = first.dtype == torch.bfloat16 and len(terms) <= MOST_TERMS and columns % 8 == 0
+    if fits and not torch.compiler.is_compiling() and tiles.platform(first.device).name == "hopper":
+        pays, variant = _pays(terms, columns), (first.device, len(terms), bias is None, transposed)
+        if (pays or variant not in _compiled) and all(_has_descriptor(x) for term in terms for x in term):
+            _compiled.add(variant)
+            if pays:
+                return in_one_pass(terms, bias, transposed)
+            in_one_pass([(a[:1], b) for a, b in terms], bias, transposed)  # so that no later batch has to compile it
     return one_by_one(terms, bias, transposed)
