@@ -57,7 +57,8 @@ def assert_trains(target, elsewhere):
     variables = dict(PYTHONPATH=str(target), HF_HUB_OFFLINE="1", CUDA_VISIBLE_DEVICES="")
     found = run(sys.executable, "-c", "import liger_models; print(liger_models.__file__)", cwd=elsewhere, **variables)
     assert Path(found.strip()).is_relative_to(target)
-    run(target / "bin" / "liger-models", "train", "--model", "gemma3", "--max-steps", "2", cwd=elsewhere, **variables)
+    flags = ["--model", "gemma3", "--max-steps", "2", "--low-memory"]  # which has both kinds of AdamW
+    run(target / "bin" / "liger-models", "train", *flags, cwd=elsewhere, **variables)
     assert len(list(elsewhere.glob("runs/*/model.safetensors"))) == 1
 
 

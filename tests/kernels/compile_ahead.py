@@ -35,6 +35,7 @@ ONLY_BY_NAME = {name for name in layer_cases.CASES if "-" in name}
 ONLY_BY_NAME |= loss_cases.CASES.keys() - {"jsd", "tvd", "linear_token_logprobs", "linear_jsd_loss"}
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), tiles.Platform("other", 108)),
+    "sm_89": (GPUTarget("cuda", 89, 32), tiles.Platform("other", 128)),
     "sm_90": (GPUTarget("cuda", 90, 32), tiles.Platform("hopper", 132)),
     "sm_100": (GPUTarget("cuda", 100, 32), tiles.Platform("other", 148)),
     "gfx942": (GPUTarget("hip", "gfx942", 64), tiles.Platform("other", 304, 64)),

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-# In KiB for a block. Tiles for sm_80 also serve an L4 and an RTX 4090, which have less than an A100.
-SHARED_MEMORY = {"sm_80": 99, "sm_90": 227, "sm_100": 227, "gfx942": 64}
+# In KiB for a block. sm_80 is an A100, whose code an RTX 3090 with less memory runs too; sm_89 an L4 or an RTX 4090.
+SHARED_MEMORY = {"sm_80": 99, "sm_89": 99, "sm_90": 227, "sm_100": 227, "gfx942": 64}
 
 
 @pytest.mark.parametrize("target", SHARED_MEMORY)
