@@ -10,10 +10,11 @@ from liger_models.commands.speaker import Prompt, Speaker
 from liger_models.data import Report
 from liger_models.data.encoding import without_template
 from liger_models.data.files import read_file
-from liger_models.data.formats import QUESTIONS, Chat, alpaca, asks_for_chat, format_of, image_column, nested
+from liger_models.data.formats import QUESTIONS, Chat, alpaca, as_chat, asks_for_chat, format_of, image_column, nested
 from liger_models.data.messages import as_list, as_text, parse_messages, plain_keys
 from liger_models.data.report import blame
 from liger_models.data.sources import Row, read_rows
+from liger_models.data.unused import spare_images
 
 
 def read_prompts(speaker: Speaker) -> Iterator[Prompt]:
@@ -25,10 +26,23 @@ def read_prompts(speaker: Speaker) -> Iterator[Prompt]:
     for value, where, folder in rows:
         with blame(where):
             row = plain_keys(value) if isinstance(value, Mapping) else {"prompt": value}
-            images = shared + image_column(row)
+            images = shared + (image_column(row) or _spare(row, speaker))
             row = {key: item for key, item in row.items() if key not in ("image", "images")}
             given, raw = _question(row, speaker)
             yield speaker.encode(given, images, folder, {} if raw and not images else row, raw and not images)
+
+
+def _spare(row: dict[str, Any], speaker: Speaker) -> list[Any]:
+    """As in training, a column such as `image_path` counts for a vision model, unless the messages have images."""
+    if not (speaker.processor.image_processor and (images := spare_images(row))):
+        return []
+    given, _ = _question(row, speaker)
+    if not isinstance(given, str):
+        try:
+            as_chat({"images": images}, parse_messages(given, "`messages`"))
+        except ValueError:
+            return []
+    return images
 
 
 def _question(row: dict[str, Any], speaker: Speaker) -> tuple[Any, bool]:

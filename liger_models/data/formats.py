@@ -63,7 +63,7 @@ def as_chat(row: dict[str, Any], messages: list[Message]) -> Chat:
     kwargs = as_list(row.get("chat_template_kwargs"), "`chat_template_kwargs`") or [{}]
     if not all(isinstance(item, Mapping) for item in tools + kwargs):
         raise ValueError("`tools` should be a list of JSON schemas, and `chat_template_kwargs` an object.")
-    if taken := kwargs[0].keys() & {"messages", "conversation", "self"}:
+    if taken := kwargs[0].keys() & {"messages", "conversation", "self", "template"}:
         raise ValueError(f"`chat_template_kwargs` cannot set `{taken.pop()}`. Remove that key.")
     return Chat(messages, tools or None, images, dict(kwargs[0]))
 

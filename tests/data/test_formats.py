@@ -189,6 +189,7 @@ def test_long_text_is_split_and_every_token_is_trained_once(bos):
         ({"messages": "[" * 50_000}, "`messages` is nested too deeply"),
         ({"messages": CHAT, "chat_template_kwargs": {"a": b"x"}}, "should hold JSON's types"),
         ({"messages": CHAT, "chat_template_kwargs": {"self": 1}}, "cannot set `self`"),
+        ({"messages": CHAT, "chat_template_kwargs": {"template": "x"}}, "cannot set `template`"),
         ({"instruction": "Q", "output": np.nan}, r"only for \['instruction'\]"),
         ({"prompt": "Q", "completion": ["A", "B"]}, "`completion` is a list of 2 texts"),
         ({"prompt": json.dumps(CHAT)[:-3], "completion": "A"}, "`prompt` should be JSON"),

@@ -124,8 +124,10 @@ def test_images_from_flags_and_rows(family, generate, checkpoint):
     a, b = (expected(checkpoint(family), question, [f"set/{name}.png"]) for name in "ab")
     assert generate("--prompt", "What?", "--image", "set/a.png", family=family).out == a + "\n"
     rows = [{"prompt": "What?", "image": "b.png"}, {"prompt": "What?"}, {"messages": question, "images": ["a.png"]}]
+    own = [user([{"type": "image", "image": "a.png"}, {"type": "text", "text": "What?"}])]
+    rows += [{"prompt": "What?", "image_path": "b.png"}, {"messages": own, "file_name": "b.png"}]
     printed = generate("--json", "--prompt-file", write_rows(Path("set/rows.jsonl"), rows), family=family)
-    assert completions(printed) == [b, expected(checkpoint(family), [user("What?")]), a] and a != b
+    assert completions(printed) == [b, expected(checkpoint(family), [user("What?")]), a, b, a] and a != b
 
 
 def test_the_stream_never_holds_half_a_character(checkpoint):
