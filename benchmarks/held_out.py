@@ -24,7 +24,14 @@ from liger_models.training.optimizer import AdamW
 from liger_models.training.step import train_step
 
 # Each mode's clipping is that of a run with its flags. The first is what the others are compared with.
-CLIPPING = {"master": 1.0, "master-unclipped": None, "bf16": 1.0, "low-memory": math.inf, "fp8": 1.0}
+CLIPPING = {
+    "master": 1.0,
+    "bf16": 1.0,
+    "fp8": 1.0,
+    "low-memory": math.inf,
+    "master-unclipped": None,
+    "low-memory-unclipped": None,
+}
 SMALL = decoder("qwen3", 1024, 128, 384, 4, 4, 2, 32, tie_word_embeddings=True)
 HELD_OUT_BATCHES = 32
 
@@ -52,8 +59,9 @@ def held_out_loss(mode: str, config: dict[str, Any], train: Tensor, held_out: Te
     model = liger_models.from_config(config, dtype=torch.bfloat16).train()
     if mode == "fp8":
         enable_fp8(model)
-    if mode == "low-memory":
-        optimizer, _, _ = low_memory.set_up(model, train[0].numel(), budget=MEMORY_CAP, seed=seed, shared_norm=1.0)
+    if mode.startswith("low-memory"):
+        shared = 1.0 if mode == "low-memory" else None
+        optimizer, _, _ = low_memory.set_up(model, train[0].numel(), budget=MEMORY_CAP, seed=seed, shared_norm=shared)
     else:
         optimizer = AdamW(model.named_parameters(), master_weights=mode.startswith("master"), seed=seed)
     for step, ids in enumerate(train):
