@@ -46,6 +46,7 @@ def compile_launches(name, report):
     """From now on, a launch compiles its kernel for the target `name` and hands it to `report`."""
     target, platform = TARGETS[name]
     backend = make_backend(target)
+    triton.knobs.compilation.disable_line_info = name != "sm_90"  # quicker, where no machine code is read
 
     def run(kernel, *args, grid, warmup, **kwargs):
         bind = create_function_from_signature(kernel.signature, kernel.params, backend)
