@@ -1,11 +1,13 @@
 """Compiles every kernel for one GPU, without that GPU: `python -m tests.kernels.compile_ahead sm_90 [CASE...]`.
 
 The ops run on meta tensors at published sizes, and each launch is compiled with the very arguments it was given.
+With `--once`, only each kernel's first launch is.
 """
 
+import argparse
 import json
 import os
-import sys
+from collections import defaultdict
 
 os.environ.pop("TRITON_INTERPRET", None)
 os.environ["LIGER_MODELS_BACKEND"] = "triton"
@@ -42,16 +44,22 @@ TARGETS = {
 }
 
 
-def compile_launches(name, report):
+def compile_launches(name, report, once=False):
     """From now on, a launch compiles its kernel for the target `name` and hands it to `report`."""
     target, platform = TARGETS[name]
     backend = make_backend(target)
     triton.knobs.compilation.disable_line_info = name != "sm_90"  # quicker, where no machine code is read
+    seen = defaultdict(set)
 
     def run(kernel, *args, grid, warmup, **kwargs):
+        if once and seen[kernel.fn]:
+            return
         bind = create_function_from_signature(kernel.signature, kernel.params, backend)
         options, *source = kernel._pack_args(backend, kwargs, *bind(*args, **kwargs))
-        report(kernel, triton.compile(ASTSource(kernel, *source), target=target, options=options.__dict__))
+        built = triton.compile(ASTSource(kernel, *source), target=target, options=options.__dict__)
+        if built.hash not in seen[kernel.fn]:
+            seen[kernel.fn].add(built.hash)
+            report(kernel, built)
 
     JITFunction.run = run
     tiles.platform = lambda device: platform
@@ -87,5 +95,10 @@ def report(kernel, built):
 
 
 if __name__ == "__main__":
-    compile_launches(sys.argv[1], report)
-    launch_everything(sys.argv[2:])
+    parser = argparse.ArgumentParser()
+    parser.add_argument("target", choices=TARGETS)
+    parser.add_argument("cases", nargs="*")
+    parser.add_argument("--once", action="store_true")
+    flags = parser.parse_args()
+    compile_launches(flags.target, report, flags.once)
+    launch_everything(flags.cases)

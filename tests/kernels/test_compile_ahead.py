@@ -9,11 +9,14 @@ import pytest
 ROOT = Path(__file__).parents[2]
 # In KiB for a block. sm_80 is an A100, whose code an RTX 3090 with less memory runs too; sm_89 an L4 or an RTX 4090.
 SHARED_MEMORY = {"sm_80": 99, "sm_89": 99, "sm_90": 227, "sm_100": 227, "gfx942": 64}
+SAMPLED = ("sm_89", "sm_100")  # they have sm_80's tiles, and no less room for them
+RUNS = [pytest.param(target, marks=[pytest.mark.slow] * (target in SAMPLED)) for target in SHARED_MEMORY]
 
 
-@pytest.mark.parametrize("target", SHARED_MEMORY)
-def test_every_kernel_compiles_and_fits(target):
-    command = [sys.executable, "-m", "tests.kernels.compile_ahead", target]
+@pytest.mark.parametrize("run", RUNS + [f"{target} --once" for target in SAMPLED])
+def test_every_kernel_compiles_and_fits(run):
+    target, *flags = run.split()
+    command = [sys.executable, "-m", "tests.kernels.compile_ahead", target, *flags]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     built = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("[")]

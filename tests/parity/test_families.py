@@ -5,6 +5,7 @@ The oracle sees each document alone, so padding and packing are held to "as if a
 
 import functools
 import tempfile
+from itertools import product
 
 import pytest
 import torch
@@ -80,11 +81,15 @@ def arrange(name, layout):
     return inputs | dict(input_ids=pad(ids, 7)), pad(labels, 7), mask.bool()
 
 
-@pytest.mark.parametrize("layout", ["plain", "padded", "packed"])
-@pytest.mark.parametrize("name", TINY)
-def test_logits_loss_and_every_gradient(name, layout, backend, device):
-    if (backend, device, layout) == ("triton", "cpu", "plain") and TINY[name].get("num_hidden_layers") == 1:
-        pytest.skip("the other layouts run the same kernels, and attention's too")
+def combinations():
+    """A layout reaches the kernels only as spans and positions, so a few families cover the layouts on Triton."""
+    for backend, name, layout in product(["reference", "triton"], TINY, ["plain", "padded", "packed"]):
+        repeats = backend == "triton" and layout != "packed" and name not in ("llama", "gemma3", "gpt_oss")
+        yield pytest.param(backend, name, layout, marks=[pytest.mark.slow] * repeats)
+
+
+@pytest.mark.parametrize(("backend", "name", "layout"), list(combinations()), indirect=["backend"])
+def test_logits_loss_and_every_gradient(backend, name, layout, device):
     logits, loss, gradients = expected(name, EVEN if layout == "plain" else UNEVEN)
     model = liger_models.from_hub(checkpoint(name).name, device=device)
     inputs, labels, real = arrange(name, layout)
