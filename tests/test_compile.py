@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import liger_models
+from tests.marks import BACKENDS, slow_where
 from tests.parity.test_families import arrange
 from tests.test_model import assert_same_step
 from tests.tiny import TINY
@@ -19,11 +20,13 @@ def check(name, layout, device, compiler, lora=False, dtype=torch.float32, toler
     assert_same_step((model, compiled(**inputs, **more).loss), (model, model(**inputs, **more).loss), tolerance)
 
 
-@pytest.mark.parametrize(
-    ("name", "layout", "lora"), [("gemma3", "padded", False), ("gpt_oss", "packed", False), ("qwen3", "plain", True)]
-)
-def test_the_whole_model_is_one_graph(name, layout, lora, backend, device):
-    check(name, layout, device, "aot_eager", lora)
+LAYOUTS = {"gemma3": "padded", "gpt_oss": "packed", "qwen3": "plain"}
+MODELS = slow_where(lambda backend, name: backend == "reference" and name != "qwen3", BACKENDS, LAYOUTS)
+
+
+@pytest.mark.parametrize("backend, name", MODELS, indirect=["backend"])
+def test_the_whole_model_is_one_graph(backend, name, device):
+    check(name, LAYOUTS[name], device, "aot_eager", lora=name == "qwen3")
 
 
 def test_the_balance_loss_leaves_padding_out(device):

@@ -5,6 +5,7 @@ import torch
 
 from tests.compare import TOLERANCES, assert_close
 from tests.kernels.cases import CASES, build, results
+from tests.marks import slow_where
 
 
 def check(call, dtype):
@@ -39,7 +40,7 @@ def scattered(x):
     return storage.permute(*reversed(range(x.ndim))).copy_(x) if x.ndim else x
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", slow_where(lambda name: name.startswith("attention-"), CASES))
 def test_any_layout_and_nothing_is_overwritten(name, device, triton_backend):
     call = build(name, device)
     inputs = [x.clone().requires_grad_() for x in call.inputs]

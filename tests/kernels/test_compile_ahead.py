@@ -6,14 +6,15 @@ from pathlib import Path
 
 import pytest
 
+from tests.marks import slow_where
+
 ROOT = Path(__file__).parents[2]
 # In KiB for a block. sm_80 is an A100, whose code an RTX 3090 with less memory runs too; sm_89 an L4 or an RTX 4090.
 SHARED_MEMORY = {"sm_80": 99, "sm_89": 99, "sm_90": 227, "sm_100": 227, "gfx942": 64}
-SAMPLED = ("sm_89", "sm_100")  # they have sm_80's tiles, and no less room for them
-RUNS = [pytest.param(target, marks=[pytest.mark.slow] * (target in SAMPLED)) for target in SHARED_MEMORY]
+WHOLE = slow_where(lambda target: target not in ("sm_80", "sm_90"), SHARED_MEMORY)  # one for each table of tiles
 
 
-@pytest.mark.parametrize("run", RUNS + [f"{target} --once" for target in SAMPLED])
+@pytest.mark.parametrize("run", [*WHOLE, "sm_100 --once", "gfx942 --once"])
 def test_every_kernel_compiles_and_fits(run):
     target, *flags = run.split()
     command = [sys.executable, "-m", "tests.kernels.compile_ahead", target, *flags]

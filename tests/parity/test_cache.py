@@ -7,6 +7,7 @@ import liger_models
 from liger_models.generation import Stepper, stream
 from liger_models.lora import quantize_base
 from tests.compare import assert_close
+from tests.marks import BACKENDS, slow_where
 from tests.parity.test_families import UNEVEN, arrange, checkpoint, documents, oracle_logits
 from tests.tiny import TINY, random_oracle
 
@@ -21,11 +22,14 @@ def cached_logits(model, inputs, tokens):
     return torch.stack([step(column).clone() for column in tokens.T], dim=1), step
 
 
-@pytest.mark.parametrize("name", TINY)
+def repeats(backend, name):
+    """These three run the decoding kernels with and without windows, sinks and experts."""
+    return backend == "triton" and name not in ("llama", "gemma3_text", "gpt_oss")
+
+
+@pytest.mark.parametrize("backend, name", slow_where(repeats, BACKENDS, TINY), indirect=["backend"])
 @torch.no_grad()
-def test_cached_steps(name, backend, device):
-    if backend == "triton" and device == "cpu" and "-" in name:
-        pytest.skip("a variant runs the same kernels as its family")
+def test_cached_steps(backend, name, device):
     model, tokens = liger_models.from_hub(checkpoint(name).name, device=device), torch.randint(80, (3, STEPS))
     inputs = {key: value.to(device) for key, value in arrange(name, "padded")[0].items()}
     if name == "internvl":  # beyond its trained length, dynamic rope gives each length its own angles

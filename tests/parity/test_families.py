@@ -5,7 +5,6 @@ The oracle sees each document alone, so padding and packing are held to "as if a
 
 import functools
 import tempfile
-from itertools import product
 
 import pytest
 import torch
@@ -13,6 +12,7 @@ import torch.nn.functional as F
 
 import liger_models
 from tests.compare import assert_close
+from tests.marks import BACKENDS, slow_where
 from tests.tiny import IMAGE_TOKEN, TINY, auto_class, random_oracle, write_checkpoint
 
 TOLERANCE = 1e-4
@@ -81,14 +81,14 @@ def arrange(name, layout):
     return inputs | dict(input_ids=pad(ids, 7)), pad(labels, 7), mask.bool()
 
 
-def combinations():
-    """A layout reaches the kernels only as spans and positions, so a few families cover the layouts on Triton."""
-    for backend, name, layout in product(["reference", "triton"], TINY, ["plain", "padded", "packed"]):
-        repeats = backend == "triton" and layout != "packed" and name not in ("llama", "gemma3", "gpt_oss")
-        yield pytest.param(backend, name, layout, marks=[pytest.mark.slow] * repeats)
+def repeats(backend, name, layout):
+    """A variant runs its family's kernels, and a layout reaches them only as spans and positions."""
+    return backend == "triton" and ("-" in name or (layout != "packed" and name not in ("llama", "gemma3", "gpt_oss")))
 
 
-@pytest.mark.parametrize(("backend", "name", "layout"), list(combinations()), indirect=["backend"])
+@pytest.mark.parametrize(
+    "backend, name, layout", slow_where(repeats, BACKENDS, TINY, ["plain", "padded", "packed"]), indirect=["backend"]
+)
 def test_logits_loss_and_every_gradient(backend, name, layout, device):
     logits, loss, gradients = expected(name, EVEN if layout == "plain" else UNEVEN)
     model = liger_models.from_hub(checkpoint(name).name, device=device)
