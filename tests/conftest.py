@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.marks import BACKENDS
+
 # Without a GPU the real kernels run in Triton's interpreter, which must be chosen before Triton is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -34,7 +36,7 @@ def device():
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-@pytest.fixture(params=["reference", "triton"])
+@pytest.fixture(params=BACKENDS)
 def backend(request, monkeypatch):
     """Runs the test once on each back end. Put its tensors on `device`."""
     monkeypatch.setenv("LIGER_MODELS_BACKEND", request.param)
