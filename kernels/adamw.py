@@ -6,21 +6,17 @@ Bfloat16 values are rounded at random, so small updates survive.
 from __future__ import annotations
 
 import math
-import zlib
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from liger_models.kernels import tiles
-from liger_models.kernels.language import INTERPRETED, jit, kernel, load, store, tl
+from liger_models.kernels.language import jit, kernel, load, store, tl
 from liger_models.kernels.noise import scramble, scramble_reference
-from liger_models.kernels.runtime import cdiv, launch, upcast, use_triton
-
-ENTRIES = tl.constexpr(8)  # in a row of the kernel's table, which keeps every row aligned
+from liger_models.kernels.runtime import cdiv, launch, upcast
+from liger_models.kernels.update_table import ENTRIES, OFFSET, PLACE, SEED, UpdateTable, address
 
 
 class Update(NamedTuple):
@@ -77,28 +73,23 @@ def write(pointers: tl.tensor, value: tl.tensor, noise: tl.tensor, mask: tl.tens
     tl.store(pointers, value, mask=mask)
 
 
-@jit
-def _address(entry_ptr: tl.tensor, dtype: tl.constexpr, ALIGNMENT: tl.constexpr) -> tl.tensor:
-    return tl.multiple_of(tl.load(entry_ptr).to(tl.pointer_type(dtype)), ALIGNMENT)
-
-
 @kernel
 def _adamw(
     table_ptr: tl.tensor, weight_like: tl.tensor, grad_like: tl.tensor, moment_like: tl.tensor, scale_ptr: tl.tensor,
     decay: tl.tensor, rate: tl.tensor, share1: tl.tensor, share2: tl.tensor, unbias: tl.tensor, eps: tl.tensor,
     size: tl.tensor, MASTER: tl.constexpr, ALIGNMENT: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A row of `table` has a tensor's five addresses, its offset and its seed. The `like` pointers give the dtypes."""
+    """The `like` pointers give the dtypes of the table's addresses."""
     row_ptr = table_ptr + tl.program_id(1) * ENTRIES
-    param_ptr = _address(row_ptr, weight_like.dtype.element_ty, ALIGNMENT)
-    grad_ptr = _address(row_ptr + 1, grad_like.dtype.element_ty, ALIGNMENT)
-    mean_ptr = _address(row_ptr + 2, moment_like.dtype.element_ty, ALIGNMENT)
-    square_ptr = _address(row_ptr + 3, moment_like.dtype.element_ty, ALIGNMENT)
-    master_ptr = _address(row_ptr + 4, tl.float32, ALIGNMENT)
+    param_ptr = address(row_ptr, 0, weight_like.dtype.element_ty, ALIGNMENT)
+    grad_ptr = address(row_ptr, 1, grad_like.dtype.element_ty, ALIGNMENT)
+    mean_ptr = address(row_ptr, 2, moment_like.dtype.element_ty, ALIGNMENT)
+    square_ptr = address(row_ptr, 3, moment_like.dtype.element_ty, ALIGNMENT)
+    master_ptr = address(row_ptr, 4, tl.float32, ALIGNMENT)
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     mask, scale = at < size, 1.0
     if scale_ptr is not None:
-        scale = tl.load(scale_ptr)
+        scale = tl.load(scale_ptr + tl.load(row_ptr + PLACE))
         if scale - scale != 0:  # not finite
             return
     g, m, v = load(grad_ptr + at, mask) * scale, load(mean_ptr + at, mask), load(square_ptr + at, mask)
@@ -107,7 +98,7 @@ def _adamw(
     v += (g * g - v) * share2
     p = p * decay - rate * m / (tl.sqrt(v) * unbias + eps)
 
-    noise = scramble((at + tl.load(row_ptr + 5)) ^ tl.load(row_ptr + 6))
+    noise = scramble((at + tl.load(row_ptr + OFFSET)) ^ tl.load(row_ptr + SEED))
     write(mean_ptr + at, m, noise >> 16, mask)
     write(square_ptr + at, v, scramble(noise), mask)
     if MASTER:
@@ -115,10 +106,6 @@ def _adamw(
         store(param_ptr + at, p, mask)
     else:
         write(param_ptr + at, p, noise, mask)
-
-
-def step_seed(key: int, step: int) -> int:
-    return zlib.crc32(f"{key} {step}".encode()) >> 1
 
 
 def step_constants(
@@ -129,25 +116,6 @@ def step_constants(
     return 1.0 - lr * weight_decay, rate, 1.0 - betas[0], 1.0 - betas[1], unbias, float(eps)
 
 
-def _launch(updates: Sequence[Update], step: int, scale: Tensor | None, constants: tuple[float, ...]) -> None:
-    kinds: dict[tuple[Any, ...], tuple[Update, list[list[int]]]] = {}
-    for u in updates:
-        addresses = [0 if x is None else x.data_ptr() for x in u[:5]]
-        alignment = 1 if math.gcd(*addresses) % 16 else 16
-        kind = u.param.numel(), u.master is not None, alignment, u.param.dtype, u.grad.dtype, u.exp_avg.dtype
-        kinds.setdefault(kind, (u, []))[1].append([*addresses, u.offset, step_seed(u.key, step), 0])
-    device, block = updates[0].param.device, tiles.ROW_TILES["adamw"].elements
-    table = torch.from_numpy(np.array([row for _, rows in kinds.values() for row in rows], np.uint64).view(np.int64))
-    table = (table if device.type in ("cpu", "meta") else table.pin_memory()).to(device, non_blocking=True)
-    for (size, master, alignment, *_), (first, rows) in kinds.items():
-        launch(
-            _adamw, (cdiv(size, block), len(rows)), table, table, first.param, first.grad, first.exp_avg, scale,
-            *constants, size, master, alignment, block, num_warps=tiles.warps("adamw", block, device),
-        )  # fmt: skip
-        table = table[len(rows) :]
-    torch.autograd.graph.increment_version([u.param for u in updates])
-
-
 @torch.no_grad()
 def adamw_update(
     updates: Iterable[Update], *, step: int, lr: float, betas: tuple[float, float], eps: float, weight_decay: float,
@@ -155,18 +123,21 @@ def adamw_update(
 ) -> None:  # fmt: skip
     """Changes each weight, its moments and its master copy in place. `step` counts from 1.
 
-    `grad_scale` (0-dim) multiplies the gradients; if it is not finite, nothing changes.
+    `grad_scale`, one value or one for each update, multiplies the gradients. Where it is not finite, nothing changes.
     """
-    constants, by_device = step_constants(step, lr, betas, eps, weight_decay), defaultdict(list)
-    for u in updates:
+    constants, table = step_constants(step, lr, betas, eps, weight_decay), UpdateTable(step, grad_scale)
+    for place, u in enumerate(updates):
         shape, device = u.param.shape, u.param.device
         if not all(x is None or (x.is_contiguous() and x.shape == shape and x.device == device) for x in u[:5]):
             raise ValueError("AdamW needs a contiguous parameter, gradient and state, of one shape and on one device")
         if u.exp_avg.dtype != u.exp_avg_sq.dtype or (u.master is not None and u.master.dtype != torch.float32):
             raise ValueError("AdamW needs moments of one dtype, and a master copy in float32")
-        if use_triton(u.param) and not (INTERPRETED and u.param.is_cuda):  # the interpreter reads only host memory
-            by_device[device].append(u)
-        else:
-            _adamw_reference(*u[:5], grad_scale, u.offset, step_seed(u.key, step), *constants)
-    for same_device in by_device.values():
-        _launch(same_device, step, grad_scale, constants)
+        if not table.add(u, place, (shape.numel(), u.master is None, u.grad.dtype, u.exp_avg.dtype)):
+            _adamw_reference(*u[:5], *table.for_reference(u, place), *constants)
+    block = tiles.ROW_TILES["adamw"].elements
+    for u, rows, alignment in table.launches():
+        size = u.param.numel()
+        launch(
+            _adamw, (cdiv(size, block), len(rows)), rows, rows, u.param, u.grad, u.exp_avg, grad_scale, *constants,
+            size, u.master is not None, alignment, block, num_warps=tiles.warps("adamw", block, rows.device),
+        )  # fmt: skip

@@ -8,21 +8,37 @@ rounded to 0, which would make an update explode. Both are rounded at random, so
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from liger_models.kernels import tiles
-from liger_models.kernels.adamw import step_constants, step_seed, write, write_reference
+from liger_models.kernels.adamw import step_constants, write, write_reference
 from liger_models.kernels.language import jit, kernel, load, tl
 from liger_models.kernels.noise import MASK, scramble, scramble_reference
-from liger_models.kernels.runtime import cdiv, launch, use_triton
+from liger_models.kernels.runtime import cdiv, launch
+from liger_models.kernels.update_table import ENTRIES, OFFSET, PLACE, SEED, UpdateTable, address
 
 LARGEST_BLOCK, SMALLEST_BLOCK = 256, 32
 ONE = tl.constexpr(127 << 3)  # the bits of 1.0, less the 20 that a code drops
 LEAST = 1e-30  # of a scale; it has a finite reciprocal
 LEAST_SCALE = tl.constexpr(LEAST)
 REMIX = tl.constexpr(0x2C1B3C6D)  # an odd factor, which makes more uniform bits out of the same noise
+
+
+class ByteUpdate(NamedTuple):
+    """As `Update`. The codes are uint8, and the scales float32, one for each block. All start at 0."""
+
+    param: Tensor
+    grad: Tensor
+    exp_avg_codes: Tensor
+    exp_avg_sq_codes: Tensor
+    exp_avg_scales: Tensor
+    exp_avg_sq_scales: Tensor
+    key: int = 0
+    offset: int = 0
 
 
 def block_size(shape: torch.Size) -> int | None:
@@ -89,15 +105,19 @@ def _encode(
 
 @kernel
 def _adamw_8bit(
-    param_ptr: tl.tensor, grad_ptr: tl.tensor, mean_ptr: tl.tensor, square_ptr: tl.tensor, mean_scales_ptr: tl.tensor,
-    square_scales_ptr: tl.tensor, scale_ptr: tl.tensor, n_offset: tl.tensor, n_seed: tl.tensor, decay: tl.tensor,
+    table_ptr: tl.tensor, weight_like: tl.tensor, grad_like: tl.tensor, scale_ptr: tl.tensor, decay: tl.tensor,
     rate: tl.tensor, share1: tl.tensor, share2: tl.tensor, unbias: tl.tensor, eps: tl.tensor, n_blocks: tl.tensor,
-    BLOCKS: tl.constexpr, BLOCK: tl.constexpr,
+    ALIGNMENT: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    row_ptr = table_ptr + tl.program_id(1) * ENTRIES
+    param_ptr = address(row_ptr, 0, weight_like.dtype.element_ty, ALIGNMENT)
+    grad_ptr = address(row_ptr, 1, grad_like.dtype.element_ty, ALIGNMENT)
+    mean_ptr, square_ptr = address(row_ptr, 2, tl.uint8, ALIGNMENT), address(row_ptr, 3, tl.uint8, ALIGNMENT)
+    mean_scales_ptr, square_scales_ptr = address(row_ptr, 4, tl.float32, 4), address(row_ptr, 5, tl.float32, 4)
     blocks = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
     at, mask, scale = blocks * BLOCK + tl.arange(0, BLOCK)[None, :], blocks < n_blocks, 1.0
     if scale_ptr is not None:
-        scale = tl.load(scale_ptr)
+        scale = tl.load(scale_ptr + tl.load(row_ptr + PLACE))
         if scale - scale != 0:  # not finite
             return
     g, p = load(grad_ptr + at, mask) * scale, load(param_ptr + at, mask)
@@ -107,38 +127,45 @@ def _adamw_8bit(
     v += (g * g - v) * share2
     p = p * decay - rate * m / (tl.sqrt(v) * unbias + eps)
 
-    noise = scramble((at + n_offset) ^ n_seed)
+    noise = scramble((at + tl.load(row_ptr + OFFSET)) ^ tl.load(row_ptr + SEED))
     _encode(mean_ptr + at, mean_scales_ptr + blocks, m, noise * REMIX, mask, 127)
     _encode(square_ptr + at, square_scales_ptr + blocks, v, noise, mask, 255)
     write(param_ptr + at, p, noise, mask)
 
 
-@torch.no_grad()
-def adamw_8bit_update(
-    param: Tensor, grad: Tensor, exp_avg_codes: Tensor, exp_avg_sq_codes: Tensor, exp_avg_scales: Tensor,
-    exp_avg_sq_scales: Tensor, *, step: int, lr: float, betas: tuple[float, float], eps: float, weight_decay: float,
-    grad_scale: Tensor | None = None, key: int = 0, offset: int = 0,
-) -> None:  # fmt: skip
-    """As `adamw_update`, for one tensor. The codes are uint8, the scales float32, one a block; all start at 0."""
-    codes, scales = (exp_avg_codes, exp_avg_sq_codes), (exp_avg_scales, exp_avg_sq_scales)
-    block = block_size(param.shape)
+def _checked_block(u: ByteUpdate) -> int:
+    shape, device, block = u.param.shape, u.param.device, block_size(u.param.shape)
     if block is None:
-        raise ValueError(f"8-bit moments need rows of a multiple of {SMALLEST_BLOCK}, not {tuple(param.shape)}")
-    blocks = param.numel() // block
+        raise ValueError(f"8-bit moments need rows of a multiple of {SMALLEST_BLOCK}, not {tuple(shape)}")
+    blocks = shape.numel() // block
     if not (
-        all(x.is_contiguous() and x.shape == grad.shape for x in (param, *codes))
-        and all(x.dtype == torch.uint8 for x in codes)
-        and all(x.is_contiguous() and x.dtype == torch.float32 and x.numel() == blocks for x in scales)
+        all(x.is_contiguous() and x.device == device for x in u[:6])
+        and u.grad.shape == u.exp_avg_codes.shape == u.exp_avg_sq_codes.shape == shape
+        and u.exp_avg_codes.dtype == u.exp_avg_sq_codes.dtype == torch.uint8
+        and u.exp_avg_scales.dtype == u.exp_avg_sq_scales.dtype == torch.float32
+        and u.exp_avg_scales.numel() == u.exp_avg_sq_scales.numel() == blocks
     ):
         raise ValueError(
-            f"8-bit AdamW needs a contiguous parameter and uint8 codes of the gradient's shape, and {blocks} float32 "
-            "scales for each moment"
+            f"8-bit AdamW needs a parameter, a gradient and uint8 codes of one shape, and {blocks} float32 scales for "
+            "each moment, all contiguous and on one device"
         )
-    constants = step_seed(key, step), *step_constants(step, lr, betas, eps, weight_decay)
-    arguments = param, grad.contiguous(), *codes, *scales, grad_scale, offset, *constants
-    if not use_triton(param):
-        _adamw_8bit_reference(*arguments)
-        return
-    rows, _, warps = tiles.row_tile("adamw", block, param.device)
-    launch(_adamw_8bit, (cdiv(blocks, rows),), param, *arguments, blocks, rows, block, num_warps=warps)
-    torch.autograd.graph.increment_version(param)
+    return block
+
+
+@torch.no_grad()
+def adamw_8bit_update(
+    updates: Iterable[ByteUpdate], *, step: int, lr: float, betas: tuple[float, float], eps: float,
+    weight_decay: float, grad_scale: Tensor | None = None,
+) -> None:  # fmt: skip
+    """As `adamw_update`."""
+    constants, table = step_constants(step, lr, betas, eps, weight_decay), UpdateTable(step, grad_scale)
+    for place, u in enumerate(updates):
+        if not table.add(u, place, (u.param.numel(), _checked_block(u), u.grad.dtype)):
+            _adamw_8bit_reference(*u[:6], *table.for_reference(u, place), *constants)
+    for u, rows, alignment in table.launches():
+        blocks = u.exp_avg_scales.numel()
+        together, block, warps = tiles.row_tile("adamw", u.param.numel() // blocks, rows.device)
+        launch(
+            _adamw_8bit, (cdiv(blocks, together), len(rows)), rows, rows, u.param, u.grad, grad_scale, *constants,
+            blocks, alignment, together, block, num_warps=warps,
+        )  # fmt: skip

@@ -21,6 +21,7 @@ from liger_models.kernels.rebuild import Kind
 from liger_models.kernels.runtime import next_power_of_2
 from liger_models.model import Model
 from liger_models.training.distributed import SHARDS_INTEGERS
+from liger_models.training.optimizer import waiting_size
 
 WORKSPACE = 2**27  # of cuBLAS and cuDNN, and small tensors
 
@@ -177,7 +178,8 @@ def predict_peak(
     piles_up = accumulate == 1 and not (low_memory and not clipped and world_size == 1)
     head = _bytes(model.lm_head, trained_only=True)
     tied = head if model.config.tie_word_embeddings else 0  # its two gradients are added only at the end
-    held += head if piles_up else tied
+    waiting = size * waiting_size(gradients // size) * (accumulate == 1)
+    held += head if piles_up else tied + waiting
     for index in reversed(range(len(layers))):  # backward frees activations, and adds gradients
         whole, passing = values[index]
         layer_gradients = _bytes(layers[index], trained_only=True)

@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterable
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -10,8 +11,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from liger_models.kernels.adamw import Update, adamw_update
-from liger_models.kernels.adamw_8bit import adamw_8bit_update, block_size
+from liger_models.kernels.adamw_8bit import ByteUpdate, adamw_8bit_update, block_size
 from liger_models.weights.filling import is_sharded
+
+
+def waiting_size(trained: int) -> int:
+    """How many of the `trained` weights' gradients gather inside backward, so that few launches update them."""
+    return min(2**27, trained // 16)
 
 
 class AdamW(torch.optim.Optimizer):
@@ -91,10 +97,10 @@ class AdamW(torch.optim.Optimizer):
     def backward(self, loss: Tensor, *, last: bool = True, max_norm: float | None = None) -> None:
         """`loss.backward()` for a step's micro-batch. After the `last`, call `clip` with this `max_norm`, and `step`.
 
-        With `low_memory`, the last one updates each matrix as soon as its gradient is whole, and frees that gradient.
+        With `low_memory`, the last one updates matrices a few at a time as their gradients are whole, and frees those.
         It does not where the step is clipped, which takes all gradients at once, or under FSDP2, which sums them later.
         A loss that is not finite changes no weight. With a `max_norm` of infinity, a gradient that is not finite
-        stops the updates from that tensor on.
+        stops the updates from those few on.
         """
         if self._updated:
             raise RuntimeError("The last backward pass has already updated weights. Call step() before another.")
@@ -106,26 +112,45 @@ class AdamW(torch.optim.Optimizer):
             return
         zero = loss.new_zeros((), dtype=torch.float32)
         gate = self._gate = (zero + 1 if self._gate is None else self._gate).addcmul_(loss.detach().float(), zero)
-        groups = {param: group for group in self.param_groups for param in group["params"]} if last else {}
+        groups = {param: n for n, group in enumerate(self.param_groups) for param in group["params"]} if last else {}
+        waiting: dict[tuple[int, bool], list[Tensor]] = {}  # by group and by the kind of their moments
+        size, most = 0, waiting_size(self._size)
 
-        def update(param: Tensor) -> None:
-            if param.grad is None:
-                return
-            norm = None if max_norm is None else torch.linalg.vector_norm(param.grad, dtype=torch.float32)
-            scale = gate if norm is None else gate.addcmul_(norm, zero)
-            if norm is not None and self.shared_norm:
-                limit = self.shared_norm * math.sqrt(param.numel() / self._size)
-                scale = torch.addcdiv(zero, gate, norm.clamp(min=limit), value=limit)
-            self._update([param], groups[param], scale)
-            self._updated[param], param.grad = norm, None
+        def update() -> None:
+            for (number, _), params in waiting.items():
+                self._update_early(params, self.param_groups[number], gate, measured=max_norm is not None)
+            waiting.clear()
+
+        def gather(param: Tensor) -> None:
+            nonlocal size
+            if param.grad is not None and param.numel():
+                waiting.setdefault((groups[param], "exp_avg" in self.state[param]), []).append(param)
+                size += param.numel()
+            if size >= most:
+                update()
+                size = 0
 
         # Autograd calls these once for a tied weight, when all its uses are summed.
-        hooks = [param.register_post_accumulate_grad_hook(update) for param in groups if param.ndim > 1]
+        hooks = [param.register_post_accumulate_grad_hook(gather) for param in groups if param.ndim > 1]
         try:
             loss.backward()
+            update()
         finally:
             for hook in hooks:
                 hook.remove()
+
+    @torch.no_grad()
+    def _update_early(self, params: list[Any], group: dict[str, Any], gate: Tensor, *, measured: bool) -> None:
+        scale, norms = gate, tuple[Tensor, ...]()
+        if measured:
+            norms = torch._foreach_norm([param.grad for param in params], 2, dtype=torch.float32)
+            gate += torch.stack(norms).sum() * 0
+            if self.shared_norm:
+                limits = [self.shared_norm * math.sqrt(param.numel() / self._size) for param in params]
+                scale = gate / torch.stack(torch._foreach_div(norms, limits)).clamp(min=1)
+        self._update(params, group, scale)
+        for param, norm in zip_longest(params, norms):
+            self._updated[param], param.grad = norm, None
 
     @torch.no_grad()
     def clip(self, max_norm: float) -> tuple[Tensor, Tensor]:
@@ -157,22 +182,23 @@ class AdamW(torch.optim.Optimizer):
         self._updated, self._gate = {}, None
 
     def _update(self, params: list[Tensor], group: dict[str, Any], grad_scale: Tensor | None) -> None:
-        options = {name: group[name] for name in ("lr", "betas", "eps", "weight_decay")}
-        options |= {"step": group["step"] + 1, "grad_scale": grad_scale}
-        together = []
+        """`grad_scale` may have a value for each of `params`, if their moments are all of one kind."""
+        plain, in_bytes = [], []
         for param in params:
-            weight, (key, offset) = local(param), self._rounding[param]
+            weight, grad, state, (key, offset) = param, param.grad, self.state[param], self._rounding[param]
+            if is_sharded(param):
+                weight, grad, state = local(param), local(grad), {name: local(x) for name, x in state.items()}
             if not weight.numel():  # a tensor with fewer rows than there are ranks
                 continue
             # A missing gradient (a vision tower's, in a step without images) counts as zero, as it does in FSDP2.
-            grad = torch.zeros_like(weight) if param.grad is None else local(param.grad).contiguous()
-            state: dict[str, Any] = {name: local(tensor) for name, tensor in self.state[param].items()}
+            grad = torch.zeros_like(weight) if grad is None else grad.contiguous()
             if "exp_avg" in state:
-                together.append(Update(weight, grad, **state, key=key, offset=offset))
+                plain.append(Update(weight, grad, **state, key=key, offset=offset))
             else:
-                adamw_8bit_update(weight, grad, **state, key=key, offset=offset, **options)
-        if together:
-            adamw_update(together, **options)
+                in_bytes.append(ByteUpdate(weight, grad, **state, key=key, offset=offset))
+        options = {name: group[name] for name in ("lr", "betas", "eps", "weight_decay")}
+        adamw_update(plain, step=group["step"] + 1, grad_scale=grad_scale, **options)
+        adamw_8bit_update(in_bytes, step=group["step"] + 1, grad_scale=grad_scale, **options)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies the state in place. torch's own method would round fp32 master weights to the parameters' dtype."""

@@ -20,7 +20,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from liger_models.kernels import tiles
 from liger_models.kernels.adamw import Update, adamw_update
-from liger_models.kernels.adamw_8bit import adamw_8bit_update
+from liger_models.kernels.adamw_8bit import ByteUpdate, adamw_8bit_update
 from liger_models.kernels.decode_attention import decode_attention
 from liger_models.kernels.fp8_quantize import E5M2, Adapter, quantize
 from liger_models.kernels.grouped_matmul import grouped_matmul
@@ -85,7 +85,7 @@ def launch_everything(names, dtype=torch.bfloat16):
         adapters = [Adapter(x[:16], x[:, :16], 2.0), None]
         quantize([x, x], E5M2, x.float().sum(), transposed=True, stacked=True, adapters=adapters)  # sm_80 has no E4M3
         adamw_update([Update(x, x, x, x), Update(x, x, x.float(), x.float(), x.float())], **options)
-        adamw_8bit_update(x, x, x.byte(), x.byte(), x[:, :4].float(), x[:, :4].float(), **options)
+        adamw_8bit_update([ByteUpdate(x, x, x.byte(), x.byte(), x[:, :4].float(), x[:, :4].float())], **options)
 
 
 def report(kernel, built):

@@ -62,10 +62,11 @@ def test_tensors_of_any_size_dtype_and_alignment_are_updated_together_as_alone(t
         [torch.rand(size + skip, device=device).to(dtype)[skip:] for _ in range(4)] for size, skip, dtype in kinds
     ]
     alone = [[x.clone() for x in tensors] for tensors in together]
-    adamw_update([Update(*tensors, key=key) for key, tensors in enumerate(together)], step=2, **OPTIONS)
+    updates, scales = [Update(*tensors, key=key) for key, tensors in enumerate(together)], torch.rand(8, device=device)
+    adamw_update(updates, step=2, grad_scale=scales, **OPTIONS)
     for key, tensors in enumerate(alone):
         before = tensors[2].clone()
-        adamw_update([Update(*tensors, key=key)], step=2, **OPTIONS)
+        adamw_update([Update(*tensors, key=key)], step=2, grad_scale=scales[key].clone(), **OPTIONS)
         assert not torch.equal(tensors[2], before)
         for found, expected in zip(together[key], tensors, strict=True):
             assert_close(found, expected, 1e-6)

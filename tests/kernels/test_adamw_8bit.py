@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from liger_models.kernels.adamw_8bit import adamw_8bit_update, block_size, decode_reference
+from liger_models.kernels.adamw_8bit import ByteUpdate, adamw_8bit_update, block_size, decode_reference
 from tests.compare import assert_close
 
 OPTIONS = dict(lr=1e-2, betas=(0.9, 0.999), eps=1e-12, weight_decay=0.1)
@@ -10,6 +10,10 @@ OPTIONS = dict(lr=1e-2, betas=(0.9, 0.999), eps=1e-12, weight_decay=0.1)
 def new_state(param):
     scales = param.new_zeros(len(param), param[0].numel() // block_size(param.shape), dtype=torch.float32)
     return [*(torch.zeros_like(param, dtype=torch.uint8) for _ in range(2)), scales, scales.clone()]
+
+
+def update(*tensors, key=0, offset=0, **options):
+    adamw_8bit_update([ByteUpdate(*tensors, key, offset)], **options, **OPTIONS)
 
 
 def moments(state):
@@ -25,7 +29,7 @@ def compare_back_ends(shape, dtype, device, monkeypatch):
         ours, reference = [x.clone() for x in (param, *state)], (param, *state)
         for backend, tensors in (("triton", ours), ("reference", reference)):
             monkeypatch.setenv("LIGER_MODELS_BACKEND", backend)
-            adamw_8bit_update(tensors[0], grad, *tensors[1:], step=step, grad_scale=scale, key=3, offset=64, **OPTIONS)
+            update(tensors[0], grad, *tensors[1:], step=step, grad_scale=scale, key=3, offset=64)
         assert_close(ours[0], param, 1e-6 if dtype == torch.float32 else 1e-3)
         for codes, expected in zip(ours[1:3], state[:2], strict=True):
             assert (codes != expected).float().mean() < 1e-3
@@ -47,7 +51,7 @@ def test_it_follows_adamw_with_gradients_of_very_different_sizes(device, monkeyp
         grad = (torch.randn_like(param) + 0.3) * sizes * (1.0 if step < 100 else 0.1)
         exact.grad = grad.double()
         oracle.step()
-        adamw_8bit_update(param, grad, *state, step=step, **OPTIONS)
+        update(param, grad, *state, step=step)
     assert_close(param, exact, 0.08)
     assert (moments(state)[1] / oracle.state[exact]["exp_avg_sq"]).mean().item() == pytest.approx(1, abs=0.02)
 
@@ -56,7 +60,7 @@ def test_an_outlier_makes_no_update_explode(backend, device):
     param = torch.zeros(2, 256, device=device)
     state, grad = new_state(param), torch.logspace(-12, 3, 256, device=device).repeat(2, 1)
     for step in (1, 2, 3):
-        adamw_8bit_update(param, grad * (step == 1), *state, step=step, **OPTIONS)
+        update(param, grad * (step == 1), *state, step=step)
     assert param.abs().max() < 3 * OPTIONS["lr"]
 
 
@@ -64,9 +68,9 @@ def test_a_shard_is_rounded_as_the_whole_is(backend, device):
     param, grad = torch.randn(2, 5, 96, device=device).bfloat16()
     whole = [param, grad, *new_state(param)]
     shard, other = ([x[3:].clone() for x in whole] for _ in range(2))
-    adamw_8bit_update(*whole, step=5, key=7, **OPTIONS)
-    adamw_8bit_update(*shard, step=5, key=7, offset=3 * 96, **OPTIONS)
-    adamw_8bit_update(*other, step=5, key=8, offset=3 * 96, **OPTIONS)
+    update(*whole, step=5, key=7)
+    update(*shard, step=5, key=7, offset=3 * 96)
+    update(*other, step=5, key=8, offset=3 * 96)
     assert all(torch.equal(a[3:], b) for a, b in zip(whole, shard, strict=True))
     assert not torch.equal(shard[2], other[2])
 
@@ -75,16 +79,29 @@ def test_a_non_finite_scale_changes_nothing_and_a_nan_gradient_shows(backend, de
     param, grad = torch.randn(2, 2, 32, device=device).bfloat16()
     tensors = [param, grad, *new_state(param)]
     before = [x.clone() for x in tensors]
-    adamw_8bit_update(*tensors, step=1, grad_scale=torch.tensor(torch.nan, device=device), **OPTIONS)
+    update(*tensors, step=1, grad_scale=torch.tensor(torch.nan, device=device))
     assert all(map(torch.equal, tensors, before))
     grad.fill_(torch.nan)
-    adamw_8bit_update(*tensors, step=1, **OPTIONS)
+    update(*tensors, step=1)
     assert param.isnan().all()
+
+
+def test_tensors_are_updated_together_as_alone_and_each_by_its_own_scale(backend, device):
+    pairs = [torch.randn(2, *shape, device=device).bfloat16() for shape in [(2, 64), (4, 32), (3, 64), (2, 64)] * 2]
+    together = [[*pair, *new_state(pair[0])] for pair in pairs]
+    alone, scales = [[x.clone() for x in tensors] for tensors in together], torch.rand(8, device=device)
+    scales[3] = torch.nan
+    updates = [ByteUpdate(*tensors, key) for key, tensors in enumerate(together)]
+    adamw_8bit_update(updates, step=2, grad_scale=scales, **OPTIONS)
+    for key, tensors in enumerate(alone):
+        update(*tensors, step=2, key=key, grad_scale=scales[key].clone())
+        assert all(map(torch.equal, together[key], tensors))
+        assert tensors[2].any() == (key != 3)
 
 
 def test_state_that_does_not_fit_is_an_error():
     param = torch.zeros(4, 64)
     with pytest.raises(ValueError, match="4 float32 scales"):
-        adamw_8bit_update(param, param, *new_state(param)[:2], param, param, step=1, **OPTIONS)
+        update(param, param, *new_state(param)[:2], param, param, step=1)
     with pytest.raises(ValueError, match="multiple of 32"):
-        adamw_8bit_update(param[0], param[0], *new_state(param), step=1, **OPTIONS)
+        update(param[0], param[0], *new_state(param), step=1)
