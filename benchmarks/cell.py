@@ -36,12 +36,14 @@ def kind_of(kernel: str) -> str:
     return "attention" if kernel == "forward" else next(found, "other")
 
 
-def timed(step: Any) -> float:
+def timed(step: Any, count: int = 1) -> float:
+    """The seconds for `count` steps, with no wait between them."""
     batch = step.collate(random_batch(step.work))
     batch = {name: value.cuda() if isinstance(value, torch.Tensor) else value for name, value in batch.items()}
     torch.cuda.synchronize()
     start = time.perf_counter()
-    loss = step(batch)
+    for _ in range(count):
+        loss = step(batch)
     torch.cuda.synchronize()
     seconds = time.perf_counter() - start
     if not loss.isfinite():  # a GPU multiplies NaNs faster than numbers, since that takes less power
@@ -65,10 +67,10 @@ def measure(step: Any) -> dict[str, Any]:
     } | step.notes
 
 
-def profile(step: Any) -> dict[str, Any]:
-    """The share of one step for which the GPU is busy, and its time by kernel. Launches stay slower afterwards."""
+def profile(step: Any, count: int = 1) -> dict[str, Any]:
+    """The share of `count` steps for which the GPU is busy, and its time by kernel. Launches stay slower afterwards."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-        seconds = timed(step)
+        seconds = timed(step, count)
     on_gpu = [event for event in profiler.events() if event.device_type == DeviceType.CUDA]
     kernels, kinds, busy, end = defaultdict[str, float](float), defaultdict[str, float](float), 0.0, 0.0
     for start, stop, name in sorted((event.time_range.start, event.time_range.end, event.name) for event in on_gpu):
@@ -81,6 +83,11 @@ def profile(step: Any) -> dict[str, Any]:
         "kernel_ms": {kind: round(ms) for kind, ms in kinds.items()},
         "slowest": [[name, round(kernels[name], 2)] for name in sorted(kernels, key=lambda n: -kernels[n])[:30]],
     }
+
+
+def profiles(step: Any) -> dict[str, Any]:
+    """In `train`, which waits for the GPU only to log, the host can start a step while the last is still running."""
+    return profile(step) | {"busy_in_a_row": profile(step, 5)["busy"]}
 
 
 def main(workload: str, contender: str) -> dict[str, Any]:
@@ -98,7 +105,7 @@ def main(workload: str, contender: str) -> dict[str, Any]:
     torch.manual_seed(0)
     try:
         step = (OurStep if contender in MODES else PeerStep)(WORKLOADS[workload], contender)
-        return measure(step) | (profile(step) if os.environ.get("BENCHMARK_PROFILE") else {})
+        return measure(step) | (profiles(step) if os.environ.get("BENCHMARK_PROFILE") else {})
     except torch.OutOfMemoryError:
         return {"error": "out of memory"}
 

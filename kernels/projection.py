@@ -96,26 +96,34 @@ def adapter_gradients(
     ]
 
 
+def _forward(
+    x: Tensor, up: Tensor | None, activation: str | None, lora_scales: tuple[float, ...], *tensors: Any
+) -> tuple[Any, ...]:
+    """Each map's output, and then `low`."""
+    maps = regroup(tensors, lora_scales)
+    value = x if activation is None else activation_forward(x, up, activation)
+    lora_a, ranks = stack_adapters(maps)
+    if lora_a is None:
+        return *(F.linear(value, p.matrix(x.dtype), p.bias) for p in maps), None
+    low, outputs = low_rank(value, lora_a, maps, ranks), []
+    for p, part in zip(maps, low.split_with_sizes(ranks, 1), strict=True):
+        if p.lora_b is None:
+            outputs.append(F.linear(value, p.matrix(x.dtype), p.bias))
+        else:
+            outputs.append(matmul_sum([(part, p.lora_b), (value, p.matrix(x.dtype))], p.bias, True))
+    return *outputs, low
+
+
 class _Project(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, up: Tensor | None, activation: str | None, lora_scales: tuple[float, ...], *tensors: Any
     ) -> tuple[Tensor, ...]:
-        maps = regroup(tensors, lora_scales)
-        value = x if activation is None else activation_forward(x, up, activation)
-        lora_a, ranks = stack_adapters(maps)
-        low = None if lora_a is None else low_rank(value, lora_a, maps, ranks)
-        outputs = []
-        for i, p in enumerate(maps):
-            if low is None or p.lora_b is None:
-                outputs.append(F.linear(value, p.matrix(x.dtype), p.bias))
-            else:
-                outputs.append(
-                    matmul_sum([(low.split(ranks, 1)[i], p.lora_b), (value, p.matrix(x.dtype))], p.bias, True)
-                )
-        ctx.reads_input = any(w is not None and w.requires_grad for p in maps for w in (p.weight, p.lora_a))
+        *outputs, low = _forward(x, up, activation, lora_scales, *tensors)
+        weights = tensors[::TENSORS]
+        ctx.reads_input = any(w is not None and w.requires_grad for w in (*weights, *tensors[3::TENSORS]))
         ctx.activation, ctx.lora_scales = activation, lora_scales
-        ctx.sums = [accumulation.running_sum(p.weight) for p in maps]
+        ctx.sums = [accumulation.running_sum(weight) for weight in weights]
         ctx.save_for_backward(x if ctx.reads_input or activation else None, up, low, *tensors)
         return tuple(outputs)
 
@@ -171,5 +179,5 @@ def project(
     arguments = x, up, activation, tuple(p.lora_scale for p in maps), *flatten(maps, x)
     outputs = _Project.apply(*arguments)
     if kind and rebuild.wanted(kind):
-        rebuild.offer(outputs, _Project.apply, *arguments)
+        rebuild.offer(outputs, _forward, *arguments)
     return outputs

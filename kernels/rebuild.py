@@ -27,7 +27,7 @@ class _Recipe:
     @cached_property
     def outputs(self) -> Sequence[Tensor]:
         with torch.no_grad():
-            return self.function(*map(_unpack, self.arguments))
+            return self.function(*[_unpack(x) if isinstance(x, _PACKED) else x for x in self.arguments])
 
 
 class _Deferred(NamedTuple):
@@ -47,6 +47,9 @@ class _Offer(NamedTuple):
     kept: _Kept  # held, so that no other tensor can take its storage's place
 
 
+_PACKED = _Kept, _Deferred, Offloaded
+
+
 class _Scope(threading.local):
     kinds: Collection[Kind] = ()
     offers: dict[int, _Offer]  # by storage
@@ -56,9 +59,7 @@ class _Scope(threading.local):
 _scope = _Scope()
 
 
-def _pack(x: Any) -> Any:
-    if not isinstance(x, Tensor):
-        return x
+def _pack(x: Tensor) -> _Kept | _Deferred | Offloaded:
     if type(x) is torch.nn.Parameter:  # most of what is saved, and never offered or sent
         return _Kept(x, x._version)
     found = _scope.offers.get(x.untyped_storage()._cdata)
@@ -68,14 +69,12 @@ def _pack(x: Any) -> Any:
     return _Deferred(found.recipe, found.output, (x.shape, x.stride(), x.storage_offset()))
 
 
-def _unpack(x: Any) -> Any:
-    if isinstance(x, Offloaded):
-        return x.get()
+def _unpack(x: _Kept | _Deferred | Offloaded) -> Tensor:
     if isinstance(x, _Kept):
         if x.tensor._version != x.version:  # autograd leaves this check to the hooks
             raise RuntimeError(f"a {tuple(x.tensor.shape)} tensor that backward needs was modified in place")
         return x.tensor
-    return x.recipe.outputs[x.output].as_strided(*x.view) if isinstance(x, _Deferred) else x
+    return x.recipe.outputs[x.output].as_strided(*x.view) if isinstance(x, _Deferred) else x.get()
 
 
 def wanted(kind: Kind) -> bool:
@@ -88,7 +87,7 @@ def is_offered(x: Tensor) -> bool:
 
 def offer(outputs: Sequence[Tensor], function: Callable[..., Any], *arguments: Any) -> None:
     """Where `wanted`: `function(*arguments)` returns new tensors that begin with these `outputs`, laid out alike."""
-    recipe = _Recipe(function, [_pack(argument) for argument in arguments])
+    recipe = _Recipe(function, [_pack(x) if isinstance(x, Tensor) else x for x in arguments])
     for index, output in enumerate(outputs):
         _scope.offers[output.untyped_storage()._cdata] = _Offer(recipe, index, _Kept(output, output._version))
 
