@@ -16,6 +16,7 @@ from liger_models.training import low_memory
 from liger_models.training.graph import has_graphs, has_room, replaying, suits_graph
 from liger_models.training.memory import accumulation_plans, available_bytes, choose_recompute, predict_peak
 from liger_models.training.optimizer import AdamW
+from liger_models.training.replay import worth_the_memory
 from liger_models.training.step import next_token_loss, train_step
 
 
@@ -54,10 +55,13 @@ class OurStep:
             predicted = predict_peak(self.model, tokens, recompute, **shape)
             self.optimizer = AdamW(self.model.named_parameters(), **adamw)
         self.scope, self.uncounted_bytes = ExitStack(), 0
-        recordable = mode != "low-memory" and has_graphs(self.model.device) and suits_graph(self.model)
-        if graphed := recordable and has_room(predicted, budget):
+        shape["low_memory"] = mode == "low-memory"
+        recordable = has_graphs(self.model.device) and suits_graph(self.model) and has_room(predicted, budget)
+        if graphed := recordable and worth_the_memory(self.model, tokens, **shape):
             predicted = predict_peak(self.model, tokens, recompute, graphed=True, **shape)
-            graph = self.scope.enter_context(replaying(self.model, tokens, None if work.documents else work.length))
+            early = self.optimizer if shape["low_memory"] and work.accumulate == 1 else None
+            length = None if work.documents else work.length
+            graph = self.scope.enter_context(replaying(self.model, tokens, length, early, measured=False))
             self.uncounted_bytes = graph.uncounted_bytes
         self.notes = {
             "recompute": recompute._asdict(),

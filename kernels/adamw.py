@@ -5,7 +5,6 @@ Bfloat16 values are rounded at random, so small updates survive.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -16,7 +15,7 @@ from liger_models.kernels import tiles
 from liger_models.kernels.language import jit, kernel, load, store, tl
 from liger_models.kernels.noise import scramble, scramble_reference
 from liger_models.kernels.runtime import cdiv, launch, upcast
-from liger_models.kernels.update_table import ENTRIES, OFFSET, PLACE, SEED, UpdateTable, address
+from liger_models.kernels.update_table import ENTRIES, OFFSET, PLACE, SEED, Rows, Step, UpdateTable, address, constants
 
 
 class Update(NamedTuple):
@@ -76,7 +75,6 @@ def write(pointers: tl.tensor, value: tl.tensor, noise: tl.tensor, mask: tl.tens
 @kernel
 def _adamw(
     table_ptr: tl.tensor, weight_like: tl.tensor, grad_like: tl.tensor, moment_like: tl.tensor, scale_ptr: tl.tensor,
-    decay: tl.tensor, rate: tl.tensor, share1: tl.tensor, share2: tl.tensor, unbias: tl.tensor, eps: tl.tensor,
     size: tl.tensor, MASTER: tl.constexpr, ALIGNMENT: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """The `like` pointers give the dtypes of the table's addresses."""
@@ -86,6 +84,7 @@ def _adamw(
     mean_ptr = address(row_ptr, 2, moment_like.dtype.element_ty, ALIGNMENT)
     square_ptr = address(row_ptr, 3, moment_like.dtype.element_ty, ALIGNMENT)
     master_ptr = address(row_ptr, 4, tl.float32, ALIGNMENT)
+    decay, rate, share1, share2, unbias, eps = constants(row_ptr)
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     mask, scale = at < size, 1.0
     if scale_ptr is not None:
@@ -108,24 +107,17 @@ def _adamw(
         write(param_ptr + at, p, noise, mask)
 
 
-def step_constants(
-    step: int, lr: float, betas: tuple[float, float], eps: float, weight_decay: float
-) -> tuple[float, float, float, float, float, float]:
-    """The kernels' arguments from `decay` to `eps`."""
-    rate, unbias = lr / (1 - betas[0] ** step), 1 / math.sqrt(1 - betas[1] ** step)
-    return 1.0 - lr * weight_decay, rate, 1.0 - betas[0], 1.0 - betas[1], unbias, float(eps)
-
-
 @torch.no_grad()
 def adamw_update(
     updates: Iterable[Update], *, step: int, lr: float, betas: tuple[float, float], eps: float, weight_decay: float,
-    grad_scale: Tensor | None = None,
+    grad_scale: Tensor | None = None, recorded: Rows | None = None,
 ) -> None:  # fmt: skip
     """Changes each weight, its moments and its master copy in place. `step` counts from 1.
 
     `grad_scale`, one value or one for each update, multiplies the gradients. Where it is not finite, nothing changes.
+    While a CUDA graph is `recorded`, the launches take those rows, and get the step's values when they are uploaded.
     """
-    constants, table = step_constants(step, lr, betas, eps, weight_decay), UpdateTable(step, grad_scale)
+    table = UpdateTable(Step(step, lr, betas, eps, weight_decay), grad_scale)
     for place, u in enumerate(updates):
         shape, device = u.param.shape, u.param.device
         if not all(x is None or (x.is_contiguous() and x.shape == shape and x.device == device) for x in u[:5]):
@@ -133,11 +125,11 @@ def adamw_update(
         if u.exp_avg.dtype != u.exp_avg_sq.dtype or (u.master is not None and u.master.dtype != torch.float32):
             raise ValueError("AdamW needs moments of one dtype, and a master copy in float32")
         if not table.add(u, place, (shape.numel(), u.master is None, u.grad.dtype, u.exp_avg.dtype)):
-            _adamw_reference(*u[:5], *table.for_reference(u, place), *constants)
+            _adamw_reference(*u[:5], *table.for_reference(u, place), *table.step.constants())
     block = tiles.ROW_TILES["adamw"].elements
-    for u, rows, alignment in table.launches():
+    for u, rows, alignment in table.launches(recorded):
         size = u.param.numel()
         launch(
-            _adamw, (cdiv(size, block), len(rows)), rows, rows, u.param, u.grad, u.exp_avg, grad_scale, *constants,
-            size, u.master is not None, alignment, block, num_warps=tiles.warps("adamw", block, rows.device),
+            _adamw, (cdiv(size, block), len(rows)), rows, rows, u.param, u.grad, u.exp_avg, grad_scale, size,
+            u.master is not None, alignment, block, num_warps=tiles.warps("adamw", block, rows.device),
         )  # fmt: skip

@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 
 from liger_models.kernels import tiles
-from liger_models.kernels.adamw import step_constants, write, write_reference
+from liger_models.kernels.adamw import write, write_reference
 from liger_models.kernels.language import jit, kernel, load, tl
 from liger_models.kernels.noise import MASK, scramble, scramble_reference
 from liger_models.kernels.runtime import cdiv, launch
-from liger_models.kernels.update_table import ENTRIES, OFFSET, PLACE, SEED, UpdateTable, address
+from liger_models.kernels.update_table import ENTRIES, OFFSET, PLACE, SEED, Rows, Step, UpdateTable, address, constants
 
 LARGEST_BLOCK, SMALLEST_BLOCK = 256, 32
 ONE = tl.constexpr(127 << 3)  # the bits of 1.0, less the 20 that a code drops
@@ -105,8 +105,7 @@ def _encode(
 
 @kernel
 def _adamw_8bit(
-    table_ptr: tl.tensor, weight_like: tl.tensor, grad_like: tl.tensor, scale_ptr: tl.tensor, decay: tl.tensor,
-    rate: tl.tensor, share1: tl.tensor, share2: tl.tensor, unbias: tl.tensor, eps: tl.tensor, n_blocks: tl.tensor,
+    table_ptr: tl.tensor, weight_like: tl.tensor, grad_like: tl.tensor, scale_ptr: tl.tensor, n_blocks: tl.tensor,
     ALIGNMENT: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row_ptr = table_ptr + tl.program_id(1) * ENTRIES
@@ -114,6 +113,7 @@ def _adamw_8bit(
     grad_ptr = address(row_ptr, 1, grad_like.dtype.element_ty, ALIGNMENT)
     mean_ptr, square_ptr = address(row_ptr, 2, tl.uint8, ALIGNMENT), address(row_ptr, 3, tl.uint8, ALIGNMENT)
     mean_scales_ptr, square_scales_ptr = address(row_ptr, 4, tl.float32, 4), address(row_ptr, 5, tl.float32, 4)
+    decay, rate, share1, share2, unbias, eps = constants(row_ptr)
     blocks = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
     at, mask, scale = blocks * BLOCK + tl.arange(0, BLOCK)[None, :], blocks < n_blocks, 1.0
     if scale_ptr is not None:
@@ -155,17 +155,17 @@ def _checked_block(u: ByteUpdate) -> int:
 @torch.no_grad()
 def adamw_8bit_update(
     updates: Iterable[ByteUpdate], *, step: int, lr: float, betas: tuple[float, float], eps: float,
-    weight_decay: float, grad_scale: Tensor | None = None,
+    weight_decay: float, grad_scale: Tensor | None = None, recorded: Rows | None = None,
 ) -> None:  # fmt: skip
     """As `adamw_update`."""
-    constants, table = step_constants(step, lr, betas, eps, weight_decay), UpdateTable(step, grad_scale)
+    table = UpdateTable(Step(step, lr, betas, eps, weight_decay), grad_scale)
     for place, u in enumerate(updates):
         if not table.add(u, place, (u.param.numel(), _checked_block(u), u.grad.dtype)):
-            _adamw_8bit_reference(*u[:6], *table.for_reference(u, place), *constants)
-    for u, rows, alignment in table.launches():
+            _adamw_8bit_reference(*u[:6], *table.for_reference(u, place), *table.step.constants())
+    for u, rows, alignment in table.launches(recorded):
         blocks = u.exp_avg_scales.numel()
         together, block, warps = tiles.row_tile("adamw", u.param.numel() // blocks, rows.device)
         launch(
-            _adamw_8bit, (cdiv(blocks, together), len(rows)), rows, rows, u.param, u.grad, grad_scale, *constants,
-            blocks, alignment, together, block, num_warps=warps,
+            _adamw_8bit, (cdiv(blocks, together), len(rows)), rows, rows, u.param, u.grad, grad_scale, blocks,
+            alignment, together, block, num_warps=warps,
         )  # fmt: skip

@@ -18,18 +18,18 @@ def _side_stream(device: torch.device) -> Any:
     return torch.get_device_module(device).Stream(device)
 
 
-def start_copy(source: Tensor, device: torch.device) -> tuple[Tensor, Callable[[], None] | None]:
-    """A copy on `device`, and the call with which the main stream waits for it. One of the two devices is the host."""
-    gpu = device if source.is_cpu else source.device
+def start_copy(source: Tensor, target: Tensor) -> Callable[[], None] | None:
+    """Returns the call with which the main stream waits for the copy. One of the two tensors is on the host."""
+    gpu = target.device if source.is_cpu else source.device
     if gpu.type == "cpu":
-        return source.clone(), None
-    target = torch.empty(source.shape, dtype=source.dtype, device=device, pin_memory=device.type == "cpu")
+        target.copy_(source)
+        return None
     module, side = torch.get_device_module(gpu), _side_stream(gpu)
     main = module.current_stream(gpu)
     side.wait_stream(main)
     with module.stream(side):
         target.copy_(source, non_blocking=True)
-    return target, functools.partial(main.wait_event, side.record_event())
+    return functools.partial(main.wait_event, side.record_event())
 
 
 class Offloaded:
@@ -37,17 +37,17 @@ class Offloaded:
 
     _wait: Callable[[], None] | None = None
 
-    def __init__(self, x: Tensor, earlier: "Offloaded | None") -> None:
-        self._device, self._earlier = x.device, earlier
+    def __init__(self, x: Tensor, host: Tensor, earlier: "Offloaded | None") -> None:
+        self._device, self._host, self._earlier = x.device, host, earlier
         self._tensor: Tensor | None = x.detach()
-        self._host, self._wait = start_copy(self._tensor, torch.device("cpu"))
+        self._wait = start_copy(self._tensor, host)
         if earlier is not None:
-            earlier._settle()
+            earlier.settle()
             earlier._tensor = None
 
     def get(self) -> Tensor:
         self._fetch()
-        self._settle()
+        self.settle()
         if self._earlier is not None:
             self._earlier._fetch()
         assert self._tensor is not None
@@ -55,21 +55,39 @@ class Offloaded:
 
     def _fetch(self) -> None:
         if self._tensor is None:
-            self._tensor, self._wait = start_copy(self._host, self._device)
+            self._tensor = torch.empty(self._host.shape, dtype=self._host.dtype, device=self._device)
+            self._wait = start_copy(self._host, self._tensor)
 
-    def _settle(self) -> None:
+    def settle(self) -> None:
         if self._wait is not None:
             self._wait()
             self._wait = None
 
     def __del__(self) -> None:
-        self._settle()  # a pass may be abandoned while a copy is under way
+        self.settle()  # a pass may be abandoned while a copy is under way
 
 
 class Offloader:
-    """Links the tensors that one forward pass sends."""
+    """Links the tensors that one forward pass sends. Passes that are alike, and never overlap, may share `buffers`."""
 
     _last: "weakref.ref[Offloaded] | None" = None  # only autograd keeps them alive
+
+    def __init__(self, buffers: list[Tensor] | None = None) -> None:
+        self._buffers, self._count = buffers, 0
+
+    def _buffer(self, x: Tensor) -> Tensor:
+        self._count += 1
+        if self._buffers is not None and self._count <= len(self._buffers):
+            return self._buffers[self._count - 1]
+        host = torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=not (x.is_cpu or x.is_meta))
+        if self._buffers is not None:
+            self._buffers.append(host)
+        return host
+
+    def join(self) -> None:
+        """Has the main stream wait for the last copy, as it must before a CUDA graph's recording ends."""
+        if last := self._last and self._last():
+            last.settle()
 
     def first_of(self, shape: torch.Size) -> Callable[[Tensor], Offloaded | None]:
         """For one layer: sends the first activation of this `shape` that it is shown, however often that is."""
@@ -79,7 +97,7 @@ class Offloader:
             if x.shape != shape or not x.is_contiguous() or isinstance(x, torch.nn.Parameter):
                 return None
             if not sent:
-                sent.append((x, x._version, Offloaded(x, self._last() if self._last else None)))
+                sent.append((x, x._version, Offloaded(x, self._buffer(x), self._last() if self._last else None)))
                 self._last = weakref.ref(sent[0][2])
             first, version, offloaded = sent[0]
             same = x.untyped_storage()._cdata == first.untyped_storage()._cdata and x._version == version

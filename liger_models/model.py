@@ -45,6 +45,7 @@ class Model(Ecosystem):
 
     generate = generate
     lean_head = False  # see `head_loss`
+    recomputing = Recompute()  # as `recompute_layers` left it
     # For `train_step`: what the first micro-batch recomputes, with no gradients in memory yet, and what the rest do.
     recompute_plans: tuple[Recompute, ...] = ()
 
@@ -138,6 +139,7 @@ class Model(Ecosystem):
                 raise ValueError(f"cannot recompute {number} of {layers} layers")
         if tiled > count:
             raise ValueError(f"only recomputed layers can be tiled, and {tiled} is more than {count}")
+        self.recomputing = plan
         for index, block in enumerate(blocks, start=layers - len(blocks)):
             block.recompute = index < count if index >= 0 else plan.tower
             block.rebuilt = plan.kinds(index) if index >= 0 else ()

@@ -20,7 +20,7 @@ def dry_run(job: Job, ranks: Ranks) -> None:
     model.recompute_layers(*chosen)
     if replay.wants_graph(job, model, ranks):
         graphed = replay.gpu_has_room(job, model, ranks)
-        peak = gibibytes(predict_peak(model, recompute=Recompute(), graphed=True, **shape))
+        peak = gibibytes(predict_peak(model, recompute=chosen, graphed=True, **shape))
         ranks.say(f"  {peak} with CUDA graphs{' (this run)' if graphed else ', on a GPU with room to spare'}")
     efforts = range(least_effort(model, job.settings.low_memory), most_effort(model, shape["tokens"]) + 1, layers)
     plans = [*(Recompute.at(effort, layers, chosen.offloaded) for effort in efforts), chosen]

@@ -1,7 +1,8 @@
 """The decoder's layers as two CUDA graphs, forward and backward, which spare the host thousands of launches a step.
 
 They are recorded once, for a fixed number of tokens. A shorter batch is filled up with one-token documents that get
-no gradient. The embedding and the loss stay outside, so the number of labels is free.
+no gradient. The embedding and the loss stay outside, so the number of labels is free. With --low-memory, the
+layers' copies to the host and their updates inside backward are recorded too.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -16,8 +17,11 @@ from liger_models.architectures.context import Context
 from liger_models.architectures.decoder import Decoder
 from liger_models.architectures.fusion import has_hooks
 from liger_models.architectures.layout import Layout
+from liger_models.kernels.offload import Offloader
 from liger_models.kernels.runtime import backend_name
 from liger_models.model import Model
+from liger_models.training.early_updates import RecordedUpdates
+from liger_models.training.optimizer import AdamW
 
 Pass = Callable[[], Sequence[Tensor]]
 Recording = tuple[Callable[[], None], Sequence[Tensor]]  # the replay, and the tensors that it fills
@@ -45,13 +49,20 @@ class LayerGraph:
     """Stands in for `decoder.run_layers` in training. Each forward must be followed by its backward.
 
     With a `length` it serves only whole rows of that length, whose plain causal attention is faster in cuDNN.
+    With an `optimizer`, backward updates the matrices, and measures their gradients' norms if they are `measured`.
     """
 
-    def __init__(self, decoder: Decoder, tokens: int, length: int | None = None) -> None:
+    def __init__(
+        self, decoder: Decoder, tokens: int, length: int | None = None, optimizer: AdamW | None = None,
+        measured: bool = True,
+    ) -> None:  # fmt: skip
         like, self.length = decoder.norm.weight, length
         shape = (tokens // length, length) if length else (1, tokens)
         tokens = shape[0] * shape[1]
-        self.trained = [p for part in (decoder.layers, decoder.norm) for p in part.parameters() if p.requires_grad]
+        trained = [p for part in (decoder.layers, decoder.norm) for p in part.parameters() if p.requires_grad]
+        self.updates = RecordedUpdates(optimizer, trained, measured=measured) if optimizer and trained else None
+        self.trained = [p for p in trained if self.updates is None or p not in self.updates.groups]
+        self.on_host: list[Tensor] = []
         self.x, self.dy = (like.new_zeros(tokens, decoder.config.hidden_size) for _ in range(2))
         self.positions = like.new_zeros(tokens, dtype=torch.int64)
         self.begins, self.two_way = like.new_ones(tokens, dtype=torch.bool), like.new_zeros(tokens, dtype=torch.bool)
@@ -60,15 +71,20 @@ class LayerGraph:
         def forward() -> Sequence[Tensor]:
             layout = Layout(shape, None, None, self.positions, self.begins, bool(length), None, None)
             context, x = Context(layout, None, hidden_states=False, router_logits=False), self.x.detach()
-            context.two_way = None if length else self.two_way
+            context.two_way, context.offloader = None if length else self.two_way, Offloader(self.on_host)
             with torch.enable_grad():
                 y = decoder.run_layers(x.requires_grad_(), context)
                 pending.append((_Seed.apply(y, self.dy), x))
+            context.offloader.join()
             return [y.detach()]
 
         def backward() -> Sequence[Tensor]:
             seed, x = pending.pop()
-            return torch.autograd.grad(seed, [x, *self.trained])
+            if self.updates is None:
+                return torch.autograd.grad(seed, [x, *trained])
+            with self.updates.active():
+                seed.backward(inputs=[x, *trained])
+            return [_take_gradient(tensor) for tensor in (x, *self.trained)]
 
         recordings, self.uncounted_bytes = _record([forward, backward])
         (self.forward, (self.y,)), (self.backward, (self.dx, *self.gradients)) = recordings
@@ -100,6 +116,11 @@ class LayerGraph:
             torch._foreach_add_(sums, parts)
 
 
+def _take_gradient(tensor: Any) -> Tensor:
+    gradient, tensor.grad = tensor.grad, None
+    return gradient
+
+
 def _fill(static: Tensor, values: Tensor, rest: float) -> None:
     static[: len(values)].copy_(values)
     static[len(values) :].fill_(rest)
@@ -129,7 +150,10 @@ class _Replay(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
         _fill(ctx.graph.dy, dy, 0)
-        ctx.graph.backward()
+        if ctx.graph.updates is None:
+            ctx.graph.backward()
+        else:
+            ctx.graph.updates.replay(ctx.graph.backward)
         ctx.graph.hand_over_gradients()
         return ctx.graph.dx[: len(dy)], None
 
@@ -145,7 +169,7 @@ def has_graphs(device: torch.device) -> bool:
 
 def suits_graph(model: Model) -> bool:
     """Whether the layers can be recorded, on a device that `has_graphs`."""
-    if any(block.recompute or block.rebuilt or block.offload for block in model.blocks()):
+    if any(block.recompute for block in model.model.decoder.layers):
         return False
     if not any(p.requires_grad for p in model.model.parameters()):  # a plain step has no backward through them
         return False
@@ -155,11 +179,13 @@ def suits_graph(model: Model) -> bool:
 
 
 @contextmanager
-def replaying(model: Model, tokens: int, length: int | None = None) -> Iterator[LayerGraph]:
+def replaying(
+    model: Model, tokens: int, length: int | None = None, optimizer: AdamW | None = None, *, measured: bool = True
+) -> Iterator[LayerGraph]:
     """Inside, a training step of `model` with up to `tokens` in a micro-batch replays its layers."""
     decoder = model.model.decoder
     with torch.cuda.device_of(decoder.norm.weight):
-        decoder.replay = graph = LayerGraph(decoder, tokens, length)
+        decoder.replay = graph = LayerGraph(decoder, tokens, length, optimizer, measured)
     try:
         yield graph
     finally:

@@ -51,7 +51,7 @@ class Trainer:
         save_steps = self._interval(settings.save_strategy, settings.save_steps)
         eval_steps = self._interval(settings.eval_strategy, settings.eval_steps)
         self.model.train()
-        with _deferred_signals() as signals, replay_layers(self.job, self.model, self.ranks) as graph:
+        with _deferred_signals() as signals, replay_layers(self.job, self.model, self.optimizer, self.ranks) as graph:
             self.uncounted_bytes = graph.uncounted_bytes if graph else 0
             for step in self.job.loader.steps(self.step, self.job.total_steps):
                 rate = self._prepare_step()

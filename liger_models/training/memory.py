@@ -21,7 +21,7 @@ from liger_models.kernels.rebuild import Kind
 from liger_models.kernels.runtime import next_power_of_2
 from liger_models.model import Model
 from liger_models.training.distributed import SHARDS_INTEGERS
-from liger_models.training.optimizer import waiting_size
+from liger_models.training.early_updates import waiting_size
 
 WORKSPACE = 2**27  # of cuBLAS and cuDNN, and small tensors
 
@@ -128,7 +128,7 @@ def predict_peak(
 
     `frozen` is a teacher or a reference. `sampled` is the [rows, length] of what a step generates first.
     With `low_memory`, gradients are freed inside backward unless they are `clipped`, accumulated or sharded.
-    Layers that are `graphed` hold their own peak, gradients included, for the whole step.
+    Layers that are `graphed` hold their own peak, with any gradients that they keep, for the whole step.
     """
     size, config, layers = model.dtype.itemsize, model.config.text, list(model.model.decoder.layers)
     gradients = _bytes(model, trained_only=True)
@@ -167,28 +167,25 @@ def predict_peak(
     held = state + sum(kept) + images * size * _tower_values(model, recompute.tower)
     peak = held + (3 if low_memory else 4) * stream + _head_bytes(model, tokens, low_memory)
 
-    if graphed:
-        growth, pool = 0, 0
-        for layer, (whole, passing) in zip(layers[::-1], values[::-1], strict=True):
-            layer_gradients = _bytes(layer, trained_only=True)
-            pool = max(pool, growth + passing + dequantized + layer_gradients)
-            growth += layer_gradients - whole
-        return peak + pool
-
-    piles_up = accumulate == 1 and not (low_memory and not clipped and world_size == 1)
-    head = _bytes(model.lm_head, trained_only=True)
-    tied = head if model.config.tie_word_embeddings else 0  # its two gradients are added only at the end
-    waiting = size * waiting_size(gradients // size) * (accumulate == 1)
-    held += head if piles_up else tied + waiting
+    freed = low_memory and not clipped and world_size == 1 and accumulate == 1
+    piles_up = not freed and (graphed or accumulate == 1)  # a graph has gradients of its own
+    growth = size * waiting_size(gradients // size) * freed  # since the layers' backward began
+    most = 0
     for index in reversed(range(len(layers))):  # backward frees activations, and adds gradients
         whole, passing = values[index]
         layer_gradients = _bytes(layers[index], trained_only=True)
         fetched = stream * (0 < index < min(recompute.layers, recompute.offloaded))  # the input of the layer below
-        peak = max(peak, held + whole - kept[index] + fetched + max(passing + dequantized, layer_gradients))
-        held += (layer_gradients // world_size if piles_up else 0) - kept[index]
+        at_once = passing + dequantized + layer_gradients if graphed else max(passing + dequantized, layer_gradients)
+        most = max(most, growth + whole - kept[index] + fetched + at_once)
+        growth += (layer_gradients // world_size if piles_up else 0) - kept[index]
+
+    head = _bytes(model.lm_head, trained_only=True)
+    tied = head if model.config.tie_word_embeddings else 0  # its two gradients are added only at the end
     embedding = _bytes(model.get_input_embeddings(), trained_only=True)
+    if graphed:
+        return max(peak, state + sum(kept) + embedding + 2 * tied + 3 * stream) + most
     last = gradients // world_size if piles_up else embedding
-    return max(peak, sampling, state + last + 2 * tied + stream)
+    return max(peak, held + (head if piles_up else tied) + most, sampling, state + last + 2 * tied + stream)
 
 
 def least_effort(model: Model, low_memory: bool) -> int:

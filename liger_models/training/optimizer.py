@@ -3,7 +3,6 @@
 import math
 import zlib
 from collections.abc import Iterable
-from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -12,12 +11,9 @@ from torch import Tensor
 
 from liger_models.kernels.adamw import Update, adamw_update
 from liger_models.kernels.adamw_8bit import ByteUpdate, adamw_8bit_update, block_size
+from liger_models.kernels.update_table import Rows, Step
+from liger_models.training.early_updates import EarlyUpdates
 from liger_models.weights.filling import is_sharded
-
-
-def waiting_size(trained: int) -> int:
-    """How many of the `trained` weights' gradients gather inside backward, so that few launches update them."""
-    return min(2**27, trained // 16)
 
 
 class AdamW(torch.optim.Optimizer):
@@ -65,7 +61,8 @@ class AdamW(torch.optim.Optimizer):
             param: (zlib.crc32(f"{seed}:{name}".encode()) >> 1, _shard_offset(param)) for name, param in trainable
         }
         self.low_memory, self.shared_norm = low_memory, shared_norm
-        self._size = sum(param.numel() for _, param in trainable)
+        self.size = sum(param.numel() for _, param in trainable)
+        self.early: EarlyUpdates | None = None  # while a backward pass is updating weights
         self._updated: dict[Tensor, Tensor | None] = {}  # inside this step's backward, with their gradients' norms
         self._gate: Tensor | None = None  # scales those gradients: 1, or NaN once anything was not finite
         for _, param in trainable:
@@ -111,46 +108,14 @@ class AdamW(torch.optim.Optimizer):
             loss.backward()
             return
         zero = loss.new_zeros((), dtype=torch.float32)
-        gate = self._gate = (zero + 1 if self._gate is None else self._gate).addcmul_(loss.detach().float(), zero)
-        groups = {param: n for n, group in enumerate(self.param_groups) for param in group["params"]} if last else {}
-        waiting: dict[tuple[int, bool], list[Tensor]] = {}  # by group and by the kind of their moments
-        size, most = 0, waiting_size(self._size)
-
-        def update() -> None:
-            for (number, _), params in waiting.items():
-                self._update_early(params, self.param_groups[number], gate, measured=max_norm is not None)
-            waiting.clear()
-
-        def gather(param: Tensor) -> None:
-            nonlocal size
-            if param.grad is not None and param.numel():
-                waiting.setdefault((groups[param], "exp_avg" in self.state[param]), []).append(param)
-                size += param.numel()
-            if size >= most:
-                update()
-                size = 0
-
-        # Autograd calls these once for a tied weight, when all its uses are summed.
-        hooks = [param.register_post_accumulate_grad_hook(gather) for param in groups if param.ndim > 1]
-        try:
+        self._gate = (zero + 1 if self._gate is None else self._gate).addcmul_(loss.detach().float(), zero)
+        if not last:
             loss.backward()
-            update()
-        finally:
-            for hook in hooks:
-                hook.remove()
-
-    @torch.no_grad()
-    def _update_early(self, params: list[Any], group: dict[str, Any], gate: Tensor, *, measured: bool) -> None:
-        scale, norms = gate, tuple[Tensor, ...]()
-        if measured:
-            norms = torch._foreach_norm([param.grad for param in params], 2, dtype=torch.float32)
-            gate += torch.stack(norms).sum() * 0
-            if self.shared_norm:
-                limits = [self.shared_norm * math.sqrt(param.numel() / self._size) for param in params]
-                scale = gate / torch.stack(torch._foreach_div(norms, limits)).clamp(min=1)
-        self._update(params, group, scale)
-        for param, norm in zip_longest(params, norms):
-            self._updated[param], param.grad = norm, None
+            return
+        early = EarlyUpdates(self, self.state, self._gate, measured=max_norm is not None)
+        self._updated = early.norms
+        with early.active():
+            loss.backward()
 
     @torch.no_grad()
     def clip(self, max_norm: float) -> tuple[Tensor, Tensor]:
@@ -177,12 +142,17 @@ class AdamW(torch.optim.Optimizer):
         if self._gate is not None:
             grad_scale = self._gate if grad_scale is None else self._gate * grad_scale
         for group in self.param_groups:
-            self._update([param for param in group["params"] if param not in self._updated], group, grad_scale)
+            self.update([param for param in group["params"] if param not in self._updated], group, grad_scale)
             group["step"] += 1
         self._updated, self._gate = {}, None
 
-    def _update(self, params: list[Tensor], group: dict[str, Any], grad_scale: Tensor | None) -> None:
-        """`grad_scale` may have a value for each of `params`, if their moments are all of one kind."""
+    def next_step(self, group: dict[str, Any]) -> Step:
+        return Step(group["step"] + 1, group["lr"], group["betas"], group["eps"], group["weight_decay"])
+
+    def update(
+        self, params: list[Tensor], group: dict[str, Any], grad_scale: Tensor | None, recorded: Rows | None = None
+    ) -> None:
+        """Part of the next step. `grad_scale` may have a value for each of `params`, if their moments are alike."""
         plain, in_bytes = [], []
         for param in params:
             weight, grad, state, (key, offset) = param, param.grad, self.state[param], self._rounding[param]
@@ -196,9 +166,9 @@ class AdamW(torch.optim.Optimizer):
                 plain.append(Update(weight, grad, **state, key=key, offset=offset))
             else:
                 in_bytes.append(ByteUpdate(weight, grad, **state, key=key, offset=offset))
-        options = {name: group[name] for name in ("lr", "betas", "eps", "weight_decay")}
-        adamw_update(plain, step=group["step"] + 1, grad_scale=grad_scale, **options)
-        adamw_8bit_update(in_bytes, step=group["step"] + 1, grad_scale=grad_scale, **options)
+        options = self.next_step(group)._asdict()
+        adamw_update(plain, **options, grad_scale=grad_scale, recorded=recorded)
+        adamw_8bit_update(in_bytes, **options, grad_scale=grad_scale, recorded=recorded)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies the state in place. torch's own method would round fp32 master weights to the parameters' dtype."""

@@ -40,10 +40,6 @@ class Allocations(TorchDispatchMode):
         self.total -= self.live.pop(key)
 
 
-def _start_copy(source, device):
-    return torch.empty(source.shape, dtype=source.dtype, device=device), None  # host pages that are never touched
-
-
 def count_step(work, prepare, max_grad_norm=None, **lora):
     """The peak of a step of `work` on the Triton path. `prepare(model)` returns the optimizer."""
     with pytest.MonkeyPatch.context() as patch, Allocations() as allocations, torch.device("meta"):
@@ -51,7 +47,7 @@ def count_step(work, prepare, max_grad_norm=None, **lora):
         patch.setattr("triton.runtime.jit.JITFunction.run", lambda *_, **__: None)
         patch.setattr("triton.runtime.interpreter.InterpretedFunction.run", lambda *_, **__: None)
         patch.setattr("liger_models.kernels.head.add_product", lambda *_, **__: None)  # as on CUDA
-        patch.setattr("liger_models.kernels.offload.start_copy", _start_copy)
+        patch.setattr("liger_models.kernels.offload.start_copy", lambda *_: None)  # host pages are never touched
         patch.setattr("liger_models.architectures.vision.suits_dense_attention", lambda _: False)  # it builds scores
         model = liger_models.from_config(work.config, dtype=torch.bfloat16, device="meta").train()
         if work.four_bit:

@@ -101,10 +101,18 @@ def test_fsdp2_on_one_gpu_equals_the_plain_run_and_resumes(family, options, pret
             assert (tensor - expected[key]).float().norm() <= 2**-7 * expected[key].float().norm(), key
 
 
-@pytest.mark.parametrize(("family", "options"), [("gemma3", {}), ("qwen3_moe", dict(lora_r=4))])
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("gemma3", dict(gradient_accumulation_steps=2)),
+        ("qwen3_moe", dict(lora_r=4, gradient_accumulation_steps=2)),
+        ("gemma3", dict(low_memory=True)),
+        ("qwen3", dict(low_memory=True, lora_r=4)),
+    ],
+)
 def test_a_run_with_graphs_equals_one_without(family, options, pretrained, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("liger_models.training.replay.pays", lambda *_: True)
-    options = options | dict(device="cuda", gradient_accumulation_steps=2, eval_dataset=sentences(3, seed=1))
+    options = options | dict(device="cuda", eval_dataset=sentences(3, seed=1))
     for name, graphs in (("plain", False), ("replayed", True)):
         run(pretrained(family), tmp_path / name, cuda_graphs=graphs, **options)
         assert ("replayed as CUDA graphs" in capsys.readouterr().out) == graphs

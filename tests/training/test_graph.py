@@ -1,14 +1,22 @@
 """Replayed layers give the gradients of plain ones. Without a GPU, a replay is imitated by running the pass again."""
 
+import math
+from contextlib import nullcontext
+from functools import partial
+
 import pytest
 import torch
 
 import liger_models
+from liger_models.architectures.recompute import Recompute
 from liger_models.training import graph, replay
+from liger_models.training.optimizer import AdamW
+from liger_models.training.step import next_token_loss, to_device, train_step
 from tests.compare import assert_close
 from tests.parity.test_families import arrange
 from tests.tiny import TINY
 from tests.training.runs import run
+from tests.training.test_low_memory import tensors
 
 
 def imitate(passes):
@@ -53,13 +61,55 @@ def test_replays_accumulate_the_same_gradients(name, variant, device, monkeypatc
     assert model.model.decoder.replay is None
 
 
-def test_a_run_replays_unless_told_not_to(pretrained, tmp_path, capsys, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "rank", "max_norm"), [("gemma3", 0, math.inf), ("gpt_oss", 0, None), ("qwen3", 4, math.inf)]
+)
+def test_replayed_updates_follow_the_schedule_and_stop_at_a_bad_step(name, rank, max_norm, device, monkeypatch):
+    if device == "cpu":
+        monkeypatch.setattr(graph, "_record", imitate)
+    inputs, labels, _ = arrange(name, "packed")
+    batch, results = inputs | dict(labels=labels), []
+
+    def bad(*args):
+        return {"loss": next_token_loss(*args)["loss"] * math.nan}
+
+    for replayed in (False, True):
+        torch.manual_seed(0)
+        model = liger_models.from_config(TINY[name], device=device).train()
+        if rank:
+            liger_models.add_lora(model, rank)
+        layers = model.config.text.num_hidden_layers
+        model.recompute_layers(*Recompute.at(3 * layers, layers, offloaded=layers))
+        optimizer = AdamW(model.named_parameters(), weight_decay=0.1, low_memory=True, shared_norm=max_norm and 0.1)
+        step = partial(train_step, model, optimizer, [batch], num_labels=9, max_grad_norm=max_norm)
+        scope = graph.replaying(model, labels.numel(), None, optimizer, measured=bool(max_norm))
+        with scope if replayed else nullcontext():
+            if replayed and device == "cuda":
+                monkeypatch.setattr(model.model.decoder, "run_layers", None)
+            found = []
+            for rate in (1e-3, 0.0, 3e-3):
+                for group in optimizer.param_groups:
+                    group["lr"] = rate
+                found += step().values()
+            before = tensors(optimizer)
+            step(objective=bad)
+            assert all(map(torch.equal, tensors(optimizer), before))
+            if replayed:
+                with pytest.raises(RuntimeError, match="needs the optimizer's backward"):
+                    model(**to_device(batch, model.device)).loss.backward()
+        results.append([torch.stack(found), torch.cat([p.detach().flatten() for p in optimizer.state])])
+    for found, plain in zip(*results, strict=True):
+        assert_close(found, plain, 1e-5)
+
+
+@pytest.mark.parametrize("mode", [dict(gradient_accumulation_steps=2), dict(low_memory=True)])
+def test_a_run_replays_unless_told_not_to(mode, pretrained, tmp_path, capsys, monkeypatch):
     start = pretrained("llama")
     monkeypatch.setattr(graph, "_record", imitate)
     monkeypatch.setattr(replay, "gpu_has_room", lambda *_: True)
     lines = []
     for graphs in (False, True):
-        options = dict(cuda_graphs=graphs, max_steps=2, gradient_accumulation_steps=2)
+        options = dict(cuda_graphs=graphs, max_steps=2, **mode)
         lines.append(run(start, tmp_path / str(graphs), **options).metrics[-1])
         assert ("replayed as CUDA graphs" in capsys.readouterr().out) == graphs
     assert all(lines[1][key] == pytest.approx(lines[0][key], rel=1e-5) for key in ("loss", "grad_norm"))
@@ -72,6 +122,8 @@ def test_a_run_replays_unless_told_not_to(pretrained, tmp_path, capsys, monkeypa
         (dict(lora_r=4, lora_target_modules=("lm_head",)), False),
         (dict(lora_r=4, lora_dropout=0.1), False),
         (dict(gradient_checkpointing=1), False),
+        (dict(activation_offloading=True), False),
+        (dict(low_memory=True), True),
     ],
 )
 def test_a_dry_run_promises_graphs_only_to_a_run_that_gets_them(

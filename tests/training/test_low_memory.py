@@ -67,7 +67,7 @@ def test_what_is_not_finite_never_reaches_a_weight(fault, device, monkeypatch):
 
 @pytest.mark.parametrize("waiting", [1, 100])
 def test_each_matrix_is_clipped_to_its_share(waiting, backend, device, monkeypatch):
-    monkeypatch.setattr("liger_models.training.optimizer.waiting_size", lambda _: waiting)
+    monkeypatch.setattr("liger_models.training.early_updates.waiting_size", lambda _: waiting)
     shapes = dict(spiking=(9, 5), calm=(10, 5), bias=(5,))  # 100 weights, and none with 8-bit moments
     params = {name: torch.nn.Parameter(torch.zeros(shape, device=device)) for name, shape in shapes.items()}
     optimizer = AdamW(params.items(), betas=(0.0, 0.9), low_memory=True, shared_norm=2.0)
