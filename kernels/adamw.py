@@ -5,7 +5,7 @@ Bfloat16 values are rounded at random, so small updates survive.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -109,7 +109,7 @@ def _adamw(
 
 @torch.no_grad()
 def adamw_update(
-    updates: Iterable[Update], *, step: int, lr: float, betas: tuple[float, float], eps: float, weight_decay: float,
+    updates: Sequence[Update], *, step: int, lr: float, betas: tuple[float, float], eps: float, weight_decay: float,
     grad_scale: Tensor | None = None, recorded: Rows | None = None,
 ) -> None:  # fmt: skip
     """Changes each weight, its moments and its master copy in place. `step` counts from 1.
@@ -117,7 +117,7 @@ def adamw_update(
     `grad_scale`, one value or one for each update, multiplies the gradients. Where it is not finite, nothing changes.
     While a CUDA graph is `recorded`, the launches take those rows, and get the step's values when they are uploaded.
     """
-    table = UpdateTable(Step(step, lr, betas, eps, weight_decay), grad_scale)
+    table = UpdateTable(Step(step, lr, betas, eps, weight_decay), len(updates), grad_scale)
     for place, u in enumerate(updates):
         shape, device = u.param.shape, u.param.device
         if not all(x is None or (x.is_contiguous() and x.shape == shape and x.device == device) for x in u[:5]):

@@ -8,7 +8,7 @@ rounded to 0, which would make an update explode. Both are rounded at random, so
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -154,11 +154,11 @@ def _checked_block(u: ByteUpdate) -> int:
 
 @torch.no_grad()
 def adamw_8bit_update(
-    updates: Iterable[ByteUpdate], *, step: int, lr: float, betas: tuple[float, float], eps: float,
+    updates: Sequence[ByteUpdate], *, step: int, lr: float, betas: tuple[float, float], eps: float,
     weight_decay: float, grad_scale: Tensor | None = None, recorded: Rows | None = None,
 ) -> None:  # fmt: skip
     """As `adamw_update`."""
-    table = UpdateTable(Step(step, lr, betas, eps, weight_decay), grad_scale)
+    table = UpdateTable(Step(step, lr, betas, eps, weight_decay), len(updates), grad_scale)
     for place, u in enumerate(updates):
         if not table.add(u, place, (u.param.numel(), _checked_block(u), u.grad.dtype)):
             _adamw_8bit_reference(*u[:6], *table.for_reference(u, place), *table.step.constants())

@@ -37,6 +37,7 @@ class Projection(NamedTuple):
 
 
 TENSORS = 5  # a Projection's leading fields
+SHORT_PRODUCT = 4096  # up to this depth, cuBLAS does not hide the time to read the sum that it adds onto
 
 
 def project_reference(x: Tensor, projection: Projection) -> Tensor:
@@ -139,7 +140,8 @@ class _Project(torch.autograd.Function):
             thin = [] if dlow is None or lora_a is None else [(dlow, lora_a)]
             terms = chain(thin, ((dy, p.matrix(dy.dtype)) for dy, p in zip(dys, maps, strict=True)))
             dense = all(p.scales is None for p in maps)  # other weights are decoded one at a time
-            dx = matmul_sum(list(terms)) if thin and dense else one_by_one(terms)
+            short = len(dys) > 1 and dys[0].shape[1] <= SHORT_PRODUCT
+            dx = matmul_sum(list(terms)) if dense and (thin or short) else one_by_one(terms)
         if ctx.activation and dx is not None:
             dx, dup, value = activation_backward(dx, value, up, ctx.activation, ctx.reads_input)
 

@@ -77,8 +77,12 @@ class Rows:
 class UpdateTable:
     """Sorts updates into launches. An update is a tuple of the weight and other tensors, a `key` and an `offset`."""
 
-    def __init__(self, step: Step, grad_scale: Tensor | None) -> None:
-        self.step, self.grad_scale, self.each = step, grad_scale, grad_scale is not None and grad_scale.ndim > 0
+    def __init__(self, step: Step, count: int, grad_scale: Tensor | None) -> None:
+        self.step, self.grad_scale = step, grad_scale
+        self.each = grad_scale is not None and grad_scale.numel() != 1
+        fits = grad_scale is not None and grad_scale.shape == (count,) and grad_scale.is_contiguous()
+        if count and self.each and not fits:
+            raise ValueError(f"grad_scale must hold one value, or {count} in a row: one for each update")
         self.kinds: dict[torch.device, dict[tuple[int, torch.dtype, Hashable], list[tuple[Any, Row]]]] = {}
         self.on_triton: dict[tuple[torch.device, torch.dtype], bool] = {}
 

@@ -26,7 +26,7 @@ class EarlyUpdates:
     def __init__(self, optimizer: "AdamW", params: Iterable[Tensor], gate: Tensor, *, measured: bool) -> None:
         self.optimizer, self.gate, self.measured = optimizer, gate, measured
         numbers = {param: number for number, group in enumerate(optimizer.param_groups) for param in group["params"]}
-        self.groups = {param: numbers[param] for param in params if param.ndim > 1 and param.numel()}
+        self.groups = {p: numbers[p] for p in params if p in numbers and p.ndim > 1 and p.numel()}
         self.norms: dict[Tensor, Tensor | None] = {}  # of the gradients that have been used up
         self._waiting: dict[tuple[int, bool], list[Any]] = {}  # by group, and by the kind of their moments
         self._size = 0

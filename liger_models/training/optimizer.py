@@ -1,5 +1,6 @@
 """AdamW in one pass over each tensor, for plain parameters and for FSDP2's shards."""
 
+import functools
 import math
 import zlib
 from collections.abc import Iterable
@@ -153,7 +154,7 @@ class AdamW(torch.optim.Optimizer):
         self, params: list[Tensor], group: dict[str, Any], grad_scale: Tensor | None, recorded: Rows | None = None
     ) -> None:
         """Part of the next step. `grad_scale` may have a value for each of `params`, if their moments are alike."""
-        plain, in_bytes = [], []
+        plain, in_bytes, zeros = [], [], functools.cache(torch.zeros)  # tensors that are alike share their zeros
         for param in params:
             weight, grad, state, (key, offset) = param, param.grad, self.state[param], self._rounding[param]
             if is_sharded(param):
@@ -161,7 +162,7 @@ class AdamW(torch.optim.Optimizer):
             if not weight.numel():  # a tensor with fewer rows than there are ranks
                 continue
             # A missing gradient (a vision tower's, in a step without images) counts as zero, as it does in FSDP2.
-            grad = torch.zeros_like(weight) if grad is None else grad.contiguous()
+            grad = zeros(weight.shape, dtype=weight.dtype, device=weight.device) if grad is None else grad.contiguous()
             if "exp_avg" in state:
                 plain.append(Update(weight, grad, **state, key=key, offset=offset))
             else:

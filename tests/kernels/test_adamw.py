@@ -1,7 +1,11 @@
+from functools import partial
+
 import pytest
 import torch
 
+from liger_models.kernels import adamw
 from liger_models.kernels.adamw import Update, adamw_update
+from liger_models.kernels.update_table import Rows, Step
 from tests.compare import assert_close
 
 OPTIONS = dict(lr=1e-2, betas=(0.9, 0.99), eps=1e-8, weight_decay=0.1)
@@ -70,3 +74,31 @@ def test_tensors_of_any_size_dtype_and_alignment_are_updated_together_as_alone(t
         assert not torch.equal(tensors[2], before)
         for found, expected in zip(together[key], tensors, strict=True):
             assert_close(found, expected, 1e-6)
+
+
+def test_a_scale_is_for_all_updates_or_for_each(backend, device):
+    updates = [Update(*torch.zeros(4, 8, device=device)) for _ in range(3)]
+    for update in updates:
+        update.grad.fill_(1)
+    scales = torch.tensor([0.5, 7, 9], device=device)
+    adamw_update(updates, step=1, grad_scale=scales[:1], **OPTIONS)
+    assert [update.exp_avg[0].item() for update in updates] == pytest.approx([0.05] * 3)
+    with pytest.raises(ValueError, match="one value, or 3"):
+        adamw_update(updates, step=1, grad_scale=scales[:2], **OPTIONS)
+
+
+def test_recorded_launches_follow_the_uploaded_step(triton_backend, device, monkeypatch):
+    plain = [Update(*torch.rand(4, size, device=device).bfloat16(), key=size) for size in (16, 40)]
+    replayed = [Update(*(x.clone() for x in update[:4]), key=update.key) for update in plain]
+    rows, launches, launch = Rows(2, torch.device(device)), [], adamw.launch
+    with monkeypatch.context() as patch:
+        patch.setattr(adamw, "launch", lambda *args, **options: launches.append(partial(launch, *args, **options)))
+        adamw_update(replayed, step=1, recorded=rows, **OPTIONS)
+    for step, lr in ((2, 0.1), (3, 0.5)):
+        adamw_update(plain, step=step, **OPTIONS | dict(lr=lr))
+        rows.upload(Step(step, **OPTIONS | dict(lr=lr)))
+        for recorded in launches:
+            recorded()
+    assert all(
+        torch.equal(x, y) for a, b in zip(plain, replayed, strict=True) for x, y in zip(a[:4], b[:4], strict=True)
+    )

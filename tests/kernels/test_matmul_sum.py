@@ -56,3 +56,7 @@ def test_adapters_take_one_pass_where_it_fills_the_gpu(size, device, triton_back
     monkeypatch.setattr(matmul_sum, "LEAST_WORK", 2 * size**3)
     results(project, torch.bfloat16, size)
     assert passes[5:] == [size]  # only the input's gradient, which sums both maps
+    x, weights = tensors[0].requires_grad_(), [tensors[1], tensors[4]]
+    (dx,) = torch.autograd.grad(project(x, [Projection(weight) for weight in weights]), x, weights)
+    assert passes[6:] == [size]  # and so it is without adapters
+    assert_close(dx, sum(weight.double() @ weight.double() for weight in weights), 2.5e-3)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import liger_models
+from benchmarks.workloads import WORKLOADS
 from liger_models.architectures.recompute import Recompute
 from liger_models.training import graph, replay
 from liger_models.training.optimizer import AdamW
@@ -81,6 +82,8 @@ def test_replayed_updates_follow_the_schedule_and_stop_at_a_bad_step(name, rank,
         layers = model.config.text.num_hidden_layers
         model.recompute_layers(*Recompute.at(3 * layers, layers, offloaded=layers))
         optimizer = AdamW(model.named_parameters(), weight_decay=0.1, low_memory=True, shared_norm=max_norm and 0.1)
+        factor = torch.ones((), device=device)
+        next(p for p in model.blocks()[-1].parameters() if p.requires_grad and p.ndim > 1).register_hook(factor.mul)
         step = partial(train_step, model, optimizer, [batch], num_labels=9, max_grad_norm=max_norm)
         scope = graph.replaying(model, labels.numel(), None, optimizer, measured=bool(max_norm))
         with scope if replayed else nullcontext():
@@ -94,10 +97,14 @@ def test_replayed_updates_follow_the_schedule_and_stop_at_a_bad_step(name, rank,
             before = tensors(optimizer)
             step(objective=bad)
             assert all(map(torch.equal, tensors(optimizer), before))
+            results.append([torch.stack(found), torch.cat([p.detach().flatten() for p in optimizer.state])])
+            if max_norm:  # a layer's bad gradient also stops the updates that come after the layers'
+                factor.fill_(math.nan)
+                assert step()["grad_norm"].isnan() and all(x.isfinite().all() for x in tensors(optimizer))
+                assert torch.equal(next(iter(optimizer.state)), before[0])
             if replayed:
                 with pytest.raises(RuntimeError, match="needs the optimizer's backward"):
                     model(**to_device(batch, model.device)).loss.backward()
-        results.append([torch.stack(found), torch.cat([p.detach().flatten() for p in optimizer.state])])
     for found, plain in zip(*results, strict=True):
         assert_close(found, plain, 1e-5)
 
@@ -133,3 +140,14 @@ def test_a_dry_run_promises_graphs_only_to_a_run_that_gets_them(
     monkeypatch.setattr(replay, "gpu_has_room", lambda *_: True)
     run(start, tmp_path, dry_run=True, **options)
     assert ("CUDA graphs (this run)" in capsys.readouterr().out) == graphed
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens", "accumulate", "graphed"),
+    [("hunyuan-1.8b", 2048, 1, True), ("hunyuan-1.8b", 2048, 2, False), ("qwen3-8b", 8192, 1, False)],
+)
+def test_low_memory_pays_for_graphs_only_if_they_are_cheap_and_the_layers_small(name, tokens, accumulate, graphed):
+    model = liger_models.from_config(WORKLOADS[name].config, dtype=torch.bfloat16, device="meta")
+    layers = len(model.blocks())
+    model.recompute_layers(*Recompute.at(3 * layers, layers, offloaded=layers))
+    assert replay.worth_the_memory(model, tokens, low_memory=True, accumulate=accumulate) == graphed

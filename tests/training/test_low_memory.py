@@ -82,6 +82,13 @@ def test_each_matrix_is_clipped_to_its_share(waiting, backend, device, monkeypat
         assert_close(optimizer.state[param]["exp_avg"], torch.full_like(param, gradient), 1e-6)
 
 
+def test_missing_gradients_share_their_zeros(monkeypatch):
+    seen = []
+    monkeypatch.setattr("liger_models.training.optimizer.adamw_8bit_update", lambda updates, **_: seen.extend(updates))
+    AdamW([(str(n), torch.nn.Parameter(torch.ones(2, 32))) for n in range(5)], low_memory=True).step()
+    assert len(seen) == 5 and len({update.grad.data_ptr() for update in seen}) == 1 and not seen[0].grad.any()
+
+
 def test_the_optimizer_refuses_what_would_be_lost():
     weight = torch.nn.Parameter(torch.ones(2, 32))
     optimizer = AdamW([("weight", weight)], low_memory=True)
