@@ -161,3 +161,18 @@ def test_the_first_micro_batch_recomputes_less_and_still_fits():
 
     assert count_step(work, prepare) <= 0.97 * work.memory
     assert seen[0] < seen[1] == seen[2]
+
+
+def test_changing_the_plan_between_micro_batches_changes_no_weight(device):
+    results = []
+    for plans in ((), (Recompute(norms=1), Recompute(layers=1, mlps=2))):
+        torch.manual_seed(0)
+        model = build("qwen3", device).train()
+        model.recompute_plans, optimizer = plans, AdamW(model.named_parameters())
+        for _ in range(2):
+            batches = [dict(input_ids=row, labels=row) for row in IDS.split(1)]
+            found = train_step(model, optimizer, batches, num_labels=14, max_grad_norm=1.0)
+        results.append([found["grad_norm"], *(state["exp_avg"] for state in optimizer.state.values())])
+    assert model.recomputing == plans[1]
+    for planned, plain in zip(*results, strict=True):
+        assert_close(planned, plain, 1e-5)
