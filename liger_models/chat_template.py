@@ -1,6 +1,7 @@
 """Chat templates: transformers' dialect of Jinja, rendered in a sandbox and within limits."""
 
 import json
+import re
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
@@ -14,15 +15,16 @@ from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedFormatter
 
+from liger_models import template_sizes
 from liger_models.weights.hub import Source
 
 MAX_STEPS = 1_000_000  # loop iterations and calls, in one rendering
 MAX_SECONDS = 10  # of CPU time, in one rendering
 MAX_LENGTH = 100_000_000  # characters of output, and of any text that a template builds
 MAX_INTEGER_BITS = 4096
-MAX_WIDTH = 100_000  # of padding, of an indent or of a batch
+MAX_WIDTH = 100_000  # of padding, of an indent, of a formatted field or of a batch
 _CLOCK_INTERVAL = 16  # `if`s, or pieces of output, between readings; each iteration, call, filter and `set` has its own
 
 # Goes in front of a template that knows only string content. It is Jinja, not Python, so that the saved template
@@ -183,7 +185,7 @@ _PLAIN = (str, int, float, list, tuple, range, set, frozenset, Mapping, date)
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset({"*", "**"})
+    intercepted_binops = frozenset({"*", "**", "%"})
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         """Jinja allows any public method: `save` of an image in a message, or `dict.update` on the message itself."""
@@ -193,9 +195,26 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         _budget.get().spend(1)
-        if getattr(function, "__name__", None) in _WIDENING_METHODS:
+        name, text = getattr(function, "__name__", None), getattr(function, "__self__", None)
+        if name in _WIDENING_METHODS:
             _check_widths(*args, *kwargs.values())
+        elif name == "replace":
+            _check_length(template_sizes.replace(text, *args, **kwargs))
+        elif name == "join" and isinstance(text, str) and len(args) == 1:
+            args = (list(args[0]),)
+            _check_length(template_sizes.join(args[0], text))
         return _measured(super().call(context, function, *map(_measured, args), **kwargs))
+
+    def wrap_str_format(self, value: Any) -> Callable[..., str] | None:
+        if (formats := super().wrap_str_format(value)) is None:
+            return None
+
+        def checked(*args: Any, **kwargs: Any) -> str:
+            named = args[0] if value.__name__ == "format_map" and args else kwargs
+            _NarrowFormatter(self).vformat(value.__self__, args, named)
+            return formats(*args, **kwargs)
+
+        return checked
 
     def call_test(self, *args: Any, **kwargs: Any) -> Any:
         """What `select` and its like call for each item."""
@@ -203,6 +222,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().call_test(*args, **kwargs)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if operator == "%":
+            if isinstance(left, str):
+                _check_widths(*template_sizes.percent_widths(left, right))
+            return left % right
         if isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
             if bits > MAX_INTEGER_BITS:
@@ -213,6 +236,13 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
 
+class _NarrowFormatter(SandboxedFormatter):
+    def format_field(self, value: Any, format_spec: str) -> Any:
+        if isinstance(value, str | int | float):  # a date's digits are plain text
+            _check_widths(*map(int, re.findall(r"\d+", format_spec)))
+        return super().format_field(value, format_spec)
+
+
 def _limit(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     widens, itemwise = name in _WIDENING_FILTERS, name in _ITEMWISE_FILTERS
 
@@ -221,7 +251,7 @@ def _limit(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         _budget.get().check_time()
         return function(*args, **kwargs)
 
-    if not (widens or itemwise):
+    if not (widens or itemwise or name in ("replace", "format")):
         return timed
     position = int(hasattr(function, "jinja_pass_arg"))  # of the value, which some filters get after a context
 
@@ -231,6 +261,12 @@ def _limit(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
             _check_widths(*args[position + 1 :], *kwargs.values())
         if itemwise and isinstance(args[position], str | list | tuple) and len(args[position]) > MAX_STEPS:
             raise OverflowError(f"it gives the filter {name} more than {MAX_STEPS:,} items or characters")
+        if name == "join":
+            args = (*args[:position], list(args[position]), *args[position + 1 :])
+        if name in ("replace", "join", "indent"):
+            _check_length(getattr(template_sizes, name)(*args[position:], **kwargs))
+        if name == "format":
+            _check_widths(*template_sizes.percent_widths(str(args[0]), kwargs or args[1:]))
         if name == "sum":  # each addition of lists copies the total so far
             args = (*args[:position], (_timed(None, item) for item in args[position]), *args[position + 1 :])
         return timed(*args, **kwargs)
