@@ -1,5 +1,6 @@
 """Safetensors files as a dictionary of tensors that are still on disk."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -110,7 +111,16 @@ def _how_to_export(folder: Path) -> str | None:
     )
 
 
+def require_utf8(path: Path) -> None:
+    try:
+        os.fsencode(path).decode()
+    except UnicodeDecodeError:
+        shown = os.fsencode(path).decode(errors="backslashreplace")
+        raise OSError(f"The path {shown} is not UTF-8, so safetensors cannot open it. Use another name.") from None
+
+
 def _open(path: Path) -> Any:
+    require_utf8(path)
     try:
         return safe_open(path, framework="pt")
     except SafetensorError as error:

@@ -13,7 +13,7 @@ from liger_models.data import builtin
 from liger_models.evaluation.trace import Sample, Trace, choices, keep, recording
 from liger_models.evaluation.verdict import Check, Verdict, judge
 from liger_models.kernels.runtime import backend_name
-from liger_models.loading import Device, DType, Location, Token, from_hub, load_config
+from liger_models.loading import Device, DType, Location, Token, check_weights, from_hub, load_config
 from liger_models.model import Model
 from liger_models.processor import Processor, load_processor
 from liger_models.tokenizer_files import or_base_model
@@ -47,6 +47,7 @@ def verify(
     checkpoint, verdict = Checkpoint(source), Verdict("")
     their_config = oracle.open_config(checkpoint, verdict.notes)
     load_config(id_or_folder, revision=revision, token=token)  # which says best why a folder is no model
+    check_weights(id_or_folder, revision=revision, token=token)
     processor = load_processor(id_or_folder, revision, token)  # type: ignore[arg-type]
     length = _prompt_length(checkpoint.config.text, max_length, max_new_tokens, verdict.notes)
     text = text or _prose(16 * length)

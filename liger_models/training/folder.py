@@ -18,6 +18,7 @@ from liger_models.training.job import Job
 from liger_models.training.settings import Settings
 from liger_models.weights import adapters
 from liger_models.weights.hub import read_json
+from liger_models.weights.reading import require_utf8
 from liger_models.weights.texts import write_texts
 
 SETTINGS_FILE, METRICS_FILE, PLOT_FILE = "settings.json", "metrics.jsonl", "loss.png"
@@ -72,8 +73,10 @@ def locate(settings: Settings) -> tuple[Path | None, Path | None]:
         if run is None:
             raise ValueError("--resume-from-checkpoint needs a folder: give it one, or give --output-dir.")
         start = _latest(run)
-    if run is not None and run.exists():
-        _guard(run, start, settings)
+    if run is not None:
+        require_utf8(run)  # or nothing that the run saves could be loaded
+        if run.exists():
+            _guard(run, start, settings)
     if start is not None:  # damage is found now, not after the model has loaded
         checkpoint.require_resumable(start)
         read_metrics(start.parent)
@@ -174,6 +177,7 @@ def prepare(run: Path | None, start: Path | None, step: int, settings: Settings,
             checkpoint.delete(path) if path.is_dir() else path.unlink()
     again = {"output_dir": str(run), "overwrite_output_dir": False, "resume_from_checkpoint": False}
     recorded = json.dumps(settings.to_dict() | again, indent=2, ensure_ascii=False)
+    recorded = recorded.encode(errors="backslashreplace").decode()  # a data file's name need not be UTF-8
     earlier = read_metrics(start.parent) if start else []
     metrics = "".join(json.dumps(line) + "\n" for line in earlier if line["step"] <= step)
     write_texts(run, {SETTINGS_FILE: recorded, METRICS_FILE: metrics})

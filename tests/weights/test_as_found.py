@@ -7,6 +7,7 @@ import json
 import os
 import re
 import shutil
+import sys
 import time
 from contextlib import contextmanager
 
@@ -106,6 +107,17 @@ def test_a_folder(case, folder, failure, monkeypatch):
     spoil(folder)
     monkeypatch.setattr("liger_models.training.job._training_rows", lambda *_: pytest.fail("the data came first"))
     assert_refused(folder, message, failure)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have no such names")
+def test_names_that_are_not_utf8(folder, tmp_path, failure, capsys):
+    name, message = os.fsdecode(b"caf\xe9"), r"caf\\xe9.* is not UTF-8"
+    data = shutil.copy("data.jsonl", name + ".jsonl")
+    train = ["train", "--model", str(folder), "--device", "cpu", "--dataset", data, "--max-steps", "1", "--output-dir"]
+    assert main([*train, name]) == 1 and re.search(message, capsys.readouterr().err) and not (tmp_path / name).exists()
+    assert main([*train, "run"]) == 0
+    assert json.loads((tmp_path / "run" / "settings.json").read_text())["dataset"] == data
+    assert_refused(folder.rename(name), message, failure)
 
 
 def test_a_gguf_file(tmp_path, failure):
