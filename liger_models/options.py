@@ -11,6 +11,7 @@ def option(default: Any, help: str, *, resume: str = "notice", **rules: Any) -> 
     """A field with its help text and its `rules`: `choices`, `least`, `below`, `most`, an `alias`, a new `group`.
 
     `resume` says what a change to it means for a resumed run: an "error", a "notice", or nothing ("free").
+    A switch may list the settings that it is `implied_by`, and the others that it is `needed_by`.
     """
     return field(default=default, metadata={"help": help, "resume": resume, **rules})
 

@@ -71,6 +71,37 @@ def test_config_files_are_merged_in_order():
     assert merged == Settings("a/b", seed=7, max_steps=2, max_length=32)
 
 
+LORA = dict(lora_r=8, lora_alpha=4, lora_target_modules=("q_proj",), load_in_4bit=True, merge_lora=True)
+
+
+@pytest.mark.parametrize(
+    ("in_file", "line", "expected", "note"),
+    [
+        ({}, "--no-use-peft", {}, "overrides lora_r, load_in_4bit, lora_alpha, lora_target_modules, merge_lora from"),
+        (dict(use_peft=True), "--use_peft false", {}, "--no-use-peft overrides lora_r"),
+        (dict(use_peft=False), "", LORA, "To turn it off, remove lora_r and load_in_4bit, or pass --no-use-peft."),
+        ({}, "--no-use-peft --lora-r 8", LORA, "--no-use-peft has no effect beside --lora-r"),
+        (dict(use_peft=None), "", LORA, ""),
+        ({}, "--use-peft None", LORA, ""),
+    ],
+)
+def test_turning_lora_off(in_file, line, expected, note, capsys):
+    Path("c.json").write_text(json.dumps(LORA | in_file))
+    assert parse(f"--model a/b --config c.json {line}") == Settings("a/b", **expected)
+    printed = capsys.readouterr().err
+    assert note in printed and bool(printed) == bool(note)
+
+
+def test_a_runs_record_of_lora_repeats_it_without_a_note(capsys):
+    settings = Settings("a/b", lora_r=8).with_defaults()
+    assert settings.to_dict()["use_peft"] is False
+    Path("settings.json").write_text(json.dumps(settings.to_dict()))
+    assert parse("--config settings.json") == settings and not capsys.readouterr().err
+    Path("full.yaml").write_text("use_peft: false")
+    assert parse("--config settings.json --config full.yaml").lora and "no effect" in capsys.readouterr().err
+    assert not parse("--config settings.json --no-use-peft").lora
+
+
 def test_a_repeated_dataset_gets_a_note(capsys):
     settings = parse("--model a/b --dataset a --dataset_name b --eval-dataset c --eval-dataset c")
     assert (settings.dataset, settings.eval_dataset) == ("b", "c")

@@ -20,6 +20,7 @@ _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "
 _TAG = "tag:yaml.org,2002:"
 _DATA_FLAGS = ("dataset", "eval_dataset")  # people repeat these to add a file, and scripts to replace one
 _WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "one name"}
+_UNSET = object()  # overrides an earlier file's value with the default, without asking for that value
 
 
 def parse(settings_class: type, argv: Sequence[str], *, prog: str, description: str | None) -> Any:
@@ -37,30 +38,64 @@ def parse(settings_class: type, argv: Sequence[str], *, prog: str, description: 
         raise ValueError(f"{word} is not a flag.{hint} See {prog} --help.")
     given = vars(known)
     values: dict[str, Any] = {}
+    recorded: set[str] = set()  # the names whose values a run wrote, not a person
     for file in given.pop("config", ()):
         try:
-            values |= _read_config(Path(file).expanduser(), specs)
+            read = _read_config(Path(file).expanduser(), specs)
         except RecursionError:
             raise ValueError(
                 f"{file} is nested too deeply. It must hold names and values, such as `seed: 1`."
             ) from None
+        values |= read
+        is_record = Path(file).name == "settings.json" and "overwrite_output_dir" in read
+        recorded = recorded | read.keys() if is_record else recorded - read.keys()
     given |= {name: _last(name, given[name]) for name in _DATA_FLAGS if name in given}
-    values |= {name: _convert(value, specs[name], flag(name)) for name, value in given.items()}
+    given = {name: _convert(value, specs[name], flag(name)) for name, value in given.items()}
+    values = {name: value for name, value in (values | given).items() if value is not _UNSET}
     for spec in fields(settings_class):
+        if "implied_by" in spec.metadata and values.get(spec.name) is False:
+            values = _switch_off(spec, values, given, recorded)
         if spec.default is MISSING and spec.name not in values:
             raise ValueError(f"{flag(spec.name)} is required: {spec.metadata['help']}. See {prog} --help.")
     return settings_class(**values)
 
 
+def _switch_off(spec: Field, values: dict[str, Any], given: dict[str, Any], recorded: set[str]) -> dict[str, Any]:
+    """A switch that other settings imply is false. As a flag, it overrides the files' keys that depend on it.
+
+    In a file it cannot, since a run records the switch as false beside the settings that imply it.
+    """
+    off = flag("no_" + spec.name)
+    implying = [name for name in spec.metadata["implied_by"] if values.get(name)]
+    if flagged := [flag(name) for name in implying if name in given and spec.name in given]:
+        _note(f"{off} has no effect beside {' and '.join(flagged)}: {flag(spec.name)} is implied. Leave one side out.")
+    elif spec.name in given:
+        dependent = (*spec.metadata["implied_by"], *spec.metadata["needed_by"])
+        if dropped := [name for name in dependent if values.get(name) and name not in given]:
+            _note(f"{off} overrides {', '.join(dropped)} from --config.")
+        return {name: value for name, value in values.items() if name not in dropped}
+    elif implying and spec.name not in recorded:
+        names = " and ".join(implying)
+        _note(
+            f"`{spec.name}: false` has no effect beside {names}: {flag(spec.name)} is implied. To turn it off, remove "
+            f"{names}{'' if given.keys() & implying else f', or pass {off}'}."
+        )
+    return values
+
+
 def _last(name: str, sources: list[str]) -> str:
     *earlier, last = sources
-    if (unused := [source for source in earlier if source != last]) and os.environ.get("RANK", "0") == "0":
-        print(
-            f"Note: {flag(name)} is repeated, so only the last is used: {last}, not {', '.join(unused)}. For several "
-            f"files, give their folder, or a pattern in quotes, as in {flag(name)} 'data/*.jsonl'.",
-            file=sys.stderr,
+    if unused := [source for source in earlier if source != last]:
+        _note(
+            f"{flag(name)} is repeated, so only the last is used: {last}, not {', '.join(unused)}. For several "
+            f"files, give their folder, or a pattern in quotes, as in {flag(name)} 'data/*.jsonl'."
         )
     return last
+
+
+def _note(text: str) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(f"Note: {text}", file=sys.stderr)
 
 
 def _parser(specs: Iterable[Field], prog: str, description: str | None) -> argparse.ArgumentParser:
@@ -165,7 +200,7 @@ def _convert(value: Any, spec: Field, place: str) -> Any:
     """Reads a flag's text or a config file's value as the field's type."""
     kinds = _kinds(spec)
     if value is None and spec.default is not MISSING:
-        return spec.default
+        return _UNSET
     if tuple in kinds:
         words = value if isinstance(value, list) else [value]
         if spec.metadata.get("verbatim"):  # prompts and paths, which may hold commas and spaces
@@ -179,7 +214,7 @@ def _convert(value: Any, spec: Field, place: str) -> Any:
     if text.lower() in ("auto", "none") and NoneType in kinds:
         return None
     if bool in kinds and (text.lower() in _TRUTHS or text == "None"):
-        return _TRUTHS.get(text.lower(), spec.default)
+        return _TRUTHS.get(text.lower(), _UNSET)
     if str in kinds and isinstance(value, str | int) and text:
         return text
     if int in kinds:

@@ -11,6 +11,7 @@ from liger_models.training.tasks.flags import FLAGS, ON_POLICY, TASKS, tasks_wit
 
 Rows = Iterable[Mapping[str, Any]]
 _STRATEGIES = ("steps", "epoch", "no")
+_NEED_ADAPTER = ("lora_alpha", "lora_dropout", "lora_target_modules", "merge_lora")
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,13 @@ class Settings:
     cuda_graphs: bool = option(True, "replay the layers as CUDA graphs where that is faster and fits", resume="free")
     seed: int = option(42, "for new weights, data order, dropout and rounding", least=0, below=2**32, resume="error")
 
-    use_peft: bool = option(False, "train a LoRA adapter; --lora-r and --load-in-4bit imply it", group="LoRA")
+    use_peft: bool = option(
+        False,
+        "train a LoRA adapter; --lora-r and --load-in-4bit imply it; --no-use-peft overrides this group in --config",
+        implied_by=("lora_r", "load_in_4bit"),
+        needed_by=_NEED_ADAPTER,
+        group="LoRA",
+    )
     lora_r: int | None = option(None, "the adapter's rank; default: 16", least=1, resume="error")
     lora_alpha: float | None = option(None, "the update is scaled by alpha / rank", least=0, resume="error")
     lora_dropout: float = option(0.0, "dropout on the adapter's input", least=0, below=1)
@@ -163,7 +170,7 @@ class Settings:
                 raise ValueError(f"{flag(name)} is a whole number of steps or a share below 1, not {steps}.")
         if self.num_train_epochs == 0:
             raise ValueError("--num-train-epochs must be above 0. To look at a run without training, use --dry-run.")
-        for name in ("lora_alpha", "lora_dropout", "lora_target_modules", "merge_lora"):
+        for name in _NEED_ADAPTER:
             if getattr(self, name) and not self.lora:
                 raise ValueError(f"{flag(name)} needs an adapter: add --use-peft.")
         for name in ("eval_steps", "dataset_test_split", "per_device_eval_batch_size"):
