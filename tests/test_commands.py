@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from liger_models.commands import flags, generate
+from liger_models.commands import flags, generate, verify
 from liger_models.commands.main import COMMANDS, main
 from liger_models.training import Settings
 from tests.training.runs import metrics, sentences, write_rows
@@ -62,6 +62,37 @@ JSON = dict(model="a/b", learning_rate=2e-5, packing=False, report_to="wandb", m
 def test_a_config_file_as_people_save_it_and_flags_over_it(text, encoding):
     Path("run.yaml").write_bytes(text.encode(encoding))
     assert parse("--max-steps 9 --config run.yaml") == Settings(**JSON | dict(max_steps=9))
+
+
+def generating(config, *line):
+    Path("c.yaml").write_bytes(config.encode())
+    return flags.parse(generate.Settings, ["--model=a", "--config=c.yaml", *line], prog="generate", description=None)
+
+
+def test_template_variables_are_taken_as_written():
+    texts = ["007", "1.10", "12:30", "0x1F", "1_000", ".inf", "2024-01-01T10:00:00Z"]
+    config = f"chat_template_kwargs:\n  a: &a {{no: [{', '.join(texts)}]}}\n  010: {{<<: *a, b: [7, -0.5, '7', no, ~]}}"
+    expected = {"a": {"no": texts}, "010": {"no": texts, "b": [7, -0.5, "7", False, None]}}
+    assert repr(generating(config).template_variables()) == repr(expected)
+    assert generating('{"chat_template_kwargs": {"a": [1.10, 1e3]}}').template_variables() == {"a": [1.1, 1000]}
+
+
+@pytest.mark.parametrize("word", ["auto", "None", "none"])
+def test_none_and_auto_unset_a_setting_but_are_words_in_a_text(word):
+    assert generating("{}", "--system", word) == generate.Settings("a", system=word)
+    assert flags.parse(verify.Settings, ["--model=a", "--text", word], prog="", description=None).text == word
+    Path("c.yaml").write_text(f"output_dir: {word}\ndtype: {word}\nmax_steps: 3\neval_dataset: b")
+    line = f"--model a --config c.yaml --device {word} --max-steps {word} --eval-dataset {word}"
+    assert parse(line) == Settings("a", output_dir=word)
+
+
+def test_json_is_read_as_json():
+    text = 'a \x85 b \u2028 c\u2029\x7f\x9f\uffff\ufeff 🙂 \\\x85 " : \t'
+    config = json.dumps(dict(system=text, prompt=[text]), ensure_ascii=False, separators=(",\n\t", "\n\t:"))
+    assert generating(config) == generate.Settings("a", system=text, prompt=(text,))
+    with pytest.raises(ValueError, match="line 5: sed is not a setting"):
+        generating(config[:-1] + ',\n"sed": 1}')
+    assert generating(r'{"prompt_file": "caf\udce9"}').prompt_file == "caf\udce9"  # as a run records such a name
 
 
 def test_config_files_are_merged_in_order():

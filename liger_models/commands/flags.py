@@ -137,8 +137,13 @@ def _hyphenate(word: str) -> str:
 
 
 def _read_config(path: Path, specs: dict[str, Field]) -> dict[str, Any]:
-    values = {}
-    for key, node in _compose(path).value:  # unlike a loaded file, this keeps line numbers and repeated keys
+    values, text = {}, _read_text(path)
+    try:
+        as_json = json.loads(text)
+    except ValueError:
+        as_json = None
+    # Unlike a loaded file, a composed one keeps line numbers and repeated keys.
+    for key, node in _compose(text if as_json is None else _json_as_yaml(text), path).value:
         word = key.value if isinstance(key, yaml.ScalarNode) else "this key"
         place = f"{path}, line {key.start_mark.line + 1}: {word}"
         name = word.lstrip("-").replace("-", "_").lower()
@@ -148,7 +153,8 @@ def _read_config(path: Path, specs: dict[str, Field]) -> dict[str, Any]:
             raise ValueError(f"{place} is set twice.")
         if isinstance(node, yaml.MappingNode) and name.endswith("_kwargs"):  # which the flag takes as JSON
             try:
-                value: Any = json.dumps(yaml.safe_load(yaml.serialize(node)), default=str)
+                variables = as_json[word] if as_json else _VariablesLoader("").construct_document(node)
+                value: Any = json.dumps(variables, default=str)
             except (yaml.YAMLError, ValueError, TypeError) as error:
                 raise ValueError(f"{place} cannot be written as JSON: {error}") from None
         elif isinstance(node, yaml.SequenceNode):
@@ -159,14 +165,26 @@ def _read_config(path: Path, specs: dict[str, Field]) -> dict[str, Any]:
     return values
 
 
-def _compose(path: Path) -> yaml.MappingNode:
+def _read_text(path: Path) -> str:
     raw = path.read_bytes()
     try:
-        text = raw.decode(json.detect_encoding(raw))
+        return raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
-    # JSON may be indented with tabs; YAML may not. Inside a value they are data, so they are tried as they are first.
+
+
+def _json_as_yaml(text: str) -> str:
+    """Valid JSON, respelled line for line so that YAML reads the same from it.
+
+    YAML folds or refuses some characters in a string, takes no tab as a space, and wants a colon on its key's line.
+    """
+    text = re.sub(r"[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]", lambda found: f"\\u{ord(found[0]):04x}", text)
+    return re.sub(r'("(?:[^"\\]|\\.)*")(?:(\s*)(:))?', r"\1\3\2", text).replace("\t", " ")
+
+
+def _compose(text: str, path: Path) -> yaml.MappingNode:
+    # People indent with tabs, which YAML forbids. Inside a value they are data, so they are tried as they are first.
     for attempt in text, text.expandtabs():
         try:
             documents = [node for node in yaml.compose_all(attempt, yaml.SafeLoader) if node.tag != _TAG + "null"]
@@ -188,7 +206,24 @@ def _as_written(node: yaml.Node, place: str) -> str:
         raise ValueError(f"{place} has the tag {node.tag}, which is neither YAML nor JSON as they are read here.")
     if not isinstance(node, yaml.ScalarNode):
         raise ValueError(f"{place} takes no nested names or lists. Put quotes around text that holds `: `.")
-    return node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # JSON escapes an emoji in halves
+    # JSON escapes an emoji in halves. A lone half stands for a byte of a file's name that is not UTF-8.
+    return node.value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+
+
+class _VariablesLoader(yaml.SafeLoader):
+    """Keeps keys and dates as text, and so too a number that a template would not print as it is written."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        if isinstance(node, yaml.ScalarNode) and node.tag.removeprefix(_TAG) in ("int", "float", "timestamp"):
+            with suppress(ValueError):
+                if str(number := json.loads(node.value)) == node.value:
+                    return number
+            return node.value
+        return super().construct_object(node, deep)
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        self.flatten_mapping(node)
+        return {self.construct_scalar(key): self.construct_object(value, deep) for key, value in node.value}
 
 
 def _kinds(spec: Field) -> list[Any]:
@@ -211,7 +246,7 @@ def _convert(value: Any, spec: Field, place: str) -> Any:
         return "no"
     if text.lower() in choices:
         return text.lower()
-    if text.lower() in ("auto", "none") and NoneType in kinds:
+    if text.lower() in ("auto", "none") and NoneType in kinds and not spec.metadata.get("verbatim"):
         return None
     if bool in kinds and (text.lower() in _TRUTHS or text == "None"):
         return _TRUTHS.get(text.lower(), _UNSET)
