@@ -22,7 +22,7 @@ from liger_models.data.messages import column_name, plain_keys
 from liger_models.data.pictures import Picture, find_picture
 from liger_models.data.report import Report, blame
 from liger_models.data.sources import Row
-from liger_models.data.unused import MEDIA_COLUMN, MEDIA_TAG, spare_images, unused_columns
+from liger_models.data.unused import MEDIA_COLUMN, MEDIA_TAG, spare_images, unused_columns, unused_keys
 from liger_models.images import ImageProcessor
 from liger_models.tokenizer import Tokenizer, checked
 
@@ -145,6 +145,8 @@ class Encoder:
         has_tag = any(MEDIA_TAG.search(str(m["content"])) for m in chat.messages if m["role"] == "user")
         if has_tag or any(MEDIA_COLUMN.fullmatch(key) and m[key] for m in chat.messages for key in m):
             self.report.note("unused_media", draft.where)
+        for key in unused_keys(chat, draft.text):
+            self.report.note("unused_columns", draft.where, key)
         spoken = (m for m in chat.messages if m["role"] != "system" and not m.keys() & {"tool_calls", "function_calls"})
         if any(not str(message["content"]).strip() for message in spoken):
             self.report.note("empty_messages", draft.where)

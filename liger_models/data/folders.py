@@ -7,32 +7,31 @@ import glob
 import os
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from liger_models.data.report import Report
+from liger_models.data.splits import splits_of, subject
 from liger_models.data.unused import MEDIA
 
 _ROWS = re.compile(r"\.(jsonl?|ndjson|csv|tsv)(\.(gz|bz2|xz))?$", re.IGNORECASE)
 _TEXT = re.compile(r"(?!readme\.|license\.).*\.(txt|md)(\.(gz|bz2|xz))?$", re.IGNORECASE)
 _ABOUT = re.compile(r"(readme|licen[cs]e)(\.|$)", re.IGNORECASE)
 _NEEDS_DATASETS = re.compile(r"(dataset_dict\.json|dataset_infos\.json|metadata\.(csv|jsonl)|.*\.(parquet|arrow|tar))$")
-_SPLITS = {  # the Hub's words for each
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
-    **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
-}
+_NOT_DATA = ("config.json", "dataset_info.json", "dataset_infos.json")
+_LITTER = (".", "__pycache__", "__MACOSX")
 
 
 def files_of_split(folder: Path, split: str, report: Report) -> list[Path]:
     """In sorted order. Empty if the folder, or a split such as `train[:10]`, needs `datasets`."""
-    card = folder / "README.md"
-    if not split.isidentifier() or (card.is_file() and b"\nconfigs:" in card.read_bytes()):
+    if not split.isidentifier() or _has_configs(folder):
         return []
     found: list[Path] = []
-    root = folder.resolve()
+    root, set_aside = folder.resolve(), list[Path]()
     for parent in _folders(folder, (".", "__"), found):
         for path in parent.iterdir():
+            if path.name.startswith("__") and not path.name.startswith(_LITTER):
+                set_aside.append(path)
             if path.name.startswith((".", "__")) or MEDIA.match(path.name) or path.is_dir():
                 continue
             if _NEEDS_DATASETS.match(path.name) and parent.resolve() == root / parent.relative_to(folder):
@@ -42,18 +41,33 @@ def files_of_split(folder: Path, split: str, report: Report) -> list[Path]:
                 found.append(path)
     found.sort()
     data = [path for path in found if (_ROWS.search(path.name) or _TEXT.match(path.name)) and path.is_file()]
-    data = [path for path in data if path.name not in ("config.json", "dataset_info.json")]
+    data = [path for path in data if path.name not in _NOT_DATA]
     data = [path for path in data if _ROWS.search(path.name)] or data
-    split_of = {path: _split_of(path.relative_to(folder)) for path in data}
-    if not any(split_of.values()):
-        split_of = dict.fromkeys(data, "train")
+    split_of = {folder / path: name for path, name in splits_of([path.relative_to(folder) for path in data]).items()}
     if data and split not in split_of.values():
         splits = sorted(set(filter(None, split_of.values())))
         raise ValueError(f"Cannot load the split {split!r} of the folder {folder}: {other_splits(split, splits)}.")
-    for path in found if data else ():
-        if not split_of.get(path):
+    chosen = [path for path in data if split_of[path] == split]
+    about = subject(chosen)
+    for path in sorted([*found, *set_aside]) if data else ():
+        if not split_of.get(path) or not subject([path]) <= about:
             report.note("skipped_files", str(path))
-    return [path for path in data if split_of[path] == split]
+    return chosen
+
+
+def _has_configs(folder: Path) -> bool:
+    card = folder / "README.md"
+    return card.is_file() and b"\nconfigs:" in card.read_bytes()
+
+
+def note_unread(folder: Path, listed: Iterable[str], report: Report) -> None:
+    """Reports the data files that `datasets` has not `listed` for any split: it reads only the commonest kind."""
+    read = {Path(name).resolve() for name in listed}
+    for parent in () if _has_configs(folder) else _folders(folder, _LITTER, []):
+        for path in sorted(parent.iterdir()):
+            is_data = _ROWS.search(path.name) or path.suffix.lower() in (".parquet", ".arrow")
+            if is_data and not (path.name.startswith(".") or path.name in _NOT_DATA or path.resolve() in read):
+                report.note("skipped_files", str(path))
 
 
 def other_splits(split: str, splits: list[str]) -> str:
@@ -103,10 +117,3 @@ def _folders(top: Path, hidden: tuple[str, ...], skipped: list[Path]) -> Iterato
 def _refuse_dangling(path: Path) -> None:
     if not path.exists():
         raise FileNotFoundError(f"{path} is a link to {path.readlink()}, which is not there. Repair or remove it.")
-
-
-def _split_of(path: Path) -> str | None:
-    """By the first word of the path that names one. The Hub's `data/NAME-00000-of-00002` may have any name."""
-    if shard := re.match(r"data/(\w+)-\d{5}-of-\d{5}", path.as_posix()):
-        return shard[1]
-    return next((_SPLITS[word] for word in re.findall("[a-z]+", path.as_posix().lower()) if word in _SPLITS), None)

@@ -148,16 +148,22 @@ _FORMATS: list[tuple[str, Callable[..., Example], list[list[str]]]] = [
     ("question/answer", alpaca, [["question", "prompt", "input"], ["answer", "response", "output"]]),
     ("text", _text, [["text"]]),
 ]
+COLUMNS = frozenset({"chosen", "rejected"}.union(*(names for *_, needed in _FORMATS for names in needed)))
 
 
 def format_of(row: Mapping[Any, Any]) -> tuple[str, Callable[..., Example], list[str]] | None:
-    """(name, parser, the columns found), or None for a row of no known format."""
-    present = {column_name(key) for key in row}
+    """(name, parser, the columns found), or None for a row of no known format.
+
+    A table of mixed formats gives each row the others' columns as empty cells, so a format with values goes first.
+    """
+    present, first = {column_name(key): value for key, value in row.items()}, None
     for name, parser, needed in _FORMATS:
         columns = [next((column for column in names if column in present), "") for names in needed]
         if all(columns):
-            return name, parser, columns
-    return None
+            if any(not isinstance(present[column], str) or present[column] for column in columns):
+                return name, parser, columns
+            first = first or (name, parser, columns)
+    return first
 
 
 def is_row(value: Any) -> bool:

@@ -21,6 +21,8 @@ _ROLES = {
     "environment": "environment",  # Olmo3's name for it
 }
 _CONTENT_KEYS = ("content", "value", "text", "parts")
+_TEXT_PARTS, _IMAGE_PARTS = ("text", "input_text", "output_text"), ("image", "image_url", "input_image")
+_OTHER_MEDIA = ("video", "video_url", "audio", "audio_url", "input_audio", "inline_data", "inlinedata", "file_data")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _CALL_LABELS = ("name", "function", "type", "id", "call_id", "tool_call_id", "index", "status", "description")
 _TRUTHS = dict.fromkeys(["true", "yes", "1", "1.0"], True) | dict.fromkeys(["false", "no", "0", "0.0"], False)
@@ -171,19 +173,30 @@ def _parse_content(content: Any, name: str) -> str | list[dict[str, Any]]:
     """A string, unless there are images: many templates cannot take a list."""
     if not isinstance(content, list | Mapping):
         return "" if content is None else as_text(content, f"the content of {name}")
-    parts = [_parse_part(part, name) for part in as_list(content, name)]
+    parts = [part for raw in as_list(content, name) for part in _parse_part(raw, name)]
     return parts if any(part["type"] == "image" for part in parts) else "".join(part["text"] for part in parts)
 
 
-def _parse_part(raw: Any, name: str) -> dict[str, Any]:
+def _parse_part(raw: Any, name: str) -> list[dict[str, Any]]:
+    """One that holds both an image and text becomes two, in the order of its keys."""
     part = plain_keys(raw) if isinstance(raw, Mapping) else {"text": raw}
-    kind = column_name(part.get("type", "image" if "image" in part else "text"))
-    if kind in ("text", "input_text", "output_text"):
-        return {"type": "text", "text": as_text(part.get("text"), f"a text part of {name}")}
-    if kind in ("image", "image_url", "input_image"):
-        image = next((part[key] for key in ("image", "image_url", "url", "path") if key in part), None)
-        return {"type": "image", "image": image}
-    raise ValueError(f"{name} has a part of type {kind!r}. Only text and images can be trained on.")
+    own = next((key for key in ("image", "image_url") if key in part and not _is_blank(part[key])), None)
+    kind = column_name(part.get("type", "image" if own or "image" in part else "text"))
+    if kind not in (*_TEXT_PARTS, *_IMAGE_PARTS):
+        raise ValueError(f"{name} has a part of type {kind!r}. Only text and images can be trained on.")
+    if other := next((key for key in _OTHER_MEDIA if part.get(key)), None):
+        raise ValueError(f"{name} has a part with `{other}`. Only `text` and `image` can be trained on.")
+    found: dict[str, dict[str, Any]] = {}
+    if kind in _IMAGE_PARTS or own:
+        source: str = own or next((key for key in ("image", "image_url", "url", "path") if key in part), "image")
+        found[source] = {"type": "image", "image": part.get(source)}
+    if kind in _TEXT_PARTS or not _is_blank(_IMAGE_TAG.sub("", str(part.get("text", "")))):
+        found["text"] = {"type": "text", "text": as_text(part.get("text"), f"a text part of {name}")}
+    return [found[key] for key in sorted(found, key=[*part, "image"].index)]
+
+
+def _is_blank(value: Any) -> bool:
+    return isinstance(value, str | list | Mapping) and not value
 
 
 def as_parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -22,7 +22,9 @@ _FINDINGS = {
     "whole_floats": "with a whole number stored as a float, which is trained with its decimals, as in 4.0",
     "skipped_lines": "skipped as a title or a repeated header",
     "reordered_columns": "taken for a header that puts the columns of the rows below it in another order",
-    "skipped_files": "skipped in the folder, as being of another kind, of no split, or read already",
+    "header_like_rows": "read as a row, though its cells are names of columns, as in a header",
+    "joined_lines": "whose quoted cell takes in lines that look like rows, as a stray quote would",
+    "skipped_files": "skipped in the folder, as being of another kind, not of this split, or read already",
 }
 
 
@@ -54,6 +56,8 @@ class Report:
     whole_floats: int = 0
     reordered_columns: int = 0
     columns: dict[str, list[str]] = field(default_factory=dict)  # the first few that each finding is about
+    header_like_rows: int = 0
+    joined_lines: int = 0
 
     def note(self, finding: str, where: str, column: str | None = None) -> None:
         if column is not None:

@@ -1,15 +1,17 @@
 """Turns any source (a file, a pattern, a folder, a Hub data set, rows in memory) into a stream of rows."""
 
 import importlib
+import io
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from liger_models.data.files import is_lfs_pointer, read_file
-from liger_models.data.folders import files_of_pattern, files_of_split, other_splits
+from liger_models.data.folders import files_of_pattern, files_of_split, note_unread, other_splits
 from liger_models.data.messages import column_name, plain_keys
 from liger_models.data.report import Report, blame
 
@@ -27,6 +29,7 @@ DataSource = str | os.PathLike[str] | Iterable[Any] | Selection
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(:[\w.-]+)?")
 _DATA_FILE = re.compile(r"\.(txt|md|jsonl?|ndjson|csv|tsv|parquet|gz|bz2|xz)$", re.IGNORECASE)
+_ROWS_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet)(\.(gz|bz2|xz))?$", re.IGNORECASE)
 
 
 class Row(NamedTuple):
@@ -69,8 +72,13 @@ def _read(source: Any, split: str, config: str | None, column: str | None, repor
         require_whole()
         if hasattr(source, "iterrows"):  # a pandas table, which would give the names of its columns
             source = source.to_dict("records")
-        elif isinstance(source, list | tuple) and source and all(map(_is_data_file, source)):
-            yield from (row for name in source for row in _read_path(Path(name), report, column))
+        elif isinstance(source, io.IOBase) and _ROWS_FILE.search(opened := str(getattr(source, "name", ""))):
+            raise ValueError(f"Each line of an open file is a row of plain text. Pass the path {opened} itself.")
+        elif isinstance(source, Iterator) and (first := list(islice(source, 1))):
+            source = [*first, *source] if _are_paths(first) else chain(first, source)
+        if isinstance(source, list | tuple | set | frozenset) and _are_paths(source):
+            for item in source if isinstance(source, list | tuple) else sorted(source, key=str):
+                yield from _read(Path(item), split, None, column, report)
             return
         yield from (Row(value, f"row {number}", Path()) for number, value in enumerate(source, 1))
         return
@@ -80,7 +88,7 @@ def _read(source: Any, split: str, config: str | None, column: str | None, repor
         if files := [] if config else files_of_split(path, split, report):
             yield from (row._replace(folder=path) for file in files for row in _read_path(file, report, column))
         else:
-            yield from _read_data_set(str(path), split, config)
+            yield from _read_data_set(str(path), split, report, config)
     elif path.is_file():
         require_whole()
         yield from _read_path(path, report, column)
@@ -93,16 +101,28 @@ def _read(source: Any, split: str, config: str | None, column: str | None, repor
     elif isinstance(source, str) and _HUB_ID.fullmatch(name) and not _DATA_FILE.search(name):
         if config and ":" in name:
             raise ValueError(f"{name} names a configuration already. Leave out --dataset-config.")
-        yield from _read_data_set(f"{name}:{config}" if config else name, split)
+        yield from _read_data_set(f"{name}:{config}" if config else name, split, report)
     else:
         raise FileNotFoundError(f"There is no file or folder {path.absolute()}.")
 
 
-def _is_data_file(value: Any) -> bool:
-    """Tells a path from a row of text."""
-    return isinstance(value, os.PathLike) or bool(
-        isinstance(value, str) and _DATA_FILE.search(value) and os.path.isfile(value)  # noqa: PTH113  (never raises)
-    )
+def _are_paths(items: Collection[Any]) -> bool:
+    """Tells paths and patterns from rows of text. One that is misspelt must not turn them all into text."""
+
+    def may_be_path(item: Any) -> bool:
+        if not isinstance(item, str):
+            return isinstance(item, os.PathLike)
+        is_word = len(item.split()) == 1 and len(item) < 256 and "://" not in item
+        return is_word or os.path.exists(item)  # noqa: PTH110  (never raises)
+
+    def is_file_name(item: Any) -> bool:
+        if isinstance(item, os.PathLike):
+            return True
+        return bool(_DATA_FILE.search(item)) and ("*" in item or os.path.isfile(item))  # noqa: PTH113
+
+    if not items or not all(map(may_be_path, items)):
+        return False
+    return any(map(is_file_name, items)) or all(map(_ROWS_FILE.search, items)) or all(map(os.path.isdir, items))
 
 
 def _read_path(path: Path, report: Report, column: str | None) -> Iterator[Row]:
@@ -122,7 +142,7 @@ def _read_parquet(path: Path) -> Iterator[tuple[int, Any]]:
         yield from enumerate(map(_without_nulls, rows), 1)
 
 
-def _read_data_set(name: str, split: str, config: str | None = None) -> Iterator[Row]:
+def _read_data_set(name: str, split: str, report: Report, config: str | None = None) -> Iterator[Row]:
     """`name` is a folder, or `owner/name` or `owner/name:config` on the Hub."""
     folder = Path(name)
     purpose = f"Reading the folder {name}" if folder.is_dir() else f"{name} is not a file. Reading it from the Hub"
@@ -141,6 +161,8 @@ def _read_data_set(name: str, split: str, config: str | None = None) -> Iterator
             data = datasets.load_from_disk(name)
         else:
             data = datasets.load_dataset(*([name, config] if folder.is_dir() else name.split(":")), split=split)
+            if folder.is_dir() and (listed := datasets.load_dataset_builder(name, config).config.data_files):
+                note_unread(folder, chain.from_iterable(listed.values()), report)
     except Exception as error:  # datasets has no common base class for its complaints
         for path in folder.rglob("*") if folder.is_dir() else ():
             if path.suffix in (".parquet", ".arrow") and path.is_file() and is_lfs_pointer(path):

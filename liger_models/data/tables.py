@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from liger_models.data.formats import COLUMNS
 from liger_models.data.messages import column_name
 from liger_models.data.report import Report
 
@@ -22,19 +23,30 @@ def find_header(head: str, fits: Callable[[Any], bool]) -> tuple[int, str, list[
         splits = [(d, next(csv.reader([line], delimiter=d, skipinitialspace=True), [])) for d in ",;\t|"]
         known = [(delimiter, cells) for delimiter, cells in splits if fits(dict.fromkeys(cells, ""))]
         header = (number, *max(known, key=lambda split: len(split[1]))) if known else None
-        if header and sum(map(bool, header[2])) > 1:
-            return header
+        is_wide = header is not None and sum(map(bool, header[2])) > 1
         if found:
-            break
+            is_lone = sum(map(bool, found[2])) == 1
+            return header if header and is_wide and (is_lone or len(_known(header[2])) > 1) else found
+        if header and is_wide and not _may_be_title(header[2]):
+            return header
         found = header  # a lone word such as "Text" is a title if a wider header comes next
     return found
 
 
+def _known(cells: list[str]) -> set[str]:
+    return {name for name in map(column_name, cells) if name in COLUMNS}
+
+
+def _may_be_title(cells: list[str]) -> bool:
+    """As "Training data,Text,2024" is, if a header with several known columns comes next."""
+    return len(_known(cells)) == 1 and not all(cell.strip().isidentifier() for cell in cells if cell)
+
+
 def is_surely_table(head: str, above: int, delimiter: str, cells: list[str]) -> bool:
     """For a file that is not named as one. Prose may begin "Text, in general, is", or quote a table further down."""
-    line = head.split("\n")[above].rstrip()
+    *titles, line = (line.rstrip() for line in head.split("\n")[: above + 1])
     is_prose = line.endswith((".", "?", "!")) or (f"{delimiter} " in line and any(" " in c.strip() for c in cells))
-    return len(cells) > 1 and not is_prose and (not above or (delimiter == "\t" and all(cells)))
+    return len(cells) > 1 and not is_prose and (not any(titles) or (delimiter == "\t" and all(cells)))
 
 
 def _require_header(cells: list[str], header: list[str], where: str) -> None:
@@ -47,6 +59,26 @@ def _require_header(cells: list[str], header: list[str], where: str) -> None:
         )
 
 
+def _has_columns_of(cells: list[str], header: list[str]) -> bool:
+    """Whether a line spells two or more known columns just as the header does, and so is a joined file's header."""
+    wanted, filled = {cell.strip() for cell in header if column_name(cell) in COLUMNS}, list(filter(None, cells))
+    spelled = {cell.removeprefix("\ufeff").strip('" ') for cell in filled}
+    return len(wanted) > 1 and wanted <= spelled and len(set(map(column_name, spelled))) == len(filled)
+
+
+def _spacing(header_line: str, delimiter: str) -> tuple[bool, bool]:
+    """Whether spaces after, and also before, a delimiter are layout. If not they are data, as in " completion"."""
+    bare = re.sub('"[^"]*"', "x", header_line)
+    padded = delimiter + " " in bare and all(cell[0] == " " for cell in bare.split(delimiter)[1:] if cell.strip())
+    return padded, padded and f" {delimiter} " in bare
+
+
+def _takes_in_rows(cells: list[str]) -> bool:
+    """Whether each line of a tab-separated record has a whole row's tabs."""
+    lines = "\t".join(cells).split("\n")
+    return len(lines) > 1 and len(cells) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines)
+
+
 def read_table(
     lines: Iterator[str], path: Path, above: int, delimiter: str, header: list[str], report: Report
 ) -> Iterator[tuple[int, dict[str, str]]]:
@@ -56,9 +88,7 @@ def read_table(
     names = [column_name(cell) for cell in header]
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise ValueError(f"{path}, line {above + 1}: two columns are named {twice[0]!r}. Rename or remove one.")
-    # A space after the delimiter is layout if the header has it too. Otherwise it is data, as in " completion".
-    header_line = next(lines)
-    padded, aligned = delimiter + " " in header_line, " " + delimiter + " " in header_line
+    padded, aligned = _spacing(next(lines), delimiter)
     csv.field_size_limit(2**31 - 1)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=True)
     line = above + 2
@@ -66,17 +96,25 @@ def read_table(
         for cells in reader:
             cells = [cell.rstrip() for cell in cells] if aligned else cells
             spelled = [column_name(cell[:100].replace('"', "")) for cell in cells]  # a byte-order mark leaves quotes
-            if sorted(spelled) == sorted(names):  # joined files, whose columns may be in another order
+            known = len(COLUMNS.intersection(spelled))
+            same = sorted(spelled) == sorted(names)
+            if same or (known > 1 and _has_columns_of(cells, header)):  # joined files, with columns in any order
                 if spelled != names:
-                    _require_header(cells, header, f"{path}, line {line}")
+                    if same:
+                        _require_header(cells, header, f"{path}, line {line}")
                     report.note("reordered_columns", f"{path}, line {line}")
                 names = spelled
                 report.note("skipped_lines", f"{path}, line {line}")
             elif delimiter == "|" and line == above + 2 and re.fullmatch(r"[\s:]*---[\s:-]*", "".join(cells)):
                 report.note("skipped_lines", f"{path}, line {line}")  # Markdown's rule
             elif any(cell.strip() for cell in cells):
-                if any(names[len(cells) :]) or any(cell.strip() for cell in cells[len(names) :]):
+                surplus = cells[len(names) :]  # a lone column's may be the comma that ends its text
+                if any(names[len(cells) :]) or any(cell.strip() for cell in surplus) or (surplus and len(names) == 1):
                     raise csv.Error(f"the header has {len(names)} cells, but this row has {len(cells)}")
+                if known > 1 or (known and line == above + 2 and _may_be_title(header)):
+                    report.note("header_like_rows", f"{path}, line {line}")
+                if delimiter == "\t" and _takes_in_rows(cells):
+                    report.note("joined_lines", f"{path}, line {line}")
                 yield line, {name: cell for name, cell in zip(names, cells, strict=False) if name}
             line = above + 2 + reader.line_num
     except csv.Error as error:

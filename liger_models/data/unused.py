@@ -34,6 +34,7 @@ _CONTENT_COLUMNS = {
     *("system", "system_prompt", "prompt", "instruction", "question", "input", "context", "history", "choices"),
     *("completion", "answer", "response", "output", "reasoning", "messages", "conversations", "conversation", "text"),
 }
+_MESSAGE_KEYS = {"role", "content", "name", "reasoning_content", "reasoning", "thinking", "function_calls"}
 
 
 def spare_images(value: Any) -> list[Any]:
@@ -83,7 +84,7 @@ def unused_columns(
         text = "\n".join(map(_text, examples)) if text is None else text
         if isinstance(value, str) and value.strip() in text:
             continue
-        if name == "text" and isinstance(value, str) and examples and _answer(examples[0]) in value:
+        if name == "text" and isinstance(value, str) and examples and (said := _answer(examples[0])) and said in value:
             continue  # made from the other columns, with a template's headings
         for leaf in _leaves(value):
             if _is_media(name, leaf):
@@ -95,6 +96,14 @@ def unused_columns(
                 break
     if examples and isinstance(examples[0], Text) and is_spoken(row):  # one turn of a chat, trained as plain text
         yield "unused_columns", "role" if "role" in row else "from"
+
+
+def unused_keys(chat: Chat, text: str) -> Iterator[str]:
+    """The keys of messages, such as `context`, whose words the template did not write into `text`."""
+    for message in chat.messages:
+        for key in sorted(message.keys() - _MESSAGE_KEYS):
+            if isinstance(value := message[key], str) and _is_content(key, value) and value.strip() not in text:
+                yield key
 
 
 def _is_whole_float(value: Any) -> bool:
