@@ -104,6 +104,12 @@ def _read_settings(source: Source) -> dict[str, Any]:
     else:
         listed = extra or listed
     settings = {key: _text(value) if key.endswith("_token") else value for key, value in settings.items()}
+    for key in "bos_token", "eos_token", "pad_token":
+        if not isinstance(settings.get(key), str | None):
+            raise ValueError(
+                f"tokenizer_config.json or special_tokens_map.json of {source} has {key} {settings[key]!r:.80}. "
+                'Give the token\'s text, such as "</s>", not its id; or null for none.'
+            )
     return settings | {"additional_special_tokens": [_text(token) for token in listed]}
 
 

@@ -21,6 +21,16 @@ LIMITS = {
 }
 MAX_PARAMETERS = 10**13
 
+# Real numbers. JSON may write one as an integer of any length, and torch takes none beyond 64 bits.
+_REALS = frozenset(
+    """
+    rope_theta rope_local_base_freq factor low_freq_factor high_freq_factor beta_fast beta_slow attention_factor mscale
+    mscale_all_dim alpha short_factor long_factor partial_rotary_factor rms_norm_eps layer_norm_eps initializer_range
+    attention_multiplier embedding_multiplier residual_multiplier logits_scaling final_logit_softcapping swiglu_limit
+    query_pre_attn_scalar layer_scale_init_value router_aux_loss_coef attention_dropout resid_pdrop
+    """.split()  # noqa: SIM905
+)
+
 _SECTIONS = {"text_config", "llm_config", "vision_config", "rope_scaling", "rope_parameters"}
 _SECTIONS |= {"full_attention", "sliding_attention"}  # inside rope_parameters
 
@@ -38,6 +48,8 @@ def check(section: Mapping[str, Any], prefix: str = "") -> None:
         for number in value if isinstance(value, list | tuple) else [value]:
             if isinstance(number, float) and not math.isfinite(number):
                 raise ValueError(f"{name} must be a finite number, not {number}")
+            if key in _REALS and isinstance(number, int) and abs(number) > 10**18:
+                raise ValueError(f"{name} is an integer beyond the limit of 10^18. Correct it.")
             least = -1 if key == "sliding_window" else 0  # some files turn the window off with -1
             if key in LIMITS and isinstance(number, int | float) and not least <= number <= LIMITS[key]:
                 raise ValueError(f"{name} is {number:,}, outside the limits of 0 to {LIMITS[key]:,}. Correct it.")

@@ -203,6 +203,9 @@ def test_folders_of_the_hubs_cache(hub, whole, tmp_path):
     [
         ("llama", dict(vocab_size=2**24 + 1), "vocab_size.*16,777,216"),
         ("llama", dict(rms_norm_eps=float("nan")), "rms_norm_eps.*finite"),
+        ("llama", dict(rope_theta=10**400), "'rope_theta' is an integer beyond"),
+        ("llama", dict(rope_parameters=dict(rope_theta=10**20)), "rope_parameters.rope_theta.*beyond"),
+        ("llama", dict(rope_scaling=dict(rope_type="linear", factor=10**400)), "rope_scaling.factor.*beyond"),
         ("llama", dict(rope_scaling=dict(rope_type=["yarn"])), "rope_scaling.rope_type.*a name"),
         ("qwen3_moe", dict(hidden_size=2**17, moe_intermediate_size=2**20, num_experts=99), "parameters, over"),
         ("gemma3", dict(text_config=7), "text_config.*JSON object"),
