@@ -47,7 +47,7 @@ def from_hub(
     device = _resolve_device(device)
     checkpoint = Checkpoint(Source(id_or_folder, revision, token))
     stored = checkpoint.config.dtype or (None if device.type == "meta" else checkpoint.stored_dtype())
-    model = _empty(checkpoint.config, _resolve_dtype(dtype, stored, device))
+    model = _empty(checkpoint.config, _resolve_dtype(dtype, stored, device, checkpoint.source))
     if load_in_4bit:
         if checkpoint.quantization.get("quant_method") == "mxfp4":
             four_bit.reserve_mxfp4(model)
@@ -77,7 +77,7 @@ def from_config(config: Location | Mapping[str, Any] | Config, *, dtype: DType =
         config = checkpoint.config
     elif not isinstance(config, Config):
         raise ValueError(f"from_config takes a path, a Hub id or a dict, not a {type(config).__name__}.")
-    model = _empty(config, _resolve_dtype(dtype, config.dtype, device))
+    model = _empty(config, _resolve_dtype(dtype, config.dtype, device, checkpoint.source if checkpoint else None))
     if checkpoint:
         model.generation_config = checkpoint.generation_config() or model.generation_config
         model.origin = Origin.of(checkpoint.adapter.source if checkpoint.adapter else checkpoint.source)
@@ -173,12 +173,17 @@ def _resolve_device(device: Device) -> torch.device:
     return device
 
 
-def _resolve_dtype(dtype: DType, stored: DType, device: torch.device) -> torch.dtype:
+def _resolve_dtype(dtype: DType, stored: DType, device: torch.device, source: Source | None) -> torch.dtype:
     if dtype is None and device.type == "cpu":
         return torch.float32
-    if dtype is None or dtype == "auto":
+    if as_stored := dtype is None or dtype == "auto":
         dtype = stored or torch.float32
     resolved = getattr(torch, dtype.removeprefix("torch."), None) if isinstance(dtype, str) else dtype
     if not isinstance(resolved, torch.dtype) or resolved not in FLOATS.values():
+        if as_stored:
+            raise ValueError(
+                f"config.json{f' of {source}' if source else ''} has the dtype (or torch_dtype) {dtype!r}. Change it "
+                "to bfloat16, float16, float32 or float64, or remove the key."
+            )
         raise ValueError(f'The dtype must be bfloat16, float16, float32, float64 or "auto", not {dtype!r}.')
     return resolved

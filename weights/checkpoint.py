@@ -63,7 +63,8 @@ class Checkpoint:
 
 def decoded_config(raw: dict[str, Any]) -> Config:
     """The config of the model once its weights are decoded."""
-    raw = dict(raw)
+    # Some tools save the "auto" that they loaded with, which names no dtype.
+    raw = {key: value for key, value in raw.items() if key not in ("dtype", "torch_dtype") or value != "auto"}
     limits.check(raw)
     if (quantization := raw.pop("quantization_config", None)) is not None:
         quantized.check_quantization(quantization)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from liger_models.kernels.dequantize import dequantize
-from liger_models.weights.reading import Stored
+from liger_models.weights.reading import USE_UNQUANTIZED, Stored
 
 
 def check_quantization(quantization: Any) -> None:
@@ -19,8 +19,7 @@ def check_quantization(quantization: Any) -> None:
         method = "fp8 without a weight_block_size"
     if method != "mxfp4":
         raise ValueError(
-            f"The checkpoint is quantised with {method or 'an unnamed method'} (quantization_config); only MXFP4 and "
-            "block-scaled FP8 can be read. Load the unquantised original, with load_in_4bit=True to save memory."
+            f"The checkpoint is quantised with {method or 'an unnamed method'} (quantization_config); {USE_UNQUANTIZED}"
         )
 
 
@@ -29,6 +28,8 @@ def decode(tensors: dict[str, Stored], quantization: dict[str, Any]) -> dict[str
     method = quantization.get("quant_method")
     decoded = dict(tensors)
     for key, tensor in tensors.items():
+        if key.endswith(".qweight"):  # their older tools leave quantization_config out
+            raise ValueError(f"The checkpoint is quantised with GPTQ or AWQ (it holds {key}); {USE_UNQUANTIZED}")
         if method == "mxfp4" and key.endswith("_blocks"):
             name = key.removesuffix("_blocks")
             scales = _take_scales(decoded, f"{name}_scales", tensor.shape[:-1])

@@ -1,6 +1,7 @@
 """Safetensors files as a dictionary of tensors that are still on disk."""
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -16,6 +17,10 @@ from liger_models.weights.hub import Source, read_json
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+USE_UNQUANTIZED = (
+    "only MXFP4 and block-scaled FP8 can be read. Load the unquantised original, with load_in_4bit=True to save memory."
+)
+_QUANTIZER_FILES = {"quantize_config.json": "GPTQ", "quant_config.json": "AWQ"}  # AutoGPTQ's and AutoAWQ's own
 
 
 @dataclass(frozen=True)
@@ -86,6 +91,16 @@ def explain_absence(source: Source, wanted: str) -> OSError:
         return FileNotFoundError(advice)
     if source.folder and {"blobs", "snapshots"} <= names:
         return FileNotFoundError(f"{source} is a cache of the Hub. Give its Hub id, or a folder inside its snapshots.")
+    if SINGLE_FILE in wanted:
+        for name, method in _QUANTIZER_FILES.items():
+            if name in names:
+                return OSError(f"{source} is quantised with {method} ({name}); {USE_UNQUANTIZED}")
+        if shards := sorted(name for name in names if re.fullmatch(r"[^/]+-\d+-of-\d+\.safetensors", name)):
+            more = f" and {len(shards) - 1} more" if len(shards) > 1 else ""
+            return FileNotFoundError(
+                f"{source} has no {INDEX_FILE} to list its shards ({shards[0]}{more}). If a save was interrupted, they "
+                "may come from two saves, so save again. Otherwise download or copy that file too."
+            )
     suffixes = {Path(name).suffix for name in names - {"training_args.bin"}}
     if ".safetensors" not in suffixes and ".gguf" in suffixes:
         return OSError(f"{source} holds only GGUF weights. Load the safetensors checkpoint that they were made from.")

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from liger_models import from_config, from_hub
-from liger_models.loading import load_config, load_weights
+from liger_models.loading import check_weights, load_config, load_weights
 from liger_models.weights import reading
 from tests.tiny import TINY
 from tests.weights.files import assert_same_weights, edit_json, edit_tensors
@@ -69,18 +69,27 @@ def test_one_shard_is_mapped_at_a_time(sharded, monkeypatch):
     assert_same_weights(model, sharded[2])
 
 
-@pytest.mark.parametrize("in_config", [True, False])
+@pytest.mark.parametrize("in_config", ["float16", None, "auto"])
 def test_dtypes(checkpoint, in_config):
     folder, _ = checkpoint("llama")
     with edit_tensors(folder) as tensors:
         tensors.update({key: tensor.half() for key, tensor in tensors.items()})
     with edit_json(folder / "config.json") as config:
-        config["dtype"] = "float16" if in_config else None
+        config["dtype"] = in_config
     assert from_hub(folder, device="cpu").dtype == torch.float32
     assert from_hub(folder, dtype="bfloat16").dtype == torch.bfloat16
     assert from_hub(folder, dtype=torch.float64, device="cpu").dtype == torch.float64
-    assert from_hub(folder, device="meta").dtype == (torch.float16 if in_config else torch.float32)
+    assert from_hub(folder, device="meta").dtype == (torch.float16 if in_config == "float16" else torch.float32)
     assert_same_weights(from_hub(folder, dtype="auto"), tensors)
+
+
+def test_a_bad_stored_dtype_is_blamed_on_the_config_where_it_is_needed(checkpoint):
+    folder, _ = checkpoint("llama")
+    with edit_json(folder / "config.json") as config:
+        config["dtype"] = "bf16"
+    with pytest.raises(ValueError, match=r"config\.json of .* 'bf16'\. Change it to bfloat16"):
+        from_hub(folder, device="meta")
+    assert from_hub(folder, device="meta", dtype="float16").dtype == torch.float16
 
 
 @pytest.mark.gpu
@@ -225,6 +234,9 @@ def test_a_bad_index(sharded, tmp_path, target):
     ("files", "message"),
     [
         (["config.json", "pytorch_model.bin"], "only pickled weights"),
+        (["config.json", "quantize_config.json", "gptq_model-4bit-128g.safetensors"], "with GPTQ.*unquantised"),
+        (["config.json", "quant_config.json", "pytorch_model.bin"], "with AWQ.*unquantised"),
+        (["config.json", *(f"model-0000{n}-of-00002.safetensors" for n in "12")], "no .*index.json.*00001-of.* 1 more"),
         (["model-Q4_K_M.gguf"], "only GGUF"),
         (["config.json", "training_args.bin"], "has no model.safetensors"),
         (["README.md"], "has no config.json"),
@@ -249,6 +261,15 @@ def test_other_quantisations_are_refused_before_any_download(hub, checkpoint, me
     with pytest.raises(ValueError, match=f"quantised with {method or 'an unnamed'}.*unquantised original"):
         from_hub("maker/model")
     assert hub.downloads == {"config.json"}
+
+
+def test_gptq_or_awq_is_known_by_its_tensors(checkpoint):
+    folder, _ = checkpoint("llama")
+    with edit_tensors(folder) as tensors:
+        tensors["model.layers.0.mlp.up_proj.qweight"] = tensors.pop("model.layers.0.mlp.up_proj.weight").int()
+    for read in check_weights, from_hub:
+        with pytest.raises(ValueError, match=r"GPTQ or AWQ.*up_proj\.qweight.*unquantised original"):
+            read(folder)
 
 
 @pytest.mark.hub
