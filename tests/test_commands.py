@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from liger_models.commands import flags, generate, verify
+from liger_models.commands import flags, generate
 from liger_models.commands.main import COMMANDS, main
 from liger_models.training import Settings
 from tests.training.runs import metrics, sentences, write_rows
@@ -70,20 +70,19 @@ def generating(config, *line):
 
 
 def test_template_variables_are_taken_as_written():
-    texts = ["007", "1.10", "12:30", "0x1F", "1_000", ".inf", "2024-01-01T10:00:00Z"]
-    config = f"chat_template_kwargs:\n  a: &a {{no: [{', '.join(texts)}]}}\n  010: {{<<: *a, b: [7, -0.5, '7', no, ~]}}"
-    expected = {"a": {"no": texts}, "010": {"no": texts, "b": [7, -0.5, "7", False, None]}}
+    texts = ["007", "12:30", "2024-01-01T10:00:00Z"]
+    config = f"chat_template_kwargs:\n  a: &a {{no: [{', '.join(texts)}]}}\n  010: {{<<: *a, b: [0, -0.50, '7', no, ~]}}"
+    expected = {"a": {"no": texts}, "010": {"no": texts, "b": [0, -0.5, "7", False, None]}}
     assert repr(generating(config).template_variables()) == repr(expected)
     assert generating('{"chat_template_kwargs": {"a": [1.10, 1e3]}}').template_variables() == {"a": [1.1, 1000]}
 
 
 @pytest.mark.parametrize("word", ["auto", "None", "none"])
-def test_none_and_auto_unset_a_setting_but_are_words_in_a_text(word):
-    assert generating("{}", "--system", word) == generate.Settings("a", system=word)
-    assert flags.parse(verify.Settings, ["--model=a", "--text", word], prog="", description=None).text == word
+def test_none_and_auto_unset_a_setting_but_are_words_in_a_prompt(word):
+    assert generating("system: Hi", "--system", word, "--prompt", word) == generate.Settings("a", prompt=(word,))
     Path("c.yaml").write_text(f"output_dir: {word}\ndtype: {word}\nmax_steps: 3\neval_dataset: b")
     line = f"--model a --config c.yaml --device {word} --max-steps {word} --eval-dataset {word}"
-    assert parse(line) == Settings("a", output_dir=word)
+    assert parse(line) == Settings("a")
 
 
 def test_json_is_read_as_json():

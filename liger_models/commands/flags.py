@@ -211,13 +211,11 @@ def _as_written(node: yaml.Node, place: str) -> str:
 
 
 class _VariablesLoader(yaml.SafeLoader):
-    """Keeps keys and dates as text, and so too a number that a template would not print as it is written."""
+    """Keeps keys and dates as text, and so too `007` and `12:30`, which YAML reads in base 8 and base 60."""
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-        if isinstance(node, yaml.ScalarNode) and node.tag.removeprefix(_TAG) in ("int", "float", "timestamp"):
-            with suppress(ValueError):
-                if str(number := json.loads(node.value)) == node.value:
-                    return number
+        kind = node.tag.removeprefix(_TAG) if isinstance(node, yaml.ScalarNode) else None
+        if kind == "timestamp" or (kind in ("int", "float") and re.fullmatch(r"[-+]?0\d+|.*:.*", node.value)):
             return node.value
         return super().construct_object(node, deep)
 
@@ -246,7 +244,7 @@ def _convert(value: Any, spec: Field, place: str) -> Any:
         return "no"
     if text.lower() in choices:
         return text.lower()
-    if text.lower() in ("auto", "none") and NoneType in kinds and not spec.metadata.get("verbatim"):
+    if text.lower() in ("auto", "none") and NoneType in kinds:
         return None
     if bool in kinds and (text.lower() in _TRUTHS or text == "None"):
         return _TRUTHS.get(text.lower(), _UNSET)

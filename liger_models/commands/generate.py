@@ -18,7 +18,7 @@ class Settings(ModelSettings):
     prompt_file: str | None = option(None, "a prompt on each line; or JSON, CSV, ... with `prompt` or `messages`")
     image: tuple[str, ...] = option((), "images to put before each prompt, or a chat's first message", verbatim=True)
     chat: bool | None = option(None, "use the chat template; default: if the model has one")
-    system: str | None = option(None, "a system message", verbatim=True)
+    system: str | None = option(None, "a system message")
     chat_template_kwargs: str | None = option(None, """the template's variables, as '{"enable_thinking": false}'""")
 
     max_new_tokens: int | None = option(None, "default: the checkpoint's, or 512", least=1, group="decoding")

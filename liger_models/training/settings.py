@@ -139,9 +139,7 @@ class Settings:
     min_p: float | None = option(None, "skip tokens below this share of the likeliest; default: 0", least=0, most=1)
     repetition_penalty: float | None = option(None, "default: 1, which is none", least=0)
 
-    output_dir: str | None = option(
-        None, "default: a new folder under runs/", verbatim=True, group="output", resume="free"
-    )
+    output_dir: str | None = option(None, "default: a new folder under runs/", group="output", resume="free")
     overwrite_output_dir: bool = option(False, "replace an earlier run in --output-dir", resume="free")
     resume_from_checkpoint: bool | str = option(
         False, "a checkpoint or a run's folder; with no value, the latest in --output-dir", resume="free"
