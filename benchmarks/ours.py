@@ -44,7 +44,7 @@ class OurStep:
         shape: dict[str, Any] = {"accumulate": work.accumulate, "images": work.batch * work.tiles_per_row}
         adamw: dict[str, Any] = {"lr": 1e-6, "weight_decay": 0.01}
         budget = min(work.memory, available_bytes(self.model.device))
-        if mode == "low-memory":
+        if mode.startswith("low-memory"):
             self.optimizer, recompute, predicted = low_memory.set_up(
                 self.model, tokens, budget=budget, **shape, **adamw
             )
@@ -55,9 +55,9 @@ class OurStep:
             predicted = predict_peak(self.model, tokens, recompute, **shape)
             self.optimizer = AdamW(self.model.named_parameters(), **adamw)
         self.scope, self.uncounted_bytes = ExitStack(), 0
-        shape["low_memory"] = mode == "low-memory"
+        shape["low_memory"] = mode.startswith("low-memory")
         recordable = has_graphs(self.model.device) and suits_graph(self.model) and has_room(predicted, budget)
-        if graphed := recordable and worth_the_memory(self.model, tokens, **shape):
+        if graphed := recordable and not mode.endswith("no-graphs") and worth_the_memory(self.model, tokens, **shape):
             predicted = predict_peak(self.model, tokens, recompute, graphed=True, **shape)
             early = self.optimizer if shape["low_memory"] and work.accumulate == 1 else None
             length = None if work.documents else work.length

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 MEMORY_CAP = 78 * 2**30
-MODES = ("ours", "fp8", "low-memory")  # our step as it comes, and with each of these flags
+MODES = ("ours", "fp8", "low-memory", "low-memory-no-graphs")  # our step as it comes, and with these flags
 
 
 @dataclass(frozen=True)
