@@ -71,7 +71,9 @@ def generating(config, *line):
 
 def test_template_variables_are_taken_as_written():
     texts = ["007", "12:30", "2024-01-01T10:00:00Z"]
-    config = f"chat_template_kwargs:\n  a: &a {{no: [{', '.join(texts)}]}}\n  010: {{<<: *a, b: [0, -0.50, '7', no, ~]}}"
+    config = (
+        f"chat_template_kwargs:\n  a: &a {{no: [{', '.join(texts)}]}}\n  010: {{<<: *a, b: [0, -0.50, '7', no, ~]}}"
+    )
     expected = {"a": {"no": texts}, "010": {"no": texts, "b": [0, -0.5, "7", False, None]}}
     assert repr(generating(config).template_variables()) == repr(expected)
     assert generating('{"chat_template_kwargs": {"a": [1.10, 1e3]}}').template_variables() == {"a": [1.1, 1000]}

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from liger_models.data.report import Report
-from liger_models.data.splits import splits_of, subject
+from liger_models.data.splits import in_doubt, splits_of
 from liger_models.data.unused import MEDIA
 
 _ROWS = re.compile(r"\.(jsonl?|ndjson|csv|tsv)(\.(gz|bz2|xz))?$", re.IGNORECASE)
@@ -43,16 +43,16 @@ def files_of_split(folder: Path, split: str, report: Report) -> list[Path]:
     data = [path for path in found if (_ROWS.search(path.name) or _TEXT.match(path.name)) and path.is_file()]
     data = [path for path in data if path.name not in _NOT_DATA]
     data = [path for path in data if _ROWS.search(path.name)] or data
-    split_of = {folder / path: name for path, name in splits_of([path.relative_to(folder) for path in data]).items()}
+    inside = splits_of([path.relative_to(folder) for path in data])
+    split_of = {folder / path: name for path, name in inside.items()}
     if data and split not in split_of.values():
         splits = sorted(set(filter(None, split_of.values())))
         raise ValueError(f"Cannot load the split {split!r} of the folder {folder}: {other_splits(split, splits)}.")
-    chosen = [path for path in data if split_of[path] == split]
-    about = subject(chosen)
+    doubtful = {folder / path for path in in_doubt(inside, split)}
     for path in sorted([*found, *set_aside]) if data else ():
-        if not split_of.get(path) or not subject([path]) <= about:
-            report.note("skipped_files", str(path))
-    return chosen
+        if not split_of.get(path) or path in doubtful:
+            report.note("two_splits" if split_of.get(path) == split else "skipped_files", str(path))
+    return [path for path in data if split_of[path] == split]
 
 
 def _has_configs(folder: Path) -> bool:

@@ -174,29 +174,31 @@ def _parse_content(content: Any, name: str) -> str | list[dict[str, Any]]:
     if not isinstance(content, list | Mapping):
         return "" if content is None else as_text(content, f"the content of {name}")
     parts = [part for raw in as_list(content, name) for part in _parse_part(raw, name)]
-    return parts if any(part["type"] == "image" for part in parts) else "".join(part["text"] for part in parts)
+    return parts if any("image" in part for part in parts) else "".join(part["text"] for part in parts)
 
 
 def _parse_part(raw: Any, name: str) -> list[dict[str, Any]]:
-    """One that holds both an image and text becomes two, in the order of its keys."""
+    """An image with text becomes two parts. A text keeps its image for `take_images`, as the row may have it anyway."""
     part = plain_keys(raw) if isinstance(raw, Mapping) else {"text": raw}
-    own = next((key for key in ("image", "image_url") if key in part and not _is_blank(part[key])), None)
-    kind = column_name(part.get("type", "image" if own or "image" in part else "text"))
+    own = next((part[key] for key in ("image", "image_url") if not _is_blank(part.get(key))), None)
+    kind = column_name(part.get("type", "image" if "image" in part or own is not None else "text"))
     if kind not in (*_TEXT_PARTS, *_IMAGE_PARTS):
         raise ValueError(f"{name} has a part of type {kind!r}. Only text and images can be trained on.")
-    if other := next((key for key in _OTHER_MEDIA if part.get(key)), None):
+    if other := next((key for key in _OTHER_MEDIA if not _is_blank(part.get(key))), None):
         raise ValueError(f"{name} has a part with `{other}`. Only `text` and `image` can be trained on.")
-    found: dict[str, dict[str, Any]] = {}
-    if kind in _IMAGE_PARTS or own:
-        source: str = own or next((key for key in ("image", "image_url", "url", "path") if key in part), "image")
-        found[source] = {"type": "image", "image": part.get(source)}
-    if kind in _TEXT_PARTS or not _is_blank(_IMAGE_TAG.sub("", str(part.get("text", "")))):
-        found["text"] = {"type": "text", "text": as_text(part.get("text"), f"a text part of {name}")}
-    return [found[key] for key in sorted(found, key=[*part, "image"].index)]
+    if kind in _TEXT_PARTS:
+        text = {"type": "text", "text": as_text(part.get("text"), f"a text part of {name}")}
+        return [text if own is None else text | {"image": own}]
+    image = next((part[key] for key in ("image", "image_url", "url", "path") if key in part), None)
+    caption = _IMAGE_TAG.sub("", as_text(part.get("text", ""), f"the text of an image in {name}"))
+    return [{"type": "image", "image": image}, *(as_parts(caption) if caption else [])]
 
 
 def _is_blank(value: Any) -> bool:
-    return isinstance(value, str | list | Mapping) and not value
+    """Arrow fills a part with the keys of all others, as in `{"url": None}`."""
+    if isinstance(value, Mapping):
+        return all(map(_is_blank, value.values()))
+    return value is None or (isinstance(value, str | list) and not value)
 
 
 def as_parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -209,6 +211,7 @@ def take_images(messages: list[Message], column: list[Any]) -> list[Any]:
     Those of the row's image `column` go to parts without an image, else to `<image>` tags, else before the question.
     """
     for message in messages:
+        _part_images_from_texts(message, column)
         _place_own_images(message, column)
     if column and not _image_parts(messages):
         for message in messages:
@@ -224,6 +227,21 @@ def take_images(messages: list[Message], column: list[Any]) -> list[Any]:
         raise ValueError(f"the messages have places for {places} images, but the row lists {len(column)}.")
     listed = iter(column)
     return [next(listed) if image is None else image for image in images]
+
+
+def _part_images_from_texts(message: Message, column: list[Any]) -> None:
+    """A text part's image goes to its tag, or before it, unless the row or the message has that image anyway."""
+    if not is_parts(message["content"]):
+        return
+    known, parts = [*column, *(part.get("image") for part in _image_parts([message]))], []
+    for part in message["content"]:
+        if part["type"] == "text" and (image := part.pop("image", None)) is not None and image not in known:
+            *before, after = _IMAGE_TAG.split(part["text"], maxsplit=1)
+            parts += [*(as_parts(before[0]) if any(before) else []), {"type": "image", "image": image}]
+            part["text"] = after
+            known.append(image)
+        parts.append(part)
+    message["content"] = parts if any(p["type"] == "image" for p in parts) else "".join(p["text"] for p in parts)
 
 
 def _place_own_images(message: Message, column: list[Any]) -> None:

@@ -24,6 +24,7 @@ _FINDINGS = {
     "reordered_columns": "taken for a header that puts the columns of the rows below it in another order",
     "header_like_rows": "read as a row, though its cells are names of columns, as in a header",
     "joined_lines": "whose quoted cell takes in lines that look like rows, as a stray quote would",
+    "two_splits": "read for this split, though the file's path also names another",
     "skipped_files": "skipped in the folder, as being of another kind, not of this split, or read already",
 }
 
@@ -58,6 +59,7 @@ class Report:
     columns: dict[str, list[str]] = field(default_factory=dict)  # the first few that each finding is about
     header_like_rows: int = 0
     joined_lines: int = 0
+    two_splits: int = 0
 
     def note(self, finding: str, where: str, column: str | None = None) -> None:
         if column is not None:

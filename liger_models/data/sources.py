@@ -1,5 +1,6 @@
 """Turns any source (a file, a pattern, a folder, a Hub data set, rows in memory) into a stream of rows."""
 
+import glob
 import importlib
 import io
 import os
@@ -29,6 +30,7 @@ DataSource = str | os.PathLike[str] | Iterable[Any] | Selection
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(:[\w.-]+)?")
 _DATA_FILE = re.compile(r"\.(txt|md|jsonl?|ndjson|csv|tsv|parquet|gz|bz2|xz)$", re.IGNORECASE)
+_JSON = (".json", ".jsonl", ".ndjson")
 _ROWS_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet)(\.(gz|bz2|xz))?$", re.IGNORECASE)
 
 
@@ -69,17 +71,19 @@ def _read(source: Any, split: str, config: str | None, column: str | None, repor
     if isinstance(source, Mapping):
         raise ValueError(f"Expected a path or a list of rows, but got a mapping of {list(source)}. Pass one split.")
     if not isinstance(source, str | os.PathLike):
-        require_whole()
         if hasattr(source, "iterrows"):  # a pandas table, which would give the names of its columns
             source = source.to_dict("records")
-        elif isinstance(source, io.IOBase) and _ROWS_FILE.search(opened := str(getattr(source, "name", ""))):
+        elif isinstance(source, io.IOBase) and (opened := str(getattr(source, "name", ""))).endswith(_JSON):
             raise ValueError(f"Each line of an open file is a row of plain text. Pass the path {opened} itself.")
-        elif isinstance(source, Iterator) and (first := list(islice(source, 1))):
-            source = [*first, *source] if _are_paths(first) else chain(first, source)
+        elif isinstance(source, Iterator):
+            rest = (row for row in source)  # its own `__iter__` may start it again
+            first = list(islice(rest, 1))
+            source = [*first, *rest] if _are_paths(first) else chain(first, rest)
         if isinstance(source, list | tuple | set | frozenset) and _are_paths(source):
             for item in source if isinstance(source, list | tuple) else sorted(source, key=str):
-                yield from _read(Path(item), split, None, column, report)
+                yield from _read(Path(item), split, config, column, report)
             return
+        require_whole()
         yield from (Row(value, f"row {number}", Path()) for number, value in enumerate(source, 1))
         return
     name = os.fspath(source)
@@ -109,20 +113,22 @@ def _read(source: Any, split: str, config: str | None, column: str | None, repor
 def _are_paths(items: Collection[Any]) -> bool:
     """Tells paths and patterns from rows of text. One that is misspelt must not turn them all into text."""
 
-    def may_be_path(item: Any) -> bool:
+    def is_data_file(item: Any) -> bool:
         if not isinstance(item, str):
             return isinstance(item, os.PathLike)
-        is_word = len(item.split()) == 1 and len(item) < 256 and "://" not in item
-        return is_word or os.path.exists(item)  # noqa: PTH110  (never raises)
+        if not _DATA_FILE.search(item) or "\0" in item:
+            return False
+        return os.path.isfile(item) or any(map(os.path.isfile, glob.iglob(item)))  # noqa: PTH113, PTH207  (never raise)
 
-    def is_file_name(item: Any) -> bool:
-        if isinstance(item, os.PathLike):
-            return True
-        return bool(_DATA_FILE.search(item)) and ("*" in item or os.path.isfile(item))  # noqa: PTH113
+    def is_word(item: Any) -> bool:
+        return isinstance(item, str) and len(item) < 256 and len(item.split()) == 1 and "://" not in item
 
-    if not items or not all(map(may_be_path, items)):
+    def is_folder(item: Any) -> bool:
+        return isinstance(item, str) and os.path.isdir(item)  # noqa: PTH112
+
+    if not items or not all(is_word(item) or is_data_file(item) or is_folder(item) for item in items):
         return False
-    return any(map(is_file_name, items)) or all(map(_ROWS_FILE.search, items)) or all(map(os.path.isdir, items))
+    return any(map(is_data_file, items)) or all(map(_ROWS_FILE.search, items)) or all(map(is_folder, items))
 
 
 def _read_path(path: Path, report: Report, column: str | None) -> Iterator[Row]:

@@ -1,7 +1,7 @@
 """Tells from their paths, within a folder, which split each of its files belongs to."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 _SPLITS = {  # the Hub's words for each
@@ -9,34 +9,54 @@ _SPLITS = {  # the Hub's words for each
     **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
     **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
 }
+_FILLERS = ("data", "dataset", "set", "sets", "split", "v", "of")
+_SHARD = re.compile(r"data/(\w+)-\d{5}-of-\d{5}")  # the Hub's, whose split may have any name
+
+Words = Callable[[str], list[str]]
 
 
 def splits_of(paths: list[Path]) -> dict[Path, str | None]:
-    """If none names a split, all are for training. Words that are run together count only if they name that split."""
+    """If none names a split, all are for training. Words that are run together count only if they sort every file."""
     plain, joined = ({path: _split_of(path, words) for path in paths} for words in (_words, _joined_words))
-    return plain if any(plain.values()) else joined if "train" in joined.values() else dict.fromkeys(paths, "train")
+    if any(plain.values()):
+        return plain
+    return joined if all(joined.values()) and set(joined.values()) > {"train"} else dict.fromkeys(paths, "train")
 
 
-def subject(paths: Iterable[Path]) -> set[str]:
-    """What the files' names say besides their splits. `web_dev` beside `train` may not be meant as another split."""
-    return {word for path in paths for word in _joined_words(_stem(path.name)) if word not in (*_SPLITS, "of")}
+def in_doubt(splits: dict[Path, str | None], split: str) -> Iterator[Path]:
+    """The files that may be on the wrong side of `split`.
 
-
-def _split_of(path: Path, words: Callable[[str], list[str]]) -> str | None:
-    """A folder or file that is named just as a split decides, else the innermost that names one, else the first word.
-
-    The Hub's `data/NAME-00000-of-00002` may have any name.
+    Their paths name it and another too, or name another in passing, as `web_dev` does beside `train`.
     """
-    if shard := re.match(r"data/(\w+)-\d{5}-of-\d{5}", path.as_posix()):
+    subject = {word for path in splits if splits[path] == split for word in _telling(path.name, _words)}
+    for path, found in splits.items():
+        words, named = _telling(path.name, _words), set(_named(path.as_posix(), _words))
+        if _SHARD.match(path.as_posix()) or _is_exact(path.name, _words):
+            continue
+        in_passing = found != split and len(named) == 1 and not _SPLITS.keys().isdisjoint(words[1:])
+        if (split in named and len(named) > 1) or (in_passing and not subject >= set(words) - _SPLITS.keys()):
+            yield path
+
+
+def _split_of(path: Path, words: Words) -> str | None:
+    """The innermost name that is just a split's decides, else the outermost with one split, else the first word."""
+    if shard := _SHARD.match(path.as_posix()):
         return shard[1]
-    named = [[_SPLITS[word] for word in words(part) if word in _SPLITS] for part in path.parts]
-    exact = [splits for splits, part in zip(named, path.parts, strict=True) if len(words(_stem(part))) == 1]
-    single = [splits for splits in reversed(named) if len(set(splits)) == 1]
-    return next((splits[0] for splits in (*exact, *single, *named) if splits), None)
+    exact = [part for part in reversed(path.parts) if _is_exact(part, words)]
+    single = [part for part in path.parts if len(set(_named(part, words))) == 1]
+    return next((split for part in (*exact, *single, *path.parts) for split in _named(part, words)), None)
 
 
-def _stem(name: str) -> str:
-    return name.partition(".")[0]
+def _named(name: str, words: Words) -> list[str]:
+    return [_SPLITS[word] for word in words(name) if word in _SPLITS]
+
+
+def _telling(name: str, words: Words) -> list[str]:
+    return [word for word in words(name.partition(".")[0]) if word not in _FILLERS]
+
+
+def _is_exact(name: str, words: Words) -> bool:
+    return len(telling := _telling(name, words)) == 1 and telling[0] in _SPLITS
 
 
 def _words(name: str) -> list[str]:

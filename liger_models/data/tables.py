@@ -26,7 +26,7 @@ def find_header(head: str, fits: Callable[[Any], bool]) -> tuple[int, str, list[
         is_wide = header is not None and sum(map(bool, header[2])) > 1
         if found:
             is_lone = sum(map(bool, found[2])) == 1
-            return header if header and is_wide and (is_lone or len(_known(header[2])) > 1) else found
+            return header if header and is_wide and (is_lone or _is_like_header(header[2], 2)) else found
         if header and is_wide and not _may_be_title(header[2]):
             return header
         found = header  # a lone word such as "Text" is a title if a wider header comes next
@@ -37,9 +37,17 @@ def _known(cells: list[str]) -> set[str]:
     return {name for name in map(column_name, cells) if name in COLUMNS}
 
 
+def _are_names(cells: list[str]) -> bool:
+    return all(cell.strip().isidentifier() for cell in cells if cell)
+
+
+def _is_like_header(cells: list[str], least_known: int) -> bool:
+    return _are_names(cells) and len(_known(cells)) >= least_known
+
+
 def _may_be_title(cells: list[str]) -> bool:
     """As "Training data,Text,2024" is, if a header with several known columns comes next."""
-    return len(_known(cells)) == 1 and not all(cell.strip().isidentifier() for cell in cells if cell)
+    return len(_known(cells)) == 1 and not _are_names(cells)
 
 
 def is_surely_table(head: str, above: int, delimiter: str, cells: list[str]) -> bool:
@@ -69,7 +77,9 @@ def _has_columns_of(cells: list[str], header: list[str]) -> bool:
 def _spacing(header_line: str, delimiter: str) -> tuple[bool, bool]:
     """Whether spaces after, and also before, a delimiter are layout. If not they are data, as in " completion"."""
     bare = re.sub('"[^"]*"', "x", header_line)
-    padded = delimiter + " " in bare and all(cell[0] == " " for cell in bare.split(delimiter)[1:] if cell.strip())
+    later = [cell for cell in bare.split(delimiter)[1:] if cell.strip()]
+    spaced = [cell for cell in later if cell[0] == " "]
+    padded = delimiter + " " in bare and (spaced == later or bool(_known(spaced)))
     return padded, padded and f" {delimiter} " in bare
 
 
@@ -111,7 +121,7 @@ def read_table(
                 surplus = cells[len(names) :]  # a lone column's may be the comma that ends its text
                 if any(names[len(cells) :]) or any(cell.strip() for cell in surplus) or (surplus and len(names) == 1):
                     raise csv.Error(f"the header has {len(names)} cells, but this row has {len(cells)}")
-                if known > 1 or (known and line == above + 2 and _may_be_title(header)):
+                if known and _is_like_header(cells, 1 if line == above + 2 and _may_be_title(header) else 2):
                     report.note("header_like_rows", f"{path}, line {line}")
                 if delimiter == "\t" and _takes_in_rows(cells):
                     report.note("joined_lines", f"{path}, line {line}")

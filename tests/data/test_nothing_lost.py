@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from liger_models.data import Report, prepare
+from liger_models.data.formats import parse_row
 from liger_models.data.messages import parse_messages
 from liger_models.data.sources import read_rows
 from tests.data.helpers import assistant, make_tokenizer, trained_texts, user
@@ -33,8 +34,13 @@ def name_themselves(*names):
     ("read", "unread", "reported"),
     [
         ("sft_train_test/train.jsonl", "sft_train_test/test.jsonl", False),
-        ("sft_train/a_train.jsonl", "sft_train/a_test.jsonl", False),
-        ("train/unit_test.jsonl", "test/unit_test.jsonl", False),
+        ("training_data/train.jsonl", "training_data/test.jsonl", False),
+        ("sft_train.jsonl", "sft_test.jsonl", False),
+        ("train/alice.jsonl", "test/carol.jsonl", False),
+        ("train.jsonl", "dev_matched.jsonl", False),
+        ("data/train-00000-of-00001-a09b.jsonl", "data/test-00000-of-00001-8c7c.jsonl", False),
+        ("train_data/web_dev.jsonl", "test_data/train_schedules.jsonl", True),
+        ("train.jsonl", "eval_sets/gsm8k_train.jsonl", True),
         ("trainset.jsonl", "testset.jsonl", False),
         ("TrainData.jsonl", "ValData.jsonl", False),
         ("train.jsonl", "web_dev.jsonl", True),
@@ -50,9 +56,16 @@ def test_the_files_of_a_split(read, unread, reported):
     assert report.places.get("skipped_files") == ([f"d/{unread}"] if reported else None)
 
 
-def test_joined_words_make_no_split_without_one_to_train_on():
-    name_themselves("d/Maths.jsonl", "d/WebDev.jsonl")
+@pytest.mark.parametrize("name", ["WebDev", "StrengthTraining"])
+def test_a_subject_is_no_split(name):
+    name_themselves("d/Maths.jsonl", f"d/{name}.jsonl")
     assert len(rows_of("d")[0]) == 2
+
+
+def test_a_file_that_names_two_splits_is_reported():
+    name_themselves("d/sft_train/a_train.jsonl", "d/sft_train/a_test.jsonl")
+    rows, report = rows_of("d")
+    assert len(rows) == 2 and report.places == {"two_splits": ["d/sft_train/a_test.jsonl"]}
 
 
 def test_files_that_datasets_leaves_out_are_reported():
@@ -75,8 +88,31 @@ def test_paths_are_never_trained_on_as_text():
         rows_of(["a.jsonl", "b.jsonl"])
     with Path(names[0]).open() as file, pytest.raises(ValueError, match=r"Pass the path d/a\.jsonl"):
         rows_of(file)
-    for texts in ["See a.jsonl", "d"], ["d", "word"], ["https://example.org/a.txt"], []:
+    for texts in ["See a.jsonl", "d"], ["d", "word"], ["https://example.org/a.txt"], ["**注意**README.md"], []:
         assert rows_of(texts)[0] == rows_of(iter(texts))[0] == texts
+
+
+def test_a_list_may_hold_a_pattern_with_spaces_or_a_folder_with_splits():
+    name_themselves("my data/dev.jsonl")
+    assert rows_of(["my data/d?v.jsonl"])[0] == rows_of(["my data"], "validation")[0] == [{"text": "my data/dev.jsonl"}]
+
+
+def test_an_iterator_that_starts_again_is_read_once():
+    class Rows:
+        def __iter__(self):
+            self.left = iter("abc")
+            return self
+
+        def __next__(self):
+            return next(self.left)
+
+    assert rows_of(Rows())[0] == [*"abc"]
+
+
+def test_a_row_with_the_names_of_columns_among_its_values_is_no_header():
+    Path("a.csv").write_text("Item ID,text,kind,modality\n1,Why is it?,question,text\n")
+    rows, report = rows_of("a.csv")
+    assert [row["text"] for row in rows] == ["Why is it?"] and not report.places
 
 
 @pytest.mark.parametrize(
@@ -90,6 +126,7 @@ def test_paths_are_never_trained_on_as_text():
         ("a.tsv", "prompt\tcompletion\t note\nIt is\t blue\t\n", ["It is", " blue"], None),
         ("a.tsv", 'prompt\tcompletion\nq\t"To be\nr\t12"\n', ["q", "To be\nr\t12"], "joined_lines"),
         ("a.tsv", 'prompt\tcompletion\nq\t"two\nlines"\n', ["q", "two\nlines"], None),
+        ("a.csv", 'id,prompt, completion\n1,Hi, "Hello, you"\n', ["Hi", "Hello, you"], None),
         ("a.txt", "\nprompt,completion\nQ,A\n", ["Q", "A"], None),
     ],
 )
@@ -114,22 +151,27 @@ def test_a_table_of_mixed_formats():
     assert corpus.report.places["unused_columns"] == ["a.csv, line 4"]
 
 
-IMAGE, TEXT = {"type": "image", "image": "x.png"}, {"type": "text", "text": "What?"}
+IMAGE, TEXT = {"type": "image"}, {"type": "text", "text": "What?"}
+OWN = {"image": "x.png"}
 
 
 @pytest.mark.parametrize(
-    ("part", "parts"),
+    ("given", "listed", "content"),
     [
-        ({"image": "x.png", "text": "What?"}, [IMAGE, TEXT]),
-        (TEXT | {"image": "x.png"}, [TEXT, IMAGE]),
-        ({"text": "What?", "image_url": "x.png"}, [TEXT, IMAGE]),
-        (IMAGE | {"text": ""}, [IMAGE]),
-        (IMAGE | {"text": "<image>"}, [IMAGE]),
-        (TEXT | {"image": "", "video": None}, "What?"),
+        ([OWN | {"text": "What?"}], [], [IMAGE, TEXT]),
+        ([{"text": "What?", "image_url": "x.png"}], [], [IMAGE, TEXT]),
+        ([TEXT | OWN], [], [IMAGE, TEXT]),
+        ([TEXT | OWN], ["x.png"], [IMAGE, TEXT]),
+        ([IMAGE | OWN, TEXT | OWN], [], [IMAGE, TEXT]),
+        ([TEXT | OWN | {"text": "What?<image>\nWhat?"}], [], [TEXT, IMAGE, TEXT]),
+        ([IMAGE | OWN | {"text": ""}], [], [IMAGE]),
+        ([IMAGE | OWN | {"text": "<image>"}], [], [IMAGE]),
+        ([TEXT | {"image": "", "image_url": {"url": None}, "input_audio": {"data": None}}], [], "What?"),
     ],
 )
-def test_a_part_with_an_image_and_text(part, parts):
-    assert parse_messages([user([part])], "")[0]["content"] == parts
+def test_a_part_with_an_image_and_text(given, listed, content):
+    _, chat = parse_row({"messages": [user(given)], "images": listed})
+    assert chat.messages[0]["content"] == content and chat.images == ["x.png"] * (IMAGE in list(content))
 
 
 def test_what_else_a_message_holds():
