@@ -191,14 +191,14 @@ def _parse_part(raw: Any, name: str) -> list[dict[str, Any]]:
         return [text if own is None else text | {"image": own}]
     image = next((part[key] for key in ("image", "image_url", "url", "path") if key in part), None)
     caption = _IMAGE_TAG.sub("", as_text(part.get("text", ""), f"the text of an image in {name}"))
-    return [{"type": "image", "image": image}, *(as_parts(caption) if caption else [])]
+    return [{"type": "image", "image": image}, *(as_parts(caption) if caption.strip() else [])]
 
 
 def _is_blank(value: Any) -> bool:
     """Arrow fills a part with the keys of all others, as in `{"url": None}`."""
     if isinstance(value, Mapping):
         return all(map(_is_blank, value.values()))
-    return value is None or (isinstance(value, str | list) and not value)
+    return value is None or (isinstance(value, str | list | bool) and not value)
 
 
 def as_parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -23,12 +23,10 @@ def find_header(head: str, fits: Callable[[Any], bool]) -> tuple[int, str, list[
         splits = [(d, next(csv.reader([line], delimiter=d, skipinitialspace=True), [])) for d in ",;\t|"]
         known = [(delimiter, cells) for delimiter, cells in splits if fits(dict.fromkeys(cells, ""))]
         header = (number, *max(known, key=lambda split: len(split[1]))) if known else None
-        is_wide = header is not None and sum(map(bool, header[2])) > 1
-        if found:
-            is_lone = sum(map(bool, found[2])) == 1
-            return header if header and is_wide and (is_lone or _is_like_header(header[2], 2)) else found
-        if header and is_wide and not _may_be_title(header[2]):
+        if header and sum(map(bool, header[2])) > 1:
             return header
+        if found:
+            break
         found = header  # a lone word such as "Text" is a title if a wider header comes next
     return found
 
@@ -39,15 +37,6 @@ def _known(cells: list[str]) -> set[str]:
 
 def _are_names(cells: list[str]) -> bool:
     return all(cell.strip().isidentifier() for cell in cells if cell)
-
-
-def _is_like_header(cells: list[str], least_known: int) -> bool:
-    return _are_names(cells) and len(_known(cells)) >= least_known
-
-
-def _may_be_title(cells: list[str]) -> bool:
-    """As "Training data,Text,2024" is, if a header with several known columns comes next."""
-    return len(_known(cells)) == 1 and not _are_names(cells)
 
 
 def is_surely_table(head: str, above: int, delimiter: str, cells: list[str]) -> bool:
@@ -74,13 +63,29 @@ def _has_columns_of(cells: list[str], header: list[str]) -> bool:
     return len(wanted) > 1 and wanted <= spelled and len(set(map(column_name, spelled))) == len(filled)
 
 
-def _spacing(header_line: str, delimiter: str) -> tuple[bool, bool]:
-    """Whether spaces after, and also before, a delimiter are layout. If not they are data, as in " completion"."""
+def _spacing(header_line: str, delimiter: str) -> tuple[bool, bool, bool]:
+    """Whether the header has a space after a delimiter, and before one, and whether only some spare columns have it.
+
+    A space is layout if the header has it too. Otherwise it is data, as in " completion".
+    """
     bare = re.sub('"[^"]*"', "x", header_line)
     later = [cell for cell in bare.split(delimiter)[1:] if cell.strip()]
     spaced = [cell for cell in later if cell[0] == " "]
-    padded = delimiter + " " in bare and (spaced == later or bool(_known(spaced)))
-    return padded, padded and f" {delimiter} " in bare
+    return f"{delimiter} " in bare, f" {delimiter} " in bare, spaced != later and not _known(spaced)
+
+
+def _noting(lines: Iterator[str], seen: list[str]) -> Iterator[str]:
+    for line in lines:
+        seen.append(line)
+        yield line
+
+
+def _with_spaces(cells: list[str], record: list[str], delimiter: str, names: list[str]) -> list[str]:
+    """Gives the known columns back the spaces that were skipped for the sake of the others."""
+    written = next(csv.reader(record, delimiter=delimiter), [])
+    record.clear()
+    kept = [w if n in COLUMNS and w.lstrip(" ") == c else c for c, w, n in zip(cells, written, names, strict=False)]
+    return kept + cells[len(kept) :]
 
 
 def _takes_in_rows(cells: list[str]) -> bool:
@@ -98,12 +103,15 @@ def read_table(
     names = [column_name(cell) for cell in header]
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise ValueError(f"{path}, line {above + 1}: two columns are named {twice[0]!r}. Rename or remove one.")
-    padded, aligned = _spacing(next(lines), delimiter)
+    padded, aligned, only_spare = _spacing(next(lines), delimiter)
+    record: list[str] = []
+    lines = _noting(lines, record) if padded and only_spare else lines
     csv.field_size_limit(2**31 - 1)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=True)
     line = above + 2
     try:
         for cells in reader:
+            cells = _with_spaces(cells, record, delimiter, names) if record else cells
             cells = [cell.rstrip() for cell in cells] if aligned else cells
             spelled = [column_name(cell[:100].replace('"', "")) for cell in cells]  # a byte-order mark leaves quotes
             known = len(COLUMNS.intersection(spelled))
@@ -121,7 +129,8 @@ def read_table(
                 surplus = cells[len(names) :]  # a lone column's may be the comma that ends its text
                 if any(names[len(cells) :]) or any(cell.strip() for cell in surplus) or (surplus and len(names) == 1):
                     raise csv.Error(f"the header has {len(names)} cells, but this row has {len(cells)}")
-                if known and _is_like_header(cells, 1 if line == above + 2 and _may_be_title(header) else 2):
+                may_follow_title = line == above + 2 and not _are_names(header)  # as in "Training data,Text,2024"
+                if known > (0 if may_follow_title else 1) and _are_names(cells):
                     report.note("header_like_rows", f"{path}, line {line}")
                 if delimiter == "\t" and _takes_in_rows(cells):
                     report.note("joined_lines", f"{path}, line {line}")

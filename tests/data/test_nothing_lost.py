@@ -118,7 +118,7 @@ def test_a_row_with_the_names_of_columns_among_its_values_is_no_header():
 @pytest.mark.parametrize(
     ("name", "text", "pairs", "finding"),
     [
-        ("a.csv", "Training data,Text,2024\nprompt,completion,id\nQ,A,1\n", ["Q", "A"], "skipped_lines"),
+        ("a.csv", 'prompt,completion, note\nIt is, blue, "x, y"\n', ["It is", " blue"], None),
         ("a.csv", "prompt,completion,id\nq,a,1\ncompletion,prompt,source\nA,Q,x\n", [*"qaQA"], "reordered_columns"),
         ("a.csv", "prompt,completion\nq,a\n\ufeffid,completion,prompt\n1,A,Q\n", [*"qaQA"], "reordered_columns"),
         ("a.csv", "prompt,completion\nQuestion,Answer\n", ["Question", "Answer"], "header_like_rows"),
@@ -135,6 +135,11 @@ def test_a_table(name, text, pairs, finding):
     rows, report = rows_of(name)
     assert [row[column] for row in rows for column in ("prompt", "completion")] == pairs
     assert finding in report.places if finding else not report.places
+
+
+def test_a_header_below_a_title_that_names_a_column_is_reported():
+    Path("a.csv").write_text("Training data,Text,2024\nprompt,completion,id\nQ,A,1\n")
+    assert rows_of("a.csv")[1].places == {"header_like_rows": ["a.csv, line 2"]}
 
 
 def test_a_lone_columns_last_comma_is_not_dropped():
