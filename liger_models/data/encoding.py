@@ -18,7 +18,7 @@ import tokenizers
 from liger_models.data.corpus import Document
 from liger_models.data.formats import Chat, Completion, Example, Text, format_of, parse_row
 from liger_models.data.masking import Masker, Span
-from liger_models.data.messages import column_name, plain_keys
+from liger_models.data.messages import THOUGHT_KEYS, column_name, plain_keys
 from liger_models.data.pictures import Picture, find_picture
 from liger_models.data.report import Report, blame
 from liger_models.data.sources import Row
@@ -150,7 +150,7 @@ class Encoder:
         spoken = (m for m in chat.messages if m["role"] != "system" and not m.keys() & {"tool_calls", "function_calls"})
         if any(not str(message["content"]).strip() for message in spoken):
             self.report.note("empty_messages", draft.where)
-        texts = (m.get(key) for m in answers for key in ("content", "reasoning_content", "reasoning", "thinking"))
+        texts = (m.get(key) for m in answers for key in ("content", *THOUGHT_KEYS))
         pieces = (piece.strip() for text in texts if isinstance(text, str) for piece in re.split("</?think>", text))
         if any(piece not in draft.text for piece in pieces):
             self.report.note("text_left_out", draft.where)

@@ -20,6 +20,7 @@ from liger_models.data.report import Report
 from liger_models.data.tables import find_header, is_surely_table, read_table
 
 BLOCK = 1 << 19  # characters read at a time
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _COMPRESSED: dict[bytes, Any] = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY&SY": bz2.open, rb"\xfd7zXZ\0": lzma.open}
 _LFS_POINTER = "version https://git-lfs"
 _JSON_START = re.compile(r'[\s\[]*(\{\s*"|"(\[|\\n|\s)*\{(\\n|\s)*\\")')  # an object, or one inside a string
@@ -50,7 +51,7 @@ def read_file(path: Path, report: Report, column: str | None = None, by_line: bo
         if head.startswith(_LFS_POINTER):
             raise ValueError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
         header = find_header(head, fits)
-        if suffixes & {".json", ".jsonl", ".ndjson"} or _JSON_START.match(head):
+        if suffixes.intersection(JSON_SUFFIXES) or _JSON_START.match(head):
             yield from JsonReader(file, path, fits, BLOCK, report).rows()
         elif (suffixes & {".csv", ".tsv"} and head.strip()) or (header and is_surely_table(head, *header)):
             if not header:

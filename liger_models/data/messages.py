@@ -20,6 +20,7 @@ _ROLES = {
     **dict.fromkeys(["tool", "function", "observation", "function_response", "ipython"], "tool"),
     "environment": "environment",  # Olmo3's name for it
 }
+THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
 _CONTENT_KEYS = ("content", "value", "text", "parts")
 _TEXT_PARTS, _IMAGE_PARTS = ("text", "input_text", "output_text"), ("image", "image_url", "input_image")
 _OTHER_MEDIA = ("video", "video_url", "audio", "audio_url", "input_audio", "inline_data", "inlinedata", "file_data")
@@ -170,11 +171,15 @@ def _is_part_type(item: tuple[Any, Any]) -> bool:
 
 
 def _parse_content(content: Any, name: str) -> str | list[dict[str, Any]]:
-    """A string, unless there are images: many templates cannot take a list."""
     if not isinstance(content, list | Mapping):
         return "" if content is None else as_text(content, f"the content of {name}")
-    parts = [part for raw in as_list(content, name) for part in _parse_part(raw, name)]
-    return parts if any("image" in part for part in parts) else "".join(part["text"] for part in parts)
+    return _joined([part for raw in as_list(content, name) for part in _parse_part(raw, name)])
+
+
+def _joined(parts: list[dict[str, Any]]) -> str | list[dict[str, Any]]:
+    """A string, unless there are images: many templates cannot take a list."""
+    has_image = any(part["type"] == "image" or "image" in part for part in parts)
+    return parts if has_image else "".join(part["text"] for part in parts)
 
 
 def _parse_part(raw: Any, name: str) -> list[dict[str, Any]]:
@@ -241,7 +246,7 @@ def _part_images_from_texts(message: Message, column: list[Any]) -> None:
             part["text"] = after
             known.append(image)
         parts.append(part)
-    message["content"] = parts if any(p["type"] == "image" for p in parts) else "".join(p["text"] for p in parts)
+    message["content"] = _joined(parts)
 
 
 def _place_own_images(message: Message, column: list[Any]) -> None:

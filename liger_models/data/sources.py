@@ -11,7 +11,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from liger_models.data.files import is_lfs_pointer, read_file
+from liger_models.data.files import JSON_SUFFIXES, is_lfs_pointer, read_file
 from liger_models.data.folders import files_of_pattern, files_of_split, note_unread, other_splits
 from liger_models.data.messages import column_name, plain_keys
 from liger_models.data.report import Report, blame
@@ -30,7 +30,6 @@ DataSource = str | os.PathLike[str] | Iterable[Any] | Selection
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(:[\w.-]+)?")
 _DATA_FILE = re.compile(r"\.(txt|md|jsonl?|ndjson|csv|tsv|parquet|gz|bz2|xz)$", re.IGNORECASE)
-_JSON = (".json", ".jsonl", ".ndjson")
 _ROWS_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet)(\.(gz|bz2|xz))?$", re.IGNORECASE)
 
 
@@ -73,7 +72,7 @@ def _read(source: Any, split: str, config: str | None, column: str | None, repor
     if not isinstance(source, str | os.PathLike):
         if hasattr(source, "iterrows"):  # a pandas table, which would give the names of its columns
             source = source.to_dict("records")
-        elif isinstance(source, io.IOBase) and (opened := str(getattr(source, "name", ""))).endswith(_JSON):
+        elif isinstance(source, io.IOBase) and (opened := str(getattr(source, "name", ""))).endswith(JSON_SUFFIXES):
             raise ValueError(f"Each line of an open file is a row of plain text. Pass the path {opened} itself.")
         elif isinstance(source, Iterator):
             rest = (row for row in source)  # its own `__iter__` may start it again

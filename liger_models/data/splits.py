@@ -17,9 +17,10 @@ Words = Callable[[str], list[str]]
 
 def splits_of(paths: list[Path]) -> dict[Path, str | None]:
     """If none names a split, all are for training. Words that are run together count only if they sort every file."""
-    plain, joined = ({path: _split_of(path, words) for path in paths} for words in (_words, _joined_words))
+    plain = {path: _split_of(path, _words) for path in paths}
     if any(plain.values()):
         return plain
+    joined = {path: _split_of(path, _joined_words) for path in paths}
     return joined if all(joined.values()) and set(joined.values()) > {"train"} else dict.fromkeys(paths, "train")
 
 

@@ -9,6 +9,7 @@ from PIL import Image
 
 from liger_models.data.formats import Chat, Example, Text, image_column
 from liger_models.data.messages import (
+    THOUGHT_KEYS,
     as_images,
     as_text,
     from_json,
@@ -34,7 +35,7 @@ _CONTENT_COLUMNS = {
     *("system", "system_prompt", "prompt", "instruction", "question", "input", "context", "history", "choices"),
     *("completion", "answer", "response", "output", "reasoning", "messages", "conversations", "conversation", "text"),
 }
-_MESSAGE_KEYS = {"role", "content", "name", "reasoning_content", "reasoning", "thinking", "function_calls"}
+_MESSAGE_KEYS = {"role", "content", "name", "function_calls", *THOUGHT_KEYS}
 
 
 def spare_images(value: Any) -> list[Any]:
@@ -157,7 +158,7 @@ def _said(message: Mapping[str, Any]) -> list[str]:
 def _text(example: Example) -> str:
     if not isinstance(example, Chat):
         return example.text if isinstance(example, Text) else example.prompt + example.completion
-    thoughts = (str(m.get(key, "")) for m in example.messages for key in ("reasoning_content", "reasoning", "thinking"))
+    thoughts = (str(m.get(key, "")) for m in example.messages for key in THOUGHT_KEYS)
     return "\n".join([*("".join(_said(message)) for message in example.messages), *thoughts])
 
 
