@@ -159,7 +159,7 @@ def test_trained_template_drops_nothing():
     ],
 )
 def test_faulty_template_is_refused(template, message, monkeypatch):
-    monkeypatch.setattr("liger_models.chat_template.MAX_LENGTH", 10_000)
+    monkeypatch.setattr("liger_models.template_sandbox.MAX_LENGTH", 10_000)
     messages = [USER]
     with pytest.raises(ValueError, match=message):
         render(template, messages)
@@ -181,7 +181,7 @@ def test_faulty_template_is_refused(template, message, monkeypatch):
     ],
 )
 def test_slow_work_of_any_kind_is_stopped(template, monkeypatch):
-    monkeypatch.setattr("liger_models.chat_template.MAX_SECONDS", 0.02)
+    monkeypatch.setattr("liger_models.template_sandbox.MAX_SECONDS", 0.02)
     with pytest.raises(ValueError, match=r"more than 0\.02 seconds of CPU time"):
         render(template, [USER], big=list(range(200_000)))
 
@@ -220,7 +220,7 @@ def test_the_limits_spare_long_chats_and_a_busy_machine(monkeypatch):
         render("{{ ('x ' * 10 ** 6) | wordwrap }}", [USER])
     template = "{% for m in messages %}{{ m.content | trim }}{{ messages | length if m in messages }}{% endfor %}"
     assert len(render(template, [USER] * 5000 + [USER | {"content": "x" * 10**7}])) > 10**7
-    monkeypatch.setattr("liger_models.chat_template.MAX_SECONDS", 0.05)
+    monkeypatch.setattr("liger_models.template_sandbox.MAX_SECONDS", 0.05)
     assert render("{{ wait(0.1) }}{{ 'a' | upper }}", [USER], wait=time.sleep) == "NoneA"
 
 
