@@ -31,10 +31,6 @@ def find_header(head: str, fits: Callable[[Any], bool]) -> tuple[int, str, list[
     return found
 
 
-def _known(cells: list[str]) -> set[str]:
-    return {name for name in map(column_name, cells) if name in COLUMNS}
-
-
 def _are_names(cells: list[str]) -> bool:
     return all(cell.strip().isidentifier() for cell in cells if cell)
 
@@ -63,15 +59,16 @@ def _has_columns_of(cells: list[str], header: list[str]) -> bool:
     return len(wanted) > 1 and wanted <= spelled and len(set(map(column_name, spelled))) == len(filled)
 
 
-def _spacing(header_line: str, delimiter: str) -> tuple[bool, bool, bool]:
-    """Whether the header has a space after a delimiter, and before one, and whether only some spare columns have it.
+def _spacing(header_line: str, delimiter: str, names: list[str]) -> tuple[bool, bool, set[str] | None]:
+    """Whether the header has a space after a delimiter, and before one; and if only some spare columns do, which.
 
     A space is layout if the header has it too. Otherwise it is data, as in " completion".
     """
     bare = re.sub('"[^"]*"', "x", header_line)
-    later = [cell for cell in bare.split(delimiter)[1:] if cell.strip()]
-    spaced = [cell for cell in later if cell[0] == " "]
-    return f"{delimiter} " in bare, f" {delimiter} " in bare, spaced != later and not _known(spaced)
+    later = {name: cell for name, cell in list(zip(names, bare.split(delimiter), strict=False))[1:] if cell.strip()}
+    spaced = {name for name, cell in later.items() if cell[0] == " "}
+    only_spare = spaced != set(later) and not spaced & COLUMNS
+    return f"{delimiter} " in bare, f" {delimiter} " in bare, spaced if only_spare else None
 
 
 def _noting(lines: Iterator[str], seen: list[str]) -> Iterator[str]:
@@ -80,11 +77,11 @@ def _noting(lines: Iterator[str], seen: list[str]) -> Iterator[str]:
         yield line
 
 
-def _with_spaces(cells: list[str], record: list[str], delimiter: str, names: list[str]) -> list[str]:
-    """Gives the known columns back the spaces that were skipped for the sake of the others."""
+def _with_spaces(cells: list[str], record: list[str], delimiter: str, tight: list[bool]) -> list[str]:
+    """Gives the `tight` columns back the spaces that were skipped for the sake of the others."""
     written = next(csv.reader(record, delimiter=delimiter), [])
     record.clear()
-    kept = [w if n in COLUMNS and w.lstrip(" ") == c else c for c, w, n in zip(cells, written, names, strict=False)]
+    kept = [w if t and w.lstrip(" ") == c else c for c, w, t in zip(cells, written, tight, strict=False)]
     return kept + cells[len(kept) :]
 
 
@@ -103,15 +100,16 @@ def read_table(
     names = [column_name(cell) for cell in header]
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise ValueError(f"{path}, line {above + 1}: two columns are named {twice[0]!r}. Rename or remove one.")
-    padded, aligned, only_spare = _spacing(next(lines), delimiter)
+    padded, aligned, spaced = _spacing(next(lines), delimiter, names)
     record: list[str] = []
-    lines = _noting(lines, record) if padded and only_spare else lines
+    lines = _noting(lines, record) if padded and spaced is not None else lines
     csv.field_size_limit(2**31 - 1)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=True)
     line = above + 2
     try:
         for cells in reader:
-            cells = _with_spaces(cells, record, delimiter, names) if record else cells
+            if spaced is not None and record:
+                cells = _with_spaces(cells, record, delimiter, [name not in spaced for name in names])
             cells = [cell.rstrip() for cell in cells] if aligned else cells
             spelled = [column_name(cell[:100].replace('"', "")) for cell in cells]  # a byte-order mark leaves quotes
             known = len(COLUMNS.intersection(spelled))

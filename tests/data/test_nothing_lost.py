@@ -10,7 +10,7 @@ import pytest
 from liger_models.data import Report, prepare
 from liger_models.data.formats import parse_row
 from liger_models.data.messages import parse_messages
-from liger_models.data.sources import read_rows
+from liger_models.data.sources import Selection, read_rows
 from tests.data.helpers import assistant, make_tokenizer, trained_texts, user
 
 
@@ -135,6 +135,11 @@ def test_a_table(name, text, pairs, finding):
     rows, report = rows_of(name)
     assert [row[column] for row in rows for column in ("prompt", "completion")] == pairs
     assert finding in report.places if finding else not report.places
+
+
+def test_a_text_field_keeps_its_indent_beside_a_padded_spare_column():
+    Path("a.csv").write_text('id,code, note\n1,    return x, "x, y"\n')
+    assert rows_of(Selection("a.csv", text_field="code"))[0] == [{"text": "    return x"}]
 
 
 def test_a_header_below_a_title_that_names_a_column_is_reported():
