@@ -1,6 +1,7 @@
 """Open language models written from scratch on Triton kernels."""
 
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -29,6 +30,10 @@ __all__ = [
     "train",
     "verify",
 ]
+
+# Where git makes no symbolic links, as on Windows, a checkout has small text files in place of the three links.
+if Path(__file__).with_name("kernels").is_file():
+    __path__.append(str(Path(__file__).parents[1]))
 
 # Imported on first use, so that a command's `--help` does not wait for torch.
 _HOMES = {

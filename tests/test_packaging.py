@@ -89,6 +89,16 @@ def test_a_git_url(checkout, tmp_path, monkeypatch):
     assert_whole(str(path) for path in files if path.parts[0] != "bin")
 
 
+def test_a_checkout_without_symbolic_links_trains(checkout, tmp_path):
+    clone = shutil.copytree(checkout, tmp_path / "clone", symlinks=True, ignore=shutil.ignore_patterns("build", ".git"))
+    for name in LAYERS[:3]:
+        (clone / "liger_models" / name).unlink()
+        (clone / "liger_models" / name).write_text(f"../{name}")  # as git writes a link on Windows
+    script = shutil.copytree(ROOT / "scripts", clone / "scripts") / "train.py"
+    run(sys.executable, script, "--model", "llama", "--max-steps", "1", cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
+    assert len(list(tmp_path.glob("runs/*/model.safetensors"))) == 1
+
+
 def imports(layer):
     """(file, the module or name that it imports, whether that happens inside a function)"""
     for path in (path for path in sources(layer) if path.suffix == ".py"):
