@@ -85,8 +85,8 @@ def unused_columns(
         text = "\n".join(map(_text, examples)) if text is None else text
         if isinstance(value, str) and value.strip() in text:
             continue
-        if name == "text" and isinstance(value, str) and examples and (said := _answer(examples[0])) and said in value:
-            continue  # made from the other columns, with a template's headings
+        if name == "text" and isinstance(value, str) and examples and _is_written_out(examples[0], value):
+            continue
         for leaf in _leaves(value):
             if _is_media(name, leaf):
                 if not any(_is_same(leaf, image) for image in images):
@@ -162,7 +162,11 @@ def _text(example: Example) -> str:
     return "\n".join([*("".join(_said(message)) for message in example.messages), *thoughts])
 
 
-def _answer(example: Example) -> str:
+def _is_written_out(example: Example, text: str) -> bool:
+    """Whether `text` is `example` with a template's headings. A passage may hold the answer, but not the question."""
     if isinstance(example, Chat):
-        return "".join(_said(example.messages[-1])).strip()
-    return example.text if isinstance(example, Text) else example.completion.strip()
+        *before, answer = ("".join(_said(message)) for message in example.messages[-2:])
+    else:
+        *before, answer = [example.text] if isinstance(example, Text) else [example.prompt, example.completion]
+    question = "".join(before).strip().partition("\n\n")[0]  # a heading may stand between it and its `input`
+    return bool(answer.strip()) and answer.strip() in text and question in text

@@ -67,6 +67,7 @@ def test_spellings_of_an_answer_that_is_only_context(key):
         ({"prompt": "Q", "input": "lost", "completion": "A"}, "unused_columns"),
         ({"instruction": "I", "question": "lost", "answer": "A"}, "unused_columns"),
         ({"system": "lost", "messages": CHAT}, "unused_columns"),
+        ({"question": "Which city?", "text": "Paris lies on the Seine.", "answer": "Paris"}, "unused_columns"),
         ({"prompt": "Q", "completion": "A", "context": ["one", "two"]}, "unused_columns"),
         ({"prompt": "Q", "completion": "A", "context": "[1] The source"}, "unused_columns"),
         ({"prompt": "Q", "completion": "A", "input": "[1, 2, 3]"}, "unused_columns"),
