@@ -4,6 +4,7 @@ import base64
 import io
 import os
 import re
+import warnings
 from pathlib import Path
 from typing import BinaryIO
 
@@ -62,7 +63,20 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
     if (only := colours.getcolors(1)) and not image.getcolors(1):
         ground = "black" if min(only[0][1]) > 127 else "white"  # type: ignore[arg-type]
         return Image.alpha_composite(Image.new("RGBA", image.size, ground), image).convert("RGB")
+    if _ink_matches_ground(np.asarray(image)):
+        warnings.warn(
+            "Part of a transparent image is lost: as in transformers, transparency is dropped, and the colour beneath "
+            "it is that of some of the drawing. Save such images on an opaque background.",
+            stacklevel=1,  # so that a data set of them gives one warning
+        )
     return colours
+
+
+def _ink_matches_ground(rgba: np.ndarray) -> bool:
+    """Whether the clear pixels hide one colour, which over a twentieth of the visible ones have too."""
+    clear = rgba[..., 3] == 0
+    ground, ink = rgba[clear, :3], rgba[~clear, :3]
+    return bool(len(ground) and (ground == ground[0]).all() and 20 * (ink == ground[0]).all(1).sum() > len(ink))
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:

@@ -308,6 +308,15 @@ def test_ink_on_a_clear_ground_stays_visible(ink, ground):
     assert np.asarray(open_image(image)).tolist() == [[[ink] * 3, [ground] * 3]]
 
 
+@pytest.mark.parametrize(("ink", "lost"), [("black", True), ("blue", False)])
+def test_a_drawing_that_vanishes_with_its_transparency_is_reported(ink, lost, recwarn):
+    image = Image.new("RGBA", (10, 10))
+    image.paste("red", (0, 0, 10, 2))
+    image.paste(ink, (0, 5, 10, 6))
+    assert np.array_equal(open_image(image), image.convert("RGB"))
+    assert any("transparent image is lost" in str(warning.message) for warning in recwarn) == lost
+
+
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF"])
 def test_exif_turns_the_image_once(format):
     exif = Image.Exif()
