@@ -72,6 +72,7 @@ class Speaker:
         if images and not processor:
             raise ValueError(NO_IMAGES)
         if raw:
+            self._warn_of_special(given.removeprefix(self.tokenizer.bos_token or ""))
             text = (processor.placeholder if processor else "") * len(images) + given
         else:
             text, images = self._render([user(given)] if isinstance(given, str) else given, images, row)
@@ -93,14 +94,16 @@ class Speaker:
             raise ValueError("messages, `system` and `tools` need the chat template, so leave out --no-chat.")
         chat = as_chat({**row, "images": images}, parse_messages(given, "`messages`"))
         messages = chat.messages
-        asked = "".join(str(message["content"]) for message in messages if message["role"] != "assistant")
-        if special := next((token for token in self.tokenizer.special_tokens if token in asked), None):
-            warnings.warn(f"A prompt holds the text {special}, which the model reads as that token.", stacklevel=1)
+        self._warn_of_special("".join(str(m["content"]) for m in messages if m["role"] != "assistant"))
         if self.settings.system is not None and not any(message["role"] == "system" for message in messages):
             messages.insert(0, {"role": "system", "content": self.settings.system})
         _check_variables(chat.template_kwargs, "`chat_template_kwargs`")
         options = {"add_generation_prompt": True} | self.variables | chat.template_kwargs
         return self.tokenizer.apply_chat_template(messages, chat.tools, tokenize=False, **options), chat.images
+
+    def _warn_of_special(self, asked: str) -> None:
+        if special := next((token for token in self.tokenizer.special_tokens if token in asked), None):
+            warnings.warn(f"A prompt holds the text {special}, which the model reads as that token.", stacklevel=1)
 
     def reply(self, prompts: list[Prompt], *, show: bool) -> list[Completion]:
         """One batch. With `show`, the first reply is printed as it comes."""
