@@ -6,6 +6,7 @@ import io
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -15,6 +16,7 @@ from liger_models.data.files import JSON_SUFFIXES, is_lfs_pointer, read_file
 from liger_models.data.folders import files_of_pattern, files_of_split, note_unread, other_splits
 from liger_models.data.messages import column_name, plain_keys
 from liger_models.data.report import Report, blame
+from liger_models.weights.hub import Source
 
 
 @dataclass(frozen=True)
@@ -164,10 +166,13 @@ def _read_data_set(name: str, split: str, report: Report, config: str | None = N
             if split not in ("train", "test"):
                 raise ValueError("it holds one split, which is read whole")
             data = datasets.load_from_disk(name)
-        else:
-            data = datasets.load_dataset(*([name, config] if folder.is_dir() else name.split(":")), split=split)
-            if folder.is_dir() and (listed := datasets.load_dataset_builder(name, config).config.data_files):
+        elif folder.is_dir():
+            data = datasets.load_dataset(name, config, split=split)
+            if listed := datasets.load_dataset_builder(name, config).config.data_files:
                 note_unread(folder, chain.from_iterable(listed.values()), report)
+        else:
+            with _without_retries(datasets, name.partition(":")[0]):
+                data = datasets.load_dataset(*name.split(":"), split=split)
     except Exception as error:  # datasets has no common base class for its complaints
         for path in folder.rglob("*") if folder.is_dir() else ():
             if path.suffix in (".parquet", ".arrow") and path.is_file() and is_lfs_pointer(path):
@@ -181,6 +186,21 @@ def _read_data_set(name: str, split: str, report: Report, config: str | None = N
             data = data.cast_column(column, datasets.List(datasets.Image(decode=False)))
     for number, value in enumerate(data, 1):
         yield Row(_without_nulls(value), f"{name}, row {number}", folder if folder.is_dir() else Path())
+
+
+@contextmanager
+def _without_retries(datasets: Any, repository: str) -> Iterator[None]:
+    """If the Hub is out of reach, `datasets` goes straight to its cache."""
+    offline, before = Source(repository).offline, datasets.config.HF_HUB_OFFLINE
+    datasets.config.HF_HUB_OFFLINE = before or bool(offline)
+    try:
+        yield
+    except ConnectionError:
+        if offline:
+            raise ConnectionError(f"it is not in the cache, and {offline}.") from None
+        raise
+    finally:
+        datasets.config.HF_HUB_OFFLINE = before
 
 
 def _without_nulls(value: Any) -> Any:

@@ -15,6 +15,7 @@ import pytest
 
 from liger_models.data import Report, files, prepare, texts
 from liger_models.data.sources import read_rows
+from liger_models.weights.hub import Source
 from tests.data.helpers import CALL, TOOL, assistant, contents, make_tokenizer, user
 
 PAIRS = [('Café, "one"?', " Yes;\nno"), ("Two 🙂", "2"), ("Three\u2028", "{[}")]
@@ -343,6 +344,7 @@ def test_a_folder_of_lfs_pointers(datasets, tmp_path):
 
 def test_a_hub_id_goes_to_datasets(datasets, monkeypatch):
     calls = []
+    monkeypatch.setattr(Source, "offline", None)
     monkeypatch.setattr(
         datasets, "load_dataset", lambda *a, **k: calls.append((a, k)) or datasets.Dataset.from_list(ROWS)
     )

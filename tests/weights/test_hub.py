@@ -1,6 +1,8 @@
 import pytest
 from huggingface_hub import constants
 
+from liger_models.data import Report
+from liger_models.data.sources import read_rows
 from liger_models.weights.hub import Source
 from tests.weights.transport import httpx
 
@@ -91,6 +93,16 @@ def test_without_a_network_the_cache_serves(hub, folder, monkeypatch, reason):
     with pytest.raises(ConnectionError, match=reason):
         Source("maker/other").get("config.json")
     assert len(hub.requests) == (0 if reason == "HF_HUB_OFFLINE" else 2)  # one for each source, and no retries
+
+
+def test_without_a_network_a_data_set_is_not_retried(hub, monkeypatch, tmp_path):
+    config = pytest.importorskip("datasets").config
+    monkeypatch.setattr(config, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(config, "HF_DATASETS_CACHE", tmp_path / "data")
+    hub.reachable = False
+    with pytest.raises(ValueError, match=r"maker/data.*not in the cache.*Check the network"):
+        list(read_rows("maker/data", "train", Report()))
+    assert len(hub.requests) == 1 and not config.HF_HUB_OFFLINE
 
 
 def test_a_proxy_that_omits_the_hubs_error_codes(hub, monkeypatch):
