@@ -10,6 +10,7 @@ from liger_models.architectures.adaptable import Adaptable, AdaptedLinear
 from liger_models.architectures.experts import Experts
 from liger_models.kernels.dequantize import NF4_BLOCK, quantize_nf4
 from liger_models.model import Model
+from liger_models.weights.limits import LIMITS
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ def add_lora(
         raise ValueError("this model already has LoRA adapters; merge them first")
     if r < 1 or not 0 <= lora_dropout < 1:
         raise ValueError(f"LoRA needs r of at least 1 and lora_dropout in [0, 1), not {r} and {lora_dropout}")
+    if r > LIMITS["r"]:
+        raise ValueError(f"LoRA needs r of at most {LIMITS['r']:,}, not {r:,}")
     names = [target_modules] if isinstance(target_modules, str) else list(target_modules or ["all-linear"])
     targets = {found[0]: found for found in decoder_matrices(model)} if "all-linear" in names else {}
     every = list(matrices(model))

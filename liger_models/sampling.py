@@ -9,6 +9,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from liger_models.weights.limits import LIMITS
+
 # Keys of generation_config.json that would change the result, with the value at which each does nothing.
 UNSUPPORTED = {
     "num_beams": 1,
@@ -47,11 +49,14 @@ def leave_out_unsupported(defaults: dict[str, Any]) -> dict[str, Any]:
 def _typed(key: str, value: Any, defaults: dict[str, Any]) -> Any:
     """JSON may hold a number in quotes, or a count as 20.0."""
     counts = key in ("max_new_tokens", "max_length", "top_k", "seed")
+    where = " in generation_config.json" if value is defaults.get(key) else ""
+    longest = LIMITS["max_position_embeddings"]
+    if key in ("max_new_tokens", "max_length") and isinstance(value, int | float) and value > longest:
+        raise ValueError(f"{key} is {value:,}{where}; it must be at most {longest:,}")
     if counts and isinstance(value, float) and value.is_integer():
         return int(value)
     if not key.endswith("_token_id") and (isinstance(value, str | list | dict) or (counts and type(value) is float)):
         wanted = "true or false" if key == "do_sample" else "a whole number" if counts else "a number"
-        where = " in generation_config.json" if value is defaults.get(key) else ""
         raise ValueError(f"{key} is {value!r}{where}; it must be {wanted}, without quotes")
     return value
 

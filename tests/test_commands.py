@@ -170,6 +170,7 @@ def test_a_repeated_dataset_gets_a_note(capsys):
         ("train --model llama --dataset c.yaml --dataset-train-split train[:1]", "", "has no split 'train[:1]'"),
         ("train --model llama --dataset c.yaml --dataset-config en", "", "has no configuration 'en'"),
         ("train --model llama --dataset c.yaml --dataset-text-field body", "words", "values only for ['text']"),
+        ("generate --model a/b --device meta --prompt hi", "", "--device meta holds no weights"),
         ("train --config absent.yaml", "", "absent.yaml"),
         ("train --config c.yaml", "seed: 1\nlora_rank: 8", "line 2: lora_rank is not a setting. Did you mean lora_r?"),
         ("train --config c.yaml", "seed: 1\nseed: 2", "line 2: seed is set twice"),

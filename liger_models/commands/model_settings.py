@@ -20,6 +20,8 @@ class ModelSettings:
     def __post_init__(self) -> None:
         for spec in fields(self):
             check_option(spec.name, getattr(self, spec.name), spec.metadata)
+        if self.device == "meta":
+            raise ValueError("--device meta holds no weights. Give one such as cpu, cuda or cuda:1.")
 
     @property
     def placement(self) -> dict[str, Any]:

@@ -178,6 +178,7 @@ def test_a_dry_run_needs_no_weights_and_writes_nothing(pretrained, tmp_path, cap
     assert "the cat⟦ sees" in printed and "50 cut to the maximum length" in printed
     assert "1,024 tokens in a micro-batch:" in printed and "GiB with CUDA graphs" in printed
     assert f"\n  {peak / 2**30:.2f} GiB recomputing 0 of 2 layers (this run)" in printed
+    assert f"would stop before its first step: {source} has no model.safetensors" in printed
     assert not (tmp_path / "run").exists()
 
 
@@ -198,6 +199,7 @@ def test_running_out_of_memory_names_the_flags_that_help(pretrained, tmp_path, m
         (dict(gradient_checkpointing=3), "has 2 layers"),
         (dict(lora_r=2, from_scratch=True), "LoRA adapts trained weights"),
         (dict(lora_r=2, lora_target_modules=["c_attn"]), "matches nothing"),
+        (dict(lora_r=10**20), "r of at most 131,072"),
         (dict(device="gpu"), "--device takes"),
         (dict(device="cuda:99"), "Cannot train on cuda:99"),
     ],
