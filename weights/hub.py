@@ -31,6 +31,7 @@ class Source:
         self.name = os.fspath(id_or_folder)
         self.revision, self.token = revision, token
         self.commit: str | None = None
+        self.unanswered = False  # whether `offline` got no answer at all, rather than one that may pass
         path = Path(self.name).expanduser()
         self.folder = path if self.name and path.is_dir() else None
         if self.folder and revision:
@@ -109,6 +110,7 @@ class Source:
         """Why the Hub is out of reach, if it is. One request finds out, where a download would retry for long."""
         when, reason = _silent.get(constants.ENDPOINT, (0.0, ""))
         if reason and time.monotonic() - when < SILENCE_SECONDS:
+            self.unanswered = True
             return reason
         try:
             if self._metadata("config.json").commit_hash is None:
@@ -119,6 +121,7 @@ class Source:
             if (status := error.response.status_code) >= 500 or (status == 429 and self._is_cached()):
                 return f"the Hub answers with status {status}. Try again later, or give a local folder"
         except HTTPError as error:  # the HTTP client's own, for a request that got no answer
+            self.unanswered = True
             reason = f"the Hub cannot be reached ({error}). Check the network, or give a local folder"
             if "Timeout" in type(error).__name__:
                 _silent[constants.ENDPOINT] = time.monotonic(), reason

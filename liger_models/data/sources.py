@@ -5,6 +5,7 @@ import importlib
 import io
 import os
 import re
+import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -190,8 +191,9 @@ def _read_data_set(name: str, split: str, report: Report, config: str | None = N
 
 @contextmanager
 def _without_retries(datasets: Any, repository: str) -> Iterator[None]:
-    """If the Hub is out of reach, `datasets` goes straight to its cache."""
-    offline, before = Source(repository).offline, datasets.config.HF_HUB_OFFLINE
+    """If the Hub gives no answer, twice, `datasets` goes straight to its cache. A busy Hub is left to its retries."""
+    before = datasets.config.HF_HUB_OFFLINE
+    offline = not before and _silence(repository) and _silence(repository, wait=1)
     datasets.config.HF_HUB_OFFLINE = before or bool(offline)
     try:
         yield
@@ -201,6 +203,12 @@ def _without_retries(datasets: Any, repository: str) -> Iterator[None]:
         raise
     finally:
         datasets.config.HF_HUB_OFFLINE = before
+
+
+def _silence(repository: str, wait: float = 0) -> str | None:
+    time.sleep(wait)
+    source = Source(repository)
+    return source.offline if source.offline and source.unanswered else None
 
 
 def _without_nulls(value: Any) -> Any:

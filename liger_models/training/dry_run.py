@@ -1,9 +1,6 @@
 """What a run would do, found without loading or downloading a weight."""
 
-from pathlib import Path
-
 from liger_models.architectures.recompute import RUNGS, Recompute
-from liger_models.loading import check_weights
 from liger_models.training import building, replay
 from liger_models.training.distributed import Ranks
 from liger_models.training.job import Job
@@ -31,13 +28,3 @@ def dry_run(job: Job, ranks: Ranks) -> None:
     for text, plan in sorted(by_text.items(), key=lambda pair: [getattr(pair[1], rung) for rung in RUNGS[::-1]]):
         peak = gibibytes(predict_peak(model, recompute=plan, **shape))
         ranks.say(f"  {peak} recomputing {text}{' (this run)' if plan is chosen and not graphed else ''}")
-    _note_bad_weights(job, ranks)
-
-
-def _note_bad_weights(job: Job, ranks: Ranks) -> None:
-    """Only a note, since a folder with a config and a tokenizer is enough to plan for."""
-    if not job.settings.from_scratch and Path(job.settings.model).expanduser().is_dir():
-        try:
-            check_weights(job.settings.model)
-        except (OSError, ValueError) as error:
-            ranks.say(f"Note: a real run would stop before its first step: {error}")

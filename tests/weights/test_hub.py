@@ -102,7 +102,19 @@ def test_without_a_network_a_data_set_is_not_retried(hub, monkeypatch, tmp_path)
     hub.reachable = False
     with pytest.raises(ValueError, match=r"maker/data.*not in the cache.*Check the network"):
         list(read_rows("maker/data", "train", Report()))
-    assert len(hub.requests) == 1 and not config.HF_HUB_OFFLINE
+    assert len(hub.requests) == 2 and not config.HF_HUB_OFFLINE
+
+
+def test_a_busy_hub_does_not_send_a_data_set_to_the_cache(hub, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(hub, "answer", lambda _: httpx.Response(503))
+
+    def load(*_, **__):
+        return datasets.Dataset.from_list([{"text": "stale" if datasets.config.HF_HUB_OFFLINE else "new"}])
+
+    monkeypatch.setattr(datasets, "load_dataset", load)
+    assert [row.value for row in read_rows("maker/data", "train", Report())] == [{"text": "new"}]
 
 
 def test_a_proxy_that_omits_the_hubs_error_codes(hub, monkeypatch):
