@@ -168,5 +168,5 @@ def _is_written_out(example: Example, text: str) -> bool:
         *before, answer = ("".join(_said(message)) for message in example.messages[-2:])
     else:
         *before, answer = [example.text] if isinstance(example, Text) else [example.prompt, example.completion]
-    question = "".join(before).strip().partition("\n\n")[0]  # a heading may stand between it and its `input`
+    question = "".join(before).strip().partition("\n\n")[0].strip()  # a heading may stand between it and its `input`
     return bool(answer.strip()) and answer.strip() in text and question in text

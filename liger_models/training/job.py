@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -98,11 +99,10 @@ def plan(settings: Settings, ranks: Ranks, date: datetime.date) -> Job:
     _check_options(settings, config, found.lora if found else None)
     if settings.max_steps and settings.num_train_epochs:
         ranks.say("Note: --max-steps overrides --num-train-epochs.")
-    if not settings.dry_run:  # before the data, which may take minutes
-        if not settings.from_scratch:
-            check_weights(settings.model, revision=settings.model_revision)
-        if beside and beside.source:
-            check_weights(beside.source, revision=beside.revision)
+    if not settings.from_scratch:  # before the data, which may take minutes
+        _check_weights(settings.model, settings.model_revision, settings, ranks)
+    if beside and beside.source:
+        _check_weights(beside.source, beside.revision, settings, ranks)
 
     rows = _training_rows(settings, config, ranks)
     rows = list(rows) if family and isinstance(rows, Iterator) else rows  # they are read twice
@@ -167,6 +167,17 @@ def _check_fit(corpus: data.Corpus, settings: Settings, config: Config, ranks: R
             f"Note: documents reach {longest:,} tokens, but the model was made for {limit:,} "
             "(max_position_embeddings). See --max-length."
         )
+
+
+def _check_weights(source: str, revision: str | None, settings: Settings, ranks: Ranks) -> None:
+    """A dry run only notes a folder's faults, since a config and a tokenizer are enough to plan for."""
+    if not settings.dry_run:
+        check_weights(source, revision=revision)
+    elif Path(source).expanduser().is_dir():
+        try:
+            check_weights(source)
+        except (OSError, ValueError) as error:
+            ranks.say(f"Note: a real run would stop before its first step: {error}")
 
 
 def _check_options(settings: Settings, config: Config, adapter: LoraSettings | None) -> None:

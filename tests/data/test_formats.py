@@ -89,6 +89,11 @@ def test_what_may_not_be_meant_is_reported(row, finding):
     assert one(row).report.places == {finding: ["row 1"]}
 
 
+def test_a_text_column_made_from_the_others_is_not_reported():
+    text = "### Instruction:\nDo it.\n\n### Input:\nThis\n\n### Response:\nDone"
+    assert not one({"instruction": "Do it. ", "input": "This", "output": "Done", "text": text}).report.places
+
+
 def test_the_report_names_unused_columns():
     report = one({"text": "T", "id": "a1", "system": "S", "Notes": "Two words"}).report
     assert report.findings() == ["1 with text that the row's format does not use, in `system`, `notes` (row 1)"]
