@@ -65,6 +65,7 @@ NOT_RUN = {
     "python3 -m venv ": ("makes an environment; .ci/run runs the README's", None),
     "pip install ": ("needs the network; .ci/run runs the README's", extras_exist),
     "pytest ": ("would run the tests inside a test", paths_exist),
+    "compute-sanitizer ": ("needs a GPU", None),
     "python scripts/benchmark.py ": ("needs a GPU", only_the_gpu_is_missing),
     "python -m benchmarks.": ("needs a GPU, or minutes", module_takes_its_flags),
     "python -m tests.training.allocations": ("counts full-size models, for minutes", module_takes_its_flags),
