@@ -75,8 +75,11 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
 def _ink_matches_ground(rgba: np.ndarray) -> bool:
     """Whether the clear pixels hide one colour, which over a twentieth of the visible ones have too."""
     clear = rgba[..., 3] == 0
-    ground, ink = rgba[clear, :3], rgba[~clear, :3]
-    return bool(len(ground) and (ground == ground[0]).all() and 20 * (ink == ground[0]).all(1).sum() > len(ink))
+    if not clear.any():
+        return False
+    colours = rgba.view("<u4")[..., 0] & 0xFFFFFF  # one number a pixel is far quicker to compare than three
+    ground, ink = colours[clear], colours[~clear]
+    return bool((ground == ground[0]).all() and 20 * np.count_nonzero(ink == ground[0]) > len(ink))
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:
