@@ -1,6 +1,7 @@
 """Settings as the fields of a dataclass, each with its flag, its help text and its rules."""
 
 import difflib
+import json
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import field
@@ -35,6 +36,14 @@ def check_option(name: str, value: Any, rules: Mapping[str, Any]) -> None:
             raise ValueError(f"{flag(name)} must be a number of at least {least}{limit}, not {value!r}.")
     if "most" in rules and value > rules["most"]:
         raise ValueError(f"{flag(name)} must be at most {rules['most']}, not {value!r}.")
+
+
+def json_object(name: str, text: str | None) -> dict[str, Any]:
+    """The value of a flag such as --chat-template-kwargs."""
+    try:
+        return {**json.loads(text or "{}")}
+    except (ValueError, TypeError, RecursionError):
+        raise ValueError(f"{flag(name)} takes a JSON object, not {text}") from None
 
 
 def suggest(word: str, names: Iterable[str]) -> str:

@@ -31,10 +31,10 @@ class Corpus:
 
     def __init__(
         self, documents: Iterable[Document], tokenizer: Tokenizer, image_processor: ImageProcessor | None,
-        max_length: int, report: Report,
+        max_length: int, report: Report, row_length: int | None = None,
     ) -> None:  # fmt: skip
         self.tokenizer, self.image_processor = tokenizer, image_processor
-        self.max_length, self.report = max_length, report
+        self.max_length, self.row_length, self.report = max_length, row_length or max_length, report
         # Running totals, each with a leading 0: tokens and images by document, bytes by image.
         self._token_ends, self._image_ends, self._byte_ends = array("q", [0]), array("q", [0]), array("q", [0])
         labels = array("q")

@@ -46,10 +46,11 @@ class Draft:
 class Encoder:
     def __init__(
         self, tokenizer: Tokenizer, image_processor: ImageProcessor | None, max_length: int, date: datetime.date,
-        report: Report,
+        report: Report, row_length: int | None = None, template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:  # fmt: skip
         self.tokenizer, self.image_processor = tokenizer, image_processor
-        self.max_length, self.report = max_length, report
+        self.max_length, self.row_length, self.report = max_length, row_length or max_length, report
+        self.template_kwargs = dict(template_kwargs or {})
         # Templates print the date, or even the second. A stopped clock gives every rank and rendering the same text.
         self.clock = datetime.datetime(date.year, date.month, date.day).strftime
         self.special_text = re.compile("|".join(map(re.escape, tokenizer.special_tokens)) or "(?!)")
@@ -120,7 +121,7 @@ class Encoder:
         return self._maskers(bool(chat.tools), json.dumps(chat.template_kwargs, default=_as_variable))
 
     def _new_masker(self, has_tools: bool, template_kwargs: str) -> Masker:
-        variables = {"strftime_now": self.clock} | json.loads(template_kwargs)
+        variables = {"strftime_now": self.clock} | self.template_kwargs | json.loads(template_kwargs)
 
         def render(messages: Sequence[Any], **options: Any) -> str:
             return self.tokenizer.apply_chat_template(messages, **{**variables, **options, "tokenize": False})
@@ -200,8 +201,8 @@ class Encoder:
 
     def _split(self, ids: np.ndarray) -> Iterator[Document]:
         """Each piece begins with BOS, or else the token before it, so every later token is trained exactly once."""
-        for start in range(1, len(ids), self.max_length - 1):
-            piece = ids[start - 1 : start - 1 + self.max_length].copy()
+        for start in range(1, len(ids), self.row_length - 1):
+            piece = ids[start - 1 : start - 1 + self.row_length].copy()
             if self.adds_bos:
                 piece[0] = self.bos
             yield Document(piece, np.arange(len(piece)) > 0)

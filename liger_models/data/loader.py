@@ -65,8 +65,8 @@ class Step:
 class Loader:
     """An epoch holds each document once. A step has `batch_size * accumulate * world_size` rows, or what is left.
 
-    A row is up to `max_length` tokens of whole documents, or one document without `packing`. Ranks need not talk to
-    each other: a step follows from its number and the seed.
+    With `packing`, a row is up to `corpus.row_length` tokens of whole documents, or one longer document. Without, it
+    is one document. Ranks need not talk to each other: a step follows from its number and the seed.
     """
 
     width = 1  # documents that stay together
@@ -93,7 +93,7 @@ class Loader:
         row_of = np.arange(len(corpus))
         if packing:  # in a random order, or like-sized neighbours in the file would share a row
             order = self._permutation(len(corpus), stream=0)
-            row_of[order] = pack(corpus.lengths[order], corpus.max_length)
+            row_of[order] = pack(corpus.lengths[order], corpus.row_length)
         self._documents = np.argsort(row_of, kind="stable")  # row after row
         self._row_ends = np.concatenate([[0], np.cumsum(np.bincount(row_of))])
         self.num_rows = len(self._row_ends) - 1
@@ -143,7 +143,7 @@ class Loader:
         """This rank's share of `rows`."""
         documents = [self.corpus[index] for index in self._documents_in(rows[self.rank :: self.world_size])]
         has_images = bool(self.corpus.image_counts[self._documents_in(rows)].any())
-        return collate(self.filled(documents, has_images), self.corpus.image_processor, self.corpus.max_length)
+        return collate(self.filled(documents, has_images), self.corpus.image_processor, self.corpus.row_length)
 
     def filled(self, documents: list[Document], any_rank_has_images: bool) -> list[Document]:
         """Sharded ranks meet in every layer, so all must run the same layers, if only on a document without labels."""

@@ -3,7 +3,8 @@
 import datetime
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from tqdm import tqdm
 
@@ -22,22 +23,27 @@ def prepare(
     tokenizer: Tokenizer,
     *,
     max_length: int,
+    row_length: int | None = None,
     image_processor: ImageProcessor | None = None,
     split: str = "train",
     date: datetime.date | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> Corpus:
     """Reads, renders and tokenizes every row, in one pass. `corpus.report` says what became of them.
 
     `source` is a file, a pattern such as `shards/*.jsonl`, a folder, a Hub data set (`owner/name[:config]`), or an
     iterable of rows. `split` applies to folders and the Hub. `date` is the day that chat templates print, by default
-    today: pass the first run's to get the same tokens later.
+    today: pass the first run's to get the same tokens later. Chats and completions are cut at `max_length`. Plain text
+    is split, and packed rows are filled, at `row_length`, which defaults to `max_length`. A row's own
+    `chat_template_kwargs` override those given here.
     """
     if max_length < 2:
         raise ValueError(f"The maximum length is {max_length}, but training needs at least 2 tokens.")
     report = Report()
-    encoder = Encoder(tokenizer, image_processor, max_length, date or datetime.date.today(), report)
+    date, row_length = date or datetime.date.today(), min(row_length or max_length, max_length)
+    encoder = Encoder(tokenizer, image_processor, max_length, date, report, row_length, chat_template_kwargs)
     with progress(read_rows(source, split, report)) as rows:
-        corpus = Corpus(encoder.documents(rows), tokenizer, image_processor, max_length, report)
+        corpus = Corpus(encoder.documents(rows), tokenizer, image_processor, max_length, report, row_length)
     name = name_of(source)
     if not report.rows:
         raise ValueError(f"{name} has no rows.")

@@ -3,7 +3,7 @@
 import datetime
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -43,10 +43,12 @@ class Sequences(Corpus):
 def prepare_sequences(
     kind: Kind, source: DataSource, tokenizer: Tokenizer, *, max_length: int,
     image_processor: ImageProcessor | None = None, split: str = "train", date: datetime.date | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> Sequences:  # fmt: skip
     """As `prepare`, for preference pairs, labelled answers or prompts."""
     report = Report()
-    encoder = _SequenceEncoder(tokenizer, image_processor, max_length, date or datetime.date.today(), report)
+    date = date or datetime.date.today()
+    encoder = _SequenceEncoder(tokenizer, image_processor, max_length, date, report, None, chat_template_kwargs)
     notes: list[Any] = []
 
     def documents(rows: Iterable[Row]) -> Iterator[Document]:

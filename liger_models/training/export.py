@@ -20,6 +20,7 @@ from liger_models.training.building import fill
 from liger_models.training.distributed import Ranks
 from liger_models.training.evaluation import evaluate, require_finite
 from liger_models.training.job import Job
+from liger_models.training.settings import ROW_LENGTH
 from liger_models.training.step import next_token_loss
 
 SAMPLE_TOKENS = 48
@@ -92,8 +93,9 @@ def _change(trained: float, reloaded: float) -> str:
 def _loss(job: Job, model: Model, ranks: Ranks) -> float:
     """On as many of the first documents as fill one row. Every rank takes the same ones."""
     corpus = job.loader.corpus
-    count = int(np.searchsorted(np.cumsum(corpus.lengths[: corpus.max_length]), corpus.max_length, side="right"))
-    documents = [corpus[index] for index in range(count)]
+    tokens = min(corpus.row_length, ROW_LENGTH)
+    count = int(np.searchsorted(np.cumsum(corpus.lengths[:tokens]), tokens, side="right"))
+    documents = [corpus[index] for index in range(max(count, 1))]
     batch = collate([d if d.trained.any() else with_prompt(d, corpus) for d in documents], corpus.image_processor)
     step = Step([batch], len(batch["label_index"]) * ranks.world_size, batch["input_ids"].numel())
     return evaluate(model, [step], next_token_loss, ranks)["loss"]

@@ -21,7 +21,7 @@ from liger_models.options import flag
 from liger_models.processor import Processor, load_processor
 from liger_models.training import low_memory, small, tokens
 from liger_models.training.distributed import Ranks
-from liger_models.training.settings import Rows, Settings
+from liger_models.training.settings import ROW_LENGTH, Rows, Settings
 from liger_models.training.tasks import frozen, planning
 from liger_models.training.tasks.frozen import Frozen
 from liger_models.training.tasks.rewards import Rewards
@@ -49,7 +49,7 @@ class Job:
         """The most tokens that a micro-batch can have."""
         corpus, rows = self.loader.corpus, self.settings.per_device_train_batch_size
         if self.settings.packing:
-            return min(rows * corpus.max_length, corpus.report.tokens)
+            return min(int(np.maximum(np.sort(corpus.lengths)[-rows:], corpus.row_length).sum()), corpus.report.tokens)
         if answer := self.settings.max_completion_length:
             return rows * (int(corpus.lengths.max()) + answer)
         return int(np.sort(corpus.lengths)[-rows * self.loader.width :].sum())
@@ -60,7 +60,10 @@ class Job:
         return self.settings.per_device_train_batch_size * micro_batches
 
     def describe_steps(self) -> str:
-        rows = f"{self.rows_per_step} rows of up to {self.settings.max_length:,} tokens"
+        corpus = self.loader.corpus
+        rows = f"{self.rows_per_step} examples of up to {corpus.lengths.max():,} tokens"
+        if self.settings.packing:
+            rows = f"{self.rows_per_step} rows of up to {max(corpus.row_length, corpus.lengths.max()):,} tokens"
         if answer := self.settings.max_completion_length:
             rows = f"{self.rows_per_step} completions of up to {answer:,} tokens"
         return f"{self.total_steps:,} steps of {rows}: {self.total_steps / self.loader.steps_per_epoch:.3g} epochs."
@@ -116,9 +119,10 @@ def plan(settings: Settings, ranks: Ranks, date: datetime.date) -> Job:
     tokens.adjust_tokenizer(processor.tokenizer, settings)
 
     def load(name: str, source: Selection, split: str, batch_size: int, **order: Any) -> data.Loader:
-        assert settings.max_length is not None
         options: dict[str, Any] = {"image_processor": processor.image_processor, "split": split, "date": date}
-        corpus = planning.prepare(settings, source, processor.tokenizer, max_length=settings.max_length, **options)
+        options["max_length"] = settings.max_length or config.text.max_position_embeddings
+        options["row_length"] = settings.max_length or (small.ROW_LENGTH if family else ROW_LENGTH)
+        corpus = planning.prepare(settings, source, processor.tokenizer, **options)
         ranks.say(f"{name}: {corpus.report}")
         _check_fit(corpus, settings, config, ranks)
         shape: dict[str, Any] = {"batch_size": batch_size, "evaluating": name != "Data"}

@@ -54,7 +54,7 @@ def replay_layers(job: Job, model: Model, optimizer: AdamW, ranks: Ranks) -> Abs
         return nullcontext()
     ranks.say("The layers are replayed as CUDA graphs. --no-cuda-graphs turns that off.")
     corpus, settings = job.loader.corpus, job.settings
-    whole_rows = (corpus.lengths == corpus.max_length).all() and not getattr(model.model, "two_way_images", False)
+    whole_rows = (corpus.lengths == corpus.row_length).all() and not getattr(model.model, "two_way_images", False)
     early = settings.low_memory and not settings.max_grad_norm and settings.gradient_accumulation_steps == 1
-    length = corpus.max_length if whole_rows else None
+    length = corpus.row_length if whole_rows else None
     return replaying(model.train(), job.largest_batch, length, optimizer if early else None)

@@ -1,5 +1,6 @@
 """What a training run can be told. Each field is a flag of the command and a keyword of `train`."""
 
+import json
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -10,6 +11,7 @@ from liger_models.options import check_option, flag, option
 from liger_models.training.tasks.flags import FLAGS, ON_POLICY, TASKS, tasks_with
 
 Rows = Iterable[Mapping[str, Any]]
+ROW_LENGTH = 1024  # without --max-length, plain text is split and packed rows are filled at this many tokens
 _STRATEGIES = ("steps", "epoch", "no")
 _NEED_ADAPTER = ("lora_alpha", "lora_dropout", "lora_target_modules", "merge_lora")
 
@@ -33,6 +35,7 @@ class Settings:
     freeze_vision_tower: bool = option(False, "leave the vision tower as it is", resume="error")
     output_router_logits: bool | None = option(None, "add the routers' balance loss; default: as the config says")
     chat_template_path: str | None = option(None, "a Jinja file, or a model whose template to take", resume="free")
+    chat_template_kwargs: str | None = option(None, """the template's variables, as '{"enable_thinking": false}'""")
     eos_token: str | None = option(None, "a token of the vocabulary that ends texts and replies")
 
     dataset: str | Rows | None = option(  # noqa: RUF009
@@ -47,17 +50,25 @@ class Settings:
     dataset_train_split: str = option("train", "the split of a Hub data set to train on", resume="free")
     eval_dataset: str | Rows | None = option(None, "a file or a Hub data set", resume="free")  # noqa: RUF009
     dataset_test_split: str = option("test", "the split of a Hub data set to evaluate on", resume="free")
-    max_length: int | None = option(None, "tokens in a row; default: 1024", least=2, resume="error")
+    max_length: int | None = option(
+        None,
+        "cut examples at this many tokens; default: the model's context, with text split and rows packed at 1024",
+        least=2,
+        resume="error",
+    )
     packing: bool | None = option(
-        None, "fill rows with examples that never see each other; default: true", resume="error"
+        None, "fill rows with examples that never see each other; default: only from scratch", resume="error"
     )
     shuffle_dataset: bool = option(True, "take the rows in a new order each epoch", resume="error")
 
     max_steps: int | None = option(None, "optimizer steps, in place of --num-train-epochs", least=1, group="optimizer")
     num_train_epochs: float | None = option(None, "passes over the data; default: 3", least=0)
-    per_device_train_batch_size: int = option(8, "rows in a micro-batch", least=1, resume="free")
+    per_device_train_batch_size: int = option(8, "examples in a batch; with --packing, rows", least=1, resume="free")
     per_device_eval_batch_size: int | None = option(None, "default: as in training", least=1, resume="free")
-    gradient_accumulation_steps: int = option(1, "micro-batches in a step", least=1, resume="free")
+    gradient_accumulation_steps: int = option(1, "batches in a step", least=1, resume="free")
+    max_tokens_per_micro_batch: int | None = option(
+        None, "split a batch that has more tokens; default: the most that fit in memory", least=1, resume="free"
+    )
     learning_rate: float | None = option(None, "default: 2e-5; 2e-4 with LoRA; 3e-4 from scratch", least=0)
     lr_scheduler_type: str = option(
         "linear", "the rate after warm-up", choices=("linear", "cosine", "constant", "constant_with_warmup")
@@ -98,6 +109,9 @@ class Settings:
     lora_alpha: float | None = option(None, "the update is scaled by alpha / rank", least=0, resume="error")
     lora_dropout: float = option(0.0, "dropout on the adapter's input", least=0, below=1)
     lora_target_modules: tuple[str, ...] = option((), "default: all projections and experts", resume="error")
+    train_special_tokens: bool = option(
+        True, "also train the rows of special tokens that the head cannot tell apart", resume="error"
+    )
     load_in_4bit: bool = option(False, "QLoRA: hold the frozen weights in 4 bits", resume="error")
     merge_lora: bool = option(False, "also write the merged model, to OUTPUT_DIR/merged", resume="free")
 
@@ -160,6 +174,8 @@ class Settings:
             value = getattr(self, spec.name)
             if isinstance(value, os.PathLike):
                 value = os.fspath(value)
+            elif spec.name == "chat_template_kwargs" and isinstance(value, Mapping):
+                value = json.dumps(dict(value))
             elif isinstance(spec.default, tuple):
                 value = (value,) if isinstance(value, str | float | int) or callable(value) else tuple(value or ())
                 value = _numbers(spec.name, value) if spec.type == tuple[float, ...] else value
@@ -200,7 +216,7 @@ class Settings:
 
     def with_defaults(self, **preferred: Any) -> "Settings":
         """Fills the fields left at None from `preferred`, or else with the defaults of fine-tuning."""
-        defaults: dict[str, Any] = {"max_length": 1024, "learning_rate": 2e-5, "warmup_steps": 0, "num_train_epochs": 3}
+        defaults: dict[str, Any] = {"learning_rate": 2e-5, "warmup_steps": 0, "num_train_epochs": 3}
         if self.lora:
             defaults |= {"lora_r": 16, "learning_rate": 2e-4}
         if self.task not in ("sft", "distill"):
@@ -208,6 +224,8 @@ class Settings:
         if self.from_scratch:
             defaults["learning_rate"] = 3e-4
         defaults |= FLAGS[self.variant]
+        if "packing" in defaults:
+            defaults["packing"] = self.from_scratch
         defaults |= {name: value for name, value in preferred.items() if name in defaults or not tasks_with(name)}
         if self.num_train_epochs is not None:
             defaults.pop("max_steps", None)

@@ -11,6 +11,8 @@ from liger_models.options import suggest
 from liger_models.processor import Processor
 from liger_models.tokenizer import train_tokenizer
 
+ROW_LENGTH = 128  # short rows give more steps in the same minute
+
 # fmt: off
 DECODER = {
     "vocab_size": 1024, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2,
@@ -91,7 +93,7 @@ def introduction(family: str, lender: str | None = None) -> str:
 
 def defaults(family: str) -> dict[str, Any]:
     """The settings that differ from fine-tuning's."""
-    lengths: dict[str, Any] = {"max_length": 128, "max_completion_length": 32}
+    lengths: dict[str, Any] = {"max_completion_length": 32}
     if families()[family].outer:
         return lengths | {"max_steps": 400, "learning_rate": 1e-3, "warmup_steps": 0.05}
     return lengths | {"max_steps": 600, "learning_rate": 2.5e-3, "warmup_steps": 0.2}

@@ -10,7 +10,7 @@ _SAMPLING = {
 _TEACHER = {"teacher": None, "teacher_model_revision": None, "lmbda": 0, "loss_type": ("jsd",), "beta": None}
 
 FLAGS: dict[str, dict[str, Any]] = {
-    "sft": {"packing": True},
+    "sft": {"packing": False},
     "dpo": {"ref_model": None, "beta": 0.1, "loss_type": ("sigmoid",), "loss_weights": (), "label_smoothing": 0.0},
     "orpo": {"beta": 0.1},
     "cpo": {"beta": 0.1, "loss_type": ("sigmoid",), "label_smoothing": 0.0, "cpo_alpha": 1.0},
@@ -22,7 +22,7 @@ FLAGS: dict[str, dict[str, Any]] = {
         "importance_sampling_level": "token", "mask_truncated_completions": False, "use_bias_correction_kl": None,
         "log_completions": False,
     },
-    "distill": _TEACHER | {"packing": True, "temperature": None, "weight_soft_loss": 1.0, "weight_hard_loss": 0.0},
+    "distill": _TEACHER | {"packing": False, "temperature": None, "weight_soft_loss": 1.0, "weight_hard_loss": 0.0},
     ON_POLICY: _TEACHER | _SAMPLING,
 }  # fmt: skip
 TASKS = tuple(name for name in FLAGS if name != ON_POLICY)

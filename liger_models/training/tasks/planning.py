@@ -10,7 +10,7 @@ from liger_models.data.sequences import Kind, Sequences, prepare_sequences, sequ
 from liger_models.data.sources import DataSource
 from liger_models.losses.grpo import LOSS_TYPES
 from liger_models.losses.preference import DPO_LOSSES
-from liger_models.options import flag
+from liger_models.options import flag, json_object
 from liger_models.training.distributed import Ranks
 from liger_models.training.settings import Settings
 from liger_models.training.tasks.flags import FLAGS, ON_POLICY
@@ -111,10 +111,12 @@ def texts(settings: Settings, source: DataSource) -> Iterator[str]:
     return data.texts(source, split) if kind is None else sequence_texts(kind, source, split)
 
 
-def prepare(settings: Settings, *args: Any, **options: Any) -> data.Corpus:
+def prepare(settings: Settings, *args: Any, row_length: int, **options: Any) -> data.Corpus:
     """As `data.prepare`, for the rows that the task takes."""
-    kind = KINDS.get(settings.variant)
-    return data.prepare(*args, **options) if kind is None else prepare_sequences(kind, *args, **options)
+    options["chat_template_kwargs"] = json_object("chat_template_kwargs", settings.chat_template_kwargs)
+    if kind := KINDS.get(settings.variant):
+        return prepare_sequences(kind, *args, **options)
+    return data.prepare(*args, row_length=row_length, **options)
 
 
 def deal(settings: Settings, corpus: data.Corpus, *, evaluating: bool, **options: Any) -> data.Loader:
