@@ -12,11 +12,13 @@ from typing import Any
 
 from torch import Tensor
 
+from liger_models.model import Model
+from liger_models.processor import Processor
 from liger_models.training.distributed import Ranks
 from liger_models.training.optimizer import AdamW
 from liger_models.weights.reading import open_files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STATE_FILE = "trainer_state.json"
 PARTIAL = ".partial"  # a folder that is being written or deleted, and that nothing ever reads
 FILE_BYTES = 2 * 2**30  # a file passes through host memory whole
@@ -30,7 +32,19 @@ def checkpoints(run: Path) -> dict[int, Path]:
     return dict(sorted(found.items()))
 
 
-def save(run: Path, state: dict[str, Any], optimizer: AdamW, ranks: Ranks) -> Path:
+def size_in_bytes(optimizer: AdamW) -> int:
+    """The size of a checkpoint's tensors, over all ranks. Its config and tokenizer come on top."""
+    return sum(tensor.numel() * tensor.element_size() for tensor in _tensors(optimizer).values())
+
+
+def save(
+    run: Path,
+    state: dict[str, Any],
+    optimizer: AdamW,
+    ranks: Ranks,
+    model: Model | None = None,
+    processor: Processor | None = None,
+) -> Path:
     """Writes `run/checkpoint-STEP`, which appears whole or not at all."""
     import torch.distributed.checkpoint as dcp  # which takes seconds
 
@@ -54,10 +68,7 @@ def save(run: Path, state: dict[str, Any], optimizer: AdamW, ranks: Ranks) -> Pa
         ranks.on_first(commit)
     except OSError as error:
         shutil.rmtree(partial, ignore_errors=True)
-        raise OSError(
-            f"Could not write {folder}: {error}. Earlier checkpoints are whole: once there is room, go on with "
-            "--resume-from-checkpoint. --save-total-limit keeps fewer of them."
-        ) from error
+        raise OSError(f"Could not write {folder}: {error}.") from error
     return folder
 
 
@@ -69,10 +80,10 @@ def read_state(folder: Path) -> dict[str, Any]:
         version = state.get("format_version")
     except (OSError, ValueError, AttributeError, RecursionError) as error:
         raise ValueError(f"{folder / STATE_FILE} cannot be read: {error}. {way_out}") from None
-    if version != FORMAT_VERSION:
+    if version not in (1, FORMAT_VERSION):
         raise ValueError(
-            f"{folder} has checkpoint format {version}, and this version of liger_models reads {FORMAT_VERSION}. "
-            "Resume it with the program that wrote it."
+            f"{folder} has checkpoint format {version}, and this version of liger_models reads 1 and "
+            f"{FORMAT_VERSION}. Resume it with the program that wrote it."
         )
     if not isinstance(state.get("files"), dict):
         raise _invalid(folder, "files")

@@ -196,7 +196,7 @@ def test_a_damaged_or_newer_checkpoint_is_named(pretrained, unbroken, tmp_path):
     os.truncate(file, 1000)
     with pytest.raises(ValueError, match=f"{file.name} is missing or cut off"):
         checkpoint.read_state(folder)
-    for text, message in [('{"format_version": 2}', "has checkpoint format 2"), ('{"step', "cannot be read")]:
+    for text, message in [('{"format_version": 3}', "has checkpoint format 3"), ('{"step', "cannot be read")]:
         (folder / checkpoint.STATE_FILE).write_text(text)
         with pytest.raises(ValueError, match=message):
             checkpoint.read_state(folder)
