@@ -2,7 +2,10 @@
 
 import random
 
-from tests.training.runs import WORDS, run, sentences
+import pytest
+import torch
+
+from tests.training.runs import WORDS, metrics, run, sentences, weights
 
 
 def words(generator, most):
@@ -49,3 +52,9 @@ NAMES = ["dpo", "orpo", "cpo", "simpo", "kto", "grpo", "distill", "on-policy"]
 
 def run_task(name, model, teacher, folder, **options):
     return run(model, folder, **task_options(name, teacher) | options)
+
+
+def assert_close_runs(folder, expected):
+    for line, expected_line in zip(metrics(folder), metrics(expected), strict=True):
+        assert line == pytest.approx(expected_line, rel=1e-4, abs=1e-5)  # margins are differences of sums near -40
+    torch.testing.assert_close(weights(folder), weights(expected))

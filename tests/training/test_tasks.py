@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -21,7 +22,7 @@ from liger_models.training import checkpoint
 from liger_models.training.tasks import rewards
 from liger_models.training.tasks.sampling import Sampler
 from tests.training.runs import assert_same_run, metrics, run, sentences, start, wait, weights, write_rows
-from tests.training.task_runs import NAMES, checksum, pairs, prompts, run_task
+from tests.training.task_runs import NAMES, assert_close_runs, checksum, pairs, prompts, run_task
 
 
 @pytest.fixture(scope="module")
@@ -53,12 +54,6 @@ def whole(base, other, tmp_path_factory):
         return root / name
 
     return make
-
-
-def assert_close_runs(folder, expected):
-    for line, expected_line in zip(metrics(folder), metrics(expected), strict=True):
-        assert line == pytest.approx(expected_line, rel=1e-4, abs=1e-5)  # margins are differences of sums near -40
-    torch.testing.assert_close(weights(folder), weights(expected))
 
 
 @torch.no_grad()
@@ -180,6 +175,33 @@ def test_a_failing_reward_saves_the_run(whole, base, other, tmp_path):
     assert list(checkpoint.checkpoints(tmp_path)) == [2]
     run_task("grpo", base, other, tmp_path, resume_from_checkpoint=True)
     torch.testing.assert_close(weights(tmp_path), weights(whole("grpo")), rtol=0, atol=0)
+
+
+def test_a_reward_that_exits_saves_the_run_and_is_named(base, other, tmp_path):
+    def quitter(completion_ids, trainer_state):
+        return checksum(completion_ids) if trainer_state.global_step < 2 else sys.exit(0)
+
+    with pytest.raises(ValueError, match=r"quitter failed with SystemExit: 0 \(.*test_tasks.py, line"):
+        run_task("grpo", base, other, tmp_path, reward=quitter)
+    assert list(checkpoint.checkpoints(tmp_path)) == [2]
+
+
+def test_an_exit_is_an_error_wherever_a_rewards_code_runs(base, tmp_path):
+    async def leave():
+        sys.exit(0)
+
+    async def gathered():
+        await asyncio.gather(leave())
+
+    def lazy():
+        yield sys.exit(0)
+
+    for function in (leave, gathered, lazy):
+        with pytest.raises(rewards.RewardError, match=f"{function.__name__} failed with SystemExit: 0"):
+            rewards.Rewards([function], [])([{"prompt": "a"}], [[1]], load_tokenizer(base), None)
+    (tmp_path / "script.py").write_text("raise SystemExit")
+    with pytest.raises(rewards.RewardError, match=r"script.py:score: importing .* failed with SystemExit"):
+        rewards.Rewards([f"{tmp_path}/script.py:score"], [])
 
 
 def test_completions_that_are_all_masked_teach_nothing(base, other, tmp_path):

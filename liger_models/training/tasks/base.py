@@ -11,14 +11,15 @@ from liger_models.model import Model
 from liger_models.training.distributed import Ranks
 from liger_models.training.job import Job
 from liger_models.training.step import Batch, Metrics, next_token_loss
+from liger_models.training.tasks.reference import Reference
 from liger_models.training.tasks.scoring import inputs
 
 
 class Task:
-    """`frozen` is the teacher, or a reference that is not simply `model` with its adapters off."""
+    """`reference` gives the reference model or the teacher, if the task has one."""
 
-    def __init__(self, job: Job, model: Model, frozen: Model | None, ranks: Ranks) -> None:
-        self.job, self.model, self.frozen, self.ranks = job, model, frozen, ranks
+    def __init__(self, job: Job, model: Model, reference: Reference | None, ranks: Ranks) -> None:
+        self.job, self.model, self.reference, self.ranks = job, model, reference, ranks
         self.settings: Any = job.settings  # in which no flag of this task is None any more
         self.state: Any = None  # what a checkpoint must keep for the next step, as JSON
         self.remarks = ""  # to print with the next line of metrics

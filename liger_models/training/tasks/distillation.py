@@ -16,10 +16,11 @@ from liger_models.training.tasks.scoring import observe
 
 class Distillation(Task):
     def objective(self, model: Any, batch: Batch, num_labels: int) -> Metrics:
-        settings, teacher = self.settings, self.frozen
-        assert teacher is not None
+        settings = self.settings
+        assert self.reference is not None
         # FSDP2 leaves the root's parameters whole after a forward pass, so the teacher's head outlasts this call.
-        teacher_hidden, teacher_head = observe(teacher, batch, lambda hidden, _: teacher.head_operands(hidden))
+        with self.reference() as teacher:
+            teacher_hidden, teacher_head = observe(teacher, batch, lambda hidden, _: teacher.head_operands(hidden))
         tokens = batch.get("num_scored", num_labels)
         options = {
             "weight_soft_loss": 1.0 if settings.lmbda else settings.weight_soft_loss,

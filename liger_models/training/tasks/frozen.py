@@ -20,9 +20,12 @@ class Frozen:
     source: str | None
     revision: str | None = None
     load_in_4bit: bool = False
+    adapter_only: bool = False  # it shares the trained model's base, so only its adapter's weights are kept
 
-    def empty(self, config: Config, dtype: str | None) -> Model:
-        """On the meta device. `config` is the trained model's."""
+    def empty(self, config: Config, dtype: str | None) -> Model | None:
+        """On the meta device; None if it needs no model of its own. `config` is the trained model's."""
+        if self.adapter_only:
+            return None
         if self.source is None:
             return from_config(config, dtype=dtype, device="meta").requires_grad_(False).eval()
         options = {"revision": self.revision, "dtype": dtype, "load_in_4bit": self.load_in_4bit}
@@ -39,9 +42,11 @@ def choose(settings: Settings, is_adapter: bool, ranks: Ranks) -> Frozen | None:
     if settings.ref_model is not None:
         ranks.say(f"The reference is {settings.ref_model}.")
         return Frozen(settings.ref_model, None, settings.load_in_4bit)
+    if is_adapter:
+        ranks.say("The reference is a frozen copy of the adapter's first weights.")
+        return Frozen(settings.model, settings.model_revision, adapter_only=True)
     if settings.lora:
-        other = f" To stay near what the adapter has learnt, add --ref-model {settings.model}." * is_adapter
-        ranks.say(f"The reference is the same model with its adapters off.{other}")
+        ranks.say("The reference is the same model with its adapters off.")
         return None
     ranks.say("The reference is a frozen copy of the first weights.")
     return Frozen(None) if settings.from_scratch else Frozen(settings.model, settings.model_revision)

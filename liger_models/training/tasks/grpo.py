@@ -44,7 +44,7 @@ class GRPO(Task):
 
     def objective(self, model: Any, batch: Batch, num_labels: int) -> Metrics:
         temperature, tokens = self.settings.temperature, batch["num_scored"]
-        reference = reference_logprobs(model, self.frozen, batch, temperature) if self.settings.beta else None
+        reference = reference_logprobs(self.reference, batch, temperature) if self.reference else None
 
         def loss(hidden: Tensor, labels: Tensor) -> LossAndMetrics:
             values, entropy = token_scores(model, hidden, labels, temperature=temperature, return_entropy=True)

@@ -13,14 +13,13 @@ from liger_models.losses.shares import LossAndMetrics
 from liger_models.training.step import Batch, Metrics, to_device
 from liger_models.training.tasks.base import Task
 from liger_models.training.tasks.formulas import sequence_loss
-from liger_models.training.tasks.planning import has_reference
 from liger_models.training.tasks.scoring import by_sequence, logprobs, reference_logprobs, token_scores
 
 
 class Preference(Task):
     def objective(self, model: Any, batch: Batch, num_labels: int) -> Metrics:
         # The reference goes first, so that its activations are gone before the model's pile up.
-        reference = reference_logprobs(model, self.frozen, batch) if has_reference(self.settings) else None
+        reference = reference_logprobs(self.reference, batch) if self.reference else None
 
         def loss(hidden: Tensor, labels: Tensor) -> LossAndMetrics:
             values = by_sequence(token_scores(model, hidden, labels), batch)
@@ -47,11 +46,12 @@ class KTO(Preference):
 
     def _reference_point(self, documents: list[Document], loader: SequenceLoader) -> Tensor:
         """The mean log-ratio of answers to prompts that are not theirs, over the whole step, and at least 0."""
+        assert self.reference is not None
         rows = [[document] for document in mismatched(documents, loader)]
         total = torch.zeros((), device=self.ranks.device)
         for batch in loader.deal(rows):
             moved = to_device(batch, self.ranks.device)
-            total += (logprobs(self.model, moved) - reference_logprobs(self.model, self.frozen, moved)).sum()
+            total += (logprobs(self.model, moved) - reference_logprobs(self.reference, moved)).sum()
         return (self.ranks.sum(total) / max(len(rows), 1)).clamp(min=0)
 
 

@@ -10,7 +10,8 @@ import math
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -82,12 +83,10 @@ def _find(spec: str, files: dict[Path, ModuleType]) -> Any:
     path = Path(place).expanduser().resolve()
     if path.suffix == ".py" and not path.is_file():
         raise FileNotFoundError(f"--reward: there is no file {path}.")
-    try:
+    with _user_code(f"--reward {spec}: importing {place}"):
         if path.suffix == ".py" and path not in files:
             files[path] = _run_file(path)
         module = files.get(path) or importlib.import_module(place)
-    except Exception as error:  # the user's code may raise anything
-        raise ValueError(f"--reward: importing {place} failed with {_describe(error)}") from error
     if not hasattr(module, name):
         own = [key for key, value in vars(module).items() if inspect.isfunction(value)]
         raise ValueError(f"--reward: {place} has no {name}. Its functions are: {', '.join(own) or 'none'}.")
@@ -104,7 +103,18 @@ def _run_file(path: Path) -> ModuleType:
     return module
 
 
-def _describe(error: Exception) -> str:
+@contextmanager
+def _user_code(what: str) -> Iterator[None]:
+    """It may raise anything, and a `sys.exit(0)` in it must not end the run as a success."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
+        raise RewardError(f"{what} failed with {_describe(error)}") from error
+
+
+def _describe(error: BaseException) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
     frames = [frame for frame in frames if "importlib" not in frame.filename]
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
@@ -115,7 +125,13 @@ def _describe(error: Exception) -> str:
 def _event_loop() -> asyncio.AbstractEventLoop:
     """One for all calls, since a function's semaphores and clients are bound to it. A notebook's own is busy."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
+
+    def serve() -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # these stop the loop before it hands them to the caller
+                loop.run_forever()
+
+    threading.Thread(target=serve, daemon=True).start()
     return loop
 
 
@@ -123,12 +139,12 @@ def _call(name: str, function: Callable[..., Any], given: dict[str, Any], count:
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     keywords = copy.deepcopy({key: value for key, value in given.items() if takes_all or key in parameters})
-    try:
+    with _user_code(f"The reward function {name}"):
         returned = function(**keywords)
         if inspect.iscoroutine(returned):
             returned = asyncio.run_coroutine_threadsafe(returned, _event_loop()).result()
-    except Exception as error:
-        raise RewardError(f"The reward function {name} failed with {_describe(error)}") from error
+        if isinstance(returned, Iterator):  # a generator's code runs only now
+            returned = list(returned)
     try:
         values = [None if value is None else float(value) for value in returned]
     except (TypeError, ValueError):

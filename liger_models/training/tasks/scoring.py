@@ -1,16 +1,15 @@
-"""A model's log-probs of a dealt batch, without logits, and the frozen models that the trained one is compared with."""
+"""A model's log-probs of a dealt batch, without logits."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from liger_models.kernels.logprobs import linear_token_logprobs
-from liger_models.lora import adapters_off
 from liger_models.model import Model
 from liger_models.training.step import Batch
+from liger_models.training.tasks.reference import Reference
 
 _INPUTS = ("input_ids", "position_ids", "pixel_values", "shift_labels", "label_index")
 
@@ -34,14 +33,8 @@ def by_sequence(values: Tensor, batch: Batch) -> Tensor:
 
 @torch.no_grad()
 def observe(model: Model, batch: Batch, look: Callable[[Tensor, Tensor], Any]) -> Any:
-    """What `look` makes of the labelled tokens' hidden states and their labels, without gradients or dropout."""
-    was_training = model.training
-    if was_training:
-        model.eval()
-    out = model(**inputs(batch), output_router_logits=False, score=lambda *scored: {"seen": look(*scored)})
-    if was_training:
-        model.train()
-    return out["seen"]
+    """What `look` makes of the labelled tokens' hidden states and their labels, without gradients."""
+    return model(**inputs(batch), output_router_logits=False, score=lambda *scored: {"seen": look(*scored)})["seen"]
 
 
 def logprobs(model: Model, batch: Batch, temperature: float = 1.0) -> Tensor:
@@ -50,7 +43,6 @@ def logprobs(model: Model, batch: Batch, temperature: float = 1.0) -> Tensor:
     return by_sequence(values, batch)
 
 
-def reference_logprobs(model: Model, reference: Model | None, batch: Batch, temperature: float = 1.0) -> Tensor:
-    """As `logprobs`, from the `reference`; or without one, from `model` with its adapters off."""
-    with adapters_off(model) if reference is None else nullcontext():
-        return logprobs(model if reference is None else reference, batch, temperature)
+def reference_logprobs(reference: Reference, batch: Batch, temperature: float = 1.0) -> Tensor:
+    with reference() as model:
+        return logprobs(model, batch, temperature)
