@@ -25,8 +25,8 @@ def attention_reference(
     tokens, heads, _ = q.shape
     index = torch.arange(tokens, device=q.device)
     k, v = (upcast(x).repeat_interleave(heads // x.shape[1], dim=1).transpose(0, 1) for x in (k, v))
-    whole = torch.compiler.is_compiling()  # reading where a block's keys lie would break the graph
-    outputs = [q[:0]]
+    whole = not tokens or torch.compiler.is_compiling()  # reading where a block's keys lie would break the graph
+    outputs = []
     for rows in [slice(None)] if whole else [slice(i, i + REFERENCE_ROWS) for i in range(0, tokens, REFERENCE_ROWS)]:
         first, end = spans[0, rows, None], spans[1, rows, None]
         keys = slice(None) if whole else slice(int(first[0]), int(end[-1]))

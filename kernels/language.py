@@ -49,14 +49,20 @@ def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @jit
+def boolean(mask: tl.tensor) -> tl.tensor:
+    """In the interpreter, `block & (scalar < scalar)` has the scalars' dtype, which Triton 3.9 refuses as a mask."""
+    return mask != 0 if INTERPRETED else mask
+
+
+@jit
 def load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """As float32, and 0 where masked."""
-    return tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
+    return tl.load(pointers, mask=boolean(mask), other=0.0).to(tl.float32)
 
 
 @jit
 def store(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
-    tl.store(pointers, cast(x, pointers.dtype.element_ty), mask=mask)
+    tl.store(pointers, cast(x, pointers.dtype.element_ty), mask=boolean(mask))
 
 
 @jit

@@ -55,6 +55,7 @@ def launch(kernel: Any, grid: tuple[int, ...], on: Tensor, *args: Any, **options
     if isinstance(on, FakeTensor) or 0 in grid:
         return
     index = on.device.index
+    options["enable_fp_fusion"] = True  # Triton's default depends on its version
     if not on.is_cuda:
         options |= LAUNCH_OPTIONS.get(on.device.type, {})
     if index is None or index == torch.accelerator.current_device_index():

@@ -54,6 +54,7 @@ def compile_launches(name, report, once=False):
     def run(kernel, *args, grid, warmup, **kwargs):
         if once and seen[kernel.fn]:
             return
+        assert kwargs["enable_fp_fusion"]
         bind = create_function_from_signature(kernel.signature, kernel.params, backend)
         options, *source = kernel._pack_args(backend, kwargs, *bind(*args, **kwargs))
         built = triton.compile(ASTSource(kernel, *source), target=target, options=options.__dict__)

@@ -70,6 +70,13 @@ def test_zero_rows(backend):
     assert out.shape == (0, 1, 8) and not weight.grad.any()
 
 
+def test_attention_over_zero_tokens_gives_every_input_a_gradient(backend):
+    inputs = leaf(0, 2, 8), leaf(0, 1, 8), leaf(0, 1, 8), leaf(2)
+    out = ops.attention(*inputs[:3], ops.attention_spans(torch.ones(0, dtype=torch.bool)), sinks=inputs[3])
+    for x, gradient in zip(inputs, torch.autograd.grad(out.sum(), inputs), strict=True):
+        assert torch.equal(gradient, torch.zeros_like(x))
+
+
 def test_masked_logits_count_as_absent(backend):
     kept, target = leaf(2, 7000), torch.tensor([5, 6999])
     ours = ops.cross_entropy(F.pad(kept, (33000, 0), value=-torch.inf), target + 33000)
