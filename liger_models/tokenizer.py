@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, overload
 
@@ -17,6 +18,8 @@ from liger_models.weights.texts import write_texts
 
 Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]] | None
+
+ESCAPE = "\ufdd2"  # a Unicode non-character; see `Tokenizer.for_escaped`
 
 # What the saved tokenizer.json and chat_template.jinja already say, and pointers to code or files that are not saved.
 _UNSAVED = {"added_tokens_decoder", "add_bos_token", "add_eos_token", "add_prefix_space", "chat_template", "auto_map"}
@@ -70,6 +73,36 @@ class Tokenizer:
     def special_tokens(self) -> list[str]:
         """The tokens that `decode` can skip, in the order of their ids."""
         return [token.content for _, token in sorted(self._backend.get_added_tokens_decoder().items()) if token.special]
+
+    @property
+    def added_tokens(self) -> dict[int, str]:
+        """By id, the tokens that are matched whole in a text, special or not."""
+        return {index: token.content for index, token in self._backend.get_added_tokens_decoder().items()}
+
+    @property
+    def stop_tokens(self) -> list[str]:
+        """The tokens at which the checkpoint stops generating. They may be more than `eos_token`."""
+        return self._settings.get("stop_tokens", [])
+
+    @property
+    def adds_bos(self) -> bool:
+        return self.encode("a")[:1] == [self.bos_token_id]
+
+    def for_escaped(self, text: str) -> "Tokenizer":
+        """The tokenizer for a text in which an added token with `ESCAPE` inside is plain text, without the `ESCAPE`."""
+        return self._unescaping if ESCAPE in text else self
+
+    @cached_property
+    def _unescaping(self) -> "Tokenizer":
+        """Added tokens are matched first, and only then does the normaliser remove `ESCAPE`."""
+        backend = tokenizers.Tokenizer(self._backend.model)  # shares the vocabulary
+        steps = [tokenizers.normalizers.Replace(ESCAPE, ""), self._backend.normalizer]
+        backend.normalizer = tokenizers.normalizers.Sequence([step for step in steps if step is not None])
+        backend.pre_tokenizer = self._backend.pre_tokenizer
+        backend.encode_special_tokens = self._backend.encode_special_tokens
+        added = [token for _, token in sorted(self._backend.get_added_tokens_decoder().items())]
+        backend.add_tokens([tokenizers.AddedToken(**token.__getstate__() | {"normalized": False}) for token in added])
+        return Tokenizer(backend, self._settings, {})
 
     def replace_templates(self, templates: Mapping[str, str]) -> None:
         """`templates` has a "default", and may have one for "tool_use"."""
@@ -172,7 +205,10 @@ def load_tokenizer(
     source = or_base_model(Source(id_or_folder, revision, token), "tokenizer_config.json", "tokenizer.json")
     backend, settings = read_tokenizer(source)
     templates = read_templates(source, settings)
-    if (source.read_json("config.json") or {}).get("model_type") in ("internvl", "internvl_chat"):
+    config = source.read_json("config.json") or {}
+    if stops := _stop_tokens(backend, source.read_json("generation_config.json") or config):
+        settings = settings | {"stop_tokens": stops}  # saved with the tokenizer, as an adapter has neither file
+    if config.get("model_type") in ("internvl", "internvl_chat"):
         # The maker's own layout ships its text backbone's tokenizer settings and template, which know no images.
         images = IMAGE_TOKENS["internvl"]
         settings = _name_image_tokens(backend, images) | settings
@@ -180,6 +216,12 @@ def load_tokenizer(
             if images.placeholder not in template:
                 templates[key] = with_content_parts(template, images.placeholder + images.after_placeholder)
     return Tokenizer(backend, settings, templates)
+
+
+def _stop_tokens(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> list[str]:
+    ids = config.get("eos_token_id")
+    ids = ids if isinstance(ids, list) else [ids]
+    return [token.content for index, token in sorted(backend.get_added_tokens_decoder().items()) if index in ids]
 
 
 def train_tokenizer(texts: Iterable[str], vocab_size: int, extra_special_tokens: Sequence[str] = ()) -> Tokenizer:

@@ -85,6 +85,14 @@ class Corpus:
                     f"vocab_size is {size}. Use the model's own tokenizer, or resize its embedding first."
                 )
 
+    def trained_ids(self) -> set[int]:
+        """The tokens that the data trains. For prompts alone, those that would end an answer."""
+        found = set() if self.report.trained_tokens else set(self.report.closing_ids)
+        for start in range(0, len(self._tokens), _SCANNED):
+            stored = self._tokens[start : start + _SCANNED]
+            found.update(np.unique(stored[stored >= _TRAINED] % _TRAINED).tolist())
+        return found
+
     def _image(self, number: int) -> Path | bytes:
         record = self._images[self._byte_ends[number] : self._byte_ends[number + 1]].tobytes()
         return record[1:] if record.startswith(_CONTENTS) else Path(os.fsdecode(record[1:]))

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from liger_models.data.chats import encode_rendered, encode_text_prompt
 from liger_models.data.corpus import Corpus, Document
 from liger_models.data.encoding import Draft, Encoder
 from liger_models.data.formats import Chat, Completion, Example
@@ -127,11 +128,10 @@ class _SequenceEncoder(Encoder):
                     self.report.note(finding, row.where, column)
             draft = self._question(row, example) if isinstance(example, Chat) else None
             text = draft.text if draft else example.prompt  # type: ignore[union-attr]
-            ids = self.tokenizer.encode(text, add_special_tokens=False)
+            ids = encode_rendered(self.tokenizer, text) if draft else encode_text_prompt(self.tokenizer, text)[0]
         if not draft:
             self._inspect_prompt(text, row.where)
-        if not draft and self.adds_bos and self.bos is not None and ids[:1] != [self.bos]:
-            ids = [self.bos, *ids]
+            self.report.closing_ids.update([] if self.eos is None else [self.eos])
         images = [picture.source for picture in draft.pictures] if draft else []
         self._check_image_tokens(np.array(ids), bool(images), row.where)
         if not text.strip() or len(ids) > self.max_length:

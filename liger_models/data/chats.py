@@ -1,0 +1,103 @@
+"""Encodes chats and prompts in one way for training, generation and evaluation.
+
+A message may spell out a token that delimits turns, as in "ChatML ends a turn with <|im_end|>". Such text is escaped
+before the template is rendered, so that only the template's own delimiters become tokens.
+"""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from liger_models.tokenizer import ESCAPE, Messages, Tokenizer, Tools
+
+_REASONING_TAGS = {"<think>", "</think>"}  # some templates write them in each turn, but they belong to the answer
+_PROBE = "\ufdd0"
+PROBE_CALL = {"id": "call12345", "type": "function", "function": {"name": "probe", "arguments": {"x": "y"}}}
+
+
+def encode_prompt(tokenizer: Tokenizer, messages: Messages, tools: Tools = None, **template_kwargs: Any) -> list[int]:
+    """The ids of a chat up to where the assistant's answer begins.
+
+    With images, call `render_prompt`, then the image processor's `expand`, then `encode_rendered`.
+    """
+    return encode_rendered(tokenizer, render_prompt(tokenizer, messages, tools, **template_kwargs))
+
+
+def render_prompt(tokenizer: Tokenizer, messages: Messages, tools: Tools = None, **template_kwargs: Any) -> str:
+    """The text of a chat with its generation prompt. It may hold escapes, which only `encode_rendered` reads."""
+    options = {"add_generation_prompt": True} | template_kwargs
+    return render(tokenizer, *escape(tokenizer, [messages, tools]), **options)
+
+
+def encode_rendered(tokenizer: Tokenizer, text: str) -> list[int]:
+    """The ids of what `render_prompt` gave. A template's last space is left for the model to write."""
+    return _encode_open_ended(tokenizer.for_escaped(text), text)[0]
+
+
+def encode_text_prompt(tokenizer: Tokenizer, text: str) -> tuple[list[int], str]:
+    """The ids of a text to be continued, with one BOS if the tokenizer adds it, and the end that they leave out.
+
+    Training tokenizes "Answer: " and "yes" together, as "Answer", ":", " yes". So that space is held back, and the
+    model writes it: remove it from the start of the continuation.
+    """
+    ids, held_back = _encode_open_ended(tokenizer, text)
+    bos = tokenizer.bos_token_id
+    return [bos, *ids] if bos is not None and tokenizer.adds_bos and ids[:1] != [bos] else ids, held_back
+
+
+def _encode_open_ended(tokenizer: Tokenizer, text: str) -> tuple[list[int], str]:
+    """The tokens that `text` has when a word follows it, and the white space that goes with that word."""
+    if not (text.strip() and text[-1].isspace()):
+        return tokenizer.encode(text, add_special_tokens=False), ""
+    (encoding,) = tokenizer.encode_batch([text + "a"], add_special_tokens=False)
+    # A lone space is held back even if it does not merge with this word, as it may with another.
+    ends = [end for start, end in encoding.offsets if end <= len(text) and text[start:] != " "]
+    return encoding.ids[: len(ends)], text[max(ends, default=0) :]
+
+
+def render(tokenizer: Tokenizer, messages: Messages, tools: Tools = None, **template_kwargs: Any) -> str:
+    """The text of a chat that went through `escape`."""
+    text = tokenizer.apply_chat_template(messages, tools, **template_kwargs | {"tokenize": False})
+    return text.replace(ascii(ESCAPE)[1:-1], ESCAPE)  # as a template prints it inside a dict
+
+
+def escape(tokenizer: Tokenizer, value: Any) -> Any:
+    """A copy of messages or tools in which text that spells a turn delimiter or a stop token stays text."""
+    pattern = re.compile("|".join(map(re.escape, delimiters(tokenizer))) or "(?!)")
+
+    def escaped(item: Any) -> Any:
+        if isinstance(item, str):
+            return pattern.sub(lambda match: match[0][0] + ESCAPE + match[0][1:], item)
+        if isinstance(item, Mapping):
+            return {escaped(key): escaped(each) for key, each in item.items()}
+        return [escaped(each) for each in item] if isinstance(item, list | tuple) else item
+
+    return escaped(value)
+
+
+def delimiters(tokenizer: Tokenizer) -> tuple[str, ...]:
+    """The tokens that begin or end a turn or a whole text: BOS, padding, the stop tokens and the template's own."""
+    named = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, *tokenizer.stop_tokens)
+    return _delimiters(tokenizer, tokenizer.chat_template, named)
+
+
+@lru_cache(maxsize=4)
+def _delimiters(tokenizer: Tokenizer, template: str | None, named: tuple[str | None, ...]) -> tuple[str, ...]:
+    """`template` is here for the cache, since a tokenizer's can be replaced."""
+    added, special = tokenizer.added_tokens, set(tokenizer.special_tokens)
+
+    def tokens_in(text: str) -> list[str]:
+        return [added[token] for token in tokenizer.encode(text, add_special_tokens=False) if token in added]
+
+    found = set(named) & set(added.values())
+    turns = [{"role": role, "content": _PROBE} for role in ("user", "assistant") * 2]
+    for messages in (turns, [{"role": "system", "content": "S"}, *turns]):
+        with suppress(ValueError):  # not every template takes a system message, or a tool call
+            preamble, _, rest = render(tokenizer, messages).partition(_PROBE)
+            found |= special.intersection(tokens_in(preamble)) | set(tokens_in(rest))
+    with suppress(ValueError):
+        call = render(tokenizer, [turns[0], {"role": "assistant", "content": "", "tool_calls": [PROBE_CALL]}])
+        found |= special.intersection(tokens_in(call)[-1:])
+    return tuple(sorted(token for token in found - _REASONING_TAGS if token and len(token.strip()) > 1))
