@@ -18,14 +18,14 @@ UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character 
 class Completion:
     """The text of one row, as its tokens arrive. `context` is the prompt, if the text is to be joined onto it."""
 
-    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = (), skip_special_tokens: bool = False) -> None:
-        self.tokenizer, self.skip_special_tokens = tokenizer, skip_special_tokens
-        self.text, self.tokens, self.stopped = "", 0, False
+    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
+        self.tokenizer, self.ids = tokenizer, list[int]()
+        self.text, self.stopped = "", False
         # Whether a token starts with a space depends on what is before it, so the last piece is decoded again.
         self._context, self._pending = list(context), list[int]()
 
     def add(self, token: int) -> None:
-        self.tokens += 1
+        self.ids.append(token)
         self._pending.append(token)
         piece = self._piece()
         if piece and not piece.endswith(UNFINISHED):
@@ -38,8 +38,8 @@ class Completion:
         self._pending = []
 
     def _piece(self) -> str:
-        before = self.tokenizer.decode(self._context, self.skip_special_tokens)
-        return self.tokenizer.decode(self._context + self._pending, self.skip_special_tokens)[len(before) :]
+        before = self.tokenizer.decode(self._context)
+        return self.tokenizer.decode(self._context + self._pending)[len(before) :]
 
 
 def left_pad(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
@@ -48,22 +48,29 @@ def left_pad(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tenso
     return ids.clamp(min=0).to(device), (ids >= 0).to(device)
 
 
+def non_text_ids(model: Model, tokenizer: Tokenizer) -> list[int]:
+    """The ids that no reply can hold, for `suppress_tokens`: rows that only pad the vocabulary, and the image token."""
+    padding = range(len(tokenizer), model.config.text.vocab_size)
+    return token_ids(padding, getattr(model.config, "image_token_id", None))
+
+
 def complete(
-    model: Model, prompts: Sequence[Sequence[int]], completions: Sequence[Completion], *, until: Sequence[str] = (),
-    **options: Any,
-) -> Iterator[None]:  # fmt: skip
+    model: Model, prompts: Sequence[Sequence[int]], completions: Sequence[Completion], **options: Any
+) -> Iterator[None]:
     """Continues a batch of prompts into their `completions`, and yields whenever those may have grown.
 
-    A row ends before a stop token, or once its text holds one of `until`. `options` are those of `generate`.
+    A row ends before a stop token, or once its completion has `stopped`. `options` are those of `generate`.
     """
+    tokenizer, defaults = completions[0].tokenizer, model.generation_config
     # InternVL3's chats end on the tokenizer's EOS, which its configs do not list.
-    stops = token_ids(model.generation_config.get("eos_token_id"), completions[0].tokenizer.eos_token_id)
+    stops = token_ids(defaults.get("eos_token_id"), tokenizer.eos_token_id)
+    suppressed = (defaults | options).get("suppress_tokens") or None
+    options["suppress_tokens"] = token_ids(suppressed, non_text_ids(model, tokenizer))
     for tokens in stream(model, *left_pad(prompts, model.device), eos_token_id=stops, **options):
         for completion, token in zip(completions, tokens.tolist(), strict=True):
             completion.stopped |= token in stops
             if not completion.stopped:
                 completion.add(token)
-                completion.stopped = any(text in completion.text for text in until)
         yield
         if all(completion.stopped for completion in completions):
             break

@@ -111,10 +111,15 @@ def _decode(
     if sampling.repetition_penalty != 1:
         known = mask & (input_ids < logits.shape[1])  # an image token may lie beyond the vocabulary
         seen = torch.zeros_like(logits, dtype=torch.int32).scatter_add_(1, input_ids * known, known.int()) > 0
+    suppressed = (
+        torch.tensor([token for token in sampling.suppress_tokens if token < logits.shape[1]]).long().to(device)
+    )
 
     stops, stopped = torch.tensor(sampling.stop_ids, dtype=torch.int64), torch.zeros(rows, dtype=torch.bool)
     pad = next(token for token in (sampling.pad_token_id, *sampling.stop_ids, 0) if token is not None)
     for remaining in reversed(range(sampling.max_new_tokens)):
+        if len(suppressed):
+            logits = logits.index_fill(1, suppressed, -torch.inf)
         tokens = sampling.choose(logits, seen, generator)
         if seen is not None:
             seen.scatter_(1, tokens[:, None], True)

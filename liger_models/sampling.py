@@ -27,7 +27,7 @@ UNSUPPORTED = {
     "encoder_no_repeat_ngram_size": 0,
     "encoder_repetition_penalty": 1.0,
     "guidance_scale": 1.0,
-    **dict.fromkeys(["bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "stop_strings", "sequence_bias"]),
+    **dict.fromkeys(["bad_words_ids", "begin_suppress_tokens", "stop_strings", "sequence_bias"]),
     **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "force_words_ids", "constraints", "max_time"]),
     **dict.fromkeys(["exponential_decay_length_penalty", "watermarking_config", "dola_layers", "token_healing"]),
 }
@@ -55,6 +55,12 @@ def _typed(key: str, value: Any, defaults: dict[str, Any]) -> Any:
         raise ValueError(f"{key} is {value:,}{where}; it must be at most {longest:,}")
     if counts and isinstance(value, float) and value.is_integer():
         return int(value)
+    if key == "suppress_tokens":
+        if isinstance(value, list | tuple | range) and all(type(token) is int and token >= 0 for token in value):
+            return tuple(value)
+        if value:
+            raise ValueError(f"{key} is {value!r:.60}{where}; it must be a list of token ids")
+        return ()
     if not key.endswith("_token_id") and (isinstance(value, str | list | dict) or (counts and type(value) is float)):
         wanted = "true or false" if key == "do_sample" else "a whole number" if counts else "a number"
         raise ValueError(f"{key} is {value!r}{where}; it must be {wanted}, without quotes")
@@ -75,6 +81,7 @@ class Sampling:
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    suppress_tokens: tuple[int, ...] = ()  # never chosen
     seed: int | None = None  # None: torch's global generator
     eos_token_id: int | list[int] | None = None
     pad_token_id: int | None = None
@@ -134,5 +141,7 @@ class Sampling:
         if not self.do_sample:
             return logits.argmax(-1)
         tokens, weights = self.candidates(logits)
-        waits = torch.empty_like(weights).exponential_(generator=generator)  # a race that each wins as its weight says
+        waits = torch.empty_like(weights).exponential_(
+            generator=generator
+        )  # Gumbel-max: argmax(p / Exp(1)) draws from p
         return tokens.gather(1, (weights / waits).argmax(-1, keepdim=True))[:, 0]

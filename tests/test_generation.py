@@ -124,3 +124,22 @@ def test_an_absurd_length_is_refused(key):
     with pytest.raises(ValueError, match=rf"{key} is .* in generation_config\.json; it must be at most 134,217,728"):
         Sampling.resolve({key: 10**20}, {})
     assert Sampling.resolve({key: 10**20}, {"max_new_tokens": 5}).max_new_tokens == 5
+
+
+def test_suppressed_tokens_equal_transformers(models):
+    model, oracle = models
+    banned = model.generate(PROMPTS, MASK, max_new_tokens=6)[:, 6:].unique().tolist()
+    options = dict(max_new_tokens=6, suppress_tokens=banned, eos_token_id=[], pad_token_id=0)
+    expected = oracle.generate(PROMPTS, attention_mask=MASK, **options | dict(eos_token_id=None))
+    assert torch.equal(model.generate(PROMPTS, MASK, **options), expected)
+    with pytest.raises(ValueError, match="list of token ids"):
+        model.generate(PROMPTS, MASK, suppress_tokens=[-1])
+
+
+@pytest.mark.gpu
+def test_suppressed_tokens_are_never_drawn_from_a_replayed_step():
+    model = liger_models.from_config(TINY["llama"], device="cuda", dtype="bfloat16")
+    options = dict(max_new_tokens=40, do_sample=True, top_k=0, seed=0, eos_token_id=[])
+    assert model.generate(PROMPTS, MASK, **options)[:, 8:].max() >= 10
+    new = model.generate(PROMPTS, MASK, suppress_tokens=range(10, model.config.vocab_size), **options)[:, 6:]
+    assert new.max() < 10 and len(new.unique()) > 1

@@ -9,9 +9,9 @@ from typing import Any
 from liger_models.commands.generate import Settings
 from liger_models.commands.prompts import read_prompts
 from liger_models.commands.speaker import Speaker, user
+from liger_models.replies import ReplyParser
 
 HELP = "/image FILE attaches a picture, /reset forgets the chat, and /exit or Ctrl-D leaves. Ctrl-C stops a reply."
-_FINAL_ANSWER = "<|channel|>final<|message|>"  # GPT-OSS reasons first, and its template takes back only what follows
 
 
 def run(settings: Settings) -> None:
@@ -27,7 +27,7 @@ def run(settings: Settings) -> None:
         for number, (prompt, reply) in enumerate(zip(batch, speaker.reply(batch, show=alone), strict=True), start + 1):
             cut += not reply.stopped
             if settings.json:
-                ending = {"tokens": reply.tokens, "finish_reason": "stop" if reply.stopped else "length"}
+                ending = {"tokens": len(reply.ids), "finish_reason": "stop" if reply.stopped else "length"}
                 print(json.dumps({"prompt": prompt.given, "completion": reply.text} | ending, default=repr), flush=True)
             elif not alone:
                 print(f"--- {number}: {prompt.given!r:.80} ---\n{reply.text}", flush=True)
@@ -65,12 +65,10 @@ def chat(speaker: Speaker) -> None:
 
 
 def _take_turn(speaker: Speaker, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    (reply,) = speaker.reply([speaker.encode(messages, [])], show=True)
+    prompt = speaker.encode(messages, [])
+    (reply,) = speaker.reply([prompt], show=True)
     speaker.note_cut(not reply.stopped)
-    answer = reply.text.rpartition(_FINAL_ANSWER)[2]
-    for special in speaker.tokenizer.special_tokens:
-        answer = answer.replace(special, "")
-    return [*messages, {"role": "assistant", "content": answer}]
+    return [*messages, ReplyParser(speaker.tokenizer).parse(reply.ids, prompt.ids)]
 
 
 def _typed_lines() -> Iterator[str]:

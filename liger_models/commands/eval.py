@@ -8,7 +8,7 @@ from contextlib import redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 
-from liger_models.commands.model_settings import ModelSettings
+from liger_models.commands.model_settings import ModelSettings, template_variables
 from liger_models.options import option
 
 Result = dict[str, Any]  # one model's part of what --json prints
@@ -23,6 +23,7 @@ class Settings(ModelSettings):
     dataset_config: str | None = option(None, "the configuration of a Hub data set")
     dataset_text_field: str | None = option(None, "score this column, as plain text")
     dataset_test_split: str = option("test", "the split of a folder or a Hub data set")
+    chat_template_kwargs: str | None = option(None, """the template's variables, as '{"enable_thinking": false}'""")
     max_length: int | None = option(None, "tokens in a window; default: 4096, or for tasks the model's limit", least=2)
     stride: int | None = option(None, "tokens by which the window advances; default: half of it", least=1)
     batch_size: int = option(4, "windows, or a task's requests, at once", least=1, alias="per_device_eval_batch_size")
@@ -32,6 +33,7 @@ class Settings(ModelSettings):
     include_path: str | None = option(None, "a folder of more tasks")
     num_fewshot: int | None = option(None, "examples before each question; default: as the task says", least=0)
     limit: int | None = option(None, "use only this many of each task's documents", least=1)
+    max_new_tokens: int | None = option(None, "of a reply, with its reasoning; default: as the task says", least=1)
     apply_chat_template: bool = option(False, "put the questions through the model's chat template")
 
     def __post_init__(self) -> None:
@@ -41,7 +43,9 @@ class Settings(ModelSettings):
         if not self.dataset:
             self.refuse("dataset_config dataset_text_field dataset_test_split stride", "needs --dataset")
         if not self.tasks:
-            self.refuse("include_path num_fewshot limit apply_chat_template", "needs --tasks")
+            self.refuse("include_path num_fewshot limit max_new_tokens apply_chat_template", "needs --tasks")
+        if not (self.dataset or self.apply_chat_template):
+            self.refuse("chat_template_kwargs", "needs --apply-chat-template")
 
 
 def run(settings: Settings) -> None:
@@ -58,6 +62,7 @@ def _evaluate(settings: Settings) -> Result:
     from liger_models.loading import check_weights, from_hub, load_config
     from liger_models.processor import load_processor
 
+    variables = template_variables(settings.chat_template_kwargs)
     models = [(settings.model, settings.model_revision), *([(settings.baseline, None)] if settings.baseline else [])]
     positions = min(load_config(name, revision=revision).text.max_position_embeddings for name, revision in models)
     for name, revision in models:
@@ -70,7 +75,9 @@ def _evaluate(settings: Settings) -> Result:
     if settings.dataset:
         length, stride = perplexity.choose_window(positions, settings.max_length, settings.stride)
         source = Selection(settings.dataset, settings.dataset_config, settings.dataset_text_field)
-        corpora = [perplexity.read(source, p, settings.dataset_test_split, length, stride) for p in processors]
+        corpora = [
+            perplexity.read(source, p, settings.dataset_test_split, length, stride, variables) for p in processors
+        ]
         print(f"Data: {corpora[0].report}")
         if len({corpus.fingerprint for corpus in corpora}) > 1:
             warnings.warn("The two models tokenize the data differently, so their losses do not compare.", stacklevel=1)
@@ -87,9 +94,10 @@ def _evaluate(settings: Settings) -> Result:
         if settings.tasks:
             shape: dict[str, Any] = {"batch_size": settings.batch_size, "max_length": settings.max_length or positions}
             options = {key: getattr(settings, key) for key in ("num_fewshot", "limit", "apply_chat_template")}
-            result["tasks"] = harness.run_tasks(
-                harness.HarnessModel(model, processors[index].tokenizer, **shape), settings.tasks, manager, **options
-            )
+            options["gen_kwargs"] = {"max_gen_toks": settings.max_new_tokens} if settings.max_new_tokens else None
+            adapter = harness.HarnessModel(model, processors[index].tokenizer, chat_template_kwargs=variables, **shape)
+            result["tasks"] = harness.run_tasks(adapter, settings.tasks, manager, **options)
+            del adapter
         results.append(result)
         del model
         free_memory()

@@ -1,6 +1,5 @@
 """Continues prompts, or answers them through the chat template. With no prompt, it starts an interactive chat."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,12 +45,6 @@ class Settings(ModelSettings):
     @property
     def interactive(self) -> bool:
         return not (self.prompt or self.prompt_file)
-
-    def template_variables(self) -> dict[str, Any]:
-        try:
-            return {**json.loads(self.chat_template_kwargs or "{}")}
-        except (ValueError, TypeError, RecursionError):
-            raise ValueError(f"--chat-template-kwargs takes a JSON object, not {self.chat_template_kwargs}") from None
 
     def sampling(self) -> dict[str, Any]:
         """Options of `generate`. Those that are None come from the checkpoint."""

@@ -1,9 +1,12 @@
 """The flags that say which checkpoint to load, and how. `eval`, `generate` and `verify` share them."""
 
+from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
-from liger_models.options import check_option, flag, option
+from liger_models.options import check_option, flag, json_object, option
+
+_NOT_VARIABLES = {"messages", "tools", "tokenize", "template", "self"}  # they name arguments on the way to the template
 
 
 @dataclass(frozen=True)
@@ -33,3 +36,17 @@ class ModelSettings:
         for name in names.split():
             if getattr(self, name) != getattr(type(self), name):
                 raise ValueError(f"{flag(name)} {reason}.")
+
+
+def template_variables(text: str | None) -> dict[str, Any]:
+    """The value of --chat-template-kwargs."""
+    variables = json_object("chat_template_kwargs", text)
+    check_variables(variables, "--chat-template-kwargs")
+    return variables
+
+
+def check_variables(variables: Mapping[str, Any], place: str) -> None:
+    if taken := variables.keys() & _NOT_VARIABLES:
+        raise ValueError(
+            f"{place} cannot set `{min(taken)}`. Remove that key; `messages` and `tools` are a row's columns."
+        )

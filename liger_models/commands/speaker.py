@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from liger_models.commands.generate import Settings
+from liger_models.commands.model_settings import check_variables, template_variables
 from liger_models.completion import Completion, complete
 from liger_models.data.formats import as_chat, asks_for_chat
 from liger_models.data.messages import parse_messages
@@ -22,7 +23,6 @@ from liger_models.sampling import Sampling, leave_out_unsupported
 
 DEFAULT_NEW_TOKENS = 512
 NO_IMAGES = "this model takes no images. Use Gemma3 (4B and up) or InternVL."
-_NOT_VARIABLES = {"messages", "tools", "tokenize", "template", "self"}  # they name arguments on the way to the template
 
 
 class Prompt(NamedTuple):
@@ -41,8 +41,7 @@ class Speaker:
         empty = self._load(device="meta")
         defaults, self.vocab_size = empty.generation_config, empty.config.text.vocab_size
         self.processor = load_processor(settings.model, settings.model_revision)
-        self.tokenizer, self.variables = self.processor.tokenizer, settings.template_variables()
-        _check_variables(self.variables, "--chat-template-kwargs")
+        self.tokenizer, self.variables = self.processor.tokenizer, template_variables(settings.chat_template_kwargs)
         self.chat = self.tokenizer.chat_template is not None if settings.chat is None else settings.chat
         if not self.chat:
             settings.refuse("system chat_template_kwargs", "needs a chat template")
@@ -97,7 +96,7 @@ class Speaker:
         self._warn_of_special("".join(str(m["content"]) for m in messages if m["role"] != "assistant"))
         if self.settings.system is not None and not any(message["role"] == "system" for message in messages):
             messages.insert(0, {"role": "system", "content": self.settings.system})
-        _check_variables(chat.template_kwargs, "`chat_template_kwargs`")
+        check_variables(chat.template_kwargs, "`chat_template_kwargs`")
         options = {"add_generation_prompt": True} | self.variables | chat.template_kwargs
         return self.tokenizer.apply_chat_template(messages, chat.tools, tokenize=False, **options), chat.images
 
@@ -125,13 +124,6 @@ class Speaker:
         if count:
             which = "The reply was" if count == 1 else f"{count} replies were"
             print(f"({which} cut at --max-new-tokens {self.options['max_new_tokens']}.)", file=sys.stderr)
-
-
-def _check_variables(variables: Mapping[str, Any], place: str) -> None:
-    if taken := variables.keys() & _NOT_VARIABLES:
-        raise ValueError(
-            f"{place} cannot set `{min(taken)}`. Remove that key; `messages` and `tools` are columns of --prompt-file."
-        )
 
 
 def user(text: str, images: list[Any] | None = None) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import json
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from tqdm import tqdm
 from liger_models.completion import Completion, complete, left_pad
 from liger_models.model import Model
 from liger_models.options import suggest
+from liger_models.replies import ReplyParser
 from liger_models.sampling import Sampling, leave_out_unsupported
 from liger_models.tokenizer import Tokenizer
 
@@ -26,17 +27,43 @@ except ImportError as error:
     raise ImportError('Tasks need lm-evaluation-harness: run `pip install ".[harness]"` in the checkout.') from error
 
 
+class _Answer(Completion):
+    """A reply whose `content` leaves out its reasoning. Only there does one of `until` end it."""
+
+    def __init__(self, parser: ReplyParser, prompt: Sequence[int], until: Sequence[str]) -> None:
+        super().__init__(parser.tokenizer)
+        self.parser, self.prompt, self.until = parser, prompt, until
+
+    @property
+    def content(self) -> str:
+        return self.parser.split(self.text, self.prompt)["content"]
+
+    def add(self, token: int) -> None:
+        if token not in self.parser.skipped:
+            super().add(token)
+            content = self.content
+            self.stopped = any(text in content for text in self.until)
+
+
 class HarnessModel(TemplateLM):
     """Pass it as the `model` of `lm_eval.simple_evaluate`. `max_length` defaults to the model's own limit."""
 
     def __init__(
-        self, model: Model, tokenizer: Tokenizer, *, batch_size: int = 4, max_length: int | None = None
+        self,
+        model: Model,
+        tokenizer: Tokenizer,
+        *,
+        batch_size: int = 4,
+        max_length: int | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         if batch_size < 1:
             raise ValueError(f"The batch size is {batch_size}, but must be at least 1.")
         self.model, self.tokenizer, self.batch_size, self._device = model.eval(), tokenizer, batch_size, model.device
         self.max_length = max_length or model.config.text.max_position_embeddings
+        self.template_variables = dict(chat_template_kwargs or {})
+        self.parser = ReplyParser(tokenizer, think_tags=True)  # no task asks for them, so they are never the answer
 
     @property
     def eot_token_id(self) -> int | None:
@@ -57,9 +84,8 @@ class HarnessModel(TemplateLM):
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         """Without a generation prompt, the text ends inside the last message, which the model is to continue."""
-        text = self.tokenizer.apply_chat_template(
-            chat_history, tokenize=False, add_generation_prompt=add_generation_prompt
-        )
+        options = self.template_variables | {"add_generation_prompt": add_generation_prompt}
+        text = self.tokenizer.apply_chat_template(chat_history, tokenize=False, **options)
         if add_generation_prompt:
             return text
         last = chat_history[-1]["content"]
@@ -90,7 +116,8 @@ class HarnessModel(TemplateLM):
         """Each whole text's log-probability, with no logits."""
         rows, owners = [], []
         for number, request in enumerate(requests):
-            ids = self.tok_encode(request.args[0])
+            # The first window opens with the prefix token, which is BOS if there is one.
+            ids = self.tokenizer.encode(request.args[0].removeprefix(self.tokenizer.bos_token or ""), False)
             for window in get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, context_len=1):
                 context, scored = make_disjoint_window(window)
                 rows.append(context + scored)
@@ -125,11 +152,17 @@ class HarnessModel(TemplateLM):
             raise ValueError(f"A task's generation_kwargs cannot be followed: {error}.") from None
         options = leave_out_unsupported(self.model.generation_config) | options
         rows = [self._tail(self.tok_encode(prompt), self.max_length - count) for prompt in prompts]
-        replies = [Completion(self.tokenizer, skip_special_tokens=True) for _ in rows]
+        replies = [_Answer(self.parser, row, until) for row in rows]
         for batch in self._batches(rows, "Generating"):
             chosen = [rows[i] for i in batch], [replies[i] for i in batch]
-            list(complete(self.model, *chosen, until=until, max_new_tokens=count, **options))
-        return [postprocess_generated_text(reply.text, until, None) for reply in replies]
+            list(complete(self.model, *chosen, max_new_tokens=count, **options))
+        if unanswered := sum(not (reply.stopped or reply.content) for reply in replies):
+            warnings.warn(
+                f"{unanswered} of {len(replies)} replies reached {count} tokens before their answer began, and count "
+                "as wrong. Raise --max-new-tokens, or turn reasoning off with --chat-template-kwargs.",
+                stacklevel=1,
+            )
+        return [postprocess_generated_text(reply.content, until, None) for reply in replies]
 
     def _tail(self, ids: list[int], room: int) -> list[int]:
         if len(ids) > room:

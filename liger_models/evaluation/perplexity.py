@@ -2,9 +2,9 @@
 
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -33,6 +33,7 @@ class Scores(NamedTuple):
 def evaluate(
     model: Model, processor: Processor | Tokenizer, dataset: DataSource, *, split: str = "test",
     max_length: int | None = None, stride: int | None = None, batch_size: int = 4,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> Scores:  # fmt: skip
     """Scores the tokens of `dataset` that training would train on, each exactly once. No logits are built.
 
@@ -40,7 +41,7 @@ def evaluate(
     that is less) is read through a window that advances by `stride` (by default, half of it).
     """
     max_length, stride = choose_window(model.config.text.max_position_embeddings, max_length, stride)
-    return score(model, read(dataset, processor, split, max_length, stride), batch_size)
+    return score(model, read(dataset, processor, split, max_length, stride, chat_template_kwargs), batch_size)
 
 
 def choose_window(positions: int, max_length: int | None, stride: int | None) -> tuple[int, int]:
@@ -54,11 +55,25 @@ def choose_window(positions: int, max_length: int | None, stride: int | None) ->
     return max_length, stride
 
 
-def read(dataset: DataSource, processor: Processor | Tokenizer, split: str, max_length: int, stride: int) -> Corpus:
+def read(
+    dataset: DataSource,
+    processor: Processor | Tokenizer,
+    split: str,
+    max_length: int,
+    stride: int,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+) -> Corpus:
     """The windows over every document. The report describes the whole documents."""
     processor = Processor(processor, None) if isinstance(processor, Tokenizer) else processor
     tokenizer, images = processor.tokenizer, processor.image_processor
-    whole = prepare(dataset, tokenizer, max_length=sys.maxsize, image_processor=images, split=split)
+    whole = prepare(
+        dataset,
+        tokenizer,
+        max_length=sys.maxsize,
+        image_processor=images,
+        split=split,
+        chat_template_kwargs=chat_template_kwargs,
+    )
     if cut := np.count_nonzero((whole.lengths > max_length) & (whole.image_counts > 0)):
         warnings.warn(
             f"{cut} rows with images are longer than {max_length} tokens, so an answer may be scored with its image "

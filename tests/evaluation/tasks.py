@@ -16,7 +16,11 @@ TASKS = {
     "own_choice": dict(output_type="multiple_choice", doc_to_choice="choices", doc_to_target="label"),
     "own_cloze": dict(output_type="loglikelihood", target_delimiter=""),
     "own_rolling": dict(output_type="loglikelihood_rolling", doc_to_text="", doc_to_target="{{question * 3}}"),
-    "own_generation": dict(output_type="generate_until", generation_kwargs=dict(until=[".", ","], max_gen_toks=4)),
+    "own_generation": dict(
+        output_type="generate_until",
+        doc_to_target="{{answer | trim}}",
+        generation_kwargs=dict(until=[".", ","], max_gen_toks=4),
+    ),
 }
 
 

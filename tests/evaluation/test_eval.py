@@ -14,6 +14,7 @@ import liger_models
 from liger_models.data import Document, builtin, prepare
 from liger_models.evaluation import evaluate
 from liger_models.evaluation.perplexity import windows
+from tests.scripted import write_checkpoint
 from tests.training.runs import sentences, write_rows
 
 ROWS = [
@@ -104,6 +105,26 @@ def test_an_adapter_beside_its_baseline(command, checkpoint, adapter):
     assert 0 < abs(four_bit["loss"] - after.loss) < 0.05 * after.loss
 
 
+def test_template_variables_apply_to_the_data(command):
+    write_checkpoint("model", "gptoss")
+    variables, chat = {"reasoning_effort": "high"}, ROWS[3]
+    line = [
+        "eval",
+        "--model",
+        "model",
+        "--dataset",
+        write_rows(Path("rows.jsonl"), [chat]),
+        "--device",
+        "cpu",
+        "--json",
+    ]
+    loss = json.loads(command(*line, "--chat-template-kwargs", json.dumps(variables)).out)["loss"]
+    in_row, without = (
+        evaluate(*load("model"), [row]).loss for row in (chat | {"chat_template_kwargs": variables}, chat)
+    )
+    assert loss == in_row != without
+
+
 def test_a_baseline_with_other_tokens_is_flagged(command, checkpoint):
     data = write_rows(Path("rows.jsonl"), sentences(3))
     printed = command("eval", "--model", checkpoint("llama"), "--baseline", checkpoint("internvl"), "--dataset", data)
@@ -119,6 +140,7 @@ def test_a_baseline_with_other_tokens_is_flagged(command, checkpoint):
         ("--dataset rows.jsonl --max-length 8 --stride 8", "below the maximum length"),
         ("--dataset rows.jsonl --batch-size 0", "at least 1"),
         ("--dataset rows.jsonl --num-fewshot 0", "--num-fewshot needs --tasks"),
+        ("--tasks arc_easy --chat-template-kwargs {}", "needs --apply-chat-template"),
         ("--tasks arc_easy --stride 4", "--stride needs --dataset"),
     ],
 )

@@ -12,9 +12,10 @@ import liger_models
 from liger_models.commands.generate import Settings
 from liger_models.commands.prompts import read_prompts
 from liger_models.commands.speaker import Speaker
-from liger_models.completion import Completion, complete
+from liger_models.completion import Completion, complete, non_text_ids
 from liger_models.data import builtin, prepare
 from liger_models.tokenizer import load_tokenizer
+from tests.scripted import REPLIES, dictate, write_checkpoint
 from tests.training.runs import write_rows
 
 PROMPTS = ["Well, the assert statement checks a condition", "none", "if x:  y"]
@@ -28,6 +29,7 @@ def expected(folder, messages, images=(), **options):
     """The reply to one chat, straight from the model."""
     model, processor = liger_models.from_hub(folder), liger_models.load_processor(folder)
     inputs = processor.apply_chat_template(messages, images=list(images), add_generation_prompt=True)
+    options["suppress_tokens"] = non_text_ids(model, processor.tokenizer)
     new = model.generate(**inputs, max_new_tokens=6, **options)[0, inputs["input_ids"].shape[1] :]
     return processor.tokenizer.decode(new[new != processor.tokenizer.eos_token_id]).rstrip("\ufffd")
 
@@ -150,7 +152,7 @@ def test_each_row_ends_at_any_stop_token(checkpoint):
     model.generation_config["eos_token_id"] = stops = [first[1], second[4]]
     replies = [Completion(tokenizer), Completion(tokenizer)]
     list(complete(model, prompts, replies, max_new_tokens=6))
-    assert [reply.tokens for reply in replies] == [
+    assert [len(reply.ids) for reply in replies] == [
         min(row.index(s) for s in stops if s in row) for row in (first, second)
     ]
     assert all(reply.stopped for reply in replies)
@@ -161,6 +163,27 @@ def test_a_chat_over_a_pipe_remembers_and_forgets(generate, checkpoint, monkeypa
     first, fresh = (expected(checkpoint("llama"), [user(text)]) for text in ("Hi", "And then?"))
     second = expected(checkpoint("llama"), [user("Hi"), {"role": "assistant", "content": first}, user("And then?")])
     assert generate().out == f"{first}\n{second}\n{fresh}\n" and second != fresh
+
+
+@pytest.mark.parametrize("template", REPLIES)
+def test_a_chat_remembers_the_answer_without_its_reasoning(template, command, monkeypatch):
+    tokenizer, prompts, reply = write_checkpoint("model", template), [], Speaker.reply
+    dictate(monkeypatch, tokenizer, REPLIES[template][0])
+    monkeypatch.setattr(
+        Speaker, "reply", lambda self, batch, show: prompts.extend(batch) or reply(self, batch, show=show)
+    )
+    monkeypatch.setattr("sys.stdin", io.StringIO("2 + 2?\nSure?\n"))
+    command("generate", "--model", "model")
+    chat = [user("2 + 2?"), {"role": "assistant", "content": "4"}, user("Sure?")]
+    assert prompts[1].ids == tokenizer.apply_chat_template(chat, add_generation_prompt=True)
+
+
+def test_rows_that_pad_the_vocabulary_are_never_chosen(tmp_path):
+    tokenizer = write_checkpoint(tmp_path, "qwen3", padding=4000)
+    model, prompt, reply = liger_models.from_hub(tmp_path), tokenizer.encode("Hi"), Completion(tokenizer)
+    assert model.generate(torch.tensor([prompt]), max_new_tokens=6).max() >= len(tokenizer)
+    list(complete(model, [prompt], [reply], max_new_tokens=6))
+    assert len(reply.ids) == 6 and max(reply.ids) < len(tokenizer)
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,10 @@
 
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 import liger_models
 
@@ -13,6 +15,25 @@ from lm_eval.models.huggingface import HFLM
 
 from liger_models.evaluation import harness
 from tests.evaluation.tasks import TASKS, assert_same_answers, write_tasks
+from tests.scripted import REPLIES, THINKING, dictate, write_checkpoint
+
+
+class OneBos(HFLM):
+    """The `hf` model puts a BOS before a whole text that has one already, and scores the second."""
+
+    def loglikelihood_rolling(self, *args, **options):
+        before, self.add_bos_token = self.add_bos_token, False
+        totals = super().loglikelihood_rolling(*args, **options)
+        self.add_bos_token = before
+        return totals
+
+
+def load(folder, **options):
+    return harness.HarnessModel(liger_models.from_hub(folder), liger_models.load_tokenizer(folder), **options)
+
+
+def request(*args):
+    return [SimpleNamespace(args=args)]
 
 
 @pytest.fixture(scope="module")
@@ -23,12 +44,45 @@ def files(tmp_path_factory):
 @pytest.mark.parametrize(("max_length", "chat"), [(12, False), (64, True)])
 def test_answers_equal_the_hf_models_with_truncation_and_with_a_template(max_length, chat, files, checkpoint, recwarn):
     folder, shape = checkpoint("gemma3"), dict(batch_size=3, max_length=max_length)
-    ours = harness.HarnessModel(liger_models.from_hub(folder), liger_models.load_tokenizer(folder), **shape)
-    theirs = HFLM(str(folder), device="cpu", **shape)
+    ours = load(folder, **shape)
+    theirs = OneBos(str(folder), device="cpu", **shape)
     assert_same_answers(ours, theirs, files, apply_chat_template=chat)
     assert any("lose their start" in str(warning.message) for warning in recwarn) == (max_length == 12)
     begun = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well, "}]
     assert ours.apply_chat_template(begun, False) == theirs.apply_chat_template(begun, False)
+
+
+def test_a_whole_text_is_scored_after_one_bos(checkpoint):
+    ours = load(checkpoint("gemma3"))
+    ids = torch.tensor([ours.tokenizer.encode("if x: pass")], device=ours.model.device)
+    assert ids[0, 0] == ours.tokenizer.bos_token_id
+    for text in ("if x: pass", "<|bos|>if x: pass"):
+        assert ours.loglikelihood_rolling(request(text)) == [pytest.approx(ours.model.token_logprobs(ids).sum().item())]
+
+
+@pytest.mark.parametrize("template", REPLIES)
+def test_reasoning_is_not_graded_and_does_not_meet_stop_strings(template, tmp_path, monkeypatch):
+    tokenizer, text = write_checkpoint(tmp_path, template), REPLIES[template][0] + "."
+    drawn, ours = dictate(monkeypatch, tokenizer, text + " And so on"), load(tmp_path)
+    prompt = ours.apply_chat_template([{"role": "user", "content": "2 + 2?"}])
+    assert ours.generate_until(request(prompt, {"until": ["\n", "."]})) == ["4"]
+    assert tokenizer.decode(drawn) == text
+
+
+def test_the_command_grades_the_answer_and_reports_replies_that_never_reach_it(command, files, monkeypatch):
+    monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda _: None)
+    tokenizer, line = write_checkpoint("model", "qwen2_5"), ["eval", "--model", "model", "--tasks", files[-1], "--json"]
+    dictate(monkeypatch, tokenizer, "<think>Rome, no.</think>Paris")
+    printed = command(*line, "--limit", 1, "--max-new-tokens", 64)
+    assert json.loads(printed.out)["tasks"]["own_generation"]["exact_match"] == 1
+    dictate(monkeypatch, tokenizer, THINKING)
+    assert "2 of 2 replies reached 12 tokens before their answer" in command(*line, "--max-new-tokens", 12).err
+
+
+def test_template_variables_apply_to_tasks(tmp_path):
+    write_checkpoint(tmp_path, "qwen3")
+    ours = load(tmp_path, chat_template_kwargs={"enable_thinking": False})
+    assert ours.apply_chat_template([{"role": "user", "content": "Hi"}]).endswith("</think>\n\n")
 
 
 def test_the_command_with_a_baseline(command, files, checkpoint, adapter, monkeypatch):

@@ -7,7 +7,6 @@ import os
 import re
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,6 +20,7 @@ from liger_models.data import builtin
 from liger_models.training import checkpoint
 from liger_models.training.tasks import rewards
 from liger_models.training.tasks.sampling import Sampler
+from tests.scripted import REASONING, REPLIES, THINKING, dictate, write_checkpoint
 from tests.training.runs import assert_same_run, metrics, run, sentences, start, wait, weights, write_rows
 from tests.training.task_runs import NAMES, assert_close_runs, checksum, pairs, prompts, run_task
 
@@ -186,7 +186,7 @@ def test_a_reward_that_exits_saves_the_run_and_is_named(base, other, tmp_path):
     assert list(checkpoint.checkpoints(tmp_path)) == [2]
 
 
-def test_an_exit_is_an_error_wherever_a_rewards_code_runs(base, tmp_path):
+def test_an_exit_is_an_error_wherever_a_rewards_code_runs(tmp_path):
     async def leave():
         sys.exit(0)
 
@@ -198,7 +198,7 @@ def test_an_exit_is_an_error_wherever_a_rewards_code_runs(base, tmp_path):
 
     for function in (leave, gathered, lazy):
         with pytest.raises(rewards.RewardError, match=f"{function.__name__} failed with SystemExit: 0"):
-            rewards.Rewards([function], [])([{"prompt": "a"}], [[1]], load_tokenizer(base), None)
+            rewards.Rewards([function], [])([{"prompt": "a"}], ["b"], [[1]], None)
     (tmp_path / "script.py").write_text("raise SystemExit")
     with pytest.raises(rewards.RewardError, match=r"script.py:score: importing .* failed with SystemExit"):
         rewards.Rewards([f"{tmp_path}/script.py:score"], [])
@@ -210,21 +210,61 @@ def test_completions_that_are_all_masked_teach_nothing(base, other, tmp_path):
     assert lines[1]["completions/clipped_ratio"] == 1 and lines[1]["loss"] == lines[1]["grad_norm"] == 0
 
 
-def test_rewards_are_called_as_trl_calls_them(base):
+def test_rewards_are_called_as_trl_calls_them():
     async def chatty(prompts, completions, level, **rest):
         assert completions == [[dict(role="assistant", content=" cat")], " cat"] and level == [None, 3]
         assert rest.keys() == {"completion_ids", "trainer_state"}
         prompts[0].clear()
         return [None, True]
 
-    tokenizer, rows = load_tokenizer(base), [dict(prompt=[dict(role="user", content="a")]), dict(prompt="b", level=3)]
-    answer = [*tokenizer.encode(" cat", add_special_tokens=False), tokenizer.eos_token_id]
-    table = rewards.Rewards([chatty], ["prompt", "level"])(rows, [answer] * 2, tokenizer, None)
+    rows = [dict(prompt=[dict(role="user", content="a")]), dict(prompt="b", level=3)]
+    given = rows, [[dict(role="assistant", content=" cat")], " cat"], [[7, 2]] * 2, None
+    table = rewards.Rewards([chatty], ["prompt", "level"])(*given)
     np.testing.assert_equal(table, [[np.nan], [1]])
     assert rows[0]["prompt"]
     for returned in (1.0, [1.0], "12", ["a", "b"], [1, np.inf]):
         with pytest.raises(ValueError, match="for each of 2 completions"):
-            rewards.Rewards([lambda returned=returned: returned], [])(rows, [answer] * 2, tokenizer, None)
+            rewards.Rewards([lambda returned=returned: returned], [])(*given)
+
+
+def rewarded(folder, prompt, column="completions", **options):
+    """What a reward gets in one step of GRPO."""
+    seen = []
+
+    def record(**given):
+        seen.extend(given[column])
+        return range(len(given[column]))
+
+    options = dict(max_length=None, max_completion_length=80, num_generations=4, max_steps=1, save_steps=0) | options
+    run(folder, folder.with_name("run"), task="grpo", dataset=[dict(prompt=prompt)], reward=record, **options)
+    return seen
+
+
+@pytest.mark.parametrize("template", REPLIES)
+def test_a_reward_gets_the_answer_with_the_reasoning_beside_it(template, tmp_path, monkeypatch):
+    text, key = REPLIES[template]
+    dictate(monkeypatch, write_checkpoint(tmp_path / "model", template), text)
+    message = {"role": "assistant", "content": "4", key: REASONING}
+    assert rewarded(tmp_path / "model", [dict(role="user", content="2 + 2?")]) == [[message]] * 4
+
+
+@pytest.mark.parametrize(("template", "expected"), [("gptoss", "4"), ("qwen3", THINKING)])
+def test_a_text_prompts_completion_is_text(template, expected, tmp_path, monkeypatch):
+    dictate(monkeypatch, write_checkpoint(tmp_path / "model", template), REPLIES[template][0])
+    assert rewarded(tmp_path / "model", "2 + 2?") == [expected] * 4
+
+
+def test_template_variables_reach_grpos_prompts(tmp_path, capsys):
+    write_checkpoint(tmp_path / "model", "qwen3")
+    options = dict(chat_template_kwargs={"enable_thinking": False}, log_completions=True, max_completion_length=1)
+    rewarded(tmp_path / "model", [dict(role="user", content="2 + 2?")], **options)
+    assert r"assistant\n<think>\n\n</think>\n\n'" in capsys.readouterr().out
+
+
+def test_rows_that_pad_the_vocabulary_are_never_sampled(tmp_path):
+    tokenizer = write_checkpoint(tmp_path / "model", "qwen3", padding=400)
+    answers = rewarded(tmp_path / "model", "2 + 2?", "completion_ids", max_completion_length=12)
+    assert all(max(ids) < len(tokenizer) and (len(ids) == 12 or ids[-1] == tokenizer.eos_token_id) for ids in answers)
 
 
 @pytest.mark.parametrize(("scale", "spread"), [("none", 1), ("group", 2**0.5 + 1e-4), ("batch", 3.2**0.5 + 1e-4)])
@@ -335,14 +375,14 @@ def test_a_teacher_with_another_tokenizer_is_refused(base, tmp_path):
 
 
 def test_a_nan_reward_is_an_error_and_async_rewards_share_one_loop():
-    tokenizer, loops = SimpleNamespace(decode=lambda *_, **__: ""), []
+    loops = []
 
     async def judge(completions):
         loops.append(asyncio.get_running_loop())
         return [1.0 if len(loops) < 3 else math.nan]
 
     async def notebook():
-        return rewards.Rewards([judge], [])([{"prompt": "a"}], [[1]], tokenizer, None)
+        return rewards.Rewards([judge], [])([{"prompt": "a"}], ["b"], [[1]], None)
 
     assert asyncio.run(notebook()) == asyncio.run(notebook()) == [[1.0]] and loops[0] is loops[1]
     with pytest.raises(rewards.RewardError, match="finite number"):

@@ -10,6 +10,7 @@ from torch import Tensor
 from liger_models.data import Document, Step
 from liger_models.data.dealing import SequenceLoader, SequenceStep
 from liger_models.losses.shares import LossAndMetrics, result, share
+from liger_models.replies import ReplyParser
 from liger_models.training.step import Batch, Metrics, to_device
 from liger_models.training.tasks import rewards
 from liger_models.training.tasks.base import Task
@@ -24,6 +25,8 @@ class GRPO(Task):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.sampler = Sampler(self.job, self.model, self.ranks)
+        tokenizer = self.job.processor.tokenizer
+        self.chat_parser, self.text_parser = ReplyParser(tokenizer), ReplyParser(tokenizer, think_tags=False)
 
     def prepare(self, step: Step, loader: Any, done: int) -> Step:
         assert isinstance(step, SequenceStep)
@@ -58,10 +61,11 @@ class GRPO(Task):
         settings, functions, own = self.settings, self.job.rewards, self.sampler.share(len(prompts))
         assert functions is not None
         answers = self.sampler.answer(prompts[own], loader, done)
+        completions = list(map(self._completion, rows[own], prompts[own], answers))
         state = SimpleNamespace(global_step=done, max_steps=self.job.total_steps)
         scores, failure = [], None
         try:
-            scores = functions(rows[own], answers, self.job.processor.tokenizer, state)
+            scores = functions(rows[own], completions, answers, state)
         except rewards.RewardError as error:
             failure = error
         if failures := self.ranks.gather([str(failure)] if failure else []):  # so that all ranks stop, and can save
@@ -75,6 +79,12 @@ class GRPO(Task):
         metrics = rewards.reward_metrics(groups, table, functions.functions) | self.sampler.length_metrics(answers)
         advantages = rewards.advantages(groups, settings.scale_rewards).tolist()
         return {"answers": answers, "advantages": advantages, "metrics": metrics}
+
+    def _completion(self, row: dict[str, Any], prompt: Document, answer: Answer) -> str | list[dict[str, Any]]:
+        """An answer as rewards get it: a message if the row's prompt is a chat, and otherwise text."""
+        if not isinstance(row["prompt"], str):
+            return [self.chat_parser.parse(answer, prompt.ids.tolist())]
+        return self.text_parser.parse(answer, prompt.ids.tolist())["content"]
 
     def _old_logprobs(self, documents: list[list[Document]], loader: SequenceLoader) -> list[list[float]]:
         found = []

@@ -18,8 +18,6 @@ from typing import Any
 
 import numpy as np
 
-from liger_models.tokenizer import Tokenizer
-
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state")
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 STD_FLOOR = 1e-4
@@ -57,18 +55,14 @@ class Rewards:
                     )
 
     def __call__(
-        self, rows: Sequence[Mapping[str, Any]], answers: Sequence[list[int]], tokenizer: Tokenizer, state: Any
+        self, rows: Sequence[Mapping[str, Any]], completions: Sequence[Any], answers: Sequence[list[int]], state: Any
     ) -> list[list[float]]:
         """[answers, functions], with NaN where a function gave None."""
         if not rows:
             return []
-        texts = [tokenizer.decode(answer, skip_special_tokens=True) for answer in answers]
         given = {name: [row.get(name) for row in rows] for name in self.columns} | {
             "prompts": [row["prompt"] for row in rows],
-            "completions": [
-                text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": text}]
-                for row, text in zip(rows, texts, strict=True)
-            ],
+            "completions": completions,
             "completion_ids": answers,
             "trainer_state": state,
         }

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from liger_models.completion import non_text_ids
 from liger_models.data import Document, collate
 from liger_models.data.dealing import SequenceLoader
 from liger_models.model import Model
@@ -31,6 +32,7 @@ class Sampler:
         self.options: dict[str, Any] = {name: neutral or 0 for name, neutral in UNSUPPORTED.items()}
         self.options |= {name: getattr(job.settings, name) for name in _OPTIONS}
         self.options |= {"max_new_tokens": job.settings.max_completion_length, "eos_token_id": self.stops}
+        self.options["suppress_tokens"] = non_text_ids(model, job.processor.tokenizer)
         self.skeleton = empty_model(job, Ranks(ranks.device, rank=-1)) if ranks.sharded else None  # no rank, no notes
 
     def share(self, count: int) -> slice:
@@ -69,14 +71,8 @@ class Sampler:
         }
 
     def _trim(self, answer: Answer) -> Answer:
-        """Up to its end token. It is cut off before an image token, or a row that only pads the vocabulary."""
-        known, image_id = len(self.job.processor.tokenizer), self.job.loader.corpus.image_id
-        for index, token in enumerate(answer):
-            if token in self.stops:
-                return answer[: index + 1]
-            if token >= known or token == image_id:
-                return answer[:index]
-        return answer
+        """Up to and including its end token."""
+        return next((answer[: index + 1] for index, token in enumerate(answer) if token in self.stops), answer)
 
     def _whole_model(self) -> Model:
         """Under FSDP2, a gathered copy. It decodes in a CUDA graph, and without waiting for the other ranks."""

@@ -1,0 +1,64 @@
+"""A model's reply as a message, with its reasoning apart from its answer."""
+
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from liger_models.tokenizer import Tokenizer
+
+_THINK, _END_THINK = "<think>", "</think>"
+_CHANNEL, _MESSAGE, _START, _END = "<|channel|>", "<|message|>", "<|start|>", "<|end|>"  # GPT-OSS's markup
+_PROMPT_TAIL = 16  # tokens; enough to see whether a prompt ends on <think>
+
+
+class ReplyParser:
+    """Reads GPT-OSS's channels if the vocabulary has them, and otherwise `<think>` blocks.
+
+    `think_tags` says whether such a block is reasoning or a part of the answer. By default it is reasoning if the chat
+    template has these tags: a model that is only asked for them keeps them in its answer, where format rewards look.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, think_tags: bool | None = None) -> None:
+        self.tokenizer, self.channels = tokenizer, tokenizer.token_to_id(_CHANNEL) is not None
+        if think_tags is None:
+            think_tags = any(tag in text for text in tokenizer.templates.values() for tag in (_THINK, _END_THINK))
+        self.think_tags = think_tags
+        markup = (_CHANNEL, _MESSAGE, _START, _END) if self.channels else (_THINK, _END_THINK) if think_tags else ()
+        # The special tokens that the text given to `split` must leave out.
+        self.skipped = {tokenizer.token_to_id(token) for token in tokenizer.special_tokens if token not in markup}
+
+    def parse(self, reply: Sequence[int], prompt: Sequence[int]) -> dict[str, Any]:
+        """The assistant's message. Its reasoning has the key that the family's chat template and TRL use."""
+        return self.split(self.tokenizer.decode([token for token in reply if token not in self.skipped]), prompt)
+
+    def split(self, text: str, prompt: Sequence[int]) -> dict[str, Any]:
+        """As `parse`, for a reply that is decoded. One that is cut off inside its reasoning has no content."""
+        if self.channels:
+            return {"role": "assistant", **_split_channels(text)}
+        if not self.think_tags:
+            return {"role": "assistant", "content": text}
+        reasoning = ""
+        if text.lstrip().startswith(_THINK) or self.tokenizer.decode(prompt[-_PROMPT_TAIL:]).rstrip().endswith(_THINK):
+            reasoning, _, text = text.lstrip().removeprefix(_THINK).partition(_END_THINK)
+            text = text.lstrip()
+        return {"role": "assistant", "content": text, "reasoning_content": reasoning.strip()}
+
+
+def _split_channels(text: str) -> dict[str, Any]:
+    answers, thoughts, calls = [], [], []
+    for index, message in enumerate(re.split(f"{re.escape(_START)}|{re.escape(_END)}", text)):
+        header, has_body, body = message.partition(_MESSAGE)
+        if not has_body:
+            if index == 0 and _CHANNEL not in header:  # plain text, or the prompt has opened the final channel
+                answers.append(header)
+        elif call := re.search(r"to=(?:functions\.)?([\w.-]+)", header):
+            with suppress(ValueError, RecursionError):  # arguments that are not JSON stay text
+                body = json.loads(body)
+            calls.append({"type": "function", "function": {"name": call[1], "arguments": body}})
+        elif _CHANNEL in header and f"{_CHANNEL}final" not in header:
+            thoughts.append(body)
+        else:
+            answers.append(body)
+    return {"content": "".join(answers), "thinking": "\n".join(thoughts)} | ({"tool_calls": calls} if calls else {})
