@@ -15,6 +15,7 @@ from liger_models.architectures.attention import Attention
 from liger_models.architectures.config import Config, DecoderConfig
 from liger_models.architectures.context import Context, Scope
 from liger_models.architectures.norms import RMSNorm, add_and_norm
+from liger_models.architectures.token_rows import active_rows
 from liger_models.kernels.attention import suits_dense_attention
 from liger_models.kernels.embedding import embedding
 from liger_models.kernels.rebuild import Kind, rebuilding
@@ -71,8 +72,11 @@ class TokenEmbedding(nn.Embedding):
     def forward(self, input_ids: Tensor) -> Tensor:
         plain = self.max_norm is None and not (self.sparse or self.scale_grad_by_freq)
         if plain and type(self.weight) in (nn.Parameter, Tensor) and use_triton(self.weight):  # not a shard
-            return embedding(input_ids, self.weight, self.padding_idx)
-        return super().forward(input_ids)
+            embeds = embedding(input_ids, self.weight, self.padding_idx)
+        else:
+            embeds = super().forward(input_ids)
+        rows = active_rows(self)
+        return embeds if rows is None else rows.embed(input_ids, embeds)
 
 
 class Backbone(nn.Module):

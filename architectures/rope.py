@@ -1,7 +1,6 @@
 """Rotary frequencies under each published scaling. Nothing is stored in the model, so no cast can round them."""
 
 import dataclasses
-import functools
 import math
 from dataclasses import dataclass
 from typing import Any, Self
@@ -9,6 +8,8 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from liger_models.architectures.constants import constant
 
 REQUIRED = {
     "default": (),
@@ -25,13 +26,6 @@ def _is_valid(key: str, value: Any) -> bool:
     if key in REQUIRED["longrope"]:
         return isinstance(value, list | tuple) and all(isinstance(x, int | float) and x > 0 for x in value)
     return key == "rope_type" or (isinstance(value, int | float) and value >= 0)
-
-
-def _to_device(values: tuple[float, ...], device: torch.device) -> Tensor:
-    return torch.tensor(values, dtype=torch.float32, device="cpu").to(device, non_blocking=True)
-
-
-_on_device = functools.cache(_to_device)  # copied once, since a CUDA graph cannot record a copy from the host
 
 
 @dataclass(frozen=True)
@@ -138,8 +132,7 @@ class Rope:
             )
             gain = self.attention_factor or self._yarn_gain(factor)
         elif self.rope_type == "longrope":  # each pair has a stretch of its own, found by search
-            constant = _to_device if torch.compiler.is_compiling() else _on_device
-            short, long = (constant(values, positions.device) for values in (self.short_factor, self.long_factor))
+            short, long = (constant(x, torch.float32, positions.device) for x in (self.short_factor, self.long_factor))
             frequencies = frequencies / torch.where(_lengths(positions, begins) > original, long, short)
             gain = self.attention_factor or math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original, 2)))
 

@@ -1,13 +1,16 @@
 """LoRA adapters and four-bit base weights. Everything here also works on a model on the meta device."""
 
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
 from liger_models.architectures.adaptable import Adaptable, AdaptedLinear
 from liger_models.architectures.experts import Experts
+from liger_models.architectures.token_rows import TokenRows
 from liger_models.kernels.dequantize import NF4_BLOCK, quantize_nf4
 from liger_models.model import Model
 from liger_models.weights.limits import LIMITS
@@ -19,6 +22,7 @@ class LoraSettings:
     lora_alpha: float
     lora_dropout: float
     target_modules: tuple[str, ...]  # the full path of every adapted matrix, as `matrices` gives it
+    trainable_token_indices: tuple[int, ...] = ()  # the tokens with a trainable row in the embedding or the head
 
 
 def matrices(model: Model) -> Iterator[tuple[str, nn.Linear | Experts, str]]:
@@ -40,18 +44,39 @@ def decoder_matrices(model: Model) -> Iterator[tuple[str, nn.Linear | Experts, s
     return (found for found in matrices(model) if found[1] in inside and found[0].endswith("_proj"))
 
 
+def token_tables(model: Model) -> dict[str, nn.Module]:
+    """The embedding and the head, by their paths, in that order."""
+    tables = model.get_input_embeddings(), model.lm_head
+    return {path: module for path, module in model.named_modules() if module in tables}
+
+
+def token_rows(model: Model) -> Iterator[tuple[str, nn.Module, TokenRows]]:
+    """The embedding and the head, if they have token rows: each one's path, its module, and those rows."""
+    for path, table in token_tables(model).items():
+        if isinstance(rows := getattr(table, "token_rows", None), TokenRows):
+            yield path, table, rows
+
+
+def checked_token_indices(model: Model, indices: Iterable[int]) -> tuple[int, ...]:
+    ids, size = tuple(map(operator.index, indices)), model.config.text.vocab_size
+    if len(set(ids)) < len(ids) or not all(0 <= token < size for token in ids):
+        raise ValueError(f"trainable_token_indices must be distinct token ids below {size:,}, not {list(ids)}")
+    return ids
+
+
 def adaptable(module: nn.Linear | Experts) -> Adaptable:
     return module if isinstance(module, Experts) else AdaptedLinear.convert(module)
 
 
 def add_lora(
     model: Model, r: int = 16, lora_alpha: float | None = None, lora_dropout: float = 0.0,
-    target_modules: Sequence[str] | None = None,
+    target_modules: Sequence[str] | None = None, trainable_token_indices: Iterable[int] = (),
 ) -> Model:  # fmt: skip
     """Freezes `model` and adds adapters of rank `r`, scaled by `lora_alpha / r`; `lora_alpha` defaults to `2 * r`.
 
     `target_modules` are ends of paths, such as `q_proj` or `experts.down_proj`. By default, or with `all-linear`,
-    every projection and expert of the decoder is adapted. Adapters have the model's dtype.
+    every projection and expert of the decoder is adapted. Adapters have the model's dtype. The tokens in
+    `trainable_token_indices` get trainable rows in the embedding and in the head.
     """
     if model.lora is not None:
         raise ValueError("this model already has LoRA adapters; merge them first")
@@ -68,6 +93,9 @@ def add_lora(
             known = sorted({found[0].rpartition(".")[2] for found in every})
             raise ValueError(f"LoRA target {name!r} matches nothing; this model has {', '.join(known)}")
         targets |= matched
+    tokens = checked_token_indices(model, trainable_token_indices)
+    if tokens and "lm_head" in targets:
+        raise ValueError("trainable_token_indices do not go with an adapter on lm_head, which trains every token's row")
 
     alpha = 2 * r if lora_alpha is None else lora_alpha
     model.requires_grad_(False)
@@ -75,7 +103,11 @@ def add_lora(
         stored = getattr(module, name)
         dtype = stored.dtype if stored.is_floating_point() else model.dtype
         adaptable(module).add_adapter(name, r, alpha / r, lora_dropout, dtype)
-    model.lora = LoraSettings(r, alpha, lora_dropout, tuple(targets))
+    if tokens:
+        model.get_input_embeddings().token_rows = TokenRows(model.get_input_embeddings(), tokens)
+        if not model.config.tie_word_embeddings:
+            model.lm_head.token_rows = TokenRows(model.lm_head, tokens)
+    model.lora = LoraSettings(r, alpha, lora_dropout, tuple(targets), tokens)
     return model
 
 
@@ -83,13 +115,18 @@ def add_lora(
 def adapters_off(model: Model) -> Iterator[None]:
     """Inside, `model` computes what its base model does."""
     kept = [(module, module.lora_scales) for module in model.modules() if isinstance(module, Adaptable)]
+    enabled = [rows for _, _, rows in token_rows(model) if rows.enabled]
     for module, _ in kept:
         module.lora_scales = {}
+    for rows in enabled:
+        rows.enabled = False
     try:
         yield
     finally:
         for module, scales in kept:
             module.lora_scales = scales
+        for rows in enabled:
+            rows.enabled = True
 
 
 def merge_lora(model: Model) -> Model:
@@ -106,6 +143,10 @@ def merge_lora(model: Model) -> Model:
             module.merge_adapter(name)
         elif isinstance(module, Adaptable) and module.part(name, "scales") is not None:
             module.set_matrix(name, module.matrix(name, model.dtype))
+    for _, table, rows in token_rows(model):
+        with torch.no_grad():
+            table.get_parameter("weight")[list(rows.indices)] = rows.weight.T
+        del table.token_rows
     model.lora = model.name_or_path = model.revision = None  # it is no longer the checkpoint that it came from
     return model.requires_grad_(True)
 

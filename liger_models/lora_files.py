@@ -1,21 +1,25 @@
 """Between a model's LoRA adapters and the files that `liger_models.weights.adapters` reads and writes."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from liger_models.architectures.adaptable import Adaptable
-from liger_models.lora import adaptable, add_lora, matrices
+from liger_models.architectures.token_rows import TokenRows
+from liger_models.lora import adaptable, add_lora, checked_token_indices, matrices, token_rows, token_tables
 from liger_models.model import Model
-from liger_models.weights import adapters, writing
+from liger_models.weights import adapters, filling, writing
 from liger_models.weights.reading import INDEX_FILE, SINGLE_FILE, Stored
 
 
 def factors(model: Model) -> dict[str, nn.Parameter]:
-    """The adapters' parameters, by name."""
-    return {name: value for name, value in model.named_parameters() if name.endswith(("_lora_A", "_lora_B"))}
+    """The adapters' parameters, by name: the LoRA factors and any token rows."""
+    ends = "_lora_A", "_lora_B", adapters.ROWS_PARAMETER
+    return {name: value for name, value in model.named_parameters() if name.endswith(ends)}
 
 
 def attach(model: Model, adapter: adapters.Adapter) -> None:
@@ -27,12 +31,23 @@ def attach(model: Model, adapter: adapters.Adapter) -> None:
         if path in paths:
             owner = adaptable(module)
             owner.add_adapter(name, *adapter.rank_and_scale(path), dropout, owner.part(name, "lora_A").dtype)
+    tables = token_tables(model)
+    for path, (ids, _) in adapter.token_rows(tables, model.config.model_type).items():
+        tables[path].token_rows = TokenRows(tables[path], checked_token_indices(model, ids))
+    assert model.lora is not None
+    tokens = dict.fromkeys(token for _, _, rows in token_rows(model) for token in rows.indices)
+    model.lora = replace(model.lora, trainable_token_indices=tuple(tokens))
 
 
 def read(model: Model, adapter: adapters.Adapter) -> dict[str, Stored]:
-    """The file's factors, by their parameters' names."""
-    shapes = _shapes(model)
-    return {
+    """The file's factors and token rows, by their parameters' names."""
+    shapes, rows = _shapes(model), adapter.token_rows(token_tables(model), model.config.model_type)
+    if model.config.tie_word_embeddings and "lm_head" in rows:
+        raise ValueError(
+            f"The trainable_token_indices of {adapter.source} give a tied head other rows than the embedding. "
+            "Only PEFT can run this adapter."
+        )
+    return {path + adapters.ROWS_PARAMETER: tensor for path, (_, tensor) in rows.items()} | {
         f"{path}{'.weight' if len(shapes[path]) == 2 else ''}_lora_{letter}": tensor
         for (path, letter), tensor in adapter.factors(shapes, model.config.model_type).items()
     }
@@ -45,12 +60,31 @@ def draw(model: Model) -> dict[str, Stored]:
         whole = torch.empty(shape).uniform_(-bound, bound, generator=torch.Generator().manual_seed(seed))
         out.copy_(whole[start : start + len(out)])
 
-    fresh = {}
+    fresh = _fresh_token_rows(model)
     for name, parameter in factors(model).items():
+        if name in fresh:
+            continue
         shape, seed = parameter.shape, int(torch.randint(2**62, ()))
         bound = shape[-1] ** -0.5 if name.endswith("A") else 0.0
         fresh[name] = Stored(name, tuple(shape), "F32", partial(copy_to, shape, bound, seed))
     return fresh
+
+
+def _fresh_token_rows(model: Model) -> dict[str, Stored]:
+    """They start as their table's own rows. A module's weight is filled before its children's, so those are there."""
+
+    def copy_to(table: Any, out: Tensor, start: int) -> None:
+        weight = table.weight.detach()
+        rows = table.token_rows.rows_in(weight.full_tensor() if filling.is_sharded(weight) else weight)
+        out.copy_(rows[start : start + len(out)])
+
+    tokens = model.lora.trainable_token_indices if model.lora else ()
+    if tokens and not (model.config.tie_word_embeddings or hasattr(model.lm_head, "token_rows")):
+        model.lm_head.token_rows = TokenRows(model.lm_head, tokens)  # the checkpoint's tensors have untied it
+    return {
+        path + adapters.ROWS_PARAMETER: Stored(path, tuple(rows.weight.shape), "F32", partial(copy_to, table))
+        for path, table, rows in token_rows(model)
+    }
 
 
 def write(model: Model, staging: Path, tensors: writing.Tensors) -> None:
@@ -65,6 +99,8 @@ def write(model: Model, staging: Path, tensors: writing.Tensors) -> None:
     }
     options = adapters.to_options(adapted, _shapes(model), model.lora.r, model.lora.lora_alpha, model.lora.lora_dropout)
     options |= {"base_model_name_or_path": model.name_or_path, "revision": model.revision}
+    if tokens := {path.rpartition(".")[2]: list(rows.indices) for path, _, rows in token_rows(model)}:
+        options["trainable_token_indices"] = tokens
     writing.write_tensors(staging / adapters.WEIGHTS_FILE, dict(adapters.to_disk(tensors, adapted)))
     writing.write_json(staging / adapters.CONFIG_FILE, options)
 

@@ -19,6 +19,7 @@ from liger_models.architectures.layout import IGNORE, Layout
 from liger_models.architectures.mlp import MLP
 from liger_models.architectures.recompute import Recompute
 from liger_models.architectures.registry import FAMILIES
+from liger_models.architectures.token_rows import TokenRows, active_rows
 from liger_models.architectures.vision import VisionLanguageModel
 from liger_models.ecosystem import TOKEN_IDS, Ecosystem
 from liger_models.generation import generate
@@ -114,6 +115,8 @@ class Model(Ecosystem):
                     module.reset_adapter(name)
             elif hasattr(module, "reset_parameters") and not isinstance(module, nn.Linear | nn.Embedding | nn.Conv2d):
                 module.reset_parameters()  # type: ignore[operator]
+            if (rows := active_rows(module)) is not None:
+                rows.weight.copy_(rows.rows_in(module.get_parameter("weight")))
         return self
 
     def blocks(self) -> list[Block]:
@@ -156,14 +159,26 @@ class Model(Ecosystem):
     def head_operands(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """`x` and `weight` such that the logits, before any soft cap, are `x @ weight.T`.
 
-        An adapter on the head becomes further columns of both, so that it too needs no logits.
+        An adapter on the head, or its token rows, become further columns of both, so that they too need no logits.
         """
         head, hidden = self.lm_head, self._divided(hidden)
-        if not (isinstance(head, AdaptedLinear) and head.lora_scales):
+        if isinstance(head, AdaptedLinear) and head.lora_scales:
+            low = F.linear(F.dropout(hidden, head.lora_dropout, head.training), head.part("weight", "lora_A"))
+            columns = low * head.lora_scales["weight"], head.part("weight", "lora_B")
+        elif (rows := self._head_rows()) is not None:
+            columns = rows.head_columns(hidden, head.weight)
+        else:
             return hidden, head.weight
-        low = F.linear(F.dropout(hidden, head.lora_dropout, head.training), head.part("weight", "lora_A"))
-        x = torch.cat([hidden, low * head.lora_scales["weight"]], 1)
-        return x, torch.cat([head.weight, head.part("weight", "lora_B")], 1)
+        return torch.cat([hidden, columns[0]], 1), torch.cat([head.weight, columns[1]], 1)
+
+    def _head_rows(self) -> TokenRows | None:
+        """A tied head has no token rows of its own, and follows the embedding's."""
+        return active_rows(self.get_input_embeddings() if self.config.tie_word_embeddings else self.lm_head)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        """Before any soft cap."""
+        logits, rows = self.lm_head(hidden), self._head_rows()
+        return self._divided(logits if rows is None else rows.logits(hidden, logits))
 
     def new_cache(self, batch_size: int, max_length: int) -> Cache:
         """An empty `past_key_values`, which each call that is given it extends in place."""
@@ -249,7 +264,7 @@ class Model(Ecosystem):
         if layout.targets is None:
             if score is not None:
                 raise ValueError("score needs labels")
-            logits = self._divided(self.lm_head(layout.restore(hidden)[:, -logits_to_keep:]))
+            logits = self._logits(layout.restore(hidden)[:, -logits_to_keep:])
             out["logits"] = soft_cap(logits, self.config.text.logit_softcap)
         else:
             count = (layout.targets != IGNORE).sum()
@@ -282,7 +297,7 @@ class Model(Ecosystem):
                 predict=accuracy, lean=self.lean_head,
             )  # fmt: skip
         else:  # a wrapped, hooked or quantised head is called, which builds the labelled tokens' logits
-            logits = self._divided(self.lm_head(hidden))
+            logits = self._logits(hidden)
             loss, predicted = cross_entropy(logits, targets, reduction="none", softcap=cap), logits.argmax(-1)
 
         results = {"loss": loss.sum() * scale if loss.ndim else loss}

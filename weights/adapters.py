@@ -3,6 +3,7 @@
 A matrix is known by its path: a module's for a projection (`...q_proj`), a parameter's for stacked experts
 (`...experts.down_proj`). In memory the experts' factors are A [experts, r, in] and B [experts, out, r]. PEFT
 flattens them to [experts × r, in] and [out, r × experts], and wraps the module once for each adapted stack.
+Trainable token rows are [hidden, tokens] in memory, and [tokens, hidden] in the file.
 """
 
 import re
@@ -24,17 +25,19 @@ from liger_models.weights.reading import Stored, explain_absence, open_files
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 PREFIX = "base_model.model."
+ROWS_PARAMETER = ".token_rows.weight"  # in memory, after the path of the embedding or the head
 
 Shapes = Mapping[str, tuple[int, ...]]  # every matrix that can be adapted: path -> [..., out, in]
 
 _KEY = re.compile(r"(.+?)(?:\.base_layer)?\.lora_([AB])\.weight")
+_TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # despite the name, the rows themselves
 _STACKS = ("gate_up_proj", "down_proj")  # in the order in which PEFT wraps them
 # Options that are read, or that change nothing once the tensors say which matrices are adapted.
 _HANDLED = frozenset(
     """
     r lora_alpha lora_dropout rank_pattern alpha_pattern use_rslora base_model_name_or_path revision target_modules
     target_parameters exclude_modules layers_to_transform layers_pattern inference_mode auto_mapping peft_version
-    eva_config megatron_core qalora_group_size
+    eva_config megatron_core qalora_group_size trainable_token_indices
     """.split()  # noqa: SIM905
 )
 # Any other option must be off, or have one of these values. The other initialisations change the base weights.
@@ -64,8 +67,8 @@ class Adapter:
         """(path, "A" or "B") -> that factor, in its shape in memory."""
         factors = {}
         for key, tensor in self._tensors.items():
-            if key.endswith(".base_layer.weight"):
-                continue  # see `base_copies`
+            if key.endswith((".base_layer.weight", _TOKEN_ROWS)):
+                continue  # see `base_copies` and `token_rows`
             path = None
             if match := _KEY.fullmatch(key.removeprefix(PREFIX)):
                 path = parameter_name(f"{match[1]}.", model_type).removesuffix(".")
@@ -81,6 +84,27 @@ class Adapter:
                 _unflatten(tensor, match[2], shapes[path][0]) if len(shapes[path]) == 3 else tensor
             )
         return factors
+
+    def token_rows(self, tables: Iterable[str], model_type: str) -> dict[str, tuple[list[int], Stored]]:
+        """Path -> its trainable tokens and their rows. `tables` are the paths of the embedding and the head."""
+        embedding, head = tables
+        asked = self.options.get("trainable_token_indices") or {}
+        asked = asked if isinstance(asked, dict) else {embedding: asked}
+        found = {}
+        for key, tensor in self._tensors.items():
+            if key.endswith(_TOKEN_ROWS):
+                module = key.removeprefix(PREFIX).removesuffix(_TOKEN_ROWS)
+                path = parameter_name(f"{module}.", model_type).removesuffix(".")
+                ids = next((ids for name, ids in asked.items() if name in (module, path) or path.endswith(name)), None)
+                if path not in (embedding, head) or not isinstance(ids, list) or not all(type(i) is int for i in ids):
+                    raise ValueError(
+                        f"{self.source} has {key}, so trainable_token_indices in {CONFIG_FILE} must list that "
+                        "module's token ids, and it must be the embedding or the head."
+                    )
+                found[path] = ids, _transposed(tensor)
+        if asked and not found:
+            raise ValueError(f"{self.source} sets trainable_token_indices, but {WEIGHTS_FILE} has no token rows.")
+        return found
 
     def base_copies(self, model_type: str) -> dict[str, Stored]:
         """PEFT saves the head's own weight beside an adapter on it. These are such tensors, by parameter name."""
@@ -173,8 +197,11 @@ def to_options(
 
 
 def to_disk(factors: Iterable[tuple[str, Tensor]], adapted: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
-    """PEFT's keys and shapes for the factors, which come by their parameters' names."""
+    """PEFT's keys and shapes for the factors and token rows, which come by their parameters' names."""
     for name, tensor in factors:
+        if name.endswith(ROWS_PARAMETER):
+            yield f"{PREFIX}{name.removesuffix(ROWS_PARAMETER)}{_TOKEN_ROWS}", tensor.T.to("cpu").contiguous()
+            continue
         matrix, _, letter = name.rpartition("_lora_")
         module, _, leaf = matrix.rpartition(".")
         if tensor.ndim == 3:
@@ -195,6 +222,13 @@ def _unflatten(flat: Stored, letter: str, experts: int) -> Stored:
 
     shape = rearrange(torch.empty(flat.shape, device="meta"), pattern, e=experts).shape
     return Stored(flat.key, tuple(shape), flat.dtype, copy_to)
+
+
+def _transposed(rows: Stored) -> Stored:
+    def copy_to(out: Tensor, start: int) -> None:
+        out.copy_(rows.read(out.device, out.dtype).T[start : start + len(out)])
+
+    return Stored(rows.key, rows.shape[::-1], rows.dtype, copy_to)
 
 
 def _peft_name(path: str) -> str:
