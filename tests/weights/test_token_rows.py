@@ -14,9 +14,11 @@ from liger_models.kernels.logprobs import linear_token_logprobs
 from liger_models.loading import load_weights
 from liger_models.lora import adapters_off, token_rows
 from liger_models.lora_files import factors
+from liger_models.training.token_rows import untrained_special_tokens
 from tests.compare import assert_close
 from tests.tiny import TINY
 from tests.training.runs import start, wait
+from tests.training.test_token_rows import make_base
 from tests.weights.files import assert_same_logits, assert_same_weights, edit_json, edit_tensors, logits
 from tests.weights.test_adapters import CONFIG, in_peft, saved_by_peft
 
@@ -190,3 +192,12 @@ def on_two_ranks(rank, scratch, *bases):
 def test_two_ranks_train_and_save_a_single_row(written, tmp_path):
     bases = written("llama")[0], written("qwen3")[0]
     assert [wait(process) for process in [start(on_two_ranks, rank, tmp_path, *bases) for rank in range(2)]] == [0, 0]
+
+
+def test_a_dry_run_downloads_no_weights_to_look_for_untrained_tokens(hub, tmp_path):
+    tokenizer = make_base(tmp_path / "base", tied=True)
+    hub.push("maker/base", tmp_path / "base")
+    end = tokenizer.token_to_id("<|im_end|>")
+    assert untrained_special_tokens("maker/base", None, tokenizer, {end}, dry_run=True) == ()
+    assert "model.safetensors" not in hub.downloads
+    assert untrained_special_tokens("maker/base", None, tokenizer, {end}) == (end,)
