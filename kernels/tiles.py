@@ -57,6 +57,7 @@ ROW_TILES = {
     "poly_norm": RowTile(4096, 16, most_threads=512),
     "poly_norm_backward": RowTile(4096, 16, most_threads=512),
     "group_norm": RowTile(4096, 32, most_threads=512),
+    "compensated_add": RowTile(2048, 16),
     "dyt": RowTile(4096, 16),
     "dyt_backward": RowTile(1024, 8, waves=6, stages=3),
     "embedding": RowTile(2048, 16),

@@ -22,6 +22,7 @@ from liger_models.kernels.runtime import next_power_of_2
 from liger_models.model import Model
 from liger_models.training.distributed import SHARDS_INTEGERS
 from liger_models.training.early_updates import waiting_size
+from liger_models.training.gradient_sums import PLAIN_ADDITIONS, extra_bytes
 
 WORKSPACE = 2**27  # of cuBLAS and cuDNN, and small tensors
 
@@ -143,7 +144,8 @@ def predict_peak(
     state += 0 if frozen is None else _frozen_bytes(frozen, tokens, world_size)
     sampling = 0 if sampled is None else state + _sampling_bytes(model, *sampled, world_size)
     if accumulate > 1:
-        state += gradients // world_size
+        hooked = world_size == 1 and not graphed
+        state += (gradients + sum(extra_bytes(p, accumulate, hooked=hooked) for p in model.parameters())) // world_size
     packed = [
         math.prod(module.matrix_shape(name))
         for module in model.modules()
@@ -223,7 +225,7 @@ def accumulation_plans(
     model: Model, tokens: int, rest: Recompute, *, budget: int, **shape: Any
 ) -> tuple[Recompute, ...]:
     """`Model.recompute_plans` for the plan `rest`. The first micro-batch's gradients take its activations' place."""
-    if shape.get("accumulate", 1) == 1 or shape.get("world_size", 1) > 1:
+    if not 1 < shape.get("accumulate", 1) <= PLAIN_ADDITIONS or shape.get("world_size", 1) > 1:
         return ()
     shape |= {"accumulate": 1, "clipped": True}  # which holds all gradients to the end
     first = choose_recompute(model, tokens, budget=budget, offloaded=rest.offloaded, **shape)

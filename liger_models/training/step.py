@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from liger_models.kernels.accumulation import adding_to_gradients
 from liger_models.model import Model
+from liger_models.training.gradient_sums import GradientSums
 from liger_models.training.optimizer import AdamW
 
 Batch = Mapping[str, Any]
@@ -43,13 +44,15 @@ def train_step(
     device = next(model.parameters()).device
     totals: Metrics = {}
     batches = list(batches)
-    for number, batch in enumerate(batches, 1):
-        if isinstance(model, Model) and number <= len(model.recompute_plans):
-            model.recompute_layers(*model.recompute_plans[number - 1])
-        with adding_to_gradients():
-            metrics = objective(model, to_device(batch, device), max(num_labels, 1))
-        optimizer.backward(metrics["loss"], last=number == len(batches), max_norm=max_grad_norm)
-        add_metrics(totals, metrics)
+    with GradientSums(optimizer.state, len(batches)) as sums:
+        for number, batch in enumerate(batches, 1):
+            if isinstance(model, Model) and number <= len(model.recompute_plans):
+                model.recompute_layers(*model.recompute_plans[number - 1])
+            with adding_to_gradients():
+                metrics = objective(model, to_device(batch, device), max(num_labels, 1))
+            optimizer.backward(metrics["loss"], last=number == len(batches), max_norm=max_grad_norm)
+            sums.after_backward(number)
+            add_metrics(totals, metrics)
     scale = None
     if max_grad_norm is not None:
         totals["grad_norm"], scale = optimizer.clip(max_grad_norm)

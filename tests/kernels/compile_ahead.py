@@ -21,6 +21,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 from liger_models.kernels import tiles
 from liger_models.kernels.adamw import Update, adamw_update
 from liger_models.kernels.adamw_8bit import ByteUpdate, adamw_8bit_update
+from liger_models.kernels.compensated_add import compensated_add
 from liger_models.kernels.decode_attention import decode_attention
 from liger_models.kernels.fp8_quantize import E5M2, Adapter, quantize
 from liger_models.kernels.grouped_matmul import grouped_matmul
@@ -78,6 +79,7 @@ def launch_everything(names, dtype=torch.bfloat16):
         options = dict(step=1, lr=1e-3, betas=(0.9, 0.99), eps=1e-8, weight_decay=0.1, grad_scale=x.float().sum())
         cache, q = x.view(2, 512, 8, 128), x[:8].view(2, 32, 128)
         decode_attention(q, cache[:, 0], cache[:, 0], cache, cache, x[0, :2].long(), scale=0.1, sinks=x[0, :32])
+        compensated_add(x, x.char(), x)
         matvec(x[:1], [x, x[:256]], [x[0], None])
         in_one_pass([(x[:, :16], x[:16]), (x, x), (x, x), (x, x)], x[0])
         grouped_matmul(x[:4], x.expand(32, -1, -1), x[0, :32].int())
