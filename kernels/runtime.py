@@ -39,6 +39,14 @@ def backend_name(device: torch.device | str) -> str:
     return name
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether a GPU multiplies bfloat16 in hardware. NVIDIA's do from Ampere on."""
+    if device.type != "cuda":
+        return True
+    with torch.cuda.device(device):
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def use_triton(x: Tensor) -> bool:
     if backend_name(x.device) != "triton":
         return False

@@ -15,11 +15,12 @@ from liger_models import data
 from liger_models.architectures.registry import Config
 from liger_models.architectures.vision import VisionLanguageConfig
 from liger_models.data.sources import Selection
+from liger_models.kernels.runtime import has_bfloat16
 from liger_models.loading import check_weights, from_config, from_hub
 from liger_models.lora import LoraSettings
 from liger_models.options import flag
 from liger_models.processor import Processor, load_processor
-from liger_models.training import low_memory, small, tokens
+from liger_models.training import low_memory, schedule, small, tokens
 from liger_models.training.distributed import Ranks
 from liger_models.training.settings import ROW_LENGTH, Rows, Settings
 from liger_models.training.tasks import frozen, planning
@@ -95,8 +96,8 @@ def plan(settings: Settings, ranks: Ranks, date: datetime.date) -> Job:
         config, settings = found.config, _continue_adapter(settings, found.lora) if found.lora else settings
         is_adapter = found.lora is not None
         ranks.say(_introduction(settings))
-    on_gpu = ranks.device.type != "cpu" or settings.dry_run
-    settings = planning.settle(settings.with_defaults(dtype="bfloat16" if on_gpu else "float32"), ranks)
+    bf16 = (ranks.device.type != "cpu" or settings.dry_run) and has_bfloat16(ranks.device)
+    settings = planning.settle(settings.with_defaults(dtype="bfloat16" if bf16 else "float32"), ranks)
     settings = low_memory.settle(settings, ranks)
     beside = frozen.choose(settings, is_adapter, ranks)
     _check_options(settings, config, found.lora if found else None)
@@ -144,7 +145,19 @@ def plan(settings: Settings, ranks: Ranks, date: datetime.date) -> Job:
     rewards = planning.find_rewards(settings, loader, eval_loader)
     defaults = (found or from_config(config, device="meta")).generation_config
     stop_ids = tokens.extended_stop_ids(defaults, loader.corpus, settings, ranks)
-    return Job(settings, config, processor, loader, eval_loader, date, beside, rewards, stop_ids)
+    job = Job(settings, config, processor, loader, eval_loader, date, beside, rewards, stop_ids)
+    _require_an_update(settings, job.total_steps)
+    return job
+
+
+def _require_an_update(settings: Settings, total_steps: int) -> None:
+    if settings.learning_rate == 0 or settings.lora_alpha == 0:
+        cause = f"{flag('lora_alpha' if settings.learning_rate else 'learning_rate')} is 0. Raise it"
+    elif total_steps == 1 and not schedule.learning_rate(settings, 0, 1):
+        cause = "its only step is a warm-up step, with a learning rate of 0. Take more steps, or --warmup-steps 0"
+    else:
+        return
+    raise ValueError(f"This run could not change any weight: {cause}.")
 
 
 def _continue_adapter(settings: Settings, adapter: LoraSettings) -> Settings:

@@ -26,7 +26,7 @@ def settle(settings: Settings, ranks: Ranks) -> Settings:
         raise ValueError("--master-weights keeps AdamW's moments in 32 bits, and --low-memory in 8. Choose one.")
     if ranks.sharded:
         reason = "FSDP2 has yet to sum them over the ranks"
-    elif settings.gradient_accumulation_steps > 1:
+    elif settings.gradient_accumulation_steps > 1 and not shared:
         reason = "--gradient-accumulation-steps has to sum them. A larger batch without it may need less memory"
     elif asked:
         reason = f"--max-grad-norm {asked:g} needs them all at once. --max-grad-norm 0 frees them as they come"

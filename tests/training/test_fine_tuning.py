@@ -113,7 +113,7 @@ def test_the_loss_is_a_mean_over_the_step_however_it_is_split(pretrained, tmp_pa
     norm = torch.nn.utils.get_total_norm([param.grad for param in oracle.parameters()])
     correct = sum((oracle(ids).logits[0, :-1].argmax(-1) == ids[0, 1:]).sum() for ids in documents)
 
-    still = dict(max_steps=1, learning_rate=0)
+    still = dict(max_steps=1, learning_rate=1e-20)
     for name, size, accumulate, packing in [("split", 1, 2, False), ("whole", 2, 1, False), ("packed", 1, 1, True)]:
         split = dict(per_device_train_batch_size=size, gradient_accumulation_steps=accumulate, packing=packing)
         _, (first, evaluated) = run(base, tmp_path / name, dataset=rows, eval_dataset=rows, **still, **split)
@@ -171,8 +171,9 @@ def test_an_fp16_checkpoint_is_trained_in_bf16_with_a_notice(pretrained, tmp_pat
 def test_a_dry_run_needs_no_weights_and_writes_nothing(pretrained, tmp_path, capsys):
     source = shutil.copytree(pretrained("llama"), tmp_path / "source", ignore=shutil.ignore_patterns("*.safetensors"))
     rows = [{"prompt": "the cat", "completion": " sees"}, {"prompt": "dog", "completion": " bird" * 40}] * 50
+    batch = dict(per_device_train_batch_size=32, packing=True)
     capsys.readouterr()
-    assert run(source, tmp_path / "run", dataset=rows, dry_run=True, per_device_train_batch_size=32) == (None, [])
+    assert run(source, tmp_path / "run", dataset=rows, dry_run=True, **batch) == (None, [])
     printed = capsys.readouterr().out
     peak = memory.predict_peak(from_hub(source, dtype="bfloat16", device="meta"), 1024, Recompute())
     assert "the cat⟦ sees" in printed and "50 cut to the maximum length" in printed

@@ -116,7 +116,7 @@ def test_a_run_replays_unless_told_not_to(mode, pretrained, tmp_path, capsys, mo
     monkeypatch.setattr(replay, "gpu_has_room", lambda *_: True)
     lines = []
     for graphs in (False, True):
-        options = dict(cuda_graphs=graphs, max_steps=2, **mode)
+        options = dict(cuda_graphs=graphs, max_steps=2, packing=True, **mode)
         lines.append(run(start, tmp_path / str(graphs), **options).metrics[-1])
         assert ("replayed as CUDA graphs" in capsys.readouterr().out) == graphs
     assert all(lines[1][key] == pytest.approx(lines[0][key], rel=1e-5) for key in ("loss", "grad_norm"))
@@ -138,7 +138,7 @@ def test_a_dry_run_promises_graphs_only_to_a_run_that_gets_them(
 ):
     start = pretrained("qwen3")
     monkeypatch.setattr(replay, "gpu_has_room", lambda *_: True)
-    run(start, tmp_path, dry_run=True, **options)
+    run(start, tmp_path, dry_run=True, packing=True, **options)
     assert ("CUDA graphs (this run)" in capsys.readouterr().out) == graphed
 
 

@@ -154,7 +154,7 @@ def test_a_run_resumes_bit_for_bit_and_only_in_its_own_mode(pretrained, tmp_path
         assert (settled.max_grad_norm, settled.shared_grad_norm) == (0, shared and 1)
     run(base, tmp_path / "unclipped", low_memory=True, max_grad_norm=0, **options)
     assert metrics(tmp_path / "unclipped")[-1]["loss"] != metrics(tmp_path / "whole")[-1]["loss"]
-    for conflict in (dict(low_memory=True, max_grad_norm=1), dict(low_memory=True, gradient_accumulation_steps=2), {}):
+    for conflict in (dict(low_memory=True, max_grad_norm=1), {}):
         with pytest.raises(ValueError, match="--shared-grad-norm"):
             run(base, tmp_path / "refused", shared_grad_norm=1, **conflict)
     with pytest.raises(ValueError, match="--low-memory was True"):

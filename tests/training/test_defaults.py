@@ -1,0 +1,66 @@
+"""What a run does when it is told little."""
+
+from contextlib import nullcontext
+from datetime import date
+
+import pytest
+import torch
+
+from liger_models.kernels.runtime import has_bfloat16
+from liger_models.training import Settings, job
+from liger_models.training.distributed import Ranks
+from tests.training.runs import run, sentences
+
+FACTS = [{"prompt": f"the cat {number}:", "completion": " sees a bird"} for number in range(64)]
+
+
+def planned(model, device="cpu", **options):
+    return job.plan(Settings(model, **options), Ranks(torch.device(device)), date(2026, 1, 1))
+
+
+def test_a_batch_counts_examples(pretrained):
+    made = planned(pretrained("llama"), dataset=FACTS, lora_r=16)
+    assert made.total_steps == 24
+    (batch,) = next(made.loader.steps()).batches
+    assert (batch["shift_labels"] == made.processor.tokenizer.eos_token_id).sum() == 8
+    assert planned(pretrained("llama"), dataset=FACTS, packing=True).total_steps == 3
+
+
+def test_a_run_from_scratch_is_packed(pretrained):
+    assert planned("llama", dataset=FACTS).settings.packing
+    assert planned(pretrained("llama"), dataset=FACTS, from_scratch=True).settings.packing
+
+
+def test_text_is_split_and_rows_are_filled_at_1024_but_a_longer_example_stays_whole(pretrained):
+    long = " bird" * 1500
+    rows = [{"text": long}, {"prompt": "the", "completion": long}, *FACTS]
+    made = planned(pretrained("llama"), dataset=rows, packing=True, per_device_train_batch_size=1)
+    corpus = made.loader.corpus
+    assert corpus.report.cut == 0 and corpus.lengths[0] == 1024 and corpus.lengths[2] > 1500
+    sizes = sorted(step.num_tokens for step in made.loader.steps(0, made.loader.steps_per_epoch))
+    assert sizes[-2:] == [1024, corpus.lengths[2]] and made.largest_batch == corpus.lengths[2]
+    assert planned(pretrained("llama"), dataset=rows, max_length=1200).loader.corpus.lengths.max() == 1200
+
+
+@pytest.mark.parametrize(
+    "options, cause",
+    [
+        (dict(max_steps=1, warmup_steps=4, lora_r=2), "warm-up"),
+        (dict(max_steps=1, warmup_steps=0.1), "warm-up"),
+        (dict(learning_rate=0), "--learning-rate is 0"),
+        (dict(lora_r=2, lora_alpha=0), "--lora-alpha is 0"),
+    ],
+)
+def test_a_run_that_could_change_no_weight_is_refused(options, cause, pretrained, tmp_path):
+    with pytest.raises(ValueError, match=f"could not change any weight.*{cause}"):
+        run(pretrained("llama"), tmp_path / "run", **options)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("in_hardware, dtype", [(True, "bfloat16"), (False, "float32")])
+def test_a_gpu_without_bf16_trains_in_float32(in_hardware, dtype, pretrained, monkeypatch):
+    start = pretrained("llama")
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: in_hardware or including_emulation)
+    assert has_bfloat16(torch.device("cuda")) == in_hardware
+    assert planned(start, "cuda", dataset=sentences()).settings.dtype == dtype
