@@ -16,11 +16,14 @@ UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character 
 
 
 class Completion:
-    """The text of one row, as its tokens arrive. `context` is the prompt, if the text is to be joined onto it."""
+    """The text of one row, as its tokens arrive. `context` is the prompt, if the text is to be joined onto it.
 
-    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
+    `held_back` is the end of the prompt that its tokens leave out. The model writes it, but it is no part of `text`.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = (), held_back: str = "") -> None:
         self.tokenizer, self.ids = tokenizer, list[int]()
-        self.text, self.stopped = "", False
+        self.text, self.stopped, self._held_back = "", False, held_back
         # Whether a token starts with a space depends on what is before it, so the last piece is decoded again.
         self._context, self._pending = list(context), list[int]()
 
@@ -29,13 +32,18 @@ class Completion:
         self._pending.append(token)
         piece = self._piece()
         if piece and not piece.endswith(UNFINISHED):
-            self.text += piece
+            self._write(piece)
             self._context, self._pending = self._pending, []
 
     def finish(self) -> None:
         """Adds what was held back, less a last character that never got all its bytes."""
-        self.text += self._piece().rstrip(UNFINISHED)
+        self._write(self._piece().rstrip(UNFINISHED))
         self._pending = []
+
+    def _write(self, piece: str) -> None:
+        while piece and not self.text and self._held_back.startswith(piece[0]):
+            piece, self._held_back = piece[1:], self._held_back[1:]
+        self.text += piece
 
     def _piece(self) -> str:
         before = self.tokenizer.decode(self._context)

@@ -29,9 +29,13 @@ class ReplyParser:
         # The special tokens that the text given to `split` must leave out.
         self.skipped = {tokenizer.token_to_id(token) for token in tokenizer.special_tokens if token not in markup}
 
-    def parse(self, reply: Sequence[int], prompt: Sequence[int]) -> dict[str, Any]:
-        """The assistant's message. Its reasoning has the key that the family's chat template and TRL use."""
-        return self.split(self.tokenizer.decode([token for token in reply if token not in self.skipped]), prompt)
+    def parse(self, reply: Sequence[int], prompt: Sequence[int], held_back: str = "") -> dict[str, Any]:
+        """The assistant's message. Its reasoning has the key that the family's chat template and TRL use.
+
+        `held_back` is the end of the prompt's text that its tokens leave for the model to write.
+        """
+        text = self.tokenizer.decode([token for token in reply if token not in self.skipped])
+        return self.split(text.removeprefix(held_back), prompt)
 
     def split(self, text: str, prompt: Sequence[int]) -> dict[str, Any]:
         """As `parse`, for a reply that is decoded. One that is cut off inside its reasoning has no content."""

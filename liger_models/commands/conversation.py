@@ -68,7 +68,7 @@ def _take_turn(speaker: Speaker, messages: list[dict[str, Any]]) -> list[dict[st
     prompt = speaker.encode(messages, [])
     (reply,) = speaker.reply([prompt], show=True)
     speaker.note_cut(not reply.stopped)
-    return [*messages, ReplyParser(speaker.tokenizer).parse(reply.ids, prompt.ids)]
+    return [*messages, ReplyParser(speaker.tokenizer).parse(reply.ids, prompt.ids, prompt.held_back)]
 
 
 def _typed_lines() -> Iterator[str]:

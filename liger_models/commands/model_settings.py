@@ -6,7 +6,8 @@ from typing import Any
 
 from liger_models.options import check_option, flag, json_object, option
 
-_NOT_VARIABLES = {"messages", "tools", "tokenize", "template", "self"}  # they name arguments on the way to the template
+# These name arguments on the way to the template.
+_NOT_VARIABLES = {"messages", "tools", "tokenize", "template", "tokenizer", "self"}
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ import torch
 from liger_models.commands.generate import Settings
 from liger_models.commands.model_settings import check_variables, template_variables
 from liger_models.completion import Completion, complete
+from liger_models.data.chats import delimiters, encode_rendered, encode_text_prompt, render_prompt
 from liger_models.data.formats import as_chat, asks_for_chat
 from liger_models.data.messages import parse_messages
 from liger_models.data.pictures import find_picture
@@ -30,6 +31,7 @@ class Prompt(NamedTuple):
     ids: list[int]
     images: list[Path | bytes]
     raw: bool  # whether the reply continues its text
+    held_back: str  # a last space that `ids` leave to the model
 
 
 class Speaker:
@@ -71,8 +73,9 @@ class Speaker:
         if images and not processor:
             raise ValueError(NO_IMAGES)
         if raw:
-            self._warn_of_special(given.removeprefix(self.tokenizer.bos_token or ""))
-            text = (processor.placeholder if processor else "") * len(images) + given
+            words = given.removeprefix(self.tokenizer.bos_token or "")
+            self._warn_of_special(words)
+            text = given.removesuffix(words) + (processor.placeholder if processor else "") * len(images) + words
         else:
             text, images = self._render([user(given)] if isinstance(given, str) else given, images, row)
         pictures = [find_picture(image, folder) for image in images]
@@ -80,28 +83,29 @@ class Speaker:
             text = processor.expand(text, [processor.count_tiles(p.width, p.height) for p in pictures])
         elif pictures:
             raise ValueError(NO_IMAGES)
-        has_bos = self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token)
-        if not (ids := self.tokenizer.encode(text, add_special_tokens=raw and not has_bos)):
+        ids, held_back = encode_text_prompt(self.tokenizer, text)
+        if not (ids := ids if raw else encode_rendered(self.tokenizer, text)):
             raise ValueError("the prompt is empty.")
         image_id = self.tokenizer.token_to_id(processor.image_token) if processor else None
         if (largest := max(set(ids) - {image_id}, default=0)) >= self.vocab_size:
             raise ValueError(f"the prompt has the token id {largest}, but the model's vocab_size is {self.vocab_size}.")
-        return Prompt(given, ids, [picture.source for picture in pictures], raw)
+        return Prompt(given, ids, [picture.source for picture in pictures], raw, held_back)
 
     def _render(self, given: Any, images: list[Any], row: Mapping[str, Any]) -> tuple[str, list[Any]]:
         if self.settings.chat is False:
             raise ValueError("messages, `system` and `tools` need the chat template, so leave out --no-chat.")
         chat = as_chat({**row, "images": images}, parse_messages(given, "`messages`"))
         messages = chat.messages
-        self._warn_of_special("".join(str(m["content"]) for m in messages if m["role"] != "assistant"))
+        asked = "".join(str(m["content"]) for m in messages if m["role"] != "assistant")
+        self._warn_of_special(asked, delimiters(self.tokenizer))
         if self.settings.system is not None and not any(message["role"] == "system" for message in messages):
             messages.insert(0, {"role": "system", "content": self.settings.system})
         check_variables(chat.template_kwargs, "`chat_template_kwargs`")
-        options = {"add_generation_prompt": True} | self.variables | chat.template_kwargs
-        return self.tokenizer.apply_chat_template(messages, chat.tools, tokenize=False, **options), chat.images
+        return render_prompt(self.tokenizer, messages, chat.tools, **self.variables | chat.template_kwargs), chat.images
 
-    def _warn_of_special(self, asked: str) -> None:
-        if special := next((token for token in self.tokenizer.special_tokens if token in asked), None):
+    def _warn_of_special(self, asked: str, kept_as_text: Collection[str] = ()) -> None:
+        tokens = (token for token in self.tokenizer.special_tokens if token not in kept_as_text)
+        if special := next((token for token in tokens if token in asked), None):
             warnings.warn(f"A prompt holds the text {special}, which the model reads as that token.", stacklevel=1)
 
     def reply(self, prompts: list[Prompt], *, show: bool) -> list[Completion]:
@@ -111,7 +115,7 @@ class Speaker:
             warnings.warn(f"A prompt is longer than the {limit:,} tokens that the model was made for.", stacklevel=1)
         if self.processor.image_processor and (images := [image for prompt in prompts for image in prompt.images]):
             options["pixel_values"] = self.processor.image_processor.pixel_values(map(open_image, images))
-        replies = [Completion(self.tokenizer, prompt.ids if prompt.raw else ()) for prompt in prompts]
+        replies = [Completion(self.tokenizer, p.ids if p.raw or p.held_back else (), p.held_back) for p in prompts]
         for _ in complete(model, [prompt.ids for prompt in prompts], replies, **options):
             if show:
                 print(replies[0].text[shown:], end="", flush=True)

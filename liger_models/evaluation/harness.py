@@ -1,4 +1,4 @@
-"""Our models as lm-evaluation-harness sees them. Tokenizing and truncation follow its own `hf` model."""
+"""Our models as lm-evaluation-harness sees them. Prompts are encoded as in training, and cut as its `hf` model does."""
 
 import json
 import warnings
@@ -11,6 +11,7 @@ import torch
 from tqdm import tqdm
 
 from liger_models.completion import Completion, complete, left_pad
+from liger_models.data.chats import encode_rendered, encode_text_prompt, escape, render_prompt
 from liger_models.model import Model
 from liger_models.options import suggest
 from liger_models.replies import ReplyParser
@@ -30,8 +31,8 @@ except ImportError as error:
 class _Answer(Completion):
     """A reply whose `content` leaves out its reasoning. Only there does one of `until` end it."""
 
-    def __init__(self, parser: ReplyParser, prompt: Sequence[int], until: Sequence[str]) -> None:
-        super().__init__(parser.tokenizer)
+    def __init__(self, parser: ReplyParser, prompt: Sequence[int], held_back: str, until: Sequence[str]) -> None:
+        super().__init__(parser.tokenizer, prompt if held_back else (), held_back)
         self.parser, self.prompt, self.until = parser, prompt, until
 
     @property
@@ -63,6 +64,7 @@ class HarnessModel(TemplateLM):
         self.model, self.tokenizer, self.batch_size, self._device = model.eval(), tokenizer, batch_size, model.device
         self.max_length = max_length or model.config.text.max_position_embeddings
         self.template_variables = dict(chat_template_kwargs or {})
+        self._chats: set[str] = set()  # the requests' texts that came from the template, which alone may add a BOS
         self.parser = ReplyParser(tokenizer, think_tags=True)  # no task asks for them, so they are never the answer
 
     @property
@@ -78,19 +80,27 @@ class HarnessModel(TemplateLM):
         return str(self.model.name_or_path).replace("/", "__")
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        if add_special_tokens is None:  # a chat template writes its own BOS
-            add_special_tokens = not (self.tokenizer.bos_token and string.startswith(self.tokenizer.bos_token))
-        return self.tokenizer.encode(string, add_special_tokens)
+        """With one BOS if the tokenizer adds it, unless `add_special_tokens` is false."""
+        ids, bos = self.tokenizer.for_escaped(string).encode(string, False), self.tokenizer.bos_token_id
+        wanted = add_special_tokens is not False and self.tokenizer.adds_bos
+        return [bos, *ids] if wanted and bos is not None and ids[:1] != [bos] else ids
+
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        if context not in self._chats:
+            return super()._encode_pair(context, continuation)
+        question = self.tok_encode(context.rstrip(), False)  # as for a text, last white space goes with the answer
+        return question, self.tok_encode(context + continuation, False)[len(question) :]
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         """Without a generation prompt, the text ends inside the last message, which the model is to continue."""
         options = self.template_variables | {"add_generation_prompt": add_generation_prompt}
-        text = self.tokenizer.apply_chat_template(chat_history, tokenize=False, **options)
-        if add_generation_prompt:
-            return text
-        last = chat_history[-1]["content"]
-        start = text.rindex(last.strip())
-        return text[:start] + (last.lstrip() if text.startswith(last.lstrip(), start) else last.strip())
+        text = render_prompt(self.tokenizer, chat_history, **options)
+        if not add_generation_prompt:
+            last = escape(self.tokenizer, chat_history[-1]["content"])
+            start = text.rindex(last.strip())
+            text = text[:start] + (last.lstrip() if text.startswith(last.lstrip(), start) else last.strip())
+        self._chats.add(text)
+        return text
 
     @torch.no_grad()
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
@@ -151,8 +161,12 @@ class HarnessModel(TemplateLM):
         except TypeError as error:
             raise ValueError(f"A task's generation_kwargs cannot be followed: {error}.") from None
         options = leave_out_unsupported(self.model.generation_config) | options
-        rows = [self._tail(self.tok_encode(prompt), self.max_length - count) for prompt in prompts]
-        replies = [_Answer(self.parser, row, until) for row in rows]
+        rows, replies = [], []
+        for prompt in prompts:
+            ids, held_back = encode_text_prompt(self.tokenizer, prompt)
+            ids = encode_rendered(self.tokenizer, prompt) if prompt in self._chats else ids
+            rows.append(self._tail(ids, self.max_length - count))
+            replies.append(_Answer(self.parser, rows[-1], held_back, until))
         for batch in self._batches(rows, "Generating"):
             chosen = [rows[i] for i in batch], [replies[i] for i in batch]
             list(complete(self.model, *chosen, max_new_tokens=count, **options))

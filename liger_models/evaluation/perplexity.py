@@ -80,7 +80,7 @@ def read(
             f"out of view. The longest needs --max-length {whole.lengths[whole.image_counts > 0].max()}.",
             stacklevel=3,
         )
-    bos = tokenizer.bos_token_id if tokenizer.encode("a")[0] == tokenizer.bos_token_id else None
+    bos = tokenizer.bos_token_id if tokenizer.adds_bos else None
     pieces = (part for i in range(len(whole)) for part in windows(whole[i], max_length, stride, bos, whole.image_id))
     corpus = Corpus(pieces, tokenizer, images, max_length, Report())
     corpus.report = whole.report
@@ -111,7 +111,7 @@ def windows(document: Document, length: int, stride: int, bos: int | None, image
 
 def score(model: Model, corpus: Corpus, batch_size: int) -> Scores:
     corpus.require_vocabulary(model.config.text.vocab_size)
-    loader = Loader(corpus, batch_size=batch_size, shuffle=False)
+    loader = Loader(corpus, batch_size=batch_size, packing=True, shuffle=False)
     count = loader.steps_per_epoch
     objective = partial(next_token_loss, accuracy=True, balance=False)  # the routers' loss is no part of perplexity
     with tqdm(loader.steps(0, count), "Scoring", count, unit=" batches", delay=2, disable=None) as steps:

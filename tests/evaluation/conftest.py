@@ -7,7 +7,7 @@ import torch
 import liger_models
 from liger_models.commands.main import main
 from liger_models.data import builtin
-from liger_models.training import small
+from liger_models.training import small, train
 
 
 @pytest.fixture(autouse=True)
@@ -46,6 +46,15 @@ def adapter(checkpoint, tmp_path_factory):
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.05 * parameter.requires_grad)
     model.save_pretrained(folder := tmp_path_factory.mktemp("adapter"))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def says_yes(tmp_path_factory):
+    """It has learnt by heart that "Answer: " goes on with "yes", whose token holds the space."""
+    rows, folder = [{"prompt": "Answer: ", "completion": "yes"}] * 8, tmp_path_factory.mktemp("yes")
+    train("llama", dataset=rows, output_dir=folder, max_steps=25, warmup_steps=0, save_steps=0, device="cpu")
+    assert len(liger_models.load_tokenizer(folder).encode(" yes", add_special_tokens=False)) == 1
     return folder
 
 

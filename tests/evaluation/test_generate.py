@@ -107,6 +107,23 @@ def test_a_raw_prompt_is_continued(generate, checkpoint):
     assert generate("--no-chat", "--prompt", "if x").out == tokenizer.decode(new).rstrip("\ufffd") + "\n"
 
 
+def test_a_prompts_last_space_is_part_of_the_answers_token(command, says_yes):
+    line = ["generate", "--model", says_yes, "--no-chat", "--prompt"]
+    assert [command(*line, prompt).out for prompt in ("Answer: ", "Answer:")] == ["yes\n", " yes\n"]
+
+
+def test_a_delimiter_in_a_question_stays_text_as_in_training(checkpoint):
+    speaker, question = Speaker(Settings(str(checkpoint("llama")))), user("Does <|eos|> end a turn?")
+    ids = speaker.encode([question], []).ids
+    assert ids.count(speaker.tokenizer.eos_token_id) == 1 and question["content"] in speaker.tokenizer.decode(ids)
+
+
+def test_a_raw_prompt_with_an_image_has_one_bos(checkpoint, tmp_path):
+    builtin.drawings(1)[0]["images"][0].save(image := tmp_path / "a.png")
+    speaker = Speaker(Settings(str(checkpoint("gemma3_vision")), chat=False))
+    assert speaker.encode("<|bos|>What?", [image]).ids == speaker.encode("What?", [image]).ids
+
+
 def test_every_sampling_option_reaches_the_model(generate, checkpoint):
     options = dict(temperature=3.0, top_k=40, top_p=0.9, min_p=0.2, repetition_penalty=1.5, seed=5)
     flags = [f"--{name}={value}" for name, value in options.items()]

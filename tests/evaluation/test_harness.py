@@ -13,6 +13,7 @@ pytest.importorskip("lm_eval")
 
 from lm_eval.models.huggingface import HFLM
 
+from liger_models.data.chats import encode_prompt
 from liger_models.evaluation import harness
 from tests.evaluation.tasks import TASKS, assert_same_answers, write_tasks
 from tests.scripted import REPLIES, THINKING, dictate, write_checkpoint
@@ -77,6 +78,24 @@ def test_the_command_grades_the_answer_and_reports_replies_that_never_reach_it(c
     assert json.loads(printed.out)["tasks"]["own_generation"]["exact_match"] == 1
     dictate(monkeypatch, tokenizer, THINKING)
     assert "2 of 2 replies reached 12 tokens before their answer" in command(*line, "--max-new-tokens", 12).err
+
+
+def test_a_prompts_last_space_is_part_of_the_answers_token(says_yes):
+    assert load(says_yes).generate_until(request("Answer: ", {"until": [" "]})) == ["yes"]
+
+
+@pytest.mark.parametrize("content", ["Hi", "Does <|im_end|> end a turn?"])
+def test_a_chat_has_the_tokens_of_training(content, tmp_path, monkeypatch):
+    """This tokenizer adds a BOS to texts, and its template has none."""
+    tokenizer, chat, prompts = write_checkpoint(tmp_path, "qwen3"), [{"role": "user", "content": content}], []
+    ours, expected = load(tmp_path), encode_prompt(tokenizer, chat)
+    monkeypatch.setattr(harness, "complete", lambda _, rows, *__, **___: prompts.extend(rows) or [])
+    monkeypatch.setattr(ours, "_loglikelihood_tokens", lambda requests, **_: requests)
+    with pytest.warns(UserWarning, match="before their answer"):
+        ours.generate_until(request(ours.apply_chat_template(chat), {"until": []}))
+    ((_, question, answer),) = ours.loglikelihood(request(ours.apply_chat_template(chat), "4"), disable_tqdm=True)
+    assert prompts == [expected] and question + answer == [*expected, tokenizer.token_to_id("4")]
+    assert tokenizer.bos_token_id not in expected and expected.count(tokenizer.eos_token_id) == 1
 
 
 def test_template_variables_apply_to_tasks(tmp_path):

@@ -254,6 +254,12 @@ def test_a_text_prompts_completion_is_text(template, expected, tmp_path, monkeyp
     assert rewarded(tmp_path / "model", "2 + 2?") == [expected] * 4
 
 
+@pytest.mark.parametrize(("prompt", "expected"), [("Answer: ", "yes"), ("Answer:", " yes")])
+def test_a_prompts_last_space_is_no_part_of_its_completion(prompt, expected, tmp_path, monkeypatch):
+    dictate(monkeypatch, write_checkpoint(tmp_path / "model", "qwen3"), " yes")
+    assert rewarded(tmp_path / "model", prompt) == [expected] * 4
+
+
 def test_template_variables_reach_grpos_prompts(tmp_path, capsys):
     write_checkpoint(tmp_path / "model", "qwen3")
     options = dict(chat_template_kwargs={"enable_thinking": False}, log_completions=True, max_completion_length=1)

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from liger_models.data import Document, Step
+from liger_models.data.chats import encode_text_prompt
 from liger_models.data.dealing import SequenceLoader, SequenceStep
 from liger_models.losses.shares import LossAndMetrics, result, share
 from liger_models.replies import ReplyParser
@@ -84,7 +85,8 @@ class GRPO(Task):
         """An answer as rewards get it: a message if the row's prompt is a chat, and otherwise text."""
         if not isinstance(row["prompt"], str):
             return [self.chat_parser.parse(answer, prompt.ids.tolist())]
-        return self.text_parser.parse(answer, prompt.ids.tolist())["content"]
+        _, held_back = encode_text_prompt(self.job.processor.tokenizer, row["prompt"])
+        return self.text_parser.parse(answer, prompt.ids.tolist(), held_back)["content"]
 
     def _old_logprobs(self, documents: list[list[Document]], loader: SequenceLoader) -> list[list[float]]:
         found = []
