@@ -93,7 +93,7 @@ class HarnessModel(TemplateLM):
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         """Without a generation prompt, the text ends inside the last message, which the model is to continue."""
-        options = self.template_variables | {"add_generation_prompt": add_generation_prompt}
+        options: dict[str, Any] = self.template_variables | {"add_generation_prompt": add_generation_prompt}
         text = render_prompt(self.tokenizer, chat_history, **options)
         if not add_generation_prompt:
             last = escape(self.tokenizer, chat_history[-1]["content"])

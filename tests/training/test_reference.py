@@ -35,7 +35,7 @@ def base(pretrained, tmp_path_factory):
 @pytest.fixture(scope="module")
 def adapter(base, tmp_path_factory):
     torch.manual_seed(0)
-    model = add_lora(from_hub(base, device="cpu"), r=3, lora_dropout=0.2, target_modules=["all-linear", "lm_head"])
+    model = add_lora(from_hub(base, device="cpu"), r=3, lora_dropout=0.2, trainable_token_indices=[2, 5])
     for parameter in factors(model).values():
         parameter.detach().normal_(std=0.1)
     model.save_pretrained(folder := tmp_path_factory.mktemp("adapter"))
@@ -68,10 +68,16 @@ def test_with_a_new_adapter_on_four_bits_in_fp8(explicit, base, tmp_path):
     assert_starts_equal("dpo", base, tmp_path, **options)
 
 
+def test_a_named_reference_takes_the_four_bits_of_a_qlora_adapter(base, tmp_path):
+    add_lora(from_hub(base, device="cpu", load_in_4bit=True), r=2).save_pretrained(tmp_path / "adapter")
+    assert_starts_equal("dpo", tmp_path / "adapter", tmp_path / "run", ref_model=base)
+
+
 def rank_main(rank, root, adapter):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
     dist.init_process_group("gloo", init_method=(root / "store").as_uri(), rank=rank, world_size=2)
     run_task("kto", adapter, None, root / "sharded", per_device_train_batch_size=1, gradient_accumulation_steps=2)
+    assert_starts_equal("grpo", adapter, root / "sampled")
     dist.destroy_process_group()
 
 

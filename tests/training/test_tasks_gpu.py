@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from liger_models.training import loop
-from tests.training.runs import metrics
+from tests.test_fp8 import needs_fp8
+from tests.training.runs import metrics, run
 from tests.training.task_runs import NAMES, run_task
 
 pytestmark = pytest.mark.gpu
@@ -44,6 +45,16 @@ def test_a_task_trains_and_its_steps_never_wait_for_the_gpu(name, options, pretr
         assert lines[0]["loss"] == pytest.approx(math.log(2) if name == "dpo" else 0.5, abs=0.01)
     if name == "grpo":
         assert lines[0]["clip_ratio"] == 0 and lines[0]["kl"] < 1e-3
+
+
+@needs_fp8
+@pytest.mark.parametrize("lora", [False, True])
+def test_the_reference_starts_equal_in_fp8(lora, pretrained, tmp_path):
+    model = pretrained("llama")
+    if lora:  # an adapter that is its own reference
+        model = run(model, tmp_path / "adapter", save_steps=0, **LORA).output_dir
+    first, *_ = run_on_gpu("dpo", model, tmp_path / "run", fp8=True)
+    assert first["loss"] == pytest.approx(math.log(2), abs=1e-3)
 
 
 @pytest.mark.parametrize("name", ["grpo", "distill"])

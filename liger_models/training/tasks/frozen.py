@@ -41,7 +41,7 @@ def choose(settings: Settings, is_adapter: bool, ranks: Ranks) -> Frozen | None:
         return None
     if settings.ref_model is not None:
         ranks.say(f"The reference is {settings.ref_model}.")
-        return Frozen(settings.ref_model, None, settings.load_in_4bit)
+        return Frozen(settings.ref_model, None, settings.load_in_4bit or (is_adapter and _has_four_bit_base(settings)))
     if is_adapter:
         ranks.say("The reference is a frozen copy of the adapter's first weights.")
         return Frozen(settings.model, settings.model_revision, adapter_only=True)
@@ -50,6 +50,12 @@ def choose(settings: Settings, is_adapter: bool, ranks: Ranks) -> Frozen | None:
         return None
     ranks.say("The reference is a frozen copy of the first weights.")
     return Frozen(None) if settings.from_scratch else Frozen(settings.model, settings.model_revision)
+
+
+def _has_four_bit_base(settings: Settings) -> bool:
+    """A QLoRA adapter brings one, without --load-in-4bit."""
+    model = from_hub(settings.model, revision=settings.model_revision, device="meta")
+    return any(not parameter.is_floating_point() for parameter in model.parameters())
 
 
 def student_of(family: str, teacher: Frozen) -> tuple[Config, Processor]:
