@@ -11,7 +11,8 @@ from typing import Any
 def option(default: Any, help: str, *, resume: str = "notice", **rules: Any) -> Any:
     """A field with its help text and its `rules`: `choices`, `least`, `below`, `most`, an `alias`, a new `group`.
 
-    `resume` says what a change to it means for a resumed run: an "error", a "notice", or nothing ("free").
+    `resume` says what a change to it means for a resumed run: an "error", a "notice", nothing ("free"), or other
+    "data", which is an error without --ignore-data-skip.
     A switch may list the settings that it is `implied_by`, and the others that it is `needed_by`.
     `verbatim` text is never split at commas.
     """

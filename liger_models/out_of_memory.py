@@ -4,7 +4,7 @@ import re
 
 _GPU_ADVICE = {
     "train": """\
-  a smaller --per-device-train-batch-size, with more --gradient-accumulation-steps
+  a smaller --max-tokens-per-micro-batch
   --cuda-graphs false
   --gradient-checkpointing true
   --low-memory
@@ -17,7 +17,7 @@ _GPU_ADVICE = {
     "verify": "  a smaller --max-length\n  --dtype bfloat16\n  --device cpu",
 }
 _HOST_ADVICE = _GPU_ADVICE | {
-    "train": "  a smaller --per-device-train-batch-size\n  a smaller --max-length\n  --lora-r 16\n  --dtype bfloat16",
+    "train": "  a smaller --max-tokens-per-micro-batch\n  a smaller --max-length\n  --lora-r 16\n  --dtype bfloat16",
     "verify": "  a smaller --max-length\n  --dtype bfloat16",
 }
 # Only torch's own allocator raises OutOfMemoryError. The driver, cuBLAS, cuDNN and Triton raise RuntimeErrors.

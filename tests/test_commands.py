@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -75,8 +76,9 @@ def test_template_variables_are_taken_as_written():
         f"chat_template_kwargs:\n  a: &a {{no: [{', '.join(texts)}]}}\n  010: {{<<: *a, b: [0, -0.50, '7', no, ~]}}"
     )
     expected = {"a": {"no": texts}, "010": {"no": texts, "b": [0, -0.5, "7", False, None]}}
-    assert repr(generating(config).template_variables()) == repr(expected)
-    assert generating('{"chat_template_kwargs": {"a": [1.10, 1e3]}}').template_variables() == {"a": [1.1, 1000]}
+    assert repr(json.loads(generating(config).chat_template_kwargs)) == repr(expected)
+    from_json = generating('{"chat_template_kwargs": {"a": [1.10, 1e3]}}')
+    assert json.loads(from_json.chat_template_kwargs) == {"a": [1.1, 1000]}
 
 
 @pytest.mark.parametrize("word", ["auto", "None", "none"])
@@ -143,6 +145,11 @@ def test_a_repeated_dataset_gets_a_note(capsys):
     assert "--eval-dataset is repeated" in capsys.readouterr().err
 
 
+ALIASES = "chat_template_kwargs:\n  a0: &a0 [x]\n" + "".join(
+    f"  a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 10)}]\n" for n in range(10)
+)
+
+
 @pytest.mark.parametrize(
     ("line", "config", "message"),
     [
@@ -150,7 +157,7 @@ def test_a_repeated_dataset_gets_a_note(capsys):
         ("train", "", "--model is required"),
         ("train --model", "", "expected one argument"),
         ("train --model gema3", "", "Did you mean gemma3?"),
-        ("train --model ./absent", "", "There is no folder './absent'"),
+        ("train --model ./absent --dataset c.yaml", "", "There is no folder './absent'"),
         ("train --model llama --dataset absent.jsonl", "", "absent.jsonl"),
         ("train --model llama --lerning_rate=1", "", "--lerning-rate is not a flag. Did you mean --learning-rate?"),
         ("train --model llama --max-step 1", "", "Did you mean --max-steps?"),
@@ -171,6 +178,13 @@ def test_a_repeated_dataset_gets_a_note(capsys):
         ("train --model llama --dataset c.yaml --dataset-config en", "", "has no configuration 'en'"),
         ("train --model llama --dataset c.yaml --dataset-text-field body", "words", "values only for ['text']"),
         ("generate --model a/b --device meta --prompt hi", "", "--device meta holds no weights"),
+        ("train --config c.yaml", "model: a/b\ndataset:", "Fine-tuning a/b needs a --dataset"),
+        ("train --model a/b --dataset none", "", "Fine-tuning a/b needs a --dataset"),
+        ("train --model a/b --dataset=", "", "--dataset takes one name"),
+        ("train --model llama --load-best-model-at-end", "", "add --eval-dataset"),
+        ("train --model llama --eval-dataset a --eval-strategy no --early-stopping-patience 1", "", "turns off"),
+        pytest.param("train --config c.yaml", ALIASES, "line 1: chat_template_kwargs is too large", id="aliases"),
+        ("train --config c.yaml", "chat_template_kwargs: &a {a: *a}", "is too large with its aliases"),
         ("train --config absent.yaml", "", "absent.yaml"),
         ("train --config c.yaml", "seed: 1\nlora_rank: 8", "line 2: lora_rank is not a setting. Did you mean lora_r?"),
         ("train --config c.yaml", "seed: 1\nseed: 2", "line 2: seed is set twice"),
@@ -206,21 +220,25 @@ def test_help_does_not_import_torch(name):
     assert "liger_models.commands.flags" in done.stderr and "torch" not in done.stderr
 
 
-def test_the_script_as_one_rank_shards_saves_on_sigterm_and_resumes_from_its_settings(capsys):
+def test_ctrl_c_through_a_pipe_saves_one_rank_and_the_printed_command_continues_elsewhere():
+    """As in `train | tee log`, where Ctrl-C also ends the reader."""
     write_rows(Path("rows.jsonl"), sentences())
     rank = dict(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")  # as torchrun sets
-    line = "--model llama --dataset rows.jsonl --device cpu --max-length 32 --max-steps 100000 --output-dir run"
-    environment = os.environ | rank | dict(PYTHONIOENCODING="ascii")
+    line = "--model llama --dataset rows.jsonl --device cpu --max-length 32 --max-steps 100000 --save-steps 0"
+    command = [sys.executable, SCRIPT, *line.split(), "--output-dir", "my run"]
+    pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
     printed = ""
-    with subprocess.Popen([sys.executable, SCRIPT, *line.split()], stdout=subprocess.PIPE, env=environment) as process:
-        for text in map(bytes.decode, process.stdout):
+    with subprocess.Popen(command, env=os.environ | rank | dict(PYTHONIOENCODING="ascii"), **pipes) as process:
+        while "1/100000" not in printed and (text := process.stdout.readline()):
             printed += text
-            if text.split()[:2] == ["step", "1/100000"]:
-                process.send_signal(signal.SIGTERM)
-    assert process.returncode == 143 and "cpu with FSDP2" in printed
+        process.send_signal(signal.SIGINT)
+        process.stdout.close()
+        message = process.stderr.read()
+    assert process.returncode == 130 and "cpu with FSDP2" in printed and "Traceback" not in message
 
-    (saved,) = Path("run").glob("checkpoint-*")
+    (saved,) = Path("my run").glob("checkpoint-*")
     last = int(saved.name.partition("-")[2]) + 1
-    advised = printed.rpartition("To go on, train with")[2].split()
-    assert main(["train", *advised, f"--max-steps={last}"]) == 0
-    assert f"Resuming from {saved}" in capsys.readouterr().out and metrics("run")[-1]["step"] == last
+    advised = shlex.split(message.partition("To go on")[2].splitlines()[1])
+    Path("elsewhere").mkdir()
+    assert subprocess.run([*advised, f"--max-steps={last}"], cwd="elsewhere", **pipes).returncode == 0
+    assert metrics("my run")[-1]["step"] == last and not any(Path("elsewhere").iterdir())

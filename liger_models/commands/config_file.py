@@ -12,6 +12,7 @@ import yaml
 from liger_models.options import suggest
 
 _TAG = "tag:yaml.org,2002:"
+_MAX_EXPANDED = 10**7  # characters in a value with its aliases written out, where each name or item adds 100
 
 
 def read_config(path: Path, specs: dict[str, Field]) -> Iterator[tuple[Field, Any, str]]:
@@ -31,6 +32,7 @@ def read_config(path: Path, specs: dict[str, Field]) -> Iterator[tuple[Field, An
         if specs[name].name in seen:
             raise ValueError(f"{place} is set twice.")
         seen.add(specs[name].name)
+        _require_small(node, place)
         if isinstance(node, yaml.MappingNode) and name.endswith("_kwargs"):  # which the flag takes as JSON
             try:
                 variables = as_json[word] if as_json else _VariablesLoader("").construct_document(node)
@@ -77,6 +79,20 @@ def _compose(text: str, path: Path) -> yaml.MappingNode:
     if len(documents) != 1 or not isinstance(documents[0], yaml.MappingNode):
         raise ValueError(f"{path} must hold names and values, such as `learning_rate: 2e-5`, in one document.")
     return documents[0]
+
+
+def _require_small(node: yaml.Node, place: str) -> None:
+    """Aliases of aliases grow exponentially when they are written out, and one inside itself never ends."""
+    waiting, size = [node], 0
+    while waiting:
+        node = waiting.pop()
+        size += len(node.value) * (1 if isinstance(node, yaml.ScalarNode) else 100)
+        if size > _MAX_EXPANDED:
+            raise ValueError(f"{place} is too large with its aliases (*name) written out.")
+        if isinstance(node, yaml.MappingNode):
+            waiting += [part for pair in node.value for part in pair]
+        elif isinstance(node, yaml.SequenceNode):
+            waiting += node.value
 
 
 def _as_written(node: yaml.Node, place: str) -> str:

@@ -4,7 +4,7 @@ import argparse
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import MISSING, Field, fields
 from pathlib import Path
@@ -20,8 +20,18 @@ _WANTED = {bool: "true or false", int: "a whole number", float: "a number", str:
 _UNSET = object()  # overrides an earlier file's value with the default, without asking for that value
 
 
-def parse(settings_class: type, argv: Sequence[str], *, prog: str, description: str | None) -> Any:
-    """Builds `settings_class`, whose fields come from `option`. Flags override config files, as later files do."""
+def parse(
+    settings_class: type,
+    argv: Sequence[str],
+    *,
+    prog: str,
+    description: str | None,
+    complete: Callable[[dict[str, Any], Path | None], dict[str, Any]] | None = None,
+) -> Any:
+    """Builds `settings_class`, whose fields come from `option`. Flags override config files, as later files do.
+
+    `complete` may add to the values. It also gets the run's record that gave `output_dir`, if one did.
+    """
     specs = {spec.name: spec for spec in fields(settings_class)}
     specs |= {spec.metadata["alias"]: spec for spec in specs.values() if "alias" in spec.metadata}
     parser = _parser(fields(settings_class), prog, description)
@@ -36,6 +46,7 @@ def parse(settings_class: type, argv: Sequence[str], *, prog: str, description: 
     given = vars(known)
     values: dict[str, Any] = {}
     recorded: set[str] = set()  # the names whose values a run wrote, not a person
+    record = None
     for file in given.pop("config", ()):
         try:
             entries = read_config(Path(file).expanduser(), specs)
@@ -47,12 +58,16 @@ def parse(settings_class: type, argv: Sequence[str], *, prog: str, description: 
         values |= read
         is_record = Path(file).name == "settings.json" and "overwrite_output_dir" in read
         recorded = recorded | read.keys() if is_record else recorded - read.keys()
+        record = Path(file).expanduser() if is_record else record
     given |= {name: _last(name, given[name]) for name in _DATA_FLAGS if name in given}
     given = {name: _convert(value, specs[name], flag(name)) for name, value in given.items()}
     values = {name: value for name, value in (values | given).items() if value is not _UNSET}
     for spec in fields(settings_class):
         if "implied_by" in spec.metadata and values.get(spec.name) is False:
             values = _switch_off(spec, values, given, recorded)
+    if complete:
+        values = complete(values, record if "output_dir" in recorded - given.keys() else None)
+    for spec in fields(settings_class):
         if spec.default is MISSING and spec.name not in values:
             raise ValueError(f"{flag(spec.name)} is required: {spec.metadata['help']}. See {prog} --help.")
     return settings_class(**values)

@@ -37,7 +37,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if name not in COMMANDS:
             raise ValueError(f"{name} is not a command.{suggest(name.lower(), COMMANDS)} See liger-models --help.")
         command = importlib.import_module(f"liger_models.commands.{name}")
-        settings = flags.parse(command.Settings, rest, prog=f"liger-models {name}", description=command.__doc__)
+        complete = getattr(command, "complete", None)
+        prog = f"liger-models {name}"
+        settings = flags.parse(command.Settings, rest, prog=prog, description=command.__doc__, complete=complete)
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
             command.run(settings)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -22,6 +22,7 @@ class Ranks:
     rank: int = 0
     world_size: int = 1
     hosts: dist.ProcessGroup | None = None  # the same ranks over gloo: they agree on things without waiting for a GPU
+    shared_errors: list[BaseException] = field(default_factory=list, compare=False)  # known to be raised on all ranks
 
     @property
     def sharded(self) -> bool:
@@ -64,8 +65,36 @@ class Ranks:
                 outcome = [error]
         dist.broadcast_object_list(outcome, src=0, group=self.hosts)
         if isinstance(outcome[0], Exception):
-            raise outcome[0]
+            raise self.share(outcome[0])
         return outcome[0]
+
+    def on_each(self, work: Callable[[], T]) -> T:
+        """Runs `work`, which must not talk to other ranks. If it fails on any rank, it raises on all."""
+        if not self.sharded:
+            return work()
+        failure = None
+        try:
+            result = work()
+        except Exception as error:
+            failure = error
+        if self.max(int(failure is not None)):
+            reasons = self.gather([f"Rank {self.rank} failed: {failure}"] if failure else [])
+            raise self.share(failure or ValueError(reasons[0]))
+        return result
+
+    def share(self, error: BaseException) -> BaseException:
+        """Notes that every rank raises `error`, so that they can still save together."""
+        self.shared_errors.append(error)
+        return error
+
+    @contextmanager
+    def sharing(self, kind: type[Exception]) -> Iterator[None]:
+        """Around work that raises errors of this `kind` on all ranks or on none."""
+        try:
+            yield
+        except kind as error:
+            self.share(error)
+            raise
 
 
 @contextmanager

@@ -37,7 +37,6 @@ def require_finite(metrics: dict[str, float], step: int) -> dict[str, float]:
     for name, value in metrics.items():
         if not math.isfinite(value):
             raise FloatingPointError(
-                f"{name} is {value} at step {step}, so the run stopped. Nothing from that step on was saved. "
-                "Try a lower --learning-rate or more --warmup-steps."
+                f"{name} is {value} at step {step}. Try a lower --learning-rate or more --warmup-steps."
             )
     return metrics

@@ -1,4 +1,4 @@
-"""A run's folder: choosing it, guarding an earlier run in it, and deciding whether a checkpoint can be resumed."""
+"""A run's folder: choosing it, guarding an earlier run in it, and clearing it for this one."""
 
 import itertools
 import json
@@ -8,13 +8,11 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from liger_models.options import flag
 from liger_models.training import checkpoint
-from liger_models.training.job import Job
 from liger_models.training.settings import Settings
 from liger_models.weights import adapters
 from liger_models.weights.hub import read_json
@@ -22,12 +20,14 @@ from liger_models.weights.reading import require_utf8
 from liger_models.weights.texts import write_texts
 
 SETTINGS_FILE, METRICS_FILE, PLOT_FILE = "settings.json", "metrics.jsonl", "loss.png"
-MERGED_FOLDER, TENSORBOARD_FOLDER = "merged", "tensorboard"
+EXPORT_FILE = "export.json"
+RUNS_FOLDER, MERGED_FOLDER, TENSORBOARD_FOLDER = "runs", "merged", "tensorboard"
+HALF_APPLIED_FOLDER = "half-applied-step"
 # What a run's export consists of. Overwriting a run deletes these, and leaves the user's other files alone.
 _EXPORT = re.compile(
     r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|tokenizer\.json|special_tokens_map\.json"
     r"|((adapter|generation|tokenizer|(video_)?preprocessor|processor)_)?config\.json|chat_template\.(jinja|json)"
-    rf"|{MERGED_FOLDER}|{PLOT_FILE}|additional_chat_templates"
+    rf"|{MERGED_FOLDER}|{HALF_APPLIED_FOLDER}|{EXPORT_FILE}|{PLOT_FILE}|additional_chat_templates"
 )
 _WRITTEN = re.compile(rf"{_EXPORT.pattern}|{SETTINGS_FILE}|{METRICS_FILE}|{TENSORBOARD_FOLDER}|checkpoint-\d+")
 
@@ -62,17 +62,8 @@ class Lock:
 def locate(settings: Settings) -> tuple[Path | None, Path | None]:
     """Returns the run's folder (None for a new one) and the checkpoint to resume, if any. Changes nothing."""
     run = Path(settings.output_dir).expanduser() if settings.output_dir else None
-    start = None
-    if isinstance(settings.resume_from_checkpoint, str):
-        given = Path(settings.resume_from_checkpoint).expanduser().resolve()
-        start = given if (given / checkpoint.STATE_FILE).exists() else _latest(given)
-        if start is None:
-            raise FileNotFoundError(f"--resume-from-checkpoint: {given} is not a checkpoint, and holds none.")
-        run = run or start.parent
-    elif settings.resume_from_checkpoint:
-        if run is None:
-            raise ValueError("--resume-from-checkpoint needs a folder: give it one, or give --output-dir.")
-        start = _latest(run)
+    start = find_checkpoint(settings.resume_from_checkpoint, settings.output_dir)
+    run = run or (start and start.parent)
     if run is not None:
         require_utf8(run)  # or nothing that the run saves could be loaded
         if run.exists():
@@ -83,13 +74,31 @@ def locate(settings: Settings) -> tuple[Path | None, Path | None]:
     return run, start
 
 
-def _latest(run: Path) -> Path | None:
+def find_checkpoint(resume: bool | str | os.PathLike[str], output_dir: str | os.PathLike[str] | None) -> Path | None:
+    """The checkpoint that --resume-from-checkpoint means; None if the run starts at its first step."""
+    if isinstance(resume, str | os.PathLike):
+        given = Path(resume).expanduser().resolve()
+        start = given if (given / checkpoint.STATE_FILE).exists() else latest_checkpoint(given)
+        if start is None:
+            raise FileNotFoundError(f"--resume-from-checkpoint: {given} is not a checkpoint, and holds none.")
+        return start
+    if resume and not output_dir:
+        raise ValueError("--resume-from-checkpoint needs a folder: give it one, or give --output-dir.")
+    return latest_checkpoint(Path(output_dir).expanduser()) if resume and output_dir else None
+
+
+def continues(run: Path | None, start: Path | None) -> bool:
+    """Whether a run goes on in the folder of its checkpoint."""
+    return run is not None and start is not None and start.parent.resolve() == run.resolve()
+
+
+def latest_checkpoint(run: Path) -> Path | None:
     return next(reversed(checkpoint.checkpoints(run).values()), None)
 
 
 def _guard(run: Path, start: Path | None, settings: Settings) -> None:
     names = sorted(path.name for path in run.iterdir() if not path.name.endswith(checkpoint.PARTIAL))
-    continued = start is not None and start.parent.resolve() == run.resolve()
+    continued = continues(run, start)
     _spare_inputs(run, settings)
     if not names:
         return
@@ -98,7 +107,7 @@ def _guard(run: Path, start: Path | None, settings: Settings) -> None:
     if settings.overwrite_output_dir:
         return
     if start is not None and continued:
-        latest = _latest(run)
+        latest = latest_checkpoint(run)
         if latest is not None and latest.name != start.name:
             raise FileExistsError(
                 f"{run} goes on to {latest.name}. Resume from that, choose a new --output-dir, "
@@ -107,7 +116,7 @@ def _guard(run: Path, start: Path | None, settings: Settings) -> None:
         return
     # A job that is restarted with one fixed command line may have been killed before its first checkpoint.
     restarted = settings.resume_from_checkpoint is True and _holds_a_run(run)
-    if not restarted or _latest(run) or any(map(_EXPORT.fullmatch, names)):
+    if not restarted or latest_checkpoint(run) or any(map(_EXPORT.fullmatch, names)):
         raise FileExistsError(
             f"{run} is not empty. Choose another --output-dir, continue a run there with --resume-from-checkpoint, "
             "or replace it with --overwrite-output-dir."
@@ -162,26 +171,45 @@ def _read(path: Path) -> dict[str, Any]:
     return {}
 
 
-def prepare(run: Path | None, start: Path | None, step: int, settings: Settings, lock: Lock) -> Path:
-    """Locks the folder that `locate` chose, leaves only this run in it, up to `step`, and records the settings."""
+def replaced(run: Path, start: Path | None, step: int) -> list[Path]:
+    """What a run that starts at `step` deletes from its folder, the latest checkpoint first."""
+    continued = continues(run, start)
+    later = [path for number, path in checkpoint.checkpoints(run).items() if not continued or number > step]
+    earlier_run = [path for path in run.glob("*") if _EXPORT.fullmatch(path.name) or path.name == TENSORBOARD_FOLDER]
+    return later[::-1] + ([] if continued else earlier_run)
+
+
+def prepare(
+    run: Path | None, start: Path | None, step: int, settings: Settings, lock: Lock
+) -> tuple[Path, list[dict[str, Any]]]:
+    """Locks the folder that `locate` chose, leaves only this run in it, up to `step`, and records the settings.
+
+    Returns the folder, and the lines of metrics so far.
+    """
     run = run or _new_folder(settings.model)
     run.mkdir(parents=True, exist_ok=True)
     lock.take(run)
     _guard(run, start, settings)  # another run may have come while the data and the model were loading
-    continued = start is not None and start.parent.resolve() == run.resolve()
-    for number, path in reversed(checkpoint.checkpoints(run).items()):
-        if not continued or number > step:
-            checkpoint.delete(path)
-    for path in list(run.iterdir()) if not continued else []:
-        if _EXPORT.fullmatch(path.name) or path.name == TENSORBOARD_FOLDER:
-            checkpoint.delete(path) if path.is_dir() else path.unlink()
-    again = {"output_dir": str(run), "overwrite_output_dir": False, "resume_from_checkpoint": False}
-    recorded = json.dumps(settings.to_dict() | again, indent=2, ensure_ascii=False)
+    for path in replaced(run, start, step):
+        checkpoint.delete(path) if path.is_dir() else path.unlink()
+    # Without its own path in it, the record stays true when the folder is copied or moved.
+    again = {"output_dir": None, "overwrite_output_dir": False, "resume_from_checkpoint": False}
+    recorded = json.dumps(settings.to_dict() | again | {"ignore_data_skip": False}, indent=2, ensure_ascii=False)
     recorded = recorded.encode(errors="backslashreplace").decode()  # a data file's name need not be UTF-8
-    earlier = read_metrics(start.parent) if start else []
-    metrics = "".join(json.dumps(line) + "\n" for line in earlier if line["step"] <= step)
-    write_texts(run, {SETTINGS_FILE: recorded, METRICS_FILE: metrics})
-    return run
+    lines = [line for line in (read_metrics(start.parent) if start else []) if line["step"] <= step]
+    write_texts(run, {SETTINGS_FILE: recorded, METRICS_FILE: as_jsonl(lines)})
+    if (exported := _read(run / EXPORT_FILE)).get("last_step", 0) > step:  # the run has gone back
+        record_export(run, exported.get("step"), step)
+    return run, lines
+
+
+def record_export(run: Path, step: int | None, last_step: int) -> None:
+    """The export holds the weights of `step`. It is out of date once the run has a checkpoint after `last_step`."""
+    write_texts(run, {EXPORT_FILE: json.dumps({"step": step, "last_step": last_step})})
+
+
+def as_jsonl(lines: list[dict[str, Any]]) -> str:
+    return "".join(json.dumps(line) + "\n" for line in lines)
 
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:
@@ -206,38 +234,10 @@ def read_metrics(run: Path) -> list[dict[str, Any]]:
 def _new_folder(model: str) -> Path:
     stem = f"{Path(model).resolve().name}-{time.strftime('%Y%m%d-%H%M%S')}"
     for attempt in itertools.count(1):
-        run = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
+        run = Path(RUNS_FOLDER, stem if attempt == 1 else f"{stem}-{attempt}")
         try:
             run.mkdir(parents=True)
         except FileExistsError:
             continue
         break
     return run
-
-
-def compare(state: dict[str, Any], job: Job) -> list[str]:
-    """Raises if this run cannot continue from a checkpoint's `state`. Returns a notice for each change that it can."""
-    record = job.record()
-    now = record["settings"]
-    earlier = Settings(now["model"]).to_dict() | state["settings"]  # a setting may be newer than the checkpoint
-    errors: list[str] = []
-    notices: list[str] = []
-    for spec in fields(Settings):
-        before = earlier[spec.name]
-        if before != now[spec.name] and spec.metadata["resume"] != "free":
-            change = f"{flag(spec.name)} was {before} and is now {now[spec.name]}"
-            (errors if spec.metadata["resume"] == "error" else notices).append(change)
-    consequences = {
-        "data_fingerprint": "the training data gives other tokens than it did",
-        "config": "the model has another config than it had",
-        "rows_per_step": f"batch size × accumulation × ranks was {state['rows_per_step']}, not {job.rows_per_step}",
-    }
-    errors = errors or [message for name, message in consequences.items() if state[name] != record[name]]
-    if state["step"] > job.total_steps:
-        errors.append(f"the run now ends at step {job.total_steps}")
-    if errors:
-        raise ValueError(
-            f"Cannot resume from step {state['step']}: {'; '.join(errors)}. "
-            f"Undo the change (the run's {SETTINGS_FILE} has its settings), or start a new run."
-        )
-    return [f"Note: {change}, so this run differs from an unbroken one." for change in notices]

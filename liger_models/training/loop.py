@@ -1,102 +1,203 @@
 """The training loop. It waits for the GPU only to log, evaluate or save."""
 
 import math
-import shlex
-import signal
-import threading
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
+from liger_models.data import Loader, Step
 from liger_models.model import Model
-from liger_models.training import checkpoint, folder, schedule, weights_record
+from liger_models.training import checkpoint, export, folder, resuming, schedule, weights_record
+from liger_models.training.best import Best
 from liger_models.training.building import build_optimizer
 from liger_models.training.distributed import Ranks
 from liger_models.training.evaluation import evaluate, require_finite, with_known
+from liger_models.training.interrupts import Interrupts
 from liger_models.training.job import Job
 from liger_models.training.replay import replay_layers
 from liger_models.training.reporting import Reporter, peak_memory
 from liger_models.training.step import Metrics, train_step
-from liger_models.training.tasks.rewards import RewardError
 from liger_models.training.tasks.starting import start_task
+from liger_models.training.update_guard import UpdateGuard
+
+
+class Progress(NamedTuple):
+    """What belongs with the weights after a step."""
+
+    step: int = 0
+    num_tokens: int = 0
+    task_state: Any = None
+
+
+class Unread(NamedTuple):
+    """A step whose metrics are still on the device."""
+
+    before: Progress
+    metrics: Metrics
+    known: dict[str, float | None]  # what the host knows of it
 
 
 class Trainer:
     """Takes `model` from step 0, or from the checkpoint that `resume` read, to the job's last step."""
 
+    run: Path
+    reporter: Reporter
+    interrupts: Interrupts
+
     def __init__(self, job: Job, model: Model, ranks: Ranks) -> None:
-        self.job, self.settings, self.model, self.ranks = job, job.settings, model, ranks
+        settings = self.settings = job.settings
+        self.job, self.model, self.ranks = job, model, ranks
         self.optimizer = build_optimizer(job, model)
+        self.guard = UpdateGuard(self.optimizer, ranks.device)
         self.task = start_task(job, model, ranks)
         self.frozen_weights = ranks.on_first(lambda: weights_record.record(job, model))
-        self.unpruned: Path | None = None  # the run's folder, while it may hold too many checkpoints
-        self.step = self.num_tokens = self.uncounted_bytes = 0
-        self.known: list[dict[str, float | None]] = []  # what the host knows of each unread step
-        self.unread: list[Metrics] = []  # one for each step, still on the device
+        self.paths = resuming.local_paths(settings)
+        self.best = Best(job)
+        self.save_steps = self._interval(settings.save_strategy, settings.save_steps)
+        self.eval_steps = self._interval(settings.eval_strategy, settings.eval_steps)
+        self.evaluates = job.eval_loader is not None and settings.eval_strategy != "no"
+        self.saves_best = self.evaluates and bool(self.save_steps or settings.load_best_model_at_end)
+        self.progress = Progress()
+        self.unread: list[Unread] = []
         self.unlogged: list[dict[str, float]] = []  # one for each step, read and found finite
+        self.unpruned = True  # whether the run's folder may hold too many checkpoints
+        self.exported = False
+        self.uncounted_bytes = 0
 
-    def resume(self, start: Path) -> None:
+    @property
+    def step(self) -> int:
+        return self.progress.step
+
+    def resume(self, start: Path, run: Path | None) -> None:
         state = checkpoint.read_state(start)
-        for notice in weights_record.compare(state.get("frozen_weights", {}), self.frozen_weights, state["step"]):
+        notices = weights_record.compare(state.get("frozen_weights", {}), self.frozen_weights, state["step"])
+        for notice in notices + self.best.restore(state, folder.read_metrics(start.parent)):
             self.ranks.say(notice)
+        if not folder.continues(run, start):
+            self.best.leave(start.parent)
         checkpoint.load(start, state["step"], self.optimizer, self.ranks)
-        self.step, self.num_tokens, self.unlogged = state["step"], state["num_tokens"], state["unlogged"]
-        self.task.state = state.get("task")
+        self.task.state = None if resuming.data_changed(state, self.job) else state.get("task")
+        self.progress, self.unlogged = Progress(state["step"], state["num_tokens"], self.task.state), state["unlogged"]
 
-    def train(self, run: Path, reporter: Reporter) -> None:
-        settings, self.unpruned = self.settings, run
-        save_steps = self._interval(settings.save_strategy, settings.save_steps)
-        eval_steps = self._interval(settings.eval_strategy, settings.eval_steps)
+    def train(self, run: Path, reporter: Reporter, interrupts: Interrupts) -> None:
+        self.run, self.reporter, self.interrupts = run, reporter, interrupts
         self.model.train()
-        with _deferred_signals() as signals, replay_layers(self.job, self.model, self.optimizer, self.ranks) as graph:
+        with replay_layers(self.job, self.model, self.optimizer, self.ranks) as graph:
             self.uncounted_bytes = graph.uncounted_bytes if graph else 0
-            for step in self.job.loader.steps(self.step, self.job.total_steps):
-                rate = self._prepare_step()
-                step = self.task.prepare(step, self.job.loader, self.step)
-                self.known.append(step.metrics)
-                self.unread.append(
-                    train_step(
-                        self.model,
-                        self.optimizer,
-                        step.batches,
-                        num_labels=step.num_labels,
-                        max_grad_norm=settings.max_grad_norm or math.inf,  # the norm still guards the weights
-                        objective=self.task.objective,
-                    )
-                )
-                self.step, self.num_tokens = self.step + 1, self.num_tokens + step.num_tokens
-                reporter.advance(step.num_tokens)
-                if self.step == 1 or self._due(settings.logging_steps):
-                    self._log(reporter, rate)
-                if self.job.eval_loader and settings.eval_strategy != "no" and self._due(eval_steps):
-                    self._evaluate(reporter)
-                stop = self.ranks.max(max(signals, default=0))
-                if stop or (save_steps and self._due(save_steps)):
-                    self._save(run, reporter)
-                    stop = self.ranks.max(max(signals, default=0))  # one may have come during the save
-                if stop:
-                    again = f"--config {shlex.quote(str(run / folder.SETTINGS_FILE))} --resume-from-checkpoint"
-                    reporter.say(f"Stopped after step {self.step}. To go on, train with {again}")
-                    raise KeyboardInterrupt if stop == signal.SIGINT else SystemExit(128 + stop)
+            if self.step:
+                self._evaluate_if_due()  # the run may have stopped between a step and its evaluation
+            steps = self._steps(self.job.loader, self.step, self.job.total_steps)
+            while not self.best.out_of_patience() and (step := next(steps, None)):
+                self._take(step)
+                self._evaluate_if_due()
+                if self.save_steps and self._due(self.save_steps):
+                    self.save()
+        if self.step < self.job.total_steps:
+            patience = self.settings.early_stopping_patience
+            reporter.say(f"Stopping early at step {self.step}: {patience} evaluations in a row did not improve.")
+        if self.save_steps or self.settings.load_best_model_at_end:
+            self.save()
 
-    @contextmanager
-    def saving_if_a_reward_fails(self, run: Path, reporter: Reporter) -> Iterator[None]:
-        """A mistake in the user's code may show only after hours, and should not cost them."""
-        try:
-            yield
-        except RewardError:
-            if self.step and self.step not in checkpoint.checkpoints(run):
-                self._save(run, reporter)
-            raise
+    def export(self) -> float:
+        """Writes the last weights, or the best. Returns the loss that they should give when read back."""
+        step = self.step
+        if self.settings.load_best_model_at_end and (kept := self.ranks.on_first(lambda: self.best.kept(self.run))):
+            step = kept[0]["step"]
+            checkpoint.load(kept[1], step, self.optimizer, self.ranks)
+            self.reporter.say(f"Exporting the best weights, from step {step}.")
+        with self.ranks.sharing(OSError):
+            loss = export.write(self.job, self.model, self.run, self.ranks)
+        self.ranks.on_first(lambda: folder.record_export(self.run, step, self.step))
+        self.exported = True
+        self._prune()  # the last weights gave a finite loss
+        return loss
 
-    def prune(self) -> None:
+    def save(self) -> None:
+        """Writes the checkpoint of this step, unless it exists."""
+        self.read_metrics()
+        if self.ranks.on_first(lambda: self.step in checkpoint.checkpoints(self.run)):
+            return
+        step, num_tokens, task_state = self.progress
+        state = {"step": step, "num_tokens": num_tokens, "unlogged": self.unlogged, **self.job.record()}
+        state |= {"task": task_state, "frozen_weights": self.frozen_weights}
+        state |= {"paths": self.paths, "best": self.best.record()}
+        with self.reporter.paused(), self.ranks.sharing(OSError):
+            saved = checkpoint.save(self.run, state, self.optimizer, self.ranks, self.model, self.job.processor)
+        self.unpruned = True
+        self.reporter.say(f"Saved {saved}")
+
+    def read_metrics(self) -> None:
+        """Brings the metrics to the host. Raises if one is not finite, with `progress` set to that of the weights."""
+        if not self.unread:
+            return
+        names = list(self.unread[0].metrics)
+        table = torch.stack([each.metrics[name].float() for each in self.unread for name in names]).view(-1, len(names))
+        if self.ranks.rank > 0:
+            table[:, names.index("grad_norm")] = 0  # every rank has the whole norm, but only its share of the rest
+        unread, self.unread, failures = self.unread, [], []
+        # As in `AdamW.backward`, where a loss that is not finite stops the updates before they begin.
+        in_backward = self.settings.low_memory and not self.settings.max_grad_norm and not self.ranks.sharded
+        for (before, _, known), values in zip(unread, self.ranks.sum(table).tolist(), strict=True):
+            metrics = dict(zip(names, values, strict=True))
+            try:
+                self.unlogged.append(require_finite(with_known(metrics, known), before.step + 1))
+            except FloatingPointError as error:
+                failures.append(error)
+            finite_loss = math.isfinite(metrics["loss"])
+            if not math.isfinite(metrics["grad_norm"]) or (in_backward and not finite_loss):
+                self.progress, self.guard.half_applied = before, bool(in_backward and finite_loss)
+                break
+        if failures:
+            raise failures[0]
+        self._prune()
+
+    def weights_give_a_finite_loss(self) -> bool:
+        return math.isfinite(export._loss(self.job, self.model, self.ranks))
+
+    def _steps(self, loader: Loader, start: int, stop: int) -> Iterator[Step]:
+        """The loader's steps. Before each, all ranks stop together if one was asked to, or cannot read its data."""
+        steps = loader.steps(start, stop)
+        for _ in range(start, stop):
+            self.interrupts.check()
+            yield self.ranks.on_each(lambda: next(steps))
+
+    def _take(self, step: Step) -> None:
+        before, rate = self.progress, self._prepare_step()
+        step = self.task.prepare(step, self.job.loader, before.step)
+        with self.guard.step():
+            metrics = train_step(
+                self.model,
+                self.optimizer,
+                step.batches,
+                num_labels=step.num_labels,
+                max_grad_norm=self.settings.max_grad_norm or math.inf,  # the norm still guards the weights
+                objective=self.task.objective,
+            )
+        self.progress = Progress(before.step + 1, before.num_tokens + step.num_tokens, self.task.state)
+        self.unread.append(Unread(before, metrics, step.metrics))
+        self.guard.close_unless_finite(metrics["grad_norm"])
+        self.reporter.advance(step.num_tokens)
+        if self.step == 1 or self._due(self.settings.logging_steps):
+            self._log(rate)
+        if self.step == 1 and not self.settings.reward:  # a reward function may score nothing in one step
+            with self.ranks.sharing(ValueError):
+                self.best.require_metric({**metrics, **step.metrics})
+
+    def _prune(self) -> None:
         """Applies --save-total-limit. A step's loss predates its update, so only a later loss vouches for a save."""
-        run, self.unpruned = self.unpruned, None
-        if run and self.settings.save_total_limit:
-            self.ranks.on_first(lambda: checkpoint.prune(run, self.settings.save_total_limit))
+
+        def prune(limit: int) -> None:
+            kept, saved = self.best.kept(self.run), list(checkpoint.checkpoints(self.run).values())
+            spare = [path for path in saved[:-1] if not (kept and path == kept[1])]
+            for path in spare[: max(len(saved) - limit, 0)]:
+                checkpoint.delete(path)
+
+        if self.unpruned and (limit := self.settings.save_total_limit):
+            self.ranks.on_first(lambda: prune(limit))
+        self.unpruned = False
 
     def _interval(self, strategy: str, steps: float) -> float:
         return {"steps": steps, "epoch": self.job.loader.steps_per_epoch, "no": 0}[strategy]
@@ -113,22 +214,8 @@ class Trainer:
         total = self.job.total_steps
         return self.step == total or (every > 0 and self.step % schedule.count_steps(every, total) == 0)
 
-    def _read(self) -> None:
-        """Brings the metrics to the host, and stops the run at the first that is not finite."""
-        if not self.unread:
-            return
-        names = list(self.unread[0])
-        table = torch.stack([metrics[name].float() for metrics in self.unread for name in names]).view(-1, len(names))
-        if self.ranks.rank > 0:
-            table[:, names.index("grad_norm")] = 0  # every rank has the whole norm, but only its share of the rest
-        for step, values in enumerate(self.ranks.sum(table).tolist(), self.step - len(self.unread) + 1):
-            metrics = with_known(dict(zip(names, values, strict=True)), self.known.pop(0))
-            self.unlogged.append(require_finite(metrics, step))
-        self.unread = []
-        self.prune()
-
-    def _log(self, reporter: Reporter, rate: float) -> None:
-        self._read()
+    def _log(self, rate: float) -> None:
+        self.read_metrics()
         line = {}
         for name in dict.fromkeys(name for metrics in self.unlogged for name in metrics):
             values = [metrics[name] for metrics in self.unlogged if name in metrics]
@@ -137,46 +224,41 @@ class Trainer:
         line |= {
             "learning_rate": rate,
             "epoch": self.step / self.job.loader.steps_per_epoch,
-            "num_tokens": self.num_tokens,
+            "num_tokens": self.progress.num_tokens,
             "peak_memory": self.ranks.max(peak_memory(self.ranks.device) + self.uncounted_bytes),
         }
-        reporter.log_training(self.step, line)
+        self.reporter.log_training(self.step, line)
         if self.task.remarks:
-            reporter.say(self.task.remarks)
+            self.reporter.say(self.task.remarks)
 
-    def _evaluate(self, reporter: Reporter) -> None:
-        self._read()
+    def _evaluate_if_due(self) -> None:
         loader = self.job.eval_loader
-        assert loader is not None
-        with reporter.paused():
-            steps = (self.task.prepare(step, loader, self.step) for step in loader.steps(0, loader.steps_per_epoch))
-            means = evaluate(self.model, steps, self.task.objective, self.ranks)
-            reporter.log(self.step, require_finite({f"eval_{name}": mean for name, mean in means.items()}, self.step))
+        if not (loader and self.evaluates and self._due(self.eval_steps)) or self.best.has(self.step):
+            return
+        self.read_metrics()
+        with self.reporter.paused():
+            steps = self._steps(loader, 0, loader.steps_per_epoch)
+            prepared = (self.task.prepare(step, loader, self.step) for step in steps)
+            means = evaluate(self.model, prepared, self.task.objective, self.ranks)
+            line = require_finite({f"eval_{name}": mean for name, mean in means.items()}, self.step)
+            self.reporter.log(self.step, line)
+        self.best.evaluations.append({"step": self.step, **line})
+        if not self.best.ranked():
+            with self.ranks.sharing(ValueError):
+                self.best.require_metric(line)
+        if self.saves_best:
+            self._save_if_best()
 
-    def _save(self, run: Path, reporter: Reporter) -> None:
-        self._read()
-        state = {"step": self.step, "num_tokens": self.num_tokens, "unlogged": self.unlogged, **self.job.record()}
-        state |= {"task": self.task.state, "frozen_weights": self.frozen_weights}
-        with reporter.paused():
-            saved = checkpoint.save(run, state, self.optimizer, self.ranks)
-        self.unpruned = run
-        reporter.say(f"Saved {saved}")
+    def _save_if_best(self) -> None:
+        """A checkpoint that is saved only for being the best is deleted when a better one is whole."""
+        kept = self.ranks.on_first(lambda: self.best.kept(self.run, unsaved=self.step))
+        if not kept or kept[0]["step"] != self.step:
+            return
+        beaten, self.best.extra_step = self.best.extra_step, None if self._due(self.save_steps) else self.step
+        self.save()
 
+        def delete() -> None:
+            if path := checkpoint.checkpoints(self.run).get(beaten or 0):
+                checkpoint.delete(path)
 
-@contextmanager
-def _deferred_signals() -> Iterator[list[int]]:
-    """Collects SIGTERM and Ctrl-C, so that the step can finish and be saved. A second Ctrl-C stops at once."""
-    received: list[int] = []
-
-    def note(number: int, _: object) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        received.append(number)
-
-    in_main_thread = threading.current_thread() is threading.main_thread()  # no other may set a handler
-    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM) if in_main_thread}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        self.ranks.on_first(delete)

@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import json
 import sys
 import time
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ from tqdm import tqdm
 
 from liger_models.training import folder
 from liger_models.training.settings import Settings
+from liger_models.weights.texts import write_texts
 
 _SHOWN = {
     "loss": "loss {:.4f}",
@@ -46,32 +46,24 @@ def require_trackers(settings: Settings) -> None:
             ) from None
 
 
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise OSError(
-            f"Could not write {path}: {error}. Any checkpoints are whole: once there is room, go on with "
-            "--resume-from-checkpoint, or choose an --output-dir on another disk."
-        ) from error
-
-
 class Reporter:
     """The record of a run that goes from `step` to `total`. A terminal also gets a bar below the lines.
 
-    Only rank 0's is `active`; the others write nothing.
+    `lines` are the metrics so far. Only rank 0's is `active`; the others write nothing. Once the run has started, a
+    file or a tracker that fails draws a warning and never stops it.
     """
 
-    def __init__(self, run: Path, settings: Settings, step: int, total: int, *, active: bool) -> None:
-        self.run, self.total, self.active = run, total, active
+    def __init__(
+        self, run: Path, settings: Settings, step: int, total: int, lines: list[dict[str, Any]], *, active: bool
+    ) -> None:
+        self.run, self.total, self.lines, self.active = run, total, lines, active
+        self.failed: set[str] = set()
         self.board: Any = None
         self.wandb: Any = None
         if active and "tensorboard" in settings.report_to:
             from torch.utils.tensorboard import SummaryWriter
 
-            with _writing(path := run / folder.TENSORBOARD_FOLDER):
-                self.board = SummaryWriter(str(path), purge_step=step + 1)
+            self.board = SummaryWriter(str(run / folder.TENSORBOARD_FOLDER), purge_step=step + 1)
         if active and "wandb" in settings.report_to:
             import wandb
 
@@ -89,6 +81,15 @@ class Reporter:
         start = time.perf_counter()
         yield
         self.since += time.perf_counter() - start
+
+    @contextmanager
+    def _optional(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if what not in self.failed:
+                print(f"warning: could not write to {what} ({error}). The run goes on.", file=sys.stderr)
+            self.failed.add(what)
 
     def advance(self, tokens: int) -> None:
         self.steps, self.tokens = self.steps + 1, self.tokens + tokens
@@ -112,32 +113,42 @@ class Reporter:
     def log(self, step: int, metrics: dict[str, Any], *ending: str) -> None:
         if not self.active:
             return
-        with _writing(path := self.run / folder.METRICS_FILE), path.open("a") as file:
-            file.write(json.dumps({"step": step, **metrics}) + "\n")
-        with _writing(self.run / folder.TENSORBOARD_FOLDER):
+        self.lines.append({"step": step, **metrics})
+        with self._optional(path := str(self.run / folder.METRICS_FILE)):
+            if path in self.failed:  # lines are missing from the file, and its last may be cut off
+                write_texts(self.run, {folder.METRICS_FILE: folder.as_jsonl(self.lines)})
+                self.failed.remove(path)
+            else:
+                with Path(path).open("a") as file:
+                    file.write(folder.as_jsonl(self.lines[-1:]))
+        with self._optional("TensorBoard"):
             for name, value in metrics.items() if self.board else ():
                 self.board.add_scalar(name, value, step)
         if self.wandb:
-            self.wandb.log(metrics, step=step)
+            with self._optional("W&B"):
+                self.wandb.log(metrics, step=step)
         shown = [text.format(metrics[name]) for name, text in _SHOWN.items() if name in metrics]
         self.say("  ".join([f"step {step:>{len(str(self.total))}}/{self.total}", *shown, *ending]))
 
     def close(self) -> None:
         self.bar.close()
         if self.board:
-            with _writing(self.run / folder.TENSORBOARD_FOLDER):
+            with self._optional("TensorBoard"):
                 self.board.close()
         if self.wandb:
-            self.wandb.finish()
+            with self._optional("W&B"):
+                self.wandb.finish()
+
+    def plot(self) -> None:
+        """Draws the loss curve, where matplotlib is installed."""
+        if self.active and importlib.util.find_spec("matplotlib"):
+            with self._optional(str(self.run / folder.PLOT_FILE)):
+                _plot(self.run, self.lines)
 
 
-def plot(run: Path) -> None:
-    """Draws the loss curve, where matplotlib is installed."""
-    if importlib.util.find_spec("matplotlib") is None:
-        return
+def _plot(run: Path, lines: list[dict[str, Any]]) -> None:
     from matplotlib.figure import Figure
 
-    lines = folder.read_metrics(run)
     figure = Figure(figsize=(7, 4))
     axes = figure.subplots()
     shown = "reward" if any("reward" in line for line in lines) else "loss"  # GRPO's loss says nothing of progress
@@ -146,8 +157,7 @@ def plot(run: Path) -> None:
             axes.plot(*zip(*points, strict=True), label=label, marker=marker)
             axes.legend()
     axes.set(xlabel="step", ylabel=shown, title=run.name)
-    with _writing(run / folder.PLOT_FILE):
-        figure.savefig(run / folder.PLOT_FILE)
+    figure.savefig(run / folder.PLOT_FILE)
 
 
 def peak_memory(device: torch.device) -> int:

@@ -5,20 +5,24 @@ import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import MISSING, dataclass, fields, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from liger_models.options import check_option, flag, option
 from liger_models.training.tasks.flags import FLAGS, ON_POLICY, TASKS, tasks_with
 
 Rows = Iterable[Mapping[str, Any]]
 ROW_LENGTH = 1024  # without --max-length, plain text is split and packed rows are filled at this many tokens
+IN_PYTHON = _ROWS, _FUNCTION = "<rows given in Python>", "<function given in Python>"  # as they are recorded
 _STRATEGIES = ("steps", "epoch", "no")
 _NEED_ADAPTER = ("lora_alpha", "lora_dropout", "lora_target_modules", "merge_lora")
+_NEED_EVALUATION = ("load_best_model_at_end", "metric_for_best_model", "greater_is_better", "early_stopping_patience")
 
 
 @dataclass(frozen=True)
 class Settings:
     """The settings of a training run, under TRL's names. `with_defaults` fills in those that depend on the job."""
+
+    NEED_EVAL_DATASET: ClassVar = ("eval_steps", "dataset_test_split", "per_device_eval_batch_size", *_NEED_EVALUATION)
 
     model: str = option(
         MISSING,
@@ -40,7 +44,7 @@ class Settings:
 
     dataset: str | Rows | None = option(  # noqa: RUF009
         None,
-        "a file or a Hub data set; default: Python's manual, or drawn pictures for a vision model",
+        "a file or a Hub data set; from scratch, the default is Python's manual, or drawn pictures",
         alias="dataset_name",
         group="data",
         resume="free",  # a resumed run compares the tokens instead
@@ -54,12 +58,12 @@ class Settings:
         None,
         "cut examples at this many tokens; default: the model's context, with text split and rows packed at 1024",
         least=2,
-        resume="error",
+        resume="data",
     )
     packing: bool | None = option(
-        None, "fill rows with examples that never see each other; default: only from scratch", resume="error"
+        None, "fill rows with examples that never see each other; default: only from scratch", resume="data"
     )
-    shuffle_dataset: bool = option(True, "take the rows in a new order each epoch", resume="error")
+    shuffle_dataset: bool = option(True, "take the rows in a new order each epoch", resume="data")
 
     max_steps: int | None = option(None, "optimizer steps, in place of --num-train-epochs", least=1, group="optimizer")
     num_train_epochs: float | None = option(None, "passes over the data; default: 3", least=0)
@@ -158,12 +162,19 @@ class Settings:
     resume_from_checkpoint: bool | str = option(
         False, "a checkpoint or a run's folder; with no value, the latest in --output-dir", resume="free"
     )
+    ignore_data_skip: bool = option(False, "resume the weights and the optimizer on changed data", resume="free")
     save_strategy: str = option("steps", "when to save checkpoints", choices=_STRATEGIES, resume="free")
     save_steps: float = option(500, "steps between checkpoints; 0 saves only if interrupted", least=0, resume="free")
-    save_total_limit: int | None = option(None, "keep only this many checkpoints", least=1, resume="free")
+    save_total_limit: int | None = option(None, "keep this many: the best and the latest", least=1, resume="free")
     logging_steps: float = option(10, "steps between lines of metrics", least=0, resume="free")
     eval_strategy: str = option("steps", "when to evaluate on --eval-dataset", choices=_STRATEGIES, resume="free")
     eval_steps: float = option(0.25, "steps between evaluations; below 1, a share of the run", least=0, resume="free")
+    metric_for_best_model: str | None = option(None, "default: loss; grpo: reward", resume="free")
+    greater_is_better: bool | None = option(None, "default: unless the metric's name ends in loss", resume="free")
+    load_best_model_at_end: bool = option(False, "export the best evaluated weights, not the last", resume="free")
+    early_stopping_patience: int | None = option(
+        None, "stop after this many evaluations in a row without a new best", least=1, resume="free"
+    )
     report_to: tuple[str, ...] = option(
         (), "where else to send the metrics", choices=("tensorboard", "wandb", "none"), resume="free"
     )
@@ -189,11 +200,17 @@ class Settings:
         for name in _NEED_ADAPTER:
             if getattr(self, name) and not self.lora:
                 raise ValueError(f"{flag(name)} needs an adapter: add --use-peft.")
-        for name in ("eval_steps", "dataset_test_split", "per_device_eval_batch_size"):
+        for name in self.NEED_EVAL_DATASET:
             if self.eval_dataset is None and getattr(self, name) != getattr(Settings, name):
                 raise ValueError(f"{flag(name)} needs data to evaluate on: add --eval-dataset.")
         if self.eval_dataset is None and self.eval_strategy == "epoch":
             raise ValueError("--eval-strategy needs data to evaluate on: add --eval-dataset.")
+        for name in ("load_best_model_at_end", "early_stopping_patience"):
+            if getattr(self, name) and self.eval_strategy == "no":
+                raise ValueError(f"{flag(name)} needs evaluations, which --eval-strategy no turns off.")
+        for name in ("dataset", "eval_dataset"):
+            if isinstance(getattr(self, name), str) and not getattr(self, name).strip():
+                raise ValueError(f"{flag(name)} is empty. Give it a file, a folder or a Hub data set.")
         for strategy, name in (("save_strategy", "save_steps"), ("eval_strategy", "eval_steps")):
             if getattr(self, strategy) != "steps" and getattr(self, name) != getattr(Settings, name):
                 raise ValueError(f"{flag(name)} has no effect with {flag(strategy)} {getattr(self, strategy)}.")
@@ -233,13 +250,19 @@ class Settings:
             del defaults["num_train_epochs"]
         return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) in (None, ())})
 
+    def given(self) -> dict[str, Any]:
+        """The fields that do not have their default."""
+        plain = str | int | float | tuple | None  # a table of rows cannot be compared
+        values = ((spec, getattr(self, spec.name)) for spec in fields(self))
+        return {spec.name: value for spec, value in values if not (isinstance(value, plain) and value == spec.default)}
+
     def to_dict(self) -> dict[str, Any]:
         """The settings as JSON holds them, and as `--config` reads them."""
         values = {spec.name: getattr(self, spec.name) for spec in fields(self)}
         for name in ("dataset", "eval_dataset"):
             if not isinstance(values[name], str | None):
-                values[name] = "<rows given in Python>"
-        values["reward"] = [item if isinstance(item, str) else "<function given in Python>" for item in self.reward]
+                values[name] = _ROWS
+        values["reward"] = [item if isinstance(item, str) else _FUNCTION for item in self.reward]
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
 

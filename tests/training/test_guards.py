@@ -1,11 +1,9 @@
 """What a run must not destroy, and what it must say before it trains."""
 
-import errno
 import json
 import shlex
 import shutil
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +13,7 @@ from liger_models import from_config, from_hub, load_tokenizer
 from liger_models.commands.main import main
 from liger_models.data import prepare
 from liger_models.data.sources import Selection
-from liger_models.training import Settings, checkpoint, folder, reporting, tokens
+from liger_models.training import Settings, checkpoint, folder, tokens
 from liger_models.training import run as running
 from tests.training.runs import assert_same_run, metrics, run, sentences, weights, write_rows
 from tests.training.test_resume import before_step
@@ -143,16 +141,6 @@ def test_a_template_is_taken_out_of_a_json_file(base, tmp_path):
     for text, message in ('{"bos_token": "<s>"}', "no chat template.*`chat_template` key"), (whole[:-1], "not valid"):
         with pytest.raises(ValueError, match=f"--chat-template-path.*bad.json.*{message}"):
             read("bad.json", text)
-
-
-def test_a_full_disk_while_logging_names_the_file(tmp_path, monkeypatch):
-    def full(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    with closing(reporting.Reporter(tmp_path, Settings("a/b"), 0, 1, active=True)) as reporter:
-        monkeypatch.setattr(Path, "open", full)
-        with pytest.raises(OSError, match=r"metrics\.jsonl: .*No space left.*--resume-from-checkpoint"):
-            reporter.log(1, {"loss": 1.0})
 
 
 def test_a_sampled_answer_stops_at_the_templates_end_of_turn(base, tmp_path, monkeypatch):

@@ -11,12 +11,13 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from liger_models import from_config, load_tokenizer
-from liger_models.data import builtin
+from liger_models.data import Loader, builtin
 from liger_models.training import checkpoint, distributed, loop
 from liger_models.training.optimizer import AdamW
 from liger_models.weights.reading import Stored
 from tests.training.runs import assert_same_run, metrics, run, sentences, start, wait, weights
 from tests.training.test_low_memory import tensors
+from tests.training.test_resume import before_step
 
 # 13 rows leave a rank without any at the end of an epoch, and 3 to evaluate leave one with a batch fewer.
 COMMON = dict(dataset=sentences(13), eval_dataset=sentences(3, seed=1), packing=False, max_steps=5, save_steps=3)
@@ -34,7 +35,7 @@ CASES = {
     "qlora-on-older-torch": ("qwen3_moe", dict(load_in_4bit=True)),
 }
 ALONE = distributed.Ranks(torch.device("cpu"))
-ONE = dict(per_device_train_batch_size=4)
+ONE = dict(per_device_train_batch_size=4, gradient_accumulation_steps=1)
 TWO = dict(per_device_train_batch_size=1, gradient_accumulation_steps=2)
 
 
@@ -73,6 +74,19 @@ def rank_main(rank, root, bases):
     run(bases["hunyuan_moe"], root / "bf16-stopped", resume_from_checkpoint=True, **in_bf16)
     with pytest.raises(FileExistsError):
         run(bases["llama"], root / "bf16", **COMMON | TWO)
+
+    real_build = Loader._build
+
+    def build_twice(self, *args, built=[]):  # noqa: B006
+        built.append(None)
+        if rank == 1 and len(built) > 2:
+            raise OSError("a damaged image")
+        return real_build(self, *args)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises((OSError, ValueError), match="a damaged image"):
+        patch.setattr(Loader, "_build", build_twice)
+        run(bases["gemma3"], root / "bad-data", **COMMON | TWO)
+    run(bases["gemma3"], root / "bad-data", resume_from_checkpoint=True, **COMMON | TWO)
 
     lean = in_bf16 | dict(low_memory=True, max_steps=4, eval_dataset=None, eval_steps=0.25)
     run(bases["gemma3"], root / "lean", **lean)
@@ -182,6 +196,24 @@ def test_a_checkpoint_of_two_ranks_resumes_in_one_process(name, root, bases, tmp
 def test_a_signal_to_one_rank_saves_all_and_the_run_resumes_bit_for_bit(root):
     assert list(checkpoint.checkpoints(root / "bf16-stopped")) == [1, 3, 5]
     assert_same_run(root / "bf16-stopped", root / "bf16")
+
+
+def test_data_that_fails_on_one_rank_saves_all(root):
+    assert list(checkpoint.checkpoints(root / "bad-data")) == [2, 3, 5]
+    assert_same_run(root / "bad-data", root / "two-tied")
+
+
+def test_an_error_that_other_ranks_may_not_have_does_not_wait_for_them(bases, tmp_path, monkeypatch, capsys):
+    def fail(_):
+        object.__setattr__(trainers[0].ranks, "world_size", 2)
+        raise RuntimeError("only here")
+
+    trainers, real = [], loop.Trainer.train
+    monkeypatch.setattr(loop.Trainer, "train", lambda self, *args: (trainers.append(self), real(self, *args)))
+    before_step(monkeypatch, 4, fail)
+    with pytest.raises(RuntimeError, match="only here"):
+        run(bases["llama"], tmp_path, save_steps=2)
+    assert list(checkpoint.checkpoints(tmp_path)) == [2] and "To go on from step 2" in capsys.readouterr().err
 
 
 def test_low_memory_resumes_on_two_ranks_and_its_moments_move_to_one_bit_for_bit(root):

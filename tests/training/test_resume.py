@@ -12,9 +12,10 @@ import sys
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
 
 from liger_models.training import checkpoint, loop
-from tests.training.runs import assert_same_run, metrics, run, sentences, start, wait
+from tests.training.runs import assert_same_run, metrics, run, sentences, start, wait, weights
 
 LONG = dict(max_steps=7, save_steps=2, logging_steps=3, lr_scheduler_type="cosine", warmup_steps=2, weight_decay=0.1)
 
@@ -30,6 +31,11 @@ def before_step(monkeypatch, number, action):
         return real(model, *args, **options)
 
     monkeypatch.setattr(loop, "train_step", train_step)
+
+
+def stored_weights(folder):
+    tensors = {key: value for file in folder.glob("*.safetensors") for key, value in load_file(file).items()}
+    return {key.removeprefix("weight."): value for key, value in tensors.items() if key.startswith("weight.")}
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +73,7 @@ def test_ctrl_c_saves_and_a_second_one_stops_at_once(pretrained, tmp_path, monke
         with pytest.raises(KeyboardInterrupt):
             run(base, tmp_path / str(presses), **LONG)
         assert list(checkpoint.checkpoints(tmp_path / str(presses))) == saved
-    assert f"--config {tmp_path / '1' / 'settings.json'} --resume-from-checkpoint" in capsys.readouterr().out
+        assert f"resume_from_checkpoint='{tmp_path / str(presses)}', dataset=...)" in capsys.readouterr().err
 
 
 def run_until_killed(base, folder, fuse):
@@ -107,11 +113,11 @@ def test_a_step_that_is_not_finite_stops_the_run_and_spoils_nothing(fault, pretr
 
     before_step(monkeypatch, 4, spoil)
     with pytest.raises(FloatingPointError, match=r"is (nan|inf) at step 4"):
-        run(pretrained("llama"), tmp_path, save_total_limit=1, max_grad_norm=0 if fault == "gradient" else 1, **LONG)
-    assert list(checkpoint.checkpoints(tmp_path)) == [2] and not list(tmp_path.glob("*.safetensors"))
-    if fault == "loss":
-        run(pretrained("llama"), tmp_path, resume_from_checkpoint=True, **LONG)
-        assert_same_run(tmp_path, unbroken)
+        run(pretrained("llama"), tmp_path, save_total_limit=2, **LONG)
+    assert list(checkpoint.checkpoints(tmp_path)) == ([2] if fault == "loss" else [2, 3])
+    assert not list(tmp_path.glob("*.safetensors"))
+    run(pretrained("llama"), tmp_path, resume_from_checkpoint=True, **LONG)
+    assert_same_run(tmp_path, unbroken)
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(pretrained, unbroken, tmp_path, monkeypatch):
@@ -124,6 +130,9 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(pretrained, unbroken, tmp_
         with pytest.raises(OSError, match=r"checkpoint-4.*No space left"):
             run(pretrained("llama"), tmp_path, save_total_limit=1, **LONG)
     assert [path.name for path in tmp_path.iterdir() if path.is_dir()] == ["checkpoint-2"]
+    assert json.loads((tmp_path / "export.json").read_text()) == {"step": 4, "last_step": 4}
+    for name, weight in weights(tmp_path).items():  # which did fit
+        assert torch.equal(weight, stored_weights(unbroken / "checkpoint-4")[name])
     run(pretrained("llama"), tmp_path, resume_from_checkpoint=True, **LONG)
     assert_same_run(tmp_path, unbroken)
 
@@ -186,7 +195,7 @@ def test_a_damaged_line_of_metrics_is_named_and_nothing_changes(pretrained, unbr
 def test_a_damaged_or_newer_checkpoint_is_named(pretrained, unbroken, tmp_path):
     folder = shutil.copytree(unbroken / "checkpoint-2", tmp_path / "checkpoint-2")
     state = checkpoint.read_state(folder)
-    for key in state.keys() - {"format_version", "task", "frozen_weights"}:
+    for key in state.keys() - {"format_version", "task", "frozen_weights", "paths", "best"}:
         for damaged in {name: state[name] for name in state if name != key}, state | {key: 1.5}:
             (folder / checkpoint.STATE_FILE).write_text(json.dumps(damaged))
             with pytest.raises(ValueError, match=f"trainer_state.json has no valid `{key}`. Resume from an earlier"):
