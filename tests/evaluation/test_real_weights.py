@@ -26,7 +26,7 @@ def models():
 @pytest.fixture(autouse=True)
 def loaded_once(models, monkeypatch):
     monkeypatch.setattr(models[0], "generation_config", models[0].generation_config)  # `verify` clears it
-    for home in ("loading", "commands.speaker", "evaluation.verification"):
+    for home in ("commands.speaker", "evaluation.verification", "loading"):  # last, or the others would import the fake
         monkeypatch.setattr(f"liger_models.{home}.from_hub", lambda *_, **__: models[0])
 
 
