@@ -375,7 +375,7 @@ def test_a_mistake_is_named_before_anything_is_written(line, message, base, tmp_
 
 
 def test_a_teacher_with_another_tokenizer_is_refused(base, tmp_path):
-    run("llama", tmp_path / "teacher", dataset=builtin.manual()[:3], max_steps=1, save_steps=0)
+    run("llama", tmp_path / "teacher", dataset=builtin.manual()[:3], max_steps=2, save_steps=0)
     with pytest.raises(ValueError, match=r"must have the tokenizer of --model.*token \d+ is"):
         run(base, tmp_path / "run", task="distill", teacher=tmp_path / "teacher")
 
