@@ -360,9 +360,12 @@ def test_a_dry_run_shows_the_data_and_writes_nothing(name, shown, base, other, t
         ("--task grpo --dataset rows.jsonl --reward absent.py:f", "there is no file"),
         ("--task grpo --dataset rows.jsonl --reward toy.py:g", "has no g. Its functions are: f"),
         ("--task grpo --dataset rows.jsonl --reward toy.py:f", "needs `answer`, which is not a column"),
-        ("--task distill", "add --teacher"),
+        ("--task distill --dataset rows.jsonl", "add --teacher"),
         ("--task distill --teacher x --lmbda 0.5", "--lmbda takes 0"),
-        ("--task distill --teacher x --loss-type cosine --temperature 2", "no effect on --loss-type cosine"),
+        (
+            "--task distill --dataset rows.jsonl --teacher x --loss-type cosine --temperature 2",
+            "no effect on --loss-type cosine",
+        ),
         ("--task distill --teacher . --output-dir . --overwrite-output-dir", "is the run's --teacher"),
     ],
 )
