@@ -31,7 +31,13 @@ def empty_model(job: Job, ranks: Ranks) -> Model:
         model = from_hub(settings.model, dtype=settings.dtype, device="meta", **options)
     if settings.lora and not model.lora:
         assert settings.lora_r is not None
-        add_lora(model, settings.lora_r, settings.lora_alpha, settings.lora_dropout, settings.lora_target_modules)
+        shape = settings.lora_r, settings.lora_alpha, settings.lora_dropout, settings.lora_target_modules
+        add_lora(model, *shape, trainable_token_indices=job.trainable_tokens)
+        if names := ", ".join(map(job.processor.tokenizer.decode, job.trainable_tokens)):
+            ranks.say(
+                f"The head cannot tell {names} from other tokens, so their embedding and head rows are trained too. "
+                "--no-train-special-tokens turns that off."
+            )
     if settings.fp8:
         ranks.say(enable_fp8(model, ranks.device))
     if not settings.from_scratch and settings.dtype == "bfloat16" and job.config.dtype in ("float16", "float32"):

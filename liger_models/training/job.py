@@ -26,6 +26,7 @@ from liger_models.training.settings import ROW_LENGTH, Rows, Settings
 from liger_models.training.tasks import frozen, planning
 from liger_models.training.tasks.frozen import Frozen
 from liger_models.training.tasks.rewards import Rewards
+from liger_models.training.token_rows import untrained_special_tokens
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Job:
     frozen: Frozen | None = None
     rewards: Rewards | None = None
     stop_ids: list[int] | None = None  # for the export, if the checkpoint's own lack one
+    trainable_tokens: tuple[int, ...] = ()  # those that get trainable rows beside a new adapter
 
     @cached_property
     def total_steps(self) -> int:
@@ -77,6 +79,7 @@ class Job:
             "data_fingerprint": self.loader.corpus.fingerprint,
             "rows_per_step": self.rows_per_step,
             "date": self.date.isoformat(),
+            "trainable_tokens": list(self.trainable_tokens),
         }
 
 
@@ -147,6 +150,14 @@ def plan(settings: Settings, ranks: Ranks, date: datetime.date) -> Job:
     stop_ids = tokens.extended_stop_ids(defaults, loader.corpus, settings, ranks)
     job = Job(settings, config, processor, loader, eval_loader, date, beside, rewards, stop_ids)
     _require_an_update(settings, job.total_steps)
+    if (
+        settings.lora
+        and settings.train_special_tokens
+        and not (is_adapter or "lm_head" in settings.lora_target_modules)
+    ):
+        source = settings.model, settings.model_revision, processor.tokenizer, loader.corpus.trained_ids()
+        found_tokens = ranks.on_first(lambda: untrained_special_tokens(*source, dry_run=settings.dry_run))
+        return replace(job, trainable_tokens=found_tokens)
     return job
 
 
