@@ -5,7 +5,10 @@ import json
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import field
+from decimal import Decimal
 from typing import Any
+
+_LARGEST = 2**63 - 1  # of the numbers that torch takes as arguments
 
 
 def option(default: Any, help: str, *, resume: str = "notice", **rules: Any) -> Any:
@@ -35,8 +38,8 @@ def check_option(name: str, value: Any, rules: Mapping[str, Any]) -> None:
         if not (isinstance(value, int | float) and least <= value < below):
             limit = f" and below {below}" if below < math.inf else ""
             raise ValueError(f"{flag(name)} must be a number of at least {least}{limit}, not {value!r}.")
-    if "most" in rules and value > rules["most"]:
-        raise ValueError(f"{flag(name)} must be at most {rules['most']}, not {value!r}.")
+        if value > (most := rules.get("most", _LARGEST)) and below == math.inf:
+            raise ValueError(f"{flag(name)} must be a number of at most {most:,}, not {Decimal(value):.4g}.")
 
 
 def json_object(name: str, text: str | None) -> dict[str, Any]:

@@ -164,6 +164,8 @@ ALIASES = "chat_template_kwargs:\n  a0: &a0 [x]\n" + "".join(
         ("train --model llama --max-steps 1.5", "", "--max-steps takes a whole number"),
         ("train --model llama --max-steps 0", "", "--max-steps must be a number of at least 1"),
         ("train --model llama --learning-rate nan", "", "--learning-rate must be a number"),
+        ("train --model llama --num-train-epochs 1e308", "", "of at most 1,000,000,000, not 1.000e+308"),
+        ("train --model llama --max-grad-norm 1e30", "", "--max-grad-norm must be a number of at most"),
         ("train --model llama --save-steps 2.5", "", "a whole number of steps or a share below 1"),
         ("train --model llama --packing maybe", "", "--packing takes true or false"),
         ("train --model llama --dtype float16", "", "--dtype takes one of bfloat16, float32"),

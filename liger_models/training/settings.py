@@ -66,7 +66,7 @@ class Settings:
     shuffle_dataset: bool = option(True, "take the rows in a new order each epoch", resume="data")
 
     max_steps: int | None = option(None, "optimizer steps, in place of --num-train-epochs", least=1, group="optimizer")
-    num_train_epochs: float | None = option(None, "passes over the data; default: 3", least=0)
+    num_train_epochs: float | None = option(None, "passes over the data; default: 3", least=0, most=10**9)
     per_device_train_batch_size: int = option(8, "examples in a batch; with --packing, rows", least=1, resume="free")
     per_device_eval_batch_size: int | None = option(None, "default: as in training", least=1, resume="free")
     gradient_accumulation_steps: int = option(1, "batches in a step", least=1, resume="free")
@@ -109,7 +109,7 @@ class Settings:
         needed_by=_NEED_ADAPTER,
         group="LoRA",
     )
-    lora_r: int | None = option(None, "the adapter's rank; default: 16", least=1, resume="error")
+    lora_r: int | None = option(None, "the adapter's rank; default: 16", least=1, most=2**17, resume="error")
     lora_alpha: float | None = option(None, "the update is scaled by alpha / rank", least=0, resume="error")
     lora_dropout: float = option(0.0, "dropout on the adapter's input", least=0, below=1)
     lora_target_modules: tuple[str, ...] = option((), "default: all projections and experts", resume="error")
