@@ -4,7 +4,7 @@ import re
 
 _GPU_ADVICE = {
     "train": """\
-  a smaller --max-tokens-per-micro-batch
+  a smaller --max-tokens-per-micro-batch, or --per-device-train-batch-size with more --gradient-accumulation-steps
   --cuda-graphs false
   --gradient-checkpointing true
   --low-memory

@@ -59,7 +59,7 @@ def test_a_newly_registered_decoder_gets_the_common_sizes(tmp_path, monkeypatch)
         model_type = "alpaca"
 
     monkeypatch.setitem(registry.FAMILIES, "alpaca", type("Alpaca", (Llama,), {"config_class": AlpacaConfig}))
-    run("alpaca", tmp_path, max_steps=1)
+    run("alpaca", tmp_path, max_steps=1, warmup_steps=0)
     config = json.loads((tmp_path / "config.json").read_text())
     assert (config["model_type"], config["hidden_size"]) == ("alpaca", small.DECODER["hidden_size"])
 
