@@ -4,14 +4,16 @@ import base64
 import io
 import os
 import re
-import warnings
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFilter, ImageOps, UnidentifiedImageError
 
 ImageInput = str | os.PathLike[str] | bytes | Image.Image
+
+_BACKGROUNDS = (255, 0, 128, 192, 64)  # for transparent images, in order of preference
+_CONTRAST = 32  # ink within so many grey levels of the background counts as hidden
 
 
 def open_image(source: ImageInput) -> Image.Image:
@@ -58,28 +60,17 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
     if not image.has_transparency_data:
         return image.convert("RGB")
     image = image.convert("RGBA")
-    colours = image.convert("RGB")
-    # transformers drops transparency, and so do we, unless that leaves one flat colour: ink on a clear ground.
-    if (only := colours.getcolors(1)) and not image.getcolors(1):
-        ground = "black" if min(only[0][1]) > 127 else "white"  # type: ignore[arg-type]
-        return Image.alpha_composite(Image.new("RGBA", image.size, ground), image).convert("RGB")
-    if _ink_matches_ground(np.asarray(image)):
-        warnings.warn(
-            "Part of a transparent image is lost: as in transformers, transparency is dropped, and the colour beneath "
-            "it is that of some of the drawing. Save such images on an opaque background.",
-            stacklevel=1,  # so that a data set of them gives one warning
-        )
-    return colours
+    if not image.getbbox():  # nothing is opaque, so the alpha channel is unused
+        return image.convert("RGB")
+    grey = _background(image)
+    return Image.alpha_composite(Image.new("RGBA", image.size, (grey, grey, grey)), image).convert("RGB")
 
 
-def _ink_matches_ground(rgba: np.ndarray) -> bool:
-    """Whether the clear pixels hide one colour, which over a twentieth of the visible ones have too."""
-    clear = rgba[..., 3] == 0
-    if not clear.any():
-        return False
-    colours = rgba.view("<u4")[..., 0] & 0xFFFFFF  # one number a pixel is far quicker to compare than three
-    ground, ink = colours[clear], colours[~clear]
-    return bool((ground == ground[0]).all() and 20 * np.count_nonzero(ink == ground[0]) > len(ink))
+def _background(image: Image.Image) -> int:
+    """The grey level that hides the least of the outlines of what is drawn: white if it can be, then black."""
+    outlines = image.getchannel("A").filter(ImageFilter.FIND_EDGES)
+    counts = image.convert("L").histogram(mask=outlines)
+    return min(_BACKGROUNDS, key=lambda grey: sum(counts[max(grey - _CONTRAST + 1, 0) : grey + _CONTRAST]))
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageColor
 from transformers import AutoProcessor, AutoTokenizer, GotOcr2ImageProcessorPil, InternVLProcessor
 from transformers.image_utils import load_image
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
@@ -284,12 +284,12 @@ def test_bad_messages(content, images, message, tmp_path):
         ("RGBA", "WEBP", {}),
         ("CMYK", "JPEG", {}),
         ("P", "GIF", {}),
-        ("P", "PNG", {"transparency": 0}),
+        ("P", "PNG", {}),
     ],
 )
-def test_colour_modes_open_as_in_transformers(mode, format, options, tmp_path):
+def test_opaque_colour_modes_open_as_in_transformers(mode, format, options, tmp_path):
     path = tmp_path / "image"
-    path.write_bytes(encoded(noise(12, 7, 4 if "A" in mode else 3).convert(mode), format, **options))
+    path.write_bytes(encoded(noise(12, 7).convert(mode), format, **options))
     assert open_image(path).mode == "RGB"
     assert np.array_equal(open_image(path), load_image(str(path)))
 
@@ -308,13 +308,23 @@ def test_ink_on_a_clear_ground_stays_visible(ink, ground):
     assert np.asarray(open_image(image)).tolist() == [[[ink] * 3, [ground] * 3]]
 
 
-@pytest.mark.parametrize(("ink", "lost"), [("black", True), ("blue", False)])
-def test_a_drawing_that_vanishes_with_its_transparency_is_reported(ink, lost, recwarn):
-    image = Image.new("RGBA", (10, 10))
-    image.paste("red", (0, 0, 10, 2))
-    image.paste(ink, (0, 5, 10, 6))
+@pytest.mark.parametrize(("mode", "format"), [("RGBA", "PNG"), ("LA", "PNG"), ("P", "PNG"), ("RGBA", "WEBP")])
+@pytest.mark.parametrize(
+    ("title", "bars", "ground"), [("black", "red", 255), ("white", "red", 0), ("black", "white", 128)]
+)
+def test_a_small_title_on_a_transparent_chart_stays_visible(mode, format, title, bars, ground):
+    image = Image.new("RGBA", (100, 100), (*ImageColor.getrgb(title), 0))
+    image.paste(bars, (10, 20, 90, 90))
+    image.paste(title, (40, 5, 50, 6))
+    opened = open_image(encoded(image.convert(mode), format, lossless=True))
+    assert opened.getpixel((45, 5)) == ImageColor.getrgb(title) and opened.getpixel((45, 7)) == (ground,) * 3
+
+
+@pytest.mark.parametrize("alpha", [0, 255])
+def test_an_alpha_channel_that_marks_nothing_is_dropped(alpha):
+    image = noise(12, 7)
+    image.putalpha(alpha)
     assert np.array_equal(open_image(image), image.convert("RGB"))
-    assert any("transparent image is lost" in str(warning.message) for warning in recwarn) == lost
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF"])
