@@ -13,6 +13,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from liger_models.data.arrow_rows import Restorer, is_from_arrow
 from liger_models.data.files import JSON_SUFFIXES, is_lfs_pointer, read_file
 from liger_models.data.folders import files_of_pattern, files_of_split, note_unread, other_splits
 from liger_models.data.messages import column_name, plain_keys
@@ -73,8 +74,11 @@ def _read(source: Any, split: str, config: str | None, column: str | None, repor
     if isinstance(source, Mapping):
         raise ValueError(f"Expected a path or a list of rows, but got a mapping of {list(source)}. Pass one split.")
     if not isinstance(source, str | os.PathLike):
+        restorer = Restorer(getattr(getattr(source, "features", None), "arrow_schema", None))
         if hasattr(source, "iterrows"):  # a pandas table, which would give the names of its columns
             source = source.to_dict("records")
+            for value in source:
+                restorer.note_gaps(value)
         elif isinstance(source, io.IOBase) and (opened := str(getattr(source, "name", ""))).endswith(JSON_SUFFIXES):
             raise ValueError(f"Each line of an open file is a row of plain text. Pass the path {opened} itself.")
         elif isinstance(source, Iterator):
@@ -86,7 +90,7 @@ def _read(source: Any, split: str, config: str | None, column: str | None, repor
                 yield from _read(Path(item), split, config, column, report)
             return
         require_whole()
-        yield from (Row(value, f"row {number}", Path()) for number, value in enumerate(source, 1))
+        yield from _restored((Row(value, f"row {n}", Path()) for n, value in enumerate(source, 1)), restorer)
         return
     name = os.fspath(source)
     path = Path(name).expanduser()
@@ -137,17 +141,31 @@ def _read_path(path: Path, report: Report, column: str | None) -> Iterator[Row]:
     with path.open("rb") as file:
         is_parquet = file.read(5) == b"PAR1\x15" or path.suffix.lower() == ".parquet"
     if is_parquet and not is_lfs_pointer(path):
-        yield from (Row(value, f"{path}, row {number}", path.parent) for number, value in _read_parquet(path))
+        yield from _read_parquet(path)
     else:
-        for line, value in read_file(path, report, column):
-            yield Row(value, f"{path}, line {line}", path.parent)
+        rows = (Row(value, f"{path}, line {line}", path.parent) for line, value in read_file(path, report, column))
+        yield from _restored(rows, Restorer())
 
 
-def _read_parquet(path: Path) -> Iterator[tuple[int, Any]]:
+def _restored(rows: Iterable[Row], restorer: Restorer) -> Iterator[Row]:
+    for row in rows:
+        if restorer.schema is not None or is_from_arrow(row.value):
+            with blame(row.where):
+                row = row._replace(value=restorer(row.value))
+        yield row
+
+
+def _read_parquet(path: Path) -> Iterator[Row]:
     parquet = _import_extra("pyarrow.parquet", "parquet", f"Reading {path}")
-    with blame(str(path)), parquet.ParquetFile(path) as file:
-        rows = (row for batch in file.iter_batches(batch_size=256) for row in batch.to_pylist())
-        yield from enumerate(map(_without_nulls, rows), 1)
+
+    def rows() -> Iterator[Row]:
+        with blame(str(path)), parquet.ParquetFile(path) as file:
+            values = (value for batch in file.iter_batches(batch_size=256) for value in batch.to_pylist())
+            yield from (Row(value, f"{path}, row {number}", path.parent) for number, value in enumerate(values, 1))
+
+    with blame(str(path)):
+        schema = parquet.read_schema(path)
+    return _restored(rows(), Restorer(schema))
 
 
 def _read_data_set(name: str, split: str, report: Report, config: str | None = None) -> Iterator[Row]:
@@ -185,8 +203,9 @@ def _read_data_set(name: str, split: str, report: Report, config: str | None = N
             data = data.cast_column(column, datasets.Image(decode=False))
         elif isinstance(getattr(feature, "feature", None), datasets.Image):
             data = data.cast_column(column, datasets.List(datasets.Image(decode=False)))
-    for number, value in enumerate(data, 1):
-        yield Row(_without_nulls(value), f"{name}, row {number}", folder if folder.is_dir() else Path())
+    start = folder if folder.is_dir() else Path()
+    rows = (Row(value, f"{name}, row {number}", start) for number, value in enumerate(data, 1))
+    yield from _restored(rows, Restorer(data.features.arrow_schema))
 
 
 @contextmanager
@@ -209,13 +228,6 @@ def _silence(repository: str, wait: float = 0) -> str | None:
     time.sleep(wait)
     source = Source(repository)
     return source.offline if source.offline and source.unanswered else None
-
-
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives every object the keys of all the others, as nulls, which would end up in tool calls."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def _import_extra(module: str, extra: str, purpose: str) -> Any:
