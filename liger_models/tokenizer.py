@@ -100,8 +100,11 @@ class Tokenizer:
         backend.normalizer = tokenizers.normalizers.Sequence([step for step in steps if step is not None])
         backend.pre_tokenizer = self._backend.pre_tokenizer
         backend.encode_special_tokens = self._backend.encode_special_tokens
-        added = [token for _, token in sorted(self._backend.get_added_tokens_decoder().items())]
-        backend.add_tokens([tokenizers.AddedToken(**token.__getstate__() | {"normalized": False}) for token in added])
+        unnormalized = []
+        for _, token in sorted(self._backend.get_added_tokens_decoder().items()):
+            flags = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "special")}
+            unnormalized.append(tokenizers.AddedToken(token.content, normalized=False, **flags))
+        backend.add_tokens(unnormalized)
         return Tokenizer(backend, self._settings, {})
 
     def replace_templates(self, templates: Mapping[str, str]) -> None:

@@ -27,8 +27,8 @@ def encode_prompt(tokenizer: Tokenizer, messages: Messages, tools: Tools = None,
 
 def render_prompt(tokenizer: Tokenizer, messages: Messages, tools: Tools = None, **template_kwargs: Any) -> str:
     """The text of a chat with its generation prompt. It may hold escapes, which only `encode_rendered` reads."""
-    options = {"add_generation_prompt": True} | template_kwargs
-    return render(tokenizer, *escape(tokenizer, [messages, tools]), **options)
+    options: dict[str, Any] = {"add_generation_prompt": True} | template_kwargs
+    return render(tokenizer, escape(tokenizer, messages), escape(tokenizer, tools), **options)
 
 
 def encode_rendered(tokenizer: Tokenizer, text: str) -> list[int]:
@@ -59,7 +59,8 @@ def _encode_open_ended(tokenizer: Tokenizer, text: str) -> tuple[list[int], str]
 
 def render(tokenizer: Tokenizer, messages: Messages, tools: Tools = None, **template_kwargs: Any) -> str:
     """The text of a chat that went through `escape`."""
-    text = tokenizer.apply_chat_template(messages, tools, **template_kwargs | {"tokenize": False})
+    template_kwargs.pop("tokenize", None)
+    text = tokenizer.apply_chat_template(messages, tools, tokenize=False, **template_kwargs)
     return text.replace(ascii(ESCAPE)[1:-1], ESCAPE)  # as a template prints it inside a dict
 
 
@@ -81,6 +82,11 @@ def delimiters(tokenizer: Tokenizer) -> tuple[str, ...]:
     """The tokens that begin or end a turn or a whole text: BOS, padding, the stop tokens and the template's own."""
     named = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, *tokenizer.stop_tokens)
     return _delimiters(tokenizer, tokenizer.chat_template, named)
+
+
+def stop_candidates(tokenizer: Tokenizer) -> tuple[str, ...]:
+    """The tokens that can end an answer. Some vocabularies do not mark their end of turn as special."""
+    return (*delimiters(tokenizer), *tokenizer.special_tokens)
 
 
 @lru_cache(maxsize=4)

@@ -4,9 +4,11 @@ import datetime
 import json
 import re
 from bisect import bisect_left, bisect_right
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from functools import lru_cache
 from operator import itemgetter
@@ -15,18 +17,21 @@ from typing import Any, TypeVar
 import numpy as np
 import tokenizers
 
+from liger_models.data.chats import escape, render, stop_candidates
 from liger_models.data.corpus import Document
 from liger_models.data.formats import Chat, Completion, Example, Text, format_of, parse_row
-from liger_models.data.masking import Masker, Span
+from liger_models.data.masking import Masker, Span, is_trained
 from liger_models.data.messages import THOUGHT_KEYS, column_name, plain_keys
-from liger_models.data.pictures import Picture, find_picture
+from liger_models.data.pictures import Picture, locate, read_picture
 from liger_models.data.report import Report, blame
 from liger_models.data.sources import Row
 from liger_models.data.unused import MEDIA_COLUMN, MEDIA_TAG, spare_images, unused_columns, unused_keys
 from liger_models.images import ImageProcessor
-from liger_models.tokenizer import Tokenizer, checked
+from liger_models.tokenizer import ESCAPE, Tokenizer, checked
 
 _BATCH_BYTES = 1 << 20  # tokenized together, on all cores
+_IMAGE_THREADS = 8  # pillow decodes outside the GIL
+_ROWS_AHEAD = 32
 
 Parsed = TypeVar("Parsed")
 
@@ -39,6 +44,8 @@ class Draft:
     example: Example
     text: str
     spans: list[Span]  # the trained characters
+    images: list[Any] = field(default_factory=list)  # as the row gives them
+    note: Any = None  # for post-training: the answer's label, or the prompt's row
     pictures: list[Picture] = field(default_factory=list)
     tiles: list[int] = field(default_factory=list)
 
@@ -56,22 +63,43 @@ class Encoder:
         self.special_text = re.compile("|".join(map(re.escape, tokenizer.special_tokens)) or "(?!)")
         self.image_id = tokenizer.token_to_id(image_processor.image_token) if image_processor else None
         self.bos, self.eos = tokenizer.bos_token_id, tokenizer.eos_token_id
-        self.adds_bos = tokenizer.encode("a")[0] == self.bos
+        self.adds_bos = tokenizer.adds_bos
         self._maskers = lru_cache(maxsize=16)(self._new_masker)
 
     def documents(self, rows: Iterable[Row]) -> Iterator[Document]:
-        drafts: list[Draft] = []
+        batch: list[Draft] = []
         size = 0
-        for row in rows:
-            with blame(row.where):
-                draft = self._draft(row)
-                size += len(checked(draft.text).encode()) + 100
+        for (draft,) in self._drafts(rows, lambda row: [self._draft(row)]):
+            size += len(draft.text.encode()) + 100
             size += sum(len(picture.source) for picture in draft.pictures if isinstance(picture.source, bytes))
-            drafts.append(draft)
+            batch.append(draft)
             if size >= _BATCH_BYTES:
-                yield from self._tokenize(drafts)
-                drafts, size = [], 0
-        yield from self._tokenize(drafts)
+                yield from self._tokenize(batch)
+                batch, size = [], 0
+        yield from self._tokenize(batch)
+
+    def _drafts(self, rows: Iterable[Row], draft_row: Callable[[Row], list[Draft]]) -> Iterator[list[Draft]]:
+        """Each row's drafts, with the tokens of their images. Threads decode the images of the rows ahead."""
+        pending: deque[tuple[list[Draft], list[list[Future[Picture]]]]] = deque()
+        with ThreadPoolExecutor(_IMAGE_THREADS) as pool:
+            read = lru_cache(_ROWS_AHEAD)(lambda source: pool.submit(read_picture, source))  # rows share images
+            for row in rows:
+                with blame(row.where):
+                    drafts = draft_row(row)
+                    checked("".join(draft.text for draft in drafts))
+                    pending.append((drafts, [[read(locate(each, row.folder)) for each in d.images] for d in drafts]))
+                if len(pending) > (_ROWS_AHEAD if self.image_processor else 0):
+                    yield self._with_images(*pending.popleft())
+            while pending:
+                yield self._with_images(*pending.popleft())
+
+    def _with_images(self, drafts: list[Draft], pictures: list[list[Future[Picture]]]) -> list[Draft]:
+        for draft, own in zip(drafts, pictures, strict=True):
+            if own and self.image_processor:
+                with blame(draft.where):
+                    draft.pictures = [picture.result() for picture in own]
+                    _expand_images(draft, self.image_processor)
+        return drafts
 
     def _draft(self, row: Row) -> Draft:
         name, example = self._parse(parse_row, row)
@@ -105,15 +133,16 @@ class Encoder:
             return Draft(row.where, example, text, [(len(example.prompt), len(text))])
         if not any(message["role"] == "assistant" for message in example.messages):
             return Draft(row.where, example, "", [])
-        draft = Draft(row.where, example, *self._masker(example).spans(example))
-        self._inspect(example, draft)
-        return self._with_images(draft, example, row)
-
-    def _with_images(self, draft: Draft, chat: Chat, row: Row) -> Draft:
-        if chat.images and self.image_processor:
-            draft.pictures = [find_picture(image, row.folder) for image in chat.images]
-            _expand_images(draft, self.image_processor)
+        chat = self._escaped(example)
+        draft = Draft(row.where, chat, *self._masker(chat).spans(chat), images=chat.images)
+        if ESCAPE in draft.text:  # the template may refuse its own markup in a message, as GPT-OSS's does
+            self._masker(chat).render(example.messages, tools=example.tools)
+        self._inspect(chat, draft)
         return draft
+
+    def _escaped(self, chat: Chat) -> Chat:
+        messages, tools = escape(self.tokenizer, [chat.messages, chat.tools])
+        return replace(chat, messages=messages, tools=tools)
 
     def _masker(self, chat: Chat) -> Masker:
         if chat.images and not self.image_processor:
@@ -123,10 +152,10 @@ class Encoder:
     def _new_masker(self, has_tools: bool, template_kwargs: str) -> Masker:
         variables = {"strftime_now": self.clock} | self.template_kwargs | json.loads(template_kwargs)
 
-        def render(messages: Sequence[Any], **options: Any) -> str:
-            return self.tokenizer.apply_chat_template(messages, **{**variables, **options, "tokenize": False})
+        def render_chat(messages: Sequence[Any], **options: Any) -> str:
+            return render(self.tokenizer, messages, **variables | options)
 
-        return Masker(render, has_tools)
+        return Masker(render_chat, has_tools, stop_candidates(self.tokenizer), self.tokenizer.eos_token)
 
     def _inspect_prompt(self, text: str, where: str) -> None:
         if self.special_text.search(text.removeprefix(self.tokenizer.bos_token or "")):
@@ -141,13 +170,13 @@ class Encoder:
     def _inspect(self, chat: Chat, draft: Draft) -> None:
         """Reports what is allowed, but may not be meant."""
         answers = [message for message in chat.messages if message["role"] == "assistant"]
-        if any(self.special_text.search(str(m["content"])) for m in chat.messages if m["role"] != "assistant"):
+        if ESCAPE in draft.text:
             self.report.note("special_token_text", draft.where)
         has_tag = any(MEDIA_TAG.search(str(m["content"])) for m in chat.messages if m["role"] == "user")
         if has_tag or any(MEDIA_COLUMN.fullmatch(key) and m[key] for m in chat.messages for key in m):
             self.report.note("unused_media", draft.where)
-        for key in unused_keys(chat, draft.text):
-            self.report.note("unused_columns", draft.where, key)
+        for finding, key in unused_keys(chat, draft.text, "".join(self.tokenizer.templates.values())):
+            self.report.note(finding, draft.where, key)
         spoken = (m for m in chat.messages if m["role"] != "system" and not m.keys() & {"tool_calls", "function_calls"})
         if any(not str(message["content"]).strip() for message in spoken):
             self.report.note("empty_messages", draft.where)
@@ -160,6 +189,8 @@ class Encoder:
         """Each draft with its ids, and which of them are trained."""
         encodings = self.tokenizer.encode_batch([draft.text for draft in drafts], add_special_tokens=False)
         for draft, encoding in zip(drafts, encodings, strict=True):
+            if isinstance(draft.example, Chat) and ESCAPE in draft.text:
+                (encoding,) = self.tokenizer.for_escaped(draft.text).encode_batch([draft.text], False)
             ids, trained = self._label(draft, encoding)
             self._check_image_tokens(ids, bool(draft.pictures), draft.where)
             yield draft, ids, trained
@@ -234,8 +265,7 @@ def _as_variable(value: Any) -> str:
 
 def _ends_with_answer(example: Example) -> bool:
     """Only a chat's last turn shows how a reply ends: GPT-OSS closes earlier ones as it closes its reasoning."""
-    last = example.messages[-1] if isinstance(example, Chat) else {"role": "assistant"}
-    return last["role"] == "assistant" and last.get("weight", 1) != 0
+    return not isinstance(example, Chat) or is_trained(example.messages[-1])
 
 
 def _expand_images(draft: Draft, processor: ImageProcessor) -> None:

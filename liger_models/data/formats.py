@@ -1,14 +1,16 @@
 """Recognises a row by its columns. A new format is a function and a line in `_FORMATS`."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from liger_models.data.messages import (
+    TRAIN_FLAGS,
     Message,
     as_images,
     as_list,
+    as_object,
     as_text,
     column_name,
     has_turns,
@@ -16,6 +18,7 @@ from liger_models.data.messages import (
     is_spoken,
     parse_messages,
     plain_keys,
+    says_no,
     take_images,
 )
 
@@ -65,7 +68,27 @@ def as_chat(row: dict[str, Any], messages: list[Message]) -> Chat:
         raise ValueError("`tools` should be a list of JSON schemas, and `chat_template_kwargs` an object.")
     if taken := kwargs[0].keys() & {"messages", "conversation", "self", "template"}:
         raise ValueError(f"`chat_template_kwargs` cannot set `{taken.pop()}`. Remove that key.")
-    return Chat(messages, tools or None, images, dict(kwargs[0]))
+    return Chat(messages, list(map(_schema, tools)) or None, images, dict(kwargs[0]))
+
+
+def _schema(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A tool's `parameters` may be JSON text, as a call's arguments may."""
+    if isinstance(tool.get("function"), Mapping):
+        return {**tool, "function": _schema(tool["function"])}
+    if isinstance(tool.get("parameters"), str):
+        return {**tool, "parameters": as_object(tool["parameters"], "a tool's `parameters`")}
+    return tool
+
+
+def refuse_unwanted(row: dict[str, Any], flags: Iterable[str] = TRAIN_FLAGS) -> None:
+    """A column such as `label` may say "do not train this", or be a class. Only the user knows which."""
+    for flag in flags:
+        if says_no(flag, row.get(flag)):
+            kto = " --task kto learns from undesirable answers." * (flag == "label")
+            raise ValueError(
+                f"the row has `{flag}`: {row[flag]!r}, but its answer would be trained like any other. Remove such "
+                f"rows, or rename the column if it means something else.{kto}"
+            )
 
 
 def asks_for_chat(row: dict[str, Any]) -> bool:
@@ -186,4 +209,6 @@ def parse_row(value: Any) -> tuple[str, Example]:
         hint = hint or " Prompts alone are for --task grpo, or distill with --lmbda 1." * ("prompt" in row)
         raise ValueError(f"a row needs {KNOWN_COLUMNS}, but this one has values only for {list(row)}.{hint}")
     name, parser, columns = found
+    if parser is not _text:
+        refuse_unwanted(row, [*TRAIN_FLAGS, "label"])
     return name, parser(row, *columns)

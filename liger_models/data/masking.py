@@ -11,17 +11,20 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import takewhile
+from itertools import count, takewhile
 from typing import Any
 
+from liger_models.data.chats import PROBE_CALL
 from liger_models.data.formats import Chat
-from liger_models.data.messages import Message, is_parts
+from liger_models.data.messages import THOUGHT_KEYS, Message, is_parts
 
 Span = tuple[int, int]  # characters, as in a slice
 Key = tuple[int, int]  # a message's index, and 0 for its text or the number of one of its tool calls
 
 _MARK = re.compile("\ufdd0(\\d+)x(\\d+)\ufdd1")  # Unicode's non-characters, which are meant for this
 _ATOM = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]|.", re.DOTALL)  # a tag such as <|im_end|> or [/INST], or a character
+_TAG = re.compile(r"\s*<[^<>\s]+>")
+_REASONING_END = re.compile(r"(?<=\S)(?<!<think>)(?=\s*</think>)")
 _TOOL = {
     "type": "function",
     "function": {
@@ -30,7 +33,7 @@ _TOOL = {
         "parameters": {"type": "object", "properties": {"x": {"type": "string", "description": "X."}}, "required": []},
     },
 }
-_CALL = {"id": "call12345", "type": "function", "function": {"name": "probe", "arguments": {"x": "y"}}}
+_CALLING = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "", "tool_calls": [PROBE_CALL]}]
 
 
 @dataclass
@@ -39,9 +42,11 @@ class Masker:
 
     render: Callable[..., str]
     has_tools: bool
+    stops: tuple[str, ...]  # the tokens that can end an answer
+    eos: str | None
 
     def spans(self, chat: Chat) -> tuple[str, list[Span]]:
-        """The conversation's text, and the parts of it that are trained."""
+        """The conversation's text, and the parts of it that are trained. A last answer always ends in a stop token."""
         text = self.render(chat.messages, tools=chat.tools)
         marks = self._find_marks(chat, text)
         if self.has_tools and not self._shows_tools:
@@ -56,10 +61,47 @@ class Masker:
                 cursor = max([cursor, *own]) if index or message["role"] == "user" else 0  # system text gets moved
                 continue
             start = self._start(text, message, cursor, min(own))
-            cursor = self._end(text, message, max(own), is_last=index == len(chat.messages) - 1)
-            if message.get("weight", 1) != 0:
+            limit = min((mark for mark in marks.values() if mark > max(own)), default=len(text))
+            cursor = self._end(text, message, max(own), limit, is_last=index == len(chat.messages) - 1)
+            if is_trained(message):
                 spans.append((start, cursor))
+        if spans:
+            self._require_reasoning(chat, spans[-1][0])
+        if is_trained(last := chat.messages[-1]) and (ending := self._missing_end(text[:cursor], last)):
+            text = text[:cursor] + ending
+            spans[-1] = (spans[-1][0], len(text))
         return text, spans
+
+    def _missing_end(self, text: str, last: Message) -> str:
+        """What the last answer needs to end in a stop token: the token that opens the next turn, or else EOS."""
+        if not self._is_open_ended:
+            return "" if text.endswith(self.stops) else self.eos or ""
+        closing = (self._call_closing if "tool_calls" in last else None) or self._closing
+        if not closing.endswith(self.stops):
+            return self.eos or ""
+        return closing.lstrip() if text[-1:].isspace() else closing
+
+    def _require_reasoning(self, chat: Chat, start: int) -> None:
+        """Templates drop earlier reasoning on purpose. That of the last trained answer, from `start` on, must stay."""
+        index = max(i for i, message in enumerate(chat.messages) if is_trained(message))
+        if (marked := _with_reasoning_marks(chat.messages[index])) == chat.messages[index]:
+            return
+        text = self.render([*chat.messages[:index], marked, *chat.messages[index + 1 :]], tools=chat.tools)
+        given = "".join(value for value in marked.values() if isinstance(value, str))
+        if not (lost := set(_MARK.findall(given)) - set(_MARK.findall(text, start))):
+            return
+        advice = "Give --chat-template-path a template that keeps it, such as TRL's *_training.jinja for this model"
+        if index < len(chat.messages) - 1:
+            advice = "End the chat with that answer"
+        elif ("0", "0") in lost:
+            advice = (
+                "Write it into `content`, between <think> and </think>, or give --chat-template-path a template that "
+                "takes `reasoning_content`"
+            )
+        raise ValueError(
+            f"the chat template leaves out the reasoning of message {index + 1}, the last answer to train on. "
+            f"{advice}; or remove the reasoning."
+        )
 
     def _find_marks(self, chat: Chat, text: str) -> dict[Key, int]:
         """Where each mark falls in `text`, from the first way of marking that changes nothing else in it."""
@@ -98,11 +140,11 @@ class Masker:
         start = found + len(header)
         return start + len(prefill) if text.startswith(prefill, start, mark) else start
 
-    def _end(self, text: str, message: Message, mark: int, is_last: bool) -> int:
+    def _end(self, text: str, message: Message, mark: int, limit: int, is_last: bool) -> int:
         if is_last and not self._always_prompts:  # all that follows ends the turn, often not as earlier turns end
             return max(mark, len(text.rstrip())) if self._closing.strip() else len(text)
-        closings = [self._closing, *(self._call_closing if "tool_calls" in message else [])]
-        found = re.compile("|".join(map(re.escape, closings))).search(text, mark)
+        closings = [self._closing, *([self._call_closing] if "tool_calls" in message and self._call_closing else [])]
+        found = re.compile("|".join(map(re.escape, closings))).search(text, mark, limit)
         return found.end() if found else mark
 
     def _probe(self, roles: str, **options: Any) -> list[str]:
@@ -127,10 +169,15 @@ class Masker:
         """The end of an assistant turn that is not the last."""
         _, earlier, _, last = self._probe("uaua")
         shared = _common_start(earlier, last)
-        tag = re.match(r"\s*<[^<>\s]+>", earlier)
+        tag = _TAG.match(earlier)
         if tag and (self._always_prompts or not shared.strip()):
             return tag.group()
         return shared.rstrip() or shared
+
+    @cached_property
+    def _is_open_ended(self) -> bool:
+        """Whether nothing closes an answer, as in GLM-4's template, where the next turn's `<|user|>` is the stop."""
+        return bool(_TAG.match(self._closing)) and not self._probe("ua")[-1].strip()
 
     @cached_property
     def _always_prompts(self) -> bool:
@@ -143,13 +190,22 @@ class Masker:
         return "probe" in self.render([{"role": "user", "content": "Q"}], tools=[_TOOL])
 
     @cached_property
-    def _call_closing(self) -> list[str]:
-        """The tag that ends a tool call, if the template has one (GPT-OSS's `<|call|>`)."""
-        messages = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
+    def _call_closing(self) -> str | None:
+        """The tag that ends a tool call (GPT-OSS's `<|call|>`), or else opens its result (GLM's `<|observation|>`)."""
+        tools = [_TOOL] if self.has_tools else None
         with suppress(ValueError):
-            last = _ATOM.findall(self.render(messages, tools=[_TOOL] if self.has_tools else None).rstrip())[-1]
-            return [last] if len(last) > 1 else []
-        return []
+            call = self.render(_CALLING, tools=tools).rstrip()
+            if not self._is_open_ended:
+                last = _ATOM.findall(call)[-1]
+                return last if len(last) > 1 else None
+            answered = self.render([*_CALLING, {"role": "tool", "content": "R"}], tools=tools)
+            if answered.startswith(call) and (tag := _TAG.match(answered, len(call))):
+                return tag.group()
+        return None
+
+
+def is_trained(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight", 1) != 0
 
 
 def _common_start(*texts: str) -> str:
@@ -193,3 +249,12 @@ def _with_marks(index: int, message: Message, after_space: bool) -> Message:
         return {**message, "content": marked(content)}
     *parts, last = content if content[-1]["type"] == "text" else [*content, {"type": "text", "text": ""}]
     return {**message, "content": [*parts, {**last, "text": marked(last["text"])}]}
+
+
+def _with_reasoning_marks(answer: Message) -> Message:
+    """Puts mark (0, 0) after the reasoning that has a key, and (0, n) before the n-th `</think>` of the content."""
+    marked = {key: answer[key] + _mark((0, 0)) for key in THOUGHT_KEYS if str(answer.get(key) or "").strip()}
+    if isinstance(answer["content"], str):
+        numbers = count(1)
+        marked["content"] = _REASONING_END.sub(lambda _: _mark((0, next(numbers))), answer["content"])
+    return answer | marked

@@ -21,8 +21,13 @@ _ROLES = {
     "environment": "environment",  # Olmo3's name for it
 }
 THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
+# Whether an answer is trained, as OpenAI, Axolotl, ms-swift and others spell it, with the value that means yes.
+TRAIN_FLAGS = dict.fromkeys(["weight", "train", "training", "loss", "loss_weight", "loss_scale", "loss_mask"], True)
+TRAIN_FLAGS["masked"] = False
 _CONTENT_KEYS = ("content", "value", "text", "parts")
 _TEXT_PARTS, _IMAGE_PARTS = ("text", "input_text", "output_text"), ("image", "image_url", "input_image")
+_THOUGHT_PARTS = ("thinking", "reasoning", "reasoning_text")
+_PART_KEYS = ("type", "text", "image", "image_url", "url", "path", *THOUGHT_KEYS)
 _OTHER_MEDIA = ("video", "video_url", "audio", "audio_url", "input_audio", "inline_data", "inlinedata", "file_data")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _CALL_LABELS = ("name", "function", "type", "id", "call_id", "tool_call_id", "index", "status", "description")
@@ -98,6 +103,15 @@ def as_list(value: Any, name: str) -> list[Any]:
     return [value] if isinstance(value, Mapping) else list(value)
 
 
+def as_object(value: Any, name: str) -> Mapping[str, Any]:
+    """An object, from under any number of JSON encodings."""
+    while isinstance(value, str) and value:
+        value = from_json(value, name)
+    if not (isinstance(value, Mapping) or value in (None, "", [])):
+        raise ValueError(f"{name} should be a JSON object, but is {value!r:.60}.")
+    return value or {}
+
+
 def as_text(value: Any, name: str) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise ValueError(f"{name} should be text, but is {value!r:.60}.")
@@ -108,6 +122,11 @@ def as_images(value: Any) -> list[Any]:
     if isinstance(value, str) and value.startswith("["):
         return as_list(value, "`images`")
     return list(value) if isinstance(value, list | tuple) else [value] if value else []
+
+
+def says_no(flag: str, value: Any) -> bool:
+    """Whether a flag, such as `train` or `label`, has the value that means "do not train this"."""
+    return _TRUTHS.get(column_name(value)) is (not TRAIN_FLAGS.get(flag, True))
 
 
 def as_truth(value: Any, name: str) -> bool:
@@ -121,7 +140,7 @@ def parse_messages(value: Any, name: str) -> list[Message]:
 
 
 def _parse_message(raw: Any, name: str) -> Message:
-    """Keys that are not known here (`reasoning_content`, `name`, ...) go on to the template."""
+    """Keys that are not known here (`name`, `tool_call_id`, ...) go on to the template."""
     if not is_message(raw):
         raise ValueError(f'{name} should be like {{"role": "user", "content": "Hi"}}, but is {raw!r:.60}.')
     message = plain_keys(raw)
@@ -137,11 +156,69 @@ def _parse_message(raw: Any, name: str) -> Message:
     elif content is None and not message.get("function_calls"):  # Olmo3's own spelling of calls
         raise ValueError(f"{name} has no `content`, or a null one: {raw!r:.80}.")
     role = _ROLES[speaker]
-    for key in ("weight", "train", "training", "masked") if role == "assistant" else ():  # OpenAI, Axolotl, torchtune
-        if key in message and as_truth(message[key], f"`{key}` in {name}") == (key == "masked"):
-            message["weight"] = 0
     is_result = role == "tool" and isinstance(content, Mapping | list) and not is_parts(content)
-    return {"role": role, "content": content if is_result else _parse_content(content, name), **message}
+    parts = [] if is_result else _raw_parts(content, name)
+    thoughts = []
+    if role == "assistant":
+        thoughts = _take_reasoning(message, name) + [part for part in parts if _is_thought(part)]
+        parts = [part for part in parts if not _is_thought(part)]
+    pieces = [*thoughts, *parts, *message.get("tool_calls", [])]
+    _settle_flags(message, pieces, role, name)
+    for part in (*thoughts, *parts):  # kept for the report
+        message |= {f"content.{key}": part[key] for key in part if key not in _PART_KEYS and not is_blank(part[key])}
+    if thought := "".join(_thought_text(part, name) for part in thoughts):
+        message |= dict.fromkeys(THOUGHT_KEYS, thought)  # each template reads the one it knows
+    content = content if is_result else _joined([part for raw in parts for part in _parse_part(raw, name)])
+    return {"role": role, "content": content, **message}
+
+
+def _raw_parts(content: Any, name: str) -> list[dict[str, Any]]:
+    if not isinstance(content, list | Mapping):
+        return [] if content in (None, "") else [{"text": as_text(content, f"the content of {name}")}]
+    return [plain_keys(raw) if isinstance(raw, Mapping) else {"text": raw} for raw in as_list(content, name)]
+
+
+def _is_thought(part: dict[str, Any]) -> bool:
+    return column_name(part.get("type")) in _THOUGHT_PARTS
+
+
+def _take_reasoning(message: Message, name: str) -> list[dict[str, Any]]:
+    """Removes the message's reasoning, under whichever key, and returns it as parts."""
+    given = {key: message.pop(key) for key in THOUGHT_KEYS if message.get(key)}
+    spellings = [_raw_parts(value, f"`{key}` in {name}") for key, value in given.items()]
+    if len({"".join(_thought_text(part, name) for part in parts) for parts in spellings}) > 1:
+        raise ValueError(f"{name} has different reasoning under {list(given)}. Keep one.")
+    return spellings[0] if spellings else []
+
+
+def _thought_text(part: dict[str, Any], name: str) -> str:
+    text = next((part[key] for key in (*THOUGHT_KEYS, "text") if key in part), None)
+    if isinstance(text, list):  # Mistral nests parts
+        return "".join(_thought_text(each, name) for each in _raw_parts(text, name))
+    return as_text(text, f"a part of the reasoning in {name}")
+
+
+def _settle_flags(message: Message, pieces: list[dict[str, Any]], role: str, name: str) -> None:
+    """Turns "do not train this", on an answer or on all its parts and calls, into `"weight": 0`.
+
+    Other roles are never trained, so a flag that asks for it stays, for the report.
+    """
+
+    def is_trained(holder: dict[str, Any]) -> bool:
+        flags = [key for key in TRAIN_FLAGS if key in holder]
+        if role != "assistant":
+            flags = [key for key in flags if says_no(key, holder[key])]
+        votes = [as_truth(holder.pop(key), f"`{key}` in {name}") == TRAIN_FLAGS[key] for key in flags]
+        return all(votes)
+
+    whole, each = is_trained(message), {is_trained(piece) for piece in pieces}
+    if role == "assistant" and whole and len(each) > 1:
+        raise ValueError(
+            f"{name} marks only some of its parts as not to be trained, but a message is trained whole or not at all. "
+            'Remove those parts or their marks, or give the message "weight": 0.'
+        )
+    if role == "assistant" and (not whole or False in each):
+        message["weight"] = 0
 
 
 def _parse_call(raw: Any, name: str) -> dict[str, Any]:
@@ -155,7 +232,7 @@ def _parse_call(raw: Any, name: str) -> dict[str, Any]:
     others = [key for key, value in (call | function).items() if key not in _CALL_LABELS and value not in ("", [], {})]
     if others and not given:
         raise ValueError(f"{name} has no `arguments`, and its {others} would be lost. Put them under `arguments`.")
-    arguments = from_json(next(filter(None, given), {}), f"the arguments of {name}")
+    arguments = as_object(next(filter(None, given), {}), f"the arguments of {name}")
     return {**call, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
@@ -170,26 +247,19 @@ def _is_part_type(item: tuple[Any, Any]) -> bool:
     return column_name(item[0]) == "type" and column_name(item[1]) in ("text", "image", "image_url")
 
 
-def _parse_content(content: Any, name: str) -> str | list[dict[str, Any]]:
-    if not isinstance(content, list | Mapping):
-        return "" if content is None else as_text(content, f"the content of {name}")
-    return _joined([part for raw in as_list(content, name) for part in _parse_part(raw, name)])
-
-
 def _joined(parts: list[dict[str, Any]]) -> str | list[dict[str, Any]]:
     """A string, unless there are images: many templates cannot take a list."""
     has_image = any(part["type"] == "image" or "image" in part for part in parts)
     return parts if has_image else "".join(part["text"] for part in parts)
 
 
-def _parse_part(raw: Any, name: str) -> list[dict[str, Any]]:
+def _parse_part(part: dict[str, Any], name: str) -> list[dict[str, Any]]:
     """An image with text becomes two parts. A text keeps its image for `take_images`, as the row may have it anyway."""
-    part = plain_keys(raw) if isinstance(raw, Mapping) else {"text": raw}
-    own = next((part[key] for key in ("image", "image_url") if not _is_blank(part.get(key))), None)
+    own = next((part[key] for key in ("image", "image_url") if not _is_absent(part.get(key))), None)
     kind = column_name(part.get("type", "image" if "image" in part or own is not None else "text"))
     if kind not in (*_TEXT_PARTS, *_IMAGE_PARTS):
         raise ValueError(f"{name} has a part of type {kind!r}. Only text and images can be trained on.")
-    if other := next((key for key in _OTHER_MEDIA if not _is_blank(part.get(key))), None):
+    if other := next((key for key in _OTHER_MEDIA if not _is_absent(part.get(key))), None):
         raise ValueError(f"{name} has a part with `{other}`. Only `text` and `image` can be trained on.")
     if kind in _TEXT_PARTS:
         text = {"type": "text", "text": as_text(part.get("text"), f"a text part of {name}")}
@@ -199,11 +269,15 @@ def _parse_part(raw: Any, name: str) -> list[dict[str, Any]]:
     return [{"type": "image", "image": image}, *(as_parts(caption) if caption.strip() else [])]
 
 
-def _is_blank(value: Any) -> bool:
+def is_blank(value: Any) -> bool:
     """Arrow fills a part with the keys of all others, as in `{"url": None}`."""
     if isinstance(value, Mapping):
-        return all(map(_is_blank, value.values()))
-    return value is None or (isinstance(value, str | list | bool) and not value)
+        return all(map(is_blank, value.values()))
+    return value is None or (isinstance(value, str | list) and not value)
+
+
+def _is_absent(media: Any) -> bool:
+    return media is False or is_blank(media)
 
 
 def as_parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:

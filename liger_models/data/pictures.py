@@ -1,4 +1,4 @@
-"""Finds a row's images and their sizes. Their pixels wait until a batch is built."""
+"""Finds a row's images, and decodes each once, to learn its size and that it is whole."""
 
 import base64
 import io
@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from PIL import ExifTags, Image, TiffImagePlugin
+from PIL import Image
 
 from liger_models.images import open_image
 
@@ -23,28 +23,19 @@ class Picture(NamedTuple):
 
 def find_picture(value: Any, folder: Path) -> Picture:
     """`value` is a path (relative to `folder`), a data URL, bytes, a PIL image, or a dict that holds one of them."""
-    source = _source(value, folder)
+    return read_picture(locate(value, folder))
+
+
+def read_picture(source: Path | bytes) -> Picture:
     try:
-        with Image.open(source if isinstance(source, Path) else io.BytesIO(source)) as image:
-            is_on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-            width, height = _stored_size(image)[:: -1 if is_on_its_side else 1]
-            # Later its row is not known, so an embedded image is decoded now, unless it ends as a whole JPEG does.
-            if isinstance(source, bytes) and not source.endswith(b"\xff\xd9"):
-                image.load()
-    except Exception as error:  # on a damaged header or EXIF, pillow raises anything from struct.error to TypeError
+        return Picture(source, *open_image(source).size)
+    except ValueError as error:
         name = source if isinstance(source, Path) else "that the row holds"
-        raise ValueError(f"cannot read the image {name}: {error}") from error
-    return Picture(source, width, height)
+        raise ValueError(f"cannot read the image {name}: {error.__cause__ or error}") from error
 
 
-def _stored_size(image: Image.Image) -> tuple[int, int]:
-    """Before EXIF's turn. Some versions of pillow have turned a TIFF's `size` already, and others have not."""
-    if isinstance(image, TiffImagePlugin.TiffImageFile):
-        return image.tag_v2[ExifTags.Base.ImageWidth], image.tag_v2[ExifTags.Base.ImageLength]
-    return image.size
-
-
-def _source(value: Any, folder: Path) -> Path | bytes:
+def locate(value: Any, folder: Path) -> Path | bytes:
+    """An image's file, or its contents."""
     if isinstance(value, Mapping):  # as `datasets` and OpenAI's API store them
         value = value.get("bytes") or value.get("path") or value.get("url")
     if isinstance(value, bytes):

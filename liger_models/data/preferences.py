@@ -14,6 +14,7 @@ from liger_models.data.formats import (
     asks_for_chat,
     nested,
     prompt_completion,
+    refuse_unwanted,
 )
 from liger_models.data.messages import (
     Message,
@@ -33,6 +34,7 @@ _QUESTIONS = ("question", "instruction", "problem", "query", "input")  # these a
 def parse_pair(value: Any) -> tuple[str, list[Example]]:
     """The name of the row's format, and its prompt with the chosen answer and with the rejected one."""
     row = _columns(value, "`chosen` and `rejected`", ("chosen", "rejected"))
+    refuse_unwanted(row)
     chosen, rejected = answers = [nested(row[column], f"`{column}`") for column in ("chosen", "rejected")]
     if has_turns(chosen) != has_turns(rejected):
         raise ValueError("`chosen` and `rejected` should both be text, or both be messages.")
@@ -105,6 +107,7 @@ def parse_labelled(value: Any) -> tuple[str, list[Example], list[bool]]:
         return *parse_pair(value), [True, False]
     wanted = "`prompt`, `completion` and `label`, or `chosen` and `rejected`"
     row = _columns(value, wanted, ("prompt", "completion", "label"))
+    refuse_unwanted(row)
     label = as_truth(row["label"], "`label`")
     return "unpaired preference", [prompt_completion(row, "prompt", "completion")], [label]
 

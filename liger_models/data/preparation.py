@@ -48,9 +48,16 @@ def prepare(
     if not report.rows:
         raise ValueError(f"{name} has no rows.")
     if not len(corpus):
-        advice = f"No answer begins within {max_length} tokens: raise --max-length."
-        raise ValueError(f"{name} has nothing to train on. {advice if report.cut else 'Rows need text or an answer.'}")
+        advice = too_long(max_length) if report.cut else "Rows need text, or an answer that is trained."
+        raise ValueError(f"{name} has nothing to train on. {advice}")
     return corpus
+
+
+def too_long(max_length: int) -> str:
+    return (
+        f"No answer begins within {max_length:,} tokens. Shorten the prompts. The limit is the model's context, "
+        "unless --max-length sets another."
+    )
 
 
 def progress(rows: Iterator[Row]) -> "tqdm[Row]":

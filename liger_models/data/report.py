@@ -15,8 +15,9 @@ _FINDINGS = {
     "long_prompts": "left out, with a prompt longer than the maximum length",
     "same_answers": "whose chosen and rejected answers have the same tokens",
     "empty_messages": "with an empty prompt or answer",
-    "special_token_text": "with special-token text in a prompt, which the model reads as that token",
-    "text_left_out": "with assistant text that the chat template leaves out, such as earlier reasoning",
+    "special_token_text": "with special-token text, which stays text in a message and is that token in a string prompt",
+    "text_left_out": "with assistant text that the chat template leaves out, such as an earlier answer's reasoning",
+    "unknown_keys": "with a flag or other key on a message that has no effect",
     "unused_columns": "with text that the row's format does not use",
     "unused_media": "with an image, video or sound, or the tag of one, that the model is not given",
     "whole_floats": "with a whole number stored as a float, which is trained with its decimals, as in 4.0",
@@ -60,6 +61,7 @@ class Report:
     header_like_rows: int = 0
     joined_lines: int = 0
     two_splits: int = 0
+    unknown_keys: int = 0
 
     def note(self, finding: str, where: str, column: str | None = None) -> None:
         if column is not None:

@@ -3,7 +3,7 @@
 import datetime
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -14,12 +14,12 @@ from liger_models.data.encoding import Draft, Encoder
 from liger_models.data.formats import Chat, Completion, Example
 from liger_models.data.messages import plain_keys
 from liger_models.data.preferences import parse_labelled, parse_pair, parse_prompt
-from liger_models.data.preparation import example_texts, progress
+from liger_models.data.preparation import example_texts, progress, too_long
 from liger_models.data.report import Report, blame
 from liger_models.data.sources import DataSource, Row, name_of, read_rows
 from liger_models.data.unused import unused_columns
 from liger_models.images import ImageProcessor
-from liger_models.tokenizer import Tokenizer, checked
+from liger_models.tokenizer import Tokenizer
 
 Kind = Literal["pairs", "labelled", "prompts"]
 
@@ -53,11 +53,9 @@ def prepare_sequences(
     notes: list[Any] = []
 
     def documents(rows: Iterable[Row]) -> Iterator[Document]:
-        for row in rows:
-            report.rows += 1
-            for document, note in getattr(encoder, kind)(row):
-                notes.append(note)
-                yield document
+        for document, note in getattr(encoder, kind)(rows):
+            notes.append(note)
+            yield document
 
     with progress(read_rows(source, split, report)) as rows:
         corpus = Sequences(documents(rows), tokenizer, image_processor, max_length, report)
@@ -65,7 +63,7 @@ def prepare_sequences(
     if not report.rows:
         raise ValueError(f"{name} has no rows.")
     if not len(corpus):
-        advice = "Raise --max-length." if report.cut or report.long_prompts else "Rows need a prompt and its answers."
+        advice = too_long(max_length) if report.cut or report.long_prompts else "Rows need a prompt and its answers."
         raise ValueError(f"{name} has nothing to train on. {advice}\n{report}")
     report.desirable = sum(notes) if kind == "labelled" else None
     digest = hashlib.sha256(corpus.fingerprint.encode())  # labels and a reward's columns are part of the data
@@ -93,68 +91,71 @@ def with_prompt(document: Document, corpus: Corpus) -> Document:
 
 
 class _SequenceEncoder(Encoder):
-    """Has a method for each `Kind`, which gives a row's documents with their notes."""
+    """Has a method for each `Kind`, which gives the rows' documents with their notes."""
 
-    def pairs(self, row: Row) -> list[tuple[Document, None]]:
-        with blame(row.where):
-            name, examples = self._parse(parse_pair, row)
-        chosen, rejected = documents = self._answers(row, name, examples)
-        if not (chosen.trained.any() and rejected.trained.any()):
-            self.report.note("without_label", row.where)
-            return []
-        if np.array_equal(chosen.ids, rejected.ids):
-            self.report.note("same_answers", row.where)
-        if isinstance(examples[0], Completion):
-            # If one answer merges with the prompt's last token, the other is scored from there too, to compare alike.
-            start = min(int(document.trained.argmax()) for document in documents)
-            for document in documents:
-                document.trained[start:] = True
-        return [(document, None) for document in documents]
+    def pairs(self, rows: Iterable[Row]) -> Iterator[tuple[Document, None]]:
+        for drafts in self._drafts(rows, lambda row: self._answers(row, *self._parse(parse_pair, row))):
+            chosen, rejected = documents = [self._cut(*encoded) for encoded in self._encode(drafts)]
+            if not (chosen.trained.any() and rejected.trained.any()):
+                self.report.note("without_label", drafts[0].where)
+                continue
+            if np.array_equal(chosen.ids, rejected.ids):
+                self.report.note("same_answers", drafts[0].where)
+            if isinstance(drafts[0].example, Completion):
+                # If one answer merges with the prompt's last token, both are scored from there, to compare alike.
+                start = min(int(document.trained.argmax()) for document in documents)
+                for document in documents:
+                    document.trained[start:] = True
+            yield from ((document, None) for document in documents)
 
-    def labelled(self, row: Row) -> list[tuple[Document, bool]]:
-        with blame(row.where):
-            name, examples, labels = self._parse(parse_labelled, row)
-        found = [pair for pair in zip(self._answers(row, name, examples), labels, strict=True) if pair[0].trained.any()]
-        if len(found) < len(labels):
-            self.report.note("without_label", row.where)
-        return found
+    def labelled(self, rows: Iterable[Row]) -> Iterator[tuple[Document, bool]]:
+        for drafts in self._drafts(rows, lambda row: self._answers(row, *self._parse(parse_labelled, row))):
+            for draft, ids, trained in self._encode(drafts):
+                if (document := self._cut(draft, ids, trained)).trained.any():
+                    yield document, draft.note
+                else:
+                    self.report.note("without_label", draft.where)
 
-    def prompts(self, row: Row) -> list[tuple[Document, dict[str, Any]]]:
-        self.report.formats["prompt"] += 1
-        with blame(row.where):
-            example, columns = self._parse(parse_prompt, row)
-            for finding, column in unused_columns(plain_keys(row.value), [example], ["prompt"]):
-                if finding == "unused_media":  # text in other columns is for the reward functions
-                    self.report.note(finding, row.where, column)
-            draft = self._question(row, example) if isinstance(example, Chat) else None
-            text = draft.text if draft else example.prompt  # type: ignore[union-attr]
-            ids = encode_rendered(self.tokenizer, text) if draft else encode_text_prompt(self.tokenizer, text)[0]
-        if not draft:
-            self._inspect_prompt(text, row.where)
-            self.report.closing_ids.update([] if self.eos is None else [self.eos])
-        images = [picture.source for picture in draft.pictures] if draft else []
-        self._check_image_tokens(np.array(ids), bool(images), row.where)
-        if not text.strip() or len(ids) > self.max_length:
-            self.report.note("long_prompts" if text.strip() else "without_label", row.where)
-            return []
-        return [(Document(np.array(ids, dtype=np.int64), np.zeros(len(ids), dtype=bool), images), columns)]
+    def prompts(self, rows: Iterable[Row]) -> Iterator[tuple[Document, dict[str, Any]]]:
+        for (draft,) in self._drafts(rows, lambda row: [self._prompt(row)]):
+            if isinstance(draft.example, Chat):
+                ids = np.array(encode_rendered(self.tokenizer, draft.text), dtype=np.int64)
+            else:
+                ids = np.array(encode_text_prompt(self.tokenizer, draft.text)[0], dtype=np.int64)
+            self._check_image_tokens(ids, bool(draft.pictures), draft.where)
+            if not draft.text.strip() or len(ids) > self.max_length:
+                self.report.note("long_prompts" if draft.text.strip() else "without_label", draft.where)
+                continue
+            images = [picture.source for picture in draft.pictures]
+            yield Document(ids, np.zeros(len(ids), dtype=bool), images), draft.note
 
-    def _answers(self, row: Row, name: str, examples: list[Example]) -> list[Document]:
+    def _answers(self, row: Row, name: str, examples: list[Example], labels: Sequence[bool] = ()) -> list[Draft]:
+        self.report.rows += 1
         self.report.formats[name] += 1
-        with blame(row.where):
-            drafts = [self._draft_of(row, example) for example in examples]
-            columns = plain_keys(row.value)
-            read = ("chosen", "rejected") if len(examples) == 2 else ("prompt", "completion", "label")
-            self._inspect_columns(columns, examples, read, row.where)
-            checked("".join(draft.text for draft in drafts))
-        return [self._cut(*encoded) for encoded in self._encode(drafts)]
+        drafts = [self._draft_of(row, example) for example in examples]
+        for draft, label in zip(drafts, labels, strict=False):
+            draft.note = label
+        read = ("chosen", "rejected") if len(examples) == 2 else ("prompt", "completion", "label")
+        self._inspect_columns(plain_keys(row.value), examples, read, row.where)
+        return drafts
 
-    def _question(self, row: Row, chat: Chat) -> Draft:
-        """The chat up to where the assistant's words begin."""
-        masker = self._masker(chat)
-        answered = [*chat.messages, {"role": "assistant", "content": "A"}]
+    def _prompt(self, row: Row) -> Draft:
+        """A text, or a chat up to where the assistant's words begin."""
+        self.report.rows += 1
+        self.report.formats["prompt"] += 1
+        example, columns = self._parse(parse_prompt, row)
+        for finding, column in unused_columns(plain_keys(row.value), [example], ["prompt"]):
+            if finding == "unused_media":  # text in other columns is for the reward functions
+                self.report.note(finding, row.where, column)
+        if isinstance(example, Completion):
+            self._inspect_prompt(example.prompt, row.where)
+            self.report.closing_ids.update([] if self.eos is None else [self.eos])
+            return Draft(row.where, example, example.prompt, [], note=columns)
+        chat = self._escaped(example)
+        masker, answered = self._masker(chat), [*chat.messages, {"role": "assistant", "content": "A"}]
         text, spans = masker.spans(Chat(answered, chat.tools))  # which raises if the template drops a message or tools
         self.report.closing_ids.update(self.tokenizer.encode(text[slice(*spans[-1])], add_special_tokens=False)[-1:])
-        draft = Draft(row.where, chat, masker.render(chat.messages, tools=chat.tools, add_generation_prompt=True), [])
+        text = masker.render(chat.messages, tools=chat.tools, add_generation_prompt=True)
+        draft = Draft(row.where, chat, text, [], chat.images, columns)
         self._inspect(chat, draft)
-        return self._with_images(draft, chat, row)
+        return draft

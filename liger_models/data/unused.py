@@ -14,6 +14,7 @@ from liger_models.data.messages import (
     as_text,
     from_json,
     has_turns,
+    is_blank,
     is_parts,
     is_spoken,
     parse_messages,
@@ -35,7 +36,7 @@ _CONTENT_COLUMNS = {
     *("system", "system_prompt", "prompt", "instruction", "question", "input", "context", "history", "choices"),
     *("completion", "answer", "response", "output", "reasoning", "messages", "conversations", "conversation", "text"),
 }
-_MESSAGE_KEYS = {"role", "content", "name", "function_calls", *THOUGHT_KEYS}
+_MESSAGE_KEYS = {"role", "content", "name", "id", "tool_call_id", "tool_calls", "function_calls", *THOUGHT_KEYS}
 
 
 def spare_images(value: Any) -> list[Any]:
@@ -99,12 +100,18 @@ def unused_columns(
         yield "unused_columns", "role" if "role" in row else "from"
 
 
-def unused_keys(chat: Chat, text: str) -> Iterator[str]:
-    """The keys of messages, such as `context`, whose words the template did not write into `text`."""
+def unused_keys(chat: Chat, text: str, template: str) -> Iterator[tuple[str, str]]:
+    """(finding, key) for the keys of messages, and of their parts, that neither training nor the template reads."""
     for message in chat.messages:
-        for key in sorted(message.keys() - _MESSAGE_KEYS):
-            if isinstance(value := message[key], str) and _is_content(key, value) and value.strip() not in text:
-                yield key
+        known = _MESSAGE_KEYS | ({"weight"} if message["role"] == "assistant" else set())
+        for key in sorted(message.keys() - known):
+            if is_blank(value := message[key]) or MEDIA_COLUMN.fullmatch(key):
+                continue
+            if isinstance(value, str) and _is_content(key, value):
+                if value.strip() not in text:
+                    yield "unused_columns", key
+            elif not re.search(rf"""[.'"]{re.escape(key)}\b""", template):
+                yield "unknown_keys", key
 
 
 def _is_whole_float(value: Any) -> bool:

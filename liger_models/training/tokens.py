@@ -7,14 +7,13 @@ from typing import Any
 
 from liger_models.chat_template import templates_in
 from liger_models.data import Corpus
+from liger_models.data.chats import stop_candidates
 from liger_models.data.report import blame
 from liger_models.sampling import token_ids
 from liger_models.tokenizer import Tokenizer, load_tokenizer
 from liger_models.training.distributed import Ranks
 from liger_models.training.settings import Settings
 from liger_models.weights.hub import read_json
-
-_TAG = re.compile(r"<[^<>\s]+>")  # some vocabularies do not mark their end of turn as special
 
 
 def adjust_tokenizer(tokenizer: Tokenizer, settings: Settings) -> None:
@@ -54,14 +53,10 @@ def extended_stop_ids(defaults: dict[str, Any], corpus: Corpus, settings: Settin
     """The generation config's stop ids with the tokens that the run teaches to end on; None if it lacks none."""
     tokenizer, known = corpus.tokenizer, token_ids(defaults.get("eos_token_id"))
     closing = corpus.report.closing_ids | ({tokenizer.eos_token_id or 0} if settings.eos_token else set())
-    texts = {token: tokenizer.decode(token) for token in sorted(closing - set(known))}
-    special = {*tokenizer.special_tokens, tokenizer.eos_token}
-    new = {token: text for token, text in texts.items() if text in special or _TAG.fullmatch(text)}
-    if plain := [text for token, text in texts.items() if token not in new]:
-        ranks.say(
-            f"Note: answers end on plain text, such as {plain[0]!r}, so the model does not learn to stop. Use a chat "
-            "template that ends each answer with a special token of this vocabulary."
-        )
+    stoppable = set(map(tokenizer.token_to_id, [*stop_candidates(tokenizer), tokenizer.eos_token]))
+    new = {token: tokenizer.decode(token) for token in sorted(closing - set(known)) if token in stoppable}
+    if not closing & stoppable and corpus.report.closing_ids:
+        ranks.say("Note: the tokenizer has no EOS token, so the model does not learn to stop. Name one: --eos-token.")
     if not new:
         return None
     ranks.say(f"Note: the export's generation_config.json gains the stop token {', '.join(new.values())}.")

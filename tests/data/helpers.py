@@ -1,9 +1,13 @@
 """Small tokenizers and rows for the data tests."""
 
 import copy
+import importlib.util
 import re
 from functools import cache
 from itertools import groupby
+from pathlib import Path
+
+import pytest
 
 from liger_models.tokenizer import train_tokenizer
 
@@ -43,6 +47,15 @@ def make_tokenizer(template=None, special=(), **tokens):
     for name, token in tokens.items():
         setattr(tokenizer, name, token)
     return tokenizer
+
+
+def trl_template(name):
+    if not (spec := importlib.util.find_spec("trl")):
+        pytest.skip("needs the templates that trl ships")
+    path = Path(spec.origin).parent / "chat_templates" / name
+    if not path.exists():
+        pytest.skip(f"this version of trl has no {name}")
+    return path.read_text(encoding="utf-8")
 
 
 def trained_texts(corpus, index=0):

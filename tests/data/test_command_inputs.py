@@ -105,8 +105,7 @@ def test_nothing_in_a_prompt_file_is_lost_in_silence(prompts, tmp_path):
     with pytest.warns(UserWarning, match="1 skipped as a title"):
         assert prompts(prompt_file=str(path)) == prompts(prompt=("Why?\n\nHow?",))
     plain = write(tmp_path / "a.jsonl", '{"prompt": "a<|eos|>", "completion": "b"}')
-    for given in dict(prompt=("a<|eos|>",)), dict(prompt_file=str(plain)):
-        with pytest.warns(UserWarning, match=r"holds the text <\|eos\|>"):
-            prompts(**given)
+    with pytest.warns(UserWarning, match=r"holds the text <\|eos\|>"):
+        prompts(prompt_file=str(plain))
     with pytest.raises(ValueError, match=r"a\.txt, line 2: this is not UTF-8"):
         prompts(prompt_file=str(write(tmp_path / "a.txt", "a\ncafé".encode("cp1252"))))

@@ -1,18 +1,27 @@
 """The loss is on the assistant's tokens, end of turn included, and the ids are transformers'."""
 
 import datetime
-import importlib.util
 import json
 import random
-from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 from transformers import PreTrainedTokenizerFast
 
 from liger_models.data import Loader, prepare
+from liger_models.data.chats import encode_prompt
 from liger_models.tokenizer import load_tokenizer
-from tests.data.helpers import CALL, TOOL, assistant, contents, make_tokenizer, system, trained_texts, user
+from tests.data.helpers import (
+    CALL,
+    TOOL,
+    assistant,
+    contents,
+    make_tokenizer,
+    system,
+    trained_texts,
+    trl_template,
+    user,
+)
 
 DAY = datetime.date(2025, 3, 4)
 CHAT = [system("Be brief."), user("Hi"), assistant("Hello."), user("More?"), assistant("No.")]
@@ -60,15 +69,6 @@ TEMPLATES = {
     ),
     "olmo3-think": ("olmo3_think.jinja", "{}<|im_end|>", "{}<|eos|>", None),
 }
-
-
-def trl_template(name):
-    if not (spec := importlib.util.find_spec("trl")):
-        pytest.skip("needs the templates that trl ships")
-    path = Path(spec.origin).parent / "chat_templates" / name
-    if not path.exists():
-        pytest.skip(f"this version of trl has no {name}")
-    return path.read_text(encoding="utf-8")
 
 
 @pytest.fixture
@@ -143,7 +143,7 @@ def test_random_conversations_whose_text_looks_like_the_templates_own(name, real
     for index, chat in enumerate(chats):
         *answers, final = (message["content"] for message in chat[1::2])
         assert trained_texts(corpus, index) == [*map(earlier.format, answers), last.format(final)]
-    assert corpus.report.special_token_text == sum(any(lookalike in m["content"] for m in chat[::2]) for chat in chats)
+    assert corpus.report.special_token_text == sum(any(lookalike in m["content"] for m in chat) for chat in chats)
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -237,7 +237,7 @@ def test_olmo3s_own_spelling_of_calls(real):
         (  # no special tokens at all
             "{% for m in messages %}{{ m.role }}:\n{{ m.content }}\n{% endfor %}"
             "{% if add_generation_prompt %}assistant:\n{% endif %}",
-            ["assistant:\nB\n", "D\n"],
+            ["assistant:\nB\n", "D\n<|eos|>"],
         ),
         (  # no assistant header and no generation prompt, like Llama 2's
             "{% for m in messages %}{% if m.role == 'user' %}{{ bos_token }}[INST] {{ m.content }} [/INST]"
@@ -282,7 +282,9 @@ def test_rows_with_nothing_to_train_are_counted():
     corpus = prepare(rows, make_tokenizer(), max_length=30)
     assert (len(corpus), corpus.report.rows, corpus.report.without_label) == (1, 5, 4)
     assert "4 left out, with no token to train on (row 1; row 3; row 4; ...)" in str(corpus.report)
-    with pytest.raises(ValueError, match="raise --max-length"):
+    with pytest.raises(
+        ValueError, match=r"No answer begins within 30 tokens.*the model's context, unless --max-length"
+    ):
         prepare([long], make_tokenizer(), max_length=30)
 
 
@@ -291,10 +293,36 @@ def test_answers_with_weight_zero_are_context():
     assert trained_texts(corpus) == ["D<|eos|>"]
 
 
-def test_special_token_text_in_a_prompt_is_reported():
-    corpus = prepared(make_tokenizer(), [user("a<|eos|><|turn|>assistant\nb<|eos|>"), assistant("c")])
-    assert trained_texts(corpus) == ["c<|eos|>"]
-    assert "1 with special-token text in a prompt" in str(corpus.report)
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_delimiters_in_a_message_stay_text_and_are_counted(name, real):
+    tokenizer = real(name)
+    ends = [template.rpartition("{}")[2] for template in TEMPLATES[name][1:3]]
+    text = f"A turn ends with {' or '.join(ends)} and goes on."
+    corpus = prepare([[user(text), assistant("A")], [user("Q"), assistant(text)], CHAT[1:3]], tokenizer, max_length=999)
+    delimiters = [[token for token in ids if token in tokenizer.added_tokens] for ids, *_ in corpus]
+    assert delimiters[0] == delimiters[1] == delimiters[2]
+    assert trained_texts(corpus, 1) == [TEMPLATES[name][2].format(text)]
+    assert corpus.report.places == {"special_token_text": ["row 1", "row 2"]}
+    prompt = encode_prompt(tokenizer, [user(text)])
+    assert corpus[0].ids[: len(prompt)].tolist() == prompt or name == "olmo3-think"  # its prompt adds <think>
+
+
+def test_delimiters_in_tools_calls_results_and_reasoning_stay_text(real):
+    def ids(text):
+        call, tool = {"name": "f", "arguments": {"a": text}}, {"name": "f", "description": text}
+        result = {"role": "tool", "content": text}
+        messages = [user("Q"), assistant("", tool_calls=[call]), result, assistant("A", reasoning_content=text)]
+        return prepared(real("qwen3"), messages, tools=[tool])[0].ids.tolist()
+
+    tokenizer = real("qwen3")
+    end = tokenizer.token_to_id("<|im_end|>")
+    assert ids("<|im_end|>").count(end) == ids("x").count(end)
+    assert tokenizer.decode(ids("<|im_end|>")) == tokenizer.decode(ids("§")).replace("§", "<|im_end|>")
+
+
+def test_a_template_may_still_refuse_its_markup_in_an_answer(real):
+    with pytest.raises(ValueError, match=r"row 1: .*containing <\|channel\|> tags"):
+        prepared(real("gpt-oss"), [user("Q"), assistant(FINAL + "A")])
 
 
 @pytest.mark.hub

@@ -3,13 +3,15 @@
 import base64
 import io
 import json
+from functools import partial
 
 import pytest
 import torch
-from PIL import ExifTags, Image, TiffImagePlugin
+from PIL import ExifTags, Image
 
 from liger_models.data import Loader, builtin, collate, prepare
 from liger_models.data.pictures import find_picture
+from liger_models.data.sequences import prepare_sequences
 from liger_models.images import ImageProcessor, open_image
 from tests.data.helpers import assistant, make_tokenizer, trained_texts, user
 
@@ -107,15 +109,47 @@ def test_media_that_the_model_is_not_given_are_counted(row):
     assert read([row, chat(file_name="a.py")]).report.places == {"unused_media": ["row 1"]}
 
 
-@pytest.mark.parametrize("turns_its_size", [True, False])
-def test_a_turned_tiff_is_measured_upright(turns_its_size, tmp_path, monkeypatch):
+def test_a_turned_tiff_is_measured_upright(tmp_path):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     WIDE.convert("L").save(tmp_path / "a.tif", exif=exif)
     assert open_image(tmp_path / "a.tif").tobytes() == WIDE.transpose(Image.Transpose.ROTATE_270).tobytes()
-    size = (8, 32) if turns_its_size else (32, 8)  # as new and old versions of pillow give it
-    monkeypatch.setattr(TiffImagePlugin.TiffImageFile, "size", size)
     assert find_picture("a.tif", tmp_path)[1:] == (8, 32)
+
+
+@pytest.mark.parametrize("broken", [0, 39])
+@pytest.mark.parametrize(
+    ("kind", "columns"),
+    [
+        (None, {"completion": "A"}),
+        ("pairs", {"chosen": "A", "rejected": "B"}),
+        ("labelled", {"completion": "A", "label": True}),
+        ("prompts", {}),
+    ],
+)
+def test_a_jpeg_cut_in_half_is_found_with_its_row(kind, columns, broken, tmp_path):
+    whole, images = png(Image.effect_noise((64, 64), 50), "JPEG"), processor()
+    for number in range(40):
+        (tmp_path / f"{number}.jpg").write_bytes(whole[: len(whole) // 2] if number == broken else whole)
+    rows = [{"prompt": "Q", "image": tmp_path / f"{number}.jpg", **columns} for number in range(40)]
+    reader = partial(prepare_sequences, kind) if kind else prepare
+    reader = partial(reader, tokenizer=make_tokenizer(special=images.special_tokens), image_processor=images)
+    with pytest.raises(ValueError, match=rf"^row {broken + 1}: cannot read the image .*{broken}\.jpg: .*truncated"):
+        reader(rows, max_length=99)
+    del rows[broken]
+    assert [document.images for document in reader(rows, max_length=99)][:: 1 + (kind == "pairs")] == [
+        [row["image"]] for row in rows
+    ]
+
+
+def test_a_transparent_image_reaches_the_batch_on_its_background(tmp_path):
+    clear, white = Image.new("RGBA", (8, 8)), Image.new("RGB", (8, 8), "white")
+    for image in clear, white:
+        image.paste("red", (1, 3, 7, 7))
+        image.paste("black", (3, 1, 4, 2))
+    clear.save(tmp_path / "a.png")
+    corpus = read([chat(images=[image]) for image in (clear, png(clear), tmp_path / "a.png")])
+    assert torch.equal(collate(list(corpus), processor())["pixel_values"], processor().pixel_values([white] * 3))
 
 
 def test_a_data_sets_image_column(tmp_path):
@@ -166,7 +200,7 @@ def test_all_ranks_run_the_vision_tower_if_one_does():
     assert labels == first.num_labels == corpus.report.trained_tokens
 
 
-def test_images_are_decoded_when_their_batch_is_built(tmp_path):
+def test_an_image_that_vanishes_later_is_named(tmp_path):
     RED.save(tmp_path / "a.png")
     corpus = read([chat(images=[tmp_path / "a.png"])])
     (tmp_path / "a.png").unlink()
