@@ -89,7 +89,7 @@ class Section:
         for key, value in extras.items():
             if value is None:
                 continue
-            if key in fixed and value != fixed[key]:
+            if key in fixed and key not in cls.INERT and value != fixed[key]:
                 raise ValueError(f"config key {key!r} is {value!r}; {cls.model_type} supports only {fixed[key]!r}")
             known = key in fixed or key in BOOKKEEPING or key in cls.INERT
             if not (known or key.startswith("_") or key.endswith("_token_id")):
@@ -141,6 +141,11 @@ class Config(Section):
     def text(self) -> "DecoderConfig":
         """The language model's config."""
         raise NotImplementedError
+
+    @property
+    def layout(self) -> str:
+        """The `model_type` whose tensor names the checkpoint's files use."""
+        return self.model_type
 
     def get_text_config(self, **_: Any) -> "DecoderConfig":
         """`text`, as transformers' Trainer asks for it."""

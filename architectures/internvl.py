@@ -1,6 +1,6 @@
 """InternVL 3 and 3.5: an InternViT tower, whose patches are joined 2 × 2 and projected into a family's decoder."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import torch
@@ -78,6 +78,7 @@ class InternVLConfig(VisionLanguageConfig):
     vision_config: InternViTConfig
     image_token_id: int = 151667
     projector_hidden_act: str = "gelu"
+    makers_layout: bool = field(default=False, compare=False)  # whether it was translated from internvl_chat
 
     @classmethod
     def from_dict(cls, raw: dict[str, Any]) -> Self:
@@ -97,11 +98,17 @@ class InternVLConfig(VisionLanguageConfig):
             raise ValueError("config key 'image_size' must be an even number of patches")
 
     @property
+    def layout(self) -> str:
+        return "internvl_chat" if self.makers_layout else self.model_type
+
+    @property
     def tokens_per_image(self) -> int:
         return (self.vision_config.side // 2) ** 2
 
     def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {"image_seq_length": self.tokens_per_image}
+        values = super().to_dict() | {"image_seq_length": self.tokens_per_image}
+        del values["makers_layout"]  # a model is always saved in transformers' layout
+        return values
 
 
 class InternViTAttention(VisionAttention):

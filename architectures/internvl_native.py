@@ -26,6 +26,7 @@ def translate(raw: dict[str, Any]) -> dict[str, Any]:
     defaults = {"norm_type": "rms_norm", "use_qk_norm": True}  # the maker's class defaults to the 6B tower
     return {key: raw[key] for key in KEPT if key in raw} | {
         "model_type": "internvl",
+        "makers_layout": True,
         "text_config": text,
         "vision_config": defaults | {new: tower[old] for old, new in names.items() if old in tower},
         "tie_word_embeddings": text.get("tie_word_embeddings", False),

@@ -24,8 +24,11 @@ class Phi3Config(DecoderConfig):
     model_type = "phi3"
     architecture = "Phi3ForCausalLM"
     FIXED: ClassVar[dict[str, Any]] = DecoderConfig.FIXED | {
-        "embd_pdrop": 0.0, "lm_head_bias": False, "full_attn_mod": 1, "interpolate_factor": 1,
-    }  # fmt: skip
+        "lm_head_bias": False,
+        "full_attn_mod": 1,
+        "interpolate_factor": 1,
+    }
+    INERT = frozenset({"embd_pdrop"})
 
     vocab_size: int = 32064
     hidden_size: int = 3072

@@ -13,7 +13,8 @@ from liger_models.architectures.mlp import MLP
 class Qwen2Config(WindowedConfig):
     model_type = "qwen2"
     architecture = "Qwen2ForCausalLM"
-    FIXED: ClassVar[dict[str, Any]] = WindowedConfig.FIXED | {"attention_bias": True, "use_mrope": False}
+    FIXED: ClassVar[dict[str, Any]] = WindowedConfig.FIXED | {"use_mrope": False}
+    INERT = frozenset({"attention_bias"})  # its queries, keys and values always have one
 
     vocab_size: int = 151936
     intermediate_size: int = 22016

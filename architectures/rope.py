@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -19,6 +20,16 @@ REQUIRED = {
     "dynamic": (),
     "longrope": ("short_factor", "long_factor"),
 }
+# Keys that change the angles or the scores in models that read them. Any other unknown key is ignored.
+_UNSUPPORTED = (
+    "partial_rotary_factor",
+    "mrope_section",
+    "xdrope_section",
+    "short_mscale",
+    "long_mscale",
+    "llama_4_scaling_beta",
+)
+_INERT = ("attn_factor", "extrapolation_factor", "finetuned")  # of YaRN's own code, which transformers does not read
 _POSITIVE = ("rope_theta", "factor", "beta_fast", "beta_slow")
 
 
@@ -68,6 +79,10 @@ class Rope:
         known = {"rope_theta", *(spec.name for spec in dataclasses.fields(cls)[3:])}
         if share is None:
             known.remove("partial_rotary_factor")
+        for key in sorted(values.keys() - known - set(_UNSUPPORTED)):
+            del values[key]
+            if key not in _INERT:
+                warnings.warn(f"there is no rope key {key!r}: it has no effect", stacklevel=1)
         for key, value in values.items():
             if key in _POSITIVE and isinstance(value, int | float) and value <= 0:
                 raise ValueError(f"rope key {key!r} in the config must be positive, not {value!r}")

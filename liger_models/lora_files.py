@@ -24,13 +24,17 @@ def factors(model: Model) -> dict[str, nn.Parameter]:
 
 def attach(model: Model, adapter: adapters.Adapter) -> None:
     """Adds adapters to the matrices that the file has factors for, with the file's ranks and scales."""
-    paths = dict.fromkeys(path for path, _ in adapter.factors(_shapes(model), model.config.model_type))
+    stored = adapter.factors(_shapes(model), model.config.model_type)
+    paths = dict.fromkeys(path for path, _ in stored)
     r, alpha, dropout = (adapter.options[name] for name in ("r", "lora_alpha", "lora_dropout"))
     add_lora(model, r, alpha * r**0.5 if adapter.options.get("use_rslora") else alpha, dropout, list(paths))
     for path, module, name in matrices(model):
-        if path in paths:
-            owner = adaptable(module)
-            owner.add_adapter(name, *adapter.rank_and_scale(path), dropout, owner.part(name, "lora_A").dtype)
+        if (path, "A") in stored:
+            owner, (rank, scale) = (
+                adaptable(module),
+                adapter.rank_and_scale(path, stored[path, "A"], model.config.layout),
+            )
+            owner.add_adapter(name, rank, scale, dropout, owner.part(name, "lora_A").dtype)
     tables = token_tables(model)
     for path, (ids, _) in adapter.token_rows(tables, model.config.model_type).items():
         tables[path].token_rows = TokenRows(tables[path], checked_token_indices(model, ids))
@@ -97,11 +101,12 @@ def write(model: Model, staging: Path, tensors: writing.Tensors) -> None:
         for path, module, name in matrices(model)
         if isinstance(module, Adaptable) and name in module.lora_scales
     }
-    options = adapters.to_options(adapted, _shapes(model), model.lora.r, model.lora.lora_alpha, model.lora.lora_dropout)
+    lora, layout = model.lora, model.config.layout
+    options = adapters.to_options(adapted, _shapes(model), layout, lora.r, lora.lora_alpha, lora.lora_dropout)
     options |= {"base_model_name_or_path": model.name_or_path, "revision": model.revision}
     if tokens := {path.rpartition(".")[2]: list(rows.indices) for path, _, rows in token_rows(model)}:
         options["trainable_token_indices"] = tokens
-    writing.write_tensors(staging / adapters.WEIGHTS_FILE, dict(adapters.to_disk(tensors, adapted)))
+    writing.write_tensors(staging / adapters.WEIGHTS_FILE, adapters.to_disk(tensors, adapted, layout))
     writing.write_json(staging / adapters.CONFIG_FILE, options)
 
 

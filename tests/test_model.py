@@ -191,7 +191,7 @@ def test_bad_inputs_are_named(inputs, message):
         ("llama", dict(hidden_act="relu"), "hidden_act"),
         ("llama", dict(hidden_size="48"), "hidden_size"),
         ("llama", dict(num_key_value_heads=3), "num_key_value_heads"),
-        ("qwen2", dict(attention_bias=False), "attention_bias"),
+        ("qwen2", dict(use_mrope=True), "use_mrope"),
         ("gemma3_text", dict(attn_logit_softcapping=50.0), "attn_logit_softcapping"),
         ("olmo3", dict(layer_types=["full_attention"]), "layer_types"),
         ("hunyuan_v1_moe", dict(num_shared_expert=[1, 2]), "num_shared_expert"),
@@ -202,6 +202,12 @@ def test_bad_inputs_are_named(inputs, message):
 def test_a_config_key_takes_effect_or_raises(name, keys, message):
     with pytest.raises(ValueError, match=message):
         parse_config(TINY[name] | keys)
+
+
+def test_an_unknown_rope_key_is_reported_and_kept():
+    scaling = dict(type="linear", factor=2, factr=3)
+    with pytest.warns(UserWarning, match="factr"):
+        assert parse_config(TINY["llama"] | dict(rope_scaling=scaling)).to_dict()["rope_scaling"] == scaling
 
 
 def test_an_unknown_config_key_is_reported_and_kept():

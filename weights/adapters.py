@@ -8,7 +8,7 @@ Trainable token rows are [hidden, tokens] in memory, and [tokens, hidden] in the
 
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -17,8 +17,9 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
+from liger_models.weights import fused_qkv
 from liger_models.weights.hub import Source
-from liger_models.weights.layouts import parameter_name
+from liger_models.weights.layouts import MAKERS_INTERNVL, module_in_adapter, parameter_name
 from liger_models.weights.limits import LIMITS
 from liger_models.weights.reading import Stored, explain_absence, open_files
 
@@ -37,14 +38,21 @@ _HANDLED = frozenset(
     """
     r lora_alpha lora_dropout rank_pattern alpha_pattern use_rslora base_model_name_or_path revision target_modules
     target_parameters exclude_modules layers_to_transform layers_pattern inference_mode auto_mapping peft_version
-    eva_config megatron_core qalora_group_size trainable_token_indices
+    trainable_token_indices ensure_weight_tying
+    """.split()  # noqa: SIM905
+)
+# Options that change nothing here: those of an initialisation or of other kinds of layer, and ms-swift's for training.
+_INERT = frozenset(
+    """
+    eva_config loftq_config corda_config astra_config lora_ga_config fan_in_fan_out megatron_config megatron_core
+    use_qalora qalora_group_size runtime_config lora_dtype lorap_lr_ratio lorap_emb_lr
     """.split()  # noqa: SIM905
 )
 # Any other option must be off, or have one of these values. The other initialisations change the base weights.
 _SUPPORTED: dict[str, list[Any]] = {
     "peft_type": ["LORA"],
     "task_type": ["CAUSAL_LM"],
-    "bias": ["none"],
+    "bias": ["none", "all", "lora_only"],  # a model without biases has none to train, and trained ones are refused
     "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],
 }
 
@@ -59,9 +67,13 @@ class Adapter:
             raise FileNotFoundError(f"it is not set. Put the base model's Hub id or folder in {CONFIG_FILE}.")
         return Source(name, self.options.get("revision"), self.source.token)
 
-    def rank_and_scale(self, path: str) -> tuple[int, float]:
-        r, alpha = self._option("r", "rank_pattern", path), self._option("lora_alpha", "alpha_pattern", path)
-        return r, alpha / (r**0.5 if self.options.get("use_rslora") else r)
+    def rank_and_scale(self, path: str, factor: Stored, layout: str) -> tuple[int, float]:
+        """Of the matrix at `path`, whose A is `factor`, in a base with this `layout`."""
+        cited = _cited_name(path, layout)
+        names = _peft_name(path), _peft_name(cited)
+        r, alpha = self._option("r", "rank_pattern", names), self._option("lora_alpha", "alpha_pattern", names)
+        rank = factor.shape[0] if cited.endswith(".qkv") and factor.shape else r  # see `fused_qkv.split`
+        return rank, alpha / (r**0.5 if self.options.get("use_rslora") else r)
 
     def factors(self, shapes: Shapes, model_type: str) -> dict[tuple[str, str], Stored]:
         """(path, "A" or "B") -> that factor, in its shape in memory."""
@@ -73,6 +85,8 @@ class Adapter:
             if match := _KEY.fullmatch(key.removeprefix(PREFIX)):
                 path = parameter_name(f"{match[1]}.", model_type).removesuffix(".")
                 path = self._which_stack(key, path, shapes) if path.endswith(".experts") else path
+            if key.endswith(".bias") and self.options.get("bias", "none") != "none":
+                raise _not_plain(self.source, "bias", self.options["bias"])
             if not match or path is None or path not in shapes:
                 raise ValueError(
                     f"{key} in {self.source} is not a LoRA factor of a projection or of stacked experts in its base "
@@ -124,11 +138,11 @@ class Adapter:
         for key in tensors:
             if not key.startswith(PREFIX):
                 raise ValueError(f"{key} in {path} has the wrong prefix. PEFT's keys begin with {PREFIX}")
-        return tensors
+        return fused_qkv.split(tensors)
 
-    def _option(self, name: str, patterns: str, path: str) -> Any:
+    def _option(self, name: str, patterns: str, modules: Iterable[str]) -> Any:
         for pattern, value in (self.options.get(patterns) or {}).items():
-            if re.fullmatch(rf"(.*\.)?({pattern})", _peft_name(path)):
+            if any(re.fullmatch(rf"(.*\.)?({pattern})", module) for module in modules):
                 return value
         return self.options[name]
 
@@ -149,11 +163,8 @@ def read_adapter(source: Source) -> Adapter | None:
         return None
     options = {"r": 8, "lora_alpha": 8, "lora_dropout": 0.0} | options  # PEFT's defaults
     for name, value in options.items():
-        if value and name not in _HANDLED and value not in _SUPPORTED.get(name, []):
-            raise ValueError(
-                f"{source} sets {name} to {value!r} in {CONFIG_FILE}, and only plain LoRA is supported. "
-                "Merge the adapter with PEFT, and load the result."
-            )
+        if value and name not in _HANDLED | _INERT and value not in _SUPPORTED.get(name, []):
+            raise _not_plain(source, name, value)
     try:
         ranks, alphas = (dict(options.get(name) or {}) for name in ("rank_pattern", "alpha_pattern"))
         for pattern in ranks | alphas:
@@ -171,16 +182,35 @@ def read_adapter(source: Source) -> Adapter | None:
     return Adapter(source, options)
 
 
+def _not_plain(source: Source, name: str, value: Any) -> ValueError:
+    return ValueError(
+        f"{source} sets {name} to {value!r} in {CONFIG_FILE}, and only plain LoRA is supported. "
+        "Merge the adapter with PEFT, and load the result."
+    )
+
+
 def to_options(
-    adapted: Mapping[str, tuple[int, float]], shapes: Shapes, r: int, lora_alpha: float, lora_dropout: float
+    adapted: Mapping[str, tuple[int, float]],
+    shapes: Shapes,
+    layout: str,
+    r: int,
+    lora_alpha: float,
+    lora_dropout: float,
 ) -> dict[str, Any]:
     """adapter_config.json for the `adapted` matrices, path -> (rank, scale), without the base model's name."""
+    if layout == MAKERS_INTERNVL:  # whose own code has the same names in memory as on disk
+        shapes = {_cited_name(path, layout): shape for path, shape in shapes.items()}
+        cited = ((_cited_name(path, layout), *pair) for path, pair in adapted.items())
+        adapted = {name: (3 * rank if name.endswith(".qkv") else rank, scale) for name, rank, scale in cited}
     parameters = [_peft_name(path) for path in adapted if len(shapes[path]) == 3 or _peft_name(path) != path]
     modules = {path for path in adapted if _peft_name(path) not in parameters}
     leaves = {_leaf(path) for path in modules}
     # Short names only where they mean the same: PEFT would take `down_proj` for the experts' too.
-    if modules == {path for path in shapes if _leaf(path) in leaves} and all(len(s) == 2 for s in shapes.values()):
+    same = modules == {path for path in shapes if _leaf(path) in leaves} and not any(map(str.isdigit, leaves))
+    if same and all(len(shape) == 2 for shape in shapes.values()):
         modules = leaves
+    elif layout != MAKERS_INTERNVL:  # PEFT renames an adapter's keys as transformers does, but not its targets
+        modules |= {_cited_name(path, layout) for path in modules}
     if parameters and lora_dropout:
         warnings.warn("PEFT has no dropout on experts, so the adapter is saved with lora_dropout 0.", stacklevel=2)
     odd = {re.escape(_peft_name(path)): pair for path, pair in adapted.items() if pair != (r, lora_alpha / r)}
@@ -196,19 +226,23 @@ def to_options(
     } | ({"target_parameters": parameters} if parameters else {})
 
 
-def to_disk(factors: Iterable[tuple[str, Tensor]], adapted: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
+def to_disk(factors: Iterable[tuple[str, Tensor]], adapted: Mapping[str, Any], layout: str) -> dict[str, Tensor]:
     """PEFT's keys and shapes for the factors and token rows, which come by their parameters' names."""
+    tensors = {}
     for name, tensor in factors:
-        if name.endswith(ROWS_PARAMETER):
-            yield f"{PREFIX}{name.removesuffix(ROWS_PARAMETER)}{_TOKEN_ROWS}", tensor.T.to("cpu").contiguous()
-            continue
-        matrix, _, letter = name.rpartition("_lora_")
-        module, _, leaf = matrix.rpartition(".")
-        if tensor.ndim == 3:
-            tensor = rearrange(tensor, "e r i -> (e r) i" if letter == "A" else "e o r -> o (r e)")
-            if leaf == _STACKS[0] and f"{module}.{_STACKS[1]}" in adapted:
-                module += ".base_layer"
-        yield f"{PREFIX}{module}.lora_{letter}.weight", tensor.to("cpu").contiguous()
+        if name.endswith(ROWS_PARAMETER):  # PEFT looks for these under the module's name in memory alone
+            module = name.removesuffix(ROWS_PARAMETER)
+            key, tensor = (_cited_name(module, layout) if layout == MAKERS_INTERNVL else module) + _TOKEN_ROWS, tensor.T
+        else:
+            matrix, _, letter = name.rpartition("_lora_")
+            module, _, leaf = matrix.rpartition(".")
+            if tensor.ndim == 3:
+                tensor = rearrange(tensor, "e r i -> (e r) i" if letter == "A" else "e o r -> o (r e)")
+                if leaf == _STACKS[0] and f"{module}.{_STACKS[1]}" in adapted:
+                    module += ".base_layer"
+            key = f"{module_in_adapter(module, layout)}.lora_{letter}.weight"
+        tensors[PREFIX + key] = tensor.to("cpu").contiguous()
+    return fused_qkv.fuse(tensors)
 
 
 def _unflatten(flat: Stored, letter: str, experts: int) -> Stored:
@@ -229,6 +263,11 @@ def _transposed(rows: Stored) -> Stored:
         out.copy_(rows.read(out.device, out.dtype).T[start : start + len(out)])
 
     return Stored(rows.key, rows.shape[::-1], rows.dtype, copy_to)
+
+
+def _cited_name(path: str, layout: str) -> str:
+    """The module of the base's files that holds the matrix at `path`."""
+    return fused_qkv.fused_name(module_in_adapter(path, layout))
 
 
 def _peft_name(path: str) -> str:

@@ -50,6 +50,21 @@ _WRITE: dict[str, Rules] = {
     "gemma3": [*_VISION_PREFIXES_ON_DISK, (r"^vision_tower\.", "vision_tower.vision_model.")],
     "internvl": _VISION_PREFIXES_ON_DISK,
 }
+MAKERS_INTERNVL = "internvl_chat"
+_DECODER_ON_DISK = _VISION_PREFIXES_ON_DISK[1:2]
+# For an adapter's modules. Under their names on disk, PEFT drops adapters on the head and on InternVL's tower.
+_ADAPTER: dict[str, Rules] = {
+    "gemma3": _DECODER_ON_DISK,
+    "internvl": _DECODER_ON_DISK,
+    MAKERS_INTERNVL: [
+        *_VISION_PREFIXES_ON_DISK,
+        (r"^multi_modal_projector\.linear_1\.", "mlp1.1."),
+        (r"^multi_modal_projector\.linear_2\.", "mlp1.3."),
+        (r"^vision_tower\.encoder\.layer\.(\d+)\.attention\.", r"vision_model.encoder.layers.\1.attn."),
+        (r"^vision_tower\.encoder\.layer\.", "vision_model.encoder.layers."),
+        (r"\.attn\.projection_layer\.", ".attn.proj."),
+    ],
+}
 _STACKED_ON_DISK = {"gpt_oss"}  # the other families' files hold three matrices for each expert
 
 _DERIVED = re.compile(r"\.(rotary_emb\.inv_freq|embeddings\.position_ids)$")  # tables that old versions saved
@@ -73,6 +88,11 @@ def from_disk(tensors: dict[str, Stored], model_type: str) -> dict[str, Stored]:
 def parameter_name(key: str, model_type: str) -> str:
     """The name in memory for a key on disk."""
     return _rename(key, _READ.get(model_type, []))
+
+
+def module_in_adapter(path: str, layout: str) -> str:
+    """What an adapter calls the module at `path`, if its base's files have this `layout`."""
+    return _rename(f"{path}.", _ADAPTER.get(layout, [])).removesuffix(".")
 
 
 def to_disk(name: str, tensor: Tensor, model_type: str, text_model_type: str) -> Iterator[tuple[str, Tensor]]:

@@ -71,6 +71,21 @@ def test_other_settings_match_transformers(config, tmp_path):
     check(config, tmp_path)
 
 
+@pytest.mark.filterwarnings("error:.*it has no effect")
+@pytest.mark.parametrize(
+    "config",
+    [
+        TINY["qwen3"] | dict(rope_scaling=YARN | dict(attn_factor=0.878)),  # as in DeepSeek-R1-0528-Qwen3-8B
+        TINY["olmo2"] | dict(rope_scaling=YARN | dict(finetuned=True, extrapolation_factor=1)),
+        TINY["qwen2"] | dict(attention_bias=False),
+        TINY["phi3"] | dict(embd_pdrop=0.1),
+    ],
+    ids=lambda config: config["model_type"],
+)
+def test_keys_that_transformers_ignores_change_nothing(config, tmp_path):
+    check(config, tmp_path)
+
+
 def test_the_manuals_new_family_matches_transformers(tmp_path, monkeypatch):
     page = (Path(__file__).parents[2] / "docs" / "adding-a-family.md").read_text(encoding="utf-8")
     source, line = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
@@ -83,7 +98,6 @@ def test_the_manuals_new_family_matches_transformers(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "keys", "message"),
     [
-        ("phi3", dict(embd_pdrop=0.1), "embd_pdrop"),
         ("phi3", dict(resid_pdrop=1.0), "resid_pdrop"),
         ("phi3", dict(lm_head_bias=True), "lm_head_bias"),
         ("phi3", dict(sliding_window=0), "sliding_window"),

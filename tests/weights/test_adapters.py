@@ -4,6 +4,7 @@ import shutil
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from liger_models import add_lora, from_config, from_hub, merge_lora
 from liger_models.loading import load_config, load_weights
@@ -43,6 +44,10 @@ def in_peft(base, folder):
     return peft.PeftModel.from_pretrained(in_transformers(base), folder)
 
 
+def modules_in(folder):
+    return {key.removeprefix("base_model.model.").rpartition(".lora_")[0] for key in load_file(folder / WEIGHTS)}
+
+
 @pytest.fixture
 def adapter(written, tmp_path):
     trained(add_lora(from_hub(written("llama")[0]), r=2)).save_pretrained(tmp_path / "adapter")
@@ -63,6 +68,7 @@ def adapter(written, tmp_path):
         ("gpt_oss", None),
         ("gpt_oss", ["down_proj", "router"]),
         ("gemma3", None),
+        ("gemma3", ["lm_head", "language_model.layers.1.mlp.up_proj"]),
         ("internvl", ["q_proj", "fc1", "linear_1"]),
         ("internvl-qwen3_moe", None),
     ],
@@ -85,6 +91,8 @@ def test_peft_loads_ours(written, tmp_path, name, targets):
         ("llama", {"target_modules": r".*\.1\..*_proj", "use_rslora": True, "rank_pattern": {"q_proj": 7}}),
         ("llama", {"target_modules": ["v_proj", "lm_head"], "alpha_pattern": {"0.self_attn.v_proj": 11}}),
         ("qwen3", {"target_modules": ["lm_head"]}),
+        ("qwen3", {"target_modules": ["q_proj"], "ensure_weight_tying": True, "bias": "all", "use_qalora": True}),
+        ("llama", {"target_modules": ["q_proj", "lm_head"], "ensure_weight_tying": True}),
         ("qwen3_moe", {"target_modules": "all-linear"}),  # which adapts the router, and doubles gate_up_proj's rank
         ("qwen3_moe", {"target_modules": ["q_proj"], "target_parameters": STACKS[1:]}),
         ("gpt_oss", {"target_modules": ["o_proj"], "target_parameters": STACKS}),
@@ -117,6 +125,39 @@ def test_peft_does_not_widen_a_long_list_of_targets(tmp_path, targets):
 def test_square_experts_are_not_transposed(written, tmp_path):
     theirs = saved_by_peft(written("gpt_oss", wide=True)[0], tmp_path, target_modules=[], target_parameters=STACKS)
     assert_same_logits(from_hub(tmp_path), theirs)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "internvl"])
+def test_the_decoder_of_a_vision_model_has_the_names_of_its_bases_files(written, tmp_path, name):
+    base, _ = written(name)
+    add_lora(from_hub(base)).save_pretrained(tmp_path)
+    assert {f"{module}.weight" for module in modules_in(tmp_path)} <= load_file(base / "model.safetensors").keys()
+    assert modules_in(tmp_path) <= set(json.loads((tmp_path / CONFIG).read_text())["target_modules"])
+
+
+@pytest.mark.filterwarnings("error:Found missing adapter keys")
+def test_peft_finds_a_long_list_of_targets_in_both_spellings(tmp_path):
+    config = TINY["gemma3"] | {"text_config": TINY["gemma3"]["text_config"] | {"num_hidden_layers": 4}}
+    from_config(config).save_pretrained(tmp_path / "base")
+    model = trained(add_lora(from_hub(tmp_path / "base"), r=2))
+    model.save_pretrained(tmp_path / "adapter")
+    assert_same_logits(model, in_peft(tmp_path / "base", tmp_path / "adapter"))
+
+
+@pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|save_embedding_layers|fan_in_fan_out)")
+def test_options_are_refused_only_where_they_took_effect(written, adapter, tmp_path):
+    expected = from_hub(adapter)
+    with edit_json(adapter / CONFIG) as options:
+        options.update(fan_in_fan_out=True, loftq_config={"loftq_bits": 4}, lorap_emb_lr=1e-6)
+    assert_same_logits(from_hub(adapter), in_peft(written("llama")[0], adapter))
+    assert_same_weights(from_hub(adapter), expected)
+
+    saved_by_peft(written("qwen2")[0], tmp_path / "biased", target_modules=["q_proj"], bias="all")
+    with pytest.raises(ValueError, match="sets bias to 'all'"):
+        from_hub(tmp_path / "biased")
+    saved_by_peft(written("qwen3")[0], tmp_path / "tied", target_modules=["lm_head"], ensure_weight_tying=True)
+    with pytest.raises(ValueError, match=r"embed_tokens.* is not a LoRA factor"):
+        from_hub(tmp_path / "tied")
 
 
 def test_module_paths_of_older_transformers(written, tmp_path):
@@ -232,7 +273,7 @@ def test_tensors_that_do_not_fit(adapter, key, tensor, message):
         ("peft_type", "IA3"),
         ("task_type", "SEQ_CLS"),
         ("use_dora", True),
-        ("bias", "all"),
+        ("bias", "some"),
         ("modules_to_save", ["lm_head"]),
         ("init_lora_weights", "pissa"),
         ("alora_invocation_tokens", [5]),

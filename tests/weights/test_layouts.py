@@ -1,13 +1,15 @@
 import json
 import re
 
+import peft
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
+from torch import nn
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from liger_models import from_config, from_hub
+from liger_models import add_lora, from_config, from_hub
 from liger_models.loading import load_config
 from liger_models.weights.checkpoint import Checkpoint
 from liger_models.weights.hub import Source
@@ -20,6 +22,7 @@ from tests.weights.files import (
     in_transformers,
     rename_keys,
 )
+from tests.weights.test_adapters import modules_in, saved_by_peft, trained
 
 
 def hub_spelling(key):
@@ -130,12 +133,7 @@ TOKENIZER_FILES = {
 }
 
 
-@pytest.mark.parametrize(
-    ("name", "tokenizer_file"),
-    list(zip(["internvl", "internvl-6b-qwen3", "internvl-qwen3_moe"], TOKENIZER_FILES, strict=True)),
-)
-def test_native_internvl(checkpoint, tmp_path, name, tokenizer_file):
-    folder, oracle = checkpoint(name)
+def to_native(folder, name, **keys):
     rename_keys(folder, lambda key: re.sub("|".join(map(re.escape, NATIVE)), lambda found: NATIVE[found[0]], key))
     with edit_tensors(folder) as tensors:
         for key in [key for key in tensors if ".attn.q_proj" in key]:
@@ -144,7 +142,17 @@ def test_native_internvl(checkpoint, tmp_path, name, tokenizer_file):
     tower = {"norm_type": "layer_norm", **TINY[name]["vision_config"]}
     tower.update(qkv_bias=tower.pop("attention_bias", False), qk_normalization=tower.pop("use_qk_norm", False))
     config = {"model_type": "internvl_chat", "llm_config": TINY[name]["text_config"], "vision_config": tower}
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(config | keys))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "tokenizer_file"),
+    list(zip(["internvl", "internvl-6b-qwen3", "internvl-qwen3_moe"], TOKENIZER_FILES, strict=True)),
+)
+def test_native_internvl(checkpoint, tmp_path, name, tokenizer_file):
+    folder, oracle = checkpoint(name)
+    to_native(folder, name)
     with pytest.warns(UserWarning, match="InternVL3's id is assumed"):
         assert load_config(folder).image_token_id == 151667
     (folder / tokenizer_file).write_text(json.dumps(TOKENIZER_FILES[tokenizer_file]))
@@ -156,6 +164,72 @@ def test_native_internvl(checkpoint, tmp_path, name, tokenizer_file):
     assert_rows_read_alone(folder)
     model.save_pretrained(tmp_path / "saved")
     assert_same_logits(model, in_transformers(tmp_path / "saved"))
+
+
+@pytest.fixture
+def native(checkpoint):
+    return to_native(checkpoint("internvl")[0], "internvl", image_token_id=IMAGE_TOKEN)
+
+
+def with_the_makers_names(folder):
+    """A stand-in for the maker's own model, for PEFT: modules that hold the checkpoint's tensors under its keys."""
+    root, tensors = nn.Module(), load_file(folder / "model.safetensors")
+    for key, tensor in tensors.items():
+        *path, leaf = key.split(".")
+        module = root
+        for name in path:
+            if not hasattr(module, name):
+                is_linear = name == path[-1] and tensors.get(".".join([*path, "weight"]), tensor).ndim == 2
+                shape = tensors[".".join([*path, "weight"])].shape if is_linear else ()
+                module.add_module(name, nn.Linear(*reversed(shape), bias=False) if is_linear else nn.Module())
+            module = getattr(module, name)
+        setattr(module, leaf, nn.Parameter(tensor))
+    root.prepare_inputs_for_generation = None
+    return root
+
+
+def assert_peft_merges_alike(model, peft_model, base):
+    save_file(peft_model.merge_and_unload().state_dict(), base / "model.safetensors")
+    assert_same_logits(from_hub(base), model)
+
+
+@pytest.mark.filterwarnings("error:Found missing adapter keys")
+@pytest.mark.parametrize(
+    "targets", [None, ["q_proj", "v_proj"], ["linear_1"], ["k_proj", "projection_layer", "fc1", "linear_2", "lm_head"]]
+)
+def test_an_adapter_on_native_internvl_has_the_makers_names(native, tmp_path, targets):
+    model, adapter = trained(add_lora(from_hub(native), r=2, target_modules=targets)), tmp_path / "adapter"
+    model.save_pretrained(adapter)
+    assert {f"{module}.weight" for module in modules_in(adapter)} <= load_file(native / "model.safetensors").keys()
+    reloaded = from_hub(adapter)
+    assert_same_weights(reloaded, model)
+    assert_same_logits(reloaded, model)
+    assert_peft_merges_alike(model, peft.PeftModel.from_pretrained(with_the_makers_names(native), adapter), native)
+
+
+def test_pefts_adapter_on_the_makers_fused_projection(native, tmp_path):
+    config = peft.LoraConfig(r=3, target_modules=["qkv", "o_proj"], alpha_pattern={"layers.0.attn.qkv": 20})
+    theirs = trained(peft.get_peft_model(with_the_makers_names(native), config))
+    theirs.peft_config["default"].base_model_name_or_path = str(native)
+    theirs.save_pretrained(tmp_path / "theirs", save_embedding_layers=False)
+    model = from_hub(tmp_path / "theirs")
+    model.save_pretrained(tmp_path / "ours")
+    assert_same_logits(from_hub(tmp_path / "ours"), model)
+    assert_peft_merges_alike(model, theirs, native)
+
+
+def test_adapters_on_native_internvl_in_transformers_names_still_load(native, written, tmp_path):
+    theirs = saved_by_peft(written("internvl")[0], tmp_path / "old", target_modules=["q_proj", "linear_1"])
+    with edit_json(tmp_path / "old" / "adapter_config.json") as options:
+        options["base_model_name_or_path"] = str(native)
+    assert_same_logits(from_hub(tmp_path / "old"), theirs)
+
+
+def test_token_rows_on_native_internvl(native, tmp_path):
+    model = trained(add_lora(from_hub(native), trainable_token_indices=[7]))
+    model.save_pretrained(tmp_path / "adapter")
+    assert all(".language_model." in key for key in load_file(tmp_path / "adapter" / "adapter_model.safetensors"))
+    assert_same_weights(from_hub(tmp_path / "adapter"), model)
 
 
 def test_gpt_oss_in_mxfp4(mxfp4_checkpoint, tmp_path):
