@@ -1,5 +1,6 @@
 """Weight matrices that can be stored in four bits, carry a LoRA adapter, and be multiplied in FP8."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from liger_models.kernels.dequantize import dequantize
 from liger_models.kernels.fp8_projection import Guesses, project_fp8
 from liger_models.kernels.projection import Projection, project
+
+_MERGED_AT_ONCE = 2**23  # elements of a matrix; their float32 temporaries take some 200 MB
 
 
 class Adaptable(nn.Module):
@@ -72,13 +75,37 @@ class Adaptable(nn.Module):
         self.part(name, "lora_B").zero_()
 
     @torch.no_grad()
-    def merge_adapter(self, name: str) -> None:
-        """Adds the adapter's product to the matrix, which becomes dense, and removes the adapter."""
+    def merged_matrix(self, name: str, seed: int) -> Tensor:
+        """The matrix plus its adapter's product, as dense [..., out, in] in the adapter's dtype.
+
+        It is rounded stochastically. Most of an update is below a 16-bit weight's precision, and rounding to the
+        nearest value would give the base's weight back.
+        """
         a, b = self.part(name, "lora_A"), self.part(name, "lora_B")
-        merged = self.matrix(name, torch.float32) + self.lora_scales.pop(name) * (b.float() @ a.float())
-        self.set_matrix(name, merged.to(a.dtype))
+        base, wide = self.matrix(name, a.dtype), torch.promote_types(a.dtype, torch.float32)
+        if base.is_meta:
+            return base
+        merged, generator = base.new_empty(base.shape), torch.Generator(base.device).manual_seed(seed)
+        step = max(1, _MERGED_AT_ONCE // base.shape[-1])
+        for *expert, start in itertools.product(*map(range, base.shape[:-2]), range(0, base.shape[-2], step)):
+            rows = (*expert, slice(start, start + step))
+            exact = base[rows].to(wide) + self.lora_scales[name] * (b[rows].to(wide) @ a[tuple(expert)].to(wide))
+            merged[rows] = exact if wide == a.dtype else _round_stochastically(exact, a.dtype, generator)
+        return merged
+
+    def remove_adapter(self, name: str) -> None:
+        self.lora_scales.pop(name, None)
         setattr(self, f"{name}_lora_A", None)
         setattr(self, f"{name}_lora_B", None)
+
+
+def _round_stochastically(exact: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    """Each value becomes one of its two neighbours in `dtype`, with the odds that make it right on average."""
+    nearest = exact.to(dtype)
+    error = exact - nearest
+    other = nearest.nextafter(torch.full_like(nearest, torch.inf).copysign(error.to(dtype)))
+    draws = torch.rand(exact.shape, generator=generator, device=exact.device)
+    return torch.where(draws < error / (other.to(exact.dtype) - nearest), other, nearest)
 
 
 def _dropped_linear(x: Tensor, weight: Tensor, dropout: float) -> Tensor:

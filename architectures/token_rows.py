@@ -25,6 +25,10 @@ class TokenRows(nn.Module):
         """The rows that these replace, laid out as `weight`."""
         return table[list(self.indices)].T.contiguous()
 
+    def write_into(self, table: Tensor) -> Tensor:
+        table[list(self.indices)] = self.weight.T
+        return table
+
     def embed(self, input_ids: Tensor, frozen: Tensor) -> Tensor:
         """The embeddings of `input_ids`, given those from the `frozen` table."""
         replaced, slot = (input_ids[..., None] == self._index()).max(-1)

@@ -1,12 +1,13 @@
 """LoRA adapters and four-bit base weights. Everything here also works on a model on the meta device."""
 
 import operator
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from liger_models.architectures.adaptable import Adaptable, AdaptedLinear
 from liger_models.architectures.experts import Experts
@@ -129,23 +130,52 @@ def adapters_off(model: Model) -> Iterator[None]:
             rows.enabled = True
 
 
-def merge_lora(model: Model) -> Model:
-    """Folds the adapters into the weights, which become dense and trainable again.
-
-    In 16 bits, part of a small update is lost to rounding.
-    """
+def check_mergeable(model: Model) -> None:
     if model.lora is None:
         raise ValueError("this model has no LoRA adapters to merge")
     if "lm_head" in model.lora.target_modules and model.config.tie_word_embeddings:
         raise ValueError("an adapter on a head that is tied to the embedding cannot be merged")
-    for _, module, name in matrices(model):
-        if isinstance(module, Adaptable) and name in module.lora_scales:
-            module.merge_adapter(name)
-        elif isinstance(module, Adaptable) and module.part(name, "scales") is not None:
-            module.set_matrix(name, module.matrix(name, model.dtype))
+
+
+@torch.no_grad()
+def merged_parameters(module: nn.Module, path: str, dtype: torch.dtype) -> dict[str, Tensor]:
+    """The parameters of the module at `path`, without its children's, as `merge_lora` would leave them."""
+    parameters: dict[str, Tensor] = {name: value.detach() for name, value in module.named_parameters(recurse=False)}
+    if isinstance(module, Adaptable):
+        for name in module.MATRICES:
+            dense = _merged_matrix(module, path, name, dtype)
+            if dense is not None:
+                parameters[name] = dense.mT if module.transposed else dense
+            for part in ("scales", "lora_A", "lora_B"):
+                parameters.pop(f"{name}_{part}", None)
+    if isinstance(rows := getattr(module, "token_rows", None), TokenRows):
+        parameters["weight"] = rows.write_into(parameters["weight"].clone())
+    return parameters
+
+
+def _merged_matrix(module: Adaptable, path: str, name: str, dtype: torch.dtype) -> Tensor | None:
+    """None for a matrix that merging does not change."""
+    if name in module.lora_scales:
+        return module.merged_matrix(name, seed=zlib.crc32(f"{path}.{name}".encode()))
+    return None if module.part(name, "scales") is None else module.matrix(name, dtype)
+
+
+@torch.no_grad()
+def merge_lora(model: Model) -> Model:
+    """Folds the adapters and token rows into the weights, which become dense and trainable again.
+
+    Four-bit weights are dequantised, so the result computes what `model` did. 16-bit weights are rounded
+    stochastically, with seeds of their own: on one kind of device, a merge always gives the same weights.
+    """
+    check_mergeable(model)
+    for path, module in model.named_modules():
+        if isinstance(module, Adaptable):
+            for name in module.MATRICES:
+                if (dense := _merged_matrix(module, path, name, model.dtype)) is not None:
+                    module.set_matrix(name, dense)
+                    module.remove_adapter(name)
     for _, table, rows in token_rows(model):
-        with torch.no_grad():
-            table.get_parameter("weight")[list(rows.indices)] = rows.weight.T
+        rows.write_into(table.get_parameter("weight"))
         del table.token_rows
     model.lora = model.name_or_path = model.revision = None  # it is no longer the checkpoint that it came from
     return model.requires_grad_(True)

@@ -1,18 +1,18 @@
 """The end of a run: the model is written, read back, and asked for the same loss and for a sample."""
 
 import gc
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from liger_models.architectures.adaptable import Adaptable
 from liger_models.architectures.vision import VisionLanguageConfig
 from liger_models.data import Step, collate
 from liger_models.data.sequences import with_prompt
 from liger_models.loading import from_hub
-from liger_models.lora import merge_lora
 from liger_models.model import Model
 from liger_models.sampling import leave_out_unsupported, token_ids
 from liger_models.training import folder
@@ -20,6 +20,7 @@ from liger_models.training.building import fill
 from liger_models.training.distributed import Ranks
 from liger_models.training.evaluation import evaluate, require_finite
 from liger_models.training.job import Job
+from liger_models.training.merged import layer_by_layer, write_merged
 from liger_models.training.settings import ROW_LENGTH
 from liger_models.training.step import next_token_loss
 
@@ -35,52 +36,42 @@ def write(job: Job, model: Model, run: Path, ranks: Ranks) -> float:
 
 
 def verify(job: Job, run: Path, trained: float, ranks: Ranks) -> None:
-    """Reloads what `write` wrote, as a user would, and merges the adapter if that was asked for."""
-    settings = job.settings
+    """Reloads what `write` wrote, as a user would. Merges an adapter if that was asked for, or if servers need it."""
+    settings, target = job.settings, run / folder.MERGED_FOLDER
     model = fill(from_hub(run, dtype=settings.dtype, device="meta", load_in_4bit=settings.load_in_4bit), run, ranks)
     ranks.say(
         f"Wrote the {'adapter' if model.lora else 'model'} to {run}. {_change(trained, _loss(job, model, ranks))}"
     )
+    has_token_rows, dtype = bool(model.lora and model.lora.trainable_token_indices), model.dtype
+    if merges := settings.merge_lora or has_token_rows:
+        write_merged(model, target, ranks)
+        ranks.on_first(lambda: job.processor.save_pretrained(target))
+    elif target.exists():
+        ranks.say(f"Note: {target} dates from before this run resumed. --merge-lora renews it.")
     if not ranks.sharded:
-        try:
-            ranks.say(f"Sample, with the model's own words between ⟦ and ⟧:\n{_sample(job, model)}")
-        except ValueError as error:  # a bad value in generation_config.json must not cost the rest of the export
-            ranks.say(f"Note: there is no sample, because {error}")
-    if settings.merge_lora:
-        del model
-        gc.collect()
-        # A model that had to be sharded or quantised to train may not fit on one GPU whole.
-        alone = Ranks(torch.device("cpu") if ranks.world_size > 1 or settings.load_in_4bit else ranks.device)
-        ranks.on_first(lambda: _merge(job, run, trained, alone))
-    elif (run / folder.MERGED_FOLDER).exists():
-        ranks.say(f"Note: {run / folder.MERGED_FOLDER} dates from before this run resumed. --merge-lora renews it.")
-
-
-def _merge(job: Job, run: Path, trained: float, alone: Ranks) -> None:
-    target, dtype = run / folder.MERGED_FOLDER, job.settings.dtype
-    model = from_hub(run, dtype=dtype, device=alone.device)
-    lost = _share_rounded_away(model)
-    merge_lora(model).save_pretrained(target)
-    job.processor.save_pretrained(target)
+        ranks.say(_or_note(partial(_sample, job, model), "Note: there is no sample"))
     del model
-    merged = _loss(job, from_hub(target, dtype=dtype, device=alone.device), alone)
-    alone.say(f"Wrote the merged model to {target}. {_change(trained, merged)}")
-    alone.say(f"In {dtype}, {lost:.1%} of the adapted weights round back to the base's values.")
-    if job.settings.load_in_4bit:
-        alone.say("The adapter was trained on four-bit weights, and is merged into the original ones.")
+    gc.collect()
+
+    def read_back() -> str:
+        return _change(trained, _loss(job, layer_by_layer(target, dtype, ranks.device), Ranks(ranks.device)))
+
+    if merges:
+        result = ranks.on_first(lambda: _or_note(read_back, "It was not read back"))
+        ranks.say(f"Wrote the merged model to {target}. {result}")
+    if has_token_rows:
+        ranks.say(
+            f"Serve {target} with vLLM or llama.cpp. They refuse an adapter that has token rows, as this one does. "
+            "PEFT and liger-models load either."
+        )
 
 
-@torch.no_grad()
-def _share_rounded_away(model: Model) -> float:
-    lost = moved = 0
-    for module in model.modules():
-        for name, scale in module.lora_scales.items() if isinstance(module, Adaptable) else ():
-            assert isinstance(module, Adaptable)
-            base = module.matrix(name, model.dtype)
-            update = scale * (module.part(name, "lora_B").float() @ module.part(name, "lora_A").float())
-            moved += int(update.count_nonzero())
-            lost += int(((update != 0) & ((base + update).to(base.dtype) == base)).sum())
-    return lost / max(moved, 1)
+def _or_note(extra: Callable[[], str], note: str) -> str:
+    """The weights are on disk by now, so a failed extra, even one out of memory, does not fail the run."""
+    try:
+        return extra()
+    except Exception as error:
+        return f"{note}, because {str(error) or type(error).__name__}"
 
 
 def _change(trained: float, reloaded: float) -> str:
@@ -122,4 +113,5 @@ def _sample(job: Job, model: Model) -> str:
     torch.manual_seed(job.settings.seed)
     ids = model.generate(prompt[None], max_new_tokens=SAMPLE_TOKENS, eos_token_id=stops, **options)
     before, after = tokenizer.decode(words, skip_special_tokens=is_text), tokenizer.decode(ids[0, length:])
-    return f"{'... ' if len(before) > 400 else ''}{before[-400:]}⟦{after}⟧"
+    shown = f"{'... ' if len(before) > 400 else ''}{before[-400:]}⟦{after}⟧"
+    return f"Sample, with the model's own words between ⟦ and ⟧:\n{shown}"

@@ -3,11 +3,12 @@
 import pytest
 import torch
 
-from liger_models import from_config, load_tokenizer
+from liger_models import add_lora, from_config, from_hub, load_tokenizer
 from liger_models.training import token_rows
 from liger_models.training.token_rows import untrained_special_tokens
 from tests import tiny_tokenizers
 from tests.tiny import decoder
+from tests.training.runs import WORDS, run
 
 UNUSED = ["<|im_start|>", "<|im_end|>", *(f"<|unused_{number}|>" for number in range(18))]
 CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -37,3 +38,33 @@ def test_only_trained_added_tokens_with_a_twin_are_found(tmp_path, monkeypatch, 
         assert untrained_special_tokens(str(tmp_path), None, tokenizer, trained, dry_run=dry_run) == (end,)
     (tmp_path / "model.safetensors").unlink()
     assert untrained_special_tokens(str(tmp_path), None, tokenizer, trained, dry_run=True) == ()
+
+
+def chat(word):
+    return [{"role": "user", "content": word}, {"role": "assistant", "content": "yes"}]
+
+
+@torch.no_grad()
+def chance_of_stopping(folder):
+    tokenizer = load_tokenizer(folder)
+    ids = tokenizer.apply_chat_template(chat("cat"), tokenize=True)[:-1]  # without the last line break
+    assert tokenizer.decode(ids[-1]) == "<|im_end|>"
+    return from_hub(folder, device="cpu").token_logprobs(torch.tensor([ids]))[0, -1].exp().item()
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_lora_learns_to_end_its_turn(tmp_path, capsys, tied):
+    base, rows = tmp_path / "base", [{"messages": chat(word)} for word in WORDS]
+    tokenizer = make_base(base, tied)
+    answer = tokenizer.encode("yes<|im_end|>")
+    tokens = untrained_special_tokens(str(base), None, tokenizer, answer)
+    add_lora(from_hub(base), r=8, trainable_token_indices=tokens).save_pretrained(tmp_path / "start")
+    options = dict(dataset=rows, learning_rate=2e-2, max_steps=40, logging_steps=40, save_steps=0)
+    run(tmp_path / "start", tmp_path / "run", **options)
+    assert f"Serve {tmp_path / 'run' / 'merged'} with vLLM" in capsys.readouterr().out
+    assert chance_of_stopping(tmp_path / "run") > 0.98
+    assert chance_of_stopping(tmp_path / "run" / "merged") > 0.98
+    if not tied:
+        run(base, tmp_path / "off", lora_r=8, train_special_tokens=False, **options)
+        assert chance_of_stopping(tmp_path / "off") < 0.06
+        assert not (tmp_path / "off" / "merged").exists()
