@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from liger_models import add_lora, from_config, from_hub, load_tokenizer
+from liger_models import from_config, from_hub, load_tokenizer
 from liger_models.training import token_rows
 from liger_models.training.token_rows import untrained_special_tokens
 from tests import tiny_tokenizers
@@ -55,16 +55,13 @@ def chance_of_stopping(folder):
 @pytest.mark.parametrize("tied", [False, True])
 def test_lora_learns_to_end_its_turn(tmp_path, capsys, tied):
     base, rows = tmp_path / "base", [{"messages": chat(word)} for word in WORDS]
-    tokenizer = make_base(base, tied)
-    answer = tokenizer.encode("yes<|im_end|>")
-    tokens = untrained_special_tokens(str(base), None, tokenizer, answer)
-    add_lora(from_hub(base), r=8, trainable_token_indices=tokens).save_pretrained(tmp_path / "start")
-    options = dict(dataset=rows, learning_rate=2e-2, max_steps=40, logging_steps=40, save_steps=0)
-    run(tmp_path / "start", tmp_path / "run", **options)
+    make_base(base, tied)
+    options = dict(dataset=rows, lora_r=8, learning_rate=2e-2, max_steps=40, logging_steps=40, save_steps=0)
+    run(base, tmp_path / "run", **options)
     assert f"Serve {tmp_path / 'run' / 'merged'} with vLLM" in capsys.readouterr().out
     assert chance_of_stopping(tmp_path / "run") > 0.98
     assert chance_of_stopping(tmp_path / "run" / "merged") > 0.98
     if not tied:
-        run(base, tmp_path / "off", lora_r=8, train_special_tokens=False, **options)
+        run(base, tmp_path / "off", train_special_tokens=False, **options)
         assert chance_of_stopping(tmp_path / "off") < 0.06
         assert not (tmp_path / "off" / "merged").exists()
