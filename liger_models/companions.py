@@ -1,16 +1,20 @@
 """The tokenizer, chat template and image processor, which a saved model takes over from its checkpoint."""
 
+import re
 import tempfile
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 from liger_models.images import ImageProcessor, load_image_processor
 from liger_models.model import Model
+from liger_models.sampling import token_ids
 from liger_models.tokenizer import Tokenizer, load_tokenizer
 from liger_models.tokenizer_files import or_base_model
+from liger_models.weights.format_1 import Format1
 from liger_models.weights.hub import Source
 
 # Any one of a group's files means that there is a tokenizer, or an image processor.
@@ -25,6 +29,8 @@ class Origin:
     name: str
     revision: str | None
     token: Any = field(repr=False)
+    base: str | None = None  # the name of the checkpoint under any adapter
+    fingerprint: str | None = None  # of its weights, when they were loaded
 
     @classmethod
     def of(cls, source: Source) -> Self:
@@ -61,6 +67,19 @@ def superseded_by(present: Collection[str]) -> list[str]:
     if not set(_IMAGE_PROCESSOR).isdisjoint(present):
         patterns += [*_IMAGE_PROCESSOR, "video_preprocessor_config.json"]
     return patterns
+
+
+def learnt_stop_ids(checkpoint: Format1, defaults: Mapping[str, Any]) -> list[int]:
+    """Format 1 did not store them. They are the base's, the run's --eos-token, and the tag that ends an answer."""
+    ids: list[int | None] = [*token_ids(defaults.get("eos_token_id"))]
+    tokenizer, answer = load_tokenizer(checkpoint.folder), "An answer."
+    if checkpoint.settings["eos_token"]:
+        ids.append(tokenizer.eos_token_id)
+    with suppress(ValueError):  # there is no chat template
+        messages = [{"role": "user", "content": "A question."}, {"role": "assistant", "content": answer}]
+        ending = tokenizer.apply_chat_template(messages, tokenize=False).rpartition(answer)[2]
+        ids += [tokenizer.token_to_id(tag) for tag in re.findall(r"<[^<>\s]+>", ending)[:1]]
+    return [token for token in dict.fromkeys(ids) if token is not None]
 
 
 def _read(origin: Origin, present: Collection[str], has_images: bool) -> list[Tokenizer | ImageProcessor]:

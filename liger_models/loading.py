@@ -12,7 +12,7 @@ from torch import nn
 
 from liger_models import lora_files
 from liger_models.architectures.registry import Config
-from liger_models.companions import Origin
+from liger_models.companions import Origin, learnt_stop_ids
 from liger_models.lora import quantize_base
 from liger_models.model import Model
 from liger_models.saving import embedding_name
@@ -37,24 +37,31 @@ def from_hub(
     dtype: DType = None,
     device: Device = None,
     load_in_4bit: bool = False,
+    unquantized_base: bool = False,
 ) -> Model:
     """The model in a Hub repository or a folder, in evaluation mode. A PEFT adapter is loaded with its base model.
 
     By default it lands on the GPU if there is one, in the checkpoint's dtype, and on a CPU in float32.
     `dtype="auto"` is the checkpoint's dtype on any device. `device="meta"` downloads none of the model's weights.
     `load_in_4bit` quantises the decoder's projections and experts to NF4 as they arrive; MXFP4 experts stay packed.
+    An adapter that was trained on four-bit weights gets them without being asked, unless `unquantized_base` is set.
+    A training run's folder gives its newest weights.
     """
+    if load_in_4bit and unquantized_base:
+        raise ValueError("load_in_4bit and unquantized_base ask for opposite things. Choose one.")
     device = _resolve_device(device)
     checkpoint = Checkpoint(Source(id_or_folder, revision, token))
     stored = checkpoint.config.dtype or (None if device.type == "meta" else checkpoint.stored_dtype())
     model = _empty(checkpoint.config, _resolve_dtype(dtype, stored, device, checkpoint.source))
-    if load_in_4bit:
+    if load_in_4bit or (checkpoint.trained_on.load_in_4bit and not unquantized_base):
         if checkpoint.quantization.get("quant_method") == "mxfp4":
             four_bit.reserve_mxfp4(model)
         quantize_base(model)
     if checkpoint.adapter:
         lora_files.attach(model, checkpoint.adapter)
     model.generation_config = checkpoint.generation_config() or model.generation_config
+    if (old := checkpoint.top.format_1) and old.start and not old.export:
+        model.generation_config["eos_token_id"] = learnt_stop_ids(old, model.generation_config)
     _note_origin(model, checkpoint)
     if device.type != "meta":
         _load(model, checkpoint, device)
@@ -80,7 +87,7 @@ def from_config(config: Location | Mapping[str, Any] | Config, *, dtype: DType =
     model = _empty(config, _resolve_dtype(dtype, config.dtype, device, checkpoint.source if checkpoint else None))
     if checkpoint:
         model.generation_config = checkpoint.generation_config() or model.generation_config
-        model.origin = Origin.of(checkpoint.adapter.source if checkpoint.adapter else checkpoint.source)
+        model.origin = Origin.of(checkpoint.top)
     return model if device.type == "meta" else model.materialize(device)
 
 
@@ -90,10 +97,11 @@ def load_config(id_or_folder: Location, *, revision: str | None = None, token: T
 
 
 def check_weights(id_or_folder: Location, *, revision: str | None = None, token: Token = None) -> None:
-    """Raises if a weight file is missing or, in a folder, damaged. No weights are downloaded."""
+    """Raises if a weight file is missing, or in a folder is damaged or changed under an adapter. None is downloaded."""
     checkpoint = Checkpoint(Source(id_or_folder, revision, token))
     if checkpoint.source.folder:
         checkpoint.tensors  # noqa: B018 (reads every header)
+        checkpoint.check_base()
     else:
         weight_files(checkpoint.source)
 
@@ -107,7 +115,6 @@ def load_weights(
     """
     checkpoint = Checkpoint(Source(id_or_folder, revision, token))
     _load(model, checkpoint, _resolve_device(device))
-    _note_origin(model, checkpoint)
 
 
 def _empty(config: Config, dtype: torch.dtype) -> Model:
@@ -123,6 +130,8 @@ def _load(model: Model, checkpoint: Checkpoint, device: torch.device) -> None:
     filling.check_fit(lora_files.factors(model), fresh_or_stored, adapter and adapter.source)
     tensors |= fresh_or_stored
     filling.check_fit(four_bit.unpacked_parameters(model), tensors, checkpoint.source)
+    checkpoint.check_base()
+    checkpoint.check_export(tensors)
     for name, copy in adapter.base_copies(model.config.model_type).items() if adapter else ():
         original = tensors.get(name, tensors[embedding_name(model)])  # which is what a tied head is stored as
         if not filling.equal(copy, original):
@@ -130,6 +139,9 @@ def _load(model: Model, checkpoint: Checkpoint, device: torch.device) -> None:
                 f"The adapter's {copy.key} differs from {checkpoint.source}'s. Merge it with PEFT instead."
             )
     filling.fill(dict(model.named_parameters()), four_bit.pack(model, tensors, model.dtype), device)
+    # A sharded model that is trained whole gets no adapter later, so no rank reads beyond its own rows.
+    unneeded = all(filling.is_sharded(parameter) and parameter.requires_grad for parameter in model.parameters())
+    _note_origin(model, checkpoint, None if unneeded else checkpoint.fingerprint)
 
 
 def _settle_tie(model: Model, tensors: dict[str, Stored], source: Source) -> None:
@@ -150,11 +162,11 @@ def _settle_tie(model: Model, tensors: dict[str, Stored], source: Source) -> Non
     model.lm_head.weight = nn.Parameter(torch.empty_like(tied), tied.requires_grad)
 
 
-def _note_origin(model: Model, checkpoint: Checkpoint) -> None:
+def _note_origin(model: Model, checkpoint: Checkpoint, fingerprint: str | None = None) -> None:
     """A saved adapter names the base model. The tokenizer comes from the top, as an adapter may have its own."""
     base = Origin.of(checkpoint.source)
     model.name_or_path, model.revision = base.name, base.revision
-    model.origin = Origin.of(checkpoint.adapter.source) if checkpoint.adapter else base
+    model.origin = dataclasses.replace(Origin.of(checkpoint.top), base=base.name, fingerprint=fingerprint)
 
 
 def _resolve_device(device: Device) -> torch.device:

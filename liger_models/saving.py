@@ -12,7 +12,8 @@ from torch import Tensor
 from liger_models import companions, lora_files
 from liger_models.architectures.config import FULL, SLIDING
 from liger_models.model import Model
-from liger_models.weights import filling, four_bit, layouts, writing
+from liger_models.weights import filling, four_bit, layouts, runs, writing
+from liger_models.weights.adapter_base import AdapterBase
 from liger_models.weights.texts import write_texts
 
 
@@ -32,6 +33,7 @@ def save_pretrained(
     def write(staging: Path, tensors: writing.Tensors) -> None:
         if model.lora:
             lora_files.write(model, staging, tensors)
+            writing.write_json(staging / runs.BASE_FILE, dataclasses.asdict(_adapter_base(model)))
         else:
             types = config.model_type, config.text.model_type
             on_disk = (entry for name, tensor in tensors for entry in layouts.to_disk(name, tensor, *types))
@@ -39,6 +41,8 @@ def save_pretrained(
             writing.write_json(staging / "config.json", _config(model, state[embedding_name(model)].dtype))
         writing.write_json(staging / "generation_config.json", model.generation_config)
         companions.carry_over(model, staging, [path.name for path in target.iterdir()])
+        if (saved := runs.checkpoints(target)) and (target / runs.SETTINGS_FILE).exists():  # now its newest weights
+            writing.write_json(staging / runs.EXPORT_FILE, {"step": None, "last_step": max(saved)})
 
     writing.save(target, state, write)
 
@@ -58,6 +62,13 @@ def save_config(model: Model, folder: str | os.PathLike[str]) -> None:
 def embedding_name(model: Model) -> str:
     embedding = model.get_input_embeddings()
     return next(f"{path}.weight" for path, module in model.named_modules() if module is embedding)
+
+
+def _adapter_base(model: Model) -> AdapterBase:
+    """The fingerprint is left out if the adapter has been made to cite another base than the one that was loaded."""
+    origin = model.origin
+    fingerprint = origin.fingerprint if origin and origin.base == model.name_or_path else None
+    return AdapterBase(any(four_bit.packed_matrices(model)), fingerprint)
 
 
 def _config(model: Model, dtype: torch.dtype, for_trainer: bool = False) -> dict[str, Any]:

@@ -1,25 +1,39 @@
 """A checkpoint as a whole: its config, its tensors by parameter name, and the adapter that may sit on top."""
 
 import warnings
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 from liger_models.architectures.registry import Config, parse_config
-from liger_models.weights import layouts, limits, quantized
+from liger_models.weights import layouts, limits, quantized, runs
+from liger_models.weights.adapter_base import AdapterBase
 from liger_models.weights.adapters import read_adapter
+from liger_models.weights.fingerprint import fingerprint, matches
+from liger_models.weights.format_1 import Format1
+from liger_models.weights.format_1_tensors import adapter_of, trained_tensors
 from liger_models.weights.hub import Source
-from liger_models.weights.reading import FLOATS, Stored, explain_absence, open_weights
+from liger_models.weights.reading import FLOATS, USE_UNQUANTIZED, Stored, explain_absence, open_weights
 
 _IMAGE_TOKEN = "<IMG_CONTEXT>"
+_MODEL_OPTIMIZER_FILE = "hf_quant_config.json"  # config.json beside it often says nothing of the quantisation
 
 
 class Checkpoint:
-    """Opening one reads only configs. If `source` holds an adapter, `self.source` is its base model."""
+    """Opening one reads only configs. `top` is what was opened. If that is an adapter, `source` is its base model."""
 
     def __init__(self, source: Source) -> None:
-        self.adapter = read_adapter(source)
+        self.top, self.source = source, source
+        if source.format_1 is None:
+            self.adapter = read_adapter(source)
+        else:
+            self.adapter = adapter_of(source, source.format_1) if source.format_1.is_adapter else None
+        self.trained_on = AdapterBase.read(source) if self.adapter else AdapterBase()
         try:
-            self.source = self.adapter.base() if self.adapter else source
+            if self.adapter:
+                self.source = self.adapter.base()
+                if self.source.folder:  # it was trained on the folder's own weights, as PEFT reads them
+                    self.source = Source(self.adapter.options["base_model_name_or_path"], follow_run=False)
             raw = _read_config(self.source)
         except OSError as error:
             if self.adapter is None:
@@ -36,7 +50,42 @@ class Checkpoint:
     @cached_property
     def tensors(self) -> dict[str, Stored]:
         """The base model's tensors, by the names of its parameters. This downloads them."""
-        return layouts.from_disk(quantized.decode(open_weights(self.source), self.quantization), self.config.model_type)
+        if self.source.format_1:
+            return self._with_frozen(self.source.format_1)
+        return layouts.from_disk(quantized.decode(self._on_disk, self.quantization), self.config.model_type)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the base model's weights. This downloads them."""
+        return fingerprint(self.tensors if self.source.format_1 else self._on_disk)
+
+    def check_base(self) -> None:
+        """Raises if this is an adapter whose base no longer has the weights that it was trained on."""
+        if self.trained_on.fingerprint and not matches(self.trained_on.fingerprint, self.fingerprint):
+            raise ValueError(
+                f"The adapter {self.top} was trained on other weights than {self.source} holds now. Restore them, or "
+                "point base_model_name_or_path in its adapter_config.json to a copy. To apply it to these weights on "
+                f'purpose, write {{"load_in_4bit": {str(self.trained_on.load_in_4bit).lower()}}} into its '
+                f"{runs.BASE_FILE}."
+            )
+
+    def check_export(self, tensors: Mapping[str, Stored]) -> None:
+        """A run of format 1 that was extended, and stopped at its very last step, looks finished but for its weights.
+
+        `tensors` are the model's and the adapter's, by their parameters' names.
+        """
+        run = self.top.folder
+        last = run and runs.checkpoint_of_export(run)
+        if last and (checkpoint := Format1.find(last)):
+            try:
+                trained = trained_tensors(checkpoint)
+            except OSError:
+                return  # a damaged checkpoint must not cost the export
+            if fingerprint({name: tensors[name] for name in trained if name in tensors}) != fingerprint(trained):
+                raise ValueError(
+                    f"The weights in {run} are not those of the run's last step. Open {last} for those, or move the "
+                    "checkpoints out of the folder to use its own."
+                )
 
     def stored_dtype(self) -> Any:
         """The dtype of the largest tensor, for a config that names none."""
@@ -44,6 +93,8 @@ class Checkpoint:
         return largest and FLOATS.get(largest.dtype)
 
     def generation_config(self) -> dict[str, Any] | None:
+        if self.top.format_1 and not (self.top.format_1.export or self.top.format_1.start):
+            return None  # a family's token ids are in its config
         on_top = self.adapter and self.adapter.source.read_json("generation_config.json")
         found = on_top or self.source.read_json("generation_config.json")
         for key in "bos_token_id", "eos_token_id", "pad_token_id":
@@ -60,6 +111,25 @@ class Checkpoint:
                 found = found | {"eos_token_id": stops}
         return found
 
+    @cached_property
+    def _on_disk(self) -> dict[str, Stored]:
+        return open_weights(self.source)
+
+    def _with_frozen(self, checkpoint: Format1) -> dict[str, Stored]:
+        """Format 1 leaves out a frozen vision tower."""
+        trained = trained_tensors(checkpoint)
+        if not hasattr(self.config, "vision_config") or any(".vision_tower." in name for name in trained):
+            return trained
+        if checkpoint.export:
+            frozen = Checkpoint(Source(checkpoint.export, follow_run=False))
+        elif checkpoint.base and not checkpoint.settings["from_scratch"]:
+            frozen = Checkpoint(Source(*checkpoint.base, self.source.token, follow_run=False))
+            if not matches(AdapterBase.of_run(checkpoint.state).fingerprint or "", frozen.fingerprint):
+                raise ValueError(f"{self.source} takes its vision tower from {frozen.source}, whose weights changed.")
+        else:
+            raise checkpoint.needs_its_data("its frozen vision tower")
+        return {name: tensor for name, tensor in frozen.tensors.items() if name != "lm_head.weight"} | trained
+
 
 def decoded_config(raw: dict[str, Any]) -> Config:
     """The config of the model once its weights are decoded."""
@@ -74,9 +144,15 @@ def decoded_config(raw: dict[str, Any]) -> Config:
 
 
 def _read_config(source: Source) -> dict[str, Any]:
+    if source.format_1:
+        return source.format_1.state["config"] | {"dtype": source.format_1.settings["dtype"]}
     raw = source.read_json("config.json")
     if raw is None:
         raise explain_absence(source, "config.json")
+    if source.has(_MODEL_OPTIMIZER_FILE):
+        raise ValueError(
+            f"{source} is quantised with NVIDIA's Model Optimizer ({_MODEL_OPTIMIZER_FILE}); {USE_UNQUANTIZED}"
+        )
     return completed(raw, source)
 
 

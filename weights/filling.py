@@ -44,6 +44,12 @@ def fill(parameters: Mapping[str, nn.Parameter], tensors: Mapping[str, Stored], 
             bar.update(parameter.nbytes)
 
 
+def overwrite(weights: Mapping[str, Tensor], tensors: Mapping[str, Stored]) -> None:
+    """Copies stored values into tensors that already have their memory."""
+    for name, weight in weights.items():
+        weight.copy_(_read_like(weight, tensors[name], weight.device))
+
+
 def equal(a: Stored, b: Stored) -> bool:
     """Whether two stored matrices hold the same values."""
     if a.shape != b.shape or len(a.shape) != 2:

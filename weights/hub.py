@@ -1,6 +1,5 @@
 """Where a checkpoint's files come from: a folder, or one commit of a repository on the Hugging Face Hub."""
 
-import json
 import os
 import time
 from functools import cached_property
@@ -9,6 +8,10 @@ from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors, utils
+
+from liger_models.weights import runs
+from liger_models.weights.format_1 import TEMPLATE_FILES, Format1, template_role
+from liger_models.weights.texts import read_json
 
 # The base class of the HTTP client's errors, and so of the Hub's. The client depends on huggingface_hub's version.
 HTTPError: type[Exception] = next(base for base in errors.HfHubHTTPError.__mro__ if base.__name__ == "HTTPError")
@@ -23,10 +26,17 @@ class Source:
 
     Hub files go through huggingface_hub's cache, token and offline mode. The first answer from the Hub fixes the
     commit, so a push in the middle of a load cannot mix two versions. Without a network, the cache serves alone.
+
+    A training run's folder stands for its newest weights, which may be a checkpoint in it, unless `follow_run` is off.
     """
 
     def __init__(
-        self, id_or_folder: str | os.PathLike[str], revision: str | None = None, token: str | bool | None = None
+        self,
+        id_or_folder: str | os.PathLike[str],
+        revision: str | None = None,
+        token: str | bool | None = None,
+        *,
+        follow_run: bool = True,
     ) -> None:
         self.name = os.fspath(id_or_folder)
         self.revision, self.token = revision, token
@@ -45,12 +55,17 @@ class Source:
             raise NotADirectoryError(f"{self.name} is a file. Give the folder that holds config.json, or a Hub id.")
         if not self.folder and (isinstance(id_or_folder, os.PathLike) or not _is_repo_id(self.name)):
             raise FileNotFoundError(f"There is no folder {self.name!r}. Give a folder, or a Hub id like Qwen/Qwen3-8B.")
+        if self.folder and follow_run and (newest := runs.newest_weights(path)) != path:
+            self.folder, self.name = newest, str(newest)
+        self.format_1 = Format1.find(self.folder) if self.folder else None
 
     def __str__(self) -> str:
         return self.name
 
     def get(self, filename: str) -> Path | None:
         """The local path of one file, downloaded if need be, or None if the checkpoint has no such file."""
+        if self.format_1 and not (self.format_1.folder / filename).exists():
+            return self._borrow(self.format_1, filename)
         path = self.folder / filename if self.folder else self._download(filename)
         if path is not None and path.is_symlink() and not path.exists():
             raise FileNotFoundError(
@@ -92,7 +107,14 @@ class Source:
     def read_json(self, filename: str) -> dict[str, Any] | None:
         """The object in a JSON file, or None if the checkpoint has no such file."""
         path = self.get(filename)
-        return None if path is None else read_json(path)
+        if path is None:
+            return None
+        content, base = read_json(path), "base_model_name_or_path"
+        if self.folder and filename == "adapter_config.json" and isinstance(content.get(base), str) and content[base]:
+            content[base] = content[base] if content.get("revision") else runs.locate_base(content[base], path.parent)
+        if self.format_1 and filename in ("tokenizer_config.json", "special_tokens_map.json"):
+            content |= {"eos_token": token} if (token := self.format_1.settings["eos_token"]) else {}
+        return content
 
     def filenames(self) -> list[str]:
         """The names of the files, as far as they can be listed. This serves error messages, never loading."""
@@ -127,6 +149,33 @@ class Source:
                 _silent[constants.ENDPOINT] = time.monotonic(), reason
             return reason
         return None
+
+    def _borrow(self, checkpoint: Format1, filename: str) -> Path | None:
+        """A file that a checkpoint of format 1 lacks: the export's, or that of the model that the run started with."""
+        if checkpoint.export:
+            return Source(checkpoint.export, follow_run=False).get(filename)
+        if filename not in TEMPLATE_FILES or (template := checkpoint.template()) is None:
+            return None if (checkpoint.folder / "tokenizer_config.json").exists() else self._lender.get(filename)
+        if isinstance(template, Path):
+            return template if filename == template_role(template) else None
+        model = Source(template, token=self.token)
+        return model.get(filename) or (model.get("tokenizer_config.json") if filename.endswith(".json") else None)
+
+    @cached_property
+    def _lender(self) -> "Source":
+        assert self.format_1 is not None
+        if self.format_1.start is None:
+            raise self.format_1.needs_its_data("its tokenizer")
+        try:
+            lender = Source(*self.format_1.start, self.token, follow_run=False)
+            if self.format_1.base and not lender.get("config.json") and not lender.get("tokenizer_config.json"):
+                lender = Source(*self.format_1.base, self.token, follow_run=False)  # an adapter without a tokenizer
+        except OSError as error:
+            raise type(error)(
+                f"{self} takes its tokenizer from the model that {runs.STATE_FILE} names, which fails: {error} "
+                f"Correct the name there, or save the tokenizer into {self}."
+            ) from error
+        return lender
 
     def _metadata(self, filename: str) -> hub.HfFileMetadata:
         url = hub.hf_hub_url(self.name, filename, revision=self.commit or self.revision)
@@ -179,17 +228,6 @@ class Source:
         return ConnectionError(
             f"Could not download {filename} of {self} ({reason}). Try again, or give a local folder."
         )
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """The object in a JSON file, in any Unicode encoding."""
-    try:
-        content = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON ({error}). Mend it, or download it again.") from error
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
-    return content
 
 
 def _is_repo_id(name: str) -> bool:

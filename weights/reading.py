@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from liger_models.weights.hub import Source, read_json
+from liger_models.weights.hub import Source
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -53,6 +53,9 @@ def open_weights(source: Source) -> dict[str, Stored]:
 
 def weight_files(source: Source) -> list[str]:
     """The names of a model's safetensors files. A missing one is found before any of them is downloaded."""
+    for name, method in () if source.folder else _QUANTIZER_FILES.items():  # in a folder, the tensors will tell
+        if source.has(name):
+            raise OSError(f"{source} is quantised with {method} ({name}); {USE_UNQUANTIZED}")
     if source.has(SINGLE_FILE):
         return [SINGLE_FILE]
     index = source.read_json(INDEX_FILE)
@@ -87,8 +90,6 @@ def explain_absence(source: Source, wanted: str) -> OSError:
     names = set(source.filenames())
     if wanted == "config.json" and {"training_args.bin", SINGLE_FILE} <= names:
         return FileNotFoundError(f"{source} has no config.json, as Trainer writes none. Add it with model.save_config.")
-    if wanted == "config.json" and source.folder and (advice := _how_to_export(source.folder)):
-        return FileNotFoundError(advice)
     if source.folder and {"blobs", "snapshots"} <= names:
         return FileNotFoundError(f"{source} is a cache of the Hub. Give its Hub id, or a folder inside its snapshots.")
     if SINGLE_FILE in wanted:
@@ -110,20 +111,6 @@ def explain_absence(source: Source, wanted: str) -> OSError:
             "them, load them in transformers or PEFT and call save_pretrained, which writes safetensors."
         )
     return source.missing(wanted)
-
-
-def _how_to_export(folder: Path) -> str | None:
-    """For one of the trainer's checkpoints, or the folder of a run that stopped early."""
-    saved = [path for path in folder.glob("checkpoint-*") if path.name.partition("-")[2].isdigit()]
-    latest = max(saved, key=lambda path: int(path.name.partition("-")[2]), default=folder)
-    file = latest / "trainer_state.json"
-    if not file.is_file() or "format_version" not in (state := read_json(file)):
-        return None
-    return (
-        f"{folder} is {'a training checkpoint' if latest == folder else 'an unfinished run'}, not a model. Export it "
-        f"with: liger-models train --config {latest.absolute().parent / 'settings.json'} "
-        f"--resume-from-checkpoint {latest} --max-steps {state.get('step')} --output-dir NEW_FOLDER"
-    )
 
 
 def require_utf8(path: Path) -> None:

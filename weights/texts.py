@@ -1,10 +1,23 @@
-"""Writes a checkpoint's small files, so that a full disk leaves the earlier ones as they were."""
+"""Reads a checkpoint's small files, and writes them so that a full disk leaves the earlier ones as they were."""
 
+import json
 import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 from uuid import uuid4
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file, in any Unicode encoding."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON ({error}). Mend it, or download it again.") from error
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
+    return content
 
 
 def write_texts(folder: str | os.PathLike[str], texts: Mapping[str, str]) -> None:

@@ -21,7 +21,7 @@ Tensors = Iterable[tuple[str, Tensor]]
 
 _STAGING = ".partial-save"
 # What an earlier save may have left that would be read instead of, or on top of, the new one.
-WEIGHT_FILES = re.compile(r"model(.*-\d+-of-\d+)?\.safetensors|adapter_config\.json|adapter_model\.safetensors")
+WEIGHT_FILES = re.compile(r"model(.*-\d+-of-\d+)?\.safetensors|adapter_(config|base)\.json|adapter_model\.safetensors")
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "KI": 2**10, "MI": 2**20, "GI": 2**30, "TI": 2**40}
 
 

@@ -1,8 +1,10 @@
-"""Training checkpoints: each rank's shards as safetensors, and one JSON file. Any number of ranks can read one."""
+"""Training checkpoints: the model or adapter as it is exported, the optimizer's shards, and one JSON file.
+
+Any number of ranks can read one. Format 1 has only the JSON file and shards, which also hold the trained weights.
+"""
 
 import json
 import os
-import re
 import shutil
 import warnings
 from collections.abc import Callable
@@ -16,25 +18,25 @@ from liger_models.model import Model
 from liger_models.processor import Processor
 from liger_models.training.distributed import Ranks
 from liger_models.training.optimizer import AdamW
+from liger_models.weights import filling
+from liger_models.weights.checkpoint import Checkpoint
+from liger_models.weights.hub import Source
 from liger_models.weights.reading import open_files
+from liger_models.weights.runs import STATE_FILE
+from liger_models.weights.runs import checkpoints as checkpoints
 
 FORMAT_VERSION = 2
-STATE_FILE = "trainer_state.json"
+OPTIMIZER_FOLDER = "optimizer"  # apart, since servers load every safetensors file beside a config
 PARTIAL = ".partial"  # a folder that is being written or deleted, and that nothing ever reads
 FILE_BYTES = 2 * 2**30  # a file passes through host memory whole
 _RUN_KEYS = {"step": int, "num_tokens": int, "unlogged": list, "settings": dict, "config": dict}
 _RUN_KEYS |= {"data_fingerprint": str, "rows_per_step": int, "date": str}
 
 
-def checkpoints(run: Path) -> dict[int, Path]:
-    """The complete checkpoints in a run's folder, by step, oldest first."""
-    found = {int(match[1]): path for path in run.glob("*") if (match := re.fullmatch(r"checkpoint-(\d+)", path.name))}
-    return dict(sorted(found.items()))
-
-
-def size_in_bytes(optimizer: AdamW) -> int:
-    """The size of a checkpoint's tensors, over all ranks. Its config and tokenizer come on top."""
-    return sum(tensor.numel() * tensor.element_size() for tensor in _tensors(optimizer).values())
+def size_in_bytes(optimizer: AdamW, model: Model | None = None) -> int:
+    """The size of a checkpoint's tensors over all ranks. `model` adds a frozen tower, or an adapter's second copy."""
+    saved = [param for param in model.parameters() if param.requires_grad or not model.lora] if model else []
+    return sum(tensor.numel() * tensor.element_size() for tensor in (*saved, *_shards(optimizer, model).values()))
 
 
 def save(
@@ -42,33 +44,38 @@ def save(
     state: dict[str, Any],
     optimizer: AdamW,
     ranks: Ranks,
-    model: Model | None = None,
-    processor: Processor | None = None,
+    model: Model,
+    processor: Processor,
 ) -> Path:
     """Writes `run/checkpoint-STEP`, which appears whole or not at all."""
     import torch.distributed.checkpoint as dcp  # which takes seconds
 
     partial, folder = run / PARTIAL, run / f"checkpoint-{state['step']}"
-    tensors = _tensors(optimizer)
+    tensors = _shards(optimizer, model)
 
     def commit() -> None:
-        sizes = {file.name: file.stat().st_size for file in sorted(partial.glob("*.safetensors"))}
+        shards = sorted(partial.rglob("*.safetensors"))
+        sizes = {file.relative_to(partial).as_posix(): file.stat().st_size for file in shards}
         record = {"format_version": FORMAT_VERSION, **state, "files": sizes}
         (partial / STATE_FILE).write_text(json.dumps(record, indent=2))
         for name in *sizes, STATE_FILE:  # torch syncs a shard while its end may still be in Python's buffer
             flush(partial / name)
+        flush(partial / OPTIMIZER_FOLDER)
         flush(partial)
         partial.rename(folder)
         flush(run)
 
     try:
         ranks.on_first(lambda: shutil.rmtree(partial, ignore_errors=True))
-        writer = dcp.HuggingFaceStorageWriter(str(partial), _file_numbers(tensors, ranks), save_distributed=True)
+        ranks.on_first(lambda: processor.save_pretrained(partial))
+        model.save_pretrained(partial, max_shard_size=FILE_BYTES)
+        numbers = _file_numbers(tensors, ranks)
+        writer = dcp.HuggingFaceStorageWriter(str(partial / OPTIMIZER_FOLDER), numbers, save_distributed=True)
         _run(dcp.save, tensors, ranks, storage_writer=writer)
         ranks.on_first(commit)
     except OSError as error:
         shutil.rmtree(partial, ignore_errors=True)
-        raise OSError(f"Could not write {folder}: {error}.") from error
+        raise OSError(f"Could not write {folder}: {error.__cause__ or error}.") from error
     return folder
 
 
@@ -94,8 +101,8 @@ def read_state(folder: Path) -> dict[str, Any]:
         names = {key for name in state["files"] for key in open_files([folder / name])}
     except OSError as error:
         raise ValueError(f"{error} Or resume from an earlier checkpoint.") from None
-    for path in folder.glob("*.safetensors"):
-        if path.name not in state["files"] and _interferes(path, names):
+    for path in _shard_folder(folder).glob("*.safetensors"):
+        if path.relative_to(folder).as_posix() not in state["files"] and _interferes(path, names):
             raise ValueError(f"{path} is not part of the checkpoint, and would be read with it. Move it elsewhere.")
     return state
 
@@ -128,14 +135,16 @@ def load(folder: Path, step: int, optimizer: AdamW, ranks: Ranks) -> None:
     """Reads this rank's part of the trainable weights and of the optimizer's state, in place."""
     import torch.distributed.checkpoint as dcp
 
-    _run(dcp.load, _tensors(optimizer), ranks, storage_reader=dcp.HuggingFaceStorageReader(str(folder)))
+    tensors, shards = _weights(optimizer) | _moments(optimizer), _shard_folder(folder)
+    if shards != folder and (folder / "config.json").exists():
+        tensors, weights = _moments(optimizer), _weights(optimizer)
+        stored = Checkpoint(Source(folder)).tensors
+        stored = {key: stored[name] for key in weights if (name := key.removeprefix("weight.")) in stored}
+        filling.check_fit(weights, stored, folder)
+        filling.overwrite(weights, stored)
+    _run(dcp.load, tensors, ranks, storage_reader=dcp.HuggingFaceStorageReader(str(shards)))
     for group in optimizer.param_groups:
         group["step"] = step
-
-
-def prune(run: Path, keep: int | None) -> None:
-    for old in list(checkpoints(run).values())[:-keep] if keep else []:
-        delete(old)
 
 
 def delete(folder: Path) -> None:
@@ -155,14 +164,30 @@ def flush(path: Path) -> None:
             os.close(descriptor)
 
 
-def _tensors(optimizer: AdamW) -> dict[str, Tensor]:
-    """All that training changes. A tied weight appears once, and frozen weights not at all."""
-    tensors = {}
-    for group in optimizer.param_groups:
-        for name, param in zip(group["param_names"], group["params"], strict=True):
-            tensors[f"weight.{name}"] = param.detach()
-            tensors |= {f"{kind}.{name}": tensor for kind, tensor in optimizer.state[param].items()}
-    return tensors
+def _shard_folder(folder: Path) -> Path:
+    return folder / OPTIMIZER_FOLDER if (folder / OPTIMIZER_FOLDER).is_dir() else folder
+
+
+def _shards(optimizer: AdamW, model: Model | None) -> dict[str, Tensor]:
+    """What each rank writes its part of. An adapter is small, so it is here too, in its names and shapes in memory."""
+    return _moments(optimizer) | ({} if model and not model.lora else _weights(optimizer))
+
+
+def _trained(optimizer: AdamW) -> list[tuple[str, Tensor]]:
+    """A tied weight appears once, and frozen weights not at all."""
+    return [
+        pair for group in optimizer.param_groups for pair in zip(group["param_names"], group["params"], strict=True)
+    ]
+
+
+def _weights(optimizer: AdamW) -> dict[str, Tensor]:
+    return {f"weight.{name}": param.detach() for name, param in _trained(optimizer)}
+
+
+def _moments(optimizer: AdamW) -> dict[str, Tensor]:
+    """The optimizer's state, with any master weights."""
+    states = ((name, optimizer.state[param]) for name, param in _trained(optimizer))
+    return {f"{kind}.{name}": tensor for name, state in states for kind, tensor in state.items()}
 
 
 def _file_numbers(tensors: dict[str, Tensor], ranks: Ranks) -> dict[str, int]:

@@ -1,25 +1,26 @@
-"""A checkpoint holds no frozen weights. It records which ones they were, so that resuming on others is noticed."""
+"""A resumed run loads its frozen weights afresh. A checkpoint records which they were, so that a change is noticed."""
 
-import hashlib
 from typing import Any
-
-import torch
 
 from liger_models.model import Model
 from liger_models.training.job import Job
 from liger_models.weights import adapters
 from liger_models.weights.checkpoint import Checkpoint
+from liger_models.weights.fingerprint import fingerprint, matches
+from liger_models.weights.format_1_tensors import trained_tensors
 from liger_models.weights.hub import Source
 from liger_models.weights.reading import open_files, open_weights
-
-_SAMPLE = 1024  # values of each tensor
 
 
 def record(job: Job, model: Model) -> dict[str, Any]:
     """Of the trained model's frozen part, and of a teacher or reference, where they come from files."""
     found = {}
-    if model.name_or_path and not all(param.requires_grad for param in model.parameters()):
-        found["base"] = _identify(model.name_or_path, model.revision)
+    if model.name_or_path and model.origin and not all(param.requires_grad for param in model.parameters()):
+        found["base"] = {
+            "name": model.name_or_path,
+            "revision": model.revision,
+            "fingerprint": model.origin.fingerprint,
+        }
     if job.frozen and job.frozen.source:
         found["beside"] = _identify(job.frozen.source, job.frozen.revision)
     return found
@@ -30,7 +31,7 @@ def compare(before: dict[str, Any], now: dict[str, Any], step: int) -> list[str]
     notices = []
     for role in sorted(before.keys() & now.keys()):
         old, new = before[role], now[role]
-        if old["fingerprint"] == new["fingerprint"]:
+        if matches(old["fingerprint"], new["fingerprint"]):
             continue
         change = f"{new['name']} holds other weights than {old['name']} did"
         if role == "base":
@@ -41,16 +42,12 @@ def compare(before: dict[str, Any], now: dict[str, Any], step: int) -> list[str]
 
 
 def _identify(name: str, revision: str | None) -> dict[str, str | None]:
-    """Hashes a part of each stored tensor's middle row, which depends on no device, dtype or number of ranks."""
     checkpoint = Checkpoint(source := Source(name, revision))
-    tensors = open_weights(checkpoint.source)
-    if checkpoint.adapter:
-        tensors |= open_files([source.require(adapters.WEIGHTS_FILE)])
-    digests = []
-    for key, tensor in tensors.items():  # file by file
-        if tensor.shape:
-            middle, rows = tensor.shape[0] // 2, _SAMPLE if len(tensor.shape) == 1 else 1
-            values = tensor.read(torch.device("cpu"), torch.float32, middle, middle + rows).flatten()[:_SAMPLE]
-            digests.append(hashlib.sha256(key.encode() + values.numpy().tobytes()).digest())
-    fingerprint = hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16]
-    return {"name": name, "revision": source.commit, "fingerprint": fingerprint}
+    if checkpoint.adapter is None:
+        found = checkpoint.fingerprint
+    elif source.format_1:
+        found = fingerprint(checkpoint.tensors | trained_tensors(source.format_1))
+    else:
+        base = checkpoint.tensors if checkpoint.source.format_1 else open_weights(checkpoint.source)
+        found = fingerprint(base | open_files([source.require(adapters.WEIGHTS_FILE)]))
+    return {"name": name, "revision": source.commit, "fingerprint": found}

@@ -103,7 +103,7 @@ def closed_pipe(patch):
 
 def signal_in_export(patch):
     real = Model.save_pretrained
-    patch.setattr(Model, "save_pretrained", lambda *args: (signal.raise_signal(signal.SIGTERM), real(*args)))
+    patch.setattr(Model, "save_pretrained", lambda *a, **k: (signal.raise_signal(signal.SIGTERM), real(*a, **k)))
 
 
 def bad_gradient_once(patch):

@@ -1,7 +1,6 @@
 """What a run must not destroy, and what it must say before it trains."""
 
 import json
-import shlex
 import shutil
 from contextlib import closing
 
@@ -95,16 +94,6 @@ def test_an_adapter_resumes_only_on_the_same_base(base, tmp_path, capsys):
     save_file(tensors | {name: tensors[name] * 1.01}, moved / "model.safetensors")
     with pytest.raises(ValueError, match=r"Cannot resume from step 2: .*moved holds other weights"):
         run(moved, target, lora_r=2, max_steps=3, resume_from_checkpoint=True)
-
-
-def test_a_checkpoint_says_how_to_export_it(base, tmp_path, capsys):
-    rows = write_rows(tmp_path / "rows.jsonl", sentences())
-    run(base, tmp_path / "run", dataset=rows, max_steps=1)
-    for command in (["generate"], ["verify"], ["eval", "--dataset", str(rows)]):
-        assert main([*command, "--model", str(tmp_path / "run" / "checkpoint-1")]) == 1
-        assert "is a training checkpoint" in (message := capsys.readouterr().err)
-    assert main([*shlex.split(message.partition("liger-models")[2])[:-1], str(tmp_path / "export")]) == 0
-    assert_same_run(tmp_path / "export", tmp_path / "run")
 
 
 def test_a_templates_end_of_turn_becomes_a_stop_id(base, tmp_path, capsys):

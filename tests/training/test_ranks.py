@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -124,7 +125,8 @@ def stepped(place, steps, ranks, *, load=None, save=None):
             param.grad = place(values[name][step])
         optimizer.step()
     if save:
-        checkpoint.save(save, {"step": 1}, optimizer, ranks)
+        no_files = Mock(lora=True, save_pretrained=lambda *_, **__: None)  # for the model and the processor
+        checkpoint.save(save, {"step": 1}, optimizer, ranks, no_files, no_files)
     return tensors(optimizer)
 
 
@@ -170,7 +172,10 @@ def assert_close_runs(folder, expected):
 @pytest.mark.parametrize("name", CASES)
 def test_two_ranks_equal_one_process(name, root):
     assert_close_runs(root / f"two-{name}", root / f"one-{name}")
-    assert len(list(root.glob(f"two-{name}/checkpoint-5/*.safetensors"))) == 2
+    assert len(list(root.glob(f"two-{name}/checkpoint-5/optimizer/*.safetensors"))) == 2
+    torch.testing.assert_close(
+        weights(root / f"two-{name}/checkpoint-5"), weights(root / f"two-{name}"), rtol=0, atol=0
+    )
 
 
 def test_two_ranks_export_the_same_merged_model(root):

@@ -34,8 +34,9 @@ def before_step(monkeypatch, number, action):
 
 
 def stored_weights(folder):
+    """A checkpoint's, in either format."""
     tensors = {key: value for file in folder.glob("*.safetensors") for key, value in load_file(file).items()}
-    return {key.removeprefix("weight."): value for key, value in tensors.items() if key.startswith("weight.")}
+    return {key.removeprefix("weight."): value for key, value in tensors.items() if not key.startswith("exp_avg")}
 
 
 @pytest.fixture(scope="module")
@@ -141,7 +142,7 @@ def test_a_large_checkpoint_is_split_into_files(pretrained, unbroken, tmp_path, 
     monkeypatch.setattr(checkpoint, "FILE_BYTES", 2**20)
     first, second = tmp_path / "first", tmp_path / "second"
     run(pretrained("llama"), first, **LONG)
-    assert len(list(first.glob("checkpoint-4/*.safetensors"))) > 2
+    assert len(list(first.glob("checkpoint-4/optimizer/*.safetensors"))) > 2
     run(pretrained("llama"), second, resume_from_checkpoint=first / "checkpoint-4", **LONG)
     assert_same_run(second, unbroken)
 

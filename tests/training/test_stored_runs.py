@@ -1,6 +1,5 @@
 """A stored run resumes with its own settings: copied, moved, on changed data, or written in checkpoint format 1."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -8,15 +7,13 @@ import pytest
 import torch
 
 import liger_models
-from liger_models.training import Settings, checkpoint
+from liger_models.training import Settings
+from tests.training.format_1 import as_format_1
 from tests.training.runs import assert_same_run, metrics, run, sentences, weights, write_rows
 from tests.training.task_runs import pairs
 from tests.training.test_endings import command, fill, saved
 from tests.training.test_guards import listing
 from tests.training.test_resume import stored_weights
-
-NEWER = "chat_template_kwargs max_tokens_per_micro_batch train_special_tokens ignore_data_skip metric_for_best_model"
-NEWER += " greater_is_better load_best_model_at_end early_stopping_patience"
 
 
 @pytest.fixture(autouse=True)
@@ -32,22 +29,6 @@ def stored(**options):
     shutil.copytree("whole", "a", ignore=shutil.ignore_patterns("checkpoint-4", "export.json"))
     for path in Path("a").glob("*model.safetensors"):
         path.unlink()
-
-
-def as_format_1(folder, **changes):
-    """Leaves the files and keys that format 1 had."""
-    settings = json.loads(Path(folder, "settings.json").read_text())
-    settings = {name: value for name, value in settings.items() if name not in NEWER.split()} | {"output_dir": folder}
-    Path(folder, "settings.json").write_text(json.dumps(settings))
-    for path in checkpoint.checkpoints(Path(folder)).values():
-        state = checkpoint.read_state(path)
-        state["files"] = {name: size for name, size in state["files"].items() if name.endswith(".safetensors")}
-        for file in path.iterdir():
-            if file.name not in state["files"]:
-                file.unlink()
-        del state["paths"], state["best"]
-        state |= {"format_version": 1, "settings": settings} | changes
-        (path / checkpoint.STATE_FILE).write_text(json.dumps(state))
 
 
 def test_the_folder_alone_resumes_a_run_from_another_directory(tmp_path, monkeypatch, capsys):

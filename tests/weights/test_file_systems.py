@@ -9,17 +9,21 @@ import pytest
 import torch
 from safetensors import safe_open
 
+from liger_models import from_config
+from liger_models.processor import Processor
+from liger_models.tokenizer import train_tokenizer
 from liger_models.training import checkpoint
 from liger_models.training.distributed import Ranks
 from liger_models.training.optimizer import AdamW
 from liger_models.weights import reading, writing
+from tests.tiny import TINY
 
 CPU = torch.device("cpu")
 
 
 def save(run, step):
-    weight = torch.nn.Parameter(torch.full((3, 5), float(step)))
-    return checkpoint.save(run, {"step": step}, AdamW([("weight", weight)]), Ranks(CPU))
+    model, processor = from_config(TINY["llama"], device=CPU), Processor(train_tokenizer([], 300), None)
+    return checkpoint.save(run, {"step": step}, AdamW(model.named_parameters()), Ranks(CPU), model, processor)
 
 
 def test_a_file_that_is_too_large_to_map(tmp_path, monkeypatch):
@@ -46,8 +50,8 @@ def test_a_mount_that_has_one_mode_and_refuses_chmod(tmp_path, monkeypatch):
 def test_a_training_checkpoint_is_synced_to_its_last_byte(tmp_path, monkeypatch):
     synced = {}
     monkeypatch.setattr(os, "fsync", lambda file: synced.update({os.fstat(file).st_ino: os.fstat(file).st_size}))
-    files = [path.stat() for path in save(tmp_path, 1).iterdir()]
-    assert len(files) == 2 and all(synced[file.st_ino] == file.st_size for file in files)
+    files = [path.stat() for path in save(tmp_path, 1).rglob("*") if path.is_file()]
+    assert len(files) == 8 and all(synced[file.st_ino] == file.st_size for file in files)
 
 
 def test_a_damaged_shard_of_the_right_size_is_named(tmp_path):
@@ -58,10 +62,10 @@ def test_a_damaged_shard_of_the_right_size_is_named(tmp_path):
 
 
 def test_other_files_cannot_change_a_training_checkpoint(tmp_path):
-    folder, stray = save(tmp_path, 1), tmp_path / "checkpoint-1" / "stray.safetensors"
+    folder, stray = save(tmp_path, 1), tmp_path / "checkpoint-1" / "optimizer" / "stray.safetensors"
     writing.write_tensors(stray, {"unrelated": torch.ones(2)})
     assert checkpoint.read_state(folder)["step"] == 1
-    later = next(save(tmp_path, 2).glob("*.safetensors"))
+    later = next(save(tmp_path, 2).glob("optimizer/*.safetensors"))
     for write in lambda: shutil.copy(later, stray), lambda: stray.write_text("no header"):
         write()
         with pytest.raises(ValueError, match=r"stray\.safetensors is not part of the checkpoint"):

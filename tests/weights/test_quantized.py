@@ -6,6 +6,7 @@ from safetensors.torch import save_file
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from liger_models import from_hub
 from liger_models.weights.quantized import decode
 from liger_models.weights.reading import open_files
 
@@ -81,3 +82,21 @@ def test_fp8_equals_transformers(decoded, device, dtype, scale_dtype):
 def test_malformed_tensors_are_named(decoded, tensors, quantization, message):
     with pytest.raises(ValueError, match=message):
         decoded(tensors, quantization)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "maker"),
+    [
+        ("hf_quant_config.json", '{"quantization": {"quant_algo": "NVFP4"}}', "NVIDIA"),
+        ("hf_quant_config.json", '{"quantization": {"quant_algo": "FP8"}}', "NVIDIA"),
+        ("quantize_config.json", '{"bits": 4}', "GPTQ"),
+        ("quant_config.json", '{"w_bit": 4}', "AWQ"),
+    ],
+)
+def test_a_quantisers_own_file_is_refused_before_any_weights_are_downloaded(file, content, maker, hub, checkpoint):
+    folder = checkpoint("llama")[0]
+    (folder / file).write_text(content)
+    hub.push("maker/model", folder)
+    with pytest.raises((ValueError, OSError), match=f"quantised with {maker}.*Load the unquantised original"):
+        from_hub("maker/model")
+    assert not [name for name in hub.downloads if name.endswith(".safetensors")]
