@@ -88,7 +88,7 @@ class Adaptable(nn.Module):
         merged, generator = base.new_empty(base.shape), torch.Generator(base.device).manual_seed(seed)
         step = max(1, _MERGED_AT_ONCE // base.shape[-1])
         for *expert, start in itertools.product(*map(range, base.shape[:-2]), range(0, base.shape[-2], step)):
-            rows = (*expert, slice(start, start + step))
+            rows: tuple[Any, ...] = (*expert, slice(start, start + step))
             exact = base[rows].to(wide) + self.lora_scales[name] * (b[rows].to(wide) @ a[tuple(expert)].to(wide))
             merged[rows] = exact if wide == a.dtype else _round_stochastically(exact, a.dtype, generator)
         return merged
