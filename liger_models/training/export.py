@@ -61,7 +61,7 @@ def verify(job: Job, run: Path, trained: float, ranks: Ranks) -> None:
         ranks.say(f"Wrote the merged model to {target}. {result}")
     if has_token_rows:
         ranks.say(
-            f"Serve {target} with vLLM or llama.cpp. They refuse an adapter that has token rows, as this one does. "
+            f"Serve {target} with vLLM or llama.cpp: the adapter has trainable token rows, which they refuse. "
             "PEFT and liger-models load either."
         )
 
