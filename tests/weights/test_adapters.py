@@ -77,7 +77,12 @@ def test_peft_loads_ours(written, tmp_path, name, targets):
     base, oracle = written(name)
     model = trained(add_lora(from_hub(base), r=3, lora_alpha=5, target_modules=targets))
     model.save_pretrained(tmp_path)
-    assert {path.name for path in tmp_path.iterdir()} == {WEIGHTS, CONFIG, "generation_config.json"}
+    assert {path.name for path in tmp_path.iterdir()} == {
+        WEIGHTS,
+        CONFIG,
+        "adapter_base.json",
+        "generation_config.json",
+    }
     assert not torch.allclose(logits(model), logits(oracle), atol=0.01)
     assert_same_logits(model, in_peft(base, tmp_path))
     assert_same_weights(from_hub(tmp_path), model)

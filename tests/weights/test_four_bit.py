@@ -33,7 +33,8 @@ def test_only_a_piece_is_ever_dense_and_each_is_read_once(written, monkeypatch):
     folder, oracle = written("qwen3", wide=True)
     from_hub(folder, load_in_4bit=True)
     assert max(sizes) <= 1000
-    assert sum(sizes) == sum(value.numel() for name, value in oracle.named_parameters() if "_proj" in name)
+    matrices = [value for name, value in oracle.named_parameters() if "_proj" in name]
+    assert sum(sizes) == sum(matrix.numel() + 64 for matrix in matrices)  # the fingerprint reads a row of each
 
 
 def test_mxfp4_experts_stay_packed(mxfp4_checkpoint):
