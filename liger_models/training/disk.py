@@ -20,11 +20,11 @@ def require_room(trainer: Trainer, run: Path | None, start: Path | None) -> None
         tokenizer = _size_on_disk(Path(temporary))
     replaced = folder.replaced(run, start, trainer.step) if run else []
     existing = len(set(checkpoint.checkpoints(run).values()) - set(replaced)) if run else 0
-    count, each = _new_checkpoints(trainer, existing), checkpoint.size_in_bytes(trainer.optimizer) + tokenizer
+    count, each = _new_checkpoints(trainer, existing), checkpoint.size_in_bytes(trainer.optimizer, model) + tokenizer
     parts = {f"{count:,} checkpoint{'s' * (count > 1)} of {_show(each)}": count * each} if count else {}
     exported = _size(param for param in model.parameters() if param.requires_grad or not model.lora) + tokenizer
     parts[f"the export of {_show(exported)}"] = exported
-    if job.settings.merge_lora or getattr(model.lora, "trainable_token_indices", None):
+    if job.settings.merge_lora or (model.lora and model.lora.trainable_token_indices):
         merged = _size(from_config(job.config, dtype=job.settings.dtype, device="meta").parameters()) + tokenizer
         parts[f"the merged model of {_show(merged)}"] = merged
 

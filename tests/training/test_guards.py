@@ -112,7 +112,7 @@ def test_a_templates_end_of_turn_becomes_a_stop_id(base, tmp_path, capsys):
     assert "⟦cat<|pad|>⟧" in capsys.readouterr().out
     template.write_text(tokenizer.chat_template.replace("eos_token", "' END'"))
     run(base, None, dataset=CHATS, chat_template_path=template, dry_run=True)
-    assert "does not learn to stop" in capsys.readouterr().out
+    assert "⟦cat END<|eos|>⟧" in capsys.readouterr().out
 
 
 def test_a_template_is_taken_out_of_a_json_file(base, tmp_path):
