@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from datetime import date
 from pathlib import Path
 
@@ -32,6 +33,8 @@ def run(settings: Settings, program: Sequence[str] | None = None) -> Result:
         day = date.fromisoformat(state["date"]) if state else ranks.on_first(date.today)
         job = plan(settings, ranks, day)
         if start and state:
+            # Changed data may train other special tokens, but the adapter keeps the rows that it has.
+            job = replace(job, trainable_tokens=tuple(state.get("trainable_tokens", ())))
             for notice in resuming.compare(start, state, job):
                 ranks.say(notice)
         if settings.dry_run:

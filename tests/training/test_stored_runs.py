@@ -1,6 +1,7 @@
 """A stored run resumes with its own settings: copied, moved, on changed data, or written in checkpoint format 1."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 import liger_models
 from liger_models.training import Settings
+from liger_models.training import run as running
 from tests.training.format_1 import as_format_1
 from tests.training.runs import assert_same_run, metrics, run, sentences, weights, write_rows
 from tests.training.task_runs import pairs
@@ -78,6 +80,14 @@ def test_ignore_data_skip_resumes_the_weights_and_the_optimizer_on_changed_data(
     assert command("train", "--resume-from-checkpoint", "a", "--ignore-data-skip") == 0
     torch.testing.assert_close(weights("a"), weights("whole"), rtol=0, atol=0)
     assert command("train", "--resume-from-checkpoint", "a", "--max-steps", 5) == 0
+
+
+def test_an_adapter_keeps_its_token_rows_where_other_data_would_choose_others(monkeypatch):
+    plan, chosen = running.plan, iter([(1, 2), (3,)])
+    monkeypatch.setattr(running, "plan", lambda *args: replace(plan(*args), trainable_tokens=next(chosen)))
+    stored(lora_r=2)
+    liger_models.train(resume_from_checkpoint="a")
+    assert_same_run("a", "whole")
 
 
 def test_format_1_keeps_its_packing_and_length_and_its_best_checkpoint(capsys):
