@@ -47,11 +47,6 @@ class SequenceLoader(Loader):
         tokens = sum(len(document.ids) for row in documents for document in row)
         return SequenceStep(batches if self._lazy else list(batches), 1, tokens, numbers=numbers, rows=documents)
 
-    def shares(self, count: int) -> list[range]:
-        """Which of a step's `count` rows each of this rank's micro-batches holds."""
-        rows = range(count)
-        return [rows[i : i + self._micro_rows][self.rank :: self.world_size] for i in rows[:: self._micro_rows]]
-
     def deal(
         self, rows: Sequence[Sequence[Document]], *, desirable: Sequence[bool] | None = None,
         advantages: Sequence[float] | None = None, old_logprobs: Sequence[Sequence[float]] | None = None,
@@ -61,14 +56,16 @@ class SequenceLoader(Loader):
         Three lay the labels out as [sequences, most labels], with all the chosen answers before the rejected ones:
         `places` has each label's flat place there, `scored` marks those places, and `mask` those of the answers.
         The whole step has `num_rows` rows and `num_scored` labels, `num_chosen` of them in the rows' first documents.
-        Each keyword has an entry for each row, and a batch gets its rows' entries.
+        `row_numbers` lists the batch's rows. Each keyword has an entry for each row, and a batch gets those of its own.
         """
         scored_rows = [[with_prompt(row[0], self.corpus), *row[1:]] if self.score_prompts else row for row in rows]
         counts = np.array([[d.trained.sum() for d in row] for row in scored_rows], np.int64).reshape(-1, self.width)
         totals = {"num_rows": len(rows), "num_scored": int(counts.sum()), "num_chosen": int(counts[:, 0].sum())}
         if desirable is not None:
             totals["num_desirable"] = sum(desirable)
-        for number, share in enumerate(self.shares(len(rows))):
+        lengths = np.array([sum(len(document.ids) for document in row) for row in rows], np.int64)
+        for shares in self._shares([[number] for number in range(len(rows))], lengths):
+            share = shares[self.rank]
             order = [(i, side) for side in range(self.width) for i in share]
             sizes = np.array([counts[place] for place in order], dtype=np.int64)
             scored = np.arange(sizes.max(initial=1)) < sizes[:, None]
@@ -80,11 +77,10 @@ class SequenceLoader(Loader):
                 arrays["advantages"] = np.array([advantages[i] for i in share], dtype=np.float32)
             if old_logprobs is not None:
                 arrays["old_logprobs"] = _spread([old_logprobs[i] for i in share], scored, np.float32)
-            everyone = rows[number * self._micro_rows : (number + 1) * self._micro_rows]
-            has_images = any(document.images for row in everyone for document in row)
+            has_images = any(document.images for numbers in shares for i in numbers for document in rows[i])
             documents = self.filled([scored_rows[i][side] for i, side in order], has_images)
             batch = collate(documents, self.corpus.image_processor, end_to_end=True)
-            yield batch | {name: torch.from_numpy(array) for name, array in arrays.items()} | totals
+            yield batch | {name: torch.from_numpy(x) for name, x in arrays.items()} | totals | {"row_numbers": share}
 
 
 def _spread(rows: Sequence[Any], places: np.ndarray, dtype: type) -> np.ndarray:

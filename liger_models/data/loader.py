@@ -1,5 +1,6 @@
 """Deals a corpus out as optimizer steps, to any number of ranks."""
 
+import copy
 import io
 import itertools
 from collections import deque
@@ -7,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import torch
@@ -25,7 +27,7 @@ Batch = dict[str, torch.Tensor]
 def collate(
     documents: Sequence[Document],
     image_processor: ImageProcessor | None = None,
-    max_length: int = 0,
+    row_length: int | None = None,
     *,
     end_to_end: bool = False,
 ) -> Batch:
@@ -39,8 +41,8 @@ def collate(
     lengths = [len(document.ids) for document in documents]
     labels = np.concatenate([np.append(np.where(d.trained, d.ids, IGNORE)[1:], IGNORE) for d in documents])
     arrays = {"input_ids": np.concatenate([document.ids for document in documents]), "shift_labels": labels}
-    # Whole rows go to cuDNN, which plans anew for each length. A lone document below `max_length` has a new one often.
-    is_ragged = end_to_end or len(set(lengths)) > 1 or (len(lengths) == 1 and lengths[0] < max_length)
+    # Whole rows go to cuDNN, which plans anew for each length. A lone document often has a new one.
+    is_ragged = end_to_end or len(set(lengths)) > 1 or (len(lengths) == 1 and row_length not in (None, lengths[0]))
     if is_ragged:
         arrays["position_ids"] = np.concatenate([np.arange(length) for length in lengths])
     rows = 1 if is_ragged else len(documents)
@@ -70,6 +72,7 @@ class Loader:
     """
 
     width = 1  # documents that stay together
+    token_limit: int | None = None  # see `with_token_limit`
 
     def __init__(
         self,
@@ -98,6 +101,12 @@ class Loader:
         self._row_ends = np.concatenate([[0], np.cumsum(np.bincount(row_of))])
         self.num_rows = len(self._row_ends) - 1
         self.steps_per_epoch = -(-self.num_rows // self._step_rows)
+
+    def with_token_limit(self, tokens: int | None) -> Self:
+        """The same steps, with a batch of more `tokens` split into micro-batches. An example is never split."""
+        limited = copy.copy(self)
+        limited.token_limit = tokens
+        return limited
 
     def steps(self, start: int = 0, stop: int | None = None) -> Iterator[Step]:
         """Steps `start` to `stop - 1`, counted through the epochs, and without end if there is no `stop`."""
@@ -128,21 +137,34 @@ class Loader:
             first = step // self._repeats * self._step_rows
             yield order[first : first + self._step_rows]
 
-    def _documents_in(self, rows: np.ndarray) -> list[int]:
+    def _documents_in(self, rows: Iterable[int]) -> list[int]:
         return [i for row in rows for i in self._documents[self._row_ends[row] : self._row_ends[row + 1]].tolist()]
 
     def _build(self, rows: np.ndarray, gpu: int | None) -> Step:
-        batches = [self._batch(rows[i : i + self._micro_rows]) for i in range(0, len(rows), self._micro_rows)]
+        shares = self._shares([self._documents_in([row]) for row in rows], self.corpus.lengths)
+        batches = [self._batch(share) for share in shares]
         if gpu is not None:
             torch.accelerator.set_device_index(gpu)  # a new thread starts on GPU 0, and would take memory there
             batches = [{name: tensor.pin_memory() for name, tensor in batch.items()} for batch in batches]
         everyone = self._documents_in(rows)
         return Step(batches, int(self.corpus.label_counts[everyone].sum()), int(self.corpus.lengths[everyone].sum()))
 
-    def _batch(self, rows: np.ndarray) -> Batch:
-        """This rank's share of `rows`."""
-        documents = [self.corpus[index] for index in self._documents_in(rows[self.rank :: self.world_size])]
-        has_images = bool(self.corpus.image_counts[self._documents_in(rows)].any())
+    def _shares(self, rows: Sequence[list[int]], lengths: np.ndarray) -> Iterator[Sequence[list[int]]]:
+        """For each micro-batch of a step, each rank's examples. `rows` hold indices into `lengths`."""
+        for start in range(0, len(rows), self._micro_rows):
+            batch = rows[start : start + self._micro_rows]
+            by_rank = ([i for row in batch[rank :: self.world_size] for i in row] for rank in range(self.world_size))
+            yield from itertools.zip_longest(*(self._split(examples, lengths) for examples in by_rank), fillvalue=[])
+
+    def _split(self, examples: list[int], lengths: np.ndarray) -> list[list[int]]:
+        if self.token_limit is None or lengths[examples].sum() <= self.token_limit:
+            return [examples]
+        part_of = pack(lengths[examples], self.token_limit)
+        return [np.array(examples)[part_of == part].tolist() for part in range(part_of.max() + 1)]
+
+    def _batch(self, share: Sequence[list[int]]) -> Batch:
+        documents = [self.corpus[index] for index in share[self.rank]]
+        has_images = any(self.corpus.image_counts[examples].any() for examples in share)
         return collate(self.filled(documents, has_images), self.corpus.image_processor, self.corpus.row_length)
 
     def filled(self, documents: list[Document], any_rank_has_images: bool) -> list[Document]:

@@ -128,44 +128,49 @@ def memory_shape(job: Job) -> dict[str, Any]:
         sample = np.concatenate([corpus[index].ids for index in range(0, len(corpus), 1 + len(corpus) // 256)])
         share = np.mean(sample == job.config.image_token_id)
         images = math.ceil(job.largest_batch * share / job.config.tokens_per_image)
-    longest = job.largest_batch // job.settings.per_device_train_batch_size
     return {
         "tokens": job.largest_batch,
         "images": images,
-        "accumulate": job.settings.gradient_accumulation_steps,
+        "accumulate": job.most_micro_batches,
         "master_weights": job.settings.master_weights,
         "low_memory": job.settings.low_memory,
         "clipped": bool(job.settings.max_grad_norm),
         "world_size": job.loader.world_size,
         "frozen": job.frozen and job.frozen.empty(job.config, job.settings.dtype),
-        "sampled": (job.rows_per_step // job.loader.world_size, longest)
+        "sampled": (job.rows_per_step // job.loader.world_size, job.longest_example)
         if job.settings.max_completion_length
         else None,
     }
 
 
-def choose_recompute(job: Job, model: Model, ranks: Ranks) -> Recompute:
-    """What --gradient-checkpointing asks for; by default, the least with which a step fits in the GPU's free memory.
+def free_bytes(ranks: Ranks) -> int:
+    return memory.available_bytes(ranks.device) - torch.accelerator.memory_allocated()
 
-    In that case it also sets `model.recompute_plans`.
-    """
+
+def choose_recompute(job: Job, model: Model, ranks: Ranks) -> Recompute:
+    """`least_recompute` for the free memory of every rank. Where that is a choice, sets `model.recompute_plans` too."""
+    budget = None if ranks.device.type == "cpu" else free_bytes(ranks)
+    plan = least_recompute(job, model, budget, ranks)
+    if budget is not None and job.settings.gradient_checkpointing is None:
+        model.recompute_plans = memory.accumulation_plans(model, rest=plan, budget=budget, **memory_shape(job))
+    return Recompute._make(map(ranks.max, plan))._replace(offloaded=-ranks.max(-plan.offloaded))
+
+
+def least_recompute(job: Job, model: Model, budget: int | None, ranks: Ranks) -> Recompute:
+    """What --gradient-checkpointing asks for; by default, the least with which a step fits in `budget` bytes."""
     asked, layers = job.settings.gradient_checkpointing, job.config.text.num_hidden_layers
     if asked is not None and asked > layers:
         raise ValueError(f"--gradient-checkpointing is {asked}, but the model has {layers} layers.")
     offloaded = _offloaded_layers(job, model, ranks)
+    if asked is None and budget is None:
+        return Recompute.at(memory.least_effort(model, job.settings.low_memory), layers, offloaded)
     if asked is None:
-        plan = Recompute.at(memory.least_effort(model, job.settings.low_memory), layers, offloaded)
-    else:
-        plan = Recompute(layers if asked is True else int(asked), offloaded=offloaded)
-    if ranks.device.type == "cpu":
+        return memory.choose_recompute(model, budget=budget, offloaded=offloaded, **memory_shape(job))
+    plan = Recompute(layers if asked is True else int(asked), offloaded=offloaded)
+    if budget is None or job.largest_batch <= TILE_ROWS:
         return plan
-    budget, shape = memory.available_bytes(ranks.device) - torch.accelerator.memory_allocated(), memory_shape(job)
-    if asked is None:
-        plan = memory.choose_recompute(model, budget=budget, offloaded=offloaded, **shape)
-        model.recompute_plans = memory.accumulation_plans(model, rest=plan, budget=budget, **shape)
-    elif job.largest_batch > TILE_ROWS and not memory.fits(model, recompute=plan, budget=budget, **shape):
-        plan = plan._replace(tiled=plan.layers)
-    return Recompute._make(map(ranks.max, plan))
+    fits = memory.fits(model, recompute=plan, budget=budget, **memory_shape(job))
+    return plan if fits else plan._replace(tiled=plan.layers)
 
 
 def _offloaded_layers(job: Job, model: Model, ranks: Ranks) -> int:
@@ -175,7 +180,7 @@ def _offloaded_layers(job: Job, model: Model, ranks: Ranks) -> int:
     if ranks.device.type == "cpu" and not job.settings.dry_run:
         ranks.say("Note: on a CPU, activations are in host memory already, so none are offloaded.")
         return 0
-    count = -ranks.max(-low_memory.offloadable_layers(model, job.largest_batch))
+    count = low_memory.offloadable_layers(model, job.largest_batch)
     if count < layers:
         ranks.say(f"Note: a third of the host's memory holds the inputs of only {count} of {layers} layers.")
     return count

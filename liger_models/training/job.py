@@ -47,15 +47,52 @@ class Job:
         epochs = self.settings.num_train_epochs or 0
         return self.settings.max_steps or math.ceil(epochs * self.loader.steps_per_epoch)
 
+    @cached_property
+    def _longest_examples(self) -> np.ndarray:
+        """The tokens of as many as fill a batch, longest first. A pair is one example, and a prompt has its answer."""
+        lengths = self.loader.corpus.lengths.reshape(-1, self.loader.width).sum(1)
+        rows = self.settings.per_device_train_batch_size
+        if answer := self.settings.max_completion_length:
+            return np.full(rows, lengths.max() + answer)
+        return np.sort(np.partition(lengths, -min(rows, len(lengths)))[-rows:])[::-1]
+
+    @property
+    def longest_example(self) -> int:
+        return int(self._longest_examples[0])
+
+    @property
+    def _whole_batch(self) -> int:
+        """The most tokens that a batch can have before it is split."""
+        if not self.settings.packing:
+            return int(self._longest_examples.sum())
+        corpus = self.loader.corpus
+        return min(int(np.maximum(self._longest_examples, corpus.row_length).sum()), corpus.report.tokens)
+
     @property
     def largest_batch(self) -> int:
         """The most tokens that a micro-batch can have."""
-        corpus, rows = self.loader.corpus, self.settings.per_device_train_batch_size
-        if self.settings.packing:
-            return min(int(np.maximum(np.sort(corpus.lengths)[-rows:], corpus.row_length).sum()), corpus.report.tokens)
-        if answer := self.settings.max_completion_length:
-            return rows * (int(corpus.lengths.max()) + answer)
-        return int(np.sort(corpus.lengths)[-rows * self.loader.width :].sum())
+        return min(self._whole_batch, max(self.loader.token_limit or self._whole_batch, self.longest_example))
+
+    @property
+    def is_split(self) -> bool:
+        return (self.loader.token_limit or self._whole_batch) < self._whole_batch
+
+    @property
+    def most_micro_batches(self) -> int:
+        """In a step. Any two parts of a split batch are above the limit together."""
+        parts = 2 * math.ceil(self._whole_batch / (self.loader.token_limit or self._whole_batch)) - 1
+        if not self.settings.packing:
+            parts = min(parts, self.settings.per_device_train_batch_size)
+        return parts * self.settings.gradient_accumulation_steps
+
+    @property
+    def has_balance_loss(self) -> bool:
+        asked = self.settings.output_router_logits
+        return getattr(self.config.text, "output_router_logits", False) if asked is None else asked
+
+    def with_token_limit(self, tokens: int) -> "Job":
+        settings = replace(self.settings, max_tokens_per_micro_batch=tokens)
+        return replace(self, settings=settings, loader=self.loader.with_token_limit(tokens))
 
     @property
     def rows_per_step(self) -> int:
@@ -130,7 +167,8 @@ def plan(settings: Settings, ranks: Ranks, date: datetime.date) -> Job:
         ranks.say(f"{name}: {corpus.report}")
         _check_fit(corpus, settings, config, ranks)
         shape: dict[str, Any] = {"batch_size": batch_size, "evaluating": name != "Data"}
-        return planning.deal(settings, corpus, rank=ranks.rank, world_size=ranks.world_size, **shape, **order)
+        loader = planning.deal(settings, corpus, rank=ranks.rank, world_size=ranks.world_size, **shape, **order)
+        return loader.with_token_limit(settings.max_tokens_per_micro_batch)
 
     order = {"accumulate": settings.gradient_accumulation_steps, "shuffle": settings.shuffle_dataset}
     size = settings.per_device_train_batch_size

@@ -25,6 +25,7 @@ from liger_models.training.early_updates import waiting_size
 from liger_models.training.gradient_sums import PLAIN_ADDITIONS, extra_bytes
 
 WORKSPACE = 2**27  # of cuBLAS and cuDNN, and small tensors
+USABLE = 0.96  # of the free memory. The rest is for fragmentation, and for the prediction's error.
 
 
 def _bytes(module: nn.Module, *, trained_only: bool = False) -> int:
@@ -206,8 +207,7 @@ def available_bytes(device: torch.device) -> int:
 
 
 def fits(model: Model, tokens: int, recompute: Recompute, budget: int, **shape: Any) -> bool:
-    """The margin is for fragmentation, and for the prediction's error."""
-    return predict_peak(model, tokens, recompute, **shape) <= 0.96 * budget
+    return predict_peak(model, tokens, recompute, **shape) <= USABLE * budget
 
 
 def choose_recompute(model: Model, tokens: int, *, budget: int, offloaded: int = 0, **shape: Any) -> Recompute:

@@ -35,8 +35,9 @@ def worth_the_memory(model: Model, tokens: int, **shape: Any) -> bool:
 def wants_graph(job: Job, model: Model, ranks: Ranks) -> bool:
     """Whether the run's settings, model and data suit graphs, whatever the device."""
     settings, tokens = job.settings, job.largest_batch
-    balance = settings.output_router_logits or getattr(job.config.text, "output_router_logits", False)
-    if not settings.cuda_graphs or settings.task != "sft" or balance or ranks.sharded or not suits_graph(model):
+    if not settings.cuda_graphs or settings.task != "sft" or ranks.sharded or not suits_graph(model):
+        return False
+    if job.has_balance_loss or job.is_split:
         return False
     fill = job.loader.corpus.report.tokens / job.loader.num_rows * settings.per_device_train_batch_size / tokens
     return pays(fill, layer_work(model, tokens, settings.low_memory)) and worth_the_memory(model, **memory_shape(job))

@@ -17,6 +17,7 @@ from liger_models.training.endings import Ending
 from liger_models.training.interrupts import Interrupts
 from liger_models.training.job import Job, plan
 from liger_models.training.loop import Trainer
+from liger_models.training.micro_batches import split_to_fit
 from liger_models.training.next_command import NextCommand
 from liger_models.training.settings import Settings
 
@@ -31,7 +32,7 @@ def run(settings: Settings, program: Sequence[str] | None = None) -> Result:
         state = checkpoint.read_state(start) if start else None
         _require_data(settings, resumed=start is not None)
         day = date.fromisoformat(state["date"]) if state else ranks.on_first(date.today)
-        job = plan(settings, ranks, day)
+        job = split_to_fit(plan(settings, ranks, day), ranks)
         if start and state:
             # Changed data may train other special tokens, but the adapter keeps the rows that it has.
             job = replace(job, trainable_tokens=tuple(state.get("trainable_tokens", ())))

@@ -90,9 +90,9 @@ class GRPO(Task):
 
     def _old_logprobs(self, documents: list[list[Document]], loader: SequenceLoader) -> list[list[float]]:
         found = []
-        for numbers, batch in zip(loader.shares(len(documents)), loader.deal(documents), strict=True):
+        for batch in loader.deal(documents):
             values = logprobs(self.model, to_device(batch, self.ranks.device), self.settings.temperature).cpu()
-            found += [(number, values[i, batch["scored"][i]].tolist()) for i, number in enumerate(numbers)]
+            found += [(row, values[i, batch["scored"][i]].tolist()) for i, row in enumerate(batch["row_numbers"])]
         return [values for _, values in sorted(self.ranks.gather(found))]
 
     def _show(self, prompt: Document, answers: Sequence[Answer], group: np.ndarray) -> str:
