@@ -13,6 +13,7 @@ from torch import nn
 from liger_models import lora_files
 from liger_models.architectures.registry import Config
 from liger_models.companions import Origin, learnt_stop_ids
+from liger_models.kernels.runtime import has_bfloat16
 from liger_models.lora import quantize_base
 from liger_models.model import Model
 from liger_models.saving import embedding_name
@@ -186,7 +187,7 @@ def _resolve_device(device: Device) -> torch.device:
 
 
 def _resolve_dtype(dtype: DType, stored: DType, device: torch.device, source: Source | None) -> torch.dtype:
-    if dtype is None and device.type == "cpu":
+    if dtype is None and (device.type == "cpu" or (str(stored).endswith("bfloat16") and not has_bfloat16(device))):
         return torch.float32
     if as_stored := dtype is None or dtype == "auto":
         dtype = stored or torch.float32

@@ -57,7 +57,7 @@ def verify(
     if processor.image_processor:
         prompts["image"] = _compare_processors(verdict, processor, oracle, files)
 
-    model = from_hub(id_or_folder, revision=revision, token=token, dtype=dtype, device=device)
+    model = from_hub(id_or_folder, revision=revision, token=token, dtype=dtype, device=device, unquantized_base=True)
     dtype, device = model.dtype, model.device
     verdict.title = (
         f"{source} ({model.config.model_type}) in {str(dtype).removeprefix('torch.')} on {device}, "

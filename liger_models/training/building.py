@@ -85,9 +85,8 @@ def build_optimizer(job: Job, model: Model) -> AdamW:
 
 def build_frozen(job: Job, ranks: Ranks) -> Model | None:
     """The teacher or the reference, sharded like the trained model."""
-    if job.frozen is None:
+    if job.frozen is None or (model := job.frozen.empty(job.config, job.settings.dtype)) is None:
         return None
-    model = job.frozen.empty(job.config, job.settings.dtype)
     if job.frozen.source is not None:
         return fill(model, job.frozen.source, ranks, job.frozen.revision)
     torch.manual_seed(job.settings.seed)
@@ -162,9 +161,9 @@ def least_recompute(job: Job, model: Model, budget: int | None, ranks: Ranks) ->
     if asked is not None and asked > layers:
         raise ValueError(f"--gradient-checkpointing is {asked}, but the model has {layers} layers.")
     offloaded = _offloaded_layers(job, model, ranks)
-    if asked is None and budget is None:
-        return Recompute.at(memory.least_effort(model, job.settings.low_memory), layers, offloaded)
     if asked is None:
+        if budget is None:
+            return Recompute.at(memory.least_effort(model, job.settings.low_memory), layers, offloaded)
         return memory.choose_recompute(model, budget=budget, offloaded=offloaded, **memory_shape(job))
     plan = Recompute(layers if asked is True else int(asked), offloaded=offloaded)
     if budget is None or job.largest_batch <= TILE_ROWS:

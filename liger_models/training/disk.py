@@ -8,7 +8,7 @@ from pathlib import Path
 from torch import Tensor
 
 from liger_models.loading import from_config
-from liger_models.training import checkpoint, folder, schedule
+from liger_models.training import base_copy, checkpoint, folder, schedule
 from liger_models.training.loop import Trainer
 
 
@@ -24,9 +24,11 @@ def require_room(trainer: Trainer, run: Path | None, start: Path | None) -> None
     parts = {f"{count:,} checkpoint{'s' * (count > 1)} of {_show(each)}": count * each} if count else {}
     exported = _size(param for param in model.parameters() if param.requires_grad or not model.lora) + tokenizer
     parts[f"the export of {_show(exported)}"] = exported
-    if job.settings.merge_lora or (model.lora and model.lora.trainable_token_indices):
-        merged = _size(from_config(job.config, dtype=job.settings.dtype, device="meta").parameters()) + tokenizer
-        parts[f"the merged model of {_show(merged)}"] = merged
+    merges = job.settings.merge_lora or (model.lora and model.lora.trainable_token_indices)
+    for name, written in (("the merged model", merges), ("a copy of the base", base_copy.is_needed(model))):
+        if written:
+            whole = _size(from_config(job.config, dtype=job.settings.dtype, device="meta").parameters()) + tokenizer
+            parts[f"{name} of {_show(whole)}"] = whole
 
     place = (run or Path(folder.RUNS_FOLDER)).absolute()
     free = shutil.disk_usage(next(path for path in (place, *place.parents) if path.exists())).free

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from liger_models.architectures.vision import VisionLanguageConfig
+from liger_models.completion import non_text_ids
 from liger_models.data import Step, collate
 from liger_models.data.sequences import with_prompt
 from liger_models.loading import from_hub
@@ -29,7 +30,7 @@ SAMPLE_TOKENS = 48
 
 def write(job: Job, model: Model, run: Path, ranks: Ranks) -> float:
     """Writes the model, or its adapter, with the tokenizer. Returns the loss that they should give when read back."""
-    loss = require_finite({"loss": _loss(job, model, ranks)}, job.total_steps + 1)["loss"]
+    loss = require_finite({"loss": first_row_loss(job, model, ranks)}, job.total_steps + 1)["loss"]
     ranks.on_first(lambda: job.processor.save_pretrained(run))
     model.save_pretrained(run)
     return loss
@@ -39,9 +40,8 @@ def verify(job: Job, run: Path, trained: float, ranks: Ranks) -> None:
     """Reloads what `write` wrote, as a user would. Merges an adapter if that was asked for, or if servers need it."""
     settings, target = job.settings, run / folder.MERGED_FOLDER
     model = fill(from_hub(run, dtype=settings.dtype, device="meta", load_in_4bit=settings.load_in_4bit), run, ranks)
-    ranks.say(
-        f"Wrote the {'adapter' if model.lora else 'model'} to {run}. {_change(trained, _loss(job, model, ranks))}"
-    )
+    change = _change(trained, first_row_loss(job, model, ranks))
+    ranks.say(f"Wrote the {'adapter' if model.lora else 'model'} to {run}. {change}")
     has_token_rows, dtype = bool(model.lora and model.lora.trainable_token_indices), model.dtype
     if merges := settings.merge_lora or has_token_rows:
         write_merged(model, target, ranks)
@@ -54,7 +54,7 @@ def verify(job: Job, run: Path, trained: float, ranks: Ranks) -> None:
     gc.collect()
 
     def read_back() -> str:
-        return _change(trained, _loss(job, layer_by_layer(target, dtype, ranks.device), Ranks(ranks.device)))
+        return _change(trained, first_row_loss(job, layer_by_layer(target, dtype, ranks.device), Ranks(ranks.device)))
 
     if merges:
         result = ranks.on_first(lambda: _or_note(read_back, "It was not read back"))
@@ -81,7 +81,7 @@ def _change(trained: float, reloaded: float) -> str:
     return f"Read back, its loss on the first documents goes {change}."
 
 
-def _loss(job: Job, model: Model, ranks: Ranks) -> float:
+def first_row_loss(job: Job, model: Model, ranks: Ranks) -> float:
     """On as many of the first documents as fill one row. Every rank takes the same ones."""
     corpus = job.loader.corpus
     tokens = min(corpus.row_length, ROW_LENGTH)
@@ -103,7 +103,7 @@ def _sample(job: Job, model: Model) -> str:
     prompt = words = torch.from_numpy(document.ids[:length]).to(model.device)
     # A small model that always takes its likeliest word soon repeats itself.
     options: dict[str, Any] = {"do_sample": is_text} | ({"temperature": 0.7, "top_k": 20} if is_text else {})
-    options |= leave_out_unsupported(model.generation_config)
+    options |= leave_out_unsupported(model.generation_config) | {"suppress_tokens": non_text_ids(model, tokenizer)}
     if isinstance(model.config, VisionLanguageConfig):
         words = prompt[prompt != model.config.image_token_id]
         if tiles := (len(prompt) - len(words)) // model.config.tokens_per_image:

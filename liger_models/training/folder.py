@@ -27,7 +27,7 @@ HALF_APPLIED_FOLDER = "half-applied-step"
 _EXPORT = re.compile(
     r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|tokenizer\.json|special_tokens_map\.json"
     r"|((adapter|generation|tokenizer|(video_)?preprocessor|processor)_)?config\.json|chat_template\.(jinja|json)"
-    rf"|{MERGED_FOLDER}|{HALF_APPLIED_FOLDER}|{EXPORT_FILE}|{PLOT_FILE}|additional_chat_templates"
+    rf"|{MERGED_FOLDER}|{HALF_APPLIED_FOLDER}|{EXPORT_FILE}|{PLOT_FILE}|additional_chat_templates|adapter_base\.json"
 )
 _WRITTEN = re.compile(rf"{_EXPORT.pattern}|{SETTINGS_FILE}|{METRICS_FILE}|{TENSORBOARD_FOLDER}|checkpoint-\d+")
 
@@ -140,7 +140,8 @@ def _inputs(settings: Settings) -> Iterator[tuple[str, str, bool]]:
         if not isinstance(given := getattr(settings, name), str):
             continue
         path = Path(given).expanduser()
-        if name == "model" and not any(path.glob("*config.json")):
+        has_checkpoint = (path / checkpoint.STATE_FILE).exists() or checkpoint.checkpoints(path)
+        if name == "model" and not (has_checkpoint or any(path.glob("*config.json"))):
             continue  # a family may have a folder's name
         what = "the model that the run starts from" if name == "model" else f"the run's {flag(name)}"
         yield what, given, not name.endswith("dataset")

@@ -16,7 +16,7 @@ from liger_models.architectures.registry import Config
 from liger_models.architectures.vision import VisionLanguageConfig
 from liger_models.data.sources import Selection
 from liger_models.kernels.runtime import has_bfloat16
-from liger_models.loading import check_weights, from_config, from_hub
+from liger_models.loading import check_weights, from_config, from_hub, load_config
 from liger_models.lora import LoraSettings
 from liger_models.options import flag
 from liger_models.processor import Processor, load_processor
@@ -27,6 +27,7 @@ from liger_models.training.tasks import frozen, planning
 from liger_models.training.tasks.frozen import Frozen
 from liger_models.training.tasks.rewards import Rewards
 from liger_models.training.token_rows import untrained_special_tokens
+from liger_models.weights import four_bit
 
 
 @dataclass(frozen=True)
@@ -116,12 +117,11 @@ class Job:
             "data_fingerprint": self.loader.corpus.fingerprint,
             "rows_per_step": self.rows_per_step,
             "date": self.date.isoformat(),
-            "trainable_tokens": list(self.trainable_tokens),
         }
 
 
-def plan(settings: Settings, ranks: Ranks, date: datetime.date) -> Job:
-    """Prepares the job, and says what it is."""
+def plan(settings: Settings, ranks: Ranks, date: datetime.date, resumed: Path | None = None) -> Job:
+    """Prepares the job, and says what it is. What the data chose for the model comes from a `resumed` checkpoint."""
     family, is_adapter = small.family_named(settings.model), False
     if settings.lora and (family or settings.from_scratch):
         raise ValueError("LoRA adapts trained weights. Give --model a Hub id or a folder, without --from-scratch.")
@@ -129,12 +129,13 @@ def plan(settings: Settings, ranks: Ranks, date: datetime.date) -> Job:
         raise ValueError(f"--model-revision is for a Hub id, and {family} is a family.")
     if family:
         ranks.say(small.introduction(family, settings.teacher or settings.ref_model))
-        settings = replace(settings, model=family, from_scratch=True).with_defaults(**small.defaults(family))
+        settings = replace(settings, model=family, from_scratch=True).with_defaults(**small.defaults(family, settings))
         config, found = small.config(family), None
     else:
         found = from_hub(settings.model, revision=settings.model_revision, device="meta")
         config, settings = found.config, _continue_adapter(settings, found.lora) if found.lora else settings
         is_adapter = found.lora is not None
+        settings = replace(settings, load_in_4bit=settings.load_in_4bit or any(four_bit.packed_matrices(found)))
         ranks.say(_introduction(settings))
     bf16 = (ranks.device.type != "cpu" or settings.dry_run) and has_bfloat16(ranks.device)
     settings = planning.settle(settings.with_defaults(dtype="bfloat16" if bf16 else "float32"), ranks)
@@ -151,7 +152,9 @@ def plan(settings: Settings, ranks: Ranks, date: datetime.date) -> Job:
     rows = _training_rows(settings, config, ranks)
     rows = list(rows) if family and isinstance(rows, Iterator) else rows  # they are read twice
     selection = Selection(rows, settings.dataset_config, settings.dataset_text_field)
-    if family and beside and beside.source:
+    if family and resumed:
+        config, processor = load_config(resumed), load_processor(resumed)
+    elif family and beside and beside.source:
         config, processor = frozen.student_of(family, beside)
     elif family:
         config, processor = small.fit_to_texts(family, planning.texts(settings, selection))
@@ -188,15 +191,13 @@ def plan(settings: Settings, ranks: Ranks, date: datetime.date) -> Job:
     stop_ids = tokens.extended_stop_ids(defaults, loader.corpus, settings, ranks)
     job = Job(settings, config, processor, loader, eval_loader, date, beside, rewards, stop_ids)
     _require_an_update(settings, job.total_steps)
-    if (
-        settings.lora
-        and settings.train_special_tokens
-        and not (is_adapter or "lm_head" in settings.lora_target_modules)
-    ):
-        source = settings.model, settings.model_revision, processor.tokenizer, loader.corpus.trained_ids()
-        found_tokens = ranks.on_first(lambda: untrained_special_tokens(*source, dry_run=settings.dry_run))
-        return replace(job, trainable_tokens=found_tokens)
-    return job
+    if is_adapter or not (settings.lora and settings.train_special_tokens) or "lm_head" in settings.lora_target_modules:
+        return job
+    if resumed and (adapter := from_hub(resumed, device="meta").lora):
+        return replace(job, trainable_tokens=adapter.trainable_token_indices)
+    source = settings.model, settings.model_revision, processor.tokenizer, loader.corpus.trained_ids()
+    found_tokens = ranks.on_first(lambda: untrained_special_tokens(*source, dry_run=settings.dry_run))
+    return replace(job, trainable_tokens=found_tokens)
 
 
 def _require_an_update(settings: Settings, total_steps: int) -> None:

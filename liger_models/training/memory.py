@@ -86,9 +86,10 @@ def _moment_bytes(param: Tensor, master_weights: bool, low_memory: bool) -> int:
 def _head_bytes(model: Model, tokens: int, lean: bool) -> int:
     """What the loss needs for a moment: the sum of the head's gradient, and a chunk of logits or that sum rounded."""
     size, classes, rows = model.dtype.itemsize, model.config.text.vocab_size, LEAN_CHUNK_ROWS if lean else CHUNK_ROWS
-    head = _bytes(model.lm_head) if _bytes(model.lm_head, trained_only=True) else 0
     adapted = bool(getattr(model.lm_head, "lora_scales", None))
-    joined = adapted * (head + tokens * model.config.text.hidden_size * size)  # both operands, with its columns
+    head = _bytes(model.lm_head) if adapted or model.lm_head.weight.requires_grad else 0
+    adapted |= bool(model.lora and model.lora.trainable_token_indices)
+    joined = adapted * (_bytes(model.lm_head) + tokens * model.config.text.hidden_size * size)
     wide = size < 4 and tokens > rows * (LEAN_CHUNKS if lean else 1)
     logits = min(tokens, rows) * classes * size
     return (2 * head if wide else head) + max(joined + logits, head if wide or not lean else 0)

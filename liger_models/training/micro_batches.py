@@ -47,7 +47,8 @@ def _most_tokens(job: Job, ranks: Ranks) -> int:
         return building.least_recompute(job.with_token_limit(tokens), model, budget, ranks)
 
     def peak(tokens: int, recompute: Recompute) -> int:
-        shape = building.memory_shape(job.with_token_limit(tokens)) | {"sampled": None}  # which no split changes
+        shape = building.memory_shape(job.with_token_limit(tokens))
+        shape["sampled"] = None  # which no split changes
         return memory.predict_peak(model, recompute=recompute, **shape)
 
     def fits(tokens: int, recompute: Recompute) -> bool:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from liger_models.options import flag
-from liger_models.processor import load_processor
 from liger_models.training import checkpoint, folder, small
 from liger_models.training.job import Job
 from liger_models.training.settings import IN_PYTHON, Settings
@@ -17,6 +16,7 @@ DEFAULTS = {spec.name: spec.default for spec in fields(Settings) if spec.default
 PER_COMMAND = ("output_dir", "overwrite_output_dir", "resume_from_checkpoint", "ignore_data_skip", "dry_run")
 _PATHS = ("model", "teacher", "ref_model", "chat_template_path", "dataset", "eval_dataset", "reward")
 _SWITCHED_OFF_BY_NONE = ("eval_dataset", "save_total_limit", "early_stopping_patience", "device")
+_DROPOUTS = ("attention_dropout", "resid_pdrop")
 # A changed setting -> the stored ones that would contradict or override it.
 _DISPLACES = {
     "max_steps": ("num_train_epochs",),
@@ -103,7 +103,7 @@ def data_changed(state: Mapping[str, Any], job: Job) -> bool:
     return (state["data_fingerprint"], state["rows_per_step"]) != (job.loader.corpus.fingerprint, job.rows_per_step)
 
 
-def compare(start: Path, state: dict[str, Any], job: Job) -> list[str]:
+def compare(state: dict[str, Any], job: Job) -> list[str]:
     """Raises if this run cannot continue from the checkpoint. Returns a notice for each change that it can."""
     record, settings, earlier = job.record(), job.settings, stored_settings(state)
     paths, now = state.get("paths", {}), record["settings"]
@@ -133,8 +133,6 @@ def compare(start: Path, state: dict[str, Any], job: Job) -> list[str]:
         )
     if not errors and state["config"] != record["config"]:
         errors.append("the model has another config than it had")
-    if other_tokens and not older and small.family_named(settings.model) and not _same_vocabulary(start, job):
-        errors.append("a family's tokenizer is trained on the data, and this data gives another")
     if state["step"] > job.total_steps and not (older and other_tokens and not settings.max_steps):
         errors.append(f"the run now ends at step {job.total_steps}")
 
@@ -150,17 +148,12 @@ def compare(start: Path, state: dict[str, Any], job: Job) -> list[str]:
     return notices + [f"Note: {change}. The weights and the optimizer go on with the changed data." for change in data]
 
 
-def _same_vocabulary(start: Path, job: Job) -> bool:
-    before, now = load_processor(start).tokenizer, job.processor.tokenizer
-    return len(before) == len(now) and all(before.decode(token) == now.decode(token) for token in range(len(now)))
-
-
 def _losses_changed(job: Job) -> bool:
     """Whether the version that wrote format 1 computed this job's steps differently."""
     settings = job.settings
-    if settings.task == "grpo" or (settings.dtype == "bfloat16" and settings.gradient_accumulation_steps > 8):
+    if settings.max_completion_length or (settings.dtype == "bfloat16" and settings.gradient_accumulation_steps > 8):
         return True
     if settings.task == "sft":
         return False
-    noisy = settings.lora_dropout or settings.fp8 or getattr(job.config.text, "attention_dropout", 0)
+    noisy = settings.lora_dropout or settings.fp8 or any(getattr(job.config.text, key, 0) for key in _DROPOUTS)
     return bool(noisy or (job.frozen and job.frozen.adapter_only))

@@ -3,13 +3,12 @@
 import gc
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import replace
 from datetime import date
 from pathlib import Path
 
 from liger_models import out_of_memory
 from liger_models.options import flag
-from liger_models.training import Result, checkpoint, disk, export, folder, reporting, resuming, small
+from liger_models.training import Result, base_copy, checkpoint, disk, export, folder, reporting, resuming, small
 from liger_models.training.building import build_model
 from liger_models.training.distributed import Ranks, join_ranks
 from liger_models.training.dry_run import dry_run
@@ -32,11 +31,10 @@ def run(settings: Settings, program: Sequence[str] | None = None) -> Result:
         state = checkpoint.read_state(start) if start else None
         _require_data(settings, resumed=start is not None)
         day = date.fromisoformat(state["date"]) if state else ranks.on_first(date.today)
-        job = split_to_fit(plan(settings, ranks, day), ranks)
-        if start and state:
-            # Changed data may train other special tokens, but the adapter keeps the rows that it has.
-            job = replace(job, trainable_tokens=tuple(state.get("trainable_tokens", ())))
-            for notice in resuming.compare(start, state, job):
+        resumed = start if state and state["format_version"] > 1 else None  # format 1 holds no tokenizer
+        job = split_to_fit(plan(settings, ranks, day, resumed), ranks)
+        if state:
+            for notice in resuming.compare(state, job):
                 ranks.say(notice)
         if settings.dry_run:
             dry_run(job, ranks)
@@ -74,6 +72,7 @@ def _train(
     # Only now, when nothing is left that could refuse to start, does the folder change.
     step, best = trainer.step, trainer.best
     run, lines = ranks.on_first(lambda: folder.prepare(output_dir, start, step, job.settings, lock))
+    base_copy.keep(run, trainer.model, ranks)
     ranks.say(f"{job.describe_steps()} Writing to {run}")
     with Interrupts(ranks) as interrupts:
         reporter = reporting.Reporter(run, job.settings, step, job.total_steps, lines, active=ranks.rank == 0)

@@ -124,7 +124,7 @@ class Settings:
     loss_type: tuple[str, ...] = option((), "dpo (one or several), cpo, kto, grpo, distill: the variant of the loss")
     loss_weights: tuple[float, ...] = option((), "dpo: a weight for each --loss-type; default: 1")
     label_smoothing: float | None = option(None, "dpo, cpo, simpo: the share of swapped pairs", least=0, below=0.5)
-    ref_model: str | None = option(None, "dpo, kto, grpo: the reference; default: --model, without any adapter")
+    ref_model: str | None = option(None, "dpo, kto, grpo: the reference; default: --model as it starts")
     cpo_alpha: float | None = option(None, "the weight of the chosen answer's loss; cpo: 1; simpo: 0", least=0)
     simpo_gamma: float | None = option(None, "simpo: the margin to reach; default: 0.5", least=0)
     desirable_weight: float | None = option(None, "kto: of answers labelled true; default: 1", least=0)

@@ -10,6 +10,7 @@ from liger_models.images import image_processor_for
 from liger_models.options import suggest
 from liger_models.processor import Processor
 from liger_models.tokenizer import train_tokenizer
+from liger_models.training.settings import Settings
 
 ROW_LENGTH = 128  # short rows give more steps in the same minute
 
@@ -71,7 +72,7 @@ def families() -> dict[str, Small]:
 def family_named(model: str) -> str | None:
     """The family that `--model` names, or None if it names a checkpoint. A checkpoint's folder wins over a family."""
     path, name = Path(model).expanduser(), model.lower().replace("-", "_")
-    if "/" in model or any(path.glob("*config.json")):
+    if "/" in model or any(path.glob("*config.json")) or any(path.glob("checkpoint-*")):
         return None
     if name in families():
         return name
@@ -91,12 +92,11 @@ def introduction(family: str, lender: str | None = None) -> str:
     )
 
 
-def defaults(family: str) -> dict[str, Any]:
+def defaults(family: str, settings: Settings) -> dict[str, Any]:
     """The settings that differ from fine-tuning's."""
-    lengths: dict[str, Any] = {"max_completion_length": 32}
-    if families()[family].outer:
-        return lengths | {"max_steps": 400, "learning_rate": 1e-3, "warmup_steps": 0.05}
-    return lengths | {"max_steps": 600, "learning_rate": 2.5e-3, "warmup_steps": 0.2}
+    steps, rate, warmup = (400, 1e-3, 0.05) if families()[family].outer else (600, 2.5e-3, 0.2)
+    warmup *= settings.max_steps != 1  # a first warm-up step changes nothing
+    return {"max_completion_length": 32, "max_steps": steps, "learning_rate": rate, "warmup_steps": warmup}
 
 
 def config(family: str, decoder_keys: dict[str, Any] | None = None, **outer_keys: Any) -> Config:

@@ -10,6 +10,7 @@ from liger_models.kernels.runtime import has_bfloat16
 from liger_models.training import Settings, job
 from liger_models.training.distributed import Ranks
 from tests.training.runs import run, sentences
+from tests.training.task_runs import prompts
 
 FACTS = [{"prompt": f"the cat {number}:", "completion": " sees a bird"} for number in range(64)]
 
@@ -64,3 +65,17 @@ def test_a_gpu_without_bf16_trains_in_float32(in_hardware, dtype, pretrained, mo
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: in_hardware or including_emulation)
     assert has_bfloat16(torch.device("cuda")) == in_hardware
     assert planned(start, "cuda", dataset=sentences()).settings.dtype == dtype
+
+
+def test_a_run_whose_every_gradient_is_zero_is_an_error(pretrained, tmp_path):
+    options = dict(task="grpo", dataset=prompts(), num_generations=2, max_completion_length=2, max_steps=2)
+    with pytest.raises(ValueError, match="has learnt nothing"):
+        run(pretrained("llama"), tmp_path, reward=lambda completions: [1.0] * len(completions), **options)
+    assert not (tmp_path / "model.safetensors").exists()
+
+
+def test_a_family_goes_on_with_its_own_tokenizer_on_changed_data(tmp_path):
+    run("llama", tmp_path, max_steps=2)
+    before = (tmp_path / "tokenizer.json").read_text()
+    *_, last = run("llama", tmp_path, dataset=FACTS, resume_from_checkpoint=True, ignore_data_skip=True).metrics
+    assert last["step"] == 4 and (tmp_path / "tokenizer.json").read_text() == before

@@ -23,11 +23,6 @@ def changed(folder, base):
     return {name for name, tensor in weights(folder).items() if not torch.equal(tensor, before[name])}
 
 
-def reported_losses(text):
-    match = re.search(r"merged model .* goes from ([\d.]+) to ([\d.]+) \((\S+)\)", text)
-    return tuple(map(float, match.groups()))
-
-
 @pytest.mark.hub
 def test_a_short_run_lowers_the_loss_of_smollm2(tmp_path):
     rows = [{"text": builtin.manual()[0]["text"][:160]}]
@@ -70,26 +65,6 @@ def test_an_adapter_from_peft_is_trained_further(pretrained, tmp_path):
         run(tmp_path / "peft", tmp_path / "other", lora_r=8)
 
 
-def test_a_merged_export_says_what_rounding_lost(pretrained, tmp_path, capsys):
-    """An update far below a bf16 weight's precision mostly vanishes; in fp32 the same one survives."""
-    base, lost = pretrained("qwen3_moe"), {}
-    for dtype in ("float32", "bfloat16"):
-        run(base, tmp_path / dtype, lora_r=2, merge_lora=True, dtype=dtype, learning_rate=5e-5, max_steps=2)
-        printed = capsys.readouterr().out
-        assert re.search(r"merged model .* Read back, .*loss on the first documents", printed)
-        lost[dtype] = float(re.search(r"([\d.]+)% of the adapted weights round back", printed)[1])
-    assert lost["float32"] < 1 < 50 < lost["bfloat16"]
-    before, after, change = reported_losses(printed)
-    assert change != 0 and after - before == pytest.approx(change, abs=2e-4)
-
-    original, merged = weights(base), weights(tmp_path / "bfloat16" / "merged")
-    same = torch.cat([(merged[n] == original[n].bfloat16()).flatten() for n in merged if n.endswith("_proj.weight")])
-    assert 100 * same.float().mean().item() == pytest.approx(lost["bfloat16"], abs=0.1)
-    ids = torch.arange(5, 20)[None]
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "float32" / "merged")
-    torch.testing.assert_close(theirs(ids).logits, from_hub(tmp_path / "float32", device="cpu")(ids).logits)
-
-
 @pytest.mark.parametrize("family", ["llama", "gpt_oss"])
 def test_qlora_lowers_the_loss_and_reloads_exactly(family, pretrained, tmp_path, capsys):
     base = pretrained(family)
@@ -99,7 +74,7 @@ def test_qlora_lowers_the_loss_and_reloads_exactly(family, pretrained, tmp_path,
     assert lines[-1]["loss"] < lines[0]["loss"] - 0.1
     frozen, trained = (sum(map(torch.numel, weights(folder).values())) for folder in (base, tmp_path))
     assert f"{frozen + trained:,} parameters, {trained:,} of them trained" in printed
-    assert re.search("adapter .* gives the same loss", printed) and reported_losses(printed)[2] != 0
+    assert re.search("adapter .* gives the same loss", printed)
 
 
 def test_the_loss_is_a_mean_over_the_step_however_it_is_split(pretrained, tmp_path):

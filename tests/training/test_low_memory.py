@@ -143,7 +143,7 @@ def test_a_run_resumes_bit_for_bit_and_only_in_its_own_mode(pretrained, tmp_path
     base, options = pretrained("llama"), dict(dtype="bfloat16", max_steps=3, save_steps=2)
     run(base, tmp_path / "whole", low_memory=True, **options)
     saved = tmp_path / "whole" / "checkpoint-2"
-    with safe_open(next(saved.glob("*.safetensors")), "pt") as file:
+    with safe_open(next(saved.glob("optimizer/*.safetensors")), "pt") as file:
         assert file.get_tensor("exp_avg_sq_codes.model.embed_tokens.weight").dtype == torch.uint8
     run(base, tmp_path / "resumed", low_memory=True, resume_from_checkpoint=saved, **options)
     assert_same_run(tmp_path / "resumed", tmp_path / "whole")
@@ -158,7 +158,7 @@ def test_a_run_resumes_bit_for_bit_and_only_in_its_own_mode(pretrained, tmp_path
         with pytest.raises(ValueError, match="--shared-grad-norm"):
             run(base, tmp_path / "refused", shared_grad_norm=1, **conflict)
     with pytest.raises(ValueError, match="--low-memory was True"):
-        run(base, tmp_path / "other", resume_from_checkpoint=saved, **options)
+        run(base, tmp_path / "other", resume_from_checkpoint=saved, low_memory=False, **options)
     capsys.readouterr()
     run(base, tmp_path / "dry", low_memory=True, dry_run=True)
     assert "MLPs and norms of 2, with the inputs of 2 in host memory (this run)" in capsys.readouterr().out
