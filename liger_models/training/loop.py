@@ -1,6 +1,7 @@
 """The training loop. It waits for the GPU only to log, evaluate or save."""
 
 import math
+import warnings
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -65,7 +66,6 @@ class Trainer:
         self.unlogged: list[dict[str, float]] = []  # one for each step, read and found finite
         self.unpruned = True  # whether the run's folder may hold too many checkpoints
         self.exported = False
-        self.had_a_gradient = False
         self.uncounted_bytes = 0
 
     @property
@@ -81,7 +81,6 @@ class Trainer:
             self.best.leave(start.parent)
         checkpoint.load(start, state["step"], self.optimizer, self.ranks)
         self.task.state = None if resuming.data_changed(state, self.job) else state.get("task")
-        self.had_a_gradient = state.get("had_a_gradient", True)
         self.progress, self.unlogged = Progress(state["step"], state["num_tokens"], self.task.state), state["unlogged"]
 
     def train(self, run: Path, reporter: Reporter, interrupts: Interrupts) -> None:
@@ -97,14 +96,9 @@ class Trainer:
                 self._evaluate_if_due()
                 if self.save_steps and self._due(self.save_steps):
                     self.save()
-        if not self.had_a_gradient:
-            why = (
-                "Each prompt's answers all got one reward."
-                if self.settings.reward
-                else "Check the data with --dry-run."
-            )
-            with self.ranks.sharing(ValueError):
-                raise ValueError(f"Every step's gradient was 0, so the run has learnt nothing. {why}")
+        if not any(line.get("grad_norm") for line in reporter.lines) and self.ranks.rank == 0:
+            why = " Each prompt's answers all got the same reward." * bool(self.settings.reward)
+            warnings.warn(f"Every step's gradient was 0, so the run has learnt nothing.{why}", stacklevel=1)
         if self.step < self.job.total_steps:
             patience = self.settings.early_stopping_patience
             reporter.say(f"Stopping early at step {self.step}: {patience} evaluations in a row did not improve.")
@@ -133,7 +127,7 @@ class Trainer:
         step, num_tokens, task_state = self.progress
         state = {"step": step, "num_tokens": num_tokens, "unlogged": self.unlogged, **self.job.record()}
         state |= {"task": task_state, "frozen_weights": self.frozen_weights}
-        state |= {"paths": self.paths, "best": self.best.record(), "had_a_gradient": self.had_a_gradient}
+        state |= {"paths": self.paths, "best": self.best.record()}
         with self.reporter.paused(), self.ranks.sharing(OSError):
             saved = checkpoint.save(self.run, state, self.optimizer, self.ranks, self.model, self.job.processor)
         self.unpruned = True
@@ -156,7 +150,6 @@ class Trainer:
                 self.unlogged.append(require_finite(with_known(metrics, known), before.step + 1))
             except FloatingPointError as error:
                 failures.append(error)
-            self.had_a_gradient |= metrics["grad_norm"] > 0
             finite_loss = math.isfinite(metrics["loss"])
             if not math.isfinite(metrics["grad_norm"]) or (in_backward and not finite_loss):
                 self.progress, self.guard.half_applied = before, bool(in_backward and finite_loss)

@@ -27,6 +27,7 @@ _DISPLACES = {
     "eval_steps": ("eval_strategy",),
     "max_grad_norm": ("shared_grad_norm",),
     "shared_grad_norm": ("max_grad_norm",),
+    "low_memory": ("max_grad_norm", "shared_grad_norm"),
     "model": ("model_revision",),
     "teacher": ("teacher_model_revision",),
     "metric_for_best_model": ("greater_is_better",),

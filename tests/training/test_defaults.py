@@ -67,11 +67,10 @@ def test_a_gpu_without_bf16_trains_in_float32(in_hardware, dtype, pretrained, mo
     assert planned(start, "cuda", dataset=sentences()).settings.dtype == dtype
 
 
-def test_a_run_whose_every_gradient_is_zero_is_an_error(pretrained, tmp_path):
+def test_a_run_whose_every_gradient_is_zero_says_so(pretrained, tmp_path):
     options = dict(task="grpo", dataset=prompts(), num_generations=2, max_completion_length=2, max_steps=2)
-    with pytest.raises(ValueError, match="has learnt nothing"):
+    with pytest.warns(match="has learnt nothing"):
         run(pretrained("llama"), tmp_path, reward=lambda completions: [1.0] * len(completions), **options)
-    assert not (tmp_path / "model.safetensors").exists()
 
 
 def test_a_family_goes_on_with_its_own_tokenizer_on_changed_data(tmp_path):

@@ -1,7 +1,6 @@
 """A stored run resumes with its own settings: copied, moved, on changed data, or written in checkpoint format 1."""
 
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -84,7 +83,7 @@ def test_ignore_data_skip_resumes_the_weights_and_the_optimizer_on_changed_data(
 
 def test_an_adapter_keeps_its_token_rows_where_other_data_would_choose_others(monkeypatch):
     plan, chosen = running.plan, iter([(1, 2), (3,)])
-    monkeypatch.setattr(running, "plan", lambda *args: replace(plan(*args), trainable_tokens=next(chosen)))
+    monkeypatch.setattr("liger_models.training.job.untrained_special_tokens", lambda *_, **__: next(chosen))
     stored(lora_r=2)
     liger_models.train(resume_from_checkpoint="a")
     assert_same_run("a", "whole")
