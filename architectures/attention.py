@@ -83,9 +83,17 @@ def norm_and_rotate(
     """A norm of each head and the rotation, in one pass. The two norms have the same settings."""
     if is_plain(q_norm, RMSNorm) and is_plain(k_norm, RMSNorm):
         return qk_norm_rope(
-            q, k, q_norm.weight, k_norm.weight, cos, sin, q_norm.eps,
-            offset=q_norm.offset, casting=q_norm.casting, norm_first=norm_first,
-        )  # fmt: skip
+            q,
+            k,
+            q_norm.weight,
+            k_norm.weight,
+            cos,
+            sin,
+            q_norm.eps,
+            offset=q_norm.offset,
+            casting=q_norm.casting,
+            norm_first=norm_first,
+        )
     if norm_first:
         return rope(q_norm(q), k_norm(k), cos, sin)
     q, k = rope(q, k, cos, sin)

@@ -121,9 +121,13 @@ class Decoder(Backbone):
         return Scope(*self.ropes[layer_type].tables(layout.positions, layout.begins), spans)
 
     def forward(
-        self, input_ids: Tensor | None, inputs_embeds: Tensor | None, context: Context,
-        pixel_values: Tensor | None = None, token_type_ids: Tensor | None = None,
-    ) -> Tensor:  # fmt: skip
+        self,
+        input_ids: Tensor | None,
+        inputs_embeds: Tensor | None,
+        context: Context,
+        pixel_values: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+    ) -> Tensor:
         if pixel_values is not None:
             raise ValueError(f"a {self.config.model_type} model has no vision tower, so it takes no pixel_values")
         x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds

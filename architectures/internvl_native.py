@@ -6,9 +6,19 @@ FIXED = {"select_layer": -1, "ps_version": "v2", "use_backbone_lora": 0, "use_ll
 KEPT = ("torch_dtype", "dtype", "downsample_ratio", "image_token_id", "eos_token_id", "pad_token_id")
 # The tower's other keys describe experts that it does not have, or stochastic depth, which transformers leaves out too.
 TOWER_KEPT = (
-    "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "image_size", "patch_size",
-    "num_channels", "hidden_act", "layer_norm_eps", "norm_type", "attention_dropout", "dropout",
-)  # fmt: skip
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "image_size",
+    "patch_size",
+    "num_channels",
+    "hidden_act",
+    "layer_norm_eps",
+    "norm_type",
+    "attention_dropout",
+    "dropout",
+)
 TOWER_RENAMED = {
     "qkv_bias": "attention_bias",
     "qk_normalization": "use_qk_norm",

@@ -25,10 +25,18 @@ class Layout:
 
     @classmethod
     def build(
-        cls, shape: tuple[int, int], device: torch.device, *, attention_mask: Tensor | None = None,
-        position_ids: Tensor | None = None, cu_seq_lens: Tensor | None = None, labels: Tensor | None = None,
-        shift_labels: Tensor | None = None, label_index: Tensor | None = None, static: bool = False,
-    ) -> Self:  # fmt: skip
+        cls,
+        shape: tuple[int, int],
+        device: torch.device,
+        *,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cu_seq_lens: Tensor | None = None,
+        labels: Tensor | None = None,
+        shift_labels: Tensor | None = None,
+        label_index: Tensor | None = None,
+        static: bool = False,
+    ) -> Self:
         """Syncs once to count padding and labels, unless there is no mask and `label_index` is given, or `static`."""
         if position_ids is not None and position_ids.shape in ((1, shape[1]), (shape[1],)):
             position_ids = position_ids.expand(shape)
@@ -77,10 +85,15 @@ class Layout:
         tokens, count = torch.stack([(torch.ones_like(begins) if real is None else real).sum(), counted.sum()]).tolist()
         padded = tokens < len(index)
         return cls(
-            shape, order[:tokens] if padded else None, None, positions[:tokens], begins[:tokens],
-            whole_rows and not padded, None if targets is None else targets[:tokens],
+            shape,
+            order[:tokens] if padded else None,
+            None,
+            positions[:tokens],
+            begins[:tokens],
+            whole_rows and not padded,
+            None if targets is None else targets[:tokens],
             torch.nonzero_static(counted, size=count)[:, 0],
-        )  # fmt: skip
+        )
 
     @property
     def row_lengths(self) -> Tensor:

@@ -78,9 +78,12 @@ class Qwen3Mixture(nn.Module):
         super().__init__()
         self.gate = nn.Linear(config.hidden_size, config.num_experts, bias=False)
         self.experts = Experts(
-            config.num_experts, config.hidden_size, config.moe_intermediate_size,
-            top_k=config.num_experts_per_tok, normalize=config.norm_topk_prob,
-        )  # fmt: skip
+            config.num_experts,
+            config.hidden_size,
+            config.moe_intermediate_size,
+            top_k=config.num_experts_per_tok,
+            normalize=config.norm_topk_prob,
+        )
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         return self.experts(x, self.gate(x), context)

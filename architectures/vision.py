@@ -124,9 +124,13 @@ class VisionLanguageModel(Backbone):
         return self.language_model
 
     def forward(
-        self, input_ids: Tensor | None, inputs_embeds: Tensor | None, context: Context,
-        pixel_values: Tensor | None = None, token_type_ids: Tensor | None = None,
-    ) -> Tensor:  # fmt: skip
+        self,
+        input_ids: Tensor | None,
+        inputs_embeds: Tensor | None,
+        context: Context,
+        pixel_values: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+    ) -> Tensor:
         is_image = None if token_type_ids is None else token_type_ids == 1
         if pixel_values is not None and len(pixel_values):
             if input_ids is None:

@@ -73,10 +73,15 @@ def main() -> None:
         folder = Path(name)
         write_job(folder, work, options.steps + 1)
         settings = {
-            "model": folder, "dataset": folder / "chats.jsonl", "max-length": work.length,
-            "per-device-train-batch-size": work.batch, "gradient-accumulation-steps": work.accumulate,
-            "logging-steps": LOGGED_STEPS, "max-steps": options.steps + 1, "learning-rate": 1e-6,
-        }  # fmt: skip
+            "model": folder,
+            "dataset": folder / "chats.jsonl",
+            "max-length": work.length,
+            "per-device-train-batch-size": work.batch,
+            "gradient-accumulation-steps": work.accumulate,
+            "logging-steps": LOGGED_STEPS,
+            "max-steps": options.steps + 1,
+            "learning-rate": 1e-6,
+        }
         command = [sys.executable, str(Path(__file__).parents[1] / "scripts" / "train.py"), "--from-scratch", *flags]
         command += [f"--{flag}={value}" for flag, value in settings.items()]
         env = os.environ | {"TRITON_CACHE_DIR": str(folder / "cache"), "CUDA_CACHE_PATH": str(folder / "driver")}

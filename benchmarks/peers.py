@@ -16,9 +16,17 @@ from benchmarks.workloads import Workload
 
 
 def fastest_attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scaling: float | None = None,
-    sliding_window: int | None = None, cu_seq_lens_q: Tensor | None = None, max_length_q: int | None = None, **_: Any,
-) -> tuple[Tensor, None]:  # fmt: skip
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    max_length_q: int | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
     """cuDNN for plain causal layers, torch's bundled FlashAttention-2 for windows and documents."""
     batch, _heads, length, _size = query.shape
     if not sliding_window and cu_seq_lens_q is None:

@@ -59,8 +59,9 @@ def entries() -> Iterator[Entry]:
 
     simple = [RowTile(n, each) for n in (1024, 2048, 4096, 8192) for each in (8, 16, 32)]
     widths = [(1024, 16), (2048, 16), (4096, 16), (4096, 32), (8192, 16)]
-    looping = [RowTile(n, each, waves, stages, 512) for n, each in widths
-               for waves in (2, 4, 8) for stages in (1, 2, 3)]  # fmt: skip
+    looping = [
+        RowTile(n, each, waves, stages, 512) for n, each in widths for waves in (2, 4, 8) for stages in (1, 2, 3)
+    ]
     long = [RowTile(n, each) for n in (4096, 8192, 16384, 32768) for each in (16, 32, 64) if n // each <= 1024]
     yield Entry("norm", simple, row_wise("rms", "add", "layer"))
     yield Entry("norm_backward", looping, row_wise("rms", "add", "layer", backward=True))
@@ -78,8 +79,12 @@ def entries() -> Iterator[Entry]:
         shapes = [(64, 32, 4), (64, 64, 4), (128, 32, 8), (128, 64, 8)]
         shapes += [(64, 128, 4), (128, 128, 8)] if size < 256 else []
         shapes += [(128, 32, 4), (128, 64, 4)] if size == 64 else []
-        candidates = [MatmulTile(*shape, stages, registers=registers) for shape in shapes for stages in (2, 3)
-                      for registers in ([False, True] if size < 256 else [False])]  # fmt: skip
+        candidates = [
+            MatmulTile(*shape, stages, registers=registers)
+            for shape in shapes
+            for stages in (2, 3)
+            for registers in ([False, True] if size < 256 else [False])
+        ]
         operations = [shape.operation for shape in ATTENTION if shape.size == size][:2]
         yield Entry((name, size), candidates, [partial(one_pass, build, name != "attention") for build in operations])
 

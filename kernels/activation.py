@@ -41,9 +41,17 @@ def value_and_slope(x: tl.tensor, NAME: tl.constexpr) -> tuple[tl.tensor, tl.ten
 
 @kernel
 def _activate(
-    gate_ptr: tl.tensor, up_ptr: tl.tensor, dy_ptr: tl.tensor, y_ptr: tl.tensor, dgate_ptr: tl.tensor,
-    dup_ptr: tl.tensor, n_vectors: tl.tensor, NAME: tl.constexpr, VECTOR: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    gate_ptr: tl.tensor,
+    up_ptr: tl.tensor,
+    dy_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    dgate_ptr: tl.tensor,
+    dup_ptr: tl.tensor,
+    n_vectors: tl.tensor,
+    NAME: tl.constexpr,
+    VECTOR: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     """Writes whichever of the output and the gradients has a pointer."""
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     mask = at < n_vectors.to(tl.int64) * VECTOR  # a bound known to be a multiple of VECTOR allows wide loads
@@ -65,9 +73,17 @@ def _launch(name: str, gate: Tensor, *others: Tensor | None) -> None:
     block = tiles.ROW_TILES["activation"].elements
     vector = 8 if gate.ndim and gate.shape[-1] % 8 == 0 else 1
     launch(
-        _activate, (cdiv(gate.numel(), block),), gate, gate, *others, gate.numel() // vector, name, vector, block,
+        _activate,
+        (cdiv(gate.numel(), block),),
+        gate,
+        gate,
+        *others,
+        gate.numel() // vector,
+        name,
+        vector,
+        block,
         num_warps=tiles.warps("activation", block, gate.device),
-    )  # fmt: skip
+    )
 
 
 @operator

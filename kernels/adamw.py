@@ -41,9 +41,21 @@ def write_reference(tensor: Tensor, value: Tensor, noise: Tensor | int) -> None:
 
 
 def _adamw_reference(
-    param: Tensor, grad: Tensor, mean: Tensor, square: Tensor, master: Tensor | None, scale: Tensor | None,
-    offset: int, seed: int, decay: float, rate: float, share1: float, share2: float, unbias: float, eps: float,
-) -> None:  # fmt: skip
+    param: Tensor,
+    grad: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    master: Tensor | None,
+    scale: Tensor | None,
+    offset: int,
+    seed: int,
+    decay: float,
+    rate: float,
+    share1: float,
+    share2: float,
+    unbias: float,
+    eps: float,
+) -> None:
     if scale is not None and not scale.isfinite():
         return
     g = upcast(grad) if scale is None else upcast(grad) * scale
@@ -74,9 +86,16 @@ def write(pointers: tl.tensor, value: tl.tensor, noise: tl.tensor, mask: tl.tens
 
 @kernel
 def _adamw(
-    table_ptr: tl.tensor, weight_like: tl.tensor, grad_like: tl.tensor, moment_like: tl.tensor, scale_ptr: tl.tensor,
-    size: tl.tensor, MASTER: tl.constexpr, ALIGNMENT: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    table_ptr: tl.tensor,
+    weight_like: tl.tensor,
+    grad_like: tl.tensor,
+    moment_like: tl.tensor,
+    scale_ptr: tl.tensor,
+    size: tl.tensor,
+    MASTER: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     """The `like` pointers give the dtypes of the table's addresses."""
     row_ptr = table_ptr + tl.program_id(1) * ENTRIES
     param_ptr = address(row_ptr, 0, weight_like.dtype.element_ty, ALIGNMENT)
@@ -109,9 +128,16 @@ def _adamw(
 
 @torch.no_grad()
 def adamw_update(
-    updates: Sequence[Update], *, step: int, lr: float, betas: tuple[float, float], eps: float, weight_decay: float,
-    grad_scale: Tensor | None = None, recorded: Rows | None = None,
-) -> None:  # fmt: skip
+    updates: Sequence[Update],
+    *,
+    step: int,
+    lr: float,
+    betas: tuple[float, float],
+    eps: float,
+    weight_decay: float,
+    grad_scale: Tensor | None = None,
+    recorded: Rows | None = None,
+) -> None:
     """Changes each weight, its moments and its master copy in place. `step` counts from 1.
 
     `grad_scale`, one value or one for each update, multiplies the gradients. Where it is not finite, nothing changes.
@@ -130,6 +156,17 @@ def adamw_update(
     for u, rows, alignment in table.launches(recorded):
         size = u.param.numel()
         launch(
-            _adamw, (cdiv(size, block), len(rows)), rows, rows, u.param, u.grad, u.exp_avg, grad_scale, size,
-            u.master is not None, alignment, block, num_warps=tiles.warps("adamw", block, rows.device),
-        )  # fmt: skip
+            _adamw,
+            (cdiv(size, block), len(rows)),
+            rows,
+            rows,
+            u.param,
+            u.grad,
+            u.exp_avg,
+            grad_scale,
+            size,
+            u.master is not None,
+            alignment,
+            block,
+            num_warps=tiles.warps("adamw", block, rows.device),
+        )

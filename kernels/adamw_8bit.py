@@ -65,10 +65,22 @@ def _encode_reference(codes: Tensor, scales: Tensor, values: Tensor, noise: Tens
 
 
 def _adamw_8bit_reference(
-    param: Tensor, grad: Tensor, mean: Tensor, square: Tensor, mean_scales: Tensor, square_scales: Tensor,
-    scale: Tensor | None, offset: int, seed: int, decay: float, rate: float, share1: float, share2: float,
-    unbias: float, eps: float,
-) -> None:  # fmt: skip
+    param: Tensor,
+    grad: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    mean_scales: Tensor,
+    square_scales: Tensor,
+    scale: Tensor | None,
+    offset: int,
+    seed: int,
+    decay: float,
+    rate: float,
+    share1: float,
+    share2: float,
+    unbias: float,
+    eps: float,
+) -> None:
     if scale is not None and not scale.isfinite():
         return
     m, v = decode_reference(mean, mean_scales, signed=True), decode_reference(square, square_scales, signed=False)
@@ -105,9 +117,15 @@ def _encode(
 
 @kernel
 def _adamw_8bit(
-    table_ptr: tl.tensor, weight_like: tl.tensor, grad_like: tl.tensor, scale_ptr: tl.tensor, n_blocks: tl.tensor,
-    ALIGNMENT: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    table_ptr: tl.tensor,
+    weight_like: tl.tensor,
+    grad_like: tl.tensor,
+    scale_ptr: tl.tensor,
+    n_blocks: tl.tensor,
+    ALIGNMENT: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     row_ptr = table_ptr + tl.program_id(1) * ENTRIES
     param_ptr = address(row_ptr, 0, weight_like.dtype.element_ty, ALIGNMENT)
     grad_ptr = address(row_ptr, 1, grad_like.dtype.element_ty, ALIGNMENT)
@@ -154,9 +172,16 @@ def _checked_block(u: ByteUpdate) -> int:
 
 @torch.no_grad()
 def adamw_8bit_update(
-    updates: Sequence[ByteUpdate], *, step: int, lr: float, betas: tuple[float, float], eps: float,
-    weight_decay: float, grad_scale: Tensor | None = None, recorded: Rows | None = None,
-) -> None:  # fmt: skip
+    updates: Sequence[ByteUpdate],
+    *,
+    step: int,
+    lr: float,
+    betas: tuple[float, float],
+    eps: float,
+    weight_decay: float,
+    grad_scale: Tensor | None = None,
+    recorded: Rows | None = None,
+) -> None:
     """As `adamw_update`."""
     table = UpdateTable(Step(step, lr, betas, eps, weight_decay), len(updates), grad_scale)
     for place, u in enumerate(updates):
@@ -166,6 +191,16 @@ def adamw_8bit_update(
         blocks = u.exp_avg_scales.numel()
         together, block, warps = tiles.row_tile("adamw", u.param.numel() // blocks, rows.device)
         launch(
-            _adamw_8bit, (cdiv(blocks, together), len(rows)), rows, rows, u.param, u.grad, grad_scale, blocks,
-            alignment, together, block, num_warps=warps,
-        )  # fmt: skip
+            _adamw_8bit,
+            (cdiv(blocks, together), len(rows)),
+            rows,
+            rows,
+            u.param,
+            u.grad,
+            grad_scale,
+            blocks,
+            alignment,
+            together,
+            block,
+            num_warps=warps,
+        )

@@ -19,9 +19,15 @@ REFERENCE_ROWS = 128
 
 
 def attention_reference(
-    q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float,
-    sinks: Tensor | None = None, dropout: float = 0.0, seed: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    spans: Tensor,
+    scale: float,
+    sinks: Tensor | None = None,
+    dropout: float = 0.0,
+    seed: Tensor | None = None,
+) -> Tensor:
     tokens, heads, _ = q.shape
     index = torch.arange(tokens, device=q.device)
     k, v = (upcast(x).repeat_interleave(heads // x.shape[1], dim=1).transpose(0, 1) for x in (k, v))
@@ -46,9 +52,14 @@ def attention_reference(
 
 
 def _run(
-    kernel: Any, name: str, parts: tuple[int, int], owned: list[Tensor | None], streamed: list[Tensor],
-    *rest: Any, **constants: Any,
-) -> None:  # fmt: skip
+    kernel: Any,
+    name: str,
+    parts: tuple[int, int],
+    owned: list[Tensor | None],
+    streamed: list[Tensor],
+    *rest: Any,
+    **constants: Any,
+) -> None:
     """Launches `parts` programs for each tile of the `owned` tensors. Each loops over tiles of the `streamed` ones."""
     like = streamed[0]
     tokens, _, width = like.shape
@@ -56,24 +67,50 @@ def _run(
     # Where an owned tile has the shape of the scores, ptxas 12.8 gives both the same registers, and results are wrong.
     registers = tile.registers and width > tile.step
     launch(
-        kernel, (cdiv(tokens, tile.rows) * parts[0], parts[1]), like,
+        kernel,
+        (cdiv(tokens, tile.rows) * parts[0], parts[1]),
+        like,
         *[None if x is None else tiled(x, tile.rows, registers) for x in owned],
-        *[tiled(x, tile.step) for x in streamed], *rest, tokens, **constants,
-        ROWS=tile.rows, STEP=tile.step, WIDTH=width, num_warps=tile.warps, num_stages=tile.stages,
-    )  # fmt: skip
+        *[tiled(x, tile.step) for x in streamed],
+        *rest,
+        tokens,
+        **constants,
+        ROWS=tile.rows,
+        STEP=tile.step,
+        WIDTH=width,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
 
 
 @operator
 def _attention(
-    q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float,
-    sinks: Tensor | None, dropout: float, seed: Tensor | None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    spans: Tensor,
+    scale: float,
+    sinks: Tensor | None,
+    dropout: float,
+    seed: Tensor | None,
+) -> tuple[Tensor, Tensor]:
     tokens, heads, kv_heads = q.shape[0], q.shape[1], k.shape[1]
     out, lse = torch.empty_like(q), q.new_zeros(heads, cdiv(tokens, 128) * 128, dtype=torch.float32)
     _run(
-        attention_triton.forward, "attention", (heads // kv_heads, kv_heads), [q, out], [k, v],
-        spans, sinks, lse, seed, scale, HEADS=heads, GROUP=heads // kv_heads, DROPOUT=dropout,
-    )  # fmt: skip
+        attention_triton.forward,
+        "attention",
+        (heads // kv_heads, kv_heads),
+        [q, out],
+        [k, v],
+        spans,
+        sinks,
+        lse,
+        seed,
+        scale,
+        HEADS=heads,
+        GROUP=heads // kv_heads,
+        DROPOUT=dropout,
+    )
     return out, lse
 
 
@@ -84,9 +121,17 @@ def key_splits(kv_heads: int, group: int) -> int:
 
 @operator
 def _attention_backward(
-    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, spans: Tensor, scale: float,
-    dropout: float, seed: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    spans: Tensor,
+    scale: float,
+    dropout: float,
+    seed: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     (tokens, heads, size), kv_heads = q.shape, k.shape[1]
     group, dout = heads // kv_heads, _aligned(dout)
     dq, delta = torch.empty_like(q), torch.zeros_like(lse)
@@ -107,9 +152,15 @@ def _attention_backward(
     passes: list[list[Tensor | None]] = [[k, v, dk, dv]] if size <= 128 else [[k, v, dk, None], [k, None, None, dv]]
     for owned in passes:
         _run(
-            attention_triton.key_grads, "attention_dkv", (splits, kv_heads), owned, [q, dout], *shared,
-            SPLITS=splits, **constants,
-        )  # fmt: skip
+            attention_triton.key_grads,
+            "attention_dkv",
+            (splits, kv_heads),
+            owned,
+            [q, dout],
+            *shared,
+            SPLITS=splits,
+            **constants,
+        )
     if splits > 1:
         dk, dv = (x.view(tokens, kv_heads, splits, size).sum(2) for x in (dk, dv))
     return dq, dk, dv, delta
@@ -118,9 +169,16 @@ def _attention_backward(
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, spans: Tensor,
-        scale: float, dropout: float, seed: Tensor | None,
-    ) -> Tensor:  # fmt: skip
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        spans: Tensor,
+        scale: float,
+        dropout: float,
+        seed: Tensor | None,
+    ) -> Tensor:
         out, lse = _attention(q, k, v, spans, scale, sinks, dropout, seed)
         ctx.save_for_backward(q, k, v, out, lse, spans, sinks, seed)
         ctx.scale, ctx.dropout = scale, dropout
@@ -144,9 +202,15 @@ def _aligned(x: Tensor) -> Tensor:
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, spans: Tensor, *, scale: float | None = None,
-    sinks: Tensor | None = None, dropout: float = 0.0,
-) -> Tensor:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    spans: Tensor,
+    *,
+    scale: float | None = None,
+    sinks: Tensor | None = None,
+    dropout: float = 0.0,
+) -> Tensor:
     """`q`: [tokens, heads, d]. `k`, `v`: [tokens, key heads, d]. `spans` comes from `attention_spans`.
 
     `sinks` [heads] are logits that join each softmax unscaled, and have no value.

@@ -85,11 +85,23 @@ def _query_tile(GROUP: tl.constexpr, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.
 
 @kernel
 def forward(
-    q_tiles: tl.tensor, out_tiles: tl.tensor, k_tiles: tl.tensor, v_tiles: tl.tensor, spans_ptr: tl.tensor,
-    sinks_ptr: tl.tensor, lse_ptr: tl.tensor, seed_ptr: tl.tensor, scale: tl.tensor, n_tokens: tl.tensor,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, DROPOUT: tl.constexpr,
-    ROWS: tl.constexpr, STEP: tl.constexpr, WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
+    q_tiles: tl.tensor,
+    out_tiles: tl.tensor,
+    k_tiles: tl.tensor,
+    v_tiles: tl.tensor,
+    spans_ptr: tl.tensor,
+    sinks_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    seed_ptr: tl.tensor,
+    scale: tl.tensor,
+    n_tokens: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DROPOUT: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
     start, head, kv_head = _query_tile(GROUP, ROWS)
     rows = start + tl.arange(0, ROWS)
     first, end, low, high, all_first, all_end = _range(spans_ptr, start, n_tokens, ROWS)
@@ -116,11 +128,25 @@ def forward(
 
 @kernel
 def query_grads(
-    q_tiles: tl.tensor, out_tiles: tl.tensor, dout_tiles: tl.tensor, dq_tiles: tl.tensor, k_tiles: tl.tensor,
-    v_tiles: tl.tensor, spans_ptr: tl.tensor, lse_ptr: tl.tensor, delta_ptr: tl.tensor, seed_ptr: tl.tensor,
-    scale: tl.tensor, n_tokens: tl.tensor, HEADS: tl.constexpr, GROUP: tl.constexpr, DROPOUT: tl.constexpr,
-    ROWS: tl.constexpr, STEP: tl.constexpr, WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
+    q_tiles: tl.tensor,
+    out_tiles: tl.tensor,
+    dout_tiles: tl.tensor,
+    dq_tiles: tl.tensor,
+    k_tiles: tl.tensor,
+    v_tiles: tl.tensor,
+    spans_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    delta_ptr: tl.tensor,
+    seed_ptr: tl.tensor,
+    scale: tl.tensor,
+    n_tokens: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DROPOUT: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
     """Also leaves `delta`, each query's `out · dout`, for `key_grads`."""
     start, head, kv_head = _query_tile(GROUP, ROWS)
     rows = start + tl.arange(0, ROWS)
@@ -144,11 +170,26 @@ def query_grads(
 
 @kernel
 def key_grads(
-    k_tiles: tl.tensor, v_tiles: tl.tensor, dk_tiles: tl.tensor, dv_tiles: tl.tensor, q_tiles: tl.tensor,
-    dout_tiles: tl.tensor, spans_ptr: tl.tensor, lse_ptr: tl.tensor, delta_ptr: tl.tensor, seed_ptr: tl.tensor,
-    scale: tl.tensor, n_tokens: tl.tensor, HEADS: tl.constexpr, GROUP: tl.constexpr, SPLITS: tl.constexpr,
-    DROPOUT: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr, WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
+    k_tiles: tl.tensor,
+    v_tiles: tl.tensor,
+    dk_tiles: tl.tensor,
+    dv_tiles: tl.tensor,
+    q_tiles: tl.tensor,
+    dout_tiles: tl.tensor,
+    spans_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    delta_ptr: tl.tensor,
+    seed_ptr: tl.tensor,
+    scale: tl.tensor,
+    n_tokens: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPLITS: tl.constexpr,
+    DROPOUT: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
     """Whichever of `dk` and `dv` is given, from one of SPLITS shares of the query heads. Scores are [keys, queries]."""
     start, kv_head = tl.program_id(0) // SPLITS * ROWS, tl.program_id(1)
     share = kv_head * SPLITS + tl.program_id(0) % SPLITS

@@ -17,9 +17,14 @@ COLUMNS = 64
 
 @kernel
 def _sum_share(
-    x_ptr: tl.tensor, out_ptr: tl.tensor, n_rows: tl.tensor, WIDTH: tl.constexpr, SHARE: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
+    x_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    n_rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    SHARE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
     share, column_tile = tl.program_id(0).to(tl.int64) // tl.cdiv(WIDTH, COLUMNS), tl.program_id(0)
     columns = column_tile % tl.cdiv(WIDTH, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -37,7 +42,16 @@ def column_sums(x: Tensor, dtype: torch.dtype) -> Tensor:
     out = x.new_empty(x.shape[1:], dtype=dtype) if last else x.new_empty(shares, width, dtype=torch.float32)
     elements = tiles.ROW_TILES["column_sums"].elements
     launch(
-        _sum_share, (shares * cdiv(width, COLUMNS),), x, x.contiguous(), out, rows, width, SHARE,
-        elements // COLUMNS, COLUMNS, num_warps=tiles.warps("column_sums", elements, x.device),
-    )  # fmt: skip
+        _sum_share,
+        (shares * cdiv(width, COLUMNS),),
+        x,
+        x.contiguous(),
+        out,
+        rows,
+        width,
+        SHARE,
+        elements // COLUMNS,
+        COLUMNS,
+        num_warps=tiles.warps("column_sums", elements, x.device),
+    )
     return out if last else column_sums(out.view(shares, *x.shape[1:]), dtype)

@@ -30,9 +30,15 @@ def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
 
 
 def cross_entropy_reference(
-    logits: Tensor, target: Tensor, ignore_index: int = -100, softcap: float | None = None,
-    weight: Tensor | None = None, smoothing: float = 0.0, z_scale: float = 0.0, token_scaling: bool = False,
-) -> Tensor:  # fmt: skip
+    logits: Tensor,
+    target: Tensor,
+    ignore_index: int = -100,
+    softcap: float | None = None,
+    weight: Tensor | None = None,
+    smoothing: float = 0.0,
+    z_scale: float = 0.0,
+    token_scaling: bool = False,
+) -> Tensor:
     """The loss of each row. `logits`: [rows, classes]."""
     ignored = target == ignore_index
     logits = soft_cap(upcast(logits).masked_fill(ignored[:, None], 0.0), softcap)  # an ignored row may hold anything
@@ -63,12 +69,25 @@ def through_cap(grad: tl.tensor, z: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tens
 
 @kernel
 def _rows(
-    logits_ptr: tl.tensor, target_ptr: tl.tensor, lse_ptr: tl.tensor, loss_ptr: tl.tensor, z_loss_ptr: tl.tensor,
-    predicted_ptr: tl.tensor, upstream_ptr: tl.tensor, grad_ptr: tl.tensor, weight_ptr: tl.tensor,
-    mean_weight_ptr: tl.tensor, IGNORE: tl.constexpr, SOFTCAP: tl.constexpr, SMOOTHING: tl.constexpr,
-    Z_SCALE: tl.constexpr, TOKEN_SCALING: tl.constexpr, CLASSES: tl.constexpr, STRIDE: tl.constexpr,
+    logits_ptr: tl.tensor,
+    target_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    loss_ptr: tl.tensor,
+    z_loss_ptr: tl.tensor,
+    predicted_ptr: tl.tensor,
+    upstream_ptr: tl.tensor,
+    grad_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    mean_weight_ptr: tl.tensor,
+    IGNORE: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    SMOOTHING: tl.constexpr,
+    Z_SCALE: tl.constexpr,
+    TOKEN_SCALING: tl.constexpr,
+    CLASSES: tl.constexpr,
+    STRIDE: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     """One row: its loss if `loss_ptr` is given, then its gradient if `grad_ptr` is, which may be `logits_ptr`."""
     row = tl.program_id(0).to(tl.int64)
     logits_ptr += row * STRIDE
@@ -141,33 +160,81 @@ def _rows(
 
 
 def launch_rows(
-    logits: Tensor, target: Tensor, lse: Tensor, ignore_index: int, softcap: float | None,
-    weight: Tensor | None = None, smoothing: float = 0.0, z_scale: float = 0.0, token_scaling: bool = False, *,
-    loss: Tensor | None = None, z_loss: Tensor | None = None, predicted: Tensor | None = None,
-    upstream: Tensor | None = None, grad: Tensor | None = None, classes: int | None = None,
-) -> None:  # fmt: skip
+    logits: Tensor,
+    target: Tensor,
+    lse: Tensor,
+    ignore_index: int,
+    softcap: float | None,
+    weight: Tensor | None = None,
+    smoothing: float = 0.0,
+    z_scale: float = 0.0,
+    token_scaling: bool = False,
+    *,
+    loss: Tensor | None = None,
+    z_loss: Tensor | None = None,
+    predicted: Tensor | None = None,
+    upstream: Tensor | None = None,
+    grad: Tensor | None = None,
+    classes: int | None = None,
+) -> None:
     """Fills the outputs given. `logits` is contiguous, and its columns past `classes` are padding."""
     rows, stride = logits.shape
     block = min(tiles.ROW_TILES["cross_entropy"].elements, next_power_of_2(max(stride, 8)))
     mean_weight = weight.mean() if smoothing and weight is not None else None
     launch(
-        _rows, (rows,), logits, logits, target, lse, loss, z_loss, predicted, upstream, grad, weight, mean_weight,
-        ignore_index, softcap, smoothing, z_scale, token_scaling, classes or stride, stride, block,
+        _rows,
+        (rows,),
+        logits,
+        logits,
+        target,
+        lse,
+        loss,
+        z_loss,
+        predicted,
+        upstream,
+        grad,
+        weight,
+        mean_weight,
+        ignore_index,
+        softcap,
+        smoothing,
+        z_scale,
+        token_scaling,
+        classes or stride,
+        stride,
+        block,
         num_warps=tiles.warps("cross_entropy", block, logits.device),
-    )  # fmt: skip
+    )
 
 
 @operator
 def _cross_entropy(
-    logits: Tensor, target: Tensor, predict: bool, ignore_index: int, softcap: float | None, weight: Tensor | None,
-    smoothing: float, z_scale: float, token_scaling: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor]:  # fmt: skip
+    logits: Tensor,
+    target: Tensor,
+    predict: bool,
+    ignore_index: int,
+    softcap: float | None,
+    weight: Tensor | None,
+    smoothing: float,
+    z_scale: float,
+    token_scaling: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor]:
     loss, lse = (logits.new_empty(target.shape, dtype=torch.float32) for _ in range(2))
     z_loss, predicted = torch.empty_like(loss) if z_scale else None, torch.empty_like(target) if predict else None
     launch_rows(
-        logits, target, lse, ignore_index, softcap, weight, smoothing, z_scale, token_scaling,
-        loss=loss, z_loss=z_loss, predicted=predicted,
-    )  # fmt: skip
+        logits,
+        target,
+        lse,
+        ignore_index,
+        softcap,
+        weight,
+        smoothing,
+        z_scale,
+        token_scaling,
+        loss=loss,
+        z_loss=z_loss,
+        predicted=predicted,
+    )
     return loss, z_loss, predicted, lse
 
 
@@ -181,23 +248,50 @@ def gradient_buffer(logits: Tensor, in_place: bool) -> Tensor:
 
 @operator
 def _cross_entropy_backward(
-    upstream: Tensor, logits: Tensor, target: Tensor, lse: Tensor, weight: Tensor | None, in_place: bool,
-    ignore_index: int, softcap: float | None, smoothing: float, z_scale: float, token_scaling: bool,
-) -> Tensor:  # fmt: skip
+    upstream: Tensor,
+    logits: Tensor,
+    target: Tensor,
+    lse: Tensor,
+    weight: Tensor | None,
+    in_place: bool,
+    ignore_index: int,
+    softcap: float | None,
+    smoothing: float,
+    z_scale: float,
+    token_scaling: bool,
+) -> Tensor:
     grad = gradient_buffer(logits, in_place)
     launch_rows(
-        logits, target, lse, ignore_index, softcap, weight, smoothing, z_scale, token_scaling,
-        upstream=upstream.contiguous(), grad=grad,
-    )  # fmt: skip
+        logits,
+        target,
+        lse,
+        ignore_index,
+        softcap,
+        weight,
+        smoothing,
+        z_scale,
+        token_scaling,
+        upstream=upstream.contiguous(),
+        grad=grad,
+    )
     return grad
 
 
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, target: Tensor, predict: bool, in_place: bool, ignore_index: int,
-        softcap: float | None, weight: Tensor | None, smoothing: float, z_scale: float, token_scaling: bool,
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:  # fmt: skip
+        ctx: Any,
+        logits: Tensor,
+        target: Tensor,
+        predict: bool,
+        in_place: bool,
+        ignore_index: int,
+        softcap: float | None,
+        weight: Tensor | None,
+        smoothing: float,
+        z_scale: float,
+        token_scaling: bool,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         loss, z_loss, predicted, lse = _cross_entropy(
             logits, target, predict, ignore_index, softcap, weight, smoothing, z_scale, token_scaling
         )
@@ -233,9 +327,15 @@ def checked_target(
 
 
 def checked_terms(
-    weight: Tensor | None, smoothing: float, z_scale: float, target: Tensor, counted: Tensor, classes: int,
-    reduction: str, like: Tensor,
-) -> tuple[Tensor | None, float, float]:  # fmt: skip
+    weight: Tensor | None,
+    smoothing: float,
+    z_scale: float,
+    target: Tensor,
+    counted: Tensor,
+    classes: int,
+    reduction: str,
+    like: Tensor,
+) -> tuple[Tensor | None, float, float]:
     """The class weights, the smoothing and the z-loss's scale, as the kernel takes them.
 
     A mean divides the cross-entropy by its targets' weights, but the z-loss by their number. So that one division
@@ -266,9 +366,16 @@ def reduced(rows: Tensor, counted: Tensor, reduction: str) -> Tensor:
 
 
 def with_extras(
-    loss: Tensor, z_loss: Tensor | None, predicted: Tensor | None, target: Tensor, ignore_index: int, reduction: str,
-    return_z_loss: bool, return_token_accuracy: bool, return_predicted_tokens: bool,
-) -> Tensor | CrossEntropyOutput:  # fmt: skip
+    loss: Tensor,
+    z_loss: Tensor | None,
+    predicted: Tensor | None,
+    target: Tensor,
+    ignore_index: int,
+    reduction: str,
+    return_z_loss: bool,
+    return_token_accuracy: bool,
+    return_predicted_tokens: bool,
+) -> Tensor | CrossEntropyOutput:
     """The reduced `loss`, alone or with what was asked for. `z_loss` and `predicted` have an entry for each row."""
     if not (return_z_loss or return_token_accuracy or return_predicted_tokens):
         return loss
@@ -285,11 +392,21 @@ def with_extras(
 
 
 def cross_entropy(
-    logits: Tensor, target: Tensor, *, weight: Tensor | None = None, ignore_index: int = -100,
-    reduction: Reduction = "mean", label_smoothing: float = 0.0, lse_square_scale: float = 0.0,
-    softcap: float | None = None, use_token_scaling: bool = False, in_place: bool = False,
-    return_z_loss: bool = False, return_token_accuracy: bool = False, return_predicted_tokens: bool = False,
-) -> Any:  # fmt: skip
+    logits: Tensor,
+    target: Tensor,
+    *,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+    label_smoothing: float = 0.0,
+    lse_square_scale: float = 0.0,
+    softcap: float | None = None,
+    use_token_scaling: bool = False,
+    in_place: bool = False,
+    return_z_loss: bool = False,
+    return_token_accuracy: bool = False,
+    return_predicted_tokens: bool = False,
+) -> Any:
     """The float32 loss of `logits` [..., classes] against class indices `target` [...]. The mean of nothing is 0.
 
     With `softcap`, the logits first become `softcap * tanh(logits / softcap)`. `weight` and `label_smoothing` are
@@ -313,6 +430,13 @@ def cross_entropy(
             z_loss = cross_entropy_reference(rows.detach(), flat, ignore_index, softcap, *only_z, use_token_scaling)
         predicted = soft_cap(upcast(rows), softcap).argmax(1) if predict else None
     return with_extras(
-        reduced(losses, counted.view(target.shape), reduction), z_loss, predicted, target, ignore_index, reduction,
-        return_z_loss, return_token_accuracy, return_predicted_tokens,
-    )  # fmt: skip
+        reduced(losses, counted.view(target.shape), reduction),
+        z_loss,
+        predicted,
+        target,
+        ignore_index,
+        reduction,
+        return_z_loss,
+        return_token_accuracy,
+        return_predicted_tokens,
+    )

@@ -30,10 +30,22 @@ def decode_attention_reference(
 
 @kernel
 def _attend_to_split(
-    q_ptr: tl.tensor, keys_ptr: tl.tensor, values_ptr: tl.tensor, lengths_ptr: tl.tensor, parts_ptr: tl.tensor,
-    lse_ptr: tl.tensor, scale: tl.tensor, n_slots: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    SIZE: tl.constexpr, SPLITS: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr, WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
+    q_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
+    parts_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    scale: tl.tensor,
+    n_slots: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    SPLITS: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
     """The query heads of one key head, over one of SPLITS shares of the older tokens."""
     row, kv_head, split = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS, tl.program_id(1)
     length = tl.load(lengths_ptr + row).to(tl.int32)
@@ -64,11 +76,24 @@ def _attend_to_split(
 
 @kernel
 def _join_splits(
-    q_ptr: tl.tensor, k_ptr: tl.tensor, v_ptr: tl.tensor, keys_ptr: tl.tensor, values_ptr: tl.tensor,
-    lengths_ptr: tl.tensor, sinks_ptr: tl.tensor, parts_ptr: tl.tensor, lse_ptr: tl.tensor, out_ptr: tl.tensor,
-    scale: tl.tensor, n_slots: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
-    SPLITS: tl.constexpr, WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
+    sinks_ptr: tl.tensor,
+    parts_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    scale: tl.tensor,
+    n_slots: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    SPLITS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
     """One query head: weighs the shares, the new token and the sink, and writes the new token into the cache."""
     head, columns, splits = tl.program_id(0), tl.arange(0, WIDTH), tl.arange(0, SPLITS)
     mask, new = columns < SIZE, head // GROUP * SIZE + columns
@@ -92,9 +117,16 @@ def _join_splits(
 
 @torch.no_grad()
 def decode_attention(
-    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, *, scale: float,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    lengths: Tensor,
+    *,
+    scale: float,
     sinks: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """`q` [rows, heads, d] attends to the `lengths` [rows] earlier tokens and to `k`, `v` [rows, key heads, d].
 
     Those two are written into the contiguous `keys` and `values` [rows, slots, key heads, d]. There is no gradient.
@@ -109,11 +141,41 @@ def decode_attention(
     parts, lse = (q.new_empty(rows, heads, splits, *rest, dtype=torch.float32) for rest in ([size], []))
     out, shape, tile = torch.empty_like(q), (kv_heads, group, size, splits), tiles.matmul_tile("decode", q, width)
     launch(
-        _attend_to_split, (rows * kv_heads, splits), q, q, keys, values, lengths, parts, lse, scale, n_slots, *shape,
-        max(16, next_power_of_2(group)), tile.step, width, num_warps=tile.warps, num_stages=tile.stages,
-    )  # fmt: skip
+        _attend_to_split,
+        (rows * kv_heads, splits),
+        q,
+        q,
+        keys,
+        values,
+        lengths,
+        parts,
+        lse,
+        scale,
+        n_slots,
+        *shape,
+        max(16, next_power_of_2(group)),
+        tile.step,
+        width,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
     launch(
-        _join_splits, (rows * heads,), q, q, k, v, keys, values, lengths, sinks, parts, lse, out, scale, n_slots,
-        *shape, width,
-    )  # fmt: skip
+        _join_splits,
+        (rows * heads,),
+        q,
+        q,
+        k,
+        v,
+        keys,
+        values,
+        lengths,
+        sinks,
+        parts,
+        lse,
+        out,
+        scale,
+        n_slots,
+        *shape,
+        width,
+    )
     return out

@@ -50,9 +50,14 @@ def dequantize_reference(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> T
 
 @kernel
 def _decode(
-    codes_ptr: tl.tensor, scales_ptr: tl.tensor, levels_ptr: tl.tensor, out_ptr: tl.tensor, n_blocks: tl.tensor,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    codes_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    levels_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    n_blocks: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     blocks = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     mask = blocks < n_blocks
     codes = tl.load(codes_ptr + blocks * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, :], mask=mask, other=0)
@@ -75,7 +80,16 @@ def dequantize(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     rows, _, warps = tiles.row_tile("dequantize", block, codes.device)
     levels, n_blocks = _levels(scales.is_floating_point(), codes.device), scales.numel()
     launch(
-        _decode, (cdiv(n_blocks, rows),), codes, codes.contiguous(), scales.contiguous(), levels, out, n_blocks,
-        rows, block, num_warps=warps,
-    )  # fmt: skip
+        _decode,
+        (cdiv(n_blocks, rows),),
+        codes,
+        codes.contiguous(),
+        scales.contiguous(),
+        levels,
+        out,
+        n_blocks,
+        rows,
+        block,
+        num_warps=warps,
+    )
     return out

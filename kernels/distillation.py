@@ -45,9 +45,16 @@ class DistillationOutput(NamedTuple):
 
 
 def distillation_reference(
-    logits: Tensor, teacher_logits: Tensor, target: Tensor, cosine: bool, beta: float, temperature: float = 1.0,
-    ignore_index: int = -100, softcap: float | None = None, teacher_softcap: float | None = None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    logits: Tensor,
+    teacher_logits: Tensor,
+    target: Tensor,
+    cosine: bool,
+    beta: float,
+    temperature: float = 1.0,
+    ignore_index: int = -100,
+    softcap: float | None = None,
+    teacher_softcap: float | None = None,
+) -> tuple[Tensor, Tensor]:
     """Each row's soft and hard loss. The logits are [rows, classes]."""
     ignored = target == ignore_index
     s = soft_cap(upcast(logits).masked_fill(ignored[:, None], 0.0), softcap) / temperature
@@ -77,11 +84,25 @@ def _log_sum_exp(highest: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.te
 
 @kernel
 def _rows(
-    student_ptr: tl.tensor, teacher_ptr: tl.tensor, target_ptr: tl.tensor, soft_ptr: tl.tensor, hard_ptr: tl.tensor,
-    scale_ptr: tl.tensor, soft_weight: float, hard_weight: float, coldness: float, HEATED: tl.constexpr,
-    COSINE: tl.constexpr, BETA: tl.constexpr, IGNORE: tl.constexpr, SOFTCAP: tl.constexpr, TEACHER_CAP: tl.constexpr,
-    CLASSES: tl.constexpr, STRIDE: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    student_ptr: tl.tensor,
+    teacher_ptr: tl.tensor,
+    target_ptr: tl.tensor,
+    soft_ptr: tl.tensor,
+    hard_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    soft_weight: float,
+    hard_weight: float,
+    coldness: float,
+    HEATED: tl.constexpr,
+    COSINE: tl.constexpr,
+    BETA: tl.constexpr,
+    IGNORE: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    TEACHER_CAP: tl.constexpr,
+    CLASSES: tl.constexpr,
+    STRIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     """One row's losses. With `scale_ptr`, the student's logits then become their gradient."""
     row = tl.program_id(0).to(tl.int64)
     student_ptr += row * STRIDE
@@ -149,11 +170,25 @@ def _rows(
 
 @operator
 def _distill(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, teacher_hidden: Tensor, teacher_weight: Tensor,
-    teacher_bias: Tensor | None, target: Tensor, scale: Tensor, needed: list[bool], soft_weight: float,
-    hard_weight: float, accum_dtype: torch.dtype, cosine: bool, beta: float, temperature: float, ignore_index: int,
-    softcap: float | None, teacher_softcap: float | None,
-) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    teacher_hidden: Tensor,
+    teacher_weight: Tensor,
+    teacher_bias: Tensor | None,
+    target: Tensor,
+    scale: Tensor,
+    needed: list[bool],
+    soft_weight: float,
+    hard_weight: float,
+    accum_dtype: torch.dtype,
+    cosine: bool,
+    beta: float,
+    temperature: float,
+    ignore_index: int,
+    softcap: float | None,
+    teacher_softcap: float | None,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:
     """Each row's soft and hard loss, and the `needed` gradients of their weighted sum times `scale`."""
     rows, classes, stride = hidden.shape[0], weight.shape[0], padded(weight.shape[0])
     soft, hard = (hidden.new_empty(rows, dtype=torch.float32) for _ in range(2))
@@ -165,11 +200,29 @@ def _distill(
         student, logits = logits_into(storage, hidden[chunk], weight, bias)
         teacher, _ = logits_into(teacher_storage, teacher_hidden[chunk], teacher_weight, teacher_bias)
         launch(
-            _rows, (student.shape[0],), hidden, student, teacher, target[chunk], soft[chunk], hard[chunk],
-            scale if any(needed) else None, soft_weight, hard_weight, 1 / temperature, temperature != 1, cosine, beta,
-            ignore_index, softcap, teacher_softcap, classes, stride, block,
+            _rows,
+            (student.shape[0],),
+            hidden,
+            student,
+            teacher,
+            target[chunk],
+            soft[chunk],
+            hard[chunk],
+            scale if any(needed) else None,
+            soft_weight,
+            hard_weight,
+            1 / temperature,
+            temperature != 1,
+            cosine,
+            beta,
+            ignore_index,
+            softcap,
+            teacher_softcap,
+            classes,
+            stride,
+            block,
             num_warps=tiles.warps("distillation", block, hidden.device),
-        )  # fmt: skip
+        )
         grads.add(chunk, logits)
     return soft, hard, grads.dhidden, grads.dweight, grads.dbias
 
@@ -186,9 +239,18 @@ class _Distill(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, teacher_hidden: Tensor, teacher_weight: Tensor,
-        teacher_bias: Tensor | None, target: Tensor, scale: Tensor, early: bool, options: tuple[Any, ...],
-    ) -> tuple[Tensor, ...]:  # fmt: skip
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        teacher_hidden: Tensor,
+        teacher_weight: Tensor,
+        teacher_bias: Tensor | None,
+        target: Tensor,
+        scale: Tensor,
+        early: bool,
+        options: tuple[Any, ...],
+    ) -> tuple[Tensor, ...]:
         inputs = hidden, weight, bias, teacher_hidden, teacher_weight, teacher_bias, target, scale
         needed = [early and x is not None and x.requires_grad for x in (hidden, weight, bias)]
         soft, hard, *grads = _distill(*inputs, needed, *options)
@@ -207,12 +269,27 @@ class _Distill(torch.autograd.Function):
 
 
 def distillation_loss(
-    cosine: bool, hidden: Tensor, weight: Tensor, teacher_hidden: Tensor, teacher_weight: Tensor, target: Tensor | None,
-    bias: Tensor | None, teacher_bias: Tensor | None, *, beta: float = 0.5, temperature: float = 1.0,
-    weight_hard_loss: float = 0.5, weight_soft_loss: float = 0.5, ignore_index: int = -100,
-    softcap: float | None = None, teacher_softcap: float | None = None, num_items_in_batch: Tensor | int | None = None,
-    accum_dtype: torch.dtype | None = None, skip_ignored: bool = True, return_soft_hard_loss: bool = False,
-) -> Any:  # fmt: skip
+    cosine: bool,
+    hidden: Tensor,
+    weight: Tensor,
+    teacher_hidden: Tensor,
+    teacher_weight: Tensor,
+    target: Tensor | None,
+    bias: Tensor | None,
+    teacher_bias: Tensor | None,
+    *,
+    beta: float = 0.5,
+    temperature: float = 1.0,
+    weight_hard_loss: float = 0.5,
+    weight_soft_loss: float = 0.5,
+    ignore_index: int = -100,
+    softcap: float | None = None,
+    teacher_softcap: float | None = None,
+    num_items_in_batch: Tensor | int | None = None,
+    accum_dtype: torch.dtype | None = None,
+    skip_ignored: bool = True,
+    return_soft_hard_loss: bool = False,
+) -> Any:
     classes, weights = weight.shape[0], (float(weight_soft_loss), float(weight_hard_loss))
     if not (weights[0] >= 0 and weights[1] >= 0 and weights[0] + weights[1] > 0):
         raise ValueError(f"weight_soft_loss and weight_hard_loss are {weights}; neither can be negative, nor both 0")
@@ -257,9 +334,15 @@ def distillation_loss(
 
 
 def linear_jsd_loss(
-    hidden: Tensor, weight: Tensor, teacher_hidden: Tensor, teacher_weight: Tensor, target: Tensor | None,
-    bias: Tensor | None = None, teacher_bias: Tensor | None = None, **options: Any,
-) -> Any:  # fmt: skip
+    hidden: Tensor,
+    weight: Tensor,
+    teacher_hidden: Tensor,
+    teacher_weight: Tensor,
+    target: Tensor | None,
+    bias: Tensor | None = None,
+    teacher_bias: Tensor | None = None,
+    **options: Any,
+) -> Any:
     """`weight_soft_loss * jsd(student, teacher, beta) + weight_hard_loss * cross_entropy(student, target)`.
 
     Hidden states are [..., width] and heads [classes, width], where the teacher's width is its own. The teacher gets
@@ -273,9 +356,15 @@ def linear_jsd_loss(
 
 
 def linear_cosine_loss(
-    hidden: Tensor, weight: Tensor, teacher_hidden: Tensor, teacher_weight: Tensor, target: Tensor | None,
-    bias: Tensor | None = None, teacher_bias: Tensor | None = None, **options: Any,
-) -> Any:  # fmt: skip
+    hidden: Tensor,
+    weight: Tensor,
+    teacher_hidden: Tensor,
+    teacher_weight: Tensor,
+    target: Tensor | None,
+    bias: Tensor | None = None,
+    teacher_bias: Tensor | None = None,
+    **options: Any,
+) -> Any:
     """As `linear_jsd_loss`, with `beta * (1 - cosine of the logits)` as the soft part, where a temperature cancels."""
     inputs = hidden, weight, teacher_hidden, teacher_weight, target, bias, teacher_bias
     return distillation_loss(True, *inputs, **options)

@@ -78,10 +78,21 @@ def jsd_terms(log_q: tl.tensor, log_p: tl.tensor, BETA: tl.constexpr) -> tuple[t
 
 @kernel
 def _segments(
-    x_ptr: tl.tensor, y_ptr: tl.tensor, counted_ptr: tl.tensor, scale_ptr: tl.tensor, upstream_ptr: tl.tensor,
-    out_ptr: tl.tensor, dx_ptr: tl.tensor, dy_ptr: tl.tensor, KIND: tl.constexpr, BETA: tl.constexpr,
-    PREPARED: tl.constexpr, CLASSES: tl.constexpr, SEGMENT: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    x_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    counted_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    upstream_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    dx_ptr: tl.tensor,
+    dy_ptr: tl.tensor,
+    KIND: tl.constexpr,
+    BETA: tl.constexpr,
+    PREPARED: tl.constexpr,
+    CLASSES: tl.constexpr,
+    SEGMENT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     """A segment of a row: the outputs given. With `scale_ptr` the terms are summed, and `upstream_ptr` is a scalar."""
     if PREPARED:  # noqa: SIM102  (the gradients for an upstream of 1 are there already)
         if tl.load(upstream_ptr) == 1:
@@ -135,9 +146,15 @@ def _launch(x: Tensor, *args: Any) -> None:
 
 @operator
 def _divergence(
-    x: Tensor, y: Tensor, counted: Tensor | None, scale: Tensor | None, upstream: Tensor | None, needed: list[bool],
-    kind: str, beta: float,
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
+    x: Tensor,
+    y: Tensor,
+    counted: Tensor | None,
+    scale: Tensor | None,
+    upstream: Tensor | None,
+    needed: list[bool],
+    kind: str,
+    beta: float,
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """The `needed` gradients; and without `upstream` the terms, or with `scale` their scaled partial sums."""
     shape = x.shape if scale is None else (_programs(x),)
     out = x.new_empty(shape, dtype=torch.float32) if upstream is None else None
@@ -154,9 +171,15 @@ class _Divergence(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, y: Tensor, counted: Tensor | None, scale: Tensor | None, kind: str, beta: float,
+        ctx: Any,
+        x: Tensor,
+        y: Tensor,
+        counted: Tensor | None,
+        scale: Tensor | None,
+        kind: str,
+        beta: float,
         prepare: bool,
-    ) -> Tensor:  # fmt: skip
+    ) -> Tensor:
         needed = [prepare and x.requires_grad, prepare and y.requires_grad]
         out, dx, dy = _divergence(x, y, counted, scale, None, needed, kind, beta)
         assert out is not None
@@ -227,9 +250,14 @@ def kl_div(log_q: Tensor, target: Tensor, *, reduction: Reduction = "mean", log_
 
 
 def jsd(
-    log_q: Tensor, log_p: Tensor, shift_labels: Tensor | None = None, *, beta: float = 0.5, ignore_index: int = -100,
+    log_q: Tensor,
+    log_p: Tensor,
+    shift_labels: Tensor | None = None,
+    *,
+    beta: float = 0.5,
+    ignore_index: int = -100,
     reduction: Reduction = "batchmean",
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """`beta * KL(p ‖ m) + (1 - beta) * KL(q ‖ m)` in float32, where `m = beta * p + (1 - beta) * q`.
 
     A `beta` of 0 gives KL(p ‖ q), and 1 gives KL(q ‖ p). The inputs are [..., classes]. "batchmean" is the mean over
@@ -239,8 +267,12 @@ def jsd(
 
 
 def tvd(
-    p: Tensor, q: Tensor, shift_labels: Tensor | None = None, *, ignore_index: int = -100,
+    p: Tensor,
+    q: Tensor,
+    shift_labels: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
     reduction: Reduction = "batchmean",
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """The total variation `Σ |p - q| / 2` between probabilities, in float32. Shapes and reductions are `jsd`'s."""
     return _compare(p, q, shift_labels, ignore_index, reduction, "tvd")

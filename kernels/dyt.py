@@ -33,9 +33,16 @@ def _tanh(z: tl.tensor) -> tl.tensor:
 
 @kernel
 def _forward(
-    x_ptr: tl.tensor, alpha_ptr: tl.tensor, gamma_ptr: tl.tensor, beta_ptr: tl.tensor, y_ptr: tl.tensor,
-    n_rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    x_ptr: tl.tensor,
+    alpha_ptr: tl.tensor,
+    gamma_ptr: tl.tensor,
+    beta_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    n_rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     program, across = tl.program_id(0), tl.cdiv(WIDTH, BLOCK)
     rows = (program // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = program % across * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -50,10 +57,18 @@ def _forward(
 
 @kernel
 def _backward(
-    dy_ptr: tl.tensor, x_ptr: tl.tensor, alpha_ptr: tl.tensor, gamma_ptr: tl.tensor, dx_ptr: tl.tensor,
-    partial_ptr: tl.tensor, n_rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    dy_ptr: tl.tensor,
+    x_ptr: tl.tensor,
+    alpha_ptr: tl.tensor,
+    gamma_ptr: tl.tensor,
+    dx_ptr: tl.tensor,
+    partial_ptr: tl.tensor,
+    n_rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     """Each program loops down a strip of columns, and leaves its share of the parameters' gradients in `partial`."""
     program, columns = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
     spread = tl.broadcast_to(columns, (ROWS, BLOCK))
@@ -101,9 +116,22 @@ def _dyt_backward(
     dx = torch.empty_like(x) if x_needed else None
     partial = x.new_empty(programs, 3, width, dtype=torch.float32) if trained else None
     launch(
-        _backward, (strips, programs), x, dy.contiguous(), x, alpha, gamma, dx, partial, x.numel() // max(width, 1),
-        width, rows, block, tile.stages if x.element_size() == 2 else 1, num_warps=warps,
-    )  # fmt: skip
+        _backward,
+        (strips, programs),
+        x,
+        dy.contiguous(),
+        x,
+        alpha,
+        gamma,
+        dx,
+        partial,
+        x.numel() // max(width, 1),
+        width,
+        rows,
+        block,
+        tile.stages if x.element_size() == 2 else 1,
+        num_warps=warps,
+    )
     return dx, None if partial is None else column_sums(partial, torch.float32)
 
 

@@ -25,9 +25,15 @@ def embedding_reference(indices: Tensor, weight: Tensor, padding_idx: int | None
 
 @kernel
 def _forward(
-    indices_ptr: tl.tensor, weight_ptr: tl.tensor, y_ptr: tl.tensor, n_tokens: tl.tensor, n_rows: tl.tensor,
-    WIDTH: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    indices_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    n_tokens: tl.tensor,
+    n_rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    TOKENS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     program, across = tl.program_id(0), tl.cdiv(WIDTH, BLOCK)
     tokens = (program // across).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     columns = program % across * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -40,9 +46,14 @@ def _forward(
 
 @jit
 def _add_rows(
-    total: tl.tensor, pointers: tl.tensor, mask: tl.tensor, order_ptr: tl.tensor, start: tl.tensor, end: tl.tensor,
+    total: tl.tensor,
+    pointers: tl.tensor,
+    mask: tl.tensor,
+    order_ptr: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
     WIDTH: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+) -> tl.tensor:
     """Adds rows `order[start:end]`, or without an order rows `start:end`, four loads at a time."""
     for first in range(start, end, 4):
         for step in tl.static_range(4):
@@ -54,9 +65,13 @@ def _add_rows(
 
 @kernel
 def _sum_chunks(
-    dy_ptr: tl.tensor, sorted_ptr: tl.tensor, order_ptr: tl.tensor, chunks_ptr: tl.tensor, WIDTH: tl.constexpr,
+    dy_ptr: tl.tensor,
+    sorted_ptr: tl.tensor,
+    order_ptr: tl.tensor,
+    chunks_ptr: tl.tensor,
+    WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     chunk, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     start, mask = chunk * CHUNK, columns < WIDTH
     if tl.load(sorted_ptr + start) == tl.load(sorted_ptr + start + CHUNK - 1):
@@ -68,9 +83,16 @@ def _sum_chunks(
 
 @kernel
 def _sum_rows(
-    dy_ptr: tl.tensor, starts_ptr: tl.tensor, order_ptr: tl.tensor, chunks_ptr: tl.tensor, dweight_ptr: tl.tensor,
-    n_rows: tl.tensor, n_padding: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    dy_ptr: tl.tensor,
+    starts_ptr: tl.tensor,
+    order_ptr: tl.tensor,
+    chunks_ptr: tl.tensor,
+    dweight_ptr: tl.tensor,
+    n_rows: tl.tensor,
+    n_padding: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     """Writes every row once, so that nothing is zeroed first. Row r's tokens are `order[starts[r]:starts[r + 1]]`."""
     program, across = tl.program_id(0), tl.cdiv(WIDTH, BLOCK)
     top, columns = program // across * ROWS, program % across * BLOCK + tl.arange(0, BLOCK)
@@ -93,9 +115,21 @@ def _embedding(indices: Tensor, weight: Tensor) -> Tensor:
     y = weight.new_empty(*indices.shape, width)
     tokens, block, warps = tiles.row_tile("embedding", min(width, tiles.ROW_TILES["embedding"].elements), y.device)
     launch(
-        _forward, (cdiv(indices.numel(), tokens) * cdiv(width, block),), y, indices, weight, y, indices.numel(), n_rows,
-        width, tokens, block, num_warps=warps, debug=True, sanitize_overflow=False,  # debug keeps the assert
-    )  # fmt: skip
+        _forward,
+        (cdiv(indices.numel(), tokens) * cdiv(width, block),),
+        y,
+        indices,
+        weight,
+        y,
+        indices.numel(),
+        n_rows,
+        width,
+        tokens,
+        block,
+        num_warps=warps,
+        debug=True,
+        sanitize_overflow=False,  # debug keeps the assert
+    )
     return y
 
 
@@ -110,9 +144,20 @@ def _embedding_backward(dy: Tensor, indices: Tensor, n_rows: int, padding: int) 
     across, warps = cdiv(width, block), tiles.warps("embedding_backward", block, dy.device)
     launch(_sum_chunks, (chunks.shape[0], across), dy, dy, ordered, order, chunks, width, block, num_warps=warps)
     launch(
-        _sum_rows, (cdiv(n_rows, int(ROWS)) * across,), dy, dy, starts, order, chunks, dweight, n_rows, padding,
-        width, block, num_warps=warps,
-    )  # fmt: skip
+        _sum_rows,
+        (cdiv(n_rows, int(ROWS)) * across,),
+        dy,
+        dy,
+        starts,
+        order,
+        chunks,
+        dweight,
+        n_rows,
+        padding,
+        width,
+        block,
+        num_warps=warps,
+    )
     return dweight
 
 

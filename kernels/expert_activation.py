@@ -35,9 +35,13 @@ def expert_activation_reference(
 
 @jit
 def _load_pair(
-    row_ptr: tl.tensor, real: tl.tensor, start: tl.tensor, INTERLEAVED: tl.constexpr, WIDTH: tl.constexpr,
+    row_ptr: tl.tensor,
+    real: tl.tensor,
+    start: tl.tensor,
+    INTERLEAVED: tl.constexpr,
+    WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+) -> tuple[tl.tensor, tl.tensor]:
     if INTERLEAVED:
         columns = 2 * start + tl.arange(0, 2 * BLOCK)[None, :]
         gate, up = load(row_ptr + columns, real & (columns < 2 * WIDTH)).reshape(real.shape[0], BLOCK, 2).split()
@@ -50,10 +54,20 @@ def _load_pair(
 
 @kernel
 def _gate_rows(
-    hidden_ptr: tl.tensor, weights_ptr: tl.tensor, bias_ptr: tl.tensor, choice_ptr: tl.tensor, expert_ptr: tl.tensor,
-    out_ptr: tl.tensor, dy_ptr: tl.tensor, dweights_ptr: tl.tensor, n_rows: tl.tensor, LIMIT: tl.constexpr,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    hidden_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    choice_ptr: tl.tensor,
+    expert_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    dy_ptr: tl.tensor,
+    dweights_ptr: tl.tensor,
+    n_rows: tl.tensor,
+    LIMIT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     """Writes to `out` the output or, given `dy`, the gradient of `hidden`, and this block's share of the weights'."""
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     block = tl.program_id(0) % blocks
@@ -95,9 +109,14 @@ def _gate_rows(
 
 @operator
 def _expert_activation(
-    hidden: Tensor, weights: Tensor, bias: Tensor | None, choice: Tensor, expert: Tensor, limit: float | None,
+    hidden: Tensor,
+    weights: Tensor,
+    bias: Tensor | None,
+    choice: Tensor,
+    expert: Tensor,
+    limit: float | None,
     dy: Tensor | None,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+) -> tuple[Tensor, Tensor | None]:
     """The output or, given `dy`, the gradients of `hidden` and `weights`."""
     n_rows, width = hidden.shape[0], hidden.shape[1] // 2
     rows, block, warps = tiles.row_tile("expert_activation", min(next_power_of_2(width), 256), hidden.device)
@@ -105,18 +124,38 @@ def _expert_activation(
     out = hidden.new_empty(n_rows, width if dy is None else 2 * width)
     shares = None if dy is None else hidden.new_empty(*weights.shape, blocks, dtype=torch.float32)
     launch(
-        _gate_rows, (cdiv(n_rows, rows) * blocks,), hidden, hidden, weights, bias, choice, expert, out, dy, shares,
-        n_rows, limit, width, rows, block, num_warps=warps,
-    )  # fmt: skip
+        _gate_rows,
+        (cdiv(n_rows, rows) * blocks,),
+        hidden,
+        hidden,
+        weights,
+        bias,
+        choice,
+        expert,
+        out,
+        dy,
+        shares,
+        n_rows,
+        limit,
+        width,
+        rows,
+        block,
+        num_warps=warps,
+    )
     return out, None if shares is None else shares.sum(-1)
 
 
 class _ExpertActivation(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weights: Tensor, bias: Tensor | None, choice: Tensor, expert: Tensor,
+        ctx: Any,
+        hidden: Tensor,
+        weights: Tensor,
+        bias: Tensor | None,
+        choice: Tensor,
+        expert: Tensor,
         limit: float | None,
-    ) -> Tensor:  # fmt: skip
+    ) -> Tensor:
         ctx.save_for_backward(hidden, weights, bias, choice, expert)
         ctx.limit = limit
         return _expert_activation(hidden, weights, bias, choice, expert, limit, None)[0]

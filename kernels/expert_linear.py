@@ -31,9 +31,16 @@ def expert_linear_reference(x: Tensor, weight: Tensor, plan: Schedule, from_toke
 
 @kernel
 def _move(
-    tokens_ptr: tl.tensor, rows_ptr: tl.tensor, index_ptr: tl.tensor, n_tokens: tl.tensor, SUM: tl.constexpr,
-    K: tl.constexpr, WIDTH: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    tokens_ptr: tl.tensor,
+    rows_ptr: tl.tensor,
+    index_ptr: tl.tensor,
+    n_tokens: tl.tensor,
+    SUM: tl.constexpr,
+    K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TOKENS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     """Copies each token to its K rows or, with SUM, adds them up. A token's rows are its own: no atomics."""
     tokens = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -56,18 +63,35 @@ def _move_rows(x: Tensor, row: Tensor, to_tokens: bool) -> Tensor:
     per_tile, block, warps = tiles.row_tile("move_rows", min(next_power_of_2(width), 1024), x.device)
     tokens, rows = (out, x) if to_tokens else (x, out)
     launch(
-        _move, (cdiv(n_tokens, per_tile), cdiv(width, block)), x, tokens, rows, row, n_tokens, to_tokens, k, width,
-        per_tile, block, num_warps=warps,
-    )  # fmt: skip
+        _move,
+        (cdiv(n_tokens, per_tile), cdiv(width, block)),
+        x,
+        tokens,
+        rows,
+        row,
+        n_tokens,
+        to_tokens,
+        k,
+        width,
+        per_tile,
+        block,
+        num_warps=warps,
+    )
     return out
 
 
 class _ExpertLinear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, scales: Tensor | None, row: Tensor, ends: Tensor,
-        from_tokens: bool, to_tokens: bool,
-    ) -> Tensor:  # fmt: skip
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        scales: Tensor | None,
+        row: Tensor,
+        ends: Tensor,
+        from_tokens: bool,
+        to_tokens: bool,
+    ) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight, scales, row, ends)  # one copy of a token
         ctx.from_tokens, ctx.to_tokens = from_tokens, to_tokens
         ctx.transposed = weight.stride(2) != 1
@@ -90,9 +114,14 @@ class _ExpertLinear(torch.autograd.Function):
 
 
 def expert_linear(
-    x: Tensor, weight: Tensor, plan: Schedule, *, scales: Tensor | None = None,
-    from_tokens: bool = False, to_tokens: bool = False,
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    weight: Tensor,
+    plan: Schedule,
+    *,
+    scales: Tensor | None = None,
+    from_tokens: bool = False,
+    to_tokens: bool = False,
+) -> Tensor:
     """Each row of `x` times its expert's `weight` [experts, in, out].
 
     With `from_tokens`, `x` has a row for each token; with `to_tokens`, the result has, summed over the token's experts.

@@ -87,9 +87,15 @@ def project_fp8_reference(x: Tensor, maps: Sequence[Projection]) -> tuple[Tensor
 
 def _weights(maps: Sequence[Projection], dtype: torch.dtype, guess: Tensor, backward: bool) -> Quantized:
     return quantize(
-        [p.matrix(dtype).contiguous() for p in maps], E4M3, guess, certain=backward, codes=not backward,
-        transposed=backward, stacked=True, adapters=[_adapter(p) for p in maps],
-    )  # fmt: skip
+        [p.matrix(dtype).contiguous() for p in maps],
+        E4M3,
+        guess,
+        certain=backward,
+        codes=not backward,
+        transposed=backward,
+        stacked=True,
+        adapters=[_adapter(p) for p in maps],
+    )
 
 
 def _multiply(
@@ -102,9 +108,15 @@ def _multiply(
 class _ProjectFp8(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, up: Tensor | None, activation: str | None, lora_scales: tuple[float, ...],
-        guesses: Guesses, keeps_codes: bool, *tensors: Any,
-    ) -> tuple[Tensor, ...]:  # fmt: skip
+        ctx: Any,
+        x: Tensor,
+        up: Tensor | None,
+        activation: str | None,
+        lora_scales: tuple[float, ...],
+        guesses: Guesses,
+        keeps_codes: bool,
+        *tensors: Any,
+    ) -> tuple[Tensor, ...]:
         maps = regroup(tensors, lora_scales)
         input_guess, weight_guess, ctx.guess = guesses.on(x.device)
         in_front = None if activation is None else Activation(activation, up)
@@ -172,9 +184,14 @@ class _ProjectFp8(torch.autograd.Function):
 
 @torch._disable_dynamo
 def project_fp8(
-    x: Tensor, maps: Sequence[Projection], guesses: Guesses, *, activation: str | None = None, up: Tensor | None = None,
+    x: Tensor,
+    maps: Sequence[Projection],
+    guesses: Guesses,
+    *,
+    activation: str | None = None,
+    up: Tensor | None = None,
     kind: rebuild.Kind | None = None,
-) -> tuple[Tensor, ...]:  # fmt: skip
+) -> tuple[Tensor, ...]:
     """As `project`, for weights whose sides are multiples of 16."""
     x, up = autocast(x).contiguous(), None if up is None else autocast(up).contiguous()
     if not use_triton(x):

@@ -96,9 +96,14 @@ def _encode(x: tl.tensor, dtype: tl.constexpr, LARGEST: tl.constexpr) -> tl.tens
 
 @jit
 def _low_rank(
-    a_ptr: tl.tensor, b_ptr: tl.tensor, rows: tl.tensor, columns: tl.tensor, height: tl.tensor, length: tl.tensor,
+    a_ptr: tl.tensor,
+    b_ptr: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    height: tl.tensor,
+    length: tl.tensor,
     RANK: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+) -> tl.tensor:
     """A tile of `b @ a`."""
     total = tl.zeros((rows.shape[0], columns.shape[1]), tl.float32)
     STEP: tl.constexpr = 16 if RANK <= 16 else 32 if RANK <= 32 else 64
@@ -112,13 +117,34 @@ def _low_rank(
 
 @kernel
 def _quantize(
-    part_ptrs: tl.tuple, sizes: tl.tuple, a_ptrs: tl.tuple, b_ptrs: tl.tuple, factors: tl.tuple, up_ptr: tl.tensor,
-    dy_ptr: tl.tensor, dgate_ptr: tl.tensor, dup_ptr: tl.tensor, codes_ptr: tl.tensor, transposed_ptr: tl.tensor,
-    guess_ptr: tl.tensor, scale_ptr: tl.tensor, peaks_ptr: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
-    pitch: tl.tensor, STACKED: tl.constexpr, RANKS: tl.constexpr, ACTIVATION: tl.constexpr, LARGEST: tl.constexpr,
-    STRIDE: tl.constexpr, PEAKS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+    part_ptrs: tl.tuple,
+    sizes: tl.tuple,
+    a_ptrs: tl.tuple,
+    b_ptrs: tl.tuple,
+    factors: tl.tuple,
+    up_ptr: tl.tensor,
+    dy_ptr: tl.tensor,
+    dgate_ptr: tl.tensor,
+    dup_ptr: tl.tensor,
+    codes_ptr: tl.tensor,
+    transposed_ptr: tl.tensor,
+    guess_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    peaks_ptr: tl.tensor,
+    n_rows: tl.tensor,
+    width: tl.tensor,
+    pitch: tl.tensor,
+    STACKED: tl.constexpr,
+    RANKS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    LARGEST: tl.constexpr,
+    STRIDE: tl.constexpr,
+    PEAKS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
     n_peaks: tl.tensor,
-) -> None:  # fmt: skip
+) -> None:
     """The first launch, with `n_peaks` 0, leaves each program's largest magnitude in `peaks`, and then its guess."""
     program, programs = tl.program_id(0), tl.num_programs(0)
     first = program
@@ -181,10 +207,17 @@ def _quantize(
 
 
 def quantize(
-    parts: Sequence[Tensor], format: Format, guess: Tensor, *, certain: bool = False, codes: bool = True,
-    transposed: bool = False, stacked: bool = False, adapters: Sequence[Adapter | None] = (),
+    parts: Sequence[Tensor],
+    format: Format,
+    guess: Tensor,
+    *,
+    certain: bool = False,
+    codes: bool = True,
+    transposed: bool = False,
+    stacked: bool = False,
+    adapters: Sequence[Adapter | None] = (),
     activation: Activation | None = None,
-) -> Quantized:  # fmt: skip
+) -> Quantized:
     """Contiguous `parts`, side by side or `stacked`, as one FP8 matrix in the layouts that are asked for.
 
     `guess` is any float32 scalar, and is overwritten with the scale. If it is `certain`, it is the scale.
@@ -207,10 +240,30 @@ def quantize(
     tile = TILES["activated" if activation else "adapted" if factors else "plain"]
     name, *activated = activation or (None,) * 5
     arguments = (
-        parts, sizes, a_parts, b_parts, factors, *activated, out.codes, out.transposed, guess, out.scale, peaks, n_rows,
-        width, pitch, stacked, ranks, name, format.largest, format.stride, PEAKS, tile.rows, tile.columns,
+        parts,
+        sizes,
+        a_parts,
+        b_parts,
+        factors,
+        *activated,
+        out.codes,
+        out.transposed,
+        guess,
+        out.scale,
+        peaks,
+        n_rows,
+        width,
+        pitch,
+        stacked,
+        ranks,
+        name,
+        format.largest,
+        format.stride,
+        PEAKS,
+        tile.rows,
+        tile.columns,
         tile.stages,
-    )  # fmt: skip
+    )
     processors, count = tiles.platform(x.device).processors, cdiv(pitch, tile.rows) * cdiv(width, tile.columns)
     programs = max(1, min(count, processors * tile.waves, PEAKS))
     launch(_quantize, (programs,), x, *arguments, 0, num_warps=tile.warps)

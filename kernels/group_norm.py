@@ -32,9 +32,13 @@ def group_norm_reference(
 
 @jit
 def _locate(
-    length: tl.tensor, WRITE: tl.constexpr, GROUPS: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr,
+    length: tl.tensor,
+    WRITE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
+) -> tuple[tl.tensor, ...]:
     """This program's tile, its group and the group's first channel; the tile's corner, rows, offsets and mask."""
     # The first of two launches runs backwards, so that the second starts with what is still in the cache.
     tile = tl.program_id(0) if WRITE else tl.num_programs(0) - 1 - tl.program_id(0)
@@ -48,10 +52,22 @@ def _locate(
 
 @kernel
 def _forward(
-    x_ptr: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor, stats_ptr: tl.tensor,
-    eps: tl.tensor, sums_ptr: tl.tensor, n_vectors: tl.tensor, MEASURE: tl.constexpr, WRITE: tl.constexpr,
-    VECTOR: tl.constexpr, GROUPS: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    stats_ptr: tl.tensor,
+    eps: tl.tensor,
+    sums_ptr: tl.tensor,
+    n_vectors: tl.tensor,
+    MEASURE: tl.constexpr,
+    WRITE: tl.constexpr,
+    VECTOR: tl.constexpr,
+    GROUPS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     """`sums` holds Σx and Σx² in float64, where the variance can be taken from them without cancelling."""
     length = n_vectors * VECTOR
     tile, group, channel, top, left, rows, at, mask = _locate(length, WRITE, GROUPS, CHANNELS, ROWS, BLOCK)
@@ -83,10 +99,22 @@ def _forward(
 
 @kernel
 def _backward(
-    x_ptr: tl.tensor, dy_ptr: tl.tensor, weight_ptr: tl.tensor, stats_ptr: tl.tensor, dx_ptr: tl.tensor,
-    partial_ptr: tl.tensor, sums_ptr: tl.tensor, n_vectors: tl.tensor, MEASURE: tl.constexpr, WRITE: tl.constexpr,
-    VECTOR: tl.constexpr, GROUPS: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    x_ptr: tl.tensor,
+    dy_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    stats_ptr: tl.tensor,
+    dx_ptr: tl.tensor,
+    partial_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    n_vectors: tl.tensor,
+    MEASURE: tl.constexpr,
+    WRITE: tl.constexpr,
+    VECTOR: tl.constexpr,
+    GROUPS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     """`partial` is [batch × tiles across, 2, channels]: shares of the weight's and the bias's gradients."""
     length = n_vectors * VECTOR
     tile, group, channel, _, left, rows, at, mask = _locate(length, WRITE, GROUPS, CHANNELS, ROWS, BLOCK)

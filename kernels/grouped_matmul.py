@@ -16,10 +16,21 @@ def grouped_matmul_reference(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
 
 @kernel
 def _rows_times_matrix(
-    x_ptr: tl.tensor, weight_ptr: tl.tensor, ends_ptr: tl.tensor, out_ptr: tl.tensor, GROUPS: tl.constexpr,
-    PADDED_GROUPS: tl.constexpr, IN: tl.constexpr, OUT: tl.constexpr, GROUP_STRIDE: tl.constexpr,
-    IN_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
-) -> None:  # fmt: skip
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    ends_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    GROUPS: tl.constexpr,
+    PADDED_GROUPS: tl.constexpr,
+    IN: tl.constexpr,
+    OUT: tl.constexpr,
+    GROUP_STRIDE: tl.constexpr,
+    IN_STRIDE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
     """The grid covers the most tiles that the runs could need. Each program finds its own, or leaves."""
     tile, column_tile = tl.program_id(0) // tl.cdiv(OUT, COLUMNS), tl.program_id(0) % tl.cdiv(OUT, COLUMNS)
     groups = tl.arange(0, PADDED_GROUPS)
@@ -47,9 +58,16 @@ def _rows_times_matrix(
 
 @kernel
 def _rows_times_rows(
-    a_ptr: tl.tensor, b_ptr: tl.tensor, ends_ptr: tl.tensor, out_ptr: tl.tensor, A: tl.constexpr, B: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
-) -> None:  # fmt: skip
+    a_ptr: tl.tensor,
+    b_ptr: tl.tensor,
+    ends_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    A: tl.constexpr,
+    B: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
     group = tl.program_id(2)
     start, end = tl.load(ends_ptr + group - 1, mask=group > 0, other=0), tl.load(ends_ptr + group)
     left = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
@@ -82,10 +100,24 @@ def grouped_matmul(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     out, tile = x.new_empty(x.shape[0], outer), tiles.matmul_tile(name, x)
     columns, most_tiles = _block(outer, tile.columns), min(x.shape[0] // tile.rows + groups, x.shape[0])
     launch(
-        _rows_times_matrix, (most_tiles * cdiv(outer, columns),), x, x, weight, ends, out,
-        groups, next_power_of_2(groups), inner, outer, *weight.stride(), tile.rows, columns, _block(inner, tile.step),
-        num_warps=tile.warps, num_stages=tile.stages,
-    )  # fmt: skip
+        _rows_times_matrix,
+        (most_tiles * cdiv(outer, columns),),
+        x,
+        x,
+        weight,
+        ends,
+        out,
+        groups,
+        next_power_of_2(groups),
+        inner,
+        outer,
+        *weight.stride(),
+        tile.rows,
+        columns,
+        _block(inner, tile.step),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
     return out
 
 
@@ -98,7 +130,19 @@ def grouped_outer(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     out, tile = a.new_empty(len(ends), left, right), tiles.matmul_tile("grouped_weight", a)
     rows, columns = _block(left, tile.rows), _block(right, tile.columns)
     launch(
-        _rows_times_rows, (cdiv(right, columns), cdiv(left, rows), len(ends)), a, a, b, ends, out, left, right,
-        rows, columns, tile.step, num_warps=tile.warps, num_stages=tile.stages,
-    )  # fmt: skip
+        _rows_times_rows,
+        (cdiv(right, columns), cdiv(left, rows), len(ends)),
+        a,
+        a,
+        b,
+        ends,
+        out,
+        left,
+        right,
+        rows,
+        columns,
+        tile.step,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
     return out

@@ -57,9 +57,17 @@ def _unpack_transposed(
 
 @kernel
 def _matmul(
-    x_ptr: tl.tensor, weight_ptr: tl.tensor, out_ptr: tl.tensor, n_rows: tl.tensor, PARTS: tl.constexpr,
-    DEPTH: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
-) -> None:  # fmt: skip
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    n_rows: tl.tensor,
+    PARTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
     """With 4 PARTS, `weight` is packed and each byte is read once. With 1, it is unpacked and transposed."""
     per_band = BAND * tl.cdiv(WIDTH, COLUMNS)
     top, inner = tl.program_id(0) // per_band * BAND, tl.program_id(0) % per_band
@@ -92,9 +100,22 @@ def _int2_matmul(x: Tensor, packed: Tensor) -> Tensor:
         tile = tiles.INT8_TILES.get(tiles.platform(x.device).name, tiles.INT8_TILES["other"])
         launch(_unpack_transposed, (cdiv(width, 64), cdiv(depth, 64)), x, packed, weight, depth, width, 64)
     launch(
-        _matmul, (cdiv(n_rows, tile.rows) * cdiv(width, tile.columns),), x, x, weight, out, n_rows, parts,
-        4 * depth // parts, width, tile.rows, tile.columns, tile.step, num_warps=tile.warps, num_stages=tile.stages,
-    )  # fmt: skip
+        _matmul,
+        (cdiv(n_rows, tile.rows) * cdiv(width, tile.columns),),
+        x,
+        x,
+        weight,
+        out,
+        n_rows,
+        parts,
+        4 * depth // parts,
+        width,
+        tile.rows,
+        tile.columns,
+        tile.step,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
     return out
 
 

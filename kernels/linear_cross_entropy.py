@@ -43,10 +43,20 @@ def linear_cross_entropy_reference(
 
 
 def _score_reference(
-    logits: Tensor, target: Tensor, ignore_index: int, softcap: float | None, weight: Tensor | None,
-    smoothing: float, z_scale: float, token_scaling: bool, *,
-    loss: Tensor, z_loss: Tensor | None, predicted: Tensor | None, upstream: Tensor | None,
-) -> None:  # fmt: skip
+    logits: Tensor,
+    target: Tensor,
+    ignore_index: int,
+    softcap: float | None,
+    weight: Tensor | None,
+    smoothing: float,
+    z_scale: float,
+    token_scaling: bool,
+    *,
+    loss: Tensor,
+    z_loss: Tensor | None,
+    predicted: Tensor | None,
+    upstream: Tensor | None,
+) -> None:
     """What the kernel does to a chunk: fills the outputs, and turns the logits into their gradient."""
     ignored = (target == ignore_index)[:, None]
     index = target[:, None].masked_fill(ignored, 0)
@@ -78,10 +88,22 @@ def _score_reference(
 
 @operator
 def _linear_cross_entropy(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, ce_weight: Tensor | None,
-    upstream: Tensor | None, predict: bool, needed: list[bool], ignore_index: int, softcap: float | None,
-    smoothing: float, z_scale: float, token_scaling: bool, accum_dtype: torch.dtype, lean: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    ce_weight: Tensor | None,
+    upstream: Tensor | None,
+    predict: bool,
+    needed: list[bool],
+    ignore_index: int,
+    softcap: float | None,
+    smoothing: float,
+    z_scale: float,
+    token_scaling: bool,
+    accum_dtype: torch.dtype,
+    lean: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
     """Each row's loss, z-loss and prediction, and the `needed` gradients of `hidden`, `weight` and `bias`."""
     rows, classes, triton = hidden.shape[0], weight.shape[0], use_triton(hidden)
     limit = (LEAN_CHUNK_ROWS if lean else CHUNK_ROWS) if triton else REFERENCE_CHUNK_ROWS
@@ -112,9 +134,15 @@ class _RowLosses(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, ce_weight: Tensor | None,
-        predict: bool, options: tuple[Any, ...],
-    ) -> tuple[Tensor | None, ...]:  # fmt: skip
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        target: Tensor,
+        ce_weight: Tensor | None,
+        predict: bool,
+        options: tuple[Any, ...],
+    ) -> tuple[Tensor | None, ...]:
         ctx.save_for_backward(hidden, weight, bias, target, ce_weight)
         ctx.options = options
         return _linear_cross_entropy(hidden, weight, bias, target, ce_weight, None, predict, [False] * 3, *options)[:3]
@@ -135,9 +163,16 @@ class _TotalLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, ce_weight: Tensor | None,
-        scale: Tensor, predict: bool, options: tuple[Any, ...],
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:  # fmt: skip
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        target: Tensor,
+        ce_weight: Tensor | None,
+        scale: Tensor,
+        predict: bool,
+        options: tuple[Any, ...],
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         needed = [hidden.requires_grad, weight.requires_grad, bias is not None and bias.requires_grad]
         upstream = scale.expand(target.shape).contiguous()
         loss, z_loss, predicted, *grads = _linear_cross_entropy(
@@ -159,10 +194,21 @@ class _TotalLoss(torch.autograd.Function):
 
 
 def _losses(
-    hidden: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, scale: Tensor | None, predict: bool,
-    ignore_index: int, softcap: float | None, ce_weight: Tensor | None = None, smoothing: float = 0.0,
-    z_scale: float = 0.0, token_scaling: bool = False, accum_dtype: torch.dtype | None = None, lean: bool = False,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:  # fmt: skip
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None,
+    scale: Tensor | None,
+    predict: bool,
+    ignore_index: int,
+    softcap: float | None,
+    ce_weight: Tensor | None = None,
+    smoothing: float = 0.0,
+    z_scale: float = 0.0,
+    token_scaling: bool = False,
+    accum_dtype: torch.dtype | None = None,
+    lean: bool = False,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Each row's loss, or their sum times `scale`; and each row's z-loss and prediction."""
     hidden, weight, bias = checked_head(hidden, weight, bias)
     options = ignore_index, softcap, smoothing, z_scale, token_scaling, sum_dtype(accum_dtype, weight), lean
@@ -175,9 +221,17 @@ def _losses(
 
 
 def head_loss(
-    hidden: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None = None, *, scale: Tensor | None = None,
-    ignore_index: int = -100, softcap: float | None = None, predict: bool = False, lean: bool = False,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    scale: Tensor | None = None,
+    ignore_index: int = -100,
+    softcap: float | None = None,
+    predict: bool = False,
+    lean: bool = False,
+) -> tuple[Tensor, Tensor | None]:
     """Each row's loss, or their sum times the 0-dim `scale`; and with `predict`, each row's likeliest class.
 
     `hidden` is [rows, width] and `target` comes from `checked_target`. Every row is computed, and nothing syncs.
@@ -188,12 +242,24 @@ def head_loss(
 
 
 def linear_cross_entropy(
-    hidden: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None = None, *, ce_weight: Tensor | None = None,
-    ignore_index: int = -100, reduction: Reduction = "mean", label_smoothing: float = 0.0,
-    lse_square_scale: float = 0.0, softcap: float | None = None, use_token_scaling: bool = False,
-    accum_dtype: torch.dtype | None = None, skip_ignored: bool = True,
-    return_z_loss: bool = False, return_token_accuracy: bool = False, return_predicted_tokens: bool = False,
-) -> Any:  # fmt: skip
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    ce_weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+    label_smoothing: float = 0.0,
+    lse_square_scale: float = 0.0,
+    softcap: float | None = None,
+    use_token_scaling: bool = False,
+    accum_dtype: torch.dtype | None = None,
+    skip_ignored: bool = True,
+    return_z_loss: bool = False,
+    return_token_accuracy: bool = False,
+    return_predicted_tokens: bool = False,
+) -> Any:
     """`cross_entropy(linear(hidden, weight, bias), target, weight=ce_weight, ...)`, without holding the logits.
 
     `hidden`: [..., width]. `weight`: [classes, width]. `target`: [...]. Ignored rows are left out before the matmul,
@@ -207,11 +273,27 @@ def linear_cross_entropy(
     count = rows.mask.sum().clamp(min=1).to(torch.promote_types(hidden.dtype, torch.float32))
     scale = None if reduction == "none" else 1 / count if reduction == "mean" else torch.ones_like(count)
     loss, z_loss, predicted = _losses(
-        rows.select(hidden), weight, rows.target, bias, scale, predict, ignore_index, softcap, *terms,
-        use_token_scaling, accum_dtype,
-    )  # fmt: skip
+        rows.select(hidden),
+        weight,
+        rows.target,
+        bias,
+        scale,
+        predict,
+        ignore_index,
+        softcap,
+        *terms,
+        use_token_scaling,
+        accum_dtype,
+    )
     z_loss, predicted = (None if x is None else rows.restore(x.detach()) for x in (z_loss, predicted))
     return with_extras(
-        rows.restore(loss).reshape(target.shape) if scale is None else loss, z_loss, predicted, target, ignore_index,
-        reduction, return_z_loss, return_token_accuracy, return_predicted_tokens,
-    )  # fmt: skip
+        rows.restore(loss).reshape(target.shape) if scale is None else loss,
+        z_loss,
+        predicted,
+        target,
+        ignore_index,
+        reduction,
+        return_z_loss,
+        return_token_accuracy,
+        return_predicted_tokens,
+    )

@@ -41,9 +41,13 @@ class LogprobsAndEntropy(NamedTuple):
 
 
 def token_logprobs_reference(
-    logits: Tensor, target: Tensor, ignore_index: int = -100, temperature: float = 1.0, softcap: float | None = None,
+    logits: Tensor,
+    target: Tensor,
+    ignore_index: int = -100,
+    temperature: float = 1.0,
+    softcap: float | None = None,
     entropy: bool = False,
-) -> tuple[Tensor, ...]:  # fmt: skip
+) -> tuple[Tensor, ...]:
     """Each row's log-prob, and perhaps its entropy. `logits`: [rows, classes]."""
     ignored = (target == ignore_index)[:, None]
     logprobs = (soft_cap(upcast(logits).masked_fill(ignored, 0.0), softcap) / temperature).log_softmax(1)
@@ -75,10 +79,20 @@ def _moved(total: tl.tensor, moment: tl.tensor, shift: tl.tensor) -> tuple[tl.te
 
 @kernel
 def _forward(
-    logits_ptr: tl.tensor, target_ptr: tl.tensor, state_ptr: tl.tensor, logprobs_ptr: tl.tensor,
-    entropy_ptr: tl.tensor, lse_ptr: tl.tensor, coldness: float, n_first: int, n_classes: int, stride: int,
-    IGNORE: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    logits_ptr: tl.tensor,
+    target_ptr: tl.tensor,
+    state_ptr: tl.tensor,
+    logprobs_ptr: tl.tensor,
+    entropy_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    coldness: float,
+    n_first: int,
+    n_classes: int,
+    stride: int,
+    IGNORE: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     """Folds one row's classes from `n_first` on into its `state`, and writes the results for all those seen so far."""
     row = tl.program_id(0).to(tl.int64)
     logits_ptr += row * stride
@@ -121,10 +135,20 @@ def _forward(
 
 @kernel
 def _backward(
-    logits_ptr: tl.tensor, grad_ptr: tl.tensor, target_ptr: tl.tensor, lse_ptr: tl.tensor, entropy_ptr: tl.tensor,
-    dlogprobs_ptr: tl.tensor, dentropy_ptr: tl.tensor, coldness: float, n_first: int, stride: int,
-    IGNORE: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    logits_ptr: tl.tensor,
+    grad_ptr: tl.tensor,
+    target_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    entropy_ptr: tl.tensor,
+    dlogprobs_ptr: tl.tensor,
+    dentropy_ptr: tl.tensor,
+    coldness: float,
+    n_first: int,
+    stride: int,
+    IGNORE: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     """One block of one row. `grad_ptr` may be `logits_ptr`."""
     blocks = tl.cdiv(stride, BLOCK)
     row = (tl.program_id(0) // blocks).to(tl.int64)
@@ -162,25 +186,51 @@ def _tile(stride: int, device: torch.device) -> dict[str, int]:
 def _launch_forward(logits: Tensor, first: int, classes: int, tensors: tuple[Any, ...], options: Options) -> None:
     (rows, stride), (ignore_index, temperature, softcap) = logits.shape, options
     launch(
-        _forward, (rows,), logits, logits, *tensors, 1 / temperature, first, classes, stride, ignore_index, softcap,
+        _forward,
+        (rows,),
+        logits,
+        logits,
+        *tensors,
+        1 / temperature,
+        first,
+        classes,
+        stride,
+        ignore_index,
+        softcap,
         **_tile(stride, logits.device),
-    )  # fmt: skip
+    )
 
 
 def _launch_backward(logits: Tensor, grad: Tensor, first: int, tensors: tuple[Any, ...], options: Options) -> None:
     (rows, stride), (ignore_index, temperature, softcap) = logits.shape, options
     tile = _tile(stride, logits.device)
     launch(
-        _backward, (rows * cdiv(stride, tile["BLOCK"]),), logits, logits, grad, *tensors, 1 / temperature, first,
-        stride, ignore_index, softcap, **tile,
-    )  # fmt: skip
+        _backward,
+        (rows * cdiv(stride, tile["BLOCK"]),),
+        logits,
+        logits,
+        grad,
+        *tensors,
+        1 / temperature,
+        first,
+        stride,
+        ignore_index,
+        softcap,
+        **tile,
+    )
 
 
 @operator
 def _token_logprobs(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, target: Tensor, with_entropy: bool, ignore_index: int,
-    temperature: float, softcap: float | None,
-) -> tuple[Tensor, Tensor | None, Tensor]:  # fmt: skip
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    target: Tensor,
+    with_entropy: bool,
+    ignore_index: int,
+    temperature: float,
+    softcap: float | None,
+) -> tuple[Tensor, Tensor | None, Tensor]:
     logprobs, lse = (x.new_empty(target.shape, dtype=torch.float32) for _ in range(2))
     entropy, state = torch.empty_like(lse) if with_entropy else None, lse.new_empty(x.shape[0], 4)
     tensors, options = (target, state, logprobs, entropy, lse), (ignore_index, temperature, softcap)
@@ -191,10 +241,20 @@ def _token_logprobs(
 
 @operator
 def _token_logprobs_backward(
-    dlogprobs: Tensor, dentropy: Tensor | None, x: Tensor, weight: Tensor | None, bias: Tensor | None, target: Tensor,
-    lse: Tensor, entropy: Tensor | None, needed: list[bool], in_place: bool, ignore_index: int, temperature: float,
+    dlogprobs: Tensor,
+    dentropy: Tensor | None,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    target: Tensor,
+    lse: Tensor,
+    entropy: Tensor | None,
+    needed: list[bool],
+    in_place: bool,
+    ignore_index: int,
+    temperature: float,
     softcap: float | None,
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     tensors = target, lse, entropy, dlogprobs.contiguous(), None if dentropy is None else dentropy.contiguous()
     options = ignore_index, temperature, softcap
     if weight is None:
@@ -217,9 +277,14 @@ def _token_logprobs_backward(
 
 @operator
 def _logprobs_and_slopes(
-    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, ignore_index: int, temperature: float,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    ignore_index: int,
+    temperature: float,
     softcap: float | None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+) -> tuple[Tensor, Tensor]:
     """Each row's log-prob and its derivative by that row, a chunk of rows at a time."""
     rows, classes, options = x.shape[0], weight.shape[0], (ignore_index, temperature, softcap)
     step = cdiv(max(CHUNK_LOGITS // classes, 1), 128) * 128
@@ -238,9 +303,17 @@ def _logprobs_and_slopes(
 class _TokenLogprobs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, target: Tensor, in_place: bool,
-        ignore_index: int, temperature: float, softcap: float | None, with_entropy: bool,
-    ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        target: Tensor,
+        in_place: bool,
+        ignore_index: int,
+        temperature: float,
+        softcap: float | None,
+        with_entropy: bool,
+    ) -> tuple[Tensor, Tensor | None]:
         options = ignore_index, temperature, softcap
         logprobs, entropy, lse = _token_logprobs(x, weight, bias, target, with_entropy, *options)
         ctx.save_for_backward(x, weight, bias, target, lse, entropy)
@@ -285,9 +358,15 @@ def _result(parts: tuple[Tensor, ...], entropy: bool, shaped: Callable[[Tensor],
 
 
 def token_logprobs(
-    logits: Tensor, target: Tensor, *, ignore_index: int = -100, temperature: float = 1.0,
-    softcap: float | None = None, in_place: bool = False, return_entropy: bool = False,
-) -> Any:  # fmt: skip
+    logits: Tensor,
+    target: Tensor,
+    *,
+    ignore_index: int = -100,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    in_place: bool = False,
+    return_entropy: bool = False,
+) -> Any:
     """`log_softmax(logits / temperature)` at `target` [...], in float32, and 0 where the target is ignored.
 
     The soft cap comes before the temperature. With `return_entropy` the result is a `LogprobsAndEntropy`, both
@@ -305,9 +384,17 @@ def token_logprobs(
 
 
 def linear_token_logprobs(
-    hidden: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None = None, *, ignore_index: int = -100,
-    temperature: float = 1.0, softcap: float | None = None, skip_ignored: bool = True, return_entropy: bool = False,
-) -> Any:  # fmt: skip
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    skip_ignored: bool = True,
+    return_entropy: bool = False,
+) -> Any:
     """`token_logprobs(linear(hidden, weight, bias), target, ...)`, without holding the logits.
 
     `hidden`: [..., width]. `weight`: [classes, width]. Ignored rows are left out before the matmul, which takes one

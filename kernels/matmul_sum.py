@@ -28,11 +28,27 @@ _compiled: set[tuple[Any, ...]] = set()
 
 @kernel
 def _sum_products(
-    out: tl.tensor, a0: tl.tensor, b0: tl.tensor, a1: tl.tensor, b1: tl.tensor, a2: tl.tensor, b2: tl.tensor,
-    a3: tl.tensor, b3: tl.tensor, bias_ptr: tl.tensor, n_rows: tl.tensor, n_columns: tl.tensor, n_end0: tl.tensor,
-    n_end1: tl.tensor, n_end2: tl.tensor, n_end: tl.tensor, TRANSPOSED: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr, STEP: tl.constexpr,
-) -> None:  # fmt: skip
+    out: tl.tensor,
+    a0: tl.tensor,
+    b0: tl.tensor,
+    a1: tl.tensor,
+    b1: tl.tensor,
+    a2: tl.tensor,
+    b2: tl.tensor,
+    a3: tl.tensor,
+    b3: tl.tensor,
+    bias_ptr: tl.tensor,
+    n_rows: tl.tensor,
+    n_columns: tl.tensor,
+    n_end0: tl.tensor,
+    n_end1: tl.tensor,
+    n_end2: tl.tensor,
+    n_end: tl.tensor,
+    TRANSPOSED: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
     """The terms' summed axes lie end to end, each padded to whole steps. Descriptors read 0 beyond a tensor."""
     down, across = tl.cdiv(n_rows, ROWS), tl.cdiv(n_columns, COLUMNS)
     tl.assume(n_end > 0)
@@ -70,11 +86,23 @@ def in_one_pass(terms: Sequence[Term], bias: Tensor | None = None, transposed: b
     ends, absent = list(accumulate(cdiv(a.shape[1], tile.step) * tile.step for a, _ in terms)), MOST_TERMS - len(terms)
     count = cdiv(out.shape[0], tile.rows) * cdiv(out.shape[1], tile.columns)
     launch(
-        _sum_products, (min(count, tiles.platform(out.device).processors),), out, _tiled(out, tile.rows, tile.columns),
-        *operands, *[None, None] * absent, None if bias is None else bias.contiguous(),
-        *out.shape, *ends, *ends[-1:] * absent, transposed, tile.rows,
-        tile.columns, tile.step, num_warps=tile.warps, num_stages=tile.stages,
-    )  # fmt: skip
+        _sum_products,
+        (min(count, tiles.platform(out.device).processors),),
+        out,
+        _tiled(out, tile.rows, tile.columns),
+        *operands,
+        *[None, None] * absent,
+        None if bias is None else bias.contiguous(),
+        *out.shape,
+        *ends,
+        *ends[-1:] * absent,
+        transposed,
+        tile.rows,
+        tile.columns,
+        tile.step,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
     return out
 
 

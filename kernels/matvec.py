@@ -21,9 +21,17 @@ def matvec_reference(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tens
 
 @jit
 def _outputs(
-    x_ptr: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor, out_ptr: tl.tensor, tile: tl.tensor,
-    OUT: tl.constexpr, IN: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
-) -> None:  # fmt: skip
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    tile: tl.tensor,
+    OUT: tl.constexpr,
+    IN: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
     rows, steps = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, STEP)[None, :]
     total = tl.zeros((ROWS, STEP), tl.float32)
     for at in tl.range(0, IN, STEP, num_stages=STAGES):
@@ -38,9 +46,16 @@ def _outputs(
 
 @kernel
 def _matvec(
-    x_ptr: tl.tensor, weights: tl.tensor, biases: tl.tensor, outs: tl.tensor, OUTS: tl.constexpr, IN: tl.constexpr,
-    ROWS: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
-) -> None:  # fmt: skip
+    x_ptr: tl.tensor,
+    weights: tl.tensor,
+    biases: tl.tensor,
+    outs: tl.tensor,
+    OUTS: tl.constexpr,
+    IN: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
     """`weights`, `biases`, `outs` and OUTS are tuples. The matrices' tiles are numbered one after another."""
     tile = tl.program_id(0)
     for i in tl.static_range(len(OUTS)):
@@ -54,7 +69,18 @@ def matvec(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
     tile, sizes = tiles.matmul_tile("matvec", x), tuple(weight.shape[0] for weight in weights)
     outs = tuple(x.new_empty(1, size) for size in sizes)
     launch(
-        _matvec, (sum(cdiv(size, tile.rows) for size in sizes),), x, x, tuple(weights), tuple(biases), outs, sizes,
-        x.shape[1], tile.rows, min(tile.step, next_power_of_2(x.shape[1])), tile.stages, num_warps=tile.warps,
-    )  # fmt: skip
+        _matvec,
+        (sum(cdiv(size, tile.rows) for size in sizes),),
+        x,
+        x,
+        tuple(weights),
+        tuple(biases),
+        outs,
+        sizes,
+        x.shape[1],
+        tile.rows,
+        min(tile.step, next_power_of_2(x.shape[1])),
+        tile.stages,
+        num_warps=tile.warps,
+    )
     return outs

@@ -40,9 +40,17 @@ def _gains(weight_ptr: tl.tensor, r1: tl.tensor, r2: tl.tensor, r3: tl.tensor) -
 
 @kernel
 def _forward(
-    x_ptr: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor, rstd_ptr: tl.tensor,
-    n_rows: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    rstd_ptr: tl.tensor,
+    n_rows: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     """The first block stays in registers. The rest of a longer row is read twice."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, BLOCK)[None, :]
@@ -76,9 +84,17 @@ def _slope(x: tl.tensor, dy: tl.tensor, gains: tl.tensor, pulls: tl.tensor) -> t
 
 @kernel
 def _backward(
-    dy_ptr: tl.tensor, x_ptr: tl.tensor, weight_ptr: tl.tensor, rstd_ptr: tl.tensor, dx_ptr: tl.tensor,
-    partial_ptr: tl.tensor, n_rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    dy_ptr: tl.tensor,
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    rstd_ptr: tl.tensor,
+    dx_ptr: tl.tensor,
+    partial_ptr: tl.tensor,
+    n_rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     """`partial` is [4, rows]: each row's share of the gradients of the three weights and the bias."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns, real = tl.arange(0, BLOCK)[None, :], rows < n_rows
@@ -130,9 +146,21 @@ def _poly_norm_backward(
     dx, partial = torch.empty_like(x) if x_needed else None, rstd.new_empty(4, n_rows) if trained else None
     rows, block, warps = tiles.long_row_tile("poly_norm_backward", width, x.device)
     launch(
-        _backward, (cdiv(n_rows, rows),), x, dy.contiguous(), x, weight, rstd, dx, partial, n_rows, width, rows, block,
+        _backward,
+        (cdiv(n_rows, rows),),
+        x,
+        dy.contiguous(),
+        x,
+        weight,
+        rstd,
+        dx,
+        partial,
+        n_rows,
+        width,
+        rows,
+        block,
         num_warps=warps,
-    )  # fmt: skip
+    )
     return dx, None if partial is None else partial.sum(1)
 
 

@@ -164,9 +164,13 @@ def _suits_matvec(x: Tensor, maps: Sequence[Projection]) -> bool:
 
 
 def project(
-    x: Tensor, maps: Sequence[Projection], *, activation: str | None = None, up: Tensor | None = None,
+    x: Tensor,
+    maps: Sequence[Projection],
+    *,
+    activation: str | None = None,
+    up: Tensor | None = None,
     kind: rebuild.Kind | None = None,
-) -> tuple[Tensor, ...]:  # fmt: skip
+) -> tuple[Tensor, ...]:
     """Each map of `x` [rows, in] or, with an `activation`, of `activate(x, up, activation)`.
 
     With a `kind`, the outputs are offered for rebuilding.

@@ -28,10 +28,22 @@ def rms_norm_reference(
 
 @kernel
 def _forward(
-    x_ptr: tl.tensor, residual_ptr: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
-    sum_ptr: tl.tensor, rstd_ptr: tl.tensor, n_rows: tl.tensor, eps: tl.tensor, OFFSET: tl.constexpr,
-    CASTING: tl.constexpr, CENTER: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    x_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    sum_ptr: tl.tensor,
+    rstd_ptr: tl.tensor,
+    n_rows: tl.tensor,
+    eps: tl.tensor,
+    OFFSET: tl.constexpr,
+    CASTING: tl.constexpr,
+    CENTER: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     dtype: tl.constexpr = y_ptr.dtype.element_ty
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, BLOCK)[None, :]
@@ -61,10 +73,21 @@ def _forward(
 
 @kernel
 def _backward(
-    dy_ptr: tl.tensor, dsum_ptr: tl.tensor, x_ptr: tl.tensor, weight_ptr: tl.tensor, rstd_ptr: tl.tensor,
-    dx_ptr: tl.tensor, partial_ptr: tl.tensor, n_rows: tl.tensor, OFFSET: tl.constexpr, CENTER: tl.constexpr,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
-) -> None:  # fmt: skip
+    dy_ptr: tl.tensor,
+    dsum_ptr: tl.tensor,
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    rstd_ptr: tl.tensor,
+    dx_ptr: tl.tensor,
+    partial_ptr: tl.tensor,
+    n_rows: tl.tensor,
+    OFFSET: tl.constexpr,
+    CENTER: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
     """Each program loops over tiles, and leaves its share of the weight's (and bias's) gradient in `partial`."""
     program = tl.program_id(0)
     columns = tl.arange(0, BLOCK)[None, :]
@@ -98,9 +121,15 @@ def _backward(
 
 @operator
 def _norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None,
-    eps: float, offset: float, casting: str, center: bool,
-) -> tuple[Tensor, Tensor | None, Tensor]:  # fmt: skip
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+    offset: float,
+    casting: str,
+    center: bool,
+) -> tuple[Tensor, Tensor | None, Tensor]:
     width = x.shape[-1]
     n_rows = x.numel() // width
     y = x.new_empty(x.shape, dtype=x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype))
@@ -108,9 +137,26 @@ def _norm(
     rstd = x.new_empty(n_rows, dtype=torch.float32)
     rows, block, warps = tiles.row_tile("norm", width, x.device)
     launch(
-        _forward, (cdiv(n_rows, rows),), x, x, residual, weight, bias, y, total, rstd, n_rows, eps,
-        offset, casting, center, width, rows, block, num_warps=warps,
-    )  # fmt: skip
+        _forward,
+        (cdiv(n_rows, rows),),
+        x,
+        x,
+        residual,
+        weight,
+        bias,
+        y,
+        total,
+        rstd,
+        n_rows,
+        eps,
+        offset,
+        casting,
+        center,
+        width,
+        rows,
+        block,
+        num_warps=warps,
+    )
     return y, total, rstd
 
 
@@ -128,18 +174,41 @@ def _norm_backward(
     dx = torch.empty_like(x)
     partial = rstd.new_empty(programs, 1 + center, width) if trained else None
     launch(
-        _backward, (programs,), x, dy.contiguous(), None if dsum is None else dsum.contiguous(), x, weight, rstd, dx,
-        partial, n_rows, offset, center, width, rows, block, stages, num_warps=warps,
-    )  # fmt: skip
+        _backward,
+        (programs,),
+        x,
+        dy.contiguous(),
+        None if dsum is None else dsum.contiguous(),
+        x,
+        weight,
+        rstd,
+        dx,
+        partial,
+        n_rows,
+        offset,
+        center,
+        width,
+        rows,
+        block,
+        stages,
+        num_warps=warps,
+    )
     return dx, None if partial is None else column_sums(partial, weight.dtype)
 
 
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None,
-        eps: float, offset: float, casting: str, center: bool,
-    ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+        ctx: Any,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        bias: Tensor | None,
+        eps: float,
+        offset: float,
+        casting: str,
+        center: bool,
+    ) -> tuple[Tensor, Tensor | None]:
         y, total, rstd = _norm(x, residual, weight, bias, eps, offset, casting, center)
         ctx.save_for_backward(x if total is None else total, weight, rstd)
         ctx.offset, ctx.center = offset, center
@@ -165,9 +234,15 @@ def check_shapes(x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tenso
 
 
 def fused_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None,
-    eps: float, offset: float = 0.0, casting: str = "gemma", center: bool = False,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+    offset: float = 0.0,
+    casting: str = "gemma",
+    center: bool = False,
+) -> tuple[Tensor, Tensor]:
     """The Triton path of every norm: the result, and what was normalised."""
     tensors = [None if tensor is None else tensor.contiguous() for tensor in (x, residual, weight, bias)]
     options = float(eps), float(offset), casting, center
@@ -178,9 +253,14 @@ def fused_norm(
 
 
 def add_rms_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float = 1e-6,
-    *, offset: float = 0.0, casting: Casting = "llama",
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    eps: float = 1e-6,
+    *,
+    offset: float = 0.0,
+    casting: Casting = "llama",
+) -> tuple[Tensor, Tensor]:
     """`rms_norm(x + residual)` and `x + residual`, in one pass. A `residual` of None counts as 0."""
     check_shapes(x, residual, weight)
     if casting not in ("llama", "gemma", "none"):

@@ -22,9 +22,16 @@ def rope_reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def norm_rope_reference(
-    x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, eps: float = 1e-6,
-    *, offset: float = 0.0, casting: Casting = "llama", norm_first: bool = True,
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    weight: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float = 1e-6,
+    *,
+    offset: float = 0.0,
+    casting: Casting = "llama",
+    norm_first: bool = True,
+) -> Tensor:
     if norm_first:
         return rope_reference(rms_norm_reference(x, weight, eps, offset=offset, casting=casting), cos, sin)
     return rms_norm_reference(rope_reference(x, cos, sin), weight, eps, offset=offset, casting=casting)
@@ -37,11 +44,23 @@ def _rotate(a: tl.tensor, b: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tuple
 
 @jit
 def _heads(
-    x_ptr: tl.tensor, dy_ptr: tl.tensor, weight_ptr: tl.tensor, cos_ptr: tl.tensor, sin_ptr: tl.tensor,
-    out_ptr: tl.tensor, tile: tl.tensor, n_tokens: tl.tensor, eps: tl.tensor,
-    OFFSET: tl.constexpr, ROUND: tl.constexpr, NORM_FIRST: tl.constexpr, HEADS: tl.constexpr, HALF: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    x_ptr: tl.tensor,
+    dy_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    cos_ptr: tl.tensor,
+    sin_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    tile: tl.tensor,
+    n_tokens: tl.tensor,
+    eps: tl.tensor,
+    OFFSET: tl.constexpr,
+    ROUND: tl.constexpr,
+    NORM_FIRST: tl.constexpr,
+    HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
     """One tile of heads, each split into halves `a` and `b`. Writes the output or, given `dy`, the input's gradient.
 
     Returns each head's share of the gradient of the weight's halves.
@@ -89,42 +108,116 @@ def _heads(
 
 @jit
 def _turns(
-    x_ptr: tl.tensor, dy_ptr: tl.tensor, weight_ptr: tl.tensor, cos_ptr: tl.tensor, sin_ptr: tl.tensor,
-    out_ptr: tl.tensor, first: tl.tensor, n_tokens: tl.tensor, eps: tl.tensor, OFFSET: tl.constexpr,
-    ROUND: tl.constexpr, NORM_FIRST: tl.constexpr, HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr,
-    BLOCK: tl.constexpr, TURNS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    x_ptr: tl.tensor,
+    dy_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    cos_ptr: tl.tensor,
+    sin_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    first: tl.tensor,
+    n_tokens: tl.tensor,
+    eps: tl.tensor,
+    OFFSET: tl.constexpr,
+    ROUND: tl.constexpr,
+    NORM_FIRST: tl.constexpr,
+    HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TURNS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
     """The sums of `_heads` over TURNS tiles."""
     sum_a, sum_b = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
     for turn in tl.range(TURNS, num_stages=1):
         a, b = _heads(
-            x_ptr, dy_ptr, weight_ptr, cos_ptr, sin_ptr, out_ptr, first + turn * HEADS, n_tokens, eps,
-            OFFSET, ROUND, NORM_FIRST, HEADS, HALF, ROWS, BLOCK,
-        )  # fmt: skip
+            x_ptr,
+            dy_ptr,
+            weight_ptr,
+            cos_ptr,
+            sin_ptr,
+            out_ptr,
+            first + turn * HEADS,
+            n_tokens,
+            eps,
+            OFFSET,
+            ROUND,
+            NORM_FIRST,
+            HEADS,
+            HALF,
+            ROWS,
+            BLOCK,
+        )
         sum_a, sum_b = sum_a + a, sum_b + b
     return sum_a, sum_b
 
 
 @kernel
 def _queries_and_keys(
-    q_ptr: tl.tensor, k_ptr: tl.tensor, dq_ptr: tl.tensor, dk_ptr: tl.tensor, q_weight_ptr: tl.tensor,
-    k_weight_ptr: tl.tensor, cos_ptr: tl.tensor, sin_ptr: tl.tensor, q_out_ptr: tl.tensor, k_out_ptr: tl.tensor,
-    partial_ptr: tl.tensor, n_tokens: tl.tensor, eps: tl.tensor, OFFSET: tl.constexpr, ROUND: tl.constexpr,
-    NORM_FIRST: tl.constexpr, Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr,
-    BLOCK: tl.constexpr, TURNS: tl.constexpr,
-) -> None:  # fmt: skip
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    dq_ptr: tl.tensor,
+    dk_ptr: tl.tensor,
+    q_weight_ptr: tl.tensor,
+    k_weight_ptr: tl.tensor,
+    cos_ptr: tl.tensor,
+    sin_ptr: tl.tensor,
+    q_out_ptr: tl.tensor,
+    k_out_ptr: tl.tensor,
+    partial_ptr: tl.tensor,
+    n_tokens: tl.tensor,
+    eps: tl.tensor,
+    OFFSET: tl.constexpr,
+    ROUND: tl.constexpr,
+    NORM_FIRST: tl.constexpr,
+    Q_HEADS: tl.constexpr,
+    K_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TURNS: tl.constexpr,
+) -> None:
     """A program takes TURNS tiles. Those for the same tokens' queries and keys are neighbours, and share the tables."""
     group, member = tl.program_id(0) // (Q_HEADS + K_HEADS), tl.program_id(0) % (Q_HEADS + K_HEADS)
     if member < Q_HEADS:
         sum_a, sum_b = _turns(
-            q_ptr, dq_ptr, q_weight_ptr, cos_ptr, sin_ptr, q_out_ptr, group * TURNS * Q_HEADS + member,
-            n_tokens, eps, OFFSET, ROUND, NORM_FIRST, Q_HEADS, HALF, ROWS, BLOCK, TURNS,
-        )  # fmt: skip
+            q_ptr,
+            dq_ptr,
+            q_weight_ptr,
+            cos_ptr,
+            sin_ptr,
+            q_out_ptr,
+            group * TURNS * Q_HEADS + member,
+            n_tokens,
+            eps,
+            OFFSET,
+            ROUND,
+            NORM_FIRST,
+            Q_HEADS,
+            HALF,
+            ROWS,
+            BLOCK,
+            TURNS,
+        )
     else:
         sum_a, sum_b = _turns(
-            k_ptr, dk_ptr, k_weight_ptr, cos_ptr, sin_ptr, k_out_ptr, group * TURNS * K_HEADS + member - Q_HEADS,
-            n_tokens, eps, OFFSET, ROUND, NORM_FIRST, K_HEADS, HALF, ROWS, BLOCK, TURNS,
-        )  # fmt: skip
+            k_ptr,
+            dk_ptr,
+            k_weight_ptr,
+            cos_ptr,
+            sin_ptr,
+            k_out_ptr,
+            group * TURNS * K_HEADS + member - Q_HEADS,
+            n_tokens,
+            eps,
+            OFFSET,
+            ROUND,
+            NORM_FIRST,
+            K_HEADS,
+            HALF,
+            ROWS,
+            BLOCK,
+            TURNS,
+        )
     if partial_ptr is not None:
         columns = tl.arange(0, BLOCK)[None, :]
         partial_ptr += tl.program_id(0).to(tl.int64) * (2 * HALF) + columns
@@ -134,10 +227,20 @@ def _queries_and_keys(
 
 @operator
 def _rope(
-    q: Tensor | None, k: Tensor | None, dq: Tensor | None, dk: Tensor | None, q_weight: Tensor | None,
-    k_weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float, offset: float, round_first: bool,
-    norm_first: bool, trained: bool,
-) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:  # fmt: skip
+    q: Tensor | None,
+    k: Tensor | None,
+    dq: Tensor | None,
+    dk: Tensor | None,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float,
+    offset: float,
+    round_first: bool,
+    norm_first: bool,
+    trained: bool,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     """The outputs or, given `dq` and `dk`, the gradients of both inputs and both weights."""
     q_out, k_out = map(torch.empty_like, [x for x in (q, k, dq, dk) if x is not None][:2])
     q_heads, k_heads, half = q_out.shape[-2], k_out.shape[-2], cos.shape[-1]
@@ -147,10 +250,33 @@ def _rope(
     groups = cdiv(n_tokens, rows * tile.turns)
     partial = cos.new_empty(groups, q_heads + k_heads, 2 * half, dtype=torch.float32) if trained else None
     launch(
-        _queries_and_keys, (groups * (q_heads + k_heads),), cos, q, k, dq, dk, q_weight, k_weight, cos, sin, q_out,
-        k_out, partial, n_tokens, eps, offset, round_first, norm_first, q_heads, k_heads, half, rows,
-        next_power_of_2(half), tile.turns, num_warps=warps,
-    )  # fmt: skip
+        _queries_and_keys,
+        (groups * (q_heads + k_heads),),
+        cos,
+        q,
+        k,
+        dq,
+        dk,
+        q_weight,
+        k_weight,
+        cos,
+        sin,
+        q_out,
+        k_out,
+        partial,
+        n_tokens,
+        eps,
+        offset,
+        round_first,
+        norm_first,
+        q_heads,
+        k_heads,
+        half,
+        rows,
+        next_power_of_2(half),
+        tile.turns,
+        num_warps=warps,
+    )
     if partial is None:
         return q_out, k_out, None, None
     by_head = column_sums(partial, torch.float32)
@@ -160,9 +286,18 @@ def _rope(
 class _Rope(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, q_weight: Tensor | None, k_weight: Tensor | None, cos: Tensor, sin: Tensor,
-        eps: float, offset: float, round_first: bool, norm_first: bool,
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        q_weight: Tensor | None,
+        k_weight: Tensor | None,
+        cos: Tensor,
+        sin: Tensor,
+        eps: float,
+        offset: float,
+        round_first: bool,
+        norm_first: bool,
+    ) -> tuple[Tensor, Tensor]:
         inputs = (None, None) if q_weight is None else (q, k)  # a rotation's gradient does not depend on its input
         ctx.save_for_backward(*inputs, q_weight, k_weight, cos, sin)
         ctx.options = (eps, offset, round_first, norm_first)
@@ -175,9 +310,20 @@ class _Rope(torch.autograd.Function):
         trained = ctx.needs_input_grad[2] or ctx.needs_input_grad[3]
         eps, offset, round_first, norm_first = ctx.options
         grads = _rope(
-            q, k, dq.contiguous(), dk.contiguous(), q_weight, k_weight, cos, sin,
-            eps, offset, round_first, norm_first, trained,
-        )  # fmt: skip
+            q,
+            k,
+            dq.contiguous(),
+            dk.contiguous(),
+            q_weight,
+            k_weight,
+            cos,
+            sin,
+            eps,
+            offset,
+            round_first,
+            norm_first,
+            trained,
+        )
         return *grads, None, None, None, None, None, None
 
 
@@ -214,9 +360,18 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor
 
 
 def qk_norm_rope(
-    q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor, eps: float = 1e-6,
-    *, offset: float = 0.0, casting: Casting = "llama", norm_first: bool = True,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float = 1e-6,
+    *,
+    offset: float = 0.0,
+    casting: Casting = "llama",
+    norm_first: bool = True,
+) -> tuple[Tensor, Tensor]:
     """`rms_norm` of each head, then `rope`; or the reverse, without `norm_first`. The weights are [d]."""
     cos, sin = _tables(q, k, cos, sin)
     check_shapes(q, None, q_weight)

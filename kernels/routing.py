@@ -35,10 +35,18 @@ def _softmax(z: tl.tensor) -> tl.tensor:
 
 @kernel
 def _choose(
-    logits_ptr: tl.tensor, weights_ptr: tl.tensor, experts_ptr: tl.tensor, dweights_ptr: tl.tensor,
-    dlogits_ptr: tl.tensor, n_tokens: tl.tensor, NORMALIZE: tl.constexpr, K: tl.constexpr, EXPERTS: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    logits_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    experts_ptr: tl.tensor,
+    dweights_ptr: tl.tensor,
+    dlogits_ptr: tl.tensor,
+    n_tokens: tl.tensor,
+    NORMALIZE: tl.constexpr,
+    K: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     """Writes the weights and experts or, given `dweights`, the logits' gradient."""
     tokens = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     experts = tl.arange(0, BLOCK)[None, :]
@@ -68,9 +76,19 @@ def _launch(logits: Tensor, k: int, normalize: bool, *others: Tensor | None) -> 
     tokens, experts = logits.shape
     rows, _, warps = tiles.row_tile("route", experts, logits.device)
     launch(
-        _choose, (cdiv(tokens, rows),), logits, logits, *others, tokens, normalize, k, experts, rows,
-        next_power_of_2(experts), num_warps=warps,
-    )  # fmt: skip
+        _choose,
+        (cdiv(tokens, rows),),
+        logits,
+        logits,
+        *others,
+        tokens,
+        normalize,
+        k,
+        experts,
+        rows,
+        next_power_of_2(experts),
+        num_warps=warps,
+    )
 
 
 @operator

@@ -33,9 +33,15 @@ def below(x: tl.tensor, peak: tl.tensor) -> tl.tensor:
 
 @kernel
 def _forward(
-    x_ptr: tl.tensor, y_ptr: tl.tensor, n_rows: tl.tensor, n_vectors: tl.tensor, VECTOR: tl.constexpr,
-    LONG: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    x_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    n_rows: tl.tensor,
+    n_vectors: tl.tensor,
+    VECTOR: tl.constexpr,
+    LONG: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     """The first block stays in registers. The rest of a LONG row is read twice."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns, width = tl.arange(0, BLOCK)[None, :], n_vectors * VECTOR
@@ -79,9 +85,17 @@ def _sums(share: tl.tensor, dy: tl.tensor, SPARSE: tl.constexpr) -> tuple[tl.ten
 
 @kernel
 def _backward(
-    y_ptr: tl.tensor, dy_ptr: tl.tensor, dx_ptr: tl.tensor, SPARSE: tl.constexpr, n_rows: tl.tensor,
-    n_vectors: tl.tensor, VECTOR: tl.constexpr, LONG: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    y_ptr: tl.tensor,
+    dy_ptr: tl.tensor,
+    dx_ptr: tl.tensor,
+    SPARSE: tl.constexpr,
+    n_rows: tl.tensor,
+    n_vectors: tl.tensor,
+    VECTOR: tl.constexpr,
+    LONG: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     """`share * (dy - mean(dy))`, where the mean is weighted by the shares.
 
     Softmax measures `dy` from the dominant entry's, whose gradient would otherwise cancel once its share rounds to 1.
@@ -113,9 +127,19 @@ def launch_over_rows(function: Any, tile: str, x: Tensor, *args: Any) -> None:
     n_rows, vector = x.numel() // max(width, 1), 8 if width % 8 == 0 else 1
     rows, block, warps = tiles.long_row_tile(tile, width, x.device)
     launch(
-        function, (cdiv(n_rows, rows),), x, x, *args, n_rows, width // vector, vector, width > block, rows, block,
+        function,
+        (cdiv(n_rows, rows),),
+        x,
+        x,
+        *args,
+        n_rows,
+        width // vector,
+        vector,
+        width > block,
+        rows,
+        block,
         num_warps=warps,
-    )  # fmt: skip
+    )
 
 
 @operator

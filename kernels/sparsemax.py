@@ -33,9 +33,15 @@ def _excess(z: tl.tensor, threshold: tl.tensor) -> tl.tensor:
 
 @kernel
 def _forward(
-    x_ptr: tl.tensor, y_ptr: tl.tensor, n_rows: tl.tensor, n_vectors: tl.tensor, VECTOR: tl.constexpr,
-    LONG: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    x_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    n_rows: tl.tensor,
+    n_vectors: tl.tensor,
+    VECTOR: tl.constexpr,
+    LONG: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     """Newton's method on Σ max(z - threshold, 0) = 1, from 1 below the peak.
 
     The sum is convex and piecewise linear, so each step drops entries, and the first that drops none is exact.

@@ -139,9 +139,14 @@ def _decode(
 
 @torch.no_grad()
 def stream(
-    model: "Model", input_ids: Tensor, attention_mask: Tensor | None = None, *, pixel_values: Tensor | None = None,
-    token_type_ids: Tensor | None = None, **options: Any,
-) -> Iterator[Tensor]:  # fmt: skip
+    model: "Model",
+    input_ids: Tensor,
+    attention_mask: Tensor | None = None,
+    *,
+    pixel_values: Tensor | None = None,
+    token_type_ids: Tensor | None = None,
+    **options: Any,
+) -> Iterator[Tensor]:
     """Yields each step's [rows] new tokens, on the CPU. The arguments are those of `generate`."""
     sampling = Sampling.resolve(model.generation_config, options, input_ids.shape[-1])
     mask = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask != 0

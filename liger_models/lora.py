@@ -70,9 +70,13 @@ def adaptable(module: nn.Linear | Experts) -> Adaptable:
 
 
 def add_lora(
-    model: Model, r: int = 16, lora_alpha: float | None = None, lora_dropout: float = 0.0,
-    target_modules: Sequence[str] | None = None, trainable_token_indices: Iterable[int] = (),
-) -> Model:  # fmt: skip
+    model: Model,
+    r: int = 16,
+    lora_alpha: float | None = None,
+    lora_dropout: float = 0.0,
+    target_modules: Sequence[str] | None = None,
+    trainable_token_indices: Iterable[int] = (),
+) -> Model:
     """Freezes `model` and adds adapters of rank `r`, scaled by `lora_alpha / r`; `lora_alpha` defaults to `2 * r`.
 
     `target_modules` are ends of paths, such as `q_proj` or `experts.down_proj`. By default, or with `all-linear`,

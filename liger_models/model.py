@@ -195,16 +195,29 @@ class Model(Ecosystem):
         return self(input_ids, attention_mask, labels=input_ids, return_token_logprobs=True, **inputs).token_logprobs
 
     def forward(
-        self, input_ids: Tensor | None = None, attention_mask: Tensor | None = None, *,
-        position_ids: Tensor | None = None, labels: Tensor | None = None,
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        *,
+        position_ids: Tensor | None = None,
+        labels: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
-        inputs_embeds: Tensor | None = None, pixel_values: Tensor | None = None, token_type_ids: Tensor | None = None,
-        cu_seq_lens_q: Tensor | None = None, cu_seq_lens_k: Tensor | None = None, max_length_q: int | None = None,
-        max_length_k: int | None = None, past_key_values: Cache | None = None, logits_to_keep: int = 0,
-        output_hidden_states: bool | None = None, output_router_logits: bool | None = None,
-        return_token_accuracy: bool = False, return_token_logprobs: bool = False,
-        score: Callable[[Tensor, Tensor], dict[str, Any]] | None = None, **kwargs: Any,
-    ) -> Output:  # fmt: skip
+        inputs_embeds: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        cu_seq_lens_q: Tensor | None = None,
+        cu_seq_lens_k: Tensor | None = None,
+        max_length_q: int | None = None,
+        max_length_k: int | None = None,
+        past_key_values: Cache | None = None,
+        logits_to_keep: int = 0,
+        output_hidden_states: bool | None = None,
+        output_router_logits: bool | None = None,
+        return_token_accuracy: bool = False,
+        return_token_logprobs: bool = False,
+        score: Callable[[Tensor, Tensor], dict[str, Any]] | None = None,
+        **kwargs: Any,
+    ) -> Output:
         """With labels it returns the loss, and never builds the logits; without, it returns the logits.
 
         Token-wise arguments are [batch, length]. `position_ids` that restart, or `cu_seq_lens_q`, mark packed
@@ -244,10 +257,16 @@ class Model(Ecosystem):
             layout = cache.step_layout(attention_mask, position_ids)
         else:
             layout = Layout.build(
-                shape, source.device, attention_mask=attention_mask, position_ids=position_ids,
-                cu_seq_lens=cu_seq_lens_q, labels=labels, shift_labels=shift_labels, label_index=label_index,
+                shape,
+                source.device,
+                attention_mask=attention_mask,
+                position_ids=position_ids,
+                cu_seq_lens=cu_seq_lens_q,
+                labels=labels,
+                shift_labels=shift_labels,
+                label_index=label_index,
                 static=torch.compiler.is_compiling(),
-            )  # fmt: skip
+            )
             if cache is not None:
                 sound = (layout.begins.sum() == shape[0]) & layout.row_lengths.all()
                 require(sound, "with a cache, each row must hold exactly one prompt")
@@ -293,9 +312,14 @@ class Model(Ecosystem):
             targets = checked_target(targets, targets.shape, head.weight.shape[0], IGNORE, "sum", cap)
             bias = None if head.bias is None else self._divided(head.bias)
             loss, predicted = head_loss(
-                *self.head_operands(hidden), targets, bias, scale=None if each else scale, softcap=cap,
-                predict=accuracy, lean=self.lean_head,
-            )  # fmt: skip
+                *self.head_operands(hidden),
+                targets,
+                bias,
+                scale=None if each else scale,
+                softcap=cap,
+                predict=accuracy,
+                lean=self.lean_head,
+            )
         else:  # a wrapped, hooked or quantised head is called, which builds the labelled tokens' logits
             logits = self._logits(hidden)
             loss, predicted = cross_entropy(logits, targets, reduction="none", softcap=cap), logits.argmax(-1)

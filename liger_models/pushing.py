@@ -17,10 +17,17 @@ from liger_models.weights.reading import INDEX_FILE, SINGLE_FILE
 
 
 def push_to_hub(
-    model: Model, repo_id: str, *, tokenizer: Any = None, private: bool | None = None, token: str | bool | None = None,
-    revision: str | None = None, commit_message: str = "Upload model", create_pr: bool = False,
+    model: Model,
+    repo_id: str,
+    *,
+    tokenizer: Any = None,
+    private: bool | None = None,
+    token: str | bool | None = None,
+    revision: str | None = None,
+    commit_message: str = "Upload model",
+    create_pr: bool = False,
     max_shard_size: int | str = "5GB",
-) -> str | None:  # fmt: skip
+) -> str | None:
     """Uploads what `save_pretrained` writes, creating the repository and the branch `revision` if need be.
 
     `tokenizer`, or a processor, replaces the repository's and the checkpoint's. Returns the commit's URL. Under

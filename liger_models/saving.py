@@ -18,9 +18,12 @@ from liger_models.weights.texts import write_texts
 
 
 def save_pretrained(
-    model: Model, folder: str | os.PathLike[str], *, state_dict: Mapping[str, Tensor] | None = None,
+    model: Model,
+    folder: str | os.PathLike[str],
+    *,
+    state_dict: Mapping[str, Tensor] | None = None,
     max_shard_size: int | str = "5GB",
-) -> None:  # fmt: skip
+) -> None:
     """Writes the model as transformers loads it, or if it has LoRA, the adapter as PEFT loads it.
 
     The tokenizer and image processor of the model's checkpoint go with it, unless the folder has its own.

@@ -189,12 +189,20 @@ def test_slow_work_of_any_kind_is_stopped(template, monkeypatch):
 @pytest.mark.parametrize(
     "expression",
     [
-        "big.replace('x', big)", "big | replace('', new=big)", "big.join(big)", "big | map('upper') | join(d=big)",
-        "([big] * 99999) | join", "lines | indent(99999)", "lines | indent(big)", "'%999999999999d' % 1",
-        "'%s%% %.*f' % (1, 10 ** 9, 1.0)", "'%(a)999999999999s' | format(a=1)", "'{:>999999999999}'.format(1)",
+        "big.replace('x', big)",
+        "big | replace('', new=big)",
+        "big.join(big)",
+        "big | map('upper') | join(d=big)",
+        "([big] * 99999) | join",
+        "lines | indent(99999)",
+        "lines | indent(big)",
+        "'%999999999999d' % 1",
+        "'%s%% %.*f' % (1, 10 ** 9, 1.0)",
+        "'%(a)999999999999s' | format(a=1)",
+        "'{:>999999999999}'.format(1)",
         "'{a:{b}}'.format_map({'a': 1, 'b': 10 ** 12})",
     ],
-)  # fmt: skip
+)
 def test_an_absurd_text_is_refused_before_it_is_built(expression):
     with pytest.raises(ValueError, match=r"longer than 100,000,000|width of more than 100,000"):
         render("{{ (" + expression + ") | length }}", [USER], big="x" * 10**6, lines="x\n" * 10**6)
@@ -203,13 +211,23 @@ def test_an_absurd_text_is_refused_before_it_is_built(expression):
 @pytest.mark.parametrize(
     "expression",
     [
-        "'aXa'.replace('a', 'bb', 1)", "big.replace('x', big, 1) | length", "5 | replace(5, 6)", "missing | join",
-        "'-'.join('ab' | map('upper'))", "messages | join(', ', attribute='role')", "[1, 'a'] | join(d=0)", "7 % 4",
-        "'a\nb' | indent('> ', true)", "'%d%% %*s' % (10 ** 9, 3, 'a')", "'%(a)05.1f' | format(a=2)",
-        "'{0:{1}} {a}'.format(10 ** 9, 12, a=1)", "'{role}'.format_map(messages[0])", "day.replace(year=2000)",
+        "'aXa'.replace('a', 'bb', 1)",
+        "big.replace('x', big, 1) | length",
+        "5 | replace(5, 6)",
+        "missing | join",
+        "'-'.join('ab' | map('upper'))",
+        "messages | join(', ', attribute='role')",
+        "[1, 'a'] | join(d=0)",
+        "7 % 4",
+        "'a\nb' | indent('> ', true)",
+        "'%d%% %*s' % (10 ** 9, 3, 'a')",
+        "'%(a)05.1f' | format(a=2)",
+        "'{0:{1}} {a}'.format(10 ** 9, 12, a=1)",
+        "'{role}'.format_map(messages[0])",
+        "day.replace(year=2000)",
         "'{:%Y 1234567}'.format(day)",
     ],
-)  # fmt: skip
+)
 def test_text_operations_give_what_jinja_gives(expression):
     template, values = "{{ " + expression + " }}", {"big": "x" * 10**6, "day": date(2024, 5, 6)}
     assert render(template, [USER], **values) == jinja2.Template(template).render(messages=[USER], **values)

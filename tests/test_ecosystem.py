@@ -69,11 +69,21 @@ def plain_loop(model, rows, bf16=False):
 
 def trainer_for(model, rows, folder, collator=pad, tokenizer=None, **options):
     settings = dict(
-        max_steps=STEPS, per_device_train_batch_size=BATCH, gradient_accumulation_steps=ACCUMULATE, optim="sgd",
-        learning_rate=LEARNING_RATE, lr_scheduler_type="constant", max_grad_norm=0, logging_steps=1, use_cpu=True,
-        train_sampling_strategy="sequential", per_device_eval_batch_size=len(rows), save_strategy="no",
-        report_to="none", disable_tqdm=True,
-    )  # fmt: skip
+        max_steps=STEPS,
+        per_device_train_batch_size=BATCH,
+        gradient_accumulation_steps=ACCUMULATE,
+        optim="sgd",
+        learning_rate=LEARNING_RATE,
+        lr_scheduler_type="constant",
+        max_grad_norm=0,
+        logging_steps=1,
+        use_cpu=True,
+        train_sampling_strategy="sequential",
+        per_device_eval_batch_size=len(rows),
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
     arguments = transformers.TrainingArguments(str(folder), **settings | options)
     return transformers.Trainer(model, arguments, collator, rows, rows, processing_class=tokenizer)
 

@@ -17,9 +17,13 @@ def run(settings: Settings) -> None:
     from liger_models.evaluation import verify
 
     verdict = verify(
-        settings.model, revision=settings.model_revision, text=settings.text, max_length=settings.max_length,
-        max_new_tokens=settings.max_new_tokens, **settings.placement,
-    )  # fmt: skip
+        settings.model,
+        revision=settings.model_revision,
+        text=settings.text,
+        max_length=settings.max_length,
+        max_new_tokens=settings.max_new_tokens,
+        **settings.placement,
+    )
     print(verdict, flush=True)
     if not verdict:
         raise ValueError(f"{settings.model} does not give transformers' results.")

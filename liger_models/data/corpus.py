@@ -30,9 +30,14 @@ class Corpus:
     """A sequence of `Document`s, made by `prepare`. `fingerprint` is a hash of their tokens and labels."""
 
     def __init__(
-        self, documents: Iterable[Document], tokenizer: Tokenizer, image_processor: ImageProcessor | None,
-        max_length: int, report: Report, row_length: int | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        documents: Iterable[Document],
+        tokenizer: Tokenizer,
+        image_processor: ImageProcessor | None,
+        max_length: int,
+        report: Report,
+        row_length: int | None = None,
+    ) -> None:
         self.tokenizer, self.image_processor = tokenizer, image_processor
         self.max_length, self.row_length, self.report = max_length, row_length or max_length, report
         # Running totals, each with a leading 0: tokens and images by document, bytes by image.

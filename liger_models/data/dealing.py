@@ -30,9 +30,15 @@ class SequenceLoader(Loader):
     corpus: Sequences
 
     def __init__(
-        self, corpus: Sequences, *, group: int = 1, repeats: int = 1, one_step: bool = False,
-        score_prompts: bool = False, **options: Any,
-    ) -> None:  # fmt: skip
+        self,
+        corpus: Sequences,
+        *,
+        group: int = 1,
+        repeats: int = 1,
+        one_step: bool = False,
+        score_prompts: bool = False,
+        **options: Any,
+    ) -> None:
         super().__init__(corpus, packing=False, **options)
         self.width, self.score_prompts, self._lazy = 2 if corpus.kind == "pairs" else 1, score_prompts, one_step
         self.num_rows, self.rows_per_rank = len(corpus) // self.width, self._step_rows // self.world_size
@@ -48,9 +54,13 @@ class SequenceLoader(Loader):
         return SequenceStep(batches if self._lazy else list(batches), 1, tokens, numbers=numbers, rows=documents)
 
     def deal(
-        self, rows: Sequence[Sequence[Document]], *, desirable: Sequence[bool] | None = None,
-        advantages: Sequence[float] | None = None, old_logprobs: Sequence[Sequence[float]] | None = None,
-    ) -> Iterator[dict[str, Any]]:  # fmt: skip
+        self,
+        rows: Sequence[Sequence[Document]],
+        *,
+        desirable: Sequence[bool] | None = None,
+        advantages: Sequence[float] | None = None,
+        old_logprobs: Sequence[Sequence[float]] | None = None,
+    ) -> Iterator[dict[str, Any]]:
         """This rank's micro-batches of a whole step's `rows`, as `collate` makes them, with more entries.
 
         Three lay the labels out as [sequences, most labels], with all the chosen answers before the rejected ones:

@@ -52,9 +52,15 @@ class Draft:
 
 class Encoder:
     def __init__(
-        self, tokenizer: Tokenizer, image_processor: ImageProcessor | None, max_length: int, date: datetime.date,
-        report: Report, row_length: int | None = None, template_kwargs: Mapping[str, Any] | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        tokenizer: Tokenizer,
+        image_processor: ImageProcessor | None,
+        max_length: int,
+        date: datetime.date,
+        report: Report,
+        row_length: int | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
         self.tokenizer, self.image_processor = tokenizer, image_processor
         self.max_length, self.row_length, self.report = max_length, row_length or max_length, report
         self.template_kwargs = dict(template_kwargs or {})

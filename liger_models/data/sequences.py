@@ -42,10 +42,16 @@ class Sequences(Corpus):
 
 
 def prepare_sequences(
-    kind: Kind, source: DataSource, tokenizer: Tokenizer, *, max_length: int,
-    image_processor: ImageProcessor | None = None, split: str = "train", date: datetime.date | None = None,
+    kind: Kind,
+    source: DataSource,
+    tokenizer: Tokenizer,
+    *,
+    max_length: int,
+    image_processor: ImageProcessor | None = None,
+    split: str = "train",
+    date: datetime.date | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
-) -> Sequences:  # fmt: skip
+) -> Sequences:
     """As `prepare`, for preference pairs, labelled answers or prompts."""
     report = Report()
     date = date or datetime.date.today()

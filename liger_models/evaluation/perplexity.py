@@ -31,10 +31,16 @@ class Scores(NamedTuple):
 
 
 def evaluate(
-    model: Model, processor: Processor | Tokenizer, dataset: DataSource, *, split: str = "test",
-    max_length: int | None = None, stride: int | None = None, batch_size: int = 4,
+    model: Model,
+    processor: Processor | Tokenizer,
+    dataset: DataSource,
+    *,
+    split: str = "test",
+    max_length: int | None = None,
+    stride: int | None = None,
+    batch_size: int = 4,
     chat_template_kwargs: Mapping[str, Any] | None = None,
-) -> Scores:  # fmt: skip
+) -> Scores:
     """Scores the tokens of `dataset` that training would train on, each exactly once. No logits are built.
 
     `dataset` is whatever `train` reads. A document longer than `max_length` (by default 4096, or the model's limit if

@@ -31,9 +31,16 @@ PIXEL_TOLERANCE = 1e-5
 
 
 def verify(
-    id_or_folder: Location, *, revision: str | None = None, token: Token = None, dtype: DType = None,
-    device: Device = None, text: str | None = None, max_length: int | None = None, max_new_tokens: int = 16,
-) -> Verdict:  # fmt: skip
+    id_or_folder: Location,
+    *,
+    revision: str | None = None,
+    token: Token = None,
+    dtype: DType = None,
+    device: Device = None,
+    text: str | None = None,
+    max_length: int | None = None,
+    max_new_tokens: int = 16,
+) -> Verdict:
     """Compares token ids, every layer, logits, loss and a greedy continuation; with an image too, if the model sees.
 
     The prompt is the first `max_length` tokens of `text`. By default it is taken from Python's manual, and has 256

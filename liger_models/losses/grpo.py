@@ -11,12 +11,22 @@ DEFAULT_BETA = 0.04
 
 
 def grpo(
-    logprobs: Tensor, mask: Tensor, advantages: Tensor, old_logprobs: Tensor | None = None,
-    ref_logprobs: Tensor | None = None, *, beta: float | None = None, epsilon_low: float = 0.2,
-    epsilon_high: float = 0.2, loss_type: str = "dapo", max_completion_length: int | None = None,
-    importance_sampling_level: str = "token", use_bias_correction_kl: bool = False,
-    num_sequences: Total = None, num_items_in_batch: Total = None,
-) -> LossAndMetrics:  # fmt: skip
+    logprobs: Tensor,
+    mask: Tensor,
+    advantages: Tensor,
+    old_logprobs: Tensor | None = None,
+    ref_logprobs: Tensor | None = None,
+    *,
+    beta: float | None = None,
+    epsilon_low: float = 0.2,
+    epsilon_high: float = 0.2,
+    loss_type: str = "dapo",
+    max_completion_length: int | None = None,
+    importance_sampling_level: str = "token",
+    use_bias_correction_kl: bool = False,
+    num_sequences: Total = None,
+    num_items_in_batch: Total = None,
+) -> LossAndMetrics:
     """The clipped policy gradient, plus `beta` times the KL divergence from the reference (0.04 if there is one).
 
     Log-probs and `mask` are [sequences, tokens], and `advantages` [sequences]. Without `old_logprobs` the samples are

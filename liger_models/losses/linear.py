@@ -40,9 +40,13 @@ class _Labels:
         return linear_token_logprobs(hidden, weight, self.target, bias, **self.options)
 
     def reference(
-        self, logprobs: Tensor | None, hidden: Tensor | None, weight: Tensor | None, bias: Tensor | None,
+        self,
+        logprobs: Tensor | None,
+        hidden: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
         wanted: bool | None = None,
-    ) -> Tensor | None:  # fmt: skip
+    ) -> Tensor | None:
         """The reference's log-probs. One must be given if it is `wanted`, and none if that is False."""
         if hidden is not None and weight is not None and logprobs is None:
             with torch.no_grad():
@@ -59,10 +63,19 @@ def _returned(result: LossAndMetrics, return_metrics: bool) -> Any:
 
 
 def linear_dpo_loss(
-    hidden: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None = None, *, ref_logprobs: Tensor | None = None,
-    ref_hidden: Tensor | None = None, ref_weight: Tensor | None = None, ref_bias: Tensor | None = None,
-    reference_free: bool = False, return_metrics: bool = False, **options: Any,
-) -> Any:  # fmt: skip
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    ref_logprobs: Tensor | None = None,
+    ref_hidden: Tensor | None = None,
+    ref_weight: Tensor | None = None,
+    ref_bias: Tensor | None = None,
+    reference_free: bool = False,
+    return_metrics: bool = False,
+    **options: Any,
+) -> Any:
     """Direct preference optimisation. The sequences are all the chosen answers, then the rejected ones."""
     labels = _Labels(target, options)
     check_pairs(len(target))
@@ -71,27 +84,43 @@ def linear_dpo_loss(
 
 
 def linear_cpo_loss(
-    hidden: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None = None, *, return_metrics: bool = False,
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    return_metrics: bool = False,
     **options: Any,
-) -> Any:  # fmt: skip
+) -> Any:
     """Contrastive preference optimisation. The sequences are all the chosen answers, then the rejected ones."""
     labels = _Labels(target, options)
     return _returned(cpo(labels.score(hidden, weight, bias), labels.mask, **options), return_metrics)
 
 
 def linear_simpo_loss(
-    hidden: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None = None, *, return_metrics: bool = False,
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    return_metrics: bool = False,
     **options: Any,
-) -> Any:  # fmt: skip
+) -> Any:
     """Simple preference optimisation. The sequences are all the chosen answers, then the rejected ones."""
     labels = _Labels(target, options)
     return _returned(simpo(labels.score(hidden, weight, bias), labels.mask, **options), return_metrics)
 
 
 def linear_orpo_loss(
-    hidden: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None = None, *, nll_target: Tensor | None = None,
-    return_metrics: bool = False, **options: Any,
-) -> Any:  # fmt: skip
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    nll_target: Tensor | None = None,
+    return_metrics: bool = False,
+    **options: Any,
+) -> Any:
     """Odds ratio preference optimisation. The sequences are all the chosen answers, then the rejected ones.
 
     `nll_target`, shaped like `target`, gives the likelihood term other tokens, such as the prompt's too.
@@ -108,10 +137,20 @@ def linear_orpo_loss(
 
 
 def linear_kto_loss(
-    hidden: Tensor, weight: Tensor, target: Tensor, desirable: Tensor, bias: Tensor | None = None, *,
-    ref_logprobs: Tensor | None = None, ref_hidden: Tensor | None = None, ref_weight: Tensor | None = None,
-    ref_bias: Tensor | None = None, reference_free: bool = False, return_metrics: bool = False, **options: Any,
-) -> Any:  # fmt: skip
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    desirable: Tensor,
+    bias: Tensor | None = None,
+    *,
+    ref_logprobs: Tensor | None = None,
+    ref_hidden: Tensor | None = None,
+    ref_weight: Tensor | None = None,
+    ref_bias: Tensor | None = None,
+    reference_free: bool = False,
+    return_metrics: bool = False,
+    **options: Any,
+) -> Any:
     """Kahneman-Tversky optimisation, over unpaired answers that are `desirable` [sequences] or not."""
     labels = _Labels(target, options)
     reference = labels.reference(ref_logprobs, ref_hidden, ref_weight, ref_bias, not reference_free)
@@ -120,11 +159,21 @@ def linear_kto_loss(
 
 
 def linear_grpo_loss(
-    hidden: Tensor, weight: Tensor, target: Tensor, advantages: Tensor, bias: Tensor | None = None, *,
-    mask: Tensor | None = None, old_logprobs: Tensor | None = None, ref_logprobs: Tensor | None = None,
-    ref_hidden: Tensor | None = None, ref_weight: Tensor | None = None, ref_bias: Tensor | None = None,
-    return_metrics: bool = False, **options: Any,
-) -> Any:  # fmt: skip
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    advantages: Tensor,
+    bias: Tensor | None = None,
+    *,
+    mask: Tensor | None = None,
+    old_logprobs: Tensor | None = None,
+    ref_logprobs: Tensor | None = None,
+    ref_hidden: Tensor | None = None,
+    ref_weight: Tensor | None = None,
+    ref_bias: Tensor | None = None,
+    return_metrics: bool = False,
+    **options: Any,
+) -> Any:
     """Group relative policy optimisation, with `advantages` [sequences]. Tokens outside `mask` are ignored too."""
     labels = _Labels(target, options, mask)
     reference = labels.reference(ref_logprobs, ref_hidden, ref_weight, ref_bias)
@@ -133,10 +182,17 @@ def linear_grpo_loss(
 
 
 def grpo_loss(
-    logits: Tensor, target: Tensor, advantages: Tensor, *, mask: Tensor | None = None,
-    old_logprobs: Tensor | None = None, ref_logprobs: Tensor | None = None, in_place: bool = False,
-    return_metrics: bool = False, **options: Any,
-) -> Any:  # fmt: skip
+    logits: Tensor,
+    target: Tensor,
+    advantages: Tensor,
+    *,
+    mask: Tensor | None = None,
+    old_logprobs: Tensor | None = None,
+    ref_logprobs: Tensor | None = None,
+    in_place: bool = False,
+    return_metrics: bool = False,
+    **options: Any,
+) -> Any:
     """`linear_grpo_loss` from ready logits [sequences, tokens, classes], which `in_place` lets backward overwrite.
 
     The logits may have one more position at the end, as a model returns them. It is passed over without a copy.

@@ -74,9 +74,14 @@ class _Pairs:
         return x[: self.half], x[self.half :]
 
     def finish(
-        self, losses: Tensor, rewards: Tensor, alpha: float, tokens: Total, nll_mask: Tensor | None = None,
+        self,
+        losses: Tensor,
+        rewards: Tensor,
+        alpha: float,
+        tokens: Total,
+        nll_mask: Tensor | None = None,
         **extras: Tensor,
-    ) -> LossAndMetrics:  # fmt: skip
+    ) -> LossAndMetrics:
         loss = share(losses, self.counted, self.num_pairs)
         with torch.no_grad():
             (chosen, rejected), scores = self.split(rewards), self.split(self.scores)
@@ -98,10 +103,18 @@ class _Pairs:
 
 
 def dpo(
-    logprobs: Tensor, mask: Tensor, ref_logprobs: Tensor | None, *, beta: float = 0.1, loss_type: str = "sigmoid",
-    label_smoothing: float = 0.0, alpha: float = 0.0, average_log_prob: bool = False,
-    num_pairs: Total = None, num_items_in_batch: Total = None,
-) -> LossAndMetrics:  # fmt: skip
+    logprobs: Tensor,
+    mask: Tensor,
+    ref_logprobs: Tensor | None,
+    *,
+    beta: float = 0.1,
+    loss_type: str = "sigmoid",
+    label_smoothing: float = 0.0,
+    alpha: float = 0.0,
+    average_log_prob: bool = False,
+    num_pairs: Total = None,
+    num_items_in_batch: Total = None,
+) -> LossAndMetrics:
     """`-log σ(chosen reward - rejected reward)`, where a reward is `beta * log(policy / reference)`.
 
     `alpha` weighs the chosen answers' negative log-likelihood. "ipo" always averages over an answer's tokens.
@@ -129,20 +142,41 @@ def _log_ratios(logprobs: Tensor, mask: Tensor, ref_logprobs: Tensor | None, ave
 
 
 def cpo(
-    logprobs: Tensor, mask: Tensor, *, beta: float = 0.1, alpha: float = 1.0, label_smoothing: float = 0.0,
-    average_log_prob: bool = False, num_pairs: Total = None, num_items_in_batch: Total = None,
-) -> LossAndMetrics:  # fmt: skip
+    logprobs: Tensor,
+    mask: Tensor,
+    *,
+    beta: float = 0.1,
+    alpha: float = 1.0,
+    label_smoothing: float = 0.0,
+    average_log_prob: bool = False,
+    num_pairs: Total = None,
+    num_items_in_batch: Total = None,
+) -> LossAndMetrics:
     """DPO without a reference, plus `alpha` times the chosen answers' negative log-likelihood."""
     return dpo(
-        logprobs, mask, None, beta=beta, alpha=alpha, label_smoothing=label_smoothing,
-        average_log_prob=average_log_prob, num_pairs=num_pairs, num_items_in_batch=num_items_in_batch,
-    )  # fmt: skip
+        logprobs,
+        mask,
+        None,
+        beta=beta,
+        alpha=alpha,
+        label_smoothing=label_smoothing,
+        average_log_prob=average_log_prob,
+        num_pairs=num_pairs,
+        num_items_in_batch=num_items_in_batch,
+    )
 
 
 def simpo(
-    logprobs: Tensor, mask: Tensor, *, beta: float = 0.1, gamma: float = 0.5, alpha: float = 0.0,
-    label_smoothing: float = 0.0, num_pairs: Total = None, num_items_in_batch: Total = None,
-) -> LossAndMetrics:  # fmt: skip
+    logprobs: Tensor,
+    mask: Tensor,
+    *,
+    beta: float = 0.1,
+    gamma: float = 0.5,
+    alpha: float = 0.0,
+    label_smoothing: float = 0.0,
+    num_pairs: Total = None,
+    num_items_in_batch: Total = None,
+) -> LossAndMetrics:
     """`-log σ(chosen reward - rejected reward - gamma)`, where a reward is `beta` times the mean log-prob."""
     _check(beta, label_smoothing)
     pairs = _Pairs(logprobs, mask, True, num_pairs)
@@ -152,9 +186,15 @@ def simpo(
 
 
 def orpo(
-    logprobs: Tensor, mask: Tensor, *, beta: float = 0.1, alpha: float = 1.0, nll_mask: Tensor | None = None,
-    num_pairs: Total = None, num_items_in_batch: Total = None,
-) -> LossAndMetrics:  # fmt: skip
+    logprobs: Tensor,
+    mask: Tensor,
+    *,
+    beta: float = 0.1,
+    alpha: float = 1.0,
+    nll_mask: Tensor | None = None,
+    num_pairs: Total = None,
+    num_items_in_batch: Total = None,
+) -> LossAndMetrics:
     """`alpha` times the chosen answers' negative log-likelihood, minus `beta * log σ(log odds ratio)`.
 
     `nll_mask`, shaped like `mask`, gives the likelihood term other tokens, such as the prompt's too.
@@ -166,16 +206,30 @@ def orpo(
     chosen, rejected = pairs.split(scores - torch.log(-torch.expm1(scores)))
     ratio = logsigmoid(chosen - rejected)
     return pairs.finish(
-        -beta * ratio, beta * pairs.scores, alpha, num_items_in_batch, nll_mask,
-        log_odds_ratio=ratio, log_odds_chosen=chosen - rejected,
-    )  # fmt: skip
+        -beta * ratio,
+        beta * pairs.scores,
+        alpha,
+        num_items_in_batch,
+        nll_mask,
+        log_odds_ratio=ratio,
+        log_odds_chosen=chosen - rejected,
+    )
 
 
 def kto(
-    logprobs: Tensor, mask: Tensor, desirable: Tensor, ref_logprobs: Tensor | None, *, kl: Tensor | float = 0.0,
-    beta: float = 0.1, desirable_weight: float = 1.0, undesirable_weight: float = 1.0, average_log_prob: bool = False,
-    num_sequences: Total = None, num_desirable: Total = None,
-) -> LossAndMetrics:  # fmt: skip
+    logprobs: Tensor,
+    mask: Tensor,
+    desirable: Tensor,
+    ref_logprobs: Tensor | None,
+    *,
+    kl: Tensor | float = 0.0,
+    beta: float = 0.1,
+    desirable_weight: float = 1.0,
+    undesirable_weight: float = 1.0,
+    average_log_prob: bool = False,
+    num_sequences: Total = None,
+    num_desirable: Total = None,
+) -> LossAndMetrics:
     """`weight * (1 - σ(±beta * (log(policy / reference) - kl)))` over unpaired answers, + for a `desirable` one.
 
     `kl`, the reference point, gets no gradient. `num_sequences` is the step's count of answers that have a token, and

@@ -53,9 +53,13 @@ class LayerGraph:
     """
 
     def __init__(
-        self, decoder: Decoder, tokens: int, length: int | None = None, optimizer: AdamW | None = None,
+        self,
+        decoder: Decoder,
+        tokens: int,
+        length: int | None = None,
+        optimizer: AdamW | None = None,
         measured: bool = True,
-    ) -> None:  # fmt: skip
+    ) -> None:
         like, self.length = decoder.norm.weight, length
         shape = (tokens // length, length) if length else (1, tokens)
         tokens = shape[0] * shape[1]

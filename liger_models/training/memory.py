@@ -123,10 +123,20 @@ def _sampling_bytes(model: Model, rows: int, length: int, world_size: int) -> in
 
 
 def predict_peak(
-    model: Model, tokens: int, recompute: Recompute, *, accumulate: int = 1, master_weights: bool = False,
-    world_size: int = 1, images: int = 0, frozen: Model | None = None, sampled: tuple[int, int] | None = None,
-    low_memory: bool = False, clipped: bool = False, graphed: bool = False,
-) -> int:  # fmt: skip
+    model: Model,
+    tokens: int,
+    recompute: Recompute,
+    *,
+    accumulate: int = 1,
+    master_weights: bool = False,
+    world_size: int = 1,
+    images: int = 0,
+    frozen: Model | None = None,
+    sampled: tuple[int, int] | None = None,
+    low_memory: bool = False,
+    clipped: bool = False,
+    graphed: bool = False,
+) -> int:
     """Bytes allocated at the peak, on each of `world_size` GPUs, for micro-batches of `tokens` and `images`.
 
     `frozen` is a teacher or a reference. `sampled` is the [rows, length] of what a step generates first.

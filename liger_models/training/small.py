@@ -14,18 +14,26 @@ from liger_models.training.settings import Settings
 
 ROW_LENGTH = 128  # short rows give more steps in the same minute
 
-# fmt: off
 DECODER = {
-    "vocab_size": 1024, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2,
-    "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64, "tie_word_embeddings": True,
+    "vocab_size": 1024,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "tie_word_embeddings": True,
 }
 TOWER = {
-    "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 1,
-    "image_size": 32, "patch_size": 8,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 1,
+    "image_size": 32,
+    "patch_size": 8,
 }
 WINDOW = {"sliding_window": 32, "layer_types": ["sliding_attention", "full_attention"]}
 GEMMA3 = WINDOW | {"query_pre_attn_scalar": 64}
-# fmt: on
 
 
 class Small(NamedTuple):
@@ -35,31 +43,47 @@ class Small(NamedTuple):
     outer: dict[str, Any] = {}  # a vision model's own keys, around the decoder's  # noqa: RUF012
 
 
-# fmt: off
 SMALL = {
     "gemma3": Small("gemma3_text", "google/gemma-3-1b-it", GEMMA3),
     "llama": Small("llama", "meta-llama/Llama-3.2-1B-Instruct"),
     "qwen2": Small("qwen2", "Qwen/Qwen2.5-0.5B-Instruct"),
     "qwen3": Small("qwen3", "Qwen/Qwen3-0.6B"),
-    "qwen3_moe": Small("qwen3_moe", "Qwen/Qwen3-30B-A3B", {
-        "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "norm_topk_prob": True}),
+    "qwen3_moe": Small(
+        "qwen3_moe",
+        "Qwen/Qwen3-30B-A3B",
+        {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "norm_topk_prob": True},
+    ),
     "olmo2": Small("olmo2", "allenai/OLMo-2-0425-1B"),
     "olmo3": Small("olmo3", "allenai/Olmo-3-1025-7B", WINDOW),
-    "gpt_oss": Small("gpt_oss", "openai/gpt-oss-20b", WINDOW | {
-        "num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 128}),
+    "gpt_oss": Small(
+        "gpt_oss",
+        "openai/gpt-oss-20b",
+        WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 128},
+    ),
     "hunyuan": Small("hunyuan_v1_dense", "tencent/Hunyuan-1.8B-Instruct"),
-    "hunyuan_moe": Small("hunyuan_v1_moe", "tencent/Hunyuan-A13B-Instruct", {
-        "num_experts": 4, "moe_topk": 2, "intermediate_size": 64}),
+    "hunyuan_moe": Small(
+        "hunyuan_v1_moe", "tencent/Hunyuan-A13B-Instruct", {"num_experts": 4, "moe_topk": 2, "intermediate_size": 64}
+    ),
     "phi3": Small("phi3", "microsoft/Phi-3.5-mini-instruct"),
-    "granite": Small("granite", "ibm-granite/granite-3.3-2b-instruct", {
-        "embedding_multiplier": 2.0, "attention_multiplier": 0.0625, "residual_multiplier": 0.5}),
+    "granite": Small(
+        "granite",
+        "ibm-granite/granite-3.3-2b-instruct",
+        {"embedding_multiplier": 2.0, "attention_multiplier": 0.0625, "residual_multiplier": 0.5},
+    ),
     "glm4": Small("glm4", "zai-org/GLM-4-9B-0414"),
-    "gemma3_vision": Small("gemma3_text", "google/gemma-3-4b-it", GEMMA3, {
-        "model_type": "gemma3", "mm_tokens_per_image": 4, "vision_config": TOWER | {"vision_use_head": False}}),
-    "internvl": Small("qwen2", "OpenGVLab/InternVL3-1B-hf", {}, {
-        "model_type": "internvl", "image_seq_length": 4, "vision_config": TOWER}),
+    "gemma3_vision": Small(
+        "gemma3_text",
+        "google/gemma-3-4b-it",
+        GEMMA3,
+        {"model_type": "gemma3", "mm_tokens_per_image": 4, "vision_config": TOWER | {"vision_use_head": False}},
+    ),
+    "internvl": Small(
+        "qwen2",
+        "OpenGVLab/InternVL3-1B-hf",
+        {},
+        {"model_type": "internvl", "image_seq_length": 4, "vision_config": TOWER},
+    ),
 }
-# fmt: on
 
 
 def families() -> dict[str, Small]:

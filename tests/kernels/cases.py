@@ -180,14 +180,26 @@ CASES = {
     "geglu": (activation, (37, 72), (4099, 6912), dict(op=ops.geglu, name="gelu_pytorch_tanh")),
     "gelu": (activation, (37, 71), (4099, 4304), dict(op=ops.gelu, name="gelu", gated=False)),
     "cross_entropy": (loss, (7, 0, 9001), (515, 0, 128256), dict(fused=False)),
-    "cross_entropy-each-capped": (loss, (7, 0, 101), (515, 0, 100278),
-        dict(fused=False, reduction="none", softcap=5.0)),
+    "cross_entropy-each-capped": (
+        loss,
+        (7, 0, 101),
+        (515, 0, 100278),
+        dict(fused=False, reduction="none", softcap=5.0),
+    ),
     "linear_cross_entropy": (loss, (7, 24, 33001), (1027, 4096, 151936), dict(fused=True)),
     "linear_cross_entropy-chunks": (loss, (1, 8, 5), (11999, 512, 32000), dict(fused=True)),
-    "linear_cross_entropy-capped": (loss, (9, 25, 101), (1027, 1152, 262144),
-        dict(fused=True, reduction="sum", softcap=2.0)),
-    "linear_cross_entropy-each-biased": (loss, (9, 25, 101), (1027, 2048, 120818),
-        dict(fused=True, reduction="none", bias=True)),
+    "linear_cross_entropy-capped": (
+        loss,
+        (9, 25, 101),
+        (1027, 1152, 262144),
+        dict(fused=True, reduction="sum", softcap=2.0),
+    ),
+    "linear_cross_entropy-each-biased": (
+        loss,
+        (9, 25, 101),
+        (1027, 2048, 120818),
+        dict(fused=True, reduction="none", bias=True),
+    ),
     "attention": (attention, (150, 2, 1, 20), (2051, 32, 8, 128), {}),
     "attention-window": (attention, (150, 2, 2, 64), (2051, 32, 8, 64), dict(window=100)),
     "attention-sinks": (attention, (70, 4, 2, 16), (2051, 64, 8, 64), dict(window=9, sinks=True)),
@@ -201,15 +213,19 @@ CASES = {
     "route": (routing, (37, 7, 3), (4099, 128, 8), dict(normalize=True)),
     "route-unnormalised": (routing, (37, 7, 3), (4099, 32, 4), dict(normalize=False)),
     "expert_linear-up": (expert_product, (70, 7, 2, 50, 70), (2051, 128, 8, 2048, 1536), dict(up=True)),
-    "expert_linear-down": (expert_product, (70, 7, 2, 22, 48), (2051, 32, 4, 2880, 2880),
-        dict(up=False, transposed=True)),
+    "expert_linear-down": (
+        expert_product,
+        (70, 7, 2, 22, 48),
+        (2051, 32, 4, 2880, 2880),
+        dict(up=False, transposed=True),
+    ),
     "expert_linear-low-rank": (expert_product, (9, 7, 3, 48, 4), (2051, 32, 4, 2880, 16), dict(up=True)),
     "expert_linear-mxfp4": (expert_product, (9, 7, 2, 64, 22), (2051, 8, 4, 2880, 2880), dict(up=True, mxfp4=True)),
     "expert_activation": (expert_gate, (9, 7, 3, 301), (2051, 128, 8, 768), {}),
     "expert_activation-clamped": (expert_gate, (9, 7, 3, 301), (2051, 32, 4, 2880), dict(limit=7.0)),
     **layer_cases.CASES,
     **loss_cases.CASES,
-}  # fmt: skip
+}
 
 
 def build(name, device, published=False):

@@ -115,21 +115,37 @@ def distillation(rows, width, classes, *, cosine=False, beta=0.5, hard=0.5, bias
 # name: (builder, small sizes, published sizes, options)
 CASES = {
     "cross_entropy-weighted": (cross_entropy, (5, 0, 8201), (515, 0, 128256), dict(reduction="mean", weighted=True)),
-    "cross_entropy-token-scaled": (cross_entropy, (5, 0, 101), (515, 0, 50257),
-        dict(reduction="none", scaling=True, softcap=5.0)),
-    "linear_cross_entropy-weighted": (cross_entropy, (9, 25, 101), (1027, 2048, 120818),
-        dict(reduction="mean", weighted=True, softcap=5.0)),
+    "cross_entropy-token-scaled": (
+        cross_entropy,
+        (5, 0, 101),
+        (515, 0, 50257),
+        dict(reduction="none", scaling=True, softcap=5.0),
+    ),
+    "linear_cross_entropy-weighted": (
+        cross_entropy,
+        (9, 25, 101),
+        (1027, 2048, 120818),
+        dict(reduction="mean", weighted=True, softcap=5.0),
+    ),
     "kl_div": (divergence, (2, 16500), (515, 128256), dict(kind="kl", reduction="batchmean")),
     "jsd": (divergence, (5, 101), (515, 128256), dict(kind="jsd", reduction="batchmean", beta=0.3)),
     "jsd-reverse-each": (divergence, (5, 101), (515, 50257), dict(kind="jsd", reduction="none", beta=1.0)),
     "tvd": (divergence, (5, 101), (515, 128256), dict(kind="tvd", reduction="sum")),
     "token_logprobs": (logprobs, (3, 0, 8201), (515, 0, 128256), dict(entropy=True, temperature=0.7)),
     "linear_token_logprobs": (logprobs, (5, 24, 101), (1027, 4096, 151936), {}),
-    "linear_token_logprobs-every-option": (logprobs, (9, 25, 101), (6007, 512, 120818),
-        dict(entropy=True, bias=True, temperature=1.3, softcap=5.0)),
+    "linear_token_logprobs-every-option": (
+        logprobs,
+        (9, 25, 101),
+        (6007, 512, 120818),
+        dict(entropy=True, bias=True, temperature=1.3, softcap=5.0),
+    ),
     "linear_token_logprobs-frozen-head": (frozen_head, (5, 24, 101), (6007, 512, 128256), {}),
     "linear_jsd_loss": (distillation, (3, 24, 4201), (515, 2048, 128256), {}),
-    "linear_jsd_loss-soft-forward": (distillation, (5, 25, 101), (6007, 512, 32003),
-        dict(beta=0.0, hard=0.0, bias=True, temperature=2.0, softcap=5.0, teacher_softcap=3.0)),
+    "linear_jsd_loss-soft-forward": (
+        distillation,
+        (5, 25, 101),
+        (6007, 512, 32003),
+        dict(beta=0.0, hard=0.0, bias=True, temperature=2.0, softcap=5.0, teacher_softcap=3.0),
+    ),
     "linear_cosine_loss": (distillation, (5, 25, 101), (515, 2048, 151936), dict(cosine=True, hard=0.1, bias=True)),
-}  # fmt: skip
+}

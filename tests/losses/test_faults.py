@@ -104,10 +104,15 @@ def test_a_masked_grpo_token_may_hold_anything(level, backend):
 
     def run(n):
         result = ops.grpo_loss(
-            logits[:, :n], torch.zeros(1, n, dtype=torch.long), torch.ones(1), mask=torch.arange(n)[None] == 0,
-            old_logprobs=others[:, :n], ref_logprobs=others[:, :n], importance_sampling_level=level,
+            logits[:, :n],
+            torch.zeros(1, n, dtype=torch.long),
+            torch.ones(1),
+            mask=torch.arange(n)[None] == 0,
+            old_logprobs=others[:, :n],
+            ref_logprobs=others[:, :n],
+            importance_sampling_level=level,
             return_metrics=True,
-        )  # fmt: skip
+        )
         return everything(result, [logits])
 
     assert all(map(torch.allclose, run(3), run(1)))

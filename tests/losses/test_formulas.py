@@ -51,10 +51,16 @@ def test_dpo(backend):
     # The ratios to the reference are 2 and 1/2, so the margin is log 2, and its sigmoid 2/3.
     assert loss.item() == approx(log(1.5))
     assert slopes(loss, hidden) == approx([-1 / 6, -1 / 6, 1 / 6, 0])
-    assert {name: value.item() for name, value in metrics.items()} == approx({
-        "rewards/chosen": log(2) / 2, "rewards/rejected": -log(2) / 2, "rewards/margins": log(2),
-        "rewards/accuracies": 1, "logps/chosen": log(0.4), "logps/rejected": log(0.2),
-    })  # fmt: skip
+    assert {name: value.item() for name, value in metrics.items()} == approx(
+        {
+            "rewards/chosen": log(2) / 2,
+            "rewards/rejected": -log(2) / 2,
+            "rewards/margins": log(2),
+            "rewards/accuracies": 1,
+            "logps/chosen": log(0.4),
+            "logps/rejected": log(0.2),
+        }
+    )
 
 
 @pytest.mark.parametrize(
@@ -100,9 +106,14 @@ def test_orpo(backend):
 
 def test_kto(backend):
     loss = ops.linear_kto_loss(
-        *answers(*PAIR), torch.tensor([True, False]), **reference([0.5, 0.4], [0.4, 0.9]),
-        beta=0.5, kl=torch.tensor([0.2]), desirable_weight=1.5, undesirable_weight=0.7,
-    )  # fmt: skip
+        *answers(*PAIR),
+        torch.tensor([True, False]),
+        **reference([0.5, 0.4], [0.4, 0.9]),
+        beta=0.5,
+        kl=torch.tensor([0.2]),
+        desirable_weight=1.5,
+        undesirable_weight=0.7,
+    )
     values = 1.5 * sigmoid(0.5 * (log(2) - 0.2)), 0.7 * sigmoid(0.5 * (0.2 - log(0.5)))
     assert loss.item() == approx((1.5 - values[0] + 0.7 - values[1]) / 2)
 
@@ -178,9 +189,17 @@ def test_jsd_and_its_distillation(beta, backend):
     assert ops.jsd(log_q, log_p, beta=beta).item() == approx(jsd(beta))
     # At a temperature of 2 these logits give Q and P. The teacher's width is 1.
     result = ops.linear_jsd_loss(
-        2 * log_q, torch.eye(3), torch.full((1, 1), 2.0), log_p.T, torch.tensor([2]), beta=beta, temperature=2.0,
-        weight_soft_loss=3.0, weight_hard_loss=0.25, return_soft_hard_loss=True,
-    )  # fmt: skip
+        2 * log_q,
+        torch.eye(3),
+        torch.full((1, 1), 2.0),
+        log_p.T,
+        torch.tensor([2]),
+        beta=beta,
+        temperature=2.0,
+        weight_soft_loss=3.0,
+        weight_hard_loss=0.25,
+        return_soft_hard_loss=True,
+    )
     hard = -log(0.36 / (0.01 + 0.09 + 0.36))
     assert [x.item() for x in result] == approx([3 * jsd(beta) + hard / 4, jsd(beta), hard])
 

@@ -50,9 +50,16 @@ def test_cross_entropy_with_every_option(fused, reduction, smoothing, z_scale, s
     target = torch.where(torch.tensor([[True, False], [False, True]]), best, (best + 1) % 9)
     target[0, 1] = -1
     options = dict(
-        ignore_index=-1, reduction=reduction, label_smoothing=smoothing, lse_square_scale=z_scale, softcap=4.0,
-        use_token_scaling=scaling, return_z_loss=True, return_token_accuracy=True, return_predicted_tokens=True,
-    )  # fmt: skip
+        ignore_index=-1,
+        reduction=reduction,
+        label_smoothing=smoothing,
+        lse_square_scale=z_scale,
+        softcap=4.0,
+        use_token_scaling=scaling,
+        return_z_loss=True,
+        return_token_accuracy=True,
+        return_predicted_tokens=True,
+    )
     if fused:
         out = ops.linear_cross_entropy(inputs[0], inputs[1], target, inputs[2], ce_weight=weight, **options)
     else:
@@ -141,9 +148,17 @@ def test_distillation_in_chunks_equals_that_of_whole_logits(cosine, backend, sma
     student, teacher = leaves((2, 2, 6), (9, 6), (9,)), leaves((2, 2, 5), (9, 5), (9,))
     target = torch.tensor([[0, -100], [8, 3]])
     ours = (ops.linear_cosine_loss if cosine else ops.linear_jsd_loss)(
-        *student[:2], *teacher[:2], target, student[2], teacher[2], beta=1.0, temperature=2.0, weight_hard_loss=0.2,
-        num_items_in_batch=torch.tensor(7), skip_ignored=False,
-    )  # fmt: skip
+        *student[:2],
+        *teacher[:2],
+        target,
+        student[2],
+        teacher[2],
+        beta=1.0,
+        temperature=2.0,
+        weight_hard_loss=0.2,
+        num_items_in_batch=torch.tensor(7),
+        skip_ignored=False,
+    )
     s, t = (F.linear(*model).double()[target >= 0] for model in (student, teacher))
     reverse_kl = F.kl_div((t / 2).log_softmax(1), (s / 2).softmax(1), reduction="sum")
     soft = (1 - F.cosine_similarity(s, t)).sum() if cosine else reverse_kl

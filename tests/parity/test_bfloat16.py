@@ -63,8 +63,11 @@ WIDE = {
     "hunyuan_v1_moe": workload("hunyuan-1.8b", num_hidden_layers=1, **A13B),
     "phi3": shallow(decoder("phi3", 32064, 3072, 8192, 32, 32, 32, 96), **PHI3),
     "phi3-partial": shallow(
-        decoder("phi3", 200064, 3072, 8192, 32, 24, 8, 128), **PHI3, partial_rotary_factor=0.75,
-        rope_scaling=LONGROPE, original_max_position_embeddings=512,
+        decoder("phi3", 200064, 3072, 8192, 32, 24, 8, 128),
+        **PHI3,
+        partial_rotary_factor=0.75,
+        rope_scaling=LONGROPE,
+        original_max_position_embeddings=512,
     ),
     "granite": shallow(decoder("granite", 49159, 4096, 12800, 40, 32, 8, 128), tie_word_embeddings=True, **GRANITE),
     "glm4": shallow(decoder("glm4", 151552, 4096, 13696, 40, 32, 2, 128), pad_token_id=0),
@@ -72,7 +75,7 @@ WIDE = {
     "internvl-6b-qwen3": internvl(workload("qwen3-8b"), norm_type="rms_norm", use_qk_norm=True, **INTERNVIT_6B),
     "internvl-qwen3_moe": internvl(workload("qwen3-30b-a3b-6l", num_hidden_layers=1)),
     "internvl-gpt_oss": internvl(workload("gpt-oss-20b-4l", num_hidden_layers=1)),
-}  # fmt: skip
+}
 
 
 def logits_and_gradients(model, inputs):

@@ -81,9 +81,14 @@ def check_prediction(name, options, effort, tokens):
     config = WORKLOADS[name].config | dict(num_hidden_layers=4)
     config |= dict(output_router_logits=True) if "balance" in options else {}
     work = replace(
-        WORKLOADS[name], config=config, batch=1, length=tokens, accumulate=3 if "accumulate" in options else 1,
-        lora_rank=16 * ("lora" in options), four_bit="4bit" in options,
-    )  # fmt: skip
+        WORKLOADS[name],
+        config=config,
+        batch=1,
+        length=tokens,
+        accumulate=3 if "accumulate" in options else 1,
+        lora_rank=16 * ("lora" in options),
+        four_bit="4bit" in options,
+    )
     low, clipped, predicted = "low" in options, "clip" in options, []
     plan = Recompute.at(effort, 4, offloaded=4 * low)
 

@@ -40,9 +40,15 @@ class Distillation(Task):
             if len(head) > len(teacher_head):  # models of one tokenizer may pad its vocabulary to different sizes
                 head = head[: len(teacher_head)]
             total, soft, hard = function(
-                hidden, head, teacher_hidden, teacher_head[: len(head)], labels, skip_ignored=False,
-                return_soft_hard_loss=True, **options,
-            )  # fmt: skip
+                hidden,
+                head,
+                teacher_hidden,
+                teacher_head[: len(head)],
+                labels,
+                skip_ignored=False,
+                return_soft_hard_loss=True,
+                **options,
+            )
             return result(total, {"soft_loss": soft} if settings.lmbda else {"soft_loss": soft, "hard_loss": hard})
 
         return self.forward(batch, tokens, loss)

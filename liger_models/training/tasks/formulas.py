@@ -17,20 +17,35 @@ def sequence_loss(settings: Any, logprobs: Tensor, reference: Tensor | None, bat
     mask, rows, beta = batch["mask"], batch["num_rows"], settings.beta
     if settings.task == "kto":
         return preference.kto(
-            logprobs, mask, batch["desirable"], reference, kl=batch.get("kl", 0.0), beta=beta,
-            desirable_weight=settings.desirable_weight, undesirable_weight=settings.undesirable_weight,
-            num_sequences=rows, num_desirable=batch["num_desirable"],
-        )  # fmt: skip
+            logprobs,
+            mask,
+            batch["desirable"],
+            reference,
+            kl=batch.get("kl", 0.0),
+            beta=beta,
+            desirable_weight=settings.desirable_weight,
+            undesirable_weight=settings.undesirable_weight,
+            num_sequences=rows,
+            num_desirable=batch["num_desirable"],
+        )
     if settings.task == "grpo":
         (kind,), high = settings.loss_type, settings.epsilon_high
         return grpo(
-            logprobs, mask, batch["advantages"], batch.get("old_logprobs"), reference, beta=beta, loss_type=kind,
-            epsilon_low=settings.epsilon, epsilon_high=settings.epsilon if high is None else high,
+            logprobs,
+            mask,
+            batch["advantages"],
+            batch.get("old_logprobs"),
+            reference,
+            beta=beta,
+            loss_type=kind,
+            epsilon_low=settings.epsilon,
+            epsilon_high=settings.epsilon if high is None else high,
             max_completion_length=settings.max_completion_length if kind == "dr_grpo" else None,
             importance_sampling_level=settings.importance_sampling_level,
             use_bias_correction_kl=bool(settings.use_bias_correction_kl),
-            num_sequences=rows, num_items_in_batch=batch["num_scored"],
-        )  # fmt: skip
+            num_sequences=rows,
+            num_items_in_batch=batch["num_scored"],
+        )
 
     common = {"beta": beta, "num_pairs": rows, "num_items_in_batch": batch["num_chosen"]}
     if settings.task == "orpo":

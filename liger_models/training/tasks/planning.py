@@ -18,9 +18,14 @@ from liger_models.training.tasks.formulas import SMOOTHED
 from liger_models.training.tasks.rewards import Rewards
 
 KINDS: dict[str, Kind] = {
-    "dpo": "pairs", "orpo": "pairs", "cpo": "pairs", "simpo": "pairs", "kto": "labelled", "grpo": "prompts",
+    "dpo": "pairs",
+    "orpo": "pairs",
+    "cpo": "pairs",
+    "simpo": "pairs",
+    "kto": "labelled",
+    "grpo": "prompts",
     ON_POLICY: "prompts",
-}  # fmt: skip
+}
 _COLUMNS = {"pairs": "`chosen` and `rejected`", "labelled": "`prompt`, `completion` and `label`", "prompts": "`prompt`"}
 _LOSS_TYPES = {
     "dpo": (*DPO_LOSSES, "sft"),
