@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from liger_models.kernels.dequantize import dequantize
-from liger_models.kernels.fp8_projection import Guesses, project_fp8
-from liger_models.kernels.projection import Projection, project
+from liger_models.kernels.matmul.dequantize import dequantize
+from liger_models.kernels.matmul.fp8_projection import Guesses, project_fp8
+from liger_models.kernels.matmul.projection import Projection, project
 
 _MERGED_AT_ONCE = 2**23  # elements of a matrix; their float32 temporaries take some 200 MB
 
@@ -55,7 +55,7 @@ class Adaptable(nn.Module):
         setattr(self, f"{name}_scales", None)
 
     def set_quantized(self, name: str, codes: Tensor, scales: Tensor) -> None:
-        """Stores NF4 or MXFP4 codes, laid out as `liger_models.kernels.dequantize` says, in place of the matrix."""
+        """Stores NF4 or MXFP4 codes, laid out as `liger_models.kernels.matmul.dequantize` says, in place of the matrix."""
         setattr(self, name, nn.Parameter(codes, requires_grad=False))
         setattr(self, f"{name}_scales", nn.Parameter(scales, requires_grad=False))
 

@@ -8,10 +8,10 @@ from liger_models.architectures.config import DecoderConfig
 from liger_models.architectures.context import Context
 from liger_models.architectures.fusion import apply_linears, is_plain
 from liger_models.architectures.norms import RMSNorm
-from liger_models.kernels import rebuild
-from liger_models.kernels.attention import attention, dense_attention
-from liger_models.kernels.decode_attention import decode_attention
-from liger_models.kernels.rope import qk_norm_rope, rope
+from liger_models.kernels.attention.decode import decode_attention
+from liger_models.kernels.attention.flash import attention, dense_attention
+from liger_models.kernels.layers.rope import qk_norm_rope, rope
+from liger_models.kernels.runtime import rebuild
 
 
 class Attention(nn.Module):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 from liger_models.architectures.rope import Rope
-from liger_models.kernels.activation import ACTIVATIONS
+from liger_models.kernels.layers.activation import ACTIVATIONS
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from liger_models.architectures.cache import Cache
 from liger_models.architectures.layout import Layout
-from liger_models.kernels.offload import Offloader
+from liger_models.kernels.runtime.offload import Offloader
 
 
 class Scope(NamedTuple):

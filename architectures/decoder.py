@@ -16,11 +16,11 @@ from liger_models.architectures.config import Config, DecoderConfig
 from liger_models.architectures.context import Context, Scope
 from liger_models.architectures.norms import RMSNorm, add_and_norm
 from liger_models.architectures.token_rows import active_rows
-from liger_models.kernels.attention import suits_dense_attention
-from liger_models.kernels.embedding import embedding
-from liger_models.kernels.rebuild import Kind, rebuilding
+from liger_models.kernels.attention.flash import suits_dense_attention
+from liger_models.kernels.attention.spans import attention_spans
+from liger_models.kernels.layers.embedding import embedding
 from liger_models.kernels.runtime import use_triton
-from liger_models.kernels.spans import attention_spans
+from liger_models.kernels.runtime.rebuild import Kind, rebuilding
 
 
 class Block(nn.Module):

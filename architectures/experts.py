@@ -6,9 +6,9 @@ from torch import Tensor
 
 from liger_models.architectures.adaptable import Adaptable
 from liger_models.architectures.context import Context
-from liger_models.kernels.expert_activation import expert_activation
-from liger_models.kernels.expert_linear import expert_linear
-from liger_models.kernels.routing import Schedule, route, schedule
+from liger_models.kernels.experts.expert_activation import expert_activation
+from liger_models.kernels.experts.expert_linear import expert_linear
+from liger_models.kernels.experts.routing import Schedule, route, schedule
 
 
 class Experts(Adaptable):

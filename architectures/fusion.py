@@ -6,10 +6,10 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from liger_models.architectures.adaptable import AdaptedLinear
-from liger_models.kernels.activation import activate
-from liger_models.kernels.fp8_projection import project_fp8
-from liger_models.kernels.projection import Projection, project
-from liger_models.kernels.rebuild import Kind
+from liger_models.kernels.layers.activation import activate
+from liger_models.kernels.matmul.fp8_projection import project_fp8
+from liger_models.kernels.matmul.projection import Projection, project
+from liger_models.kernels.runtime.rebuild import Kind
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -6,8 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from liger_models.kernels.attention.spans import run_starts
 from liger_models.kernels.runtime import require
-from liger_models.kernels.spans import run_starts
 
 IGNORE = -100
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from liger_models.architectures.fusion import is_plain
-from liger_models.kernels.layer_norm import add_layer_norm
-from liger_models.kernels.rms_norm import Casting, add_rms_norm
+from liger_models.kernels.layers.layer_norm import add_layer_norm
+from liger_models.kernels.layers.rms_norm import Casting, add_rms_norm
 
 
 class RMSNorm(nn.Module):

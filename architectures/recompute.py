@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Self
 
-from liger_models.kernels.rebuild import Kind
+from liger_models.kernels.runtime.rebuild import Kind
 
 RUNGS = ("norms", "mlps", "qkvs", "layers", "tiled")  # what saves the most memory for its time comes first
 

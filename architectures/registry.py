@@ -2,22 +2,22 @@
 
 from typing import Any
 
-from liger_models.architectures import internvl_native
 from liger_models.architectures.config import Config
 from liger_models.architectures.decoder import Backbone
-from liger_models.architectures.gemma3 import Gemma3Text
-from liger_models.architectures.gemma3_vision import Gemma3
-from liger_models.architectures.glm4 import Glm4
-from liger_models.architectures.gpt_oss import GptOss
-from liger_models.architectures.granite import Granite
-from liger_models.architectures.hunyuan import Hunyuan, HunyuanMoe
-from liger_models.architectures.internvl import InternVL
-from liger_models.architectures.llama import Llama
-from liger_models.architectures.olmo2 import Olmo2
-from liger_models.architectures.olmo3 import Olmo3
-from liger_models.architectures.phi3 import Phi3
-from liger_models.architectures.qwen2 import Qwen2
-from liger_models.architectures.qwen3 import Qwen3, Qwen3Moe
+from liger_models.architectures.families import internvl_native
+from liger_models.architectures.families.gemma3 import Gemma3Text
+from liger_models.architectures.families.gemma3_vision import Gemma3
+from liger_models.architectures.families.glm4 import Glm4
+from liger_models.architectures.families.gpt_oss import GptOss
+from liger_models.architectures.families.granite import Granite
+from liger_models.architectures.families.hunyuan import Hunyuan, HunyuanMoe
+from liger_models.architectures.families.internvl import InternVL
+from liger_models.architectures.families.llama import Llama
+from liger_models.architectures.families.olmo2 import Olmo2
+from liger_models.architectures.families.olmo3 import Olmo3
+from liger_models.architectures.families.phi3 import Phi3
+from liger_models.architectures.families.qwen2 import Qwen2
+from liger_models.architectures.families.qwen3 import Qwen3, Qwen3Moe
 
 __all__ = ["FAMILIES", "Config", "parse_config"]
 

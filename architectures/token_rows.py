@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from liger_models.architectures.constants import constant
-from liger_models.kernels.embedding import embedding
+from liger_models.kernels.layers.embedding import embedding
 
 _ALIGNMENT = 64  # of the head's width, which keeps its rows on 128-byte lines for the matmul
 

@@ -12,10 +12,10 @@ from liger_models.architectures.config import Config, DecoderConfig, Section
 from liger_models.architectures.context import Context
 from liger_models.architectures.decoder import Backbone, Decoder
 from liger_models.architectures.fusion import apply_linears
-from liger_models.kernels.activation import ACTIVATIONS
-from liger_models.kernels.attention import attention, dense_attention, suits_dense_attention
+from liger_models.kernels.attention.flash import attention, dense_attention, suits_dense_attention
+from liger_models.kernels.attention.spans import attention_spans
+from liger_models.kernels.layers.activation import ACTIVATIONS
 from liger_models.kernels.runtime import require
-from liger_models.kernels.spans import attention_spans
 
 
 @dataclass(frozen=True, kw_only=True)

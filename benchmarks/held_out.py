@@ -17,9 +17,9 @@ from torch import Tensor
 
 import liger_models
 from benchmarks.workloads import MEMORY_CAP, WORKLOADS, decoder
-from liger_models.fp8 import enable_fp8
 from liger_models.tokenizer import train_tokenizer
 from liger_models.training import low_memory
+from liger_models.training.fp8 import enable_fp8
 from liger_models.training.optimizer import AdamW
 from liger_models.training.step import train_step
 

@@ -12,7 +12,7 @@ import liger_models
 from benchmarks.operations import ATTENTION, ROW_WISE, Operation, milliseconds, random
 from benchmarks.peers import flash_attention
 from benchmarks.workloads import WORKLOADS
-from liger_models.kernels.attention import dense_attention
+from liger_models.kernels.attention.flash import dense_attention
 
 
 def row_table() -> Iterator[str]:

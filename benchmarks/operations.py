@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from liger_models import functional as ops
-from liger_models.kernels.adamw import Update, adamw_update
+from liger_models.kernels.optim.adamw import Update, adamw_update
 
 
 class Operation(NamedTuple):

@@ -9,10 +9,10 @@ import torch
 import liger_models
 from benchmarks.workloads import Workload
 from liger_models.architectures.experts import Experts
-from liger_models.fp8 import enable_fp8
 from liger_models.lora import decoder_matrices, quantize_base
 from liger_models.model import Model
 from liger_models.training import low_memory
+from liger_models.training.fp8 import enable_fp8
 from liger_models.training.graph import has_graphs, has_room, replaying, suits_graph
 from liger_models.training.memory import accumulation_plans, available_bytes, choose_recompute, predict_peak
 from liger_models.training.optimizer import AdamW

@@ -1,4 +1,4 @@
-"""Measures candidates for the tables in `kernels/tiles.py`: `python -m benchmarks.tune [NAME...]`.
+"""Measures candidates for the tables in `kernels/runtime/tiles.py`: `python -m benchmarks.tune [NAME...]`.
 
 For each entry it prints the fastest candidates, with the milliseconds that each takes on the entry's operations.
 """
@@ -16,10 +16,11 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 from benchmarks.operations import ATTENTION, ROW_WISE, Operation, milliseconds, random
-from liger_models.kernels import grouped_matmul, tiles
-from liger_models.kernels.cross_entropy import launch_rows
-from liger_models.kernels.matvec import matvec
-from liger_models.kernels.tiles import MatmulTile, RowTile
+from liger_models.kernels.experts import grouped_matmul
+from liger_models.kernels.losses.cross_entropy import launch_rows
+from liger_models.kernels.matmul.matvec import matvec
+from liger_models.kernels.runtime import tiles
+from liger_models.kernels.runtime.tiles import MatmulTile, RowTile
 
 Call = Callable[[], Any]
 

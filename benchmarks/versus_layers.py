@@ -9,11 +9,11 @@ from torch import Tensor
 
 from benchmarks.contest import Contest, Row, leaf
 from liger_models import functional as ops
-from liger_models.kernels.activation import activate_reference
-from liger_models.kernels.poly_norm import poly_norm_reference
-from liger_models.kernels.rms_norm import rms_norm_reference
-from liger_models.kernels.rope import rope_reference
-from liger_models.kernels.sparsemax import sparsemax_reference
+from liger_models.kernels.layers.activation import activate_reference
+from liger_models.kernels.layers.poly_norm import poly_norm_reference
+from liger_models.kernels.layers.rms_norm import rms_norm_reference
+from liger_models.kernels.layers.rope import rope_reference
+from liger_models.kernels.layers.sparsemax import sparsemax_reference
 
 
 def liger(name: str, *args: Any, **options: Any) -> Any:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from benchmarks.contest import Contest, Row, leaf
 from liger_models import functional as ops
-from liger_models.kernels.distillation import distillation_reference
-from liger_models.kernels.divergence import divergence_reference
+from liger_models.kernels.losses.distillation import distillation_reference
+from liger_models.kernels.losses.divergence import divergence_reference
 from liger_models.losses import preference
 from liger_models.losses.grpo import grpo
 

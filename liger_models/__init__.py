@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from liger_models import functional, nn
     from liger_models.evaluation import evaluate, verify
-    from liger_models.fp8 import enable_fp8
+    from liger_models.images.processor import load_processor
     from liger_models.loading import from_config, from_hub
     from liger_models.lora import add_lora, merge_lora
     from liger_models.model import Model
-    from liger_models.processor import load_processor
     from liger_models.tokenizer import load_tokenizer
     from liger_models.training import train
+    from liger_models.training.fp8 import enable_fp8
 
 __all__ = [
     "Model",
@@ -39,11 +39,11 @@ if Path(__file__).with_name("kernels").is_file():
 _HOMES = {
     "Model": "model",
     "add_lora": "lora",
-    "enable_fp8": "fp8",
+    "enable_fp8": "training.fp8",
     "evaluate": "evaluation",
     "from_config": "loading",
     "from_hub": "loading",
-    "load_processor": "processor",
+    "load_processor": "images.processor",
     "load_tokenizer": "tokenizer",
     "merge_lora": "lora",
     "train": "training",

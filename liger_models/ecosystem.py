@@ -10,8 +10,8 @@ from torch import nn
 from liger_models.architectures.config import Config
 
 if TYPE_CHECKING:
-    from liger_models.companions import Origin
     from liger_models.model import Model
+    from liger_models.saving.side_files import Origin
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _HEAD = "lm_head.weight"
@@ -124,8 +124,8 @@ class Ecosystem(nn.Module):
         save_config(self._model, folder)
 
     def push_to_hub(self, repo_id: str, **options: Any) -> str | None:
-        """Uploads what `save_pretrained` writes. The options are those of `liger_models.pushing.push_to_hub`."""
-        from liger_models.pushing import push_to_hub  # which imports this module
+        """Uploads what `save_pretrained` writes. The options are those of `liger_models.saving.pushing.push_to_hub`."""
+        from liger_models.saving.pushing import push_to_hub  # which imports this module
 
         return push_to_hub(self._model, repo_id, **options)
 

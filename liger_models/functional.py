@@ -1,23 +1,23 @@
 """The kernels as functions. None changes its inputs. On a GPU they run Triton; elsewhere, their PyTorch references."""
 
-from liger_models.kernels.activation import geglu, gelu, swiglu
-from liger_models.kernels.attention import attention
-from liger_models.kernels.cross_entropy import CrossEntropyOutput, cross_entropy
-from liger_models.kernels.distillation import DistillationOutput, linear_cosine_loss, linear_jsd_loss
-from liger_models.kernels.divergence import jsd, kl_div, tvd
-from liger_models.kernels.dyt import dyt
-from liger_models.kernels.embedding import embedding
-from liger_models.kernels.group_norm import group_norm
-from liger_models.kernels.int2_matmul import int2_matmul, pack_int2, unpack_int2
-from liger_models.kernels.layer_norm import add_layer_norm, layer_norm
-from liger_models.kernels.linear_cross_entropy import linear_cross_entropy
-from liger_models.kernels.logprobs import LogprobsAndEntropy, linear_token_logprobs, token_logprobs
-from liger_models.kernels.poly_norm import poly_norm
-from liger_models.kernels.rms_norm import add_rms_norm, rms_norm
-from liger_models.kernels.rope import qk_norm_rope, rope
-from liger_models.kernels.softmax import softmax
-from liger_models.kernels.spans import attention_spans
-from liger_models.kernels.sparsemax import sparsemax
+from liger_models.kernels.attention.flash import attention
+from liger_models.kernels.attention.spans import attention_spans
+from liger_models.kernels.layers.activation import geglu, gelu, swiglu
+from liger_models.kernels.layers.dyt import dyt
+from liger_models.kernels.layers.embedding import embedding
+from liger_models.kernels.layers.group_norm import group_norm
+from liger_models.kernels.layers.layer_norm import add_layer_norm, layer_norm
+from liger_models.kernels.layers.poly_norm import poly_norm
+from liger_models.kernels.layers.rms_norm import add_rms_norm, rms_norm
+from liger_models.kernels.layers.rope import qk_norm_rope, rope
+from liger_models.kernels.layers.softmax import softmax
+from liger_models.kernels.layers.sparsemax import sparsemax
+from liger_models.kernels.losses.cross_entropy import CrossEntropyOutput, cross_entropy
+from liger_models.kernels.losses.distillation import DistillationOutput, linear_cosine_loss, linear_jsd_loss
+from liger_models.kernels.losses.divergence import jsd, kl_div, tvd
+from liger_models.kernels.losses.linear_cross_entropy import linear_cross_entropy
+from liger_models.kernels.losses.logprobs import LogprobsAndEntropy, linear_token_logprobs, token_logprobs
+from liger_models.kernels.matmul.int2_matmul import int2_matmul, pack_int2, unpack_int2
 from liger_models.losses.linear import (
     grpo_loss,
     linear_cpo_loss,

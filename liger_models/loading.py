@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from liger_models import lora_files
 from liger_models.architectures.registry import Config
-from liger_models.companions import Origin, learnt_stop_ids
 from liger_models.kernels.runtime import has_bfloat16
+from liger_models.lora import files as lora_files
 from liger_models.lora import quantize_base
 from liger_models.model import Model
 from liger_models.saving import embedding_name
+from liger_models.saving.side_files import Origin, learnt_stop_ids
 from liger_models.weights import filling, four_bit, limits
 from liger_models.weights.checkpoint import Checkpoint, completed, decoded_config
 from liger_models.weights.hub import Source, read_json

@@ -17,17 +17,17 @@ from liger_models.architectures.experts import Experts
 from liger_models.architectures.fusion import as_projection, is_plain
 from liger_models.architectures.layout import IGNORE, Layout
 from liger_models.architectures.mlp import MLP
+from liger_models.architectures.output import Output
 from liger_models.architectures.recompute import Recompute
 from liger_models.architectures.registry import FAMILIES
 from liger_models.architectures.token_rows import TokenRows, active_rows
 from liger_models.architectures.vision import VisionLanguageModel
 from liger_models.ecosystem import TOKEN_IDS, Ecosystem
 from liger_models.generation import generate
-from liger_models.kernels.cross_entropy import checked_target, cross_entropy, soft_cap
-from liger_models.kernels.linear_cross_entropy import head_loss
-from liger_models.kernels.routing import balance_loss
+from liger_models.kernels.experts.routing import balance_loss
+from liger_models.kernels.losses.cross_entropy import checked_target, cross_entropy, soft_cap
+from liger_models.kernels.losses.linear_cross_entropy import head_loss
 from liger_models.kernels.runtime import require
-from liger_models.output import Output
 
 if TYPE_CHECKING:
     from liger_models.lora import LoraSettings

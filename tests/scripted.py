@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from liger_models import from_config
-from liger_models.sampling import Sampling
+from liger_models.generation.sampling import Sampling
 from liger_models.tokenizer import train_tokenizer
 from tests.tiny import TINY
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from liger_models.architectures.adaptable import Adaptable
 from liger_models.architectures.experts import Experts
-from liger_models.kernels.dequantize import NF4_BLOCK, quantize_nf4
+from liger_models.kernels.matmul.dequantize import NF4_BLOCK, quantize_nf4
 from liger_models.weights.reading import Stored
 
 _PIECE = 2**24  # elements quantised at once; their float32 temporaries take some 300 MB

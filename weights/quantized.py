@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from liger_models.kernels.dequantize import dequantize
+from liger_models.kernels.matmul.dequantize import dequantize
 from liger_models.weights.reading import USE_UNQUANTIZED, Stored
 
 

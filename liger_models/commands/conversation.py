@@ -8,8 +8,8 @@ from typing import Any
 
 from liger_models.commands.generate import Settings
 from liger_models.commands.prompts import read_prompts
-from liger_models.commands.speaker import Speaker, user
-from liger_models.replies import ReplyParser
+from liger_models.commands.responder import Speaker, user
+from liger_models.generation.replies import ReplyParser
 
 HELP = "/image FILE attaches a picture, /reset forgets the chat, and /exit or Ctrl-D leaves. Ctrl-C stops a reply."
 

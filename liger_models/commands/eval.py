@@ -59,8 +59,8 @@ def _evaluate(settings: Settings) -> Result:
     from liger_models.data.sources import Selection
     from liger_models.evaluation import perplexity
     from liger_models.evaluation.verification import free_memory
+    from liger_models.images.processor import load_processor
     from liger_models.loading import check_weights, from_hub, load_config
-    from liger_models.processor import load_processor
 
     variables = template_variables(settings.chat_template_kwargs)
     models = [(settings.model, settings.model_revision), *([(settings.baseline, None)] if settings.baseline else [])]

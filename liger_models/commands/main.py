@@ -7,9 +7,9 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from liger_models import out_of_memory
 from liger_models.commands import flags
 from liger_models.options import suggest
+from liger_models.training import out_of_memory
 
 # Each is a module of this package with a `Settings` dataclass and a `run(settings)`. None imports torch until it runs.
 COMMANDS = {

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from liger_models.commands.speaker import Prompt, Speaker
+from liger_models.commands.responder import Prompt, Speaker
 from liger_models.data import Report
 from liger_models.data.encoding import without_template
 from liger_models.data.files import read_file

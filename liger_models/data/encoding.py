@@ -26,7 +26,7 @@ from liger_models.data.pictures import Picture, locate, read_picture
 from liger_models.data.report import Report, blame
 from liger_models.data.sources import Row
 from liger_models.data.unused import MEDIA_COLUMN, MEDIA_TAG, spare_images, unused_columns, unused_keys
-from liger_models.images import ImageProcessor
+from liger_models.images.tiles import ImageProcessor
 from liger_models.tokenizer import ESCAPE, Tokenizer, checked
 
 _BATCH_BYTES = 1 << 20  # tokenized together, on all cores

@@ -17,7 +17,7 @@ from PIL import Image
 from liger_models.architectures.layout import IGNORE
 from liger_models.data.corpus import Corpus, Document
 from liger_models.data.packing import pack
-from liger_models.images import ImageProcessor, open_image
+from liger_models.images.tiles import ImageProcessor, open_image
 
 _IMAGE_THREADS = 4  # pillow decodes and resizes outside the GIL
 

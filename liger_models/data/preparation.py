@@ -14,7 +14,7 @@ from liger_models.data.formats import Completion, Example, Text, parse_row
 from liger_models.data.messages import Message, as_parts, is_parts
 from liger_models.data.report import Report, blame
 from liger_models.data.sources import DataSource, Row, name_of, read_rows
-from liger_models.images import ImageProcessor
+from liger_models.images.tiles import ImageProcessor
 from liger_models.tokenizer import Tokenizer, checked
 
 

@@ -18,7 +18,7 @@ from liger_models.data.preparation import example_texts, progress, too_long
 from liger_models.data.report import Report, blame
 from liger_models.data.sources import DataSource, Row, name_of, read_rows
 from liger_models.data.unused import unused_columns
-from liger_models.images import ImageProcessor
+from liger_models.images.tiles import ImageProcessor
 from liger_models.tokenizer import Tokenizer
 
 Kind = Literal["pairs", "labelled", "prompts"]

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from liger_models.completion import Completion, complete, left_pad
 from liger_models.data.chats import encode_rendered, encode_text_prompt, escape, render_prompt
+from liger_models.generation.completion import Completion, complete, left_pad
+from liger_models.generation.replies import ReplyParser
+from liger_models.generation.sampling import Sampling, leave_out_unsupported
 from liger_models.model import Model
 from liger_models.options import suggest
-from liger_models.replies import ReplyParser
-from liger_models.sampling import Sampling, leave_out_unsupported
 from liger_models.tokenizer import Tokenizer
 
 try:

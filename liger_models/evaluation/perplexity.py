@@ -12,11 +12,11 @@ from tqdm import tqdm
 
 from liger_models.data import Corpus, Document, Loader, Report, prepare
 from liger_models.data.sources import DataSource
+from liger_models.images.processor import Processor
 from liger_models.model import Model
-from liger_models.processor import Processor
 from liger_models.tokenizer import Tokenizer
 from liger_models.training import evaluation
-from liger_models.training.distributed import Ranks
+from liger_models.training.parallel import Ranks
 from liger_models.training.step import next_token_loss
 
 DEFAULT_MAX_LENGTH = 4096

@@ -12,11 +12,11 @@ from liger_models.architectures.layout import IGNORE
 from liger_models.data import builtin
 from liger_models.evaluation.trace import Sample, Trace, choices, keep, recording
 from liger_models.evaluation.verdict import Check, Verdict, judge
+from liger_models.images.processor import Processor, load_processor
 from liger_models.kernels.runtime import backend_name
 from liger_models.loading import Device, DType, Location, Token, check_weights, from_hub, load_config
 from liger_models.model import Model
-from liger_models.processor import Processor, load_processor
-from liger_models.tokenizer_files import or_base_model
+from liger_models.tokenizer.files import or_base_model
 from liger_models.weights.checkpoint import Checkpoint
 from liger_models.weights.hub import Source
 

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from liger_models.kernels.logprobs import linear_token_logprobs, token_logprobs
+from liger_models.kernels.losses.logprobs import linear_token_logprobs, token_logprobs
 from liger_models.kernels.runtime import require
 from liger_models.losses.grpo import grpo
 from liger_models.losses.preference import check_pairs, cpo, dpo, kto, orpo, simpo

@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from liger_models.kernels import distillation, divergence
-from liger_models.kernels.cross_entropy import cross_entropy
-from liger_models.kernels.linear_cross_entropy import linear_cross_entropy
+from liger_models.kernels.losses import distillation, divergence
+from liger_models.kernels.losses.cross_entropy import cross_entropy
+from liger_models.kernels.losses.linear_cross_entropy import linear_cross_entropy
 from liger_models.losses import linear, preference
 from liger_models.losses.grpo import grpo
 

@@ -10,21 +10,21 @@ import torch
 from liger_models.architectures.mlp import TILE_ROWS
 from liger_models.architectures.recompute import Recompute
 from liger_models.architectures.vision import VisionLanguageConfig
-from liger_models.fp8 import enable_fp8
 from liger_models.kernels.runtime import backend_name
 from liger_models.loading import from_config, from_hub, load_weights
 from liger_models.lora import add_lora
 from liger_models.model import Model
-from liger_models.training import low_memory, memory, small
-from liger_models.training.distributed import Ranks, shard
+from liger_models.training import low_memory, memory, small_models
+from liger_models.training.fp8 import enable_fp8
 from liger_models.training.job import Job
 from liger_models.training.optimizer import AdamW
+from liger_models.training.parallel import Ranks, shard
 
 
 def empty_model(job: Job, ranks: Ranks) -> Model:
     """The model on the meta device, with its adapters, and with `requires_grad` on what is to be trained."""
     settings = job.settings
-    if small.family_named(settings.model):
+    if small_models.family_named(settings.model):
         model = from_config(job.config, dtype=settings.dtype, device="meta")
     else:
         options: dict[str, Any] = {"revision": settings.model_revision, "load_in_4bit": settings.load_in_4bit}

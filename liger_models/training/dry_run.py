@@ -2,10 +2,10 @@
 
 from liger_models.architectures.recompute import RUNGS, Recompute
 from liger_models.training import building, replay
-from liger_models.training.distributed import Ranks
 from liger_models.training.job import Job
 from liger_models.training.memory import least_effort, most_effort, predict_peak
-from liger_models.training.reporting import gibibytes
+from liger_models.training.output.reporting import gibibytes
+from liger_models.training.parallel import Ranks
 
 
 def dry_run(job: Job, ranks: Ranks) -> None:

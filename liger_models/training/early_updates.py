@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from liger_models.kernels.update_table import Rows
+from liger_models.kernels.optim.update_table import Rows
 
 if TYPE_CHECKING:
     from liger_models.training.optimizer import AdamW

@@ -6,12 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from liger_models import out_of_memory
-from liger_models.training import checkpoint, folder
-from liger_models.training.distributed import Ranks, reshard
+from liger_models.training import out_of_memory
 from liger_models.training.interrupts import Interrupts
 from liger_models.training.loop import Trainer
-from liger_models.training.next_command import NextCommand
+from liger_models.training.output import checkpoint, directory
+from liger_models.training.output.next_command import NextCommand
+from liger_models.training.parallel import Ranks, reshard
 from liger_models.training.tasks.rewards import RewardError
 
 
@@ -87,7 +87,7 @@ class Ending:
             return
         if trainer.guard.half_applied:
             self.lines.append(f"Step {self.step + 1} had updated only some of the weights, so there is no checkpoint.")
-            self._save_weights(trainer, self.run / folder.HALF_APPLIED_FOLDER)
+            self._save_weights(trainer, self.run / directory.HALF_APPLIED_FOLDER)
             return
         try:
             trainer.save()
@@ -95,7 +95,7 @@ class Ending:
             self.lines.append(str(failure))
             if not trainer.exported:
                 self._save_weights(trainer, self.run)
-                self.ranks.on_first(lambda: folder.record_export(self.run, self.step, self.step))
+                self.ranks.on_first(lambda: directory.record_export(self.run, self.step, self.step))
             self.weights = self.run
 
     def _save_weights(self, trainer: Trainer, target: Path) -> None:

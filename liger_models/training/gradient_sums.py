@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from liger_models.kernels.compensated_add import compensated_add
+from liger_models.kernels.optim.compensated_add import compensated_add
 from liger_models.training.optimizer import local
 from liger_models.weights.filling import is_sharded
 

@@ -17,8 +17,8 @@ from liger_models.architectures.context import Context
 from liger_models.architectures.decoder import Decoder
 from liger_models.architectures.fusion import has_hooks
 from liger_models.architectures.layout import Layout
-from liger_models.kernels.offload import Offloader
 from liger_models.kernels.runtime import backend_name
+from liger_models.kernels.runtime.offload import Offloader
 from liger_models.model import Model
 from liger_models.training.early_updates import RecordedUpdates
 from liger_models.training.optimizer import AdamW

@@ -8,7 +8,7 @@ import threading
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from typing import Any, Self, TextIO
 
-from liger_models.training.distributed import Ranks
+from liger_models.training.parallel import Ranks
 
 
 class Interrupts(ExitStack):

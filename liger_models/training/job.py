@@ -15,13 +15,13 @@ from liger_models import data
 from liger_models.architectures.registry import Config
 from liger_models.architectures.vision import VisionLanguageConfig
 from liger_models.data.sources import Selection
+from liger_models.images.processor import Processor, load_processor
 from liger_models.kernels.runtime import has_bfloat16
 from liger_models.loading import check_weights, from_config, from_hub, load_config
 from liger_models.lora import LoraSettings
 from liger_models.options import flag
-from liger_models.processor import Processor, load_processor
-from liger_models.training import low_memory, schedule, small, tokens
-from liger_models.training.distributed import Ranks
+from liger_models.training import low_memory, schedule, small_models, tokens
+from liger_models.training.parallel import Ranks
 from liger_models.training.settings import ROW_LENGTH, Rows, Settings
 from liger_models.training.tasks import frozen, planning
 from liger_models.training.tasks.frozen import Frozen
@@ -122,15 +122,17 @@ class Job:
 
 def plan(settings: Settings, ranks: Ranks, date: datetime.date, resumed: Path | None = None) -> Job:
     """Prepares the job, and says what it is. What the data chose for the model comes from a `resumed` checkpoint."""
-    family, is_adapter = small.family_named(settings.model), False
+    family, is_adapter = small_models.family_named(settings.model), False
     if settings.lora and (family or settings.from_scratch):
         raise ValueError("LoRA adapts trained weights. Give --model a Hub id or a folder, without --from-scratch.")
     if family and settings.model_revision:
         raise ValueError(f"--model-revision is for a Hub id, and {family} is a family.")
     if family:
-        ranks.say(small.introduction(family, settings.teacher or settings.ref_model))
-        settings = replace(settings, model=family, from_scratch=True).with_defaults(**small.defaults(family, settings))
-        config, found = small.config(family), None
+        ranks.say(small_models.introduction(family, settings.teacher or settings.ref_model))
+        settings = replace(settings, model=family, from_scratch=True).with_defaults(
+            **small_models.defaults(family, settings)
+        )
+        config, found = small_models.config(family), None
     else:
         found = from_hub(settings.model, revision=settings.model_revision, device="meta")
         config, settings = found.config, _continue_adapter(settings, found.lora) if found.lora else settings
@@ -157,7 +159,7 @@ def plan(settings: Settings, ranks: Ranks, date: datetime.date, resumed: Path | 
     elif family and beside and beside.source:
         config, processor = frozen.student_of(family, beside)
     elif family:
-        config, processor = small.fit_to_texts(family, planning.texts(settings, selection))
+        config, processor = small_models.fit_to_texts(family, planning.texts(settings, selection))
     else:
         processor = load_processor(settings.model, settings.model_revision)
     tokens.adjust_tokenizer(processor.tokenizer, settings)
@@ -165,7 +167,7 @@ def plan(settings: Settings, ranks: Ranks, date: datetime.date, resumed: Path | 
     def load(name: str, source: Selection, split: str, batch_size: int, **order: Any) -> data.Loader:
         options: dict[str, Any] = {"image_processor": processor.image_processor, "split": split, "date": date}
         options["max_length"] = settings.max_length or config.text.max_position_embeddings
-        options["row_length"] = settings.max_length or (small.ROW_LENGTH if family else ROW_LENGTH)
+        options["row_length"] = settings.max_length or (small_models.ROW_LENGTH if family else ROW_LENGTH)
         corpus = planning.prepare(settings, source, processor.tokenizer, **options)
         ranks.say(f"{name}: {corpus.report}")
         _check_fit(corpus, settings, config, ranks)

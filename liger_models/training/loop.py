@@ -11,17 +11,18 @@ import torch
 
 from liger_models.data import Loader, Step
 from liger_models.model import Model
-from liger_models.training import checkpoint, export, folder, resuming, schedule, weights_record
-from liger_models.training.best import Best
+from liger_models.training import resuming, schedule
 from liger_models.training.building import build_optimizer
-from liger_models.training.distributed import Ranks
 from liger_models.training.evaluation import evaluate, require_finite, with_known
 from liger_models.training.interrupts import Interrupts
 from liger_models.training.job import Job
+from liger_models.training.output import checkpoint, directory, export, weights_record
+from liger_models.training.output.best import Best
+from liger_models.training.output.reporting import Reporter, peak_memory
+from liger_models.training.parallel import Ranks
 from liger_models.training.replay import replay_layers
-from liger_models.training.reporting import Reporter, peak_memory
 from liger_models.training.step import Metrics, train_step
-from liger_models.training.tasks.starting import start_task
+from liger_models.training.tasks.registry import start_task
 from liger_models.training.update_guard import UpdateGuard
 
 
@@ -75,9 +76,9 @@ class Trainer:
     def resume(self, start: Path, run: Path | None) -> None:
         state = checkpoint.read_state(start)
         notices = weights_record.compare(state.get("frozen_weights", {}), self.frozen_weights, state["step"])
-        for notice in notices + self.best.restore(state, folder.read_metrics(start.parent)):
+        for notice in notices + self.best.restore(state, directory.read_metrics(start.parent)):
             self.ranks.say(notice)
-        if not folder.continues(run, start):
+        if not directory.continues(run, start):
             self.best.leave(start.parent)
         checkpoint.load(start, state["step"], self.optimizer, self.ranks)
         self.task.state = None if resuming.data_changed(state, self.job) else state.get("task")
@@ -114,7 +115,7 @@ class Trainer:
             self.reporter.say(f"Exporting the best weights, from step {step}.")
         with self.ranks.sharing(OSError):
             loss = export.write(self.job, self.model, self.run, self.ranks)
-        self.ranks.on_first(lambda: folder.record_export(self.run, step, self.step))
+        self.ranks.on_first(lambda: directory.record_export(self.run, step, self.step))
         self.exported = True
         self._prune()  # the last weights gave a finite loss
         return loss

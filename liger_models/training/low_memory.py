@@ -8,9 +8,9 @@ from typing import Any
 from liger_models.architectures.recompute import Recompute
 from liger_models.kernels.runtime import next_power_of_2
 from liger_models.model import Model
-from liger_models.training.distributed import Ranks
 from liger_models.training.memory import accumulation_plans, choose_recompute, predict_peak
 from liger_models.training.optimizer import AdamW
+from liger_models.training.parallel import Ranks
 from liger_models.training.settings import Settings
 
 

@@ -15,14 +15,14 @@ from liger_models.architectures.mlp import MLP, TILE_ROWS
 from liger_models.architectures.norms import RMSNorm
 from liger_models.architectures.recompute import RUNGS, Recompute
 from liger_models.architectures.vision import VisionLanguageConfig
-from liger_models.kernels.adamw_8bit import block_size
-from liger_models.kernels.linear_cross_entropy import CHUNK_ROWS, LEAN_CHUNK_ROWS, LEAN_CHUNKS
-from liger_models.kernels.rebuild import Kind
+from liger_models.kernels.losses.linear_cross_entropy import CHUNK_ROWS, LEAN_CHUNK_ROWS, LEAN_CHUNKS
+from liger_models.kernels.optim.adamw_8bit import block_size
 from liger_models.kernels.runtime import next_power_of_2
+from liger_models.kernels.runtime.rebuild import Kind
 from liger_models.model import Model
-from liger_models.training.distributed import SHARDS_INTEGERS
 from liger_models.training.early_updates import waiting_size
 from liger_models.training.gradient_sums import PLAIN_ADDITIONS, extra_bytes
+from liger_models.training.parallel import SHARDS_INTEGERS
 
 WORKSPACE = 2**27  # of cuBLAS and cuDNN, and small tensors
 USABLE = 0.96  # of the free memory. The rest is for fragmentation, and for the prediction's error.

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from liger_models.architectures.recompute import Recompute
 from liger_models.training import building, memory
-from liger_models.training.distributed import Ranks
 from liger_models.training.job import Job
-from liger_models.training.reporting import gibibytes
+from liger_models.training.output.reporting import gibibytes
+from liger_models.training.parallel import Ranks
 
 SATURATING = 8192  # tokens that keep a GPU busy. Splitting down to this many costs less than recomputing does.
 

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from liger_models.kernels.adamw import Update, adamw_update
-from liger_models.kernels.adamw_8bit import ByteUpdate, adamw_8bit_update, block_size
-from liger_models.kernels.update_table import Rows, Step
+from liger_models.kernels.optim.adamw import Update, adamw_update
+from liger_models.kernels.optim.adamw_8bit import ByteUpdate, adamw_8bit_update, block_size
+from liger_models.kernels.optim.update_table import Rows, Step
 from liger_models.training.early_updates import EarlyUpdates
 from liger_models.weights.filling import is_sharded
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from liger_models.model import Model
 from liger_models.training.building import memory_shape
-from liger_models.training.distributed import Ranks
 from liger_models.training.graph import LayerGraph, has_graphs, has_room, replaying, suits_graph
 from liger_models.training.job import Job
 from liger_models.training.memory import available_bytes, predict_peak
 from liger_models.training.optimizer import AdamW
+from liger_models.training.parallel import Ranks
 
 HOST_BOUND = 4e11  # below this many weights × tokens, an H100 runs a layer faster than Python launches it
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from liger_models.options import flag
-from liger_models.training import checkpoint, folder, small
+from liger_models.training import small_models
 from liger_models.training.job import Job
+from liger_models.training.output import checkpoint, directory
 from liger_models.training.settings import IN_PYTHON, Settings
 
 DEFAULTS = {spec.name: spec.default for spec in fields(Settings) if spec.default is not MISSING}
@@ -43,7 +44,7 @@ def stored_settings(state: Mapping[str, Any]) -> dict[str, Any]:
 
 def complete(given: dict[str, Any]) -> dict[str, Any]:
     """The `given` settings of a run that resumes, with those that they leave out taken from its checkpoint."""
-    start = folder.find_checkpoint(given["resume_from_checkpoint"], given.get("output_dir"))
+    start = directory.find_checkpoint(given["resume_from_checkpoint"], given.get("output_dir"))
     if start is None:
         return given
     checkpoint.require_resumable(start)
@@ -73,7 +74,7 @@ def local_paths(settings: Settings) -> dict[str, str]:
     values, found = settings.to_dict(), {}
     for name in _PATHS:
         for text in values[name] if name == "reward" else [values[name]]:
-            is_family = name == "model" and settings.from_scratch and text in small.families()
+            is_family = name == "model" and settings.from_scratch and text in small_models.families()
             if text and not is_family and not Path(text).is_absolute() and _exists(text, name):
                 found[text] = _absolute(text)
     return found

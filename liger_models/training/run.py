@@ -6,26 +6,26 @@ from contextlib import closing
 from datetime import date
 from pathlib import Path
 
-from liger_models import out_of_memory
 from liger_models.options import flag
-from liger_models.training import Result, base_copy, checkpoint, disk, export, folder, reporting, resuming, small
+from liger_models.training import Result, out_of_memory, resuming, small_models
 from liger_models.training.building import build_model
-from liger_models.training.distributed import Ranks, join_ranks
 from liger_models.training.dry_run import dry_run
 from liger_models.training.endings import Ending
 from liger_models.training.interrupts import Interrupts
 from liger_models.training.job import Job, plan
 from liger_models.training.loop import Trainer
 from liger_models.training.micro_batches import split_to_fit
-from liger_models.training.next_command import NextCommand
+from liger_models.training.output import base_copy, checkpoint, directory, disk, export, reporting
+from liger_models.training.output.next_command import NextCommand
+from liger_models.training.parallel import Ranks, join_ranks
 from liger_models.training.settings import Settings
 
 
 def run(settings: Settings, program: Sequence[str] | None = None) -> Result:
     """`program` is how a shell starts the train command, if one did."""
-    with join_ranks(settings.device) as ranks, closing(folder.Lock()) as lock:
+    with join_ranks(settings.device) as ranks, closing(directory.Lock()) as lock:
         reporting.require_trackers(settings)
-        output_dir, start = ranks.on_first(lambda: folder.locate(settings))
+        output_dir, start = ranks.on_first(lambda: directory.locate(settings))
         if not settings.dry_run:
             ranks.on_first(lambda: lock.take(output_dir))
         state = checkpoint.read_state(start) if start else None
@@ -56,7 +56,7 @@ def _require_data(settings: Settings, *, resumed: bool) -> None:
     # Built-in data is for random weights. Other tasks have none, and say which columns they need.
     if settings.dataset is not None or resumed or settings.dry_run or settings.variant not in ("sft", "distill"):
         return
-    if not (settings.from_scratch or small.family_named(settings.model)):
+    if not (settings.from_scratch or small_models.family_named(settings.model)):
         raise ValueError(f"Fine-tuning {settings.model} needs a --dataset, and it is missing or empty.")
 
 
@@ -65,13 +65,13 @@ def _train(
     ranks: Ranks,
     output_dir: Path | None,
     start: Path | None,
-    lock: folder.Lock,
+    lock: directory.Lock,
     program: Sequence[str] | None,
 ) -> Result:
     trainer = _build_trainer(job, ranks, output_dir, start)
     # Only now, when nothing is left that could refuse to start, does the folder change.
     step, best = trainer.step, trainer.best
-    run, lines = ranks.on_first(lambda: folder.prepare(output_dir, start, step, job.settings, lock))
+    run, lines = ranks.on_first(lambda: directory.prepare(output_dir, start, step, job.settings, lock))
     base_copy.keep(run, trainer.model, ranks)
     ranks.say(f"{job.describe_steps()} Writing to {run}")
     with Interrupts(ranks) as interrupts:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from liger_models.kernels.accumulation import adding_to_gradients
+from liger_models.kernels.runtime.accumulation import adding_to_gradients
 from liger_models.model import Model
 from liger_models.training.gradient_sums import GradientSums
 from liger_models.training.optimizer import AdamW

@@ -5,13 +5,13 @@ import re
 from pathlib import Path
 from typing import Any
 
-from liger_models.chat_template import templates_in
 from liger_models.data import Corpus
 from liger_models.data.chats import stop_candidates
 from liger_models.data.report import blame
-from liger_models.sampling import token_ids
+from liger_models.generation.sampling import token_ids
 from liger_models.tokenizer import Tokenizer, load_tokenizer
-from liger_models.training.distributed import Ranks
+from liger_models.tokenizer.chat_template import templates_in
+from liger_models.training.parallel import Ranks
 from liger_models.training.settings import Settings
 from liger_models.weights.hub import read_json
 

@@ -12,7 +12,7 @@ from PIL import ExifTags, Image
 from liger_models.data import Loader, builtin, collate, prepare
 from liger_models.data.pictures import find_picture
 from liger_models.data.sequences import prepare_sequences
-from liger_models.images import ImageProcessor, open_image
+from liger_models.images.tiles import ImageProcessor, open_image
 from tests.data.helpers import assistant, make_tokenizer, trained_texts, user
 
 IMAGE = {"type": "image"}

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from liger_models.data.dealing import SequenceLoader
+from liger_models.data.sequence_loader import SequenceLoader
 from liger_models.data.sequences import prepare_sequences
 from tests.data.helpers import assistant, contents, make_tokenizer, system, trained_texts, user
 

@@ -10,8 +10,8 @@ from PIL import Image
 
 from liger_models import from_hub, load_tokenizer
 from liger_models.training import train
-from liger_models.training.distributed import Ranks
 from liger_models.training.job import plan
+from liger_models.training.parallel import Ranks
 from liger_models.training.settings import Settings
 from tests.data.helpers import assistant, user
 

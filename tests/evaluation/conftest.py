@@ -7,7 +7,7 @@ import torch
 import liger_models
 from liger_models.commands.main import main
 from liger_models.data import builtin
-from liger_models.training import small, train
+from liger_models.training import small_models, train
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +24,7 @@ def checkpoint(tmp_path_factory):
 
     @functools.cache
     def make(family, dtype="float32"):
-        config, processor = small.fit_to_texts(family, [builtin.manual()[0]["text"]])
+        config, processor = small_models.fit_to_texts(family, [builtin.manual()[0]["text"]])
         torch.manual_seed(0)
         model, folder = liger_models.from_config(config, device="cpu", dtype=dtype), tmp_path_factory.mktemp(family)
         with torch.no_grad():  # at its initial scale, a model only repeats its last token

@@ -11,9 +11,9 @@ import torch
 import liger_models
 from liger_models.commands.generate import Settings
 from liger_models.commands.prompts import read_prompts
-from liger_models.commands.speaker import Speaker
-from liger_models.completion import Completion, complete, non_text_ids
+from liger_models.commands.responder import Speaker
 from liger_models.data import builtin, prepare
+from liger_models.generation.completion import Completion, complete, non_text_ids
 from liger_models.tokenizer import load_tokenizer
 from tests.scripted import REPLIES, dictate, write_checkpoint
 from tests.training.runs import write_rows

@@ -13,7 +13,7 @@ import liger_models
 from liger_models.evaluation import oracle, verification, verify
 from liger_models.generation import Stepper
 from liger_models.tokenizer import Tokenizer
-from liger_models.training.small import SMALL
+from liger_models.training.small_models import SMALL
 
 QUICK = dict(max_length=48, max_new_tokens=4)
 

@@ -5,18 +5,18 @@ from functools import partial
 import torch
 
 from liger_models import functional as ops
-from liger_models.kernels.activation import activate_reference
-from liger_models.kernels.attention import attention_reference
-from liger_models.kernels.cross_entropy import cross_entropy_reference
-from liger_models.kernels.dequantize import dequantize_reference, quantize_nf4
-from liger_models.kernels.expert_activation import expert_activation, expert_activation_reference
-from liger_models.kernels.expert_linear import expert_linear, expert_linear_reference
-from liger_models.kernels.layer_norm import layer_norm_reference
-from liger_models.kernels.linear_cross_entropy import linear_cross_entropy_reference
-from liger_models.kernels.projection import Projection, project, project_reference
-from liger_models.kernels.rms_norm import rms_norm_reference
-from liger_models.kernels.rope import norm_rope_reference, rope_reference
-from liger_models.kernels.routing import route, route_reference, schedule
+from liger_models.kernels.attention.flash import attention_reference
+from liger_models.kernels.experts.expert_activation import expert_activation, expert_activation_reference
+from liger_models.kernels.experts.expert_linear import expert_linear, expert_linear_reference
+from liger_models.kernels.experts.routing import route, route_reference, schedule
+from liger_models.kernels.layers.activation import activate_reference
+from liger_models.kernels.layers.layer_norm import layer_norm_reference
+from liger_models.kernels.layers.rms_norm import rms_norm_reference
+from liger_models.kernels.layers.rope import norm_rope_reference, rope_reference
+from liger_models.kernels.losses.cross_entropy import cross_entropy_reference
+from liger_models.kernels.losses.linear_cross_entropy import linear_cross_entropy_reference
+from liger_models.kernels.matmul.dequantize import dequantize_reference, quantize_nf4
+from liger_models.kernels.matmul.projection import Projection, project, project_reference
 from tests.kernels import layer_cases, loss_cases
 from tests.kernels.call import Call
 

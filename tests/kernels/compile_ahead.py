@@ -18,17 +18,17 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from liger_models.kernels import tiles
-from liger_models.kernels.adamw import Update, adamw_update
-from liger_models.kernels.adamw_8bit import ByteUpdate, adamw_8bit_update
-from liger_models.kernels.compensated_add import compensated_add
-from liger_models.kernels.decode_attention import decode_attention
-from liger_models.kernels.fp8_quantize import E5M2, Adapter, quantize
-from liger_models.kernels.grouped_matmul import grouped_matmul
-from liger_models.kernels.int2_matmul import int2_matmul
-from liger_models.kernels.linear_cross_entropy import head_loss
-from liger_models.kernels.matmul_sum import in_one_pass
-from liger_models.kernels.matvec import matvec
+from liger_models.kernels.attention.decode import decode_attention
+from liger_models.kernels.experts.grouped_matmul import grouped_matmul
+from liger_models.kernels.losses.linear_cross_entropy import head_loss
+from liger_models.kernels.matmul.fp8_quantize import E5M2, Adapter, quantize
+from liger_models.kernels.matmul.int2_matmul import int2_matmul
+from liger_models.kernels.matmul.matmul_sum import in_one_pass
+from liger_models.kernels.matmul.matvec import matvec
+from liger_models.kernels.optim.adamw import Update, adamw_update
+from liger_models.kernels.optim.adamw_8bit import ByteUpdate, adamw_8bit_update
+from liger_models.kernels.optim.compensated_add import compensated_add
+from liger_models.kernels.runtime import tiles
 from tests.kernels import layer_cases, loss_cases
 from tests.kernels.cases import CASES, build, results
 from tests.kernels.machine_code import overwritten_operands

@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 
 from liger_models import functional as ops
-from liger_models.kernels.dyt import dyt_reference
-from liger_models.kernels.poly_norm import poly_norm_reference
-from liger_models.kernels.sparsemax import sparsemax_reference
+from liger_models.kernels.layers.dyt import dyt_reference
+from liger_models.kernels.layers.poly_norm import poly_norm_reference
+from liger_models.kernels.layers.sparsemax import sparsemax_reference
 from tests.kernels.call import Call
 
 

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 
 from liger_models import functional as ops
-from liger_models.kernels.cross_entropy import soft_cap
-from liger_models.kernels.distillation import distillation_reference
-from liger_models.kernels.divergence import divergence_reference
-from liger_models.kernels.head import in_chunks
-from liger_models.kernels.logprobs import token_logprobs_reference
+from liger_models.kernels.losses.cross_entropy import soft_cap
+from liger_models.kernels.losses.distillation import distillation_reference
+from liger_models.kernels.losses.divergence import divergence_reference
+from liger_models.kernels.losses.head import in_chunks
+from liger_models.kernels.losses.logprobs import token_logprobs_reference
 from tests.kernels.call import Call
 
 

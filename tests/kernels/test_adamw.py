@@ -3,9 +3,9 @@ from functools import partial
 import pytest
 import torch
 
-from liger_models.kernels import adamw
-from liger_models.kernels.adamw import Update, adamw_update
-from liger_models.kernels.update_table import Rows, Step
+from liger_models.kernels.optim import adamw
+from liger_models.kernels.optim.adamw import Update, adamw_update
+from liger_models.kernels.optim.update_table import Rows, Step
 from tests.compare import assert_close
 
 OPTIONS = dict(lr=1e-2, betas=(0.9, 0.99), eps=1e-8, weight_decay=0.1)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from liger_models.kernels.adamw_8bit import ByteUpdate, adamw_8bit_update, block_size, decode_reference
+from liger_models.kernels.optim.adamw_8bit import ByteUpdate, adamw_8bit_update, block_size, decode_reference
 from tests.compare import assert_close
 
 OPTIONS = dict(lr=1e-2, betas=(0.9, 0.999), eps=1e-12, weight_decay=0.1)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from liger_models.kernels.column_sums import column_sums
+from liger_models.kernels.layers.column_sums import column_sums
 from tests.compare import assert_close
 
 

@@ -23,8 +23,8 @@ def test_every_kernel_compiles_and_fits(run):
     assert done.returncode == 0, done.stderr[-3000:]
     built = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("[")]
     written = {
-        (f"liger_models.kernels.{file.stem}", name)
-        for file in (ROOT / "kernels").glob("*.py")
+        (f"liger_models.kernels.{file.parent.name}.{file.stem}", name)
+        for file in (ROOT / "kernels").glob("*/*.py")
         for name in re.findall(r"^@kernel\ndef (\w+)", file.read_text(), re.MULTILINE)
     }
     assert written and {(module, name) for module, name, _ in built} == written

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from liger_models.kernels.decode_attention import decode_attention, decode_attention_reference
-from liger_models.kernels.grouped_matmul import grouped_matmul, grouped_matmul_reference
-from liger_models.kernels.matvec import matvec, matvec_reference
+from liger_models.kernels.attention.decode import decode_attention, decode_attention_reference
+from liger_models.kernels.experts.grouped_matmul import grouped_matmul, grouped_matmul_reference
+from liger_models.kernels.matmul.matvec import matvec, matvec_reference
 from tests.compare import TOLERANCES, assert_close
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from liger_models.kernels.dequantize import dequantize, dequantize_reference, quantize_nf4
+from liger_models.kernels.matmul.dequantize import dequantize, dequantize_reference, quantize_nf4
 from tests.compare import relative_error
 
 

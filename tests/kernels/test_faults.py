@@ -5,11 +5,11 @@ import torch
 import torch.nn.functional as F
 
 from liger_models import functional as ops
-from liger_models.kernels import linear_cross_entropy as chunked
-from liger_models.kernels.expert_activation import expert_activation
-from liger_models.kernels.expert_linear import expert_linear
-from liger_models.kernels.rms_norm import rms_norm_reference
-from liger_models.kernels.routing import route, schedule
+from liger_models.kernels.experts.expert_activation import expert_activation
+from liger_models.kernels.experts.expert_linear import expert_linear
+from liger_models.kernels.experts.routing import route, schedule
+from liger_models.kernels.layers.rms_norm import rms_norm_reference
+from liger_models.kernels.losses import linear_cross_entropy as chunked
 from tests.compare import assert_close, relative_error
 
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from liger_models import functional as ops
 from liger_models import nn
-from liger_models.kernels.sparsemax import sparsemax_reference
+from liger_models.kernels.layers.sparsemax import sparsemax_reference
 from tests.compare import TOLERANCES, assert_close
 from tests.kernels.cases import build
 from tests.kernels.test_against_float64 import check, scattered

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from liger_models.kernels import matmul_sum, tiles
-from liger_models.kernels.projection import Projection, project, project_reference
+from liger_models.kernels.matmul import matmul_sum
+from liger_models.kernels.matmul.projection import Projection, project, project_reference
+from liger_models.kernels.runtime import tiles
 from tests.compare import assert_close
 
 GPU = pytest.mark.gpu

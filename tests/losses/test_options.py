@@ -84,7 +84,7 @@ def test_only_the_extras_asked_for_are_returned(backend):
 
 def test_the_dtype_of_accumulation_takes_effect(backend, monkeypatch):
     for name in ("CHUNK_ROWS", "REFERENCE_CHUNK_ROWS"):
-        monkeypatch.setattr(f"liger_models.kernels.linear_cross_entropy.{name}", 1)
+        monkeypatch.setattr(f"liger_models.kernels.losses.linear_cross_entropy.{name}", 1)
     # Class 0's gradient is 1/2 from the first row, then 1/1024 from each of eight more: too little for bfloat16 to add.
     hidden = torch.tensor([[1.0]] + [[1 / 512]] * 8, dtype=torch.bfloat16)
     weight, target = torch.zeros(2, 1, dtype=torch.bfloat16, requires_grad=True), torch.ones(9, dtype=torch.long)

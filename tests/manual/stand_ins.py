@@ -8,10 +8,10 @@ from PIL import Image
 
 import liger_models
 from liger_models.data import builtin
-from liger_models.training import small
+from liger_models.training import small_models
 from tests.training.runs import write_rows
 
-FAMILIES = {entry.published: family for family, entry in small.SMALL.items()} | {
+FAMILIES = {entry.published: family for family, entry in small_models.SMALL.items()} | {
     "HuggingFaceTB/SmolLM2-135M-Instruct": "llama",
     "Qwen/Qwen3-0.6B-Base": "qwen3",
     "Qwen/Qwen3-8B": "qwen3",
@@ -30,7 +30,7 @@ TASKS = ["arc_easy", "hellaswag"]
 
 
 def write_checkpoint(family, folder):
-    config, processor = small.fit_to_texts(family, [builtin.manual()[0]["text"]])
+    config, processor = small_models.fit_to_texts(family, [builtin.manual()[0]["text"]])
     model = liger_models.from_config(config, device="cpu")
     model.generation_config["max_new_tokens"] = 4  # a random model would go on to the commands' limit
     model.save_pretrained(folder)

@@ -157,7 +157,7 @@ def reader(page, checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("liger_models.training.export.SAMPLE_TOKENS", 1)
+    monkeypatch.setattr("liger_models.training.output.export.SAMPLE_TOKENS", 1)
     monkeypatch.setitem(sys.modules, "matplotlib", None)  # a picture takes longer than these runs
     stand_ins.fill_cache(tmp_path / "cache", code, checkpoint)
     stand_ins.write_files(code, checkpoint)

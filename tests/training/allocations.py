@@ -46,8 +46,10 @@ def count_step(work, prepare, max_grad_norm=None, **lora):
         patch.setenv("LIGER_MODELS_BACKEND", "triton")
         patch.setattr("triton.runtime.jit.JITFunction.run", lambda *_, **__: None)
         patch.setattr("triton.runtime.interpreter.InterpretedFunction.run", lambda *_, **__: None)
-        patch.setattr("liger_models.kernels.head.add_product", lambda *_, **__: None)  # as on CUDA
-        patch.setattr("liger_models.kernels.offload.start_copy", lambda *_: None)  # host pages are never touched
+        patch.setattr("liger_models.kernels.losses.head.add_product", lambda *_, **__: None)  # as on CUDA
+        patch.setattr(
+            "liger_models.kernels.runtime.offload.start_copy", lambda *_: None
+        )  # host pages are never touched
         patch.setattr("liger_models.architectures.vision.suits_dense_attention", lambda _: False)  # it builds scores
         model = liger_models.from_config(work.config, dtype=torch.bfloat16, device="meta").train()
         if work.four_bit:

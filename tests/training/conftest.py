@@ -11,7 +11,7 @@ def quick(monkeypatch, request):
     """A sample and a picture take longer than most of these runs. A test asks for them with `in_full`."""
     if "in_full" not in request.fixturenames:
         monkeypatch.setitem(sys.modules, "matplotlib", None)
-        monkeypatch.setattr("liger_models.training.export.SAMPLE_TOKENS", 1)
+        monkeypatch.setattr("liger_models.training.output.export.SAMPLE_TOKENS", 1)
 
 
 @pytest.fixture

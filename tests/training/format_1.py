@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from liger_models.training import checkpoint
+from liger_models.training.output import checkpoint
 from liger_models.weights.checkpoint import Checkpoint
 from liger_models.weights.hub import Source
 

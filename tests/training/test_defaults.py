@@ -8,7 +8,7 @@ import torch
 
 from liger_models.kernels.runtime import has_bfloat16
 from liger_models.training import Settings, job
-from liger_models.training.distributed import Ranks
+from liger_models.training.parallel import Ranks
 from tests.training.runs import run, sentences
 from tests.training.task_runs import prompts
 

@@ -8,7 +8,7 @@ import torch
 
 from liger_models import from_config
 from liger_models.data import Loader, builtin, prepare, texts
-from liger_models.training import small, train
+from liger_models.training import small_models, train
 from liger_models.training.optimizer import AdamW
 from liger_models.training.step import next_token_loss, train_step
 from tests.training.runs import metrics, run, sentences, weights
@@ -27,7 +27,7 @@ pytestmark = pytest.mark.gpu
     ids=["dense", "packed", "moe", "vision"],
 )
 def test_a_step_never_waits_for_the_gpu(family, rows):
-    config, processor = small.fit_to_texts(family, texts(rows))
+    config, processor = small_models.fit_to_texts(family, texts(rows))
     corpus = prepare(rows, processor.tokenizer, max_length=64, image_processor=processor.image_processor)
     (step,) = Loader(corpus, batch_size=2, accumulate=2, packing=family != "llama").steps(0, 1)
     assert ("position_ids" in step.batches[0]) == (family != "llama")
@@ -49,7 +49,7 @@ def test_a_step_never_waits_for_the_gpu(family, rows):
 
 @pytest.mark.parametrize("family", ["gemma3", "gpt_oss"])
 def test_new_lengths_compile_nothing(family, monkeypatch):
-    model = from_config(small.config(family), dtype="bfloat16", device="cuda").train()
+    model = from_config(small_models.config(family), dtype="bfloat16", device="cuda").train()
     optimizer, compiled = AdamW(model.named_parameters()), []
     for length in (300, 33, 256, 1001):
         ids = torch.randint(100, (1, length))

@@ -16,8 +16,8 @@ from liger_models.training.step import next_token_loss, to_device, train_step
 from tests.compare import assert_close
 from tests.parity.test_families import arrange
 from tests.tiny import TINY
+from tests.training.memory.test_low_memory import tensors
 from tests.training.runs import run
-from tests.training.test_low_memory import tensors
 
 
 def imitate(passes):

@@ -13,9 +13,9 @@ import transformers
 
 from liger_models import from_hub
 from liger_models.architectures import registry
-from liger_models.architectures.llama import Llama
+from liger_models.architectures.families.llama import Llama
 from liger_models.data import builtin
-from liger_models.training import Settings, small, train
+from liger_models.training import Settings, small_models, train
 from tests.training.runs import SHORT, metrics, run, sentences, weights, write_rows
 
 
@@ -40,9 +40,9 @@ def test_a_small_model_learns_english_without_a_network(tmp_path, monkeypatch, c
     torch.testing.assert_close(from_hub(folder, device="cpu")(ids).logits, theirs, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", small.SMALL)
+@pytest.mark.parametrize("family", small_models.SMALL)
 def test_every_family_trains(family, tmp_path, capsys):
-    rows = builtin.drawings(8, 32) if small.SMALL[family].outer else sentences()
+    rows = builtin.drawings(8, 32) if small_models.SMALL[family].outer else sentences()
     _, lines = run(family.replace("_", "-"), tmp_path, dataset=rows, max_length=64, max_steps=5, save_steps=0)
     assert lines[-1]["loss"] < lines[0]["loss"] - 0.3
     assert "gives the same loss" in capsys.readouterr().out
@@ -61,7 +61,7 @@ def test_a_newly_registered_decoder_gets_the_common_sizes(tmp_path, monkeypatch)
     monkeypatch.setitem(registry.FAMILIES, "alpaca", type("Alpaca", (Llama,), {"config_class": AlpacaConfig}))
     run("alpaca", tmp_path, max_steps=1, warmup_steps=0)
     config = json.loads((tmp_path / "config.json").read_text())
-    assert (config["model_type"], config["hidden_size"]) == ("alpaca", small.DECODER["hidden_size"])
+    assert (config["model_type"], config["hidden_size"]) == ("alpaca", small_models.DECODER["hidden_size"])
 
 
 def test_from_scratch_takes_the_config_and_tokenizer_but_no_weights(pretrained, tmp_path):

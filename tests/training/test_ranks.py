@@ -13,12 +13,13 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from liger_models import from_config, load_tokenizer
 from liger_models.data import Loader, builtin
-from liger_models.training import checkpoint, distributed, loop
+from liger_models.training import loop, parallel
 from liger_models.training.optimizer import AdamW
+from liger_models.training.output import checkpoint
 from liger_models.weights.reading import Stored
+from tests.training.memory.test_low_memory import tensors
+from tests.training.output.test_resume import before_step
 from tests.training.runs import assert_same_run, metrics, run, sentences, start, wait, weights
-from tests.training.test_low_memory import tensors
-from tests.training.test_resume import before_step
 
 # 13 rows leave a rank without any at the end of an epoch, and 3 to evaluate leave one with a batch fewer.
 COMMON = dict(dataset=sentences(13), eval_dataset=sentences(3, seed=1), packing=False, max_steps=5, save_steps=3)
@@ -35,7 +36,7 @@ CASES = {
     "qlora": ("llama", dict(load_in_4bit=True)),
     "qlora-on-older-torch": ("qwen3_moe", dict(load_in_4bit=True)),
 }
-ALONE = distributed.Ranks(torch.device("cpu"))
+ALONE = parallel.Ranks(torch.device("cpu"))
 ONE = dict(per_device_train_batch_size=4, gradient_accumulation_steps=1)
 TWO = dict(per_device_train_batch_size=1, gradient_accumulation_steps=2)
 
@@ -53,7 +54,7 @@ def rank_main(rank, root, bases):
     for name, (family, options) in CASES.items():
         with pytest.MonkeyPatch.context() as patch:
             if name == "qlora-on-older-torch":
-                patch.setattr(distributed, "SHARDS_INTEGERS", False)
+                patch.setattr(parallel, "SHARDS_INTEGERS", False)
             if name == "dense":
                 patch.setattr(Stored, "read", read)
             run(bases[family], root / f"two-{name}", **COMMON | TWO | options)
@@ -131,7 +132,7 @@ def stepped(place, steps, ranks, *, load=None, save=None):
 
 
 def check_8_bit_shards(rank, root):
-    mesh, ranks = init_device_mesh("cpu", (2,)), distributed.Ranks(ALONE.device, rank, 2, dist.group.WORLD)
+    mesh, ranks = init_device_mesh("cpu", (2,)), parallel.Ranks(ALONE.device, rank, 2, dist.group.WORLD)
 
     def place(tensor):
         return distribute_tensor(tensor.clone(), mesh, [Shard(0)])

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from liger_models import add_lora, from_config, from_hub, merge_lora
 from liger_models.loading import load_config, load_weights
-from liger_models.lora_files import factors
+from liger_models.lora.files import factors
 from tests.tiny import TINY
 from tests.weights.files import (
     assert_same_logits,

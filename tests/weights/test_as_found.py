@@ -18,7 +18,7 @@ import liger_models
 from liger_models.commands.main import COMMANDS, main
 from liger_models.loading import check_weights
 from liger_models.saving import save_config
-from liger_models.training import small
+from liger_models.training import small_models
 from liger_models.weights import hub as hub_module
 from liger_models.weights.reading import INDEX_FILE
 from tests.tiny import TINY
@@ -30,7 +30,7 @@ REPO = "maker/model"
 
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
-    config, processor = small.fit_to_texts("llama", ["the cat sees a dog"])
+    config, processor = small_models.fit_to_texts("llama", ["the cat sees a dog"])
     folder = tmp_path_factory.mktemp("whole")
     liger_models.from_config(config, device="cpu").save_pretrained(folder, max_shard_size="800KB")
     processor.save_pretrained(folder)

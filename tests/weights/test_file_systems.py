@@ -10,11 +10,11 @@ import torch
 from safetensors import safe_open
 
 from liger_models import from_config
-from liger_models.processor import Processor
+from liger_models.images.processor import Processor
 from liger_models.tokenizer import train_tokenizer
-from liger_models.training import checkpoint
-from liger_models.training.distributed import Ranks
 from liger_models.training.optimizer import AdamW
+from liger_models.training.output import checkpoint
+from liger_models.training.parallel import Ranks
 from liger_models.weights import reading, writing
 from tests.tiny import TINY
 

@@ -7,7 +7,7 @@ from torch.distributed.fsdp import fully_shard
 
 from liger_models import add_lora, from_hub
 from liger_models.loading import load_weights
-from liger_models.training.distributed import SHARDS_INTEGERS
+from liger_models.training.parallel import SHARDS_INTEGERS
 from liger_models.weights.reading import Stored
 from tests.training.runs import start, wait
 

@@ -9,11 +9,11 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from liger_models import add_lora, from_config, from_hub, merge_lora
-from liger_models.kernels.distillation import linear_jsd_loss
-from liger_models.kernels.logprobs import linear_token_logprobs
+from liger_models.kernels.losses.distillation import linear_jsd_loss
+from liger_models.kernels.losses.logprobs import linear_token_logprobs
 from liger_models.loading import load_weights
 from liger_models.lora import adapters_off, token_rows
-from liger_models.lora_files import factors
+from liger_models.lora.files import factors
 from liger_models.training.token_rows import untrained_special_tokens
 from tests.compare import assert_close
 from tests.tiny import TINY

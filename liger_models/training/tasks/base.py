@@ -8,8 +8,8 @@ from torch import Tensor
 from liger_models.data import Loader, Step
 from liger_models.losses.shares import LossAndMetrics
 from liger_models.model import Model
-from liger_models.training.distributed import Ranks
 from liger_models.training.job import Job
+from liger_models.training.parallel import Ranks
 from liger_models.training.step import Batch, Metrics, next_token_loss
 from liger_models.training.tasks.reference import Reference
 from liger_models.training.tasks.scoring import inputs

@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from liger_models.data import Step
-from liger_models.data.dealing import SequenceStep
-from liger_models.kernels.distillation import linear_cosine_loss, linear_jsd_loss
+from liger_models.data.sequence_loader import SequenceStep
+from liger_models.kernels.losses.distillation import linear_cosine_loss, linear_jsd_loss
 from liger_models.losses.shares import LossAndMetrics, result
 from liger_models.training.step import Batch, Metrics
 from liger_models.training.tasks.base import Task

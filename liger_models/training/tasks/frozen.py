@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from liger_models.architectures.registry import Config
 from liger_models.ecosystem import TOKEN_IDS
+from liger_models.images.processor import Processor, load_processor
 from liger_models.loading import from_config, from_hub, load_config
 from liger_models.model import Model
-from liger_models.processor import Processor, load_processor
-from liger_models.training import small
-from liger_models.training.distributed import Ranks
+from liger_models.training import small_models
+from liger_models.training.parallel import Ranks
 from liger_models.training.settings import Settings
 from liger_models.training.tasks.planning import has_reference
 
@@ -61,12 +61,12 @@ def _has_four_bit_base(settings: Settings) -> bool:
 def student_of(family: str, teacher: Frozen) -> tuple[Config, Processor]:
     """A family's small model, with the teacher's tokenizer."""
     assert teacher.source is not None
-    if small.families()[family].outer:
+    if small_models.families()[family].outer:
         raise ValueError(f"A new {family} cannot take a teacher's tokenizer. Give --model a checkpoint.")
     tokenizer = load_processor(teacher.source, teacher.revision).tokenizer
     keys = {name: getattr(tokenizer, name) for name in TOKEN_IDS}
     size = load_config(teacher.source, revision=teacher.revision).text.vocab_size
-    return small.config(family, keys | {"vocab_size": size}), Processor(tokenizer, None)
+    return small_models.config(family, keys | {"vocab_size": size}), Processor(tokenizer, None)
 
 
 def check_fit(frozen: Frozen, config: Config, processor: Processor, has_images: bool, ranks: Ranks) -> None:

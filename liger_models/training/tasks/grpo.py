@@ -9,9 +9,9 @@ from torch import Tensor
 
 from liger_models.data import Document, Step
 from liger_models.data.chats import encode_text_prompt
-from liger_models.data.dealing import SequenceLoader, SequenceStep
+from liger_models.data.sequence_loader import SequenceLoader, SequenceStep
+from liger_models.generation.replies import ReplyParser
 from liger_models.losses.shares import LossAndMetrics, result, share
-from liger_models.replies import ReplyParser
 from liger_models.training.step import Batch, Metrics, to_device
 from liger_models.training.tasks import rewards
 from liger_models.training.tasks.base import Task

@@ -5,13 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from liger_models import data
-from liger_models.data.dealing import SequenceLoader
+from liger_models.data.sequence_loader import SequenceLoader
 from liger_models.data.sequences import Kind, Sequences, prepare_sequences, sequence_texts
 from liger_models.data.sources import DataSource
 from liger_models.losses.grpo import LOSS_TYPES
 from liger_models.losses.preference import DPO_LOSSES
 from liger_models.options import flag, json_object
-from liger_models.training.distributed import Ranks
+from liger_models.training.parallel import Ranks
 from liger_models.training.settings import Settings
 from liger_models.training.tasks.flags import FLAGS, ON_POLICY
 from liger_models.training.tasks.formulas import SMOOTHED

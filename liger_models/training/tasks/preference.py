@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from liger_models.data import Document, Step
-from liger_models.data.dealing import SequenceLoader, SequenceStep
+from liger_models.data.sequence_loader import SequenceLoader, SequenceStep
 from liger_models.losses.shares import LossAndMetrics
 from liger_models.training.step import Batch, Metrics, to_device
 from liger_models.training.tasks.base import Task

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from liger_models.architectures.adaptable import Adaptable
 from liger_models.architectures.attention import Attention
 from liger_models.lora import adapters_off
-from liger_models.lora_files import factors
+from liger_models.lora.files import factors
 from liger_models.model import Model
-from liger_models.training.distributed import reshard
+from liger_models.training.parallel import reshard
 from liger_models.weights.filling import is_sharded
 
 # Inside `with reference() as model`, the model is the reference or the teacher. It may be the policy's own object.

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from liger_models.completion import non_text_ids
 from liger_models.data import Document, collate
-from liger_models.data.dealing import SequenceLoader
+from liger_models.data.sequence_loader import SequenceLoader
+from liger_models.generation.completion import non_text_ids
+from liger_models.generation.sampling import UNSUPPORTED, token_ids
 from liger_models.model import Model
-from liger_models.sampling import UNSUPPORTED, token_ids
 from liger_models.training.building import empty_model
-from liger_models.training.distributed import Ranks, reshard
 from liger_models.training.job import Job
+from liger_models.training.parallel import Ranks, reshard
 from liger_models.weights.filling import is_sharded
 
 Answer = list[int]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from liger_models.kernels.logprobs import linear_token_logprobs
+from liger_models.kernels.losses.logprobs import linear_token_logprobs
 from liger_models.model import Model
 from liger_models.training.step import Batch
 from liger_models.training.tasks.reference import Reference

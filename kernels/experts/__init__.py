@@ -1,0 +1,1 @@
+"""Routing, and the experts' grouped matmuls."""

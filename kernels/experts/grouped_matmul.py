@@ -1,0 +1,147 @@
+"""Matrix products in which each run of rows has its own matrix. The runs' ends stay on the device."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from liger_models.kernels.runtime import cdiv, launch, next_power_of_2, operator, tiles
+from liger_models.kernels.runtime.language import dot, kernel, store, tl
+
+
+def grouped_matmul_reference(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    return torch.cat([rows @ matrix for rows, matrix in zip(x.tensor_split(ends[:-1].tolist()), weight, strict=True)])
+
+
+@kernel
+def _rows_times_matrix(
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    ends_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    GROUPS: tl.constexpr,
+    PADDED_GROUPS: tl.constexpr,
+    IN: tl.constexpr,
+    OUT: tl.constexpr,
+    GROUP_STRIDE: tl.constexpr,
+    IN_STRIDE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """The grid covers the most tiles that the runs could need. Each program finds its own, or leaves."""
+    tile, column_tile = tl.program_id(0) // tl.cdiv(OUT, COLUMNS), tl.program_id(0) % tl.cdiv(OUT, COLUMNS)
+    groups = tl.arange(0, PADDED_GROUPS)
+    ends = tl.load(ends_ptr + groups, mask=groups < GROUPS, other=0)
+    starts = tl.load(ends_ptr + groups - 1, mask=(groups > 0) & (groups < GROUPS), other=0)
+    counts = tl.cdiv(ends - starts, ROWS)
+    passed = tl.cumsum(counts, 0)
+    group = tl.sum((passed <= tile).to(tl.int32))
+    if group >= GROUPS:
+        return
+    first = tl.sum(tl.where(groups == group, starts + (tile - passed + counts) * ROWS, 0))
+    rows = first + tl.arange(0, ROWS)[:, None].to(tl.int64)
+    columns, steps = column_tile * COLUMNS + tl.arange(0, COLUMNS)[None, :], tl.arange(0, STEP)
+    real_rows, real_columns = rows < tl.load(ends_ptr + group), columns < OUT
+
+    x_ptr += rows * IN + steps[None, :]
+    weight_ptr += group.to(tl.int64) * GROUP_STRIDE + steps[:, None] * IN_STRIDE + columns * OUT_STRIDE
+    out = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for at in range(0, IN, STEP):
+        inside = (at + steps < IN) | (IN % STEP == 0)
+        x = tl.load(x_ptr + at, mask=real_rows & inside[None, :], other=0.0)
+        out = dot(x, tl.load(weight_ptr + at * IN_STRIDE, mask=inside[:, None] & real_columns, other=0.0), out)
+    store(out_ptr + rows * OUT + columns, out, real_rows & real_columns)
+
+
+@kernel
+def _rows_times_rows(
+    a_ptr: tl.tensor,
+    b_ptr: tl.tensor,
+    ends_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    A: tl.constexpr,
+    B: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    group = tl.program_id(2)
+    start, end = tl.load(ends_ptr + group - 1, mask=group > 0, other=0), tl.load(ends_ptr + group)
+    left = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    right = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    out = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for at in range(start, end, STEP):
+        rows = at + tl.arange(0, STEP)[:, None].to(tl.int64)
+        a = tl.load(a_ptr + rows * A + left[None, :], mask=(rows < end) & (left[None, :] < A), other=0.0)
+        out = dot(a.T, tl.load(b_ptr + rows * B + right, mask=(rows < end) & (right < B), other=0.0), out)
+    store(out_ptr + (group.to(tl.int64) * A + left[:, None]) * B + right, out, (left[:, None] < A) & (right < B))
+
+
+def torch_is_faster(name: str, x: Tensor, *widths: int) -> bool:
+    """Whether `grouped_mm` has its own kernel for this product, and was measured to win with it."""
+    fits = x.dtype == torch.bfloat16 and x.shape[0] > 0 and all(width % 8 == 0 and width >= 256 for width in widths)
+    return fits and x.is_cuda and tiles.platform(x.device).name == "hopper" and name in tiles.TORCH_GROUPED_MM
+
+
+def _block(size: int, limit: int) -> int:
+    return max(16, min(limit, next_power_of_2(size)))
+
+
+@operator
+def grouped_matmul(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """`x[run] @ weight[g]` for each run g. `x`: contiguous [rows, in]. `weight`: [groups, in, out], any strides."""
+    groups, inner, outer = weight.shape
+    name = "grouped_few" if x.shape[0] <= 8 * groups else "grouped"  # as in decoding, where reading the weights is all
+    if torch_is_faster(name, x, inner, outer):
+        return torch.nn.functional.grouped_mm(x, weight, offs=ends)
+    out, tile = x.new_empty(x.shape[0], outer), tiles.matmul_tile(name, x)
+    columns, most_tiles = _block(outer, tile.columns), min(x.shape[0] // tile.rows + groups, x.shape[0])
+    launch(
+        _rows_times_matrix,
+        (most_tiles * cdiv(outer, columns),),
+        x,
+        x,
+        weight,
+        ends,
+        out,
+        groups,
+        next_power_of_2(groups),
+        inner,
+        outer,
+        *weight.stride(),
+        tile.rows,
+        columns,
+        _block(inner, tile.step),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return out
+
+
+@operator
+def grouped_outer(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    """`a[run].T @ b[run]` for each run, as [groups, a's width, b's width]; 0 for an empty run. Both are contiguous."""
+    left, right = a.shape[1], b.shape[1]
+    if torch_is_faster("grouped_weight", a, left, right):
+        return torch.nn.functional.grouped_mm(a.T, b, offs=ends)
+    out, tile = a.new_empty(len(ends), left, right), tiles.matmul_tile("grouped_weight", a)
+    rows, columns = _block(left, tile.rows), _block(right, tile.columns)
+    launch(
+        _rows_times_rows,
+        (cdiv(right, columns), cdiv(left, rows), len(ends)),
+        a,
+        a,
+        b,
+        ends,
+        out,
+        left,
+        right,
+        rows,
+        columns,
+        tile.step,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return out

@@ -1,0 +1,1 @@
+"""Norms, activations, RoPE and the embedding."""

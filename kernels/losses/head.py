@@ -1,0 +1,162 @@
+"""What the losses that include the output projection share: its checks, its products, and leaving out ignored rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+from torch.utils.checkpoint import checkpoint
+
+from liger_models.kernels.runtime import autocast, cdiv, launch, operator, tiles, use_triton
+from liger_models.kernels.runtime.language import kernel, load, store, tl
+
+REFERENCE_ROWS = 256
+
+
+def checked_head(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, prefix: str = ""
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The operands as torch.autocast would have them, once they are known to fit. `prefix` names them in errors."""
+    hidden, weight, bias = autocast(hidden), autocast(weight), None if bias is None else autocast(bias)
+    width = hidden.shape[-1]
+    if weight.ndim != 2 or weight.shape[1] != width or weight.dtype != hidden.dtype:
+        raise ValueError(
+            f"{prefix}weight must be {hidden.dtype} [classes, {width}], not {weight.dtype} {list(weight.shape)}"
+        )
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"{prefix}bias has shape {tuple(bias.shape)}, but there are {weight.shape[0]} classes")
+    return hidden, weight, bias
+
+
+def sum_dtype(accum_dtype: torch.dtype | None, weight: Tensor) -> torch.dtype:
+    """In which the head's gradient is summed over chunks. In float32, the error does not grow with their number."""
+    if accum_dtype not in (None, torch.float32, weight.dtype):
+        raise ValueError(f"accum_dtype is {accum_dtype}; it must be None, torch.float32 or the head's {weight.dtype}")
+    return weight.dtype if accum_dtype == weight.dtype else torch.promote_types(weight.dtype, torch.float32)
+
+
+class Counted:
+    """The rows whose flat `target` is not ignored. To `skip` the others takes a host sync; else they become zeros."""
+
+    def __init__(self, target: Tensor, ignore_index: int, skip: bool) -> None:
+        self.mask, self.skip = target != ignore_index, skip and not torch.compiler.is_compiling()
+        index = self.mask.nonzero()[:, 0] if self.skip else None
+        self.index = None if index is None or len(index) == len(target) else index
+        self.target = target if self.index is None else target[self.index]
+
+    def select(self, hidden: Tensor) -> Tensor:
+        rows = hidden.reshape(self.mask.shape[0], hidden.shape[-1])
+        if not self.skip:
+            return torch.where(self.mask[:, None], rows, 0.0)
+        return rows if self.index is None else rows.index_select(0, self.index)
+
+    def restore(self, values: Tensor) -> Tensor:
+        """A value for every row, from one for each selected row."""
+        return values if self.index is None else values.new_zeros(self.mask.shape).index_copy(0, self.index, values)
+
+
+def in_chunks(reference: Callable[..., tuple[Tensor, ...]], *inputs: Tensor) -> tuple[Tensor, ...]:
+    """A row-wise `reference`, run on a chunk of the `inputs`' rows at a time, and once more in backward."""
+    chunks = zip(*(x.split(REFERENCE_ROWS) for x in inputs), strict=True)
+    kind = inputs[0].device.type
+    # Autocast has been applied already. A second time, it would sum the head's gradient in 16 bits.
+    with nullcontext() if kind == "meta" else torch.autocast(kind, enabled=False):
+        results = [checkpoint(reference, *chunk, use_reentrant=False) for chunk in chunks]
+    return tuple(torch.cat(parts) for parts in zip(*results, strict=True))
+
+
+def padded(classes: int) -> int:
+    """The stride that keeps rows of logits aligned for any vocabulary."""
+    return cdiv(classes, 64) * 64
+
+
+def aligned_parts(classes: int) -> list[slice]:
+    """The last few classes, and the rest. cuBLAS runs at under half its speed on a side that is no multiple of 8."""
+    whole = classes - classes % 8
+    return [slice(whole, classes), slice(0, whole)] if 0 < whole < classes else [slice(0, classes)]
+
+
+def logits_into(storage: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Fills the start of the flat `storage`. Returns the logits with their rows' padding, and without it."""
+    rows, classes = hidden.shape[0], weight.shape[0]
+    buffer = storage[: rows * padded(classes)].view(rows, padded(classes))
+    for part in aligned_parts(classes):
+        buffer[:, part].addmm_(hidden, weight[part].T, beta=0)
+    return buffer, buffer[:, :classes] if bias is None else buffer[:, :classes].add_(bias)
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
+    """`total += a @ b`, rounded only to `total`'s dtype. The `first` call ignores what `total` holds."""
+    if isinstance(total, FakeTensor):  # as in `launch`
+        return
+    if a.dtype != total.dtype and a.is_cuda:
+        torch.addmm(total, a, b, beta=int(not first), out_dtype=total.dtype, out=total)
+    else:
+        total.addmm_(a.to(total.dtype), b.to(total.dtype), beta=int(not first))
+
+
+def add_hidden_gradient(total: Tensor, dlogits: Tensor, weight: Tensor, first: bool) -> None:
+    """`add_product` of `dlogits @ weight`."""
+    for index, part in enumerate(aligned_parts(weight.shape[0])):
+        add_product(total, dlogits[:, part], weight[part], first and index == 0)
+
+
+def add_weight_gradient(total: Tensor, dlogits: Tensor, hidden: Tensor, first: bool) -> None:
+    """`add_product` of `dlogits.T @ hidden`."""
+    for part in aligned_parts(total.shape[0]):
+        add_product(total[part], dlogits[:, part].T, hidden, first)
+
+
+class Gradients:
+    """The `needed` gradients of `hidden`, `weight` and a bias, from the logits' gradient a chunk of rows at a time."""
+
+    def __init__(self, hidden: Tensor, weight: Tensor, needed: list[bool], chunk_rows: int, dtype: torch.dtype) -> None:
+        self.hidden, self.weight = hidden, weight
+        wide = torch.promote_types(dtype, torch.float32)
+        dtype = dtype if hidden.shape[0] > chunk_rows else weight.dtype
+        self.dhidden = hidden.new_empty(hidden.shape) if needed[0] else None
+        self.dweight = weight.new_empty(weight.shape, dtype=dtype) if needed[1] else None
+        self.dbias = weight.new_zeros(weight.shape[0], dtype=wide) if needed[2] else None
+
+    def add(self, chunk: slice, dlogits: Tensor) -> None:
+        if self.dhidden is not None:
+            add_hidden_gradient(self.dhidden[chunk], dlogits, self.weight, first=True)
+        if self.dweight is not None:
+            add_weight_gradient(self.dweight, dlogits, self.hidden[chunk], first=chunk.start == 0)
+        if self.dbias is not None:
+            self.dbias += dlogits.sum(0, dtype=self.dbias.dtype)
+
+
+@kernel
+def _scale(
+    x_ptr: tl.tensor,
+    factor_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    n_vectors: tl.tensor,
+    VECTOR: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    mask = at < n_vectors.to(tl.int64) * VECTOR
+    store(out_ptr + at, load(x_ptr + at, mask) * tl.load(factor_ptr), mask)
+
+
+def scale_into(out: Tensor, x: Tensor, factor: Tensor) -> Tensor:
+    """`x * factor`, rounded once. `out` is laid out as `x` is, and may be `x`."""
+    if factor.ndim or not (use_triton(x) and x.is_contiguous()):
+        # A 0-dim factor would not widen the product.
+        return torch.mul(x, factor if factor.ndim else factor.reshape([1] * x.ndim), out=out)
+    block, vector = tiles.ROW_TILES["activation"].elements, 8 if x.ndim > 1 and x.shape[-1] % 8 == 0 else 1
+    warps = tiles.warps("activation", block, x.device)
+    launch(_scale, (cdiv(x.numel(), block),), x, x, factor, out, x.numel() // vector, vector, block, num_warps=warps)
+    torch.autograd.graph.increment_version(out)
+    return out
+
+
+@operator
+def scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Scales and rounds in one pass, with no float32 copy of the head's gradient."""
+    return scale_into(torch.empty_like(x, dtype=dtype), x, factor)

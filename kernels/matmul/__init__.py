@@ -1,0 +1,1 @@
+"""Projections in bf16, FP8 and four bits, with LoRA."""

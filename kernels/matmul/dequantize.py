@@ -1,0 +1,94 @@
+"""Four-bit weights: two codes a byte, low half first, and one scale for each block of a row.
+
+NF4 has float32 scales and blocks of 64. MXFP4 has uint8 scales, which are exponents biased by 127, and blocks of 32.
+`codes` is uint8 [..., blocks, block / 2] and `scales` is [..., blocks].
+"""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+
+from liger_models.kernels.runtime import backend_name, cdiv, launch, operator, tiles
+from liger_models.kernels.runtime.language import kernel, store, tl
+
+NF4_BLOCK = 64
+
+
+@functools.cache
+def _levels(nf4: bool, device: torch.device) -> Tensor:
+    """The 16 values that a code stands for."""
+    with torch.device("cpu"):
+        if nf4:  # evenly spaced quantiles of a normal distribution: 7 below an exact zero, 8 above
+            edge = 1 - (1 / 30 + 1 / 32) / 2
+            below, above = (torch.special.ndtri(torch.linspace(0.5, edge, n, dtype=torch.float64)) for n in (8, 9))
+            levels = torch.cat([-below[1:].flip(0), above]) / above[-1]
+        else:
+            magnitudes = torch.tensor([0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0])
+            levels = torch.cat([magnitudes, -magnitudes])
+        return levels.float().to(device)
+
+
+def quantize_nf4(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The codes and scales nearest to `weight`, whose rows are a multiple of 64 long."""
+    blocks = weight.detach().float().contiguous().unflatten(-1, (-1, NF4_BLOCK))
+    scales, levels = blocks.abs().amax(-1), _levels(True, weight.device)
+    unit = blocks / scales.clamp(min=1e-30)[..., None]
+    codes = torch.bucketize(unit, (levels[1:] + levels[:-1]) / 2, out_int32=True).to(torch.uint8)
+    return codes[..., 0::2] | (codes[..., 1::2] << 4), scales
+
+
+def dequantize_reference(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    nf4 = scales.is_floating_point()
+    values = _levels(nf4, codes.device)[torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2).int()]
+    return (values * (scales if nf4 else torch.exp2(scales.float() - 127))[..., None]).flatten(-2).to(dtype)
+
+
+@kernel
+def _decode(
+    codes_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    levels_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    n_blocks: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    blocks = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    mask = blocks < n_blocks
+    codes = tl.load(codes_ptr + blocks * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, :], mask=mask, other=0)
+    scales = tl.load(scales_ptr + blocks, mask=mask, other=0)
+    if scales.dtype == tl.uint8:  # the exponent goes into a float32's own field; 2^-127 is a subnormal
+        scales = tl.maximum(scales.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+    values = tl.load(levels_ptr + tl.interleave(codes & 15, codes >> 4).to(tl.int32)) * scales.to(tl.float32)
+    store(out_ptr + blocks * BLOCK + tl.arange(0, BLOCK)[None, :], values, mask)
+
+
+@operator
+def dequantize(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """The weight [..., blocks * block] that `codes` and `scales` stand for."""
+    block = 2 * codes.shape[-1]
+    out = codes.new_empty(*scales.shape[:-1], scales.shape[-1] * block, dtype=dtype)
+    if isinstance(codes, FakeTensor):  # a fake table must not be cached
+        return out
+    if backend_name(codes.device) != "triton":
+        return dequantize_reference(codes, scales, dtype)
+    rows, _, warps = tiles.row_tile("dequantize", block, codes.device)
+    levels, n_blocks = _levels(scales.is_floating_point(), codes.device), scales.numel()
+    launch(
+        _decode,
+        (cdiv(n_blocks, rows),),
+        codes,
+        codes.contiguous(),
+        scales.contiguous(),
+        levels,
+        out,
+        n_blocks,
+        rows,
+        block,
+        num_warps=warps,
+    )
+    return out

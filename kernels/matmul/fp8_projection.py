@@ -1,0 +1,215 @@
+"""Several linear maps of one input, with the three large products of training in FP8.
+
+Inputs and weights are E4M3 and gradients E5M2. The maps' weights share a scale, and so do their outputs' gradients,
+which makes the input's gradient one product. No FP8 weight is kept: backward rounds it again, transposed. A LoRA
+adapter is added to its weight just before the rounding, and its own gradients come from operands that are not rounded.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from liger_models.kernels.layers.activation import activate_reference, activation_backward
+from liger_models.kernels.layers.column_sums import column_sums
+from liger_models.kernels.matmul.fp8_quantize import (
+    E4M3,
+    E5M2,
+    Activation,
+    Adapter,
+    Quantized,
+    quantize,
+    quantize_reference,
+)
+from liger_models.kernels.matmul.projection import (
+    Projection,
+    adapter_gradients,
+    flatten,
+    low_gradient,
+    low_rank,
+    regroup,
+    stack_adapters,
+)
+from liger_models.kernels.runtime import accumulation, autocast, rebuild, use_triton
+
+# Whether the tensor cores keep the running sum, in fewer bits than float32's. Not for a weight's gradient, whose sum
+# is as long as the batch.
+FAST_SUMS = {"output": True, "input": True, "weight": False}
+
+
+class Guesses:
+    """The last scales of a projection's input, weights and gradient. They spare passes, and change no result."""
+
+    def __init__(self) -> None:
+        self.scales: tuple[Tensor, ...] = ()
+
+    def on(self, device: torch.device) -> tuple[Tensor, ...]:
+        if not self.scales or self.scales[0].device != device:
+            with torch.inference_mode(False):
+                self.scales = tuple(torch.ones((), dtype=torch.float32, device=device) for _ in range(3))
+        return self.scales
+
+
+def _adapter(p: Projection) -> Adapter | None:
+    if p.lora_a is None or p.lora_b is None:
+        return None
+    return Adapter(p.lora_a.contiguous(), p.lora_b.contiguous(), float(p.lora_scale))
+
+
+class _Emulate(torch.autograd.Function):
+    """`x @ weight.T` in float32, with every operand of the three products rounded to FP8."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        x, weight = (codes.float() * scale for codes, scale in (quantize_reference(t, E4M3) for t in (x, weight)))
+        ctx.save_for_backward(x, weight)
+        return x @ weight.T
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (codes, scale) = ctx.saved_tensors, quantize_reference(dy, E5M2)
+        dy = codes.float() * scale
+        return dy @ weight if ctx.needs_input_grad[0] else None, dy.T @ x if ctx.needs_input_grad[1] else None
+
+
+def project_fp8_reference(x: Tensor, maps: Sequence[Projection]) -> tuple[Tensor, ...]:
+    with torch.autocast(x.device.type, enabled=False):
+        weights = [p.matrix(x.dtype).float() for p in maps]
+        for i, adapter in enumerate(map(_adapter, maps)):
+            if adapter is not None:
+                weights[i] = weights[i] + adapter.factor * (adapter.b.float() @ adapter.a.float()).detach()
+        outputs = list(_Emulate.apply(x, torch.cat(weights)).split([len(weight) for weight in weights], 1))
+        for i, (p, adapter) in enumerate(zip(maps, map(_adapter, maps), strict=True)):
+            outputs[i] = (outputs[i] if p.bias is None else outputs[i] + p.bias).to(x.dtype)
+            if adapter is not None:  # adds 0, and gives the adapter its gradients
+                change = F.linear(F.linear(x.detach(), adapter.a.to(x.dtype)), adapter.b.to(x.dtype)) * adapter.factor
+                outputs[i] = outputs[i] + (change - change.detach())
+        return tuple(outputs)
+
+
+def _weights(maps: Sequence[Projection], dtype: torch.dtype, guess: Tensor, backward: bool) -> Quantized:
+    return quantize(
+        [p.matrix(dtype).contiguous() for p in maps],
+        E4M3,
+        guess,
+        certain=backward,
+        codes=not backward,
+        transposed=backward,
+        stacked=True,
+        adapters=[_adapter(p) for p in maps],
+    )
+
+
+def _multiply(
+    product: str, a: Any, b: Any, a_scale: Tensor, b_scale: Tensor, dtype: torch.dtype, bias: Tensor | None = None
+) -> Tensor:
+    """`a @ b.T + bias`. Hopper's FP8 matmul takes both operands with the summed axis last."""
+    return torch._scaled_mm(a, b.T, a_scale, b_scale, bias, None, dtype, FAST_SUMS[product])
+
+
+class _ProjectFp8(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        up: Tensor | None,
+        activation: str | None,
+        lora_scales: tuple[float, ...],
+        guesses: Guesses,
+        keeps_codes: bool,
+        *tensors: Any,
+    ) -> tuple[Tensor, ...]:
+        maps = regroup(tensors, lora_scales)
+        input_guess, weight_guess, ctx.guess = guesses.on(x.device)
+        in_front = None if activation is None else Activation(activation, up)
+        value = quantize([x], E4M3, input_guess, transposed=keeps_codes, activation=in_front)
+        weights: Any = _weights(maps, x.dtype, weight_guess, False)
+        ctx.spans = [slice(*ends) for ends in pairwise(accumulate((len(p.weight) for p in maps), initial=0))]
+        outputs = [
+            _multiply("output", value.codes, weights.codes[span], value.scale, weights.scale, x.dtype, p.bias)
+            for p, span in zip(maps, ctx.spans, strict=True)
+        ]
+        reads_input = any(w is not None and w.requires_grad for p in maps for w in (p.weight, p.lora_a, p.lora_b))
+        ctx.activation, ctx.lora_scales = activation, lora_scales
+        ctx.sums = [accumulation.running_sum(p.weight) for p in maps]
+        kept = x if activation or (reads_input and not keeps_codes) else None
+        ctx.save_for_backward(kept, up, value.transposed, value.scale, weights.scale, *tensors)
+        return tuple(outputs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
+        value, up, value_codes, value_scale, weight_scale, *tensors = ctx.saved_tensors
+        maps, needs = regroup(tensors, ctx.lora_scales), regroup(ctx.needs_input_grad[6:], ctx.lora_scales)
+        dys, dtype = tuple(dy.contiguous() for dy in dys), dys[0].dtype
+        flows, trains = any(ctx.needs_input_grad[:2]) or bool(ctx.activation), any(need.weight for need in needs)
+        adapts = any(need.lora_a or need.lora_b for need in needs)
+
+        dx = dup = in_front = None
+        if flows or trains:
+            rounded = quantize(dys, E5M2, ctx.guess, codes=flows, transposed=trains)
+            dy_codes, dy_scale = rounded.transposed, rounded.scale
+            if flows:
+                weights = _weights(maps, dtype, weight_scale, True).transposed
+                dx = _multiply("input", rounded.codes, weights, dy_scale, weight_scale, dtype)
+                del rounded, weights
+        if ctx.activation and dx is not None:
+            if trains and not adapts:  # the activation's backward rides on the pass that rounds its output again
+                dup = None if up is None else torch.empty_like(up)
+                in_front = Activation(ctx.activation, up, dx, torch.empty_like(dx), dup)
+                dx = in_front.dgate
+            else:
+                dx, dup, value = activation_backward(dx, value, up, ctx.activation, adapts)
+        if trains and value_codes is None:
+            value_codes = quantize(
+                [value], E4M3, value_scale, certain=True, codes=False, transposed=True, activation=in_front
+            ).transposed
+            del in_front
+
+        adapters: Sequence[tuple[Tensor | None, Tensor | None]] = [(None, None)] * len(maps)
+        if adapts:
+            lora_a, ranks = stack_adapters(maps)
+            assert lora_a is not None
+            low = low_rank(value, lora_a, maps, ranks)
+            adapters = adapter_gradients(dys, value, low, low_gradient(dys, maps), needs, ranks)
+        grads: list[Tensor | None] = []
+        for dy, need, span, total, adapter in zip(dys, needs, ctx.spans, ctx.sums, adapters, strict=True):
+            dweight = None
+            if need.weight and dy_codes is not None:
+                dweight = _multiply("weight", dy_codes[span], value_codes, dy_scale, value_scale, dtype)
+                if total is not None:  # this matmul cannot add onto its output
+                    total += dweight
+                    dweight = None
+            grads += [dweight, column_sums(dy, dtype) if need.bias else None, None, *adapter]
+        return dx, dup, None, None, None, None, *grads
+
+
+@torch._disable_dynamo
+def project_fp8(
+    x: Tensor,
+    maps: Sequence[Projection],
+    guesses: Guesses,
+    *,
+    activation: str | None = None,
+    up: Tensor | None = None,
+    kind: rebuild.Kind | None = None,
+) -> tuple[Tensor, ...]:
+    """As `project`, for weights whose sides are multiples of 16."""
+    x, up = autocast(x).contiguous(), None if up is None else autocast(up).contiguous()
+    if not use_triton(x):
+        return project_fp8_reference(x if activation is None else activate_reference(x, up, activation), maps)
+    rebuilt = kind is not None and rebuild.wanted(kind)
+    # Codes are half the size of the input, but only save memory if nothing else holds on to that. Attention keeps the
+    # input of its output projection, the only lone map without an activation.
+    held = len(maps) == 1 or activation or rebuilt or (rebuild.wanted("norm") and rebuild.is_offered(x))
+    trains = torch.is_grad_enabled() and all(p.weight.requires_grad and p.lora_a is None for p in maps)
+    arguments = x, up, activation, tuple(p.lora_scale for p in maps), guesses, trains and not held, *flatten(maps, x)
+    outputs = _ProjectFp8.apply(*arguments)
+    if rebuilt:
+        rebuild.offer(outputs, _ProjectFp8.apply, *arguments)
+    return outputs

@@ -1,0 +1,271 @@
+"""Rounding matrices to FP8 with one scale, which depends only on the power of two above their largest magnitude.
+
+That is not known before the matrices are read, so the kernel rounds with a guess and measures as it goes. A second
+launch starts over if the guess was wrong, and ends at once if not. So a guess changes the time, never the result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from liger_models.kernels.layers.activation import value_and_slope
+from liger_models.kernels.runtime import cdiv, launch, tiles
+from liger_models.kernels.runtime.language import INTERPRETED, dot, jit, kernel, load, rounded, store, tl
+
+ALIGNMENT = 16  # cuBLASLt's, for the sides of a matrix
+PEAKS = 1024  # the most programs in a launch
+
+
+class Format(NamedTuple):
+    dtype: torch.dtype
+    largest: float
+    stride: int  # scales lie 2^stride apart: range to spare buys fewer wrong guesses
+
+
+E4M3 = Format(torch.float8_e4m3fn, 448.0, 1)
+E5M2 = Format(torch.float8_e5m2, 57344.0, 4)
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+    waves: int  # programs on each processor
+
+
+# As many waves as fit on a processor at once.
+TILES = {"plain": Tile(64, 128, 8, 3, 3), "adapted": Tile(64, 64, 4, 3, 4), "activated": Tile(64, 64, 8, 3, 3)}
+
+
+class Quantized(NamedTuple):
+    """`codes * scale` is the matrix. `transposed` has zeros after the last row's place, up to an aligned length."""
+
+    codes: Tensor | None
+    transposed: Tensor | None
+    scale: Tensor
+
+
+class Adapter(NamedTuple):
+    """Adds `factor * b @ a` to a matrix, in float32."""
+
+    a: Tensor
+    b: Tensor
+    factor: float
+
+
+class Activation(NamedTuple):
+    """Turns a matrix into `activate(matrix, up, name)`. With `dy`, the pass also fills in `dgate` and `dup`."""
+
+    name: str
+    up: Tensor | None
+    dy: Tensor | None = None
+    dgate: Tensor | None = None
+    dup: Tensor | None = None
+
+
+def quantize_reference(x: Tensor, format: Format) -> tuple[Tensor, Tensor]:
+    """The codes and the scale."""
+    x = x.float()
+    peak = x.abs().amax() if x.numel() else x.new_zeros(())
+    exponent = (peak.view(torch.int32) >> 23) // format.stride * format.stride + format.stride
+    scale = (exponent.clamp(32, 255) << 23).view(torch.float32) * (1 / format.largest)
+    return (x * scale.reciprocal()).to(format.dtype), scale
+
+
+@jit
+def _encode(x: tl.tensor, dtype: tl.constexpr, LARGEST: tl.constexpr) -> tl.tensor:
+    """The nearest finite code. The interpreter's own cast mishandles ties and carries."""
+    if INTERPRETED:
+        digits: tl.constexpr = dtype.fp_mantissa_width
+        size = tl.minimum(tl.where(x == x, tl.abs(x), 0.0), LARGEST)
+        exponent = tl.maximum(size.to(tl.int32, bitcast=True) >> 23, 128 - dtype.exponent_bias)
+        magic = (exponent + 23 - digits) << 23  # as a float, its last place is the code's
+        steps = (size + magic.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - magic
+        code = tl.where(x == x, ((exponent - 128 + dtype.exponent_bias) << digits) + steps, 127)
+        codes = (code | (x.to(tl.int32, bitcast=True) >> 24) & 128).to(tl.uint8).to(dtype, bitcast=True)
+    else:
+        codes = x.to(dtype)
+    return codes
+
+
+@jit
+def _low_rank(
+    a_ptr: tl.tensor,
+    b_ptr: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    height: tl.tensor,
+    length: tl.tensor,
+    RANK: tl.constexpr,
+) -> tl.tensor:
+    """A tile of `b @ a`."""
+    total = tl.zeros((rows.shape[0], columns.shape[1]), tl.float32)
+    STEP: tl.constexpr = 16 if RANK <= 16 else 32 if RANK <= 32 else 64
+    for first in range(0, RANK, STEP):
+        down, across = first + tl.arange(0, STEP)[:, None], first + tl.arange(0, STEP)[None, :]
+        a = tl.load(a_ptr + down * length + columns, mask=(down < RANK) & (columns < length), other=0.0)
+        b = tl.load(b_ptr + rows * RANK + across, mask=(rows < height) & (across < RANK), other=0.0)
+        total = dot(b, a, total)
+    return total
+
+
+@kernel
+def _quantize(
+    part_ptrs: tl.tuple,
+    sizes: tl.tuple,
+    a_ptrs: tl.tuple,
+    b_ptrs: tl.tuple,
+    factors: tl.tuple,
+    up_ptr: tl.tensor,
+    dy_ptr: tl.tensor,
+    dgate_ptr: tl.tensor,
+    dup_ptr: tl.tensor,
+    codes_ptr: tl.tensor,
+    transposed_ptr: tl.tensor,
+    guess_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    peaks_ptr: tl.tensor,
+    n_rows: tl.tensor,
+    width: tl.tensor,
+    pitch: tl.tensor,
+    STACKED: tl.constexpr,
+    RANKS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    LARGEST: tl.constexpr,
+    STRIDE: tl.constexpr,
+    PEAKS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
+    n_peaks: tl.tensor,
+) -> None:
+    """The first launch, with `n_peaks` 0, leaves each program's largest magnitude in `peaks`, and then its guess."""
+    program, programs = tl.program_id(0), tl.num_programs(0)
+    first = program
+    if peaks_ptr is None:
+        scale = tl.load(scale_ptr)
+    elif n_peaks == 0:
+        scale = tl.load(guess_ptr)
+        tl.store(peaks_ptr + PEAKS, scale, mask=program == 0)
+    else:
+        each = tl.arange(0, PEAKS)
+        exponent = tl.max(load(peaks_ptr + each, each < n_peaks), 0).to(tl.int32, bitcast=True) >> 23
+        exponent = tl.minimum(tl.maximum(exponent // STRIDE * STRIDE + STRIDE, 32), 255)
+        scale = (exponent << 23).to(tl.float32, bitcast=True) * (1 / LARGEST)
+        tl.store(scale_ptr, scale, mask=program == 0)
+        tl.store(guess_ptr, scale, mask=program == 0)
+        first = tl.where(scale == tl.load(peaks_ptr + PEAKS), 1 << 30, program)
+    inverse, peaks, start = tl.div_rn(1.0, scale), tl.zeros((ROWS,), tl.float32), 0
+    down, across = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+
+    for i in tl.static_range(len(part_ptrs)):
+        if STACKED:
+            height, length, padded, top, left = sizes[i], width, sizes[i], start, 0
+        else:
+            height, length, padded, top, left = n_rows, sizes[i], pitch, 0, start
+        tiles_across = tl.cdiv(length, COLUMNS)
+        count = tl.cdiv(padded, ROWS) * tiles_across
+        for tile in tl.range(first, count, programs, num_stages=STAGES):
+            row, column = tile // tiles_across * ROWS, tile % tiles_across * COLUMNS
+            rows, columns = row + down, column + across
+            corner, at = row.to(tl.int64) * length + column, down * length + across
+            mask = (rows < height) & (columns < length)
+            x = load(part_ptrs[i] + corner + at, mask)
+            if RANKS[i] > 0:
+                x += factors[i] * _low_rank(a_ptrs[i], b_ptrs[i], rows, columns, height, length, RANKS[i])
+            if ACTIVATION is not None:
+                value, slope = value_and_slope(x, ACTIVATION)
+                x = rounded(value, part_ptrs[i].dtype.element_ty)
+                if up_ptr is not None:
+                    up = load(up_ptr + corner + at, mask)
+                    x, slope = rounded(x * up, up_ptr.dtype.element_ty), slope * up
+                if dy_ptr is not None:
+                    dy = load(dy_ptr + corner + at, mask)
+                    store(dgate_ptr + corner + at, dy * slope, mask)
+                    if up_ptr is not None:
+                        store(dup_ptr + corner + at, dy * value, mask)
+            if peaks_ptr is not None:
+                peaks = tl.maximum(peaks, tl.max(tl.abs(x), 1))
+            if codes_ptr is not None:
+                codes = _encode(x * inverse, codes_ptr.dtype.element_ty, LARGEST)
+                corner = (top + row).to(tl.int64) * width + left + column
+                tl.store(codes_ptr + corner + (down * width + across), codes, mask=mask)
+            if transposed_ptr is not None:
+                codes = _encode(x * inverse, transposed_ptr.dtype.element_ty, LARGEST)
+                corner = (left + column).to(tl.int64) * pitch + top + row
+                tl.store(transposed_ptr + corner + (across * pitch + down), codes, (rows < padded) & (columns < length))
+        first += tl.cdiv(tl.maximum(count - first, 0), programs) * programs - count  # the next part carries on the deal
+        start += sizes[i]
+    if peaks_ptr is not None:
+        tl.store(peaks_ptr + program, tl.max(peaks, 0), mask=n_peaks == 0)
+
+
+def quantize(
+    parts: Sequence[Tensor],
+    format: Format,
+    guess: Tensor,
+    *,
+    certain: bool = False,
+    codes: bool = True,
+    transposed: bool = False,
+    stacked: bool = False,
+    adapters: Sequence[Adapter | None] = (),
+    activation: Activation | None = None,
+) -> Quantized:
+    """Contiguous `parts`, side by side or `stacked`, as one FP8 matrix in the layouts that are asked for.
+
+    `guess` is any float32 scalar, and is overwritten with the scale. If it is `certain`, it is the scale.
+    Every side but the height of parts that lie side by side is a multiple of ALIGNMENT.
+    """
+    x, parts = parts[0], tuple(parts)
+    sizes = tuple([part.shape[not stacked] for part in parts])
+    n_rows, width = (sum(sizes), x.shape[1]) if stacked else (x.shape[0], sum(sizes))
+    pitch = n_rows if stacked else cdiv(n_rows, 128) * 128  # whole cache lines
+    peaks = None if certain else guess.new_empty(PEAKS + 1)
+    out = Quantized(
+        x.new_empty((n_rows, width), dtype=format.dtype) if codes else None,
+        x.new_empty((width, pitch), dtype=format.dtype) if transposed else None,
+        guess if certain else torch.empty_like(guess),
+    )
+    a_parts, b_parts, factors, ranks = None, None, None, (0,) * len(parts)
+    if any(adapters):
+        a_parts, b_parts, factors = zip(*[adapter or (x, x, 0.0) for adapter in adapters], strict=True)
+        ranks = tuple([0 if adapter is None else len(adapter.a) for adapter in adapters])
+    tile = TILES["activated" if activation else "adapted" if factors else "plain"]
+    name, *activated = activation or (None,) * 5
+    arguments = (
+        parts,
+        sizes,
+        a_parts,
+        b_parts,
+        factors,
+        *activated,
+        out.codes,
+        out.transposed,
+        guess,
+        out.scale,
+        peaks,
+        n_rows,
+        width,
+        pitch,
+        stacked,
+        ranks,
+        name,
+        format.largest,
+        format.stride,
+        PEAKS,
+        tile.rows,
+        tile.columns,
+        tile.stages,
+    )
+    processors, count = tiles.platform(x.device).processors, cdiv(pitch, tile.rows) * cdiv(width, tile.columns)
+    programs = max(1, min(count, processors * tile.waves, PEAKS))
+    launch(_quantize, (programs,), x, *arguments, 0, num_warps=tile.warps)
+    if not certain:
+        launch(_quantize, (programs,), x, *arguments, programs, num_warps=tile.warps)
+    return out

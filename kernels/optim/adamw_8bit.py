@@ -1,0 +1,215 @@
+"""AdamW with each moment in one byte, as a share of the largest in its block.
+
+A code is a small float: the top bits of the share's float32, with three of mantissa, counted so that the highest code
+is 1. The first moment has a sign and reaches down to 2^-16, below which it is 0. The second reaches 2^-32 and is never
+rounded to 0, which would make an update explode. Both are rounded at random, so that slow decay survives on average.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from liger_models.kernels.optim.adamw import write, write_reference
+from liger_models.kernels.optim.update_table import (
+    ENTRIES,
+    OFFSET,
+    PLACE,
+    SEED,
+    Rows,
+    Step,
+    UpdateTable,
+    address,
+    constants,
+)
+from liger_models.kernels.runtime import cdiv, launch, tiles
+from liger_models.kernels.runtime.language import jit, kernel, load, tl
+from liger_models.kernels.runtime.noise import MASK, scramble, scramble_reference
+
+LARGEST_BLOCK, SMALLEST_BLOCK = 256, 32
+ONE = tl.constexpr(127 << 3)  # the bits of 1.0, less the 20 that a code drops
+LEAST = 1e-30  # of a scale; it has a finite reciprocal
+LEAST_SCALE = tl.constexpr(LEAST)
+REMIX = tl.constexpr(0x2C1B3C6D)  # an odd factor, which makes more uniform bits out of the same noise
+
+
+class ByteUpdate(NamedTuple):
+    """As `Update`. The codes are uint8, and the scales float32, one for each block. All start at 0."""
+
+    param: Tensor
+    grad: Tensor
+    exp_avg_codes: Tensor
+    exp_avg_sq_codes: Tensor
+    exp_avg_scales: Tensor
+    exp_avg_sq_scales: Tensor
+    key: int = 0
+    offset: int = 0
+
+
+def block_size(shape: torch.Size) -> int | None:
+    """Elements that share a scale, or None if too few could. No block spans two rows, so any shard has whole ones."""
+    block = math.gcd(math.prod(shape[1:]), LARGEST_BLOCK)
+    return block if block >= SMALLEST_BLOCK else None
+
+
+def decode_reference(codes: Tensor, scales: Tensor, *, signed: bool) -> Tensor:
+    """The float32 values of a moment, as [blocks, block]."""
+    codes, top = codes.view(scales.numel(), -1).int(), 127 if signed else 255
+    shares = (((codes & top) + (int(ONE) - top)) << 20).view(torch.float32)
+    if signed:
+        shares = torch.where(codes & top == 0, 0.0, torch.where(codes > top, -shares, shares))
+    return shares * scales.view(-1, 1)
+
+
+def _encode_reference(codes: Tensor, scales: Tensor, values: Tensor, noise: Tensor, *, signed: bool) -> None:
+    top, scale = 127 if signed else 255, values.abs().amax(1, keepdim=True).clamp(min=LEAST)
+    bits = (values.abs() * (1 / scale)).view(torch.int32) + (noise >> 12)
+    found = ((bits >> 20) - (int(ONE) - top)).clamp(0, top)
+    codes.copy_((found + 128 * (values < 0) if signed else found).view(codes.shape))
+    scales.copy_(scale.view(scales.shape))
+
+
+def _adamw_8bit_reference(
+    param: Tensor,
+    grad: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    mean_scales: Tensor,
+    square_scales: Tensor,
+    scale: Tensor | None,
+    offset: int,
+    seed: int,
+    decay: float,
+    rate: float,
+    share1: float,
+    share2: float,
+    unbias: float,
+    eps: float,
+) -> None:
+    if scale is not None and not scale.isfinite():
+        return
+    m, v = decode_reference(mean, mean_scales, signed=True), decode_reference(square, square_scales, signed=False)
+    g = grad.view(m.shape).float() * (1.0 if scale is None else scale)
+    m, v = m + (g - m) * share1, v + (g * g - v) * share2
+    p = param.view(m.shape).float() * decay - rate * m / (v.sqrt() * unbias + eps)
+    noise = scramble_reference(torch.arange(offset, offset + p.numel(), device=p.device).view(p.shape) ^ seed)
+    _encode_reference(mean, mean_scales, m, (noise * int(REMIX)) & MASK, signed=True)
+    _encode_reference(square, square_scales, v, noise, signed=False)
+    write_reference(param.view(p.shape), p, noise)
+
+
+@jit
+def _decode(codes_ptr: tl.tensor, scales_ptr: tl.tensor, mask: tl.tensor, TOP: tl.constexpr) -> tl.tensor:
+    codes = tl.load(codes_ptr, mask=mask, other=0).to(tl.int32)
+    bits = ((codes & TOP) + (ONE - TOP)) << 20
+    if TOP == 127:
+        bits = tl.where((codes & TOP) == 0, 0, bits | ((codes >> 7) << 31))
+    return bits.to(tl.float32, bitcast=True) * load(scales_ptr, mask)
+
+
+@jit
+def _encode(
+    codes_ptr: tl.tensor, scales_ptr: tl.tensor, values: tl.tensor, noise: tl.tensor, mask: tl.tensor, TOP: tl.constexpr
+) -> None:
+    scale = tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True), LEAST_SCALE)
+    bits = (tl.abs(values) * (1.0 / scale)).to(tl.int32, bitcast=True) + (noise >> 12).to(tl.int32)
+    codes = tl.minimum(tl.maximum((bits >> 20) - (ONE - TOP), 0), TOP)
+    if TOP == 127:
+        codes = tl.where(values < 0, codes + 128, codes)
+    tl.store(codes_ptr, codes.to(tl.uint8), mask=mask)
+    tl.store(scales_ptr, scale, mask=mask)
+
+
+@kernel
+def _adamw_8bit(
+    table_ptr: tl.tensor,
+    weight_like: tl.tensor,
+    grad_like: tl.tensor,
+    scale_ptr: tl.tensor,
+    n_blocks: tl.tensor,
+    ALIGNMENT: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row_ptr = table_ptr + tl.program_id(1) * ENTRIES
+    param_ptr = address(row_ptr, 0, weight_like.dtype.element_ty, ALIGNMENT)
+    grad_ptr = address(row_ptr, 1, grad_like.dtype.element_ty, ALIGNMENT)
+    mean_ptr, square_ptr = address(row_ptr, 2, tl.uint8, ALIGNMENT), address(row_ptr, 3, tl.uint8, ALIGNMENT)
+    mean_scales_ptr, square_scales_ptr = address(row_ptr, 4, tl.float32, 4), address(row_ptr, 5, tl.float32, 4)
+    decay, rate, share1, share2, unbias, eps = constants(row_ptr)
+    blocks = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
+    at, mask, scale = blocks * BLOCK + tl.arange(0, BLOCK)[None, :], blocks < n_blocks, 1.0
+    if scale_ptr is not None:
+        scale = tl.load(scale_ptr + tl.load(row_ptr + PLACE))
+        if scale - scale != 0:  # not finite
+            return
+    g, p = load(grad_ptr + at, mask) * scale, load(param_ptr + at, mask)
+    m = _decode(mean_ptr + at, mean_scales_ptr + blocks, mask, 127)
+    v = _decode(square_ptr + at, square_scales_ptr + blocks, mask, 255)
+    m += (g - m) * share1
+    v += (g * g - v) * share2
+    p = p * decay - rate * m / (tl.sqrt(v) * unbias + eps)
+
+    noise = scramble((at + tl.load(row_ptr + OFFSET)) ^ tl.load(row_ptr + SEED))
+    _encode(mean_ptr + at, mean_scales_ptr + blocks, m, noise * REMIX, mask, 127)
+    _encode(square_ptr + at, square_scales_ptr + blocks, v, noise, mask, 255)
+    write(param_ptr + at, p, noise, mask)
+
+
+def _checked_block(u: ByteUpdate) -> int:
+    shape, device, block = u.param.shape, u.param.device, block_size(u.param.shape)
+    if block is None:
+        raise ValueError(f"8-bit moments need rows of a multiple of {SMALLEST_BLOCK}, not {tuple(shape)}")
+    blocks = shape.numel() // block
+    if not (
+        all(x.is_contiguous() and x.device == device for x in u[:6])
+        and u.grad.shape == u.exp_avg_codes.shape == u.exp_avg_sq_codes.shape == shape
+        and u.exp_avg_codes.dtype == u.exp_avg_sq_codes.dtype == torch.uint8
+        and u.exp_avg_scales.dtype == u.exp_avg_sq_scales.dtype == torch.float32
+        and u.exp_avg_scales.numel() == u.exp_avg_sq_scales.numel() == blocks
+    ):
+        raise ValueError(
+            f"8-bit AdamW needs a parameter, a gradient and uint8 codes of one shape, and {blocks} float32 scales for "
+            "each moment, all contiguous and on one device"
+        )
+    return block
+
+
+@torch.no_grad()
+def adamw_8bit_update(
+    updates: Sequence[ByteUpdate],
+    *,
+    step: int,
+    lr: float,
+    betas: tuple[float, float],
+    eps: float,
+    weight_decay: float,
+    grad_scale: Tensor | None = None,
+    recorded: Rows | None = None,
+) -> None:
+    """As `adamw_update`."""
+    table = UpdateTable(Step(step, lr, betas, eps, weight_decay), len(updates), grad_scale)
+    for place, u in enumerate(updates):
+        if not table.add(u, place, (u.param.numel(), _checked_block(u), u.grad.dtype)):
+            _adamw_8bit_reference(*u[:6], *table.for_reference(u, place), *table.step.constants())
+    for u, rows, alignment in table.launches(recorded):
+        blocks = u.exp_avg_scales.numel()
+        together, block, warps = tiles.row_tile("adamw", u.param.numel() // blocks, rows.device)
+        launch(
+            _adamw_8bit,
+            (cdiv(blocks, together), len(rows)),
+            rows,
+            rows,
+            u.param,
+            u.grad,
+            grad_scale,
+            blocks,
+            alignment,
+            together,
+            block,
+            num_warps=warps,
+        )

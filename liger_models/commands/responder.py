@@ -1,0 +1,135 @@
+"""The model behind `generate`: it turns texts and messages into prompts, and answers them."""
+
+import sys
+import warnings
+from collections.abc import Collection, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from liger_models.commands.generate import Settings
+from liger_models.commands.model_settings import check_variables, template_variables
+from liger_models.data.chats import delimiters, encode_rendered, encode_text_prompt, render_prompt
+from liger_models.data.formats import as_chat, asks_for_chat
+from liger_models.data.messages import parse_messages
+from liger_models.data.pictures import find_picture
+from liger_models.generation.completion import Completion, complete
+from liger_models.generation.sampling import Sampling, leave_out_unsupported
+from liger_models.images.processor import load_processor
+from liger_models.images.tiles import open_image
+from liger_models.loading import check_weights, from_hub
+from liger_models.model import Model
+
+DEFAULT_NEW_TOKENS = 512
+NO_IMAGES = "this model takes no images. Use Gemma3 (4B and up) or InternVL."
+
+
+class Prompt(NamedTuple):
+    given: Any  # the text or the messages, as the user wrote them
+    ids: list[int]
+    images: list[Path | bytes]
+    raw: bool  # whether the reply continues its text
+    held_back: str  # a last space that `ids` leave to the model
+
+
+class Speaker:
+    """A model with the command's settings. It is loaded late, so that a mistake in the prompts is found at once."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        check_weights(settings.model, revision=settings.model_revision)
+        empty = self._load(device="meta")
+        defaults, self.vocab_size = empty.generation_config, empty.config.text.vocab_size
+        self.processor = load_processor(settings.model, settings.model_revision)
+        self.tokenizer, self.variables = self.processor.tokenizer, template_variables(settings.chat_template_kwargs)
+        self.chat = self.tokenizer.chat_template is not None if settings.chat is None else settings.chat
+        if not self.chat:
+            settings.refuse("system chat_template_kwargs", "needs a chat template")
+        count = settings.max_new_tokens or defaults.get("max_new_tokens") or DEFAULT_NEW_TOKENS
+        self.options: dict[str, Any] = settings.sampling() | {"max_new_tokens": count} | leave_out_unsupported(defaults)
+        Sampling.resolve(defaults, self.options)
+
+    def _load(self, **options: Any) -> Model:
+        return from_hub(self.settings.model, revision=self.settings.model_revision, **options)
+
+    @cached_property
+    def model(self) -> Model:
+        model = self._load(load_in_4bit=self.settings.load_in_4bit, **self.settings.placement)
+        # Once, not for each batch, which would give a repeated prompt the same reply in each.
+        torch.seed() if self.settings.seed is None else torch.manual_seed(self.settings.seed)
+        return model
+
+    def encode(
+        self, given: Any, images: list[Any], folder: Path = Path(), row: Mapping[str, Any] = {}, raw: bool = False
+    ) -> Prompt:
+        """`given` is a text or a list of messages. Images that have no place in it go before the first question.
+
+        `row` may have a system message, tools and the template's variables. A `raw` text gets no template.
+        """
+        processor = self.processor.image_processor
+        raw = isinstance(given, str) and (raw or not self.chat) and not asks_for_chat(dict(row))
+        if images and not processor:
+            raise ValueError(NO_IMAGES)
+        if raw:
+            words = given.removeprefix(self.tokenizer.bos_token or "")
+            self._warn_of_special(words)
+            text = given.removesuffix(words) + (processor.placeholder if processor else "") * len(images) + words
+        else:
+            text, images = self._render([user(given)] if isinstance(given, str) else given, images, row)
+        pictures = [find_picture(image, folder) for image in images]
+        if processor:
+            text = processor.expand(text, [processor.count_tiles(p.width, p.height) for p in pictures])
+        elif pictures:
+            raise ValueError(NO_IMAGES)
+        ids, held_back = encode_text_prompt(self.tokenizer, text)
+        if not (ids := ids if raw else encode_rendered(self.tokenizer, text)):
+            raise ValueError("the prompt is empty.")
+        image_id = self.tokenizer.token_to_id(processor.image_token) if processor else None
+        if (largest := max(set(ids) - {image_id}, default=0)) >= self.vocab_size:
+            raise ValueError(f"the prompt has the token id {largest}, but the model's vocab_size is {self.vocab_size}.")
+        return Prompt(given, ids, [picture.source for picture in pictures], raw, held_back)
+
+    def _render(self, given: Any, images: list[Any], row: Mapping[str, Any]) -> tuple[str, list[Any]]:
+        if self.settings.chat is False:
+            raise ValueError("messages, `system` and `tools` need the chat template, so leave out --no-chat.")
+        chat = as_chat({**row, "images": images}, parse_messages(given, "`messages`"))
+        messages = chat.messages
+        asked = "".join(str(m["content"]) for m in messages if m["role"] != "assistant")
+        self._warn_of_special(asked, delimiters(self.tokenizer))
+        if self.settings.system is not None and not any(message["role"] == "system" for message in messages):
+            messages.insert(0, {"role": "system", "content": self.settings.system})
+        check_variables(chat.template_kwargs, "`chat_template_kwargs`")
+        return render_prompt(self.tokenizer, messages, chat.tools, **self.variables | chat.template_kwargs), chat.images
+
+    def _warn_of_special(self, asked: str, kept_as_text: Collection[str] = ()) -> None:
+        tokens = (token for token in self.tokenizer.special_tokens if token not in kept_as_text)
+        if special := next((token for token in tokens if token in asked), None):
+            warnings.warn(f"A prompt holds the text {special}, which the model reads as that token.", stacklevel=1)
+
+    def reply(self, prompts: list[Prompt], *, show: bool) -> list[Completion]:
+        """One batch. With `show`, the first reply is printed as it comes."""
+        model, options, shown = self.model, dict(self.options), 0
+        if max(len(prompt.ids) for prompt in prompts) >= (limit := model.config.text.max_position_embeddings):
+            warnings.warn(f"A prompt is longer than the {limit:,} tokens that the model was made for.", stacklevel=1)
+        if self.processor.image_processor and (images := [image for prompt in prompts for image in prompt.images]):
+            options["pixel_values"] = self.processor.image_processor.pixel_values(map(open_image, images))
+        replies = [Completion(self.tokenizer, p.ids if p.raw or p.held_back else (), p.held_back) for p in prompts]
+        for _ in complete(model, [prompt.ids for prompt in prompts], replies, **options):
+            if show:
+                print(replies[0].text[shown:], end="", flush=True)
+                shown = len(replies[0].text)
+        if show:
+            print(flush=True)
+        return replies
+
+    def note_cut(self, count: int) -> None:
+        if count:
+            which = "The reply was" if count == 1 else f"{count} replies were"
+            print(f"({which} cut at --max-new-tokens {self.options['max_new_tokens']}.)", file=sys.stderr)
+
+
+def user(text: str, images: list[Any] | None = None) -> dict[str, Any]:
+    parts = [*({"type": "image", "image": image} for image in images or ()), {"type": "text", "text": text}]
+    return {"role": "user", "content": parts if images else text}

@@ -1,0 +1,183 @@
+"""Continuing prompts: one pass over the prompts fills a cache, then each step reads one token a row."""
+
+import functools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from liger_models.architectures.cache import Cache
+from liger_models.architectures.fusion import has_hooks
+from liger_models.generation.sampling import Sampling
+from liger_models.kernels.runtime import backend_name
+
+if TYPE_CHECKING:
+    from liger_models.model import Model
+
+
+# Graphs that replay on one stream share a memory pool, which the latest keeps alive. torch would not reuse a new one.
+_latest_graphs: dict[torch.cuda.Stream, torch.cuda.CUDAGraph] = {}
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # one for all calls, since cuBLAS keeps a workspace for each stream
+
+
+class Stepper:
+    """Maps [rows] tokens to the next [rows, vocabulary] logits, which are valid until the next call.
+
+    A step is hundreds of short kernels, which Python cannot launch fast enough. So on a GPU the first step is recorded
+    as a CUDA graph, and later ones replay it; unless the model has hooks, which a replay would skip.
+    """
+
+    def __init__(self, model: "Model", cache: Cache) -> None:
+        self.model, self.cache, self.tokens = model, cache, torch.zeros_like(cache.lengths)
+        on_gpu = model.device.type == "cuda" and backend_name(model.device) == "triton"
+        self.graphed = on_gpu and not any(map(has_hooks, model.modules()))
+        self.graph: torch.cuda.CUDAGraph | None = None
+
+    def _forward(self) -> Tensor:
+        return self.model(self.tokens[:, None], past_key_values=self.cache).logits[:, 0]
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        self.tokens.copy_(tokens)
+        if not self.graphed:
+            return self._forward()
+        with torch.cuda.device(tokens.device):
+            if self.graph is None:
+                return self._run_and_record()
+            self.graph.replay()
+        self.cache.columns += 1
+        return self.logits
+
+    def _run_and_record(self) -> Tensor:
+        main, side = torch.cuda.current_stream(), _capture_stream(self.tokens.device)
+        self.graph, latest = torch.cuda.CUDAGraph(), _latest_graphs.get(main)
+        side.wait_stream(main)
+        with torch.cuda.stream(side):
+            self.logits = self._forward()  # this also compiles the kernels, which cannot happen while recording
+            self.cache.columns -= 1  # recording runs nothing on the device, but does count a column
+            self.graph.capture_begin(pool=None if latest is None else latest.pool(), capture_error_mode="thread_local")
+            try:
+                self.logits.copy_(self._forward())  # nothing in the shared pool outlives a replay
+            finally:
+                self.graph.capture_end()
+        main.wait_stream(side)
+        _latest_graphs[main] = self.graph
+        return self.logits
+
+
+def _last_logits(model: "Model", input_ids: Tensor, mask: Tensor, cache: Cache, inputs: dict[str, Any]) -> Tensor:
+    """Fills the cache, and returns the logits after each row's last real token."""
+    mask, order = mask.sort(dim=1, stable=True)  # all padding to the left
+    if inputs["token_type_ids"] is not None:
+        inputs = inputs | {"token_type_ids": inputs["token_type_ids"].gather(1, order)}
+    positions = mask.cumsum(1) - 1  # given, they choose our attention over cuDNN, which plans anew for each length
+    out = model(
+        input_ids.gather(1, order), mask, position_ids=positions, past_key_values=cache, logits_to_keep=1, **inputs
+    )
+    return out.logits[:, 0]
+
+
+class _Rereader:
+    """A `Stepper` for LongRoPE. At the step in which a row outgrows the short frequencies, it fills the cache anew."""
+
+    def __init__(self, step: Stepper, input_ids: Tensor, mask: Tensor, inputs: dict[str, Any], limit: int) -> None:
+        self.step, self.columns, self.mask, self.inputs = step, [input_ids], mask, inputs
+        self.switches = {limit + 1 - length for length in mask.sum(1).tolist()}
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        self.columns.append(tokens[:, None])
+        if (new := len(self.columns) - 1) not in self.switches:
+            return self.step(tokens)
+        mask, types = F.pad(self.mask, (0, new), value=True), self.inputs["token_type_ids"]
+        inputs = self.inputs | {"token_type_ids": None if types is None else F.pad(types, (0, new))}
+        self.step.cache.clear()
+        return _last_logits(self.step.model, torch.cat(self.columns, 1), mask, self.step.cache, inputs)
+
+
+def _decode(
+    model: "Model", input_ids: Tensor, mask: Tensor, inputs: dict[str, Any], sampling: Sampling
+) -> Iterator[Tensor]:
+    (rows, length), device = input_ids.shape, input_ids.device
+    cache = model.new_cache(rows, length + sampling.max_new_tokens)
+    logits, stepper = _last_logits(model, input_ids, mask, cache, inputs), Stepper(model, cache)
+    step = stepper if cache.switch_length is None else _Rereader(stepper, input_ids, mask, inputs, cache.switch_length)
+    generator = None if sampling.seed is None else torch.Generator(device).manual_seed(sampling.seed)
+    seen = None
+    if sampling.repetition_penalty != 1:
+        known = mask & (input_ids < logits.shape[1])  # an image token may lie beyond the vocabulary
+        seen = torch.zeros_like(logits, dtype=torch.int32).scatter_add_(1, input_ids * known, known.int()) > 0
+    suppressed = (
+        torch.tensor([token for token in sampling.suppress_tokens if token < logits.shape[1]]).long().to(device)
+    )
+
+    stops, stopped = torch.tensor(sampling.stop_ids, dtype=torch.int64), torch.zeros(rows, dtype=torch.bool)
+    pad = next(token for token in (sampling.pad_token_id, *sampling.stop_ids, 0) if token is not None)
+    for remaining in reversed(range(sampling.max_new_tokens)):
+        if len(suppressed):
+            logits = logits.index_fill(1, suppressed, -torch.inf)
+        tokens = sampling.choose(logits, seen, generator)
+        if seen is not None:
+            seen.scatter_(1, tokens[:, None], True)
+        ahead = stepper.graphed and remaining > 0  # queue the next step before waiting for this token
+        on_host = tokens.to("cpu", non_blocking=ahead)
+        if ahead:
+            arrived = torch.cuda.current_stream(device).record_event()
+            logits = step(tokens)
+            arrived.synchronize()
+        yield on_host.masked_fill(stopped, pad)
+        stopped |= torch.isin(on_host, stops)
+        if stopped.all():
+            return
+        if remaining and not ahead:
+            logits = step(tokens)
+
+
+@torch.no_grad()
+def stream(
+    model: "Model",
+    input_ids: Tensor,
+    attention_mask: Tensor | None = None,
+    *,
+    pixel_values: Tensor | None = None,
+    token_type_ids: Tensor | None = None,
+    **options: Any,
+) -> Iterator[Tensor]:
+    """Yields each step's [rows] new tokens, on the CPU. The arguments are those of `generate`."""
+    sampling = Sampling.resolve(model.generation_config, options, input_ids.shape[-1])
+    mask = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask != 0
+    if input_ids.ndim != 2 or mask.shape != input_ids.shape or not mask.any(1).all():
+        raise ValueError("input_ids must be [rows, length], as must attention_mask, with a real token in every row")
+    images = {"pixel_values": pixel_values, "token_type_ids": token_type_ids}
+    images = {name: None if value is None else value.to(model.device) for name, value in images.items()}
+    training = [module for module in model.modules() if module.training]
+    model.eval()
+    try:
+        yield from _decode(model, input_ids.to(model.device), mask.to(model.device), images, sampling)
+    finally:
+        for module in training:
+            module.training = True
+
+
+def generate(
+    model: "Model", input_ids: Tensor, attention_mask: Tensor | None = None, *, streamer: Any = None, **options: Any
+) -> Tensor:
+    """The prompts [rows, length], padded on either side, followed by the new tokens.
+
+    `options` are `pixel_values`, `max_length` and the fields of `Sampling`, over `model.generation_config`.
+    A row that has stopped is filled with the pad token. A `streamer` has `put` and `end`, as in transformers.
+    """
+    steps = []
+    if streamer is not None:
+        streamer.put(input_ids.cpu())
+    for tokens in stream(model, input_ids, attention_mask, **options):
+        steps.append(tokens)
+        if streamer is not None:
+            streamer.put(tokens)
+    if streamer is not None:
+        streamer.end()
+    return torch.cat([input_ids, torch.stack(steps, 1).to(input_ids)], 1) if steps else input_ids.clone()

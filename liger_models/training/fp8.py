@@ -1,0 +1,58 @@
+"""Training with FP8 matmuls in the decoder's projections."""
+
+import torch
+from torch import nn
+
+from liger_models.architectures.adaptable import AdaptedLinear
+from liger_models.kernels.matmul.fp8_projection import Guesses
+from liger_models.kernels.matmul.fp8_quantize import ALIGNMENT
+from liger_models.kernels.runtime import backend_name
+from liger_models.lora import decoder_matrices
+from liger_models.model import Model
+
+
+def check_device(device: torch.device) -> None:
+    """Raises unless `device` has the FP8 matmuls, or is a CPU, which emulates them."""
+    if device.type in ("cpu", "meta"):
+        return
+    needed = "FP8 training needs an NVIDIA GPU of compute capability 9.0 or later, such as an H100"
+    if device.type != "cuda":
+        raise ValueError(f"{needed}, not a {device.type} device. Train without it.")
+    card = torch.cuda.get_device_properties(device)
+    if torch.version.hip or card.major < 9:
+        capability = "" if torch.version.hip else f" ({card.major}.{card.minor})"
+        raise ValueError(f"{needed}; this one is {card.name}{capability}. Train without it.")
+
+
+def enable_fp8(model: Model, device: torch.device | str | None = None) -> str:
+    """Has the decoder's projections multiply in FP8 whenever `model` is in training mode. No weight changes.
+
+    `device` is where it will run, if it is not there yet. Returns a sentence on what is and is not in FP8.
+    """
+    device = torch.device(device or model.device)
+    check_device(device)
+    dtype = str(model.dtype).removeprefix("torch.")
+    if device.type == "cuda" and model.dtype != torch.bfloat16:
+        raise ValueError(f"FP8 training needs a bfloat16 model, but this one is {dtype}.")
+    found = list(decoder_matrices(model))
+    linears = {path: module for path, module, _ in found if isinstance(module, nn.Linear)}
+    layers = model.model.decoder.layers.named_modules()
+    if wrapped := [name for name, m in layers if name.endswith("_proj") and type(m) not in (nn.Linear, AdaptedLinear)]:
+        raise ValueError(f"layers.{wrapped[0]} has been wrapped or replaced. Turn FP8 on before doing that.")
+    for path, linear in linears.items():
+        if linear.in_features % ALIGNMENT or linear.out_features % ALIGNMENT:
+            raise ValueError(
+                f"FP8 needs matrices whose sides are multiples of {ALIGNMENT}, "
+                f"but {path} is {linear.out_features} × {linear.in_features}."
+            )
+    for linear in linears.values():
+        adapted = AdaptedLinear.convert(linear)
+        adapted.fp8 = adapted.fp8 or Guesses()
+
+    rest = ["the head", *["the experts", "their routers"] * (len(found) > len(linears))]
+    rest += ["the vision tower"] * len(model.vision_modules())
+    emulated = device.type == "cpu" or backend_name(device) == "reference"
+    return (
+        f"FP8{', emulated, which is slower' * emulated}: {len(linears)} projections. "
+        f"Attention, {', '.join(rest)} and evaluation stay in {dtype}."
+    )

@@ -1,0 +1,88 @@
+"""A run's evaluations: which is the best, where its weights are, and whether to stop early."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from liger_models.options import suggest
+from liger_models.training.job import Job
+from liger_models.training.output import checkpoint
+
+Evaluation = dict[str, Any]  # its line of metrics.jsonl
+
+
+class Best:
+    def __init__(self, job: Job) -> None:
+        settings = self.settings = job.settings
+        name = settings.metric_for_best_model or ("reward" if settings.task == "grpo" else "loss")
+        self.metric = "eval_" + name.removeprefix("eval_")
+        greater = not name.endswith("loss") if settings.greater_is_better is None else settings.greater_is_better
+        self.sign = 1 if greater else -1
+        self.data = job.eval_loader.corpus.fingerprint if job.eval_loader else None
+        self.evaluations: list[Evaluation] = []
+        self.extra_step: int | None = None  # of a checkpoint that was saved only because it was the best
+        self.elsewhere: dict[str, str] = {}  # by step: checkpoints in the folder that this run was resumed from
+
+    def record(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("data", "evaluations", "extra_step", "elsewhere")}
+
+    def restore(self, state: dict[str, Any], lines: list[dict[str, Any]]) -> list[str]:
+        """Takes a checkpoint's record, and from the `lines` of metrics what that lacks. Returns notices."""
+        record = state.get("best")
+        if record and self.data and record["data"] not in (None, self.data):
+            return ["Note: the evaluation data has changed, so only evaluations from here on count for the best."]
+        if record:
+            self.data = self.data or record["data"]
+            self.evaluations, self.extra_step = record["evaluations"], record["extra_step"]
+            self.elsewhere = record["elsewhere"]
+        # A step may have been saved first and evaluated by a resumed run. Format 1 recorded no evaluations.
+        steps = range(state["step"] if record else 0, state["step"] + 1)
+        self.evaluations += [x for x in lines if "eval_loss" in x and x["step"] in steps and not self.has(x["step"])]
+        return []
+
+    def leave(self, origin: Path) -> None:
+        """The run goes on in another folder than `origin`, where its best checkpoint so far stays."""
+        if kept := self.kept(origin):
+            self.elsewhere = {str(kept[0]["step"]): str(kept[1].absolute())}
+        self.extra_step = None
+
+    def has(self, step: int) -> bool:
+        return any(evaluation["step"] == step for evaluation in self.evaluations)
+
+    def require_metric(self, names: Collection[str]) -> None:
+        """Raises unless the metric is among `names`, which are a training step's or an evaluation's."""
+        known = [name.removeprefix("eval_") for name in names if name != "grad_norm"]
+        name = self.metric.removeprefix("eval_")
+        if self.settings.metric_for_best_model and name not in known:
+            raise ValueError(
+                f"--metric-for-best-model {name} is not a metric of this run, which has {', '.join(known)}."
+                f"{suggest(name, known)}"
+            )
+
+    def ranked(self) -> list[Evaluation]:
+        """The best first; among equals, the earliest."""
+        scored = (evaluation for evaluation in self.evaluations if self.metric in evaluation)
+        return sorted(scored, key=lambda evaluation: -self.sign * evaluation[self.metric])
+
+    def kept(self, run: Path, unsaved: int | None = None) -> tuple[Evaluation, Path] | None:
+        """The best evaluation whose weights are on disk, or that is of the step `unsaved`, and its checkpoint."""
+        found = {int(step): Path(path) for step, path in self.elsewhere.items() if Path(path).is_dir()}
+        found |= checkpoint.checkpoints(run) | ({unsaved: run / f"checkpoint-{unsaved}"} if unsaved else {})
+        return next(((each, found[each["step"]]) for each in self.ranked() if each["step"] in found), None)
+
+    def out_of_patience(self) -> bool:
+        patience, ranked = self.settings.early_stopping_patience, self.ranked()
+        return patience is not None and sum(each["step"] > ranked[0]["step"] for each in ranked) >= patience
+
+    def describe(self, run: Path) -> str | None:
+        if not (ranked := self.ranked()):
+            return None
+        kept, lines = self.kept(run), []
+        if not kept or kept[0] is not ranked[0]:
+            lines.append(f"The best evaluation was at step {ranked[0]['step']}{self._value(ranked[0])}, not saved.")
+        if kept:
+            lines.append(f"The best checkpoint is {kept[1]}{self._value(kept[0])}.")
+        return " ".join(lines)
+
+    def _value(self, evaluation: Evaluation) -> str:
+        return f" ({self.metric} {evaluation[self.metric]:.4f})"

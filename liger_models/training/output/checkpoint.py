@@ -1,0 +1,210 @@
+"""Training checkpoints: the model or adapter as it is exported, the optimizer's shards, and one JSON file.
+
+Any number of ranks can read one. Format 1 has only the JSON file and shards, which also hold the trained weights.
+"""
+
+import json
+import os
+import shutil
+import warnings
+from collections.abc import Callable
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from liger_models.images.processor import Processor
+from liger_models.model import Model
+from liger_models.training.optimizer import AdamW
+from liger_models.training.parallel import Ranks
+from liger_models.weights import filling
+from liger_models.weights.checkpoint import Checkpoint
+from liger_models.weights.hub import Source
+from liger_models.weights.reading import open_files
+from liger_models.weights.runs import STATE_FILE
+from liger_models.weights.runs import checkpoints as checkpoints
+
+FORMAT_VERSION = 2
+OPTIMIZER_FOLDER = "optimizer"  # apart, since servers load every safetensors file beside a config
+PARTIAL = ".partial"  # a folder that is being written or deleted, and that nothing ever reads
+FILE_BYTES = 2 * 2**30  # a file passes through host memory whole
+_RUN_KEYS = {"step": int, "num_tokens": int, "unlogged": list, "settings": dict, "config": dict}
+_RUN_KEYS |= {"data_fingerprint": str, "rows_per_step": int, "date": str}
+
+
+def size_in_bytes(optimizer: AdamW, model: Model | None = None) -> int:
+    """The size of a checkpoint's tensors over all ranks. `model` adds a frozen tower, or an adapter's second copy."""
+    saved = [param for param in model.parameters() if param.requires_grad or not model.lora] if model else []
+    return sum(tensor.numel() * tensor.element_size() for tensor in (*saved, *_shards(optimizer, model).values()))
+
+
+def save(
+    run: Path,
+    state: dict[str, Any],
+    optimizer: AdamW,
+    ranks: Ranks,
+    model: Model,
+    processor: Processor,
+) -> Path:
+    """Writes `run/checkpoint-STEP`, which appears whole or not at all."""
+    import torch.distributed.checkpoint as dcp  # which takes seconds
+
+    partial, folder = run / PARTIAL, run / f"checkpoint-{state['step']}"
+    tensors = _shards(optimizer, model)
+
+    def commit() -> None:
+        shards = sorted(partial.rglob("*.safetensors"))
+        sizes = {file.relative_to(partial).as_posix(): file.stat().st_size for file in shards}
+        record = {"format_version": FORMAT_VERSION, **state, "files": sizes}
+        (partial / STATE_FILE).write_text(json.dumps(record, indent=2))
+        for name in *sizes, STATE_FILE:  # torch syncs a shard while its end may still be in Python's buffer
+            flush(partial / name)
+        flush(partial / OPTIMIZER_FOLDER)
+        flush(partial)
+        partial.rename(folder)
+        flush(run)
+
+    try:
+        ranks.on_first(lambda: shutil.rmtree(partial, ignore_errors=True))
+        ranks.on_first(lambda: processor.save_pretrained(partial))
+        model.save_pretrained(partial, max_shard_size=FILE_BYTES)
+        numbers = _file_numbers(tensors, ranks)
+        writer = dcp.HuggingFaceStorageWriter(str(partial / OPTIMIZER_FOLDER), numbers, save_distributed=True)
+        _run(dcp.save, tensors, ranks, storage_writer=writer)
+        ranks.on_first(commit)
+    except OSError as error:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise OSError(f"Could not write {folder}: {error.__cause__ or error}.") from error
+    return folder
+
+
+def read_state(folder: Path) -> dict[str, Any]:
+    """The JSON part of a checkpoint, once its version and its files' sizes and headers are checked."""
+    way_out = "Resume from an earlier checkpoint."
+    try:
+        state = json.loads((folder / STATE_FILE).read_bytes())
+        version = state.get("format_version")
+    except (OSError, ValueError, AttributeError, RecursionError) as error:
+        raise ValueError(f"{folder / STATE_FILE} cannot be read: {error}. {way_out}") from None
+    if version not in (1, FORMAT_VERSION):
+        raise ValueError(
+            f"{folder} has checkpoint format {version}, and this version of liger_models reads 1 and "
+            f"{FORMAT_VERSION}. Resume it with the program that wrote it."
+        )
+    if not isinstance(state.get("files"), dict):
+        raise _invalid(folder, "files")
+    for name, size in state["files"].items():
+        if not (folder / name).is_file() or (folder / name).stat().st_size != size:
+            raise ValueError(f"{folder / name} is missing or cut off. {way_out}")
+    try:
+        names = {key for name in state["files"] for key in open_files([folder / name])}
+    except OSError as error:
+        raise ValueError(f"{error} Or resume from an earlier checkpoint.") from None
+    for path in _shard_folder(folder).glob("*.safetensors"):
+        if path.relative_to(folder).as_posix() not in state["files"] and _interferes(path, names):
+            raise ValueError(f"{path} is not part of the checkpoint, and would be read with it. Move it elsewhere.")
+    return state
+
+
+def require_resumable(folder: Path) -> None:
+    """Raises unless the checkpoint is whole, and has all that a run needs to go on."""
+    state = read_state(folder)
+    for key, kind in _RUN_KEYS.items():
+        if not isinstance(state.get(key), kind):
+            raise _invalid(folder, key)
+    try:
+        date.fromisoformat(state["date"])
+    except ValueError:
+        raise _invalid(folder, "date") from None
+
+
+def _invalid(folder: Path, key: str) -> ValueError:
+    return ValueError(f"{folder / STATE_FILE} has no valid `{key}`. Resume from an earlier checkpoint.")
+
+
+def _interferes(path: Path, names: set[str]) -> bool:
+    """torch reads every safetensors file in the folder, and lets any one's tensors replace another's."""
+    try:
+        return not names.isdisjoint(open_files([path]))
+    except OSError:
+        return True
+
+
+def load(folder: Path, step: int, optimizer: AdamW, ranks: Ranks) -> None:
+    """Reads this rank's part of the trainable weights and of the optimizer's state, in place."""
+    import torch.distributed.checkpoint as dcp
+
+    tensors, shards = _weights(optimizer) | _moments(optimizer), _shard_folder(folder)
+    if shards != folder and (folder / "config.json").exists():
+        tensors, weights = _moments(optimizer), _weights(optimizer)
+        stored = Checkpoint(Source(folder)).tensors
+        stored = {key: stored[name] for key in weights if (name := key.removeprefix("weight.")) in stored}
+        filling.check_fit(weights, stored, folder)
+        filling.overwrite(weights, stored)
+    _run(dcp.load, tensors, ranks, storage_reader=dcp.HuggingFaceStorageReader(str(shards)))
+    for group in optimizer.param_groups:
+        group["step"] = step
+
+
+def delete(folder: Path) -> None:
+    """Renames before deleting, so that being killed halfway leaves no half of a checkpoint under its name."""
+    partial = folder.with_name(PARTIAL)
+    shutil.rmtree(partial, ignore_errors=True)
+    shutil.rmtree(folder.rename(partial))
+
+
+def flush(path: Path) -> None:
+    """Makes a file, or a folder's list of names, survive a loss of power. Windows has no such call for folders."""
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _shard_folder(folder: Path) -> Path:
+    return folder / OPTIMIZER_FOLDER if (folder / OPTIMIZER_FOLDER).is_dir() else folder
+
+
+def _shards(optimizer: AdamW, model: Model | None) -> dict[str, Tensor]:
+    """What each rank writes its part of. An adapter is small, so it is here too, in its names and shapes in memory."""
+    return _moments(optimizer) | ({} if model and not model.lora else _weights(optimizer))
+
+
+def _trained(optimizer: AdamW) -> list[tuple[str, Tensor]]:
+    """A tied weight appears once, and frozen weights not at all."""
+    return [
+        pair for group in optimizer.param_groups for pair in zip(group["param_names"], group["params"], strict=True)
+    ]
+
+
+def _weights(optimizer: AdamW) -> dict[str, Tensor]:
+    return {f"weight.{name}": param.detach() for name, param in _trained(optimizer)}
+
+
+def _moments(optimizer: AdamW) -> dict[str, Tensor]:
+    """The optimizer's state, with any master weights."""
+    states = ((name, optimizer.state[param]) for name, param in _trained(optimizer))
+    return {f"{kind}.{name}": tensor for name, state in states for kind, tensor in state.items()}
+
+
+def _file_numbers(tensors: dict[str, Tensor], ranks: Ranks) -> dict[str, int]:
+    numbers, total = {}, 0
+    for name, tensor in tensors.items():
+        numbers[name] = 1 + total // (FILE_BYTES * ranks.world_size)
+        total += tensor.numel() * tensor.element_size()
+    return numbers
+
+
+def _run(operation: Callable[..., Any], tensors: dict[str, Tensor], ranks: Ranks, **storage: Any) -> None:
+    from torch.distributed.checkpoint import CheckpointException
+
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+            operation(tensors, process_group=ranks.hosts, no_dist=not ranks.sharded, **storage)
+    except CheckpointException as bundle:  # it wraps each failing rank's error, and is not an Exception
+        error, _ = next(iter(bundle.failures.values()))
+        raise error from None

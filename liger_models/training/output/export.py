@@ -1,0 +1,117 @@
+"""The end of a run: the model is written, read back, and asked for the same loss and for a sample."""
+
+import gc
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from liger_models.architectures.vision import VisionLanguageConfig
+from liger_models.data import Step, collate
+from liger_models.data.sequences import with_prompt
+from liger_models.generation.completion import non_text_ids
+from liger_models.generation.sampling import leave_out_unsupported, token_ids
+from liger_models.loading import from_hub
+from liger_models.model import Model
+from liger_models.training.building import fill
+from liger_models.training.evaluation import evaluate, require_finite
+from liger_models.training.job import Job
+from liger_models.training.output import directory
+from liger_models.training.output.merged import layer_by_layer, write_merged
+from liger_models.training.parallel import Ranks
+from liger_models.training.settings import ROW_LENGTH
+from liger_models.training.step import next_token_loss
+
+SAMPLE_TOKENS = 48
+
+
+def write(job: Job, model: Model, run: Path, ranks: Ranks) -> float:
+    """Writes the model, or its adapter, with the tokenizer. Returns the loss that they should give when read back."""
+    loss = require_finite({"loss": first_row_loss(job, model, ranks)}, job.total_steps + 1)["loss"]
+    ranks.on_first(lambda: job.processor.save_pretrained(run))
+    model.save_pretrained(run)
+    return loss
+
+
+def verify(job: Job, run: Path, trained: float, ranks: Ranks) -> None:
+    """Reloads what `write` wrote, as a user would. Merges an adapter if that was asked for, or if servers need it."""
+    settings, target = job.settings, run / directory.MERGED_FOLDER
+    model = fill(from_hub(run, dtype=settings.dtype, device="meta", load_in_4bit=settings.load_in_4bit), run, ranks)
+    change = _change(trained, first_row_loss(job, model, ranks))
+    ranks.say(f"Wrote the {'adapter' if model.lora else 'model'} to {run}. {change}")
+    has_token_rows, dtype = bool(model.lora and model.lora.trainable_token_indices), model.dtype
+    if merges := settings.merge_lora or has_token_rows:
+        write_merged(model, target, ranks)
+        ranks.on_first(lambda: job.processor.save_pretrained(target))
+    elif target.exists():
+        ranks.say(f"Note: {target} dates from before this run resumed. --merge-lora renews it.")
+    if not ranks.sharded:
+        ranks.say(_or_note(partial(_sample, job, model), "Note: there is no sample"))
+    del model
+    gc.collect()
+
+    def read_back() -> str:
+        return _change(trained, first_row_loss(job, layer_by_layer(target, dtype, ranks.device), Ranks(ranks.device)))
+
+    if merges:
+        result = ranks.on_first(lambda: _or_note(read_back, "It was not read back"))
+        ranks.say(f"Wrote the merged model to {target}. {result}")
+    if has_token_rows:
+        ranks.say(
+            f"Serve {target} with vLLM or llama.cpp: the adapter has trainable token rows, which they refuse. "
+            "PEFT and liger-models load either."
+        )
+
+
+def _or_note(extra: Callable[[], str], note: str) -> str:
+    """The weights are on disk by now, so a failed extra, even one out of memory, does not fail the run."""
+    try:
+        return extra()
+    except Exception as error:
+        return f"{note}, because {str(error) or type(error).__name__}"
+
+
+def _change(trained: float, reloaded: float) -> str:
+    if reloaded == trained:
+        return f"Read back, it gives the same loss on the first documents: {trained:.4f}."
+    change = f"from {trained:.4f} to {reloaded:.4f} ({reloaded - trained:+.1e})"
+    return f"Read back, its loss on the first documents goes {change}."
+
+
+def first_row_loss(job: Job, model: Model, ranks: Ranks) -> float:
+    """On as many of the first documents as fill one row. Every rank takes the same ones."""
+    corpus = job.loader.corpus
+    tokens = min(corpus.row_length, ROW_LENGTH)
+    count = int(np.searchsorted(np.cumsum(corpus.lengths[:tokens]), tokens, side="right"))
+    documents = [corpus[index] for index in range(max(count, 1))]
+    batch = collate([d if d.trained.any() else with_prompt(d, corpus) for d in documents], corpus.image_processor)
+    step = Step([batch], len(batch["label_index"]) * ranks.world_size, batch["input_ids"].numel())
+    return evaluate(model, [step], next_token_loss, ranks)["loss"]
+
+
+def _sample(job: Job, model: Model) -> str:
+    """Answers the first document's prompt; or if it is plain text, goes on from its first words."""
+    corpus, tokenizer = job.loader.corpus, job.processor.tokenizer
+    document = corpus[0]
+    is_text, length = bool(document.trained[1:2].any()), int(document.trained.argmax()) or len(document.ids)
+    if is_text:
+        spaces = (i for i in range(6, len(document.ids)) if tokenizer.decode(document.ids[i])[:1].isspace())
+        length = min(next(spaces, 6), 16, len(document.ids) - 1)
+    prompt = words = torch.from_numpy(document.ids[:length]).to(model.device)
+    # A small model that always takes its likeliest word soon repeats itself.
+    options: dict[str, Any] = {"do_sample": is_text} | ({"temperature": 0.7, "top_k": 20} if is_text else {})
+    options |= leave_out_unsupported(model.generation_config) | {"suppress_tokens": non_text_ids(model, tokenizer)}
+    if isinstance(model.config, VisionLanguageConfig):
+        words = prompt[prompt != model.config.image_token_id]
+        if tiles := (len(prompt) - len(words)) // model.config.tokens_per_image:
+            pixels = collate([document], corpus.image_processor)["pixel_values"]
+            options["pixel_values"] = pixels[:tiles].to(model.device)
+    stops = token_ids(model.generation_config.get("eos_token_id"), tokenizer.eos_token_id)
+    torch.manual_seed(job.settings.seed)
+    ids = model.generate(prompt[None], max_new_tokens=SAMPLE_TOKENS, eos_token_id=stops, **options)
+    before, after = tokenizer.decode(words, skip_special_tokens=is_text), tokenizer.decode(ids[0, length:])
+    shown = f"{'... ' if len(before) > 400 else ''}{before[-400:]}⟦{after}⟧"
+    return f"Sample, with the model's own words between ⟦ and ⟧:\n{shown}"

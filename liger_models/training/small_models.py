@@ -1,0 +1,140 @@
+"""What `--model FAMILY` trains: a model of that architecture that learns something in a minute on two cores."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from liger_models.architectures.registry import FAMILIES, Config, parse_config
+from liger_models.ecosystem import TOKEN_IDS
+from liger_models.images.processor import Processor
+from liger_models.images.tiles import image_processor_for
+from liger_models.options import suggest
+from liger_models.tokenizer import train_tokenizer
+from liger_models.training.settings import Settings
+
+ROW_LENGTH = 128  # short rows give more steps in the same minute
+
+DECODER = {
+    "vocab_size": 1024,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "tie_word_embeddings": True,
+}
+TOWER = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 1,
+    "image_size": 32,
+    "patch_size": 8,
+}
+WINDOW = {"sliding_window": 32, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA3 = WINDOW | {"query_pre_attn_scalar": 64}
+
+
+class Small(NamedTuple):
+    model_type: str  # of the decoder
+    published: str  # a checkpoint to fine-tune instead
+    keys: dict[str, Any] = {}  # on top of DECODER  # noqa: RUF012
+    outer: dict[str, Any] = {}  # a vision model's own keys, around the decoder's  # noqa: RUF012
+
+
+SMALL = {
+    "gemma3": Small("gemma3_text", "google/gemma-3-1b-it", GEMMA3),
+    "llama": Small("llama", "meta-llama/Llama-3.2-1B-Instruct"),
+    "qwen2": Small("qwen2", "Qwen/Qwen2.5-0.5B-Instruct"),
+    "qwen3": Small("qwen3", "Qwen/Qwen3-0.6B"),
+    "qwen3_moe": Small(
+        "qwen3_moe",
+        "Qwen/Qwen3-30B-A3B",
+        {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "norm_topk_prob": True},
+    ),
+    "olmo2": Small("olmo2", "allenai/OLMo-2-0425-1B"),
+    "olmo3": Small("olmo3", "allenai/Olmo-3-1025-7B", WINDOW),
+    "gpt_oss": Small(
+        "gpt_oss",
+        "openai/gpt-oss-20b",
+        WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 128},
+    ),
+    "hunyuan": Small("hunyuan_v1_dense", "tencent/Hunyuan-1.8B-Instruct"),
+    "hunyuan_moe": Small(
+        "hunyuan_v1_moe", "tencent/Hunyuan-A13B-Instruct", {"num_experts": 4, "moe_topk": 2, "intermediate_size": 64}
+    ),
+    "phi3": Small("phi3", "microsoft/Phi-3.5-mini-instruct"),
+    "granite": Small(
+        "granite",
+        "ibm-granite/granite-3.3-2b-instruct",
+        {"embedding_multiplier": 2.0, "attention_multiplier": 0.0625, "residual_multiplier": 0.5},
+    ),
+    "glm4": Small("glm4", "zai-org/GLM-4-9B-0414"),
+    "gemma3_vision": Small(
+        "gemma3_text",
+        "google/gemma-3-4b-it",
+        GEMMA3,
+        {"model_type": "gemma3", "mm_tokens_per_image": 4, "vision_config": TOWER | {"vision_use_head": False}},
+    ),
+    "internvl": Small(
+        "qwen2",
+        "OpenGVLab/InternVL3-1B-hf",
+        {},
+        {"model_type": "internvl", "image_seq_length": 4, "vision_config": TOWER},
+    ),
+}
+
+
+def families() -> dict[str, Small]:
+    """The table, and under its `model_type` every registered decoder that has no such entry."""
+    listed = {small.model_type: small for small in reversed(SMALL.values())}
+    decoders = (name for name, family in FAMILIES.items() if hasattr(family.config_class, "num_key_value_heads"))
+    return {name: listed.get(name, Small(name, "HUB_ID")) for name in decoders} | SMALL
+
+
+def family_named(model: str) -> str | None:
+    """The family that `--model` names, or None if it names a checkpoint. A checkpoint's folder wins over a family."""
+    path, name = Path(model).expanduser(), model.lower().replace("-", "_")
+    if "/" in model or any(path.glob("*config.json")) or any(path.glob("checkpoint-*")):
+        return None
+    if name in families():
+        return name
+    if path.exists():
+        return None
+    raise ValueError(
+        f"--model {model} is not a family, a folder or a Hub id (owner/name)."
+        f"{suggest(name, families())} The families are {', '.join(SMALL)}."
+    )
+
+
+def introduction(family: str, lender: str | None = None) -> str:
+    tokenizer = f"the tokenizer of {lender}" if lender else "a new tokenizer, no download"
+    return (
+        f"Training a small {family} from scratch: random weights, {tokenizer}. "
+        f"To fine-tune a published one instead: --model {families()[family].published}"
+    )
+
+
+def defaults(family: str, settings: Settings) -> dict[str, Any]:
+    """The settings that differ from fine-tuning's."""
+    steps, rate, warmup = (400, 1e-3, 0.05) if families()[family].outer else (600, 2.5e-3, 0.2)
+    warmup *= settings.max_steps != 1  # a first warm-up step changes nothing
+    return {"max_completion_length": 32, "max_steps": steps, "learning_rate": rate, "warmup_steps": warmup}
+
+
+def config(family: str, decoder_keys: dict[str, Any] | None = None, **outer_keys: Any) -> Config:
+    small = families()[family]
+    decoder = {"model_type": small.model_type} | DECODER | small.keys | (decoder_keys or {})
+    if not small.outer:
+        return parse_config(decoder)
+    return parse_config(small.outer | {"text_config": decoder, "tie_word_embeddings": True} | outer_keys)
+
+
+def fit_to_texts(family: str, texts: Iterable[str]) -> tuple[Config, Processor]:
+    """Trains a tokenizer on `texts`, and gives the family's config its vocabulary."""
+    images = image_processor_for(config(family))
+    tokenizer = train_tokenizer(texts, config(family).text.vocab_size, images.special_tokens if images else ())
+    keys = {name: getattr(tokenizer, name) for name in TOKEN_IDS}
+    outer = {"image_token_id": tokenizer.token_to_id(images.image_token)} if images else {}
+    return config(family, keys | {"vocab_size": len(tokenizer)}, **outer), Processor(tokenizer, images)

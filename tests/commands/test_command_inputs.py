@@ -1,0 +1,111 @@
+"""The files that commands read besides a data set: `--config` and `--prompt-file`."""
+
+import gzip
+import json
+import os
+
+import pytest
+
+import liger_models
+from liger_models.commands import flags, generate
+from liger_models.commands.prompts import read_prompts
+from liger_models.commands.responder import Speaker
+from liger_models.training import Settings, small_models
+from tests.data.helpers import user
+from tests.data.test_files import write
+
+
+def configured(folder, text, settings=generate.Settings):
+    return flags.parse(settings, ["--config", str(write(folder / "c.yaml", text))], prog="", description=None)
+
+
+@pytest.mark.parametrize("word", ["007", "0123456", "1.10", "12:30", "2024-01-01", "no"])
+def test_a_config_keeps_names_as_they_are_written(word, tmp_path):
+    settings = configured(tmp_path, f"model: a\nmodel_revision: {word}\nprompt: [{word}]")
+    assert (settings.model_revision, settings.prompt) == (word, (word,))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('model: a\nsystem: "a\tb"', dict(system="a\tb")),
+        (json.dumps(dict(model="a", system="🙂"), indent="\t"), dict(system="🙂")),
+        ("---\nmodel: a\nseed: 010\n---\n", dict(seed=10)),
+        (f"model: a\nseed: {2**53 + 1}", dict(seed=2**53 + 1)),
+        ("model: a\ndtype: BFloat16\nchat: off", dict(dtype="bfloat16", chat=False)),
+        ("model: a\nchat_template_kwargs:\n  think: false", dict(chat_template_kwargs='{"think": false}')),
+    ],
+)
+def test_values_in_a_config(text, expected, tmp_path):
+    assert configured(tmp_path, text) == generate.Settings("a", **expected)
+
+
+def test_a_config_that_a_program_wrote(tmp_path):
+    text = "model: a\nsave_strategy: false\nresume_from_checkpoint: None"
+    assert configured(tmp_path, text, Settings) == Settings("a", save_strategy="no")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("model: a\nprompt:\n- Q: why", "prompt takes no nested names"),
+        ("model: a\nsystem: café".encode("cp1252"), "this is not UTF-8"),
+        ('model: a\nsystem: "C:\\data"', "neither YAML nor JSON .found unknown escape"),
+    ],
+)
+def test_a_broken_config_is_named_with_the_line(text, cause, tmp_path):
+    with pytest.raises(ValueError, match=f"c.yaml, line 2: .*{cause}"):
+        configured(tmp_path, text)
+
+
+@pytest.fixture(scope="module")
+def prompts(tmp_path_factory):
+    """The ids of the prompts that `generate` reads with some settings."""
+    folder = tmp_path_factory.mktemp("model")
+    config, processor = small_models.fit_to_texts("llama", ["Why? How?"])
+    processor.save_pretrained(folder)
+    liger_models.from_config(config, device="cpu").save_pretrained(folder)
+    speaker = Speaker(generate.Settings(str(folder)))
+
+    def read(**options):
+        speaker.settings = generate.Settings(str(folder), **options)
+        return [prompt.ids for prompt in read_prompts(speaker)]
+
+    return read
+
+
+PROMPTS = ("Why?", "How?")
+PROMPT_FILES = {
+    "cr.txt": "Why?\rHow?\r",
+    "joined.txt": "\ufeffWhy?\n\n\ufeffHow?",
+    "a.txt.gz": gzip.compress(b"Why?\nHow?\n"),
+    "rows.txt": '{"prompt": "Why?"}\n{"Question": "How?"}',
+    "questions.csv": "id;Question\n1;Why?\n2;How?\n",
+    "no-images.csv": "prompt,images\nWhy?,[]\nHow?,\n",
+    "mixed.json": json.dumps([{"instruction": "Why?", "input": ""}, {"input": [user("How?")], "output": "So."}]),
+}
+
+
+@pytest.mark.parametrize("name", PROMPT_FILES)
+def test_prompt_files(name, prompts, tmp_path):
+    assert prompts(prompt_file=str(write(tmp_path / name, PROMPT_FILES[name]))) == prompts(prompt=PROMPTS)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs /dev/fd")
+def test_prompts_from_a_pipe(prompts):
+    reader, writer = os.pipe()
+    with os.fdopen(reader):
+        os.write(writer, b"Why?\nHow?\n")
+        os.close(writer)
+        assert prompts(prompt_file=f"/dev/fd/{reader}") == prompts(prompt=PROMPTS)
+
+
+def test_nothing_in_a_prompt_file_is_lost_in_silence(prompts, tmp_path):
+    path = write(tmp_path / "a.csv", "Title\nprompt,input,output\nWhy?,How?,So.\n")
+    with pytest.warns(UserWarning, match="1 skipped as a title"):
+        assert prompts(prompt_file=str(path)) == prompts(prompt=("Why?\n\nHow?",))
+    plain = write(tmp_path / "a.jsonl", '{"prompt": "a<|eos|>", "completion": "b"}')
+    with pytest.warns(UserWarning, match=r"holds the text <\|eos\|>"):
+        prompts(prompt_file=str(plain))
+    with pytest.raises(ValueError, match=r"a\.txt, line 2: this is not UTF-8"):
+        prompts(prompt_file=str(write(tmp_path / "a.txt", "a\ncafé".encode("cp1252"))))

@@ -1,0 +1,89 @@
+"""Low-memory training on a GPU: the 8-bit kernel, the copies on a second stream, and the peak."""
+
+import gc
+import math
+
+import pytest
+import torch
+
+from benchmarks.workloads import decoder
+from liger_models import add_lora, from_config
+from liger_models.architectures.recompute import Recompute
+from liger_models.kernels.runtime.offload import Offloader
+from liger_models.training.low_memory import set_up
+from liger_models.training.memory import predict_peak
+from liger_models.training.optimizer import AdamW
+from liger_models.training.step import train_step
+from tests.compare import assert_close
+from tests.kernels.test_adamw_8bit import compare_back_ends
+from tests.test_model import gradients
+
+pytestmark = pytest.mark.gpu
+
+CONFIG = decoder("qwen3", 32768, 1024, 4096, 6, 8, 4, 128, tie_word_embeddings=True)
+TOKENS = 16384
+
+
+@pytest.fixture
+def model():
+    gc.collect()
+    return from_config(CONFIG, dtype="bfloat16", device="cuda").train()
+
+
+@pytest.fixture
+def batch():
+    ids = torch.randint(1000, (4, TOKENS // 4), device="cuda")
+    return dict(input_ids=ids, shift_labels=ids, label_index=torch.arange(TOKENS, device="cuda"))
+
+
+def measured_step(model, optimizer, batch):
+    """The second step's peak, beyond what is not the model's. That step must not wait for the GPU."""
+    own = sum(x.nbytes for x in (*model.parameters(), *(x for s in optimizer.state.values() for x in s.values())))
+    first = train_step(model, optimizer, [batch], num_labels=TOKENS, max_grad_norm=math.inf)
+    others = torch.cuda.memory_allocated() - own
+    torch.cuda.reset_peak_memory_stats()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        second = train_step(model, optimizer, [batch], num_labels=TOKENS, max_grad_norm=math.inf)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert second["loss"] < first["loss"] and 0 < second["grad_norm"] < math.inf
+    return torch.cuda.max_memory_allocated() - others
+
+
+@pytest.mark.parametrize("shape", [(1031, 4096), (1031, 2880)])
+def test_the_8_bit_kernel_equals_its_reference(shape, monkeypatch):
+    compare_back_ends(shape, torch.bfloat16, "cuda", monkeypatch)
+
+
+def test_offloaded_memory_is_not_reused_while_it_is_copied():
+    """Each fill is far quicker than the copy before it, and takes the block that was freed last."""
+    offloader, shape = Offloader(), torch.Size([2**24])
+    for start in (0, 8):  # the second round pins nothing new, so the host runs ahead
+        sent = [offloader.first_of(shape)(torch.full(shape, start + n, device="cuda")) for n in range(8)]
+        same = [(sent.pop().get() == start + n).all() for n in reversed(range(8))]
+        assert torch.stack(same).all()
+
+
+@pytest.mark.parametrize("effort", [18, 30])
+def test_recomputing_and_offloading_change_no_gradient(effort, model, batch):
+    expected = gradients(model, model(**batch).loss)
+    model.recompute_layers(*Recompute.at(effort, 6, offloaded=6))
+    model.lean_head = True
+    for ours, plain in zip(gradients(model, model(**batch).loss), expected, strict=True):
+        assert_close(ours, plain, 2**-5)  # bf16 sums in another order, through six layers
+
+
+def test_the_low_memory_peak_is_as_predicted(model, batch):
+    optimizer, plan, predicted = set_up(model, TOKENS, budget=5 * 2**30, lr=1e-4)
+    assert plan == Recompute.at(18, 6, offloaded=6)
+    assert 0.85 * predicted < measured_step(model, optimizer, batch) < 1.02 * predicted  # less cuBLAS's workspace
+
+
+def test_tiles_lower_the_peak(model, batch):
+    optimizer, peaks = AdamW(add_lora(model, 16).named_parameters(), lr=1e-4), []
+    for plan in (Recompute(6), Recompute(6, tiled=6)):
+        model.recompute_layers(*plan)
+        peaks.append(measured_step(model, optimizer, batch))
+        assert peaks[-1] < 1.05 * predict_peak(model, TOKENS, plan)
+    assert peaks[1] < 0.9 * peaks[0]

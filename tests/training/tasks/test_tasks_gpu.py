@@ -1,0 +1,71 @@
+"""Every post-training task on a GPU, in bf16 on the Triton path."""
+
+import math
+
+import pytest
+import torch
+
+from liger_models.training import loop
+from tests.training.runs import metrics, run
+from tests.training.task_runs import NAMES, run_task
+from tests.training.test_fp8 import needs_fp8
+
+pytestmark = pytest.mark.gpu
+LORA = dict(lora_r=8)
+
+
+def run_on_gpu(name, base, folder, **options):
+    """A student starts as its teacher, and would have nothing to learn, so it starts from scratch."""
+    fresh = dict(from_scratch=True) if name in ("distill", "on-policy") else {}
+    *lines, evaluation = run_task(name, base, base, folder, device="cuda", **fresh, **options).metrics
+    assert len(lines) == 3 and all(0 < line["grad_norm"] < math.inf for line in lines)
+    assert math.isfinite(evaluation["eval_loss"])
+    return lines
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [*((name, {}) for name in NAMES), ("dpo", LORA), ("grpo", LORA), ("kto", dict(from_scratch=True))],
+)
+def test_a_task_trains_and_its_steps_never_wait_for_the_gpu(name, options, pretrained, tmp_path, monkeypatch, capsys):
+    real_step, calls = loop.train_step, []
+
+    def guarded_step(*args, **keywords):
+        torch.cuda.set_sync_debug_mode("error" if calls else "default")  # the first compiles kernels and fills caches
+        calls.append(None)
+        try:
+            return real_step(*args, **keywords)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(loop, "train_step", guarded_step)
+    lines = run_on_gpu(name, pretrained("llama"), tmp_path, **options)
+    assert "in bfloat16, on the triton back end" in capsys.readouterr().out
+    if name in ("dpo", "kto"):  # the model is still its reference, up to rounding
+        assert lines[0]["loss"] == pytest.approx(math.log(2) if name == "dpo" else 0.5, abs=0.01)
+    if name == "grpo":
+        assert lines[0]["clip_ratio"] == 0 and lines[0]["kl"] < 1e-3
+
+
+@needs_fp8
+@pytest.mark.parametrize("lora", [False, True])
+def test_the_reference_starts_equal_in_fp8(lora, pretrained, tmp_path):
+    model = pretrained("llama")
+    if lora:  # an adapter that is its own reference
+        model = run(model, tmp_path / "adapter", save_steps=0, **LORA).output_dir
+    first, *_ = run_on_gpu("dpo", model, tmp_path / "run", fp8=True)
+    assert first["loss"] == pytest.approx(math.log(2), abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["grpo", "distill"])
+def test_fsdp2_on_one_gpu_starts_as_the_plain_run_does(name, pretrained, tmp_path, monkeypatch, capsys):
+    base = pretrained("llama")
+    run_on_gpu(name, base, tmp_path / "plain")
+    variables = dict(RANK=0, LOCAL_RANK=0, WORLD_SIZE=1, MASTER_ADDR="127.0.0.1", MASTER_PORT=0)  # 0: a free one
+    for key, value in (variables | dict(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")).items():
+        monkeypatch.setenv(key, str(value))
+    run_on_gpu(name, base, tmp_path / "sharded")
+    assert "1 × cuda with FSDP2" in capsys.readouterr().out
+    plain, sharded = (metrics(tmp_path / folder)[0] for folder in ("plain", "sharded"))
+    for key in plain.keys() & {"reward", "entropy", "soft_loss", "grad_norm"}:
+        assert sharded[key] == pytest.approx(plain[key], rel=2**-7), key  # a GPU adds in no fixed order

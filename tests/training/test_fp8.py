@@ -1,0 +1,184 @@
+"""FP8 training: the kernel against torch's own rounding, the fused products against the emulation, and the model."""
+
+import copy
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import liger_models
+from liger_models.kernels.layers.activation import activate_reference
+from liger_models.kernels.matmul import fp8_quantize
+from liger_models.kernels.matmul.dequantize import quantize_nf4
+from liger_models.kernels.matmul.fp8_projection import Guesses, project_fp8, project_fp8_reference
+from liger_models.kernels.matmul.fp8_quantize import E4M3, E5M2, quantize, quantize_reference
+from liger_models.kernels.matmul.projection import Projection, project_reference
+from liger_models.kernels.runtime.accumulation import adding_to_gradients
+from liger_models.training.fp8 import enable_fp8
+from tests.compare import assert_close, relative_error
+from tests.tiny import TINY
+
+pytestmark = needs_fp8 = pytest.mark.skipif(
+    torch.cuda.is_available() and torch.cuda.get_device_capability()[0] < 9, reason="this GPU has no FP8"
+)
+SIZES = dict(hidden_size=32, intermediate_size=48, head_dim=16, num_attention_heads=2, num_key_value_heads=1)
+IDS = torch.randint(3, 80, (1, 21), generator=torch.Generator().manual_seed(0))
+
+
+def same_codes(actual, expected):
+    return torch.equal(actual.view(torch.uint8), expected.contiguous().view(torch.uint8))
+
+
+@pytest.mark.parametrize(("format", "stacked"), [(E4M3, True), (E5M2, False)])
+def test_codes_are_torchs_whatever_the_guess(format, stacked, device, monkeypatch):
+    monkeypatch.setitem(fp8_quantize.TILES, "plain", fp8_quantize.Tile(64, 64, 4, 3, waves=2))  # programs have to loop
+    x = (torch.randn(80, 160) * torch.randn(80, 160).mul(4).exp2()).to(device, torch.bfloat16)  # subnormals too
+    x = x if stacked else x[:67]
+    parts = [part.contiguous() for part in (x.split([64, 16]) if stacked else x.split([80, 16, 64], 1))]
+    codes, scale = quantize_reference(x, format)
+    assert format.largest / 2**format.stride <= codes.float().abs().max() <= format.largest
+    for guess in (scale.clone(), scale / 2**20, torch.full_like(scale, torch.inf)):
+        out = quantize(parts, format, guess, transposed=True, stacked=stacked)
+        assert out.scale == scale == guess
+        assert same_codes(out.codes, codes) and same_codes(out.transposed[:, : len(x)], codes.T)
+        assert out.transposed.shape[1] % 16 == 0 and not out.transposed[:, len(x) :].float().any()
+
+
+def draw(case, device, rows=19, inputs=64, outputs=(32, 16), dtype=torch.bfloat16):
+    """The arguments of a projection, and those of its tensors that are trained."""
+
+    def new(*shape, std=1.0, trained=True):
+        return torch.randn(shape, device=device).mul(std).to(dtype).requires_grad_(trained)
+
+    maps = []
+    for i, size in enumerate(outputs):
+        p = Projection(new(size, inputs, std=0.1, trained="frozen" not in case), new(size) if i == 0 else None)
+        if "nf4" in case:
+            p = p._replace(**dict(zip(("weight", "scales"), quantize_nf4(p.weight), strict=True)))
+        if "lora" in case and (i != 1 or "first" in case):
+            rank = 20 if "nf4" in case else 16
+            p = p._replace(lora_a=new(rank, inputs, std=0.1), lora_b=new(size, rank, std=0.1), lora_scale=0.5)
+        maps.append(p)
+    x, up = new(rows, inputs, trained="first" not in case), new(rows, inputs) if "silu" in case else None
+    tensors = [x, up, *(t for p in maps for t in p[:5])]
+    return x, up, maps, [t for t in tensors if t is not None and t.requires_grad]
+
+
+def three_ways(case, device, **sizes):
+    """Outputs and gradients: fused, emulated, and without FP8."""
+    x, up, maps, trained = draw(case, device, **sizes)
+    value = x if up is None else activate_reference(x, up, "silu")
+    ways = (
+        project_fp8(x, maps, Guesses(), activation=None if up is None else "silu", up=up),
+        project_fp8_reference(value, maps),
+        [project_reference(value, p) for p in maps],
+    )
+    dys = [torch.randn_like(y) * 1e-3 ** (i + 1) for i, y in enumerate(ways[0][:2])]  # unlike sizes share a scale
+    dys += [torch.randn_like(y) * 1e-3 for y in ways[0][2:]]
+    return [[*ys, *torch.autograd.grad(ys, trained, dys, retain_graph=True)] for ys in ways]
+
+
+CASES = ["full", "silu", "frozen lora silu", "frozen lora first", "nf4 lora"]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_fused_products_equal_the_emulation(case, device, triton_backend):
+    for i, (fused, emulated, exact) in enumerate(zip(*three_ways(case, device), strict=True)):
+        assert_close(fused, emulated, 8e-3, f"result {i}")
+        # One rounding errs by 2.7% in E4M3 and 5.3% in E5M2, as a root mean square, and a gradient has one of each.
+        assert_close(fused, exact, 0.08, f"result {i}")
+        assert i > 1 or relative_error(fused, exact) > 0.01
+
+
+@pytest.mark.parametrize("rows", [0, 1])
+def test_few_rows(rows, device, triton_backend):
+    for fused, emulated, _ in zip(*three_ways("full", device, rows=rows), strict=True):
+        assert_close(fused, emulated, 8e-3)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy
+@pytest.mark.parametrize("value", [0.0, torch.inf])
+def test_zero_stays_zero_and_a_bad_gradient_stays_bad(value, device, backend):
+    x, _, maps, _ = draw("full", device, outputs=[16])
+    (y,) = project_fp8(x, maps, Guesses())
+    dy = torch.zeros_like(y)
+    dy[3, 5] = value
+    for gradient in torch.autograd.grad(y, [x, maps[0].weight], dy):
+        assert not (gradient.any() if value == 0 else gradient.isfinite().all())
+
+
+def test_an_adapter_far_below_the_rounding_still_acts():
+    """On average over the weights, and to within a tenth of bfloat16's spacing."""
+    weight = torch.randn(512, 1024).mul(0.02).bfloat16()
+    a, b = torch.randn(1, 1024).sign().bfloat16(), torch.randn(512, 1).sign().bfloat16()
+    for size in (3e-5, 1e-4, 3e-4):  # around 0.02, bfloat16 values lie 1.2e-4 apart, and E4M3 values 2e-3
+        ys = [project_fp8_reference(a.float(), [Projection(weight, None, None, a, b, s)])[0] for s in (size, 0)]
+        assert ((ys[0] - ys[1]) @ b.float()).item() / weight.numel() == pytest.approx(size, abs=1.2e-5)
+
+
+def build(name, device, **sizes):
+    config = TINY[name] | SIZES | sizes
+    if "text_config" in config:
+        config = TINY[name] | dict(text_config=config["text_config"] | SIZES)
+    return liger_models.from_config(config, dtype=torch.bfloat16, device=device).train()
+
+
+def gradients(model):
+    """Added onto any that are there."""
+    ids = IDS.to(model.device)
+    with adding_to_gradients():
+        loss = model(ids, labels=ids).loss
+    loss.backward()
+    return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+
+
+@pytest.mark.parametrize("name", ["olmo3", "gpt_oss", "hunyuan_v1_moe", "internvl"])
+def test_only_training_changes(name, device):
+    plain = build(name, device)
+    model, ids = copy.deepcopy(plain), IDS.to(device)
+    said = enable_fp8(model)
+    assert ("experts" in said) == (name in ("gpt_oss", "hunyuan_v1_moe")) and ("vision" in said) == (name == "internvl")
+    chosen = [path for path, module in model.named_modules() if getattr(module, "fp8", None)]
+    assert f" {len(chosen)} projections" in said
+    assert all(path.endswith("_proj") and "vision" not in path for path in chosen)
+    assert 0.02 < relative_error(gradients(model), gradients(plain)) < 0.3
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    assert torch.equal(model.eval()(ids).logits, plain.eval()(ids).logits)
+
+
+def test_recomputing_and_accumulating_change_nothing(device, triton_backend):
+    model = build("llama-biased-tied", device, num_hidden_layers=1)
+    enable_fp8(model)
+    once = gradients(model)
+    model.recompute_layers(0, 1, 1)
+    assert_close(gradients(model), 2 * once, 1e-6)
+    model.zero_grad()
+    model.recompute_layers(1)
+    assert_close(gradients(model), once, 1e-6)
+
+
+@pytest.mark.parametrize("case", ["full", "frozen lora"])
+def test_backward_keeps_the_input_once_and_no_rounded_weight(case, device, triton_backend):
+    x, _, maps, _ = draw(case, device, rows=128, inputs=16, outputs=(16, 16))
+    y = project_fp8(x, maps, Guesses())[0]
+    saved = [t for t in y.grad_fn.saved_tensors if t is not None and t.ndim]
+    own = [t for t in saved if not any(t is part for p in maps for part in p)]
+    assert [t.nbytes for t in own] == [x.nbytes // 2 if case == "full" else x.nbytes]
+
+
+def test_refusals(monkeypatch):
+    odd = liger_models.from_config(TINY["qwen3"], device="meta")
+    with pytest.raises(ValueError, match=r"multiples of 16.*k_proj is 40 × 48"):
+        enable_fp8(odd)
+    assert not any(getattr(module, "fp8", None) for module in odd.modules())
+    model, card = build("qwen3", "meta"), SimpleNamespace(name="NVIDIA A100", major=8, minor=0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+    with pytest.raises(ValueError, match=r"9\.0 or later.*A100 \(8\.0\)"):
+        enable_fp8(model, "cuda")
+    card.major = 9
+    with pytest.raises(ValueError, match=r"bfloat16 model.*float32"):
+        enable_fp8(model.float(), "cuda")
+    mlp = model.model.layers[1].mlp
+    mlp.up_proj = torch.nn.Sequential(mlp.up_proj)
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.up_proj has been wrapped"):
+        enable_fp8(model)
