@@ -11,7 +11,7 @@ from liger_models.architectures.norms import RMSNorm
 from liger_models.kernels.attention.decode import decode_attention
 from liger_models.kernels.attention.flash import attention, dense_attention
 from liger_models.kernels.layers.rope import qk_norm_rope, rope
-from liger_models.kernels.runtime import rebuild
+from liger_models.kernels.runtime import labels
 
 
 class Attention(nn.Module):
@@ -72,8 +72,8 @@ def pair_and_rotate(
         return pair(q), pair(k)
 
     paired = pair_both(q, k)
-    if rebuild.wanted("qkv") and rebuild.is_offered(q):
-        rebuild.offer(paired, pair_both, q, k)
+    if labels.recomputes("qkv") and labels.is_labelled(q):
+        labels.label(paired, pair_both, q, k)
     return rope(*paired, cos, sin)
 
 

@@ -6,7 +6,6 @@ from torch import Tensor, nn
 
 from liger_models.architectures.cache import Cache
 from liger_models.architectures.layout import Layout
-from liger_models.kernels.runtime.offload import Offloader
 
 
 class Scope(NamedTuple):
@@ -22,7 +21,6 @@ class Context:
         self.layout, self.cache = layout, cache
         self.scopes: dict[str, Scope] = {}  # by layer type; the decoder fills it
         self.two_way: Tensor | None = None  # bool [tokens]: runs of these see each other in both directions
-        self.offloader = Offloader()
         self.hidden_states: list[Tensor] | None = [] if hidden_states else None
         # By module, so that a layer which is recomputed in backward neither counts twice nor has its graph kept.
         self.router_logits: dict[nn.Module, Tensor] | None = {} if router_logits else None

@@ -20,33 +20,27 @@ from liger_models.kernels.attention.flash import suits_dense_attention
 from liger_models.kernels.attention.spans import attention_spans
 from liger_models.kernels.layers.embedding import embedding
 from liger_models.kernels.runtime import use_triton
-from liger_models.kernels.runtime.rebuild import Kind, rebuilding
 
 
 class Block(nn.Module):
     """A layer of a decoder or a vision tower: the unit of sharding and of recomputation."""
 
-    recompute = False
-    rebuilt: tuple[Kind, ...] = ()
-    offload = False  # whether the stream that enters it waits for backward in host memory
+    # Set from outside to change what backward keeps. It gets `compute` and its arguments, as `checkpointed` does.
+    wrapper: Callable[..., tuple[Tensor, Tensor]] | None = None
 
     def compute(self, x: Tensor, residual: Tensor | None, context: Any) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
 
     def forward(self, x: Tensor, residual: Tensor | None, context: Any) -> tuple[Tensor, Tensor]:
-        """The stream is `x + residual`, both on the way in and on the way out."""
-        if not torch.is_grad_enabled():
+        """The hidden state is `x + residual`, both on the way in and on the way out."""
+        if self.wrapper is None or not torch.is_grad_enabled():
             return self.compute(x, residual, context)
-        if (self.rebuilt or self.offload) and not torch.compiler.is_compiling():
-            send = context.offloader.first_of(x.shape) if self.offload else None
-            with rebuilding(() if self.recompute else self.rebuilt, send):
-                return self._run(x, residual, context)
-        return self._run(x, residual, context)
+        return self.wrapper(self.compute, x, residual, context)
 
-    def _run(self, x: Tensor, residual: Tensor | None, context: Any) -> tuple[Tensor, Tensor]:
-        if self.recompute:  # adding first leaves one tensor to keep, not two
-            return checkpoint(self.compute, x if residual is None else x + residual, None, context, use_reentrant=False)
-        return self.compute(x, residual, context)
+
+def checkpointed(compute: Callable[..., Any], x: Tensor, residual: Tensor | None, context: Any) -> Any:
+    """Keeps only a layer's input, and runs it again in backward. Adding first leaves one tensor to keep, not two."""
+    return checkpoint(compute, x if residual is None else x + residual, None, context, use_reentrant=False)
 
 
 class DecoderLayer(Block):
@@ -92,7 +86,6 @@ class Backbone(nn.Module):
 class Decoder(Backbone):
     NORM: ClassVar[dict[str, Any]] = {}  # the final norm's settings
     embedding: ClassVar[type[nn.Embedding]] = TokenEmbedding
-    replay: Callable[[Tensor, Context], Tensor | None] | None = None  # a recording of `run_layers`, where it applies
 
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
@@ -131,8 +124,7 @@ class Decoder(Backbone):
         if pixel_values is not None:
             raise ValueError(f"a {self.config.model_type} model has no vision tower, so it takes no pixel_values")
         x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-        replayed = None if self.replay is None else self.replay(x, context)
-        return self.run_layers(x, context) if replayed is None else replayed
+        return self.run_layers(x, context)
 
     def run_layers(self, x: Tensor, context: Context) -> Tensor:
         context.scopes = {layer_type: self.scope(layer_type, x, context) for layer_type in self.ropes}

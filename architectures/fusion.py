@@ -9,7 +9,7 @@ from liger_models.architectures.adaptable import AdaptedLinear
 from liger_models.kernels.layers.activation import activate
 from liger_models.kernels.matmul.fp8_projection import project_fp8
 from liger_models.kernels.matmul.projection import Projection, project
-from liger_models.kernels.runtime.rebuild import Kind
+from liger_models.kernels.runtime.labels import Recomputable
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -39,7 +39,12 @@ def as_projection(module: nn.Module) -> Projection | None:
 
 
 def _project(
-    x: Tensor, maps: list[Projection], first: nn.Module, activation: str | None, up: Tensor | None, kind: Kind | None
+    x: Tensor,
+    maps: list[Projection],
+    first: nn.Module,
+    activation: str | None,
+    up: Tensor | None,
+    kind: Recomputable | None,
 ) -> tuple[Tensor, ...]:
     if type(first) is AdaptedLinear and first.fp8 and first.training:
         return project_fp8(x, maps, first.fp8, activation=activation, up=up, kind=kind)
@@ -47,7 +52,11 @@ def _project(
 
 
 def apply_linears(
-    x: Tensor, *modules: nn.Module, activation: str | None = None, up: Tensor | None = None, kind: Kind | None = None
+    x: Tensor,
+    *modules: nn.Module,
+    activation: str | None = None,
+    up: Tensor | None = None,
+    kind: Recomputable | None = None,
 ) -> tuple[Tensor, ...]:
     """Each module applied to `x` [rows, in] or, with an `activation`, to `activation(x) * up`."""
     maps = [projection for projection in map(as_projection, modules) if projection is not None]
@@ -57,7 +66,7 @@ def apply_linears(
     return tuple(module(value) for module in modules)
 
 
-def apply_joined(x: Tensor, module: nn.Module, widths: Sequence[int], *, kind: Kind) -> tuple[Tensor, ...]:
+def apply_joined(x: Tensor, module: nn.Module, widths: Sequence[int], *, kind: Recomputable) -> tuple[Tensor, ...]:
     """`module(x).split(widths, 1)`. The matrix is split instead, so that the parts are contiguous without a copy."""
     whole = as_projection(module)
     if whole is None:

@@ -8,13 +8,11 @@ from liger_models.architectures.config import DecoderConfig
 from liger_models.architectures.context import Context
 from liger_models.architectures.fusion import apply_joined, apply_linears
 
-TILE_ROWS = 8192
-
 
 class MLP(nn.Module):
     """`down(activation(gate(x)) * up(x))`."""
 
-    tiled = False  # whether it runs on a tile of tokens at a time, and once more for each in backward
+    tile_tokens: int | None = None  # if set, it runs on this many at a time, and again for each tile in backward
 
     def __init__(self, config: DecoderConfig, *, bias: bool = False) -> None:
         super().__init__()
@@ -34,8 +32,9 @@ class MLP(nn.Module):
         return apply_linears(x, self.gate_proj, self.up_proj, kind="mlp")
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        if self.tiled and len(x) > TILE_ROWS and torch.is_grad_enabled():
-            return torch.cat([checkpoint(self.compute, tile, use_reentrant=False) for tile in x.split(TILE_ROWS)])
+        if self.tile_tokens and len(x) > self.tile_tokens and torch.is_grad_enabled():
+            tiles = x.split(self.tile_tokens)
+            return torch.cat([checkpoint(self.compute, tile, use_reentrant=False) for tile in tiles])
         return self.compute(x)
 
     def compute(self, x: Tensor) -> Tensor:

@@ -71,6 +71,10 @@ def profile(step: Any, count: int = 1) -> dict[str, Any]:
     """The share of `count` steps for which the GPU is busy, and its time by kernel. Launches stay slower afterwards."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         seconds = timed(step, count)
+    return kernel_times(profiler, seconds)
+
+
+def kernel_times(profiler: Any, seconds: float) -> dict[str, Any]:
     on_gpu = [event for event in profiler.events() if event.device_type == DeviceType.CUDA]
     kernels, kinds, busy, end = defaultdict[str, float](float), defaultdict[str, float](float), 0.0, 0.0
     for start, stop, name in sorted((event.time_range.start, event.time_range.end, event.name) for event in on_gpu):

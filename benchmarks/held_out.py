@@ -16,19 +16,20 @@ import torch
 from torch import Tensor
 
 import liger_models
-from benchmarks.workloads import MEMORY_CAP, WORKLOADS, decoder
+from benchmarks.ours import plan_for
+from benchmarks.workloads import MEMORY_CAP, WORKLOADS, Workload, decoder
 from liger_models.tokenizer import train_tokenizer
-from liger_models.training import low_memory
 from liger_models.training.fp8 import enable_fp8
+from liger_models.training.memory.plan import StepPlan
 from liger_models.training.optimizer import AdamW
-from liger_models.training.step import train_step
+from liger_models.training.step import TrainStep
 
 # Each mode's clipping is that of a run with its flags. The first is what the others are compared with.
 CLIPPING = {
     "master": 1.0,
     "bf16": 1.0,
     "fp8": 1.0,
-    "low-memory": math.inf,
+    "low-memory": 1.0,
     "master-unclipped": None,
     "low-memory-unclipped": None,
 }
@@ -59,16 +60,18 @@ def held_out_loss(mode: str, config: dict[str, Any], train: Tensor, held_out: Te
     model = liger_models.from_config(config, dtype=torch.bfloat16).train()
     if mode == "fp8":
         enable_fp8(model)
-    if mode.startswith("low-memory"):
-        shared = 1.0 if mode == "low-memory" else None
-        optimizer, _, _ = low_memory.set_up(model, train[0].numel(), budget=MEMORY_CAP, seed=seed, shared_norm=shared)
-    else:
-        optimizer = AdamW(model.named_parameters(), master_weights=mode.startswith("master"), seed=seed)
+    low_memory = mode.startswith("low-memory")
+    work = Workload(config, *train.shape[1:])
+    plan = plan_for(work, MEMORY_CAP, low_memory=low_memory, graphs=False) if low_memory else StepPlan()
+    optimizer = AdamW(
+        model.named_parameters(), master_weights=mode.startswith("master"), low_memory=low_memory, seed=seed
+    )
+    train_step = TrainStep(model, optimizer, plan, max_grad_norm=CLIPPING[mode])
     for step, ids in enumerate(train):
         for group in optimizer.param_groups:
             group["lr"] = rate * min((step + 1) / (0.2 * len(train)), (1 - step / len(train)) / 0.8)
         batch = {"input_ids": ids, "labels": ids}
-        train_step(model, optimizer, [batch], num_labels=ids[:, 1:].numel(), max_grad_norm=CLIPPING[mode])
+        train_step([batch], ids[:, 1:].numel())
     model.eval()
     with torch.no_grad():
         return math.fsum(model(ids, labels=ids).loss.item() for ids in held_out.to(model.device)) / len(held_out)

@@ -23,13 +23,18 @@ LOGGED_STEPS = 10
 WORDS = [a + b + c for a in "bdfgklmnprst" for b in "aeiou" for c in "lmnrst"]  # each becomes one token
 
 
-def write_job(folder: Path, work: Workload, steps: int) -> None:
-    """A config, a tokenizer, and chats as long as the packed workload's documents. Nearly all tokens are trained."""
-    draw, packed = random.Random(0), WORKLOADS["llama-3.2-1b-packed"]
-    tokenizer = train_tokenizer([" ".join(draw.choices(WORDS, k=20_000))], 1024)
+def write_model_files(folder: Path, work: Workload) -> None:
+    """A config, and a tokenizer for `WORDS`."""
+    tokenizer = train_tokenizer([" ".join(random.Random(0).choices(WORDS, k=20_000))], 1024)
     tokenizer.save_pretrained(folder)
     ids = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad")}
     (folder / "config.json").write_text(json.dumps(work.config | ids))
+
+
+def write_job(folder: Path, work: Workload, steps: int) -> None:
+    """The model's files, and chats as long as the packed workload's documents. Nearly all tokens are trained."""
+    draw, packed = random.Random(0), WORKLOADS["llama-3.2-1b-packed"]
+    write_model_files(folder, work)
     left = 2 * steps * work.tokens  # so that the rows taken are full
     with (folder / "chats.jsonl").open("w") as file:
         while left > 0:

@@ -1,6 +1,5 @@
-"""Our training step: the function that `liger-models train` calls, with the recomputation that it would choose."""
+"""Our training step: the one that `liger-models train` takes, with the plan that it would choose."""
 
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -11,13 +10,17 @@ from benchmarks.workloads import Workload
 from liger_models.architectures.experts import Experts
 from liger_models.lora import decoder_matrices, quantize_base
 from liger_models.model import Model
-from liger_models.training import low_memory
 from liger_models.training.fp8 import enable_fp8
-from liger_models.training.graph import has_graphs, has_room, replaying, suits_graph
-from liger_models.training.memory import accumulation_plans, available_bytes, choose_recompute, predict_peak
+from liger_models.training.memory.measure import StepSpec, free_bytes
+from liger_models.training.memory.offload import host_bytes
+from liger_models.training.memory.plan import StepPlan
+from liger_models.training.memory.planner import make_plan
+from liger_models.training.objective import next_token_loss
 from liger_models.training.optimizer import AdamW
-from liger_models.training.replay import worth_the_memory
-from liger_models.training.step import next_token_loss, train_step
+from liger_models.training.settings import Settings
+from liger_models.training.step import TrainStep
+
+OBJECTIVE = partial(next_token_loss, accuracy=True)
 
 
 def store_as_mxfp4(model: Model) -> None:
@@ -29,45 +32,64 @@ def store_as_mxfp4(model: Model) -> None:
             module.set_quantized(name, codes, torch.full_like(codes[..., 0], 120))
 
 
+def build_model(work: Workload, device: str, fp8: bool = False) -> Model:
+    model = liger_models.from_config(work.config, dtype=torch.bfloat16, device=device).train()
+    if work.four_bit:
+        if work.config["model_type"] == "gpt_oss":
+            store_as_mxfp4(model)
+        quantize_base(model)
+    if work.lora_rank:
+        liger_models.add_lora(model, work.lora_rank)
+    if fp8:
+        enable_fp8(model)
+    return model
+
+
+def step_spec(work: Workload, model: Model, low_memory: bool) -> StepSpec:
+    """`model` is on the meta device."""
+
+    def example(tokens: int) -> dict[str, Any]:
+        ids = torch.empty(1, tokens, dtype=torch.int64, device="meta")
+        batch = {"input_ids": ids, "position_ids": ids, "shift_labels": ids, "label_index": ids[0]}
+        pixels = torch.empty(work.batch * work.tiles_per_row, 3, 448, 448, dtype=torch.bfloat16, device="meta")
+        return batch | {"pixel_values": pixels} if work.tiles_per_row else batch
+
+    return StepSpec(
+        model=model,
+        optimizer=AdamW(model.named_parameters(), low_memory=low_memory),
+        objective=OBJECTIVE,
+        example=example,
+        batch_tokens=work.batch * work.length,
+        longest_example=work.batch * work.length,  # the workloads are fixed, so no batch is split
+        batches=work.accumulate,
+    )
+
+
+def plan_for(
+    work: Workload, budget: int, *, low_memory: bool = False, fp8: bool = False, graphs: bool = True
+) -> StepPlan:
+    spec = step_spec(work, build_model(work, "meta", fp8), low_memory)
+    settings = Settings("benchmark", low_memory=low_memory)
+    return make_plan(spec, settings, budget=budget, host_budget=host_bytes(), graphs=graphs)
+
+
 class OurStep:
     def __init__(self, work: Workload, mode: str = "ours") -> None:
-        self.work, self.model = work, liger_models.from_config(work.config, dtype=torch.bfloat16, device="cuda").train()
-        if work.four_bit:
-            if work.config["model_type"] == "gpt_oss":
-                store_as_mxfp4(self.model)
-            quantize_base(self.model)
-        if work.lora_rank:
-            liger_models.add_lora(self.model, work.lora_rank)
-        if mode == "fp8":
-            enable_fp8(self.model)
-        tokens = work.batch * work.length
-        shape: dict[str, Any] = {"accumulate": work.accumulate, "images": work.batch * work.tiles_per_row}
-        adamw: dict[str, Any] = {"lr": 1e-6, "weight_decay": 0.01}
-        budget = min(work.memory, available_bytes(self.model.device))
-        if mode.startswith("low-memory"):
-            self.optimizer, recompute, predicted = low_memory.set_up(
-                self.model, tokens, budget=budget, **shape, **adamw
-            )
-        else:
-            recompute = choose_recompute(self.model, tokens, budget=budget, **shape)
-            self.model.recompute_layers(*recompute)
-            self.model.recompute_plans = accumulation_plans(self.model, tokens, recompute, budget=budget, **shape)
-            predicted = predict_peak(self.model, tokens, recompute, **shape)
-            self.optimizer = AdamW(self.model.named_parameters(), **adamw)
-        self.scope, self.uncounted_bytes = ExitStack(), 0
-        shape["low_memory"] = mode.startswith("low-memory")
-        recordable = has_graphs(self.model.device) and suits_graph(self.model) and has_room(predicted, budget)
-        if graphed := recordable and not mode.endswith("no-graphs") and worth_the_memory(self.model, tokens, **shape):
-            predicted = predict_peak(self.model, tokens, recompute, graphed=True, **shape)
-            early = self.optimizer if shape["low_memory"] and work.accumulate == 1 else None
-            length = None if work.documents else work.length
-            graph = self.scope.enter_context(replaying(self.model, tokens, length, early, measured=False))
-            self.uncounted_bytes = graph.uncounted_bytes
+        low_memory, fp8 = mode.startswith("low-memory"), mode == "fp8"
+        budget = min(work.memory, free_bytes(torch.device("cuda", 0)))
+        plan = plan_for(work, budget, low_memory=low_memory, fp8=fp8, graphs=not mode.endswith("no-graphs"))
+        model = build_model(work, "cuda", fp8)
+        optimizer = AdamW(model.named_parameters(), lr=1e-6, weight_decay=0.01, low_memory=low_memory)
+        self.work, self.step = work, TrainStep(model, optimizer, plan, max_grad_norm=None, objective=OBJECTIVE)
         self.notes = {
-            "recompute": recompute._asdict(),
-            "predicted_gib": round(predicted / 2**30, 1),
-            "graphed": graphed,
+            "recompute": plan.recompute._asdict(),
+            "predicted_gib": round((plan.peak_bytes or 0) / 2**30, 1),
+            "graphed": plan.graphs,
         }
+
+    @property
+    def uncounted_bytes(self) -> int:
+        return self.step.graphs.recorder.pool_bytes()
 
     def collate(self, batch: dict[str, Any]) -> dict[str, Any]:
         labels = torch.nn.functional.pad(batch.pop("labels")[:, 1:], (0, 1), value=-100)
@@ -75,7 +97,4 @@ class OurStep:
 
     def __call__(self, batch: dict[str, Any]) -> torch.Tensor:
         count = self.work.accumulate
-        labels, objective = count * len(batch["label_index"]), partial(next_token_loss, accuracy=True)
-        return train_step(
-            self.model, self.optimizer, [batch] * count, num_labels=labels, max_grad_norm=None, objective=objective
-        )["loss"]
+        return self.step([batch] * count, count * len(batch["label_index"]))["loss"]

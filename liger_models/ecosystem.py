@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 from torch import nn
 
 from liger_models.architectures.config import Config
+from liger_models.architectures.decoder import checkpointed
 
 if TYPE_CHECKING:
     from liger_models.model import Model
@@ -88,14 +89,15 @@ class Ecosystem(nn.Module):
         if every_n_layers < 1:
             raise ValueError(f"every_n_layers must be at least 1, not {every_n_layers}.")
         for index, block in enumerate(self._model.blocks()):
-            block.recompute = index % every_n_layers == 0
+            block.wrapper = None if index % every_n_layers else checkpointed
 
     def gradient_checkpointing_disable(self) -> None:
-        self._model.recompute_layers(0)
+        for block in self._model.blocks():
+            block.wrapper = None
 
     @property
     def is_gradient_checkpointing(self) -> bool:
-        return any(block.recompute for block in self._model.blocks())
+        return any(block.wrapper for block in self._model.blocks())
 
     def activation_checkpointing_enable(
         self, activation_checkpointing_kwargs: dict[str, Any] | None = None, *args: Any, **options: Any

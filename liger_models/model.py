@@ -16,9 +16,7 @@ from liger_models.architectures.decoder import Block
 from liger_models.architectures.experts import Experts
 from liger_models.architectures.fusion import as_projection, is_plain
 from liger_models.architectures.layout import IGNORE, Layout
-from liger_models.architectures.mlp import MLP
 from liger_models.architectures.output import Output
-from liger_models.architectures.recompute import Recompute
 from liger_models.architectures.registry import FAMILIES
 from liger_models.architectures.token_rows import TokenRows, active_rows
 from liger_models.architectures.vision import VisionLanguageModel
@@ -46,9 +44,6 @@ class Model(Ecosystem):
 
     generate = generate
     lean_head = False  # see `head_loss`
-    recomputing = Recompute()  # as `recompute_layers` left it
-    # For `train_step`: what the first micro-batch recomputes, with no gradients in memory yet, and what the rest do.
-    recompute_plans: tuple[Recompute, ...] = ()
 
     def __init__(self, config: Config, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
@@ -125,31 +120,6 @@ class Model(Ecosystem):
 
     def vision_modules(self) -> list[nn.Module]:
         return [self.model.vision_tower] if isinstance(self.model, VisionLanguageModel) else []
-
-    def recompute_layers(
-        self, count: int, mlps: int = 0, norms: int = 0, qkvs: int = 0, tiled: int = 0, offloaded: int = 0
-    ) -> None:
-        """Has backward recompute the first `count` decoder layers, and the vision tower with any, to save memory.
-
-        On the Triton path, other layers among the first `norms` rebuild only their norms' outputs, those among the
-        first `mlps` their MLP's gate and up projections too, and those among the first `qkvs` also their queries, keys
-        and values. `Recompute` explains the rest.
-        """
-        blocks, layers = self.blocks(), self.config.text.num_hidden_layers
-        plan = Recompute(count, mlps, norms, qkvs, tiled, offloaded)
-        for number in plan:
-            if not 0 <= number <= layers:
-                raise ValueError(f"cannot recompute {number} of {layers} layers")
-        if tiled > count:
-            raise ValueError(f"only recomputed layers can be tiled, and {tiled} is more than {count}")
-        self.recomputing = plan
-        for index, block in enumerate(blocks, start=layers - len(blocks)):
-            block.recompute = index < count if index >= 0 else plan.tower
-            block.rebuilt = plan.kinds(index) if index >= 0 else ()
-            block.offload = 0 <= index < offloaded
-            for module in block.modules():
-                if isinstance(module, MLP):
-                    module.tiled = index < tiled
 
     def _divided(self, x: Tensor) -> Tensor:
         """Logits, or what they are linear in, over the config's `logit_divisor`."""

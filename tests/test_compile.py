@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import liger_models
+from liger_models.training.memory.activations import Recompute, apply_recompute
 from tests.marks import BACKENDS, slow_where
 from tests.parity.test_families import arrange
 from tests.test_model import assert_same_step
@@ -14,7 +15,7 @@ def check(name, layout, device, compiler, lora=False, dtype=torch.float32, toler
     torch.compiler.reset()
     model, (inputs, labels, _) = liger_models.from_config(TINY[name], dtype=dtype, device=device), arrange(name, layout)
     if lora:
-        liger_models.add_lora(model, 4).recompute_layers(1)
+        apply_recompute(liger_models.add_lora(model, 4), Recompute(1))
     inputs = {key: value.to(device) for key, value in (inputs | dict(labels=labels)).items()}  # a quarter are ignored
     compiled = torch.compile(model, fullgraph=True, backend=compiler)
     assert_same_step((model, compiled(**inputs, **more).loss), (model, model(**inputs, **more).loss), tolerance)

@@ -125,7 +125,7 @@ def test_trainer_trains_evaluates_saves_and_resumes(checkpoint, tmp_path, name):
     options = dict(gradient_checkpointing=True, save_strategy="steps", save_steps=2)
     trainer = trainer_for(model, rows, tmp_path, **options)
     losses = train(trainer)
-    assert all(block.recompute for block in model.blocks())
+    assert all(block.wrapper for block in model.blocks())
     assert losses == pytest.approx(plain_loop(expected, rows), rel=1e-5)
     torch.testing.assert_close(model.state_dict(), expected.state_dict())
     assert trainer.evaluate()["eval_loss"] == pytest.approx(expected(**pad(rows)).loss.item(), rel=1e-5)
@@ -194,7 +194,7 @@ def test_checkpointing_options(name):
     model = from_config(TINY["llama"], device="meta")
     enable = getattr(model, f"{name}_enable")
     enable({"use_reentrant": True}, every_n_layers=2)
-    assert [block.recompute for block in model.blocks()] == [True, False] and getattr(model, f"is_{name}")
+    assert [bool(block.wrapper) for block in model.blocks()] == [True, False] and getattr(model, f"is_{name}")
     getattr(model, f"{name}_disable")()
     assert not getattr(model, f"is_{name}")
     with pytest.raises(ValueError, match="offload"):

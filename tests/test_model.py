@@ -7,6 +7,7 @@ from torch import nn
 import liger_models
 from liger_models.architectures.registry import parse_config
 from liger_models.lora import quantize_base
+from liger_models.training.memory.activations import Recompute, apply_recompute
 from tests.compare import assert_close
 from tests.parity.test_families import arrange
 from tests.tiny import IMAGE_TOKEN, TINY
@@ -86,10 +87,10 @@ def test_recomputing_changes_nothing(name):
     )
     losses = []
     for layers in (0, 1):
-        model.recompute_layers(layers)
+        apply_recompute(model, Recompute(layers))
         torch.manual_seed(1)
         losses.append((model, model(**inputs, labels=labels).loss))
-    assert [block.recompute for block in model.blocks()][-2:] == [True, False]
+    assert [bool(block.wrapper) for block in model.blocks()][-2:] == [True, False]
     assert_same_step(*losses)
 
 

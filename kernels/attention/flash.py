@@ -12,7 +12,17 @@ from torch.autograd.function import once_differentiable
 
 from liger_models.kernels.attention import flash_triton
 from liger_models.kernels.attention.flash_triton import tiled
-from liger_models.kernels.runtime import autocast, cdiv, launch, next_power_of_2, operator, tiles, upcast, use_triton
+from liger_models.kernels.runtime import (
+    autocast,
+    cdiv,
+    has_no_data,
+    launch,
+    next_power_of_2,
+    operator,
+    tiles,
+    upcast,
+    use_triton,
+)
 from liger_models.kernels.runtime.noise import scramble_reference
 
 REFERENCE_ROWS = 128
@@ -62,6 +72,8 @@ def _run(
 ) -> None:
     """Launches `parts` programs for each tile of the `owned` tensors. Each loops over tiles of the `streamed` ones."""
     like = streamed[0]
+    if has_no_data(like):
+        return
     tokens, _, width = like.shape
     tile = tiles.matmul_tile(name, like, width)
     # Where an owned tile has the shape of the scores, ptxas 12.8 gives both the same registers, and results are wrong.
@@ -238,7 +250,7 @@ def attention(
 
 def suits_dense_attention(x: Tensor) -> bool:
     """Whether torch has a kernel for `x` that builds no length × length scores."""
-    return not x.is_cuda or autocast(x[:0]).element_size() == 2
+    return not x.is_meta and (not x.is_cuda or autocast(x[:0]).element_size() == 2)
 
 
 def dense_attention(

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from liger_models.kernels.layers.column_sums import column_sums
-from liger_models.kernels.runtime import cdiv, launch, operator, rebuild, tiles, upcast, use_triton
+from liger_models.kernels.runtime import cdiv, labels, launch, operator, tiles, upcast, use_triton
 from liger_models.kernels.runtime.language import kernel, load, rounded, store, tl
 
 Casting = Literal["llama", "gemma", "none"]
@@ -246,8 +246,8 @@ def fused_norm(
     tensors = [None if tensor is None else tensor.contiguous() for tensor in (x, residual, weight, bias)]
     options = float(eps), float(offset), casting, center
     y, total = _Norm.apply(*tensors, *options)
-    if rebuild.wanted("norm"):
-        rebuild.offer([y], _norm, tensors[0] if total is None else total, None, *tensors[2:], *options)
+    if labels.recomputes("norm"):
+        labels.label([y], _norm, tensors[0] if total is None else total, None, *tensors[2:], *options)
     return y, x if total is None else total
 
 

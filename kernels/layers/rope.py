@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from liger_models.kernels.layers.column_sums import column_sums
 from liger_models.kernels.layers.rms_norm import Casting, check_shapes, rms_norm_reference
-from liger_models.kernels.runtime import cdiv, launch, next_power_of_2, operator, rebuild, tiles, upcast, use_triton
+from liger_models.kernels.runtime import cdiv, labels, launch, next_power_of_2, operator, tiles, upcast, use_triton
 from liger_models.kernels.runtime.language import jit, kernel, load, rounded, store, tl
 
 
@@ -328,9 +328,9 @@ class _Rope(torch.autograd.Function):
 
 def _fused_rope(q: Tensor, k: Tensor, q_weight: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
     outputs = _Rope.apply(q, k, q_weight, *rest)
-    # Without a norm here or just before, rebuilding would only swap the outputs for the inputs.
-    if rebuild.wanted("norm") and (q_weight is not None or rebuild.is_offered(q)):
-        rebuild.offer(outputs, _rope, q, k, None, None, q_weight, *rest, False)
+    # Without a norm here or just before, recomputing would only swap the outputs for the inputs.
+    if labels.recomputes("norm") and (q_weight is not None or labels.is_labelled(q)):
+        labels.label(outputs, _rope, q, k, None, None, q_weight, *rest, False)
     return outputs
 
 

@@ -7,10 +7,9 @@ from contextlib import nullcontext
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 from torch.utils.checkpoint import checkpoint
 
-from liger_models.kernels.runtime import autocast, cdiv, launch, operator, tiles, use_triton
+from liger_models.kernels.runtime import autocast, cdiv, has_no_data, launch, operator, tiles, use_triton
 from liger_models.kernels.runtime.language import kernel, load, store, tl
 
 REFERENCE_ROWS = 256
@@ -90,7 +89,7 @@ def logits_into(storage: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
     """`total += a @ b`, rounded only to `total`'s dtype. The `first` call ignores what `total` holds."""
-    if isinstance(total, FakeTensor):  # as in `launch`
+    if has_no_data(total):
         return
     if a.dtype != total.dtype and a.is_cuda:
         torch.addmm(total, a, b, beta=int(not first), out_dtype=total.dtype, out=total)

@@ -34,7 +34,7 @@ from liger_models.kernels.matmul.projection import (
     regroup,
     stack_adapters,
 )
-from liger_models.kernels.runtime import accumulation, autocast, rebuild, use_triton
+from liger_models.kernels.runtime import autocast, labels, use_triton
 
 # Whether the tensor cores keep the running sum, in fewer bits than float32's. Not for a weight's gradient, whose sum
 # is as long as the batch.
@@ -136,7 +136,7 @@ class _ProjectFp8(torch.autograd.Function):
         ]
         reads_input = any(w is not None and w.requires_grad for p in maps for w in (p.weight, p.lora_a, p.lora_b))
         ctx.activation, ctx.lora_scales = activation, lora_scales
-        ctx.sums = [accumulation.running_sum(p.weight) for p in maps]
+        ctx.sums = [labels.gradient_to_add_to(p.weight) for p in maps]
         kept = x if activation or (reads_input and not keeps_codes) else None
         ctx.save_for_backward(kept, up, value.transposed, value.scale, weights.scale, *tensors)
         return tuple(outputs)
@@ -197,19 +197,19 @@ def project_fp8(
     *,
     activation: str | None = None,
     up: Tensor | None = None,
-    kind: rebuild.Kind | None = None,
+    kind: labels.Recomputable | None = None,
 ) -> tuple[Tensor, ...]:
     """As `project`, for weights whose sides are multiples of 16."""
     x, up = autocast(x).contiguous(), None if up is None else autocast(up).contiguous()
     if not use_triton(x):
         return project_fp8_reference(x if activation is None else activate_reference(x, up, activation), maps)
-    rebuilt = kind is not None and rebuild.wanted(kind)
+    recomputed = kind is not None and labels.recomputes(kind)
     # Codes are half the size of the input, but only save memory if nothing else holds on to that. Attention keeps the
     # input of its output projection, the only lone map without an activation.
-    held = len(maps) == 1 or activation or rebuilt or (rebuild.wanted("norm") and rebuild.is_offered(x))
+    held = len(maps) == 1 or activation or recomputed or (labels.recomputes("norm") and labels.is_labelled(x))
     trains = torch.is_grad_enabled() and all(p.weight.requires_grad and p.lora_a is None for p in maps)
     arguments = x, up, activation, tuple(p.lora_scale for p in maps), guesses, trains and not held, *flatten(maps, x)
     outputs = _ProjectFp8.apply(*arguments)
-    if rebuilt:
-        rebuild.offer(outputs, _ProjectFp8.apply, *arguments)
+    if recomputed:
+        labels.label(outputs, _ProjectFp8.apply, *arguments)
     return outputs

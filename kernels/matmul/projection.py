@@ -18,7 +18,7 @@ from liger_models.kernels.layers.column_sums import column_sums
 from liger_models.kernels.matmul.dequantize import dequantize
 from liger_models.kernels.matmul.matmul_sum import matmul_sum, one_by_one
 from liger_models.kernels.matmul.matvec import matvec
-from liger_models.kernels.runtime import accumulation, autocast, rebuild, use_triton
+from liger_models.kernels.runtime import autocast, labels, use_triton
 
 
 class Projection(NamedTuple):
@@ -123,7 +123,7 @@ class _Project(torch.autograd.Function):
         weights = tensors[::TENSORS]
         ctx.reads_input = any(w is not None and w.requires_grad for w in (*weights, *tensors[3::TENSORS]))
         ctx.activation, ctx.lora_scales = activation, lora_scales
-        ctx.sums = [accumulation.running_sum(weight) for weight in weights]
+        ctx.sums = [labels.gradient_to_add_to(weight) for weight in weights]
         ctx.save_for_backward(x if ctx.reads_input or activation else None, up, low, *tensors)
         return tuple(outputs)
 
@@ -168,11 +168,11 @@ def project(
     *,
     activation: str | None = None,
     up: Tensor | None = None,
-    kind: rebuild.Kind | None = None,
+    kind: labels.Recomputable | None = None,
 ) -> tuple[Tensor, ...]:
     """Each map of `x` [rows, in] or, with an `activation`, of `activate(x, up, activation)`.
 
-    With a `kind`, the outputs are offered for rebuilding.
+    With a `kind`, the outputs are labelled as recomputable.
     """
     if not use_triton(x):
         value = x if activation is None else activate_reference(x, up, activation)
@@ -183,6 +183,6 @@ def project(
         return matvec(value, [p.weight for p in maps], [p.bias for p in maps])
     arguments = x, up, activation, tuple(p.lora_scale for p in maps), *flatten(maps, x)
     outputs = _Project.apply(*arguments)
-    if kind and rebuild.wanted(kind):
-        rebuild.offer(outputs, _forward, *arguments)
+    if kind and labels.recomputes(kind):
+        labels.label(outputs, _forward, *arguments)
     return outputs

@@ -20,12 +20,15 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _INTERPRETED = bool(INTERPRETED)
+LAUNCH_ON_META = False  # for compiling kernels without their GPU
 
 
 def backend_name(device: torch.device | str) -> str:
     """`triton` on a GPU and `reference` elsewhere, unless LIGER_MODELS_BACKEND forces one."""
     kind = torch.device(device).type
-    on_gpu = kind not in ("cpu", "meta", "mps")
+    if kind == "meta":  # it stands in for a GPU, to count memory, and launches nothing
+        return "triton"
+    on_gpu = kind not in ("cpu", "mps")
     name = os.environ.get("LIGER_MODELS_BACKEND") or ("triton" if on_gpu else "reference")
     if name == "triton" and not HAS_TRITON and sys.platform != "linux" and not os.environ.get("LIGER_MODELS_BACKEND"):
         warnings.warn("Triton is not installed, so the GPU runs the slower reference back end.", stacklevel=1)
@@ -34,7 +37,7 @@ def backend_name(device: torch.device | str) -> str:
         raise ValueError(f"LIGER_MODELS_BACKEND is {name!r}; it must be 'triton' or 'reference'")
     if name == "triton" and not HAS_TRITON:
         raise ImportError("Triton is not installed. Install it, or set LIGER_MODELS_BACKEND=reference")
-    if name == "triton" and not (on_gpu or _INTERPRETED or kind == "meta"):
+    if name == "triton" and not (on_gpu or _INTERPRETED):
         raise ValueError(f"Triton kernels run on {kind} only if TRITON_INTERPRET=1 is set before Python starts")
     return name
 
@@ -58,9 +61,14 @@ def use_triton(x: Tensor) -> bool:
     return True
 
 
+def has_no_data(x: Tensor) -> bool:
+    """Whether `x` is only a shape: under torch.compile, or on the meta device."""
+    return isinstance(x, FakeTensor) or (x.is_meta and not LAUNCH_ON_META)
+
+
 def launch(kernel: Any, grid: tuple[int, ...], on: Tensor, *args: Any, **options: Any) -> None:
     """Runs `kernel` on the device that holds `on`, whichever device is current."""
-    if isinstance(on, FakeTensor) or 0 in grid:
+    if has_no_data(on) or 0 in grid:
         return
     index = on.device.index
     options["enable_fp_fusion"] = True  # Triton's default depends on its version

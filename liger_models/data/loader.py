@@ -4,11 +4,11 @@ import copy
 import io
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -108,6 +108,22 @@ class Loader:
         limited.token_limit = tokens
         return limited
 
+    def largest_batch(self, steps: int) -> int:
+        """The most tokens that any rank has in a batch of the first `steps`, before it is split."""
+        lengths, most = self.corpus.lengths[self._documents], 0
+        tokens = np.add.reduceat(lengths, self._row_ends[:-1]).reshape(-1, self.width).sum(1)
+        for epoch, start in enumerate(range(0, steps, self.steps_per_epoch)):
+            rows = tokens[self._permutation(self.num_rows, stream=1 + epoch)][: (steps - start) * self._step_rows]
+            batches = np.pad(rows, (0, -len(rows) % self._micro_rows))
+            most = max(most, batches.reshape(-1, self._micro_rows // self.world_size, self.world_size).sum(1).max())
+            if epoch == 1000:  # by now the worst case is near, and quicker to find
+                return int(np.sort(tokens)[-self._micro_rows // self.world_size :].sum())
+        return int(most)
+
+    def example(self, tokens: int) -> Mapping[str, Any]:
+        """A made-up micro-batch of that many `tokens`, all of them trained, to count memory with."""
+        return collate([made_up_document(tokens)], end_to_end=True)
+
     def steps(self, start: int = 0, stop: int | None = None) -> Iterator[Step]:
         """Steps `start` to `stop - 1`, counted through the epochs, and without end if there is no `stop`."""
         threads = _IMAGE_THREADS if self.corpus.report.images else 1
@@ -185,6 +201,10 @@ class Loader:
         Image.new("RGB", (8, 8)).save(buffer, "PNG")
         text = processor.expand(processor.placeholder, [processor.count_tiles(8, 8)])
         return self._unlabelled(text, [buffer.getvalue()])
+
+
+def made_up_document(tokens: int) -> Document:
+    return Document(np.zeros(tokens, dtype=np.int64), np.arange(tokens) > 0)
 
 
 def _has_gpu() -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from liger_models.data.corpus import Document
-from liger_models.data.loader import Loader, Step, collate
+from liger_models.data.loader import Loader, Step, collate, made_up_document
 from liger_models.data.sequences import Sequences, with_prompt
 
 
@@ -53,6 +53,10 @@ class SequenceLoader(Loader):
         tokens = sum(len(document.ids) for row in documents for document in row)
         return SequenceStep(batches if self._lazy else list(batches), 1, tokens, numbers=numbers, rows=documents)
 
+    def example(self, tokens: int) -> dict[str, Any]:
+        rows = [[made_up_document(max(tokens // self.width, 2))] * self.width] * self.world_size
+        return next(self.deal(rows, desirable=[True] * len(rows), advantages=[0.0] * len(rows)))
+
     def deal(
         self,
         rows: Sequence[Sequence[Document]],
@@ -63,8 +67,8 @@ class SequenceLoader(Loader):
     ) -> Iterator[dict[str, Any]]:
         """This rank's micro-batches of a whole step's `rows`, as `collate` makes them, with more entries.
 
-        Three lay the labels out as [sequences, most labels], with all the chosen answers before the rejected ones:
-        `places` has each label's flat place there, `scored` marks those places, and `mask` those of the answers.
+        Two lay the labels out as [sequences, most labels], with all the chosen answers before the rejected ones:
+        `scored` marks the places of the labels, in their order, and `mask` those of the answers.
         The whole step has `num_rows` rows and `num_scored` labels, `num_chosen` of them in the rows' first documents.
         `row_numbers` lists the batch's rows. Each keyword has an entry for each row, and a batch gets those of its own.
         """
@@ -80,7 +84,7 @@ class SequenceLoader(Loader):
             sizes = np.array([counts[place] for place in order], dtype=np.int64)
             scored = np.arange(sizes.max(initial=1)) < sizes[:, None]
             answers = [rows[i][side].trained[scored_rows[i][side].trained] for i, side in order]
-            arrays = {"places": np.flatnonzero(scored), "scored": scored, "mask": _spread(answers, scored, bool)}
+            arrays = {"scored": scored, "mask": _spread(answers, scored, bool)}
             if desirable is not None:
                 arrays["desirable"] = np.array([desirable[i] for i in share], dtype=bool)
             if advantages is not None:

@@ -16,8 +16,8 @@ from liger_models.images.processor import Processor
 from liger_models.model import Model
 from liger_models.tokenizer import Tokenizer
 from liger_models.training import evaluation
+from liger_models.training.objective import next_token_loss
 from liger_models.training.parallel import Ranks
-from liger_models.training.step import next_token_loss
 
 DEFAULT_MAX_LENGTH = 4096
 

@@ -1,7 +1,7 @@
 """Continuing prompts: one pass over the prompts fills a cache, then each step reads one token a row."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,21 +9,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from liger_models.architectures.cache import Cache
-from liger_models.architectures.fusion import has_hooks
 from liger_models.generation.sampling import Sampling
-from liger_models.kernels.runtime import backend_name
+from liger_models.graphs import Recorder, can_record
 
 if TYPE_CHECKING:
     from liger_models.model import Model
 
 
-# Graphs that replay on one stream share a memory pool, which the latest keeps alive. torch would not reuse a new one.
-_latest_graphs: dict[torch.cuda.Stream, torch.cuda.CUDAGraph] = {}
-
-
 @functools.cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)  # one for all calls, since cuBLAS keeps a workspace for each stream
+def _recorder(stream: torch.cuda.Stream) -> Recorder:
+    return Recorder(stream.device)  # one for all calls on a stream, since torch would not reuse a new memory pool
 
 
 class Stepper:
@@ -35,9 +30,8 @@ class Stepper:
 
     def __init__(self, model: "Model", cache: Cache) -> None:
         self.model, self.cache, self.tokens = model, cache, torch.zeros_like(cache.lengths)
-        on_gpu = model.device.type == "cuda" and backend_name(model.device) == "triton"
-        self.graphed = on_gpu and not any(map(has_hooks, model.modules()))
-        self.graph: torch.cuda.CUDAGraph | None = None
+        self.graphed = can_record(model, model.device)
+        self.replay: Callable[[], None] | None = None
 
     def _forward(self) -> Tensor:
         return self.model(self.tokens[:, None], past_key_values=self.cache).logits[:, 0]
@@ -46,28 +40,18 @@ class Stepper:
         self.tokens.copy_(tokens)
         if not self.graphed:
             return self._forward()
-        with torch.cuda.device(tokens.device):
-            if self.graph is None:
-                return self._run_and_record()
-            self.graph.replay()
-        self.cache.columns += 1
+        if self.replay is None:
+            recorder = _recorder(torch.cuda.current_stream(tokens.device))
+            self.logits = recorder.warm_up(self._forward)
+            self.cache.columns -= 1  # recording runs nothing on the device, but does count a column
+            self.replay = recorder.record(self._forward_in_place)
+        else:
+            self.replay()
+            self.cache.columns += 1
         return self.logits
 
-    def _run_and_record(self) -> Tensor:
-        main, side = torch.cuda.current_stream(), _capture_stream(self.tokens.device)
-        self.graph, latest = torch.cuda.CUDAGraph(), _latest_graphs.get(main)
-        side.wait_stream(main)
-        with torch.cuda.stream(side):
-            self.logits = self._forward()  # this also compiles the kernels, which cannot happen while recording
-            self.cache.columns -= 1  # recording runs nothing on the device, but does count a column
-            self.graph.capture_begin(pool=None if latest is None else latest.pool(), capture_error_mode="thread_local")
-            try:
-                self.logits.copy_(self._forward())  # nothing in the shared pool outlives a replay
-            finally:
-                self.graph.capture_end()
-        main.wait_stream(side)
-        _latest_graphs[main] = self.graph
-        return self.logits
+    def _forward_in_place(self) -> None:
+        self.logits.copy_(self._forward())  # so that nothing in the shared pool outlives a replay
 
 
 def _last_logits(model: "Model", input_ids: Tensor, mask: Tensor, cache: Cache, inputs: dict[str, Any]) -> Tensor:

@@ -1,20 +1,15 @@
 """The model of a job: frozen, adapted, sharded and filled, in the order that keeps memory low."""
 
-import math
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-from liger_models.architectures.mlp import TILE_ROWS
-from liger_models.architectures.recompute import Recompute
-from liger_models.architectures.vision import VisionLanguageConfig
 from liger_models.kernels.runtime import backend_name
 from liger_models.loading import from_config, from_hub, load_weights
 from liger_models.lora import add_lora
 from liger_models.model import Model
-from liger_models.training import low_memory, memory, small_models
+from liger_models.training import small_models
 from liger_models.training.fp8 import enable_fp8
 from liger_models.training.job import Job
 from liger_models.training.optimizer import AdamW
@@ -54,15 +49,14 @@ def empty_model(job: Job, ranks: Ranks) -> Model:
 
 def build_model(job: Job, ranks: Ranks) -> Model:
     settings, model = job.settings, empty_model(job, ranks)
-    recompute = choose_recompute(job, model, ranks)
-    model.recompute_layers(*recompute)
-    model.lean_head = settings.low_memory
     ranks.say(describe_size(model))
     where = f"{ranks.world_size} × {ranks.device.type} with FSDP2" if ranks.sharded else str(ranks.device)
     ranks.say(
         f"Running on {where}, in {settings.dtype}, on the {backend_name(ranks.device)} back end, "
-        f"recomputing {recompute.describe(job.config.text.num_hidden_layers)}."
+        f"recomputing {job.plan.recompute.describe(job.config.text.num_hidden_layers)}."
     )
+    if job.plan.graphs:
+        ranks.say("Micro-batches are replayed as CUDA graphs. --no-cuda-graphs turns that off.")
     torch.manual_seed(settings.seed)
     if not settings.from_scratch:
         return fill(model, settings.model, ranks, settings.model_revision)
@@ -78,7 +72,6 @@ def build_optimizer(job: Job, model: Model) -> AdamW:
         weight_decay=settings.weight_decay,
         master_weights=settings.master_weights,
         low_memory=settings.low_memory,
-        shared_norm=settings.shared_grad_norm or None,
         seed=settings.seed,
     )
 
@@ -118,68 +111,3 @@ def describe_size(model: Model) -> str:
         size * (1 + (f"{name}_scales" in sizes)) for name, size in sizes.items() if not name.endswith("_scales")
     )
     return f"Model: {model.config.model_type}, {total:,} parameters, {trained:,} of them trained."
-
-
-def memory_shape(job: Job) -> dict[str, Any]:
-    """What the prediction of memory needs to know besides the model."""
-    corpus, images = job.loader.corpus, 0
-    if isinstance(job.config, VisionLanguageConfig):  # the tiles in a batch, to judge by a sample of the documents
-        sample = np.concatenate([corpus[index].ids for index in range(0, len(corpus), 1 + len(corpus) // 256)])
-        share = np.mean(sample == job.config.image_token_id)
-        images = math.ceil(job.largest_batch * share / job.config.tokens_per_image)
-    return {
-        "tokens": job.largest_batch,
-        "images": images,
-        "accumulate": job.most_micro_batches,
-        "master_weights": job.settings.master_weights,
-        "low_memory": job.settings.low_memory,
-        "clipped": bool(job.settings.max_grad_norm),
-        "world_size": job.loader.world_size,
-        "frozen": job.frozen and job.frozen.empty(job.config, job.settings.dtype),
-        "sampled": (job.rows_per_step // job.loader.world_size, job.longest_example)
-        if job.settings.max_completion_length
-        else None,
-    }
-
-
-def free_bytes(ranks: Ranks) -> int:
-    return memory.available_bytes(ranks.device) - torch.accelerator.memory_allocated()
-
-
-def choose_recompute(job: Job, model: Model, ranks: Ranks) -> Recompute:
-    """`least_recompute` for the free memory of every rank. Where that is a choice, sets `model.recompute_plans` too."""
-    budget = None if ranks.device.type == "cpu" else free_bytes(ranks)
-    plan = least_recompute(job, model, budget, ranks)
-    if budget is not None and job.settings.gradient_checkpointing is None:
-        model.recompute_plans = memory.accumulation_plans(model, rest=plan, budget=budget, **memory_shape(job))
-    return Recompute._make(map(ranks.max, plan))._replace(offloaded=-ranks.max(-plan.offloaded))
-
-
-def least_recompute(job: Job, model: Model, budget: int | None, ranks: Ranks) -> Recompute:
-    """What --gradient-checkpointing asks for; by default, the least with which a step fits in `budget` bytes."""
-    asked, layers = job.settings.gradient_checkpointing, job.config.text.num_hidden_layers
-    if asked is not None and asked > layers:
-        raise ValueError(f"--gradient-checkpointing is {asked}, but the model has {layers} layers.")
-    offloaded = _offloaded_layers(job, model, ranks)
-    if asked is None:
-        if budget is None:
-            return Recompute.at(memory.least_effort(model, job.settings.low_memory), layers, offloaded)
-        return memory.choose_recompute(model, budget=budget, offloaded=offloaded, **memory_shape(job))
-    plan = Recompute(layers if asked is True else int(asked), offloaded=offloaded)
-    if budget is None or job.largest_batch <= TILE_ROWS:
-        return plan
-    fits = memory.fits(model, recompute=plan, budget=budget, **memory_shape(job))
-    return plan if fits else plan._replace(tiled=plan.layers)
-
-
-def _offloaded_layers(job: Job, model: Model, ranks: Ranks) -> int:
-    asked, layers = job.settings.activation_offloading, job.config.text.num_hidden_layers
-    if not (job.settings.low_memory if asked is None else asked):
-        return 0
-    if ranks.device.type == "cpu" and not job.settings.dry_run:
-        ranks.say("Note: on a CPU, activations are in host memory already, so none are offloaded.")
-        return 0
-    count = low_memory.offloadable_layers(model, job.largest_batch)
-    if count < layers:
-        ranks.say(f"Note: a third of the host's memory holds the inputs of only {count} of {layers} layers.")
-    return count

@@ -85,7 +85,7 @@ class Ending:
     def _save(self, trainer: Trainer) -> None:
         if self.ranks.on_first(lambda: self.step in checkpoint.checkpoints(self.run)):
             return
-        if trainer.guard.half_applied:
+        if trainer.half_applied:
             self.lines.append(f"Step {self.step + 1} had updated only some of the weights, so there is no checkpoint.")
             self._save_weights(trainer, self.run / directory.HALF_APPLIED_FOLDER)
             return

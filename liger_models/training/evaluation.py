@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from liger_models.data import Step
+from liger_models.training.objective import Metrics, Objective, add_metrics, to_device
 from liger_models.training.parallel import Ranks, reshard
-from liger_models.training.step import Metrics, Objective, add_metrics, to_device
 
 
 @torch.no_grad()

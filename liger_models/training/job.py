@@ -9,8 +9,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from liger_models import data
 from liger_models.architectures.registry import Config
 from liger_models.architectures.vision import VisionLanguageConfig
@@ -20,7 +18,8 @@ from liger_models.kernels.runtime import has_bfloat16
 from liger_models.loading import check_weights, from_config, from_hub, load_config
 from liger_models.lora import LoraSettings
 from liger_models.options import flag
-from liger_models.training import low_memory, schedule, small_models, tokens
+from liger_models.training import clipping, schedule, small_models, tokens
+from liger_models.training.memory.plan import StepPlan
 from liger_models.training.parallel import Ranks
 from liger_models.training.settings import ROW_LENGTH, Rows, Settings
 from liger_models.training.tasks import frozen, planning
@@ -42,58 +41,17 @@ class Job:
     rewards: Rewards | None = None
     stop_ids: list[int] | None = None  # for the export, if the checkpoint's own lack one
     trainable_tokens: tuple[int, ...] = ()  # those that get trainable rows beside a new adapter
+    plan: StepPlan = StepPlan()  # `with_plan` makes it  # noqa: RUF009
 
     @cached_property
     def total_steps(self) -> int:
         epochs = self.settings.num_train_epochs or 0
         return self.settings.max_steps or math.ceil(epochs * self.loader.steps_per_epoch)
 
-    @cached_property
-    def _longest_examples(self) -> np.ndarray:
-        """The tokens of as many as fill a batch, longest first. A pair is one example, and a prompt has its answer."""
-        lengths = self.loader.corpus.lengths.reshape(-1, self.loader.width).sum(1)
-        rows = self.settings.per_device_train_batch_size
-        if answer := self.settings.max_completion_length:
-            return np.full(rows, lengths.max() + answer)
-        return np.sort(np.partition(lengths, -min(rows, len(lengths)))[-rows:])[::-1]
-
-    @property
-    def longest_example(self) -> int:
-        return int(self._longest_examples[0])
-
-    @property
-    def _whole_batch(self) -> int:
-        """The most tokens that a batch can have before it is split."""
-        if not self.settings.packing:
-            return int(self._longest_examples.sum())
-        corpus = self.loader.corpus
-        return min(int(np.maximum(self._longest_examples, corpus.row_length).sum()), corpus.report.tokens)
-
-    @property
-    def largest_batch(self) -> int:
-        """The most tokens that a micro-batch can have."""
-        return min(self._whole_batch, max(self.loader.token_limit or self._whole_batch, self.longest_example))
-
-    @property
-    def is_split(self) -> bool:
-        return (self.loader.token_limit or self._whole_batch) < self._whole_batch
-
-    @property
-    def most_micro_batches(self) -> int:
-        """In a step. Any two parts of a split batch are above the limit together."""
-        parts = 2 * math.ceil(self._whole_batch / (self.loader.token_limit or self._whole_batch)) - 1
-        if not self.settings.packing:
-            parts = min(parts, self.settings.per_device_train_batch_size)
-        return parts * self.settings.gradient_accumulation_steps
-
     @property
     def has_balance_loss(self) -> bool:
         asked = self.settings.output_router_logits
         return getattr(self.config.text, "output_router_logits", False) if asked is None else asked
-
-    def with_token_limit(self, tokens: int) -> "Job":
-        settings = replace(self.settings, max_tokens_per_micro_batch=tokens)
-        return replace(self, settings=settings, loader=self.loader.with_token_limit(tokens))
 
     @property
     def rows_per_step(self) -> int:
@@ -141,7 +99,7 @@ def plan(settings: Settings, ranks: Ranks, date: datetime.date, resumed: Path | 
         ranks.say(_introduction(settings))
     bf16 = (ranks.device.type != "cpu" or settings.dry_run) and has_bfloat16(ranks.device)
     settings = planning.settle(settings.with_defaults(dtype="bfloat16" if bf16 else "float32"), ranks)
-    settings = low_memory.settle(settings, ranks)
+    settings = clipping.settle(settings, ranks)
     beside = frozen.choose(settings, is_adapter, ranks)
     _check_options(settings, config, found.lora if found else None)
     if settings.max_steps and settings.num_train_epochs:
@@ -172,8 +130,7 @@ def plan(settings: Settings, ranks: Ranks, date: datetime.date, resumed: Path | 
         ranks.say(f"{name}: {corpus.report}")
         _check_fit(corpus, settings, config, ranks)
         shape: dict[str, Any] = {"batch_size": batch_size, "evaluating": name != "Data"}
-        loader = planning.deal(settings, corpus, rank=ranks.rank, world_size=ranks.world_size, **shape, **order)
-        return loader.with_token_limit(settings.max_tokens_per_micro_batch)
+        return planning.deal(settings, corpus, rank=ranks.rank, world_size=ranks.world_size, **shape, **order)
 
     order = {"accumulate": settings.gradient_accumulation_steps, "shuffle": settings.shuffle_dataset}
     size = settings.per_device_train_batch_size

@@ -12,18 +12,17 @@ import torch
 from liger_models.data import Loader, Step
 from liger_models.model import Model
 from liger_models.training import resuming, schedule
-from liger_models.training.building import build_optimizer
+from liger_models.training.building import build_frozen, build_optimizer
 from liger_models.training.evaluation import evaluate, require_finite, with_known
 from liger_models.training.interrupts import Interrupts
 from liger_models.training.job import Job
+from liger_models.training.objective import Metrics
 from liger_models.training.output import checkpoint, directory, export, weights_record
 from liger_models.training.output.best import Best
 from liger_models.training.output.reporting import Reporter, peak_memory
 from liger_models.training.parallel import Ranks
-from liger_models.training.replay import replay_layers
-from liger_models.training.step import Metrics, train_step
+from liger_models.training.step import TrainStep
 from liger_models.training.tasks.registry import start_task
-from liger_models.training.update_guard import UpdateGuard
 
 
 class Progress(NamedTuple):
@@ -53,8 +52,9 @@ class Trainer:
         settings = self.settings = job.settings
         self.job, self.model, self.ranks = job, model, ranks
         self.optimizer = build_optimizer(job, model)
-        self.guard = UpdateGuard(self.optimizer, ranks.device)
-        self.task = start_task(job, model, ranks)
+        self.task = start_task(job, model, build_frozen(job, ranks), ranks)
+        norm = settings.max_grad_norm or settings.shared_grad_norm or math.inf  # unclipped, it still guards the weights
+        self.train_step = TrainStep(model, self.optimizer, job.plan, max_grad_norm=norm, objective=self.task.objective)
         self.frozen_weights = ranks.on_first(lambda: weights_record.record(job, model))
         self.paths = resuming.local_paths(settings)
         self.best = Best(job)
@@ -67,11 +67,16 @@ class Trainer:
         self.unlogged: list[dict[str, float]] = []  # one for each step, read and found finite
         self.unpruned = True  # whether the run's folder may hold too many checkpoints
         self.exported = False
-        self.uncounted_bytes = 0
+        self.diverged_in_backward = False  # after some weights had been updated
 
     @property
     def step(self) -> int:
         return self.progress.step
+
+    @property
+    def half_applied(self) -> bool:
+        """Whether only some of the weights have had the update after `step`."""
+        return self.diverged_in_backward or self.train_step.half_applied
 
     def resume(self, start: Path, run: Path | None) -> None:
         state = checkpoint.read_state(start)
@@ -87,8 +92,7 @@ class Trainer:
     def train(self, run: Path, reporter: Reporter, interrupts: Interrupts) -> None:
         self.run, self.reporter, self.interrupts = run, reporter, interrupts
         self.model.train()
-        with replay_layers(self.job, self.model, self.optimizer, self.ranks) as graph:
-            self.uncounted_bytes = graph.uncounted_bytes if graph else 0
+        try:
             if self.step:
                 self._evaluate_if_due()  # the run may have stopped between a step and its evaluation
             steps = self._steps(self.job.loader, self.step, self.job.total_steps)
@@ -97,6 +101,8 @@ class Trainer:
                 self._evaluate_if_due()
                 if self.save_steps and self._due(self.save_steps):
                     self.save()
+        finally:
+            self.train_step.graphs.release()
         if not any(line.get("grad_norm") for line in reporter.lines) and self.ranks.rank == 0:
             why = " Each prompt's answers all got the same reward." * bool(self.settings.reward)
             warnings.warn(f"Every step's gradient was 0, so the run has learnt nothing.{why}", stacklevel=1)
@@ -143,8 +149,7 @@ class Trainer:
         if self.ranks.rank > 0:
             table[:, names.index("grad_norm")] = 0  # every rank has the whole norm, but only its share of the rest
         unread, self.unread, failures = self.unread, [], []
-        # As in `AdamW.backward`, where a loss that is not finite stops the updates before they begin.
-        in_backward = self.settings.low_memory and not self.settings.max_grad_norm and not self.ranks.sharded
+        in_backward = self.job.plan.update_in_backward  # where a loss that is not finite stops the updates too
         for (before, _, known), values in zip(unread, self.ranks.sum(table).tolist(), strict=True):
             metrics = dict(zip(names, values, strict=True))
             try:
@@ -153,7 +158,7 @@ class Trainer:
                 failures.append(error)
             finite_loss = math.isfinite(metrics["loss"])
             if not math.isfinite(metrics["grad_norm"]) or (in_backward and not finite_loss):
-                self.progress, self.guard.half_applied = before, bool(in_backward and finite_loss)
+                self.progress, self.diverged_in_backward = before, in_backward and finite_loss
                 break
         if failures:
             raise failures[0]
@@ -172,18 +177,9 @@ class Trainer:
     def _take(self, step: Step) -> None:
         before, rate = self.progress, self._prepare_step()
         step = self.task.prepare(step, self.job.loader, before.step)
-        with self.guard.step():
-            metrics = train_step(
-                self.model,
-                self.optimizer,
-                step.batches,
-                num_labels=step.num_labels,
-                max_grad_norm=self.settings.max_grad_norm or math.inf,  # the norm still guards the weights
-                objective=self.task.objective,
-            )
+        metrics = self.train_step(step.batches, step.num_labels)
         self.progress = Progress(before.step + 1, before.num_tokens + step.num_tokens, self.task.state)
         self.unread.append(Unread(before, metrics, step.metrics))
-        self.guard.close_unless_finite(metrics["grad_norm"])
         self.reporter.advance(step.num_tokens)
         if self.step == 1 or self._due(self.settings.logging_steps):
             self._log(rate)
@@ -230,7 +226,7 @@ class Trainer:
             "learning_rate": rate,
             "epoch": self.step / self.job.loader.steps_per_epoch,
             "num_tokens": self.progress.num_tokens,
-            "peak_memory": self.ranks.max(peak_memory(self.ranks.device) + self.uncounted_bytes),
+            "peak_memory": self.ranks.max(peak_memory(self.ranks.device)),
         }
         self.reporter.log_training(self.step, line)
         if self.task.remarks:
@@ -241,6 +237,7 @@ class Trainer:
         if not (loader and self.evaluates and self._due(self.eval_steps)) or self.best.has(self.step):
             return
         self.read_metrics()
+        self.train_step.graphs.make_room()
         with self.reporter.paused():
             steps = self._steps(loader, 0, loader.steps_per_epoch)
             prepared = (self.task.prepare(step, loader, self.step) for step in steps)

@@ -3,7 +3,7 @@
 import functools
 import math
 import zlib
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -13,7 +13,6 @@ from torch import Tensor
 from liger_models.kernels.optim.adamw import Update, adamw_update
 from liger_models.kernels.optim.adamw_8bit import ByteUpdate, adamw_8bit_update, block_size
 from liger_models.kernels.optim.update_table import Rows, Step
-from liger_models.training.early_updates import EarlyUpdates
 from liger_models.weights.filling import is_sharded
 
 
@@ -24,9 +23,7 @@ class AdamW(torch.optim.Optimizer):
     survive on average. The rounding depends only on the seed, the step, the tensor's name and the element's place in
     the whole tensor: neither resuming nor sharding changes it. `master_weights` keeps fp32 weights and moments instead.
 
-    `low_memory` keeps the moments of matrices in 8 bits, and lets `backward` update the weights as it goes. The whole
-    gradient's norm is not known then, so `shared_norm` clips each matrix to its share of that norm, by size. Vectors
-    are updated afterwards, and clipped as usual.
+    `low_memory` keeps the moments of matrices in 8 bits.
     """
 
     def __init__(
@@ -39,7 +36,6 @@ class AdamW(torch.optim.Optimizer):
         weight_decay: float = 0.0,
         master_weights: bool = False,
         low_memory: bool = False,
-        shared_norm: float | None = None,
         seed: int = 0,
     ) -> None:
         trainable = [(name, param) for name, param in named_parameters if param.requires_grad]
@@ -47,8 +43,6 @@ class AdamW(torch.optim.Optimizer):
             raise ValueError("There is nothing to train: every parameter is frozen.")
         if master_weights and low_memory:
             raise ValueError("master_weights keeps moments in 32 bits and low_memory in 8. Choose one.")
-        if shared_norm is not None and not (low_memory and shared_norm > 0):
-            raise ValueError("shared_norm must be above 0, and goes with low_memory.")
         if len({param for _, param in trainable}) < len(trainable):
             raise ValueError("A parameter is listed twice. Pass a tied weight once, as named_parameters() does.")
         groups: list[dict[str, Any]] = [
@@ -61,11 +55,6 @@ class AdamW(torch.optim.Optimizer):
         self._rounding = {
             param: (zlib.crc32(f"{seed}:{name}".encode()) >> 1, _shard_offset(param)) for name, param in trainable
         }
-        self.low_memory, self.shared_norm = low_memory, shared_norm
-        self.size = sum(param.numel() for _, param in trainable)
-        self.early: EarlyUpdates | None = None  # while a backward pass is updating weights
-        self._updated: dict[Tensor, Tensor | None] = {}  # inside this step's backward, with their gradients' norms
-        self._gate: Tensor | None = None  # scales those gradients: 1, or NaN once anything was not finite
         for _, param in trainable:
             dtype = torch.float32 if master_weights else param.dtype
             state = self.state[param]
@@ -92,60 +81,26 @@ class AdamW(torch.optim.Optimizer):
         for param in self.state:
             param.grad = None
 
-    def backward(self, loss: Tensor, *, last: bool = True, max_norm: float | None = None) -> None:
-        """`loss.backward()` for a step's micro-batch. After the `last`, call `clip` with this `max_norm`, and `step`.
-
-        With `low_memory`, the last one updates matrices a few at a time as their gradients are whole, and frees those.
-        It does not where the step is clipped, which takes all gradients at once, or under FSDP2, which sums them later.
-        A loss that is not finite changes no weight. With a `max_norm` of infinity, a gradient that is not finite
-        stops the updates from those few on.
-        """
-        if self._updated:
-            raise RuntimeError("The last backward pass has already updated weights. Call step() before another.")
-        sharded = is_sharded(next(iter(self.state)))
-        if self.shared_norm and (sharded or max_norm != math.inf):
-            raise ValueError("shared_norm takes the place of other clipping: it needs a max_norm of inf, and one rank.")
-        if not self.low_memory or sharded or max_norm not in (None, math.inf):
-            loss.backward()
-            return
-        zero = loss.new_zeros((), dtype=torch.float32)
-        self._gate = (zero + 1 if self._gate is None else self._gate).addcmul_(loss.detach().float(), zero)
-        if not last:
-            loss.backward()
-            return
-        early = EarlyUpdates(self, self.state, self._gate, measured=max_norm is not None)
-        self._updated = early.norms
-        with early.active():
-            loss.backward()
-
     @torch.no_grad()
-    def clip(self, max_norm: float) -> tuple[Tensor, Tensor]:
-        """Returns the gradient's norm over all ranks, and the `grad_scale` with which `step` clips it to `max_norm`.
-
-        Both stay on the device. If the norm is not finite the scale is NaN, which makes `step` change nothing.
-        """
+    def grad_norm(self, freed: Iterable[Tensor] = ()) -> Tensor:
+        """The gradient's norm over all ranks, on the device. `freed` are the norms of gradients that are gone."""
         params: list[Any] = list(self.state)
         grads = [local(param.grad) for param in params if param.grad is not None]
         grads = [grad for grad in grads if grad.numel()] or [local(params[0]).new_zeros(1)]
-        freed = [norm for norm in self._updated.values() if norm is not None]
-        if self._updated and (max_norm != math.inf or not freed):
-            raise RuntimeError("The gradients are gone: backward must be given the same max_norm as clip.")
         squared = torch.stack([*torch._foreach_norm(grads, 2, dtype=torch.float32), *freed]).square().sum()
         if is_sharded(params[0]):
             dist.all_reduce(squared, group=params[0].device_mesh.get_group())
-        norm = squared.sqrt()
-        scale = (min(max_norm, self.shared_norm or math.inf) / (norm + 1e-6)).clamp(max=1.0)
-        return norm, torch.where(norm.isfinite(), scale, math.nan)
+        return squared.sqrt()
 
     @torch.no_grad()
-    def step(self, *, grad_scale: Tensor | None = None) -> None:  # type: ignore[override]
-        """Updates every parameter from its gradient times `grad_scale`, a 0-dim fp32 tensor on the same device."""
-        if self._gate is not None:
-            grad_scale = self._gate if grad_scale is None else self._gate * grad_scale
+    def step(self, *, grad_scale: Tensor | None = None, skip: Container[Tensor] = ()) -> None:  # type: ignore[override]
+        """Updates each parameter from its gradient times `grad_scale`, a 0-dim fp32 tensor on the same device.
+
+        A scale that is not finite changes nothing. `skip` holds the parameters that have had their `update` already.
+        """
         for group in self.param_groups:
-            self.update([param for param in group["params"] if param not in self._updated], group, grad_scale)
+            self.update([param for param in group["params"] if param not in skip], group, grad_scale)
             group["step"] += 1
-        self._updated, self._gate = {}, None
 
     def next_step(self, group: dict[str, Any]) -> Step:
         return Step(group["step"] + 1, group["lr"], group["betas"], group["eps"], group["weight_decay"])

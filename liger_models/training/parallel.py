@@ -45,6 +45,9 @@ class Ranks:
         dist.all_reduce(largest, dist.ReduceOp.MAX, group=self.hosts)
         return int(largest)
 
+    def min(self, number: int) -> int:
+        return -self.max(-number)
+
     def gather(self, items: list[T]) -> list[T]:
         """Every rank's `items`, in the order of the ranks."""
         if not self.sharded:

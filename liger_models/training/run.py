@@ -13,8 +13,8 @@ from liger_models.training.dry_run import dry_run
 from liger_models.training.endings import Ending
 from liger_models.training.interrupts import Interrupts
 from liger_models.training.job import Job, plan
+from liger_models.training.job_plan import with_plan
 from liger_models.training.loop import Trainer
-from liger_models.training.micro_batches import split_to_fit
 from liger_models.training.output import base_copy, checkpoint, directory, disk, export, reporting
 from liger_models.training.output.next_command import NextCommand
 from liger_models.training.parallel import Ranks, join_ranks
@@ -32,12 +32,12 @@ def run(settings: Settings, program: Sequence[str] | None = None) -> Result:
         _require_data(settings, resumed=start is not None)
         day = date.fromisoformat(state["date"]) if state else ranks.on_first(date.today)
         resumed = start if state and state["format_version"] > 1 else None  # format 1 holds no tokenizer
-        job = split_to_fit(plan(settings, ranks, day, resumed), ranks)
+        job, spec = with_plan(plan(settings, ranks, day, resumed), ranks)
         if state:
             for notice in resuming.compare(state, job):
                 ranks.say(notice)
         if settings.dry_run:
-            dry_run(job, ranks)
+            dry_run(job, spec, ranks)
             return Result(None, [])
         try:
             return _train(job, ranks, output_dir, start, lock, program)

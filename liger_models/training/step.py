@@ -1,75 +1,103 @@
-"""One optimizer step, and the loss of one batch. Nothing here waits for the GPU."""
+"""One optimizer step, as its `StepPlan` says. Nothing here waits for the GPU."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+import math
+from collections.abc import Iterable
+from contextlib import nullcontext
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from liger_models.kernels.runtime.accumulation import adding_to_gradients
+from liger_models.graphs import Recorder
 from liger_models.model import Model
-from liger_models.training.gradient_sums import GradientSums
+from liger_models.training.graphed import GraphedMicroBatches
+from liger_models.training.memory.gradients import GradientSums, accumulating_in_place
+from liger_models.training.memory.offload import Offloader
+from liger_models.training.memory.plan import StepPlan, apply_plan
+from liger_models.training.memory.updates import UpdatesInBackward
+from liger_models.training.objective import Batch, Count, Metrics, Objective, add_metrics, next_token_loss, to_device
 from liger_models.training.optimizer import AdamW
 
-Batch = Mapping[str, Any]
-Metrics = dict[str, Tensor]
-# What a task is to the trainer: (model, micro-batch, labels in the whole step) -> "loss" and any other metrics.
-# Each value is the micro-batch's share, so the sum over micro-batches and ranks is the step's mean.
-Objective = Callable[[nn.Module, Batch, int], Metrics]
 
+class TrainStep:
+    """A `max_grad_norm` of infinity measures the gradient without clipping it, and None does neither.
 
-def next_token_loss(
-    model: nn.Module, batch: Batch, num_labels: int, *, accuracy: bool = False, balance: bool | None = None
-) -> Metrics:
-    """The objective of pre-training and fine-tuning. `balance` adds the routers' loss; None asks the config."""
-    out = model(**batch, num_items_in_batch=num_labels, return_token_accuracy=accuracy, output_router_logits=balance)
-    return {"loss": out.loss, "mean_token_accuracy": out.token_accuracy} if accuracy else {"loss": out.loss}
-
-
-def train_step(
-    model: nn.Module,
-    optimizer: AdamW,
-    batches: Iterable[Batch],
-    *,
-    num_labels: int,
-    max_grad_norm: float | None,
-    objective: Objective = next_token_loss,
-) -> Metrics:
-    """Accumulates the gradients of this rank's `batches`, which may be on any device, and updates the weights.
-
-    `num_labels` counts the trained tokens of all micro-batches on all ranks. Returns 0-dim tensors on the model's
-    device: this rank's share of the objective's metrics and, unless `max_grad_norm` is None, the whole gradient's
-    `grad_norm` before clipping. A step whose norm is not finite leaves the weights as they were.
+    Once a norm is not finite, neither that step nor a later one changes a weight, so the host may find out later.
     """
-    device = next(model.parameters()).device
-    totals: Metrics = {}
-    batches = list(batches)
-    with GradientSums(optimizer.state, len(batches)) as sums:
-        for number, batch in enumerate(batches, 1):
-            if isinstance(model, Model) and number <= len(model.recompute_plans):
-                model.recompute_layers(*model.recompute_plans[number - 1])
-            with adding_to_gradients():
-                metrics = objective(model, to_device(batch, device), max(num_labels, 1))
-            optimizer.backward(metrics["loss"], last=number == len(batches), max_norm=max_grad_norm)
-            sums.after_backward(number)
-            add_metrics(totals, metrics)
-    scale = None
-    if max_grad_norm is not None:
-        totals["grad_norm"], scale = optimizer.clip(max_grad_norm)
-    optimizer.step(grad_scale=scale)
-    optimizer.zero_grad()
-    return totals
 
+    def __init__(
+        self,
+        model: Model,
+        optimizer: AdamW,
+        plan: StepPlan,
+        *,
+        max_grad_norm: float | None,
+        objective: Objective = next_token_loss,
+    ) -> None:
+        self.model, self.optimizer, self.plan = model, optimizer, plan
+        self.max_grad_norm, self.objective = max_grad_norm, objective
+        self.gate = torch.ones((), dtype=torch.float32, device=model.device)  # scales every gradient: 1, or NaN
+        self.offloader = Offloader()
+        self.graphs = GraphedMicroBatches(
+            self.forward_backward, self.new_updates, optimizer, plan, Recorder(model.device)
+        )
+        self._updates: UpdatesInBackward | None = None
+        self._stepping = False
+        apply_plan(model, plan, self.offloader)
 
-def add_metrics(totals: Metrics, metrics: Metrics) -> None:
-    for name, value in metrics.items():
-        totals[name] = totals[name] + value.detach() if name in totals else value.detach()
+    @property
+    def half_applied(self) -> bool:
+        """After an error: whether some of the weights have had the step's update."""
+        return self._stepping or bool(self._updates and self._updates.updated)
 
+    def __call__(self, batches: Iterable[Batch], num_labels: int) -> Metrics:
+        """Sums the gradients of this rank's micro-batches, which may be on any device, and updates the weights.
 
-def to_device(batch: Batch, device: torch.device) -> Batch:
-    def move(tensor: Tensor) -> Tensor:
-        if tensor.is_cpu and device.type != "cpu":
-            tensor = tensor.pin_memory()  # a copy from pageable memory may wait for the stream
-        return tensor.to(device, non_blocking=device.type != "cpu")
+        `num_labels` counts the trained tokens of all micro-batches on all ranks. Returns 0-dim tensors on the model's
+        device: this rank's part of the objective's metrics, and the whole gradient's `grad_norm` before clipping.
+        """
+        batches, totals, params = list(batches), dict[str, Tensor](), self.optimizer.state
+        sums = GradientSums(params, len(batches), hooked=not self.plan.graphs)
+        with sums, accumulating_in_place(params if self.plan.micro_batches > 1 or len(batches) > 1 else ()):
+            for number, batch in enumerate(batches, 1):
+                if self.plan.first_recompute and number <= 2:
+                    apply_plan(self.model, self.plan, self.offloader, first=number == 1)
+                add_metrics(totals, self._micro_batch(batch, max(num_labels, 1), last=number == len(batches)))
+                sums.after_backward(number)
+        scale = self.gate
+        if self.max_grad_norm is not None:
+            totals["grad_norm"] = norm = self.optimizer.grad_norm(self._updates.norms if self._updates else ())
+            self.gate += norm * 0
+            scale = self.gate * (self.max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
+        self._stepping = True
+        self.optimizer.step(grad_scale=scale, skip=self._updates.updated if self._updates else ())
+        self.optimizer.zero_grad()
+        self._updates, self._stepping = None, False
+        return totals
 
-    return {name: move(value) if isinstance(value, Tensor) else value for name, value in batch.items()}
+    def _micro_batch(self, batch: Batch, num_labels: int, *, last: bool) -> Metrics:
+        if self.plan.graphs:
+            graph = self.graphs.prepare(batch, num_labels)
+            self._updates = graph.updates
+            return self.graphs.replay(graph)
+        self._updates = self.new_updates() if last else None
+        return self.forward_backward(to_device(batch, self.gate.device), num_labels, self._updates)
+
+    def new_updates(self, *, recorded: bool = False, inert: bool = False) -> UpdatesInBackward | None:
+        """For the last micro-batch, if the plan updates inside backward. `inert` ones change no weight."""
+        if not self.plan.update_in_backward:
+            return None
+        gate = self.gate * math.nan if inert else self.gate
+        return UpdatesInBackward(self.optimizer, gate, self.max_grad_norm, recorded=recorded)
+
+    def forward_backward(
+        self, batch: Batch, num_labels: Count, updates: UpdatesInBackward | None, weight: float = 1.0
+    ) -> Metrics:
+        """One micro-batch on the model's device. Its gradients are multiplied by `weight`."""
+        metrics = self.objective(self.model, batch, num_labels)
+        loss = metrics["loss"] if weight == 1 else metrics["loss"] * weight
+        if self.plan.update_in_backward:  # no norm comes in time to stop the updates, so the loss does
+            gate = updates.gate if updates else self.gate
+            gate += loss.detach() * 0
+        with updates.active() if updates else nullcontext():
+            loss.backward()
+        return {name: value.detach() for name, value in metrics.items()}

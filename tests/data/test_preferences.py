@@ -154,7 +154,7 @@ def test_an_epoch_scores_each_answer_once_beside_its_rival(seed):
         loader = SequenceLoader(corpus, rank=rank, seed=seed, **options)
         for batch in (batch for step in loader.steps(0, loader.steps_per_epoch) for batch in step.batches):
             table = batch["mask"].long().flatten()
-            table[batch["places"]] = batch["shift_labels"].flatten()[batch["label_index"]]
+            table[batch["scored"].flatten()] = batch["shift_labels"].flatten()[batch["label_index"]]
             scored = zip(table.view_as(batch["mask"]), batch["mask"], strict=True)
             answers = [corpus.tokenizer.decode(ids[mask]).removesuffix("<|eos|>") for ids, mask in scored]
             seen.update(zip(answers[: len(answers) // 2], answers[len(answers) // 2 :], strict=True))

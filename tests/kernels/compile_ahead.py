@@ -18,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
+from liger_models.kernels import runtime
 from liger_models.kernels.attention.decode import decode_attention
 from liger_models.kernels.experts.grouped_matmul import grouped_matmul
 from liger_models.kernels.losses.linear_cross_entropy import head_loss
@@ -63,7 +64,7 @@ def compile_launches(name, report, once=False):
             seen[kernel.fn].add(built.hash)
             report(kernel, built)
 
-    JITFunction.run = run
+    JITFunction.run, runtime.LAUNCH_ON_META = run, True
     tiles.platform = lambda device: platform
     torch.Tensor.nonzero = lambda x: x.new_empty(len(x), 1, dtype=torch.int64)  # a meta tensor has no values to count
 

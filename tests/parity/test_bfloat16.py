@@ -11,9 +11,9 @@ from benchmarks.workloads import WORKLOADS, decoder
 from liger_models.data.builtin import manual
 from liger_models.tokenizer import train_tokenizer
 from liger_models.training.optimizer import AdamW
-from liger_models.training.step import train_step
 from tests.compare import relative_error
 from tests.tiny import ALPHA, MIXED, TINY, auto_class, random_oracle
+from tests.training.steps import train_step
 
 pytestmark = pytest.mark.gpu
 

@@ -64,7 +64,7 @@ def test_a_graph_replays_what_plain_steps_compute(variant, rows):
                 parameter.normal_(std=0.02)
     prompt, tokens = torch.randint(100, (rows, 7 + STEPS), device="cuda").split([7, STEPS], dim=1)
     graphed, step = cached_logits(model, dict(input_ids=prompt), tokens)
-    assert step.graph is not None
+    assert step.replay is not None
     uncached = model(torch.cat([prompt, tokens], 1)).logits[:, -STEPS:]
     # The median, because a rounding can send one token to another expert.
     assert ((graphed - uncached).float().norm(dim=-1) / uncached.float().norm(dim=-1)).median() < 3e-2
@@ -72,7 +72,7 @@ def test_a_graph_replays_what_plain_steps_compute(variant, rows):
     generated = model.generate(prompt, max_new_tokens=12, eos_token_id=[])
     model.register_forward_hook(lambda *_: None)
     plain, step = cached_logits(model, dict(input_ids=prompt), tokens)
-    assert step.graph is None and torch.equal(graphed, plain)
+    assert step.replay is None and torch.equal(graphed, plain)
     assert torch.equal(generated, model.generate(prompt, max_new_tokens=12, eos_token_id=[]))
 
 

@@ -11,18 +11,13 @@ import torch.nn.functional as F
 import transformers
 
 import liger_models
-from benchmarks.workloads import Workload
-from liger_models.architectures.recompute import Recompute
 from liger_models.architectures.registry import FAMILIES, parse_config
 from liger_models.lora import quantize_base
-from liger_models.training.memory import predict_peak
-from liger_models.training.optimizer import AdamW
+from liger_models.training.memory.activations import Recompute, apply_recompute
 from liger_models.training.tasks.scoring import token_scores
 from tests.compare import assert_close
-from tests.parity.test_bfloat16 import WIDE
 from tests.test_model import assert_same_step
 from tests.tiny import LONGROPE, PHI3, TINY, YARN, decoder, random_oracle
-from tests.training.allocations import count_step
 
 IDS = torch.randint(3, 100, (1, 19), generator=torch.Generator().manual_seed(0))
 ORIGINAL = dict(original_max_position_embeddings=16)
@@ -208,21 +203,6 @@ def test_joined_matrices_train_in_four_bits_and_rebuild_as_when_called(device, m
     for hook in hooks:
         hook.remove()
     monkeypatch.setenv("LIGER_MODELS_BACKEND", "triton")
-    model.recompute_layers(0, qkvs=1)
+    apply_recompute(model, Recompute(0, qkvs=1))
     for ours, plain in zip(torch.autograd.grad(model(ids, labels=ids).loss, trained), expected, strict=True):
         assert_close(ours, plain, 1e-4)
-
-
-@pytest.mark.parametrize(
-    ("name", "effort"), [("phi3", 0), ("phi3", 6), ("phi3-partial", 6), ("glm4", 6), ("granite", 0)]
-)
-def test_the_memory_prediction_counts_what_they_allocate(name, effort):
-    plan, tokens, predicted = Recompute.at(effort, 2), 65536, []
-
-    def prepare(model):
-        model.recompute_layers(*plan)
-        predicted.append(predict_peak(model, tokens, plan))
-        return AdamW(model.named_parameters())
-
-    counted = count_step(Workload(WIDE[name], batch=1, length=tokens), prepare)
-    assert predicted[0] == pytest.approx(counted, rel=0.05)

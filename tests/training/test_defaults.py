@@ -10,7 +10,7 @@ from liger_models.kernels.runtime import has_bfloat16
 from liger_models.training import Settings, job
 from liger_models.training.parallel import Ranks
 from tests.training.runs import run, sentences
-from tests.training.task_runs import prompts
+from tests.training.task_runs import pairs, prompts
 
 FACTS = [{"prompt": f"the cat {number}:", "completion": " sees a bird"} for number in range(64)]
 
@@ -39,7 +39,7 @@ def test_text_is_split_and_rows_are_filled_at_1024_but_a_longer_example_stays_wh
     corpus = made.loader.corpus
     assert corpus.report.cut == 0 and corpus.lengths[0] == 1024 and corpus.lengths[2] > 1500
     sizes = sorted(step.num_tokens for step in made.loader.steps(0, made.loader.steps_per_epoch))
-    assert sizes[-2:] == [1024, corpus.lengths[2]] and made.largest_batch == corpus.lengths[2]
+    assert sizes[-2:] == [1024, corpus.lengths[2]] and made.loader.largest_batch(100) == corpus.lengths[2]
     assert planned(pretrained("llama"), dataset=rows, max_length=1200).loader.corpus.lengths.max() == 1200
 
 
@@ -78,3 +78,10 @@ def test_a_family_goes_on_with_its_own_tokenizer_on_changed_data(tmp_path):
     before = (tmp_path / "tokenizer.json").read_text()
     *_, last = run("llama", tmp_path, dataset=FACTS, resume_from_checkpoint=True, ignore_data_skip=True).metrics
     assert last["step"] == 4 and (tmp_path / "tokenizer.json").read_text() == before
+
+
+@pytest.mark.parametrize("options", [{}, dict(packing=True, max_length=32), dict(task="dpo", dataset=pairs(23))])
+def test_memory_is_planned_for_the_largest_batch_that_comes(options, pretrained):
+    loader = planned(pretrained("llama"), **dict(dataset=sentences(), per_device_train_batch_size=3) | options).loader
+    for steps in (1, 5, 40):
+        assert loader.largest_batch(steps) == max(step.num_tokens for step in loader.steps(0, steps))

@@ -10,9 +10,8 @@ import torch
 import transformers
 
 from liger_models import from_hub, load_tokenizer
-from liger_models.architectures.recompute import Recompute
 from liger_models.data import builtin
-from liger_models.training import memory, train
+from liger_models.training import train
 from tests.training.runs import metrics, run, sentences, weights, write_rows
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -150,10 +149,9 @@ def test_a_dry_run_needs_no_weights_and_writes_nothing(pretrained, tmp_path, cap
     capsys.readouterr()
     assert run(source, tmp_path / "run", dataset=rows, dry_run=True, **batch) == (None, [])
     printed = capsys.readouterr().out
-    peak = memory.predict_peak(from_hub(source, dtype="bfloat16", device="meta"), 1024, Recompute())
     assert "the cat⟦ sees" in printed and "50 cut to the maximum length" in printed
-    assert "1,024 tokens in a micro-batch:" in printed and "GiB with CUDA graphs" in printed
-    assert f"\n  {peak / 2**30:.2f} GiB recomputing 0 of 2 layers (this run)" in printed
+    assert "1,024 tokens in a micro-batch and CUDA graphs:" in printed
+    assert "\n  0.14 GiB recomputing 0 of 2 layers (this run)" in printed
     assert f"would stop before its first step: {source} has no model.safetensors" in printed
     assert not (tmp_path / "run").exists()
 

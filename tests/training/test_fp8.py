@@ -13,8 +13,9 @@ from liger_models.kernels.matmul.dequantize import quantize_nf4
 from liger_models.kernels.matmul.fp8_projection import Guesses, project_fp8, project_fp8_reference
 from liger_models.kernels.matmul.fp8_quantize import E4M3, E5M2, quantize, quantize_reference
 from liger_models.kernels.matmul.projection import Projection, project_reference
-from liger_models.kernels.runtime.accumulation import adding_to_gradients
 from liger_models.training.fp8 import enable_fp8
+from liger_models.training.memory.activations import Recompute, apply_recompute
+from liger_models.training.memory.gradients import accumulating_in_place
 from tests.compare import assert_close, relative_error
 from tests.tiny import TINY
 
@@ -126,7 +127,7 @@ def build(name, device, **sizes):
 def gradients(model):
     """Added onto any that are there."""
     ids = IDS.to(model.device)
-    with adding_to_gradients():
+    with accumulating_in_place(list(model.parameters())):
         loss = model(ids, labels=ids).loss
     loss.backward()
     return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
@@ -150,10 +151,10 @@ def test_recomputing_and_accumulating_change_nothing(device, triton_backend):
     model = build("llama-biased-tied", device, num_hidden_layers=1)
     enable_fp8(model)
     once = gradients(model)
-    model.recompute_layers(0, 1, 1)
+    apply_recompute(model, Recompute(0, 1, 1))
     assert_close(gradients(model), 2 * once, 1e-6)
     model.zero_grad()
-    model.recompute_layers(1)
+    apply_recompute(model, Recompute(1))
     assert_close(gradients(model), once, 1e-6)
 
 

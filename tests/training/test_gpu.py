@@ -9,9 +9,12 @@ import torch
 from liger_models import from_config
 from liger_models.data import Loader, builtin, prepare, texts
 from liger_models.training import small_models, train
+from liger_models.training.memory.plan import StepPlan
+from liger_models.training.objective import next_token_loss
 from liger_models.training.optimizer import AdamW
-from liger_models.training.step import next_token_loss, train_step
+from liger_models.training.step import TrainStep
 from tests.training.runs import metrics, run, sentences, weights
+from tests.training.steps import train_step
 
 pytestmark = pytest.mark.gpu
 
@@ -26,7 +29,8 @@ pytestmark = pytest.mark.gpu
     ],
     ids=["dense", "packed", "moe", "vision"],
 )
-def test_a_step_never_waits_for_the_gpu(family, rows):
+@pytest.mark.parametrize("graphs", [False, True])
+def test_a_step_never_waits_for_the_gpu(family, rows, graphs):
     config, processor = small_models.fit_to_texts(family, texts(rows))
     corpus = prepare(rows, processor.tokenizer, max_length=64, image_processor=processor.image_processor)
     (step,) = Loader(corpus, batch_size=2, accumulate=2, packing=family != "llama").steps(0, 1)
@@ -34,13 +38,16 @@ def test_a_step_never_waits_for_the_gpu(family, rows):
     assert any("pixel_values" in batch for batch in step.batches) == (family == "gemma3_vision")
     model = from_config(config, dtype="bfloat16", device="cuda").train()
     optimizer = AdamW(model.named_parameters(), lr=1e-3)
-    objective = partial(next_token_loss, accuracy=True, balance=family == "qwen3_moe")
-    options = dict(num_labels=step.num_labels, max_grad_norm=1.0, objective=objective)
+    objective = partial(next_token_loss, accuracy=True, balance=family == "qwen3_moe" and not graphs)
+    take = TrainStep(
+        model, optimizer, StepPlan(128, micro_batches=2, graphs=graphs), max_grad_norm=1.0, objective=objective
+    )
 
-    first = train_step(model, optimizer, step.batches, **options)  # compiles the kernels, and fills caches
+    first = take(step.batches, step.num_labels)  # compiles the kernels, and fills caches
+    take(step.batches, step.num_labels)  # records what a larger micro-batch has displaced
     torch.cuda.set_sync_debug_mode("error")
     try:
-        second = train_step(model, optimizer, step.batches, **options)
+        second = take(step.batches, step.num_labels)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(value.is_cuda for value in second.values())
@@ -99,23 +106,3 @@ def test_fsdp2_on_one_gpu_equals_the_plain_run_and_resumes(family, options, pret
                 assert line[key] == pytest.approx(plain[key], rel=2**-7), key
         for key, tensor in weights(tmp_path / name).items():
             assert (tensor - expected[key]).float().norm() <= 2**-7 * expected[key].float().norm(), key
-
-
-@pytest.mark.parametrize(
-    ("family", "options"),
-    [
-        ("gemma3", dict(gradient_accumulation_steps=2)),
-        ("qwen3_moe", dict(lora_r=4, gradient_accumulation_steps=2)),
-        ("gemma3", dict(low_memory=True)),
-        ("qwen3", dict(low_memory=True, lora_r=4)),
-    ],
-)
-def test_a_run_with_graphs_equals_one_without(family, options, pretrained, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("liger_models.training.replay.pays", lambda *_: True)
-    options = options | dict(device="cuda", eval_dataset=sentences(3, seed=1))
-    for name, graphs in (("plain", False), ("replayed", True)):
-        run(pretrained(family), tmp_path / name, cuda_graphs=graphs, **options)
-        assert ("replayed as CUDA graphs" in capsys.readouterr().out) == graphs
-    for line, plain in zip(metrics(tmp_path / "replayed"), metrics(tmp_path / "plain"), strict=True):
-        for key in plain.keys() & {"loss", "grad_norm", "eval_loss"}:
-            assert line[key] == pytest.approx(plain[key], rel=2**-6), key

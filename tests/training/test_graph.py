@@ -1,153 +1,157 @@
-"""Replayed layers give the gradients of plain ones. Without a GPU, a replay is imitated by running the pass again."""
+"""Padded, replayed micro-batches give the results of plain ones. Without a GPU, a replay runs the function again."""
 
 import math
-from contextlib import nullcontext
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
 import liger_models
-from benchmarks.workloads import WORKLOADS
-from liger_models.architectures.recompute import Recompute
-from liger_models.training import graph, replay
+from liger_models.data import Document, builtin, collate
+from liger_models.data.padding import bucket, pad_to_bucket
+from liger_models.training import graphed
+from liger_models.training.memory.activations import Recompute
+from liger_models.training.memory.plan import StepPlan
+from liger_models.training.objective import next_token_loss
 from liger_models.training.optimizer import AdamW
-from liger_models.training.step import next_token_loss, to_device, train_step
+from liger_models.training.step import TrainStep
 from tests.compare import assert_close
-from tests.parity.test_families import arrange
 from tests.tiny import TINY
 from tests.training.memory.test_low_memory import tensors
-from tests.training.runs import run
+from tests.training.runs import assert_same_run, metrics, run, sentences
+from tests.training.steps import EagerRecorder
+from tests.training.task_runs import NAMES, task_options
 
 
-def imitate(passes):
-    def recording(run):
-        kept = [tensor.clone() for tensor in run()]
-        return (lambda: [static.copy_(new) for static, new in zip(kept, run(), strict=True)]), kept
-
-    return list(map(recording, passes)), 0
-
-
-@pytest.mark.parametrize(("name", "variant"), [("gemma3", ""), ("gpt_oss", ""), ("qwen3", "lora"), ("olmo3", "rows")])
-def test_replays_accumulate_the_same_gradients(name, variant, device, monkeypatch):
+@pytest.fixture(autouse=True)
+def recorder(device, monkeypatch):
     if device == "cpu":
-        monkeypatch.setattr(graph, "_record", imitate)
+        monkeypatch.setattr("liger_models.training.step.Recorder", EagerRecorder)
+        monkeypatch.setattr("liger_models.training.job_plan.can_record", lambda *_: True)
+
+
+def batch_of(*lengths, seed=0):
+    draw = np.random.default_rng([seed, *lengths])
+    return collate([Document(draw.integers(5, 40, n), np.arange(n) >= n // 2) for n in lengths])
+
+
+# A size comes again, a larger one follows a smaller, and whole rows come both at the full size and below it.
+BATCHES = [
+    batch_of(9, 4),
+    batch_of(7, 5, seed=1),
+    batch_of(20, 3, 11),
+    batch_of(24, 24),
+    batch_of(6, 6),
+    batch_of(9, 5),
+]
+
+
+def test_buckets_are_few_and_tight():
+    sizes = {tokens: bucket(tokens, 6000, 8) for tokens in range(2049, 6001)}
+    assert len(set(sizes.values())) == 12 and all(tokens <= size <= 1.125 * tokens for tokens, size in sizes.items())
+    assert max(sizes.values()) == 6000 and bucket(7000, 6000, 8) == 7000
+
+
+def test_padding_has_no_labels_and_only_a_full_batch_stays_as_rows():
+    assert pad_to_bucket(batch_of(24, 24), 48, 8).keys() == batch_of(24, 24).keys()
+    padded = pad_to_bucket(batch_of(6, 6), 48, 8)
+    assert padded["position_ids"].tolist() == [[*range(6), *range(6), 0, 0, 0, 0]]
+    assert (padded["shift_labels"][0, padded["label_index"]] != -100).sum() == 6
+
+
+def take_steps(name, device, steps, *, rank=0, dropout=0.0, low_memory=False, **plan):
+    torch.manual_seed(0)
     model = liger_models.from_config(TINY[name], device=device).train()
-    if variant == "lora":
-        liger_models.add_lora(model, 4)
-    batches = [arrange(name, layout) for layout in ("padded", "packed", "plain")]
-    batches = [
-        {key: x.to(device) for key, x in (inputs | dict(labels=labels)).items()} for inputs, labels, _ in batches
-    ]
-    length = batches[-1]["input_ids"].shape[1] if variant == "rows" else None
-    if length:
-        batches = [batches[-1], {key: batches[-1][key][1:] for key in ("input_ids", "labels")}]
+    if rank:
+        liger_models.add_lora(model, rank, lora_dropout=dropout, trainable_token_indices=[7])
+    optimizer = AdamW(model.named_parameters(), eps=1e-3, weight_decay=0.1, low_memory=low_memory)
+    step, found = TrainStep(model, optimizer, StepPlan(tokens=48, **plan), max_grad_norm=0.1), []
+    for number, batches in enumerate(steps):
+        torch.manual_seed(number)
+        for group in optimizer.param_groups:
+            group["lr"] = 1e-3 * (1 + number % 3)
+        found += step(batches, 9 + number).values()
+    return step, torch.stack(found), torch.cat([param.detach().flatten() for param in optimizer.state])
 
-    def step():
-        model.zero_grad()
-        losses = []
-        for batch in batches:
-            losses.append(model(**batch).loss)
-            losses[-1].backward()
-        return torch.stack(losses).detach(), torch.cat(
-            [p.grad.flatten() for p in model.parameters() if p.requires_grad]
-        )
 
-    expected = step()
-    with graph.replaying(model, 3 + max(batch["input_ids"].numel() for batch in batches), length):
-        if device == "cuda":
-            monkeypatch.setattr(model.model.decoder, "run_layers", None)  # nothing but replays from here on
-        for found, plain in zip((*step(), *step()), 2 * expected, strict=True):
-            assert_close(found, plain, 1e-5)
-    assert model.model.decoder.replay is None
+LOW_MEMORY = dict(low_memory=True, update_in_backward=True, recompute=Recompute.at(6, 2, offloaded=2))
 
 
 @pytest.mark.parametrize(
-    ("name", "rank", "max_norm"), [("gemma3", 0, math.inf), ("gpt_oss", 0, None), ("qwen3", 4, math.inf)]
-)
-def test_replayed_updates_follow_the_schedule_and_stop_at_a_bad_step(name, rank, max_norm, device, monkeypatch):
-    if device == "cpu":
-        monkeypatch.setattr(graph, "_record", imitate)
-    inputs, labels, _ = arrange(name, "packed")
-    batch, results = inputs | dict(labels=labels), []
-
-    def bad(*args):
-        return {"loss": next_token_loss(*args)["loss"] * math.nan}
-
-    for replayed in (False, True):
-        torch.manual_seed(0)
-        model = liger_models.from_config(TINY[name], device=device).train()
-        if rank:
-            liger_models.add_lora(model, rank)
-        layers = model.config.text.num_hidden_layers
-        model.recompute_layers(*Recompute.at(3 * layers, layers, offloaded=layers))
-        optimizer = AdamW(model.named_parameters(), weight_decay=0.1, low_memory=True, shared_norm=max_norm and 0.1)
-        factor = torch.ones((), device=device)
-        next(p for p in model.blocks()[-1].parameters() if p.requires_grad and p.ndim > 1).register_hook(factor.mul)
-        step = partial(train_step, model, optimizer, [batch], num_labels=9, max_grad_norm=max_norm)
-        scope = graph.replaying(model, labels.numel(), None, optimizer, measured=bool(max_norm))
-        with scope if replayed else nullcontext():
-            if replayed and device == "cuda":
-                monkeypatch.setattr(model.model.decoder, "run_layers", None)
-            found = []
-            for rate in (1e-3, 0.0, 3e-3):
-                for group in optimizer.param_groups:
-                    group["lr"] = rate
-                found += step().values()
-            before = tensors(optimizer)
-            step(objective=bad)
-            assert all(map(torch.equal, tensors(optimizer), before))
-            results.append([torch.stack(found), torch.cat([p.detach().flatten() for p in optimizer.state])])
-            if max_norm:  # a layer's bad gradient also stops the updates that come after the layers'
-                factor.fill_(math.nan)
-                assert step()["grad_norm"].isnan() and all(x.isfinite().all() for x in tensors(optimizer))
-                assert torch.equal(next(iter(optimizer.state)), before[0])
-            if replayed:
-                with pytest.raises(RuntimeError, match="needs the optimizer's backward"):
-                    model(**to_device(batch, model.device)).loss.backward()
-    for found, plain in zip(*results, strict=True):
-        assert_close(found, plain, 1e-5)
-
-
-@pytest.mark.parametrize("mode", [dict(gradient_accumulation_steps=2), dict(low_memory=True)])
-def test_a_run_replays_unless_told_not_to(mode, pretrained, tmp_path, capsys, monkeypatch):
-    start = pretrained("llama")
-    monkeypatch.setattr(graph, "_record", imitate)
-    monkeypatch.setattr(replay, "gpu_has_room", lambda *_: True)
-    lines = []
-    for graphs in (False, True):
-        options = dict(cuda_graphs=graphs, max_steps=2, packing=True, **mode)
-        lines.append(run(start, tmp_path / str(graphs), **options).metrics[-1])
-        assert ("replayed as CUDA graphs" in capsys.readouterr().out) == graphs
-    assert all(lines[1][key] == pytest.approx(lines[0][key], rel=1e-5) for key in ("loss", "grad_norm"))
-
-
-@pytest.mark.parametrize(
-    ("options", "graphed"),
+    ("name", "options"),
     [
-        ({}, True),
-        (dict(lora_r=4, lora_target_modules=("lm_head",)), False),
-        (dict(lora_r=4, lora_dropout=0.1), False),
-        (dict(gradient_checkpointing=1), False),
-        (dict(activation_offloading=True), False),
-        (dict(low_memory=True), True),
+        ("gemma3_text", {}),
+        ("gpt_oss", dict(micro_batches=3)),
+        ("qwen3", dict(rank=4, recompute=Recompute(2))),
+        ("llama", dict(rank=4, micro_batches=3, recompute=Recompute(2, offloaded=2))),
+        ("gemma3_text", LOW_MEMORY),
+        ("qwen3_moe", LOW_MEMORY),
     ],
 )
-def test_a_dry_run_promises_graphs_only_to_a_run_that_gets_them(
-    options, graphed, pretrained, tmp_path, capsys, monkeypatch
-):
-    start = pretrained("qwen3")
-    monkeypatch.setattr(replay, "gpu_has_room", lambda *_: True)
-    run(start, tmp_path, dry_run=True, packing=True, **options)
-    assert ("CUDA graphs (this run)" in capsys.readouterr().out) == graphed
+def test_replayed_steps_equal_plain_ones(name, options, device):
+    steps = [BATCHES[:3], BATCHES[3:], BATCHES[:1]] if "micro_batches" in options else [[b] for b in BATCHES * 2]
+    _, *plain = take_steps(name, device, steps, **options)
+    step, *replayed = take_steps(name, device, steps, graphs=True, **options)
+    assert 1 < len(step.graphs.graphs) <= len(BATCHES)
+    for found, expected in zip(replayed, plain, strict=True):
+        assert_close(found, expected, 1e-4)
 
 
-@pytest.mark.parametrize(
-    ("name", "tokens", "accumulate", "graphed"),
-    [("hunyuan-1.8b", 2048, 1, True), ("hunyuan-1.8b", 2048, 2, False), ("qwen3-8b", 8192, 1, False)],
-)
-def test_low_memory_pays_for_graphs_only_if_they_are_cheap_and_the_layers_small(name, tokens, accumulate, graphed):
-    model = liger_models.from_config(WORKLOADS[name].config, dtype=torch.bfloat16, device="meta")
-    layers = len(model.blocks())
-    model.recompute_layers(*Recompute.at(3 * layers, layers, offloaded=layers))
-    assert replay.worth_the_memory(model, tokens, low_memory=True, accumulate=accumulate) == graphed
+def test_recomputation_in_a_graph_repeats_the_dropout(device):
+    steps, options = [[batch] for batch in BATCHES], dict(rank=4, dropout=0.5, graphs=True)
+    _, *kept = take_steps("qwen3", device, steps, **options)
+    _, *recomputed = take_steps("qwen3", device, steps, recompute=Recompute(2), **options)
+    for found, expected in zip(recomputed, kept, strict=True):
+        assert_close(found, expected, 1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, LOW_MEMORY])
+def test_no_replay_changes_a_weight_after_a_loss_that_is_not_finite(options, device):
+    step, *_ = take_steps("llama", device, [BATCHES[:1]], graphs=True, **options)
+    step.graphs.release()
+    factor = torch.ones((), device=device)
+    step.objective = lambda *args: {"loss": next_token_loss(*args)["loss"] * factor}
+    step(BATCHES[:1], 9)
+    before = tensors(step.optimizer)
+    for value in (math.nan, 1.0):
+        factor.fill_(value)
+        step(BATCHES[:1], 9)
+        assert all(map(torch.equal, tensors(step.optimizer), before))
+
+
+def test_the_oldest_graphs_make_way(device, monkeypatch):
+    monkeypatch.setattr(graphed, "MOST_GRAPHS", 1)
+    steps = [[batch] for batch in BATCHES * 2]
+    step, found, _ = take_steps("llama", device, steps, graphs=True)
+    assert len(step.graphs.graphs) == 1
+    assert_close(found, take_steps("llama", device, steps)[1], 1e-4)
+
+
+RUNS = {
+    "sft": ("llama", dict(lora_r=4, gradient_accumulation_steps=2, eval_dataset=sentences(3, seed=1))),
+    "packed": ("gemma3", dict(packing=True, low_memory=True)),
+    "vision": ("gemma3_vision", dict(dataset=builtin.drawings(9, 32) + sentences(9), max_length=128)),
+}
+
+
+@pytest.mark.parametrize("name", [*RUNS, *NAMES])
+def test_a_run_with_graphs_equals_one_without(name, pretrained, device, tmp_path, capsys):
+    family, options = RUNS.get(name) or ("llama", task_options(name, pretrained("llama")))
+    options = options | dict(device=device, dtype="float32")
+    options |= dict(from_scratch=True) if "teacher" in options else {}
+    base = pretrained(family)
+    capsys.readouterr()
+    for graphs in (False, True):
+        run(base, tmp_path / str(graphs), cuda_graphs=graphs, **options)
+        assert ("replayed as CUDA graphs" in capsys.readouterr().out) == graphs
+    for line, plain in zip(metrics(tmp_path / "True"), metrics(tmp_path / "False"), strict=True):
+        for key in plain.keys() - {"rewards/accuracies"}:  # which rounding decides while the rewards are equal
+            assert line[key] == pytest.approx(plain[key], rel=1e-3, abs=1e-5), key
+
+
+def test_a_run_with_graphs_resumes_bit_for_bit(pretrained, device, tmp_path):
+    take = partial(run, pretrained("llama"), lora_r=4, lora_dropout=0.1, device=device, max_steps=6, save_steps=3)
+    take(tmp_path / "whole")
+    take(tmp_path / "resumed", resume_from_checkpoint=tmp_path / "whole" / "checkpoint-3")
+    assert_same_run(tmp_path / "resumed", tmp_path / "whole")

@@ -16,6 +16,7 @@ from liger_models.data import Loader, builtin
 from liger_models.training import loop, parallel
 from liger_models.training.optimizer import AdamW
 from liger_models.training.output import checkpoint
+from liger_models.training.step import TrainStep
 from liger_models.weights.reading import Stored
 from tests.training.memory.test_low_memory import tensors
 from tests.training.output.test_resume import before_step
@@ -63,7 +64,7 @@ def rank_main(rank, root, bases):
 
     in_bf16 = COMMON | TWO | dict(dtype="bfloat16")
     run(bases["hunyuan_moe"], root / "bf16", **in_bf16)
-    real_step = loop.train_step
+    real_step = TrainStep.__call__
 
     def step_and_signal(*args, **options):
         if rank == 1:
@@ -71,7 +72,7 @@ def rank_main(rank, root, bases):
         return real_step(*args, **options)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(loop, "train_step", step_and_signal)
+        patch.setattr(TrainStep, "__call__", step_and_signal)
         run(bases["hunyuan_moe"], root / "bf16-stopped", **in_bf16)
     run(bases["hunyuan_moe"], root / "bf16-stopped", resume_from_checkpoint=True, **in_bf16)
     with pytest.raises(FileExistsError):

@@ -19,11 +19,11 @@ from liger_models.model import Model
 from liger_models.training.building import fill
 from liger_models.training.evaluation import evaluate, require_finite
 from liger_models.training.job import Job
+from liger_models.training.objective import next_token_loss
 from liger_models.training.output import directory
 from liger_models.training.output.merged import layer_by_layer, write_merged
 from liger_models.training.parallel import Ranks
 from liger_models.training.settings import ROW_LENGTH
-from liger_models.training.step import next_token_loss
 
 SAMPLE_TOKENS = 48
 

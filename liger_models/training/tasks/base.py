@@ -9,8 +9,8 @@ from liger_models.data import Loader, Step
 from liger_models.losses.shares import LossAndMetrics
 from liger_models.model import Model
 from liger_models.training.job import Job
+from liger_models.training.objective import Batch, Count, Metrics, next_token_loss
 from liger_models.training.parallel import Ranks
-from liger_models.training.step import Batch, Metrics, next_token_loss
 from liger_models.training.tasks.reference import Reference
 from liger_models.training.tasks.scoring import inputs
 
@@ -28,10 +28,13 @@ class Task:
         """Completes one of `loader`'s steps with what depends on the weights after `done` steps of training."""
         return step
 
-    def objective(self, model: Any, batch: Batch, num_labels: int) -> Metrics:
+    def prepare_on_meta(self, batch: Batch) -> None:
+        """Allocates what `prepare` does at most, on the meta device. `batch` is the largest micro-batch."""
+
+    def objective(self, model: Any, batch: Batch, num_labels: Count) -> Metrics:
         return next_token_loss(model, batch, num_labels, accuracy=True, balance=self.settings.output_router_logits)
 
-    def forward(self, batch: Batch, num_labels: int, loss: Callable[[Tensor, Tensor], LossAndMetrics]) -> Metrics:
+    def forward(self, batch: Batch, num_labels: Count, loss: Callable[[Tensor, Tensor], LossAndMetrics]) -> Metrics:
         """Runs the model with `loss` in place of the cross-entropy. `num_labels` weighs the routers' balance loss."""
         out = self.model(
             **inputs(batch),

@@ -8,14 +8,14 @@ from liger_models.data import Step
 from liger_models.data.sequence_loader import SequenceStep
 from liger_models.kernels.losses.distillation import linear_cosine_loss, linear_jsd_loss
 from liger_models.losses.shares import LossAndMetrics, result
-from liger_models.training.step import Batch, Metrics
+from liger_models.training.objective import Batch, Count, Metrics
 from liger_models.training.tasks.base import Task
 from liger_models.training.tasks.sampling import Sampler, answered
 from liger_models.training.tasks.scoring import observe
 
 
 class Distillation(Task):
-    def objective(self, model: Any, batch: Batch, num_labels: int) -> Metrics:
+    def objective(self, model: Any, batch: Batch, num_labels: Count) -> Metrics:
         settings = self.settings
         assert self.reference is not None
         # FSDP2 leaves the root's parameters whole after a forward pass, so the teacher's head outlasts this call.
@@ -27,7 +27,7 @@ class Distillation(Task):
             "weight_hard_loss": settings.weight_hard_loss or 0.0,
             "softcap": model.config.text.logit_softcap,
             "teacher_softcap": teacher.config.text.logit_softcap,
-            "num_items_in_batch": max(tokens, 1),
+            "num_items_in_batch": tokens,
         }
         function: Any = linear_cosine_loss
         if settings.loss_type == ("jsd",):
@@ -65,3 +65,6 @@ class OnPolicyDistillation(Distillation):
         answers = self.ranks.gather(self.sampler.answer(prompts[self.sampler.share(len(prompts))], loader, done))
         rows = [[answered(prompt, answer)] for prompt, answer in zip(prompts, answers, strict=True)]
         return Step(loader.deal(rows), 1, sum(len(row[0].ids) for row in rows), self.sampler.length_metrics(answers))
+
+    def prepare_on_meta(self, batch: Batch) -> None:
+        self.sampler.answer_on_meta()

@@ -7,7 +7,7 @@ from torch import Tensor
 from liger_models.losses import preference
 from liger_models.losses.grpo import grpo
 from liger_models.losses.shares import LossAndMetrics, result, share
-from liger_models.training.step import Batch
+from liger_models.training.objective import Batch
 
 SMOOTHED = ("sigmoid", "robust", "exo_pair")  # the pair losses that have label smoothing
 

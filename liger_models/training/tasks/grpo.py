@@ -12,7 +12,7 @@ from liger_models.data.chats import encode_text_prompt
 from liger_models.data.sequence_loader import SequenceLoader, SequenceStep
 from liger_models.generation.replies import ReplyParser
 from liger_models.losses.shares import LossAndMetrics, result, share
-from liger_models.training.step import Batch, Metrics, to_device
+from liger_models.training.objective import Batch, Count, Metrics, to_device
 from liger_models.training.tasks import rewards
 from liger_models.training.tasks.base import Task
 from liger_models.training.tasks.formulas import sequence_loss
@@ -46,7 +46,11 @@ class GRPO(Task):
         batches = loader.deal(documents, advantages=drawn["advantages"], old_logprobs=drawn.get("old_logprobs"))
         return Step(batches, 1, sum(len(document.ids) for (document,) in documents), drawn["metrics"])
 
-    def objective(self, model: Any, batch: Batch, num_labels: int) -> Metrics:
+    def prepare_on_meta(self, batch: Batch) -> None:
+        self.sampler.answer_on_meta()
+        logprobs(self.model, batch)
+
+    def objective(self, model: Any, batch: Batch, num_labels: Count) -> Metrics:
         temperature, tokens = self.settings.temperature, batch["num_scored"]
         reference = reference_logprobs(self.reference, batch, temperature) if self.reference else None
 

@@ -10,14 +10,14 @@ from torch import Tensor
 from liger_models.data import Document, Step
 from liger_models.data.sequence_loader import SequenceLoader, SequenceStep
 from liger_models.losses.shares import LossAndMetrics
-from liger_models.training.step import Batch, Metrics, to_device
+from liger_models.training.objective import Batch, Count, Metrics, to_device
 from liger_models.training.tasks.base import Task
 from liger_models.training.tasks.formulas import sequence_loss
 from liger_models.training.tasks.scoring import by_sequence, logprobs, reference_logprobs, token_scores
 
 
 class Preference(Task):
-    def objective(self, model: Any, batch: Batch, num_labels: int) -> Metrics:
+    def objective(self, model: Any, batch: Batch, num_labels: Count) -> Metrics:
         # The reference goes first, so that its activations are gone before the model's pile up.
         reference = reference_logprobs(self.reference, batch) if self.reference else None
 
@@ -40,7 +40,10 @@ class KTO(Preference):
         kl = self._reference_point([document for (document,) in step.rows], loader)
         return replace(step, batches=(batch | {"kl": kl} for batch in step.batches))
 
-    def objective(self, model: Any, batch: Batch, num_labels: int) -> Metrics:
+    def prepare_on_meta(self, batch: Batch) -> None:
+        logprobs(self.model, batch)
+
+    def objective(self, model: Any, batch: Batch, num_labels: Count) -> Metrics:
         metrics = super().objective(model, batch, num_labels)
         return metrics | {"kl": batch["kl"] * (len(batch["mask"]) / batch["num_rows"])} if "kl" in batch else metrics
 

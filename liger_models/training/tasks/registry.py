@@ -1,7 +1,6 @@
 """The task of a job, with the reference or the teacher that it needs."""
 
 from liger_models.model import Model
-from liger_models.training.building import build_frozen
 from liger_models.training.fp8 import enable_fp8
 from liger_models.training.job import Job
 from liger_models.training.parallel import Ranks
@@ -23,17 +22,16 @@ _CLASSES: dict[str, type[Task]] = {
 }
 
 
-def start_task(job: Job, model: Model, ranks: Ranks) -> Task:
+def start_task(job: Job, model: Model, frozen: Model | None, ranks: Ranks) -> Task:
     """`model` must still hold the weights of --model: a resumed run loads its checkpoint after this."""
     if job.settings.task != "sft" and disable_dropout(model):
         ranks.say(f"Dropout is off in --task {job.settings.task}, since it would add noise to the compared log-probs.")
-    return _CLASSES[job.settings.variant](job, model, _reference(job, model, ranks), ranks)
+    return _CLASSES[job.settings.variant](job, model, _reference(job, model, frozen, ranks), ranks)
 
 
-def _reference(job: Job, model: Model, ranks: Ranks) -> Reference | None:
+def _reference(job: Job, model: Model, frozen: Model | None, ranks: Ranks) -> Reference | None:
     if job.frozen and job.frozen.adapter_only:
         return initial_adapter(model)
-    frozen = build_frozen(job, ranks)
     if frozen is None:
         return base_model(model) if has_reference(job.settings) else None
     disable_dropout(frozen)

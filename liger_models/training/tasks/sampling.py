@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from liger_models.data import Document, collate
 from liger_models.data.sequence_loader import SequenceLoader
 from liger_models.generation.completion import non_text_ids
-from liger_models.generation.sampling import UNSUPPORTED, token_ids
+from liger_models.generation.sampling import UNSUPPORTED, Sampling, token_ids
 from liger_models.model import Model
 from liger_models.training.building import empty_model
 from liger_models.training.job import Job
@@ -60,6 +60,17 @@ class Sampler:
             torch.cuda.empty_cache()
         whole = model.generate(ids, mask, pixel_values=pixels, do_sample=True, seed=seed, **self.options)
         return [self._trim(answer) for answer in whole[:, ids.shape[1] :].tolist()]
+
+    def answer_on_meta(self) -> None:
+        """Allocates what `answer` does if every prompt is the longest."""
+        model, loader, options = self.model, self.job.loader, self.options | {"do_sample": True}
+        assert isinstance(loader, SequenceLoader)
+        ids = torch.empty(loader.rows_per_rank, int(loader.corpus.lengths.max()), dtype=torch.int64, device="meta")
+        gathered = [torch.empty_like(param) for param in model.parameters() if loader.world_size > 1]
+        cache = model.new_cache(len(ids), ids.shape[1] + options["max_new_tokens"])
+        logits = model(ids, past_key_values=cache, logits_to_keep=1).logits[:, 0]
+        Sampling.resolve({}, options, ids.shape[1]).choose(logits, None, None)
+        del gathered
 
     def ended(self, answer: Answer) -> bool:
         return bool(answer) and answer[-1] in self.stops

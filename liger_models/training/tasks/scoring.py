@@ -8,7 +8,7 @@ from torch import Tensor
 
 from liger_models.kernels.losses.logprobs import linear_token_logprobs
 from liger_models.model import Model
-from liger_models.training.step import Batch
+from liger_models.training.objective import Batch
 from liger_models.training.tasks.reference import Reference
 
 _INPUTS = ("input_ids", "position_ids", "pixel_values", "shift_labels", "label_index")
@@ -27,8 +27,10 @@ def token_scores(model: Model, hidden: Tensor, labels: Tensor, **options: Any) -
 
 def by_sequence(values: Tensor, batch: Batch) -> Tensor:
     """[labels] → [sequences, most labels], with 0 where a sequence has no more."""
-    shape = batch["scored"].shape
-    return values.new_zeros(shape.numel()).index_copy(0, batch["places"], values).view(shape)
+    scored = batch["scored"]
+    # Labels that only pad the batch go to one more slot, which is dropped.
+    slots = torch.nonzero_static(scored.flatten(), size=len(values), fill_value=scored.numel())[:, 0]
+    return values.new_zeros(scored.numel() + 1).index_copy(0, slots, values)[:-1].view(scored.shape)
 
 
 @torch.no_grad()

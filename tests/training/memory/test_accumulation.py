@@ -1,20 +1,21 @@
 """Gradients that are summed over micro-batches."""
 
-from contextlib import nullcontext
-
+import numpy as np
 import pytest
 import torch
 from torch.nn.utils import get_total_norm
 
 import liger_models
+from liger_models.data import Document, collate
 from liger_models.kernels.optim.compensated_add import compensated_add
-from liger_models.training import gradient_sums, small_models
-from liger_models.training.graph import replaying
+from liger_models.training import small_models
+from liger_models.training.memory import gradients
+from liger_models.training.objective import next_token_loss, to_device
 from liger_models.training.optimizer import AdamW
-from liger_models.training.step import next_token_loss, to_device, train_step
+from tests.training.steps import train_step
 
 
-def summing_error(model, batches, scope):
+def summing_error(model, batches, **plan):
     """Of the whole gradient that the optimizer gets, against the float32 sum of each micro-batch's."""
     exact = {param: torch.zeros_like(param, dtype=torch.float32) for param in model.parameters()}
     for batch in batches:
@@ -24,8 +25,7 @@ def summing_error(model, batches, scope):
             param.grad = None
     optimizer, errors = AdamW(model.named_parameters()), []
     optimizer.step = lambda **_: errors.extend(param.grad - total for param, total in exact.items())
-    with scope:
-        train_step(model, optimizer, batches, num_labels=1000, max_grad_norm=1.0)
+    train_step(model, optimizer, batches, num_labels=1000, max_grad_norm=1.0, **plan)
     return (get_total_norm(errors) / get_total_norm(exact.values())).item()
 
 
@@ -35,24 +35,24 @@ def tiny_model(device):
 
 
 def draw_batches(count, distinct):
-    rows = torch.randint(64, (distinct, 1, 8))
-    return [{"input_ids": rows[i % distinct], "labels": rows[i % distinct]} for i in range(count)]
+    rows = torch.randint(64, (distinct, 8)).numpy()
+    return [collate([Document(rows[i % distinct], np.arange(8) > 0)]) for i in range(count)]
 
 
 @pytest.mark.parametrize("count, distinct", [(8, 8), (8, 1), (9, 9), (17, 17), (256, 256), (64, 1)])
 def test_bf16_gradients_sum_to_within_half_a_percent(count, distinct, device, monkeypatch):
-    monkeypatch.setattr(gradient_sums, "LARGE", 128 * 128)  # so that the model has tensors of both kinds
-    assert summing_error(tiny_model(device), draw_batches(count, distinct), nullcontext()) < 0.005
+    monkeypatch.setattr(gradients, "LARGE", 128 * 128)  # so that the model has tensors of both kinds
+    assert summing_error(tiny_model(device), draw_batches(count, distinct)) < 0.005
 
 
 @pytest.mark.gpu
 def test_so_do_those_of_replayed_layers():
     model = tiny_model("cuda")
-    assert summing_error(model, draw_batches(256, 256), replaying(model, 8, 8)) < 0.005
+    assert summing_error(model, draw_batches(256, 256), tokens=8, micro_batches=256, graphs=True) < 0.005
 
 
 def test_a_short_accumulation_takes_no_more_memory(monkeypatch):
-    monkeypatch.setattr(gradient_sums, "compensated_add", lambda *_: pytest.fail("a second sum was made"))
+    monkeypatch.setattr(gradients, "compensated_add", lambda *_: pytest.fail("a second sum was made"))
     model = tiny_model("cpu")
     metrics = train_step(model, AdamW(model.named_parameters()), draw_batches(8, 8), num_labels=56, max_grad_norm=1.0)
     assert metrics["grad_norm"] > 0

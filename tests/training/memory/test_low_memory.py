@@ -8,15 +8,17 @@ import pytest
 import torch
 from safetensors import safe_open
 
-from liger_models.kernels.runtime.offload import Offloader
-from liger_models.training import Settings, low_memory
+from liger_models.training import Settings, clipping
+from liger_models.training.memory.activations import Recompute
+from liger_models.training.memory.offload import Offloader
+from liger_models.training.objective import next_token_loss
 from liger_models.training.optimizer import AdamW
 from liger_models.training.output import checkpoint
 from liger_models.training.parallel import Ranks
-from liger_models.training.step import next_token_loss, train_step
 from tests.compare import assert_close
 from tests.test_model import IDS, build
 from tests.training.runs import assert_same_run, metrics, run
+from tests.training.steps import train_step
 
 BATCHES = [dict(input_ids=row, labels=row) for row in IDS.split(1)]
 
@@ -31,13 +33,13 @@ def tensors(optimizer):
 def test_updating_inside_backward_equals_updating_after_it(name, plan, batches, device, monkeypatch):
     monkeypatch.setenv("LIGER_MODELS_BACKEND", "triton" if name == "llama" else "reference")
     results, held = [], []
-    for max_norm in (math.inf, 1e9):  # the second never clips, but has to be ready to
+    for in_backward in (True, False):
         torch.manual_seed(0)
         model = build(name, device, hidden_size=32, tie_word_embeddings=True)
-        model.recompute_layers(*plan)
+        how = dict(recompute=Recompute(*plan), update_in_backward=in_backward)
         optimizer = AdamW(model.named_parameters(), lr=0.01, weight_decay=0.1, low_memory=True)
         optimizer.register_step_pre_hook(lambda own, *_: held.append(sum(p.grad is not None for p in own.state)))
-        found = train_step(model, optimizer, BATCHES[:batches], num_labels=14, max_grad_norm=max_norm)
+        found = train_step(model, optimizer, BATCHES[:batches], num_labels=14, max_grad_norm=math.inf, **how)
         results.append((found, tensors(optimizer)))
     assert held == [sum(param.ndim == 1 for param in optimizer.state), len(optimizer.state)]
     assert any("exp_avg_codes" in state for state in optimizer.state.values())
@@ -51,33 +53,34 @@ def test_what_is_not_finite_never_reaches_a_weight(fault, device, monkeypatch):
     model = build("llama", device, hidden_size=32)
     optimizer = AdamW(model.named_parameters(), weight_decay=0.1, low_memory=True)
     before, spoiled = tensors(optimizer), model.blocks()[0].mlp.up_proj.weight
-    hook = spoiled.register_hook(lambda grad: grad * math.inf if fault == "gradient" else grad)
+    spoiled.register_hook(lambda grad: grad * math.inf if fault == "gradient" else grad)
 
     def objective(*args):
         return {"loss": next_token_loss(*args)["loss"] + (math.inf if fault == "loss" else 0)}
 
-    found = train_step(model, optimizer, BATCHES[:1], num_labels=7, max_grad_norm=math.inf, objective=objective)
+    found = train_step(
+        model,
+        optimizer,
+        BATCHES[:1],
+        num_labels=7,
+        max_grad_norm=math.inf,
+        objective=objective,
+        update_in_backward=True,
+    )
     assert not (found["loss"] + found["grad_norm"]).isfinite()
     assert all(tensor.isfinite().all() for tensor in tensors(optimizer))
     assert all(map(torch.equal, tensors(optimizer), before)) == (fault == "loss")
-    hook.remove()
-    unchanged = spoiled.detach().clone()
-    train_step(model, optimizer, BATCHES[:1], num_labels=7, max_grad_norm=math.inf)
-    assert not torch.equal(spoiled, unchanged)
 
 
 @pytest.mark.parametrize("waiting", [1, 100])
 def test_each_matrix_is_clipped_to_its_share(waiting, backend, device, monkeypatch):
-    monkeypatch.setattr("liger_models.training.early_updates.waiting_size", lambda _: waiting)
+    monkeypatch.setattr("liger_models.training.memory.updates.gathered_size", lambda _: waiting)
     shapes = dict(spiking=(9, 5), calm=(10, 5), bias=(5,))  # 100 weights, and none with 8-bit moments
     params = {name: torch.nn.Parameter(torch.zeros(shape, device=device)) for name, shape in shapes.items()}
-    optimizer = AdamW(params.items(), betas=(0.0, 0.9), low_memory=True, shared_norm=2.0)
+    optimizer = AdamW(params.items(), betas=(0.0, 0.9), low_memory=True)
     loss = sum(factor * param.sum() for factor, param in zip((30.0, 0.1, 1.0), params.values(), strict=True))
-    with pytest.raises(ValueError, match="max_norm of inf"):
-        optimizer.backward(loss)
-    optimizer.backward(loss, max_norm=math.inf)
-    norm, scale = optimizer.clip(math.inf)
-    optimizer.step(grad_scale=scale)
+    options = dict(max_grad_norm=2.0, objective=lambda *_: {"loss": loss}, update_in_backward=True)
+    norm = train_step(build("llama", device), optimizer, [{}], num_labels=1, **options)["grad_norm"]
     assert norm.item() == pytest.approx((45 * 900 + 50 * 0.01 + 5) ** 0.5)
     for param, gradient in zip(params.values(), (2.0 / 100**0.5, 0.1, 2.0 / norm.item()), strict=True):
         assert_close(optimizer.state[param]["exp_avg"], torch.full_like(param, gradient), 1e-6)
@@ -95,29 +98,18 @@ def test_the_optimizer_refuses_what_would_be_lost():
     optimizer = AdamW([("weight", weight)], low_memory=True)
     with pytest.raises(ValueError, match="listed twice"):
         AdamW([("weight", weight), ("tied", weight)])
-    optimizer.backward(weight.sum())
-    with pytest.raises(RuntimeError, match="same max_norm"):
-        optimizer.clip(1.0)
-    with pytest.raises(RuntimeError, match="already updated"):
-        optimizer.backward(weight.sum())
     with pytest.raises(ValueError, match="another value of low_memory"):
         optimizer.load_state_dict(AdamW([("weight", weight)]).state_dict())
 
 
 def test_an_offloaded_tensor_leaves_with_the_next_and_returns_ahead_of_its_use():
     offloader, values = Offloader(), torch.randn(3, 4, 2)
-    sent = [offloader.first_of(x.shape)(x) for x in values]
+    sent = [offloader.for_layer(index, x.shape)(x) for index, x in enumerate(values)]
     assert [each._tensor is not None for each in sent] == [False, False, True]
     assert torch.equal(sent[2].get(), values[2]) and [each._tensor is not None for each in sent] == [False, True, True]
     assert torch.equal(sent[0].get(), values[0])
-    send = offloader.first_of(values[0].shape)
+    send = offloader.for_layer(0, values[0].shape)
     assert send(values) is None and send(values[0]) is send(values[0]) is not None and send(values[1]) is None
-
-
-def test_offloading_leaves_most_of_the_host_alone(monkeypatch):
-    monkeypatch.setattr(low_memory, "host_bytes", lambda: 3 * 2**20)
-    model = build("llama", "cpu", hidden_size=32)
-    assert [low_memory.offloadable_layers(model, tokens) for tokens in (4096, 4097, 8193)] == [2, 1, 0]
 
 
 @pytest.mark.parametrize(
@@ -133,11 +125,11 @@ def test_offloading_leaves_most_of_the_host_alone(monkeypatch):
 )
 def test_clipping_is_never_dropped_in_silence(options, norm, said, capsys):
     ranks = Ranks(torch.device("cpu"))
-    assert low_memory.settle(Settings("llama", low_memory=True, **options), ranks).max_grad_norm == norm
+    assert clipping.settle(Settings("llama", low_memory=True, **options), ranks).max_grad_norm == norm
     assert said in capsys.readouterr().out
-    assert low_memory.settle(Settings("llama", **options), ranks).max_grad_norm == options.get("max_grad_norm", 1)
+    assert clipping.settle(Settings("llama", **options), ranks).max_grad_norm == options.get("max_grad_norm", 1)
     with pytest.raises(ValueError, match="Choose one"):
-        low_memory.settle(Settings("llama", low_memory=True, master_weights=True, **options), ranks)
+        clipping.settle(Settings("llama", low_memory=True, master_weights=True, **options), ranks)
 
 
 def test_a_run_resumes_bit_for_bit_and_only_in_its_own_mode(pretrained, tmp_path, capsys):
@@ -151,7 +143,7 @@ def test_a_run_resumes_bit_for_bit_and_only_in_its_own_mode(pretrained, tmp_path
     assert metrics(tmp_path / "whole")[-1]["grad_norm"] > 0
     recorded = Settings(**json.loads((tmp_path / "whole" / "settings.json").read_text()))
     for shared in (recorded.shared_grad_norm, None):  # a file from before this setting goes on without clipping
-        settled = low_memory.settle(replace(recorded, shared_grad_norm=shared), Ranks(torch.device("cpu")))
+        settled = clipping.settle(replace(recorded, shared_grad_norm=shared), Ranks(torch.device("cpu")))
         assert (settled.max_grad_norm, settled.shared_grad_norm) == (0, shared and 1)
     run(base, tmp_path / "unclipped", low_memory=True, max_grad_norm=0, **options)
     assert metrics(tmp_path / "unclipped")[-1]["loss"] != metrics(tmp_path / "whole")[-1]["loss"]

@@ -6,14 +6,15 @@ import math
 import pytest
 import torch
 
-from benchmarks.workloads import decoder
+from benchmarks.ours import build_model, plan_for, step_spec
+from benchmarks.workloads import Workload, decoder
 from liger_models import add_lora, from_config
-from liger_models.architectures.recompute import Recompute
-from liger_models.kernels.runtime.offload import Offloader
-from liger_models.training.low_memory import set_up
-from liger_models.training.memory import predict_peak
+from liger_models.training.memory.activations import Recompute, apply_recompute
+from liger_models.training.memory.measure import predict_peak
+from liger_models.training.memory.offload import Offloader
+from liger_models.training.memory.plan import StepPlan
 from liger_models.training.optimizer import AdamW
-from liger_models.training.step import train_step
+from liger_models.training.step import TrainStep
 from tests.compare import assert_close
 from tests.kernels.test_adamw_8bit import compare_back_ends
 from tests.test_model import gradients
@@ -36,15 +37,16 @@ def batch():
     return dict(input_ids=ids, shift_labels=ids, label_index=torch.arange(TOKENS, device="cuda"))
 
 
-def measured_step(model, optimizer, batch):
+def measured_step(model, optimizer, batch, plan):
     """The second step's peak, beyond what is not the model's. That step must not wait for the GPU."""
     own = sum(x.nbytes for x in (*model.parameters(), *(x for s in optimizer.state.values() for x in s.values())))
-    first = train_step(model, optimizer, [batch], num_labels=TOKENS, max_grad_norm=math.inf)
+    step = TrainStep(model, optimizer, plan, max_grad_norm=math.inf)
+    first = step([batch], TOKENS)
     others = torch.cuda.memory_allocated() - own
     torch.cuda.reset_peak_memory_stats()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        second = train_step(model, optimizer, [batch], num_labels=TOKENS, max_grad_norm=math.inf)
+        second = step([batch], TOKENS)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert second["loss"] < first["loss"] and 0 < second["grad_norm"] < math.inf
@@ -60,7 +62,7 @@ def test_offloaded_memory_is_not_reused_while_it_is_copied():
     """Each fill is far quicker than the copy before it, and takes the block that was freed last."""
     offloader, shape = Offloader(), torch.Size([2**24])
     for start in (0, 8):  # the second round pins nothing new, so the host runs ahead
-        sent = [offloader.first_of(shape)(torch.full(shape, start + n, device="cuda")) for n in range(8)]
+        sent = [offloader.for_layer(n, shape)(torch.full(shape, start + n, device="cuda")) for n in range(8)]
         same = [(sent.pop().get() == start + n).all() for n in reversed(range(8))]
         assert torch.stack(same).all()
 
@@ -68,22 +70,24 @@ def test_offloaded_memory_is_not_reused_while_it_is_copied():
 @pytest.mark.parametrize("effort", [18, 30])
 def test_recomputing_and_offloading_change_no_gradient(effort, model, batch):
     expected = gradients(model, model(**batch).loss)
-    model.recompute_layers(*Recompute.at(effort, 6, offloaded=6))
+    apply_recompute(model, Recompute.at(effort, 6, offloaded=6))
     model.lean_head = True
     for ours, plain in zip(gradients(model, model(**batch).loss), expected, strict=True):
         assert_close(ours, plain, 2**-5)  # bf16 sums in another order, through six layers
 
 
 def test_the_low_memory_peak_is_as_predicted(model, batch):
-    optimizer, plan, predicted = set_up(model, TOKENS, budget=5 * 2**30, lr=1e-4)
-    assert plan == Recompute.at(18, 6, offloaded=6)
-    assert 0.85 * predicted < measured_step(model, optimizer, batch) < 1.02 * predicted  # less cuBLAS's workspace
+    plan = plan_for(Workload(CONFIG, 4, TOKENS // 4), 5 * 2**30, low_memory=True, graphs=False)
+    assert plan.recompute == Recompute.at(18, 6, offloaded=6)
+    peak = measured_step(model, AdamW(model.named_parameters(), lr=1e-4, low_memory=True), batch, plan)
+    assert 0.85 * plan.peak_bytes < peak < 1.02 * plan.peak_bytes  # less cuBLAS's workspace
 
 
 def test_tiles_lower_the_peak(model, batch):
     optimizer, peaks = AdamW(add_lora(model, 16).named_parameters(), lr=1e-4), []
-    for plan in (Recompute(6), Recompute(6, tiled=6)):
-        model.recompute_layers(*plan)
-        peaks.append(measured_step(model, optimizer, batch))
-        assert peaks[-1] < 1.05 * predict_peak(model, TOKENS, plan)
+    work = Workload(CONFIG, 4, TOKENS // 4, lora_rank=16)
+    for recompute in (Recompute(6), Recompute(6, tiled=6)):
+        plan = StepPlan(TOKENS, recompute=recompute)
+        peaks.append(measured_step(model, optimizer, batch, plan))
+        assert peaks[-1] < 1.05 * predict_peak(step_spec(work, build_model(work, "meta"), False), plan)
     assert peaks[1] < 0.9 * peaks[0]

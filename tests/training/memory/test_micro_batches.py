@@ -11,9 +11,10 @@ import torch.distributed as dist
 
 from benchmarks.workloads import GPT_OSS_20B, QWEN3_8B
 from liger_models.data import builtin
-from liger_models.training import Settings, building, memory
+from liger_models.training import Settings
 from liger_models.training.job import plan
-from liger_models.training.micro_batches import split_to_fit
+from liger_models.training.job_plan import with_plan
+from liger_models.training.memory import measure
 from liger_models.training.parallel import Ranks
 from tests.training.runs import metrics, run, sentences, start, wait, weights
 from tests.training.task_runs import NAMES, task_options
@@ -32,17 +33,19 @@ def assert_same_but_for_rounding(folder, expected, tolerance=1e-5):
 def test_a_split_changes_only_rounding(name, pretrained, tmp_path):
     own = {"sft": {}, "packed": dict(packing=True), "low-memory": dict(low_memory=True, max_steps=1)}
     options = own[name] | dict(adam_epsilon=1e-4) if name in own else task_options(name, pretrained("llama"))
+    options |= dict(from_scratch=True) if "teacher" in options else {}
     for folder, limit in (("whole", None), ("split", 16)):
         run(pretrained("llama"), tmp_path / folder, max_tokens_per_micro_batch=limit, **options)
     assert_same_but_for_rounding(tmp_path / "split", tmp_path / "whole")
 
 
 def test_no_micro_batch_is_above_the_limit_unless_it_is_one_example(pretrained):
-    job = plan(Settings(pretrained("llama"), dataset=sentences(), max_tokens_per_micro_batch=12), CPU, date.today())
+    settings = Settings(pretrained("llama"), dataset=sentences(), max_tokens_per_micro_batch=12)
+    job, _ = with_plan(plan(settings, CPU, date.today()), CPU)
     steps = list(job.loader.steps(0, job.loader.steps_per_epoch))
     batches = [batch for step in steps for batch in step.batches]
     assert sum(batch["input_ids"].numel() for batch in batches) == job.loader.corpus.report.tokens
-    assert max(len(step.batches) for step in steps) <= job.most_micro_batches
+    assert max(len(step.batches) for step in steps) <= job.plan.micro_batches
     for batch in batches:
         assert batch["input_ids"].numel() <= 12 or (batch["position_ids"] == 0).sum() == 1
 
@@ -70,40 +73,38 @@ def on_a_gpu(pretrained, tmp_path, monkeypatch):
     folder = shutil.copytree(pretrained("llama"), tmp_path / "model")
 
     def make(config, lengths, gib, **options):
-        (folder / "config.json").write_text(json.dumps(config))
+        (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 2}))
         rows = [{"prompt": "the", "completion": " bird" * length} for length in lengths]
         settings = Settings(folder, from_scratch=True, packing=False, dtype="bfloat16", dataset=rows, **options)
-        monkeypatch.setattr(building, "free_bytes", lambda _: gib * 2**30)
-        return split_to_fit(plan(settings, CPU, date.today()), GPU)
+        monkeypatch.setattr(measure, "free_bytes", lambda _: gib * 2**30)
+        return with_plan(plan(settings, CPU, date.today()), GPU)[0]
 
     return make
 
 
 def test_a_batch_is_split_as_far_as_memory_needs_and_the_limit_is_stored(on_a_gpu):
     lengths = [30_000] * 8
-    assert not on_a_gpu(QWEN3_8B, lengths, 2000).is_split
-    job = on_a_gpu(QWEN3_8B, lengths, 78)
-    assert job.is_split and job.record()["settings"]["max_tokens_per_micro_batch"] == job.largest_batch
-    model = building.empty_model(job, CPU)
-    recompute = building.choose_recompute(job, model, GPU)
-    assert memory.fits(model, recompute=recompute, budget=78 * 2**30, **building.memory_shape(job))
+    assert not on_a_gpu(QWEN3_8B, lengths, 2000).plan.token_limit
+    job = on_a_gpu(QWEN3_8B, lengths, 20)
+    assert job.plan.token_limit and job.record()["settings"]["max_tokens_per_micro_batch"] == job.plan.tokens
+    assert job.plan.peak_bytes < 0.96 * 20 * 2**30
 
 
 def test_an_example_that_cannot_fit_is_an_error(on_a_gpu):
-    with pytest.raises(MemoryError, match=r"longest example has 30,00\d tokens.*has 60.00 GiB free"):
-        on_a_gpu(QWEN3_8B, [30_000, 10], 60)
+    with pytest.raises(MemoryError, match=r"longest example has 30,00\d tokens.*has 10.00 GiB free"):
+        on_a_gpu(QWEN3_8B, [30_000, 10], 10)
 
 
 def test_free_memory_does_not_decide_the_clipping(on_a_gpu):
-    whole, split = (on_a_gpu(QWEN3_8B, [30_000] * 8, gib, low_memory=True) for gib in (2000, 60))
-    assert split.is_split and not whole.is_split
+    whole, split = (on_a_gpu(QWEN3_8B, [30_000] * 8, gib, low_memory=True) for gib in (2000, 18))
+    assert split.plan.token_limit and not whole.plan.token_limit
     for job in whole, split:
         assert (job.settings.max_grad_norm, job.settings.shared_grad_norm) == (0, 1)
 
 
 def test_with_the_balance_loss_the_limit_is_stored_and_never_lowered(on_a_gpu):
-    config, options = GPT_OSS_20B | {"num_hidden_layers": 4}, dict(output_router_logits=True)
+    config, options = GPT_OSS_20B, dict(output_router_logits=True)
     limit = on_a_gpu(config, [30_000] * 8, 2000, **options).settings.max_tokens_per_micro_batch
     assert limit > 240_000
     with pytest.raises(ValueError, match="balance loss"):
-        on_a_gpu(config, [30_000] * 8, 45, max_tokens_per_micro_batch=limit, **options)
+        on_a_gpu(config, [30_000] * 8, 32, max_tokens_per_micro_batch=limit, **options)

@@ -14,8 +14,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
-from liger_models.training import loop
 from liger_models.training.output import checkpoint
+from liger_models.training.step import TrainStep
 from tests.training.runs import assert_same_run, metrics, run, sentences, start, wait, weights
 
 LONG = dict(max_steps=7, save_steps=2, logging_steps=3, lr_scheduler_type="cosine", warmup_steps=2, weight_decay=0.1)
@@ -23,15 +23,15 @@ LONG = dict(max_steps=7, save_steps=2, logging_steps=3, lr_scheduler_type="cosin
 
 def before_step(monkeypatch, number, action):
     """Calls `action(model)` once, as step `number` of the next run begins."""
-    real, calls = loop.train_step, []
+    real, calls = TrainStep.__call__, []
 
-    def train_step(model, *args, **options):
+    def train_step(step, *args):
         calls.append(None)
         if len(calls) == number:
-            action(model)
-        return real(model, *args, **options)
+            action(step.model)
+        return real(step, *args)
 
-    monkeypatch.setattr(loop, "train_step", train_step)
+    monkeypatch.setattr(TrainStep, "__call__", train_step)
 
 
 def stored_weights(folder):

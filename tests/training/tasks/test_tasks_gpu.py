@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from liger_models.training import loop
+from liger_models.training.step import TrainStep
 from tests.training.runs import metrics, run
 from tests.training.task_runs import NAMES, run_task
 from tests.training.test_fp8 import needs_fp8
@@ -28,7 +28,7 @@ def run_on_gpu(name, base, folder, **options):
     [*((name, {}) for name in NAMES), ("dpo", LORA), ("grpo", LORA), ("kto", dict(from_scratch=True))],
 )
 def test_a_task_trains_and_its_steps_never_wait_for_the_gpu(name, options, pretrained, tmp_path, monkeypatch, capsys):
-    real_step, calls = loop.train_step, []
+    real_step, calls = TrainStep.__call__, []
 
     def guarded_step(*args, **keywords):
         torch.cuda.set_sync_debug_mode("error" if calls else "default")  # the first compiles kernels and fills caches
@@ -38,8 +38,8 @@ def test_a_task_trains_and_its_steps_never_wait_for_the_gpu(name, options, pretr
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(loop, "train_step", guarded_step)
-    lines = run_on_gpu(name, pretrained("llama"), tmp_path, **options)
+    monkeypatch.setattr(TrainStep, "__call__", guarded_step)
+    lines = run_on_gpu(name, pretrained("llama"), tmp_path, cuda_graphs=False, **options)
     assert "in bfloat16, on the triton back end" in capsys.readouterr().out
     if name in ("dpo", "kto"):  # the model is still its reference, up to rounding
         assert lines[0]["loss"] == pytest.approx(math.log(2) if name == "dpo" else 0.5, abs=0.01)

@@ -5,8 +5,10 @@ allocator needs no `record_stream`, and what it holds does not depend on how far
 """
 
 import functools
+import os
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,6 +25,7 @@ def start_copy(source: Tensor, target: Tensor) -> Callable[[], None] | None:
     gpu = target.device if source.is_cpu else source.device
     if gpu.type == "cpu":
         target.copy_(source)
+    if gpu.type in ("cpu", "meta"):
         return None
     module, side = torch.get_device_module(gpu), _side_stream(gpu)
     main = module.current_stream(gpu)
@@ -68,39 +71,39 @@ class Offloaded:
 
 
 class Offloader:
-    """Links the tensors that one forward pass sends. Passes that are alike, and never overlap, may share `buffers`."""
+    """Owns a pinned buffer for each layer, so one forward pass must have its backward before the next begins."""
 
-    _last: "weakref.ref[Offloaded] | None" = None  # only autograd keeps them alive
+    def __init__(self) -> None:
+        self._buffers: dict[int, Tensor] = {}
+        self._last: weakref.ref[Offloaded] | None = None  # only autograd keeps them alive
 
-    def __init__(self, buffers: list[Tensor] | None = None) -> None:
-        self._buffers, self._count = buffers, 0
-
-    def _buffer(self, x: Tensor) -> Tensor:
-        self._count += 1
-        if self._buffers is not None and self._count <= len(self._buffers):
-            return self._buffers[self._count - 1]
-        host = torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=not (x.is_cpu or x.is_meta))
-        if self._buffers is not None:
-            self._buffers.append(host)
-        return host
-
-    def join(self) -> None:
-        """Has the main stream wait for the last copy, as it must before a CUDA graph's recording ends."""
-        if last := self._last and self._last():
-            last.settle()
-
-    def first_of(self, shape: torch.Size) -> Callable[[Tensor], Offloaded | None]:
-        """For one layer: sends the first activation of this `shape` that it is shown, however often that is."""
+    def for_layer(self, index: int, shape: torch.Size) -> Callable[[Tensor], Offloaded | None]:
+        """A function that offloads the first activation of this `shape` that it gets, however often it gets it."""
         sent: list[tuple[Tensor, int, Offloaded]] = []
 
-        def send(x: Tensor) -> Offloaded | None:
+        def offload(x: Tensor) -> Offloaded | None:
             if x.shape != shape or not x.is_contiguous() or isinstance(x, torch.nn.Parameter):
                 return None
             if not sent:
-                sent.append((x, x._version, Offloaded(x, self._buffer(x), self._last() if self._last else None)))
+                sent.append((x, x._version, Offloaded(x, self._buffer(index, x), self._last() if self._last else None)))
                 self._last = weakref.ref(sent[0][2])
             first, version, offloaded = sent[0]
             same = x.untyped_storage()._cdata == first.untyped_storage()._cdata and x._version == version
             return offloaded if same and x.storage_offset() == first.storage_offset() else None
 
-        return send
+        return offload
+
+    def _buffer(self, index: int, x: Tensor) -> Tensor:
+        if index not in self._buffers or len(self._buffers[index]) < x.numel():
+            pinned = not (x.is_cpu or x.is_meta)
+            self._buffers[index] = torch.empty(x.numel(), dtype=x.dtype, device="cpu", pin_memory=pinned)
+        return self._buffers[index][: x.numel()].view(x.shape)
+
+
+def host_bytes() -> int:
+    """This process's part of a third of the machine's memory, or of its container's limit."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 16 * 2**30
+    for path in map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")):
+        if os.access(path, os.R_OK) and (limit := path.read_text().strip()).isdigit():
+            total = min(total, int(limit))
+    return total // (3 * int(os.environ.get("LOCAL_WORLD_SIZE", 1)))

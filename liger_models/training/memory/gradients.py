@@ -1,6 +1,7 @@
-"""Summing bf16 gradients over many micro-batches, where the rounding of each addition would pile up."""
+"""Summing gradients over micro-batches."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
@@ -12,6 +13,18 @@ from liger_models.weights.filling import is_sharded
 
 PLAIN_ADDITIONS = 8  # this many bf16 gradients sum to within 0.4% of their float32 sum
 LARGE = 2**22  # from this many elements on, one launch for each micro-batch costs little beside the memory it saves
+
+
+@contextmanager
+def accumulating_in_place(params: Collection[Any]) -> Iterator[None]:
+    """Inside, a projection's backward adds onto `.grad` in its matmul. See `labels.gradient_to_add_to`."""
+    for param in params:
+        param.accumulates_in_place = True
+    try:
+        yield
+    finally:
+        for param in params:
+            param.accumulates_in_place = False
 
 
 def extra_bytes(param: Tensor, micro_batches: int, *, hooked: bool) -> int:
@@ -32,14 +45,14 @@ class GradientSums:
     micro-batches first. The sums go back into `.grad` before the last micro-batch, which is then an ordinary one.
     """
 
-    def __init__(self, params: Iterable[Tensor], micro_batches: int) -> None:
-        self.micro_batches = micro_batches
+    def __init__(self, params: Collection[Any], micro_batches: int, *, hooked: bool = True) -> None:
+        self.micro_batches, self.hooked = micro_batches, hooked
         self.params = list(filter(_needs_sum, params)) if micro_batches > PLAIN_ADDITIONS else []
         self.sums: dict[Tensor, tuple[Tensor, Tensor]] = {}
         self.hooks: list[Any] = []
 
     def __enter__(self) -> Self:
-        large = (param for param in self.params if param.numel() >= LARGE and not is_sharded(param))
+        large = (param for param in self.params if self.hooked and param.numel() >= LARGE and not is_sharded(param))
         self.hooks = [param.register_post_accumulate_grad_hook(self._move) for param in large]
         return self
 

@@ -1,0 +1,105 @@
+"""A job's `StepPlan`, settled before any weight is loaded."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from liger_models.architectures.vision import VisionLanguageConfig
+from liger_models.graphs import can_record
+from liger_models.training import building
+from liger_models.training.job import Job
+from liger_models.training.memory import measure, offload
+from liger_models.training.memory.measure import StepSpec
+from liger_models.training.memory.plan import StepPlan
+from liger_models.training.memory.planner import SATURATING, make_plan
+from liger_models.training.objective import Batch, to_device
+from liger_models.training.output.reporting import gibibytes
+from liger_models.training.parallel import Ranks
+from liger_models.training.tasks.registry import start_task
+
+
+def with_plan(job: Job, ranks: Ranks) -> tuple[Job, StepSpec]:
+    """The job with its plan, and with the token limit among the settings that it stores. Raises if it cannot fit."""
+    settings, spec, on_cpu = job.settings, step_spec(job, ranks), ranks.device.type == "cpu"
+    asked = settings.max_tokens_per_micro_batch
+    budget = None if on_cpu else ranks.min(measure.free_bytes(ranks.device))
+    host_budget = 0 if on_cpu and not settings.dry_run else ranks.min(offload.host_bytes())
+    if on_cpu and not (asked or settings.dry_run or spec.balance_loss) and spec.batch_tokens > SATURATING:
+        settings = replace(settings, max_tokens_per_micro_batch=SATURATING)  # the host's memory is not predicted
+    graphs = can_record(spec.model, ranks.device) or (on_cpu and settings.dry_run)
+    plan = make_plan(spec, settings, budget=budget, host_budget=host_budget, graphs=graphs)
+    if budget is not None and not settings.dry_run:
+        _require_fit(spec, plan, budget, asked)
+
+    limit = plan.token_limit or (plan.tokens if spec.balance_loss else None)  # which then is part of the mathematics
+    if plan.token_limit != asked:
+        ranks.say(f"A batch of more than {limit:,} tokens is split, to save memory (--max-tokens-per-micro-batch).")
+    # Evaluation keeps neither activations nor gradients, so it has room for more.
+    eval_loader = job.eval_loader and job.eval_loader.with_token_limit(max(plan.tokens, SATURATING))
+    settings, loader = replace(settings, max_tokens_per_micro_batch=limit), job.loader.with_token_limit(limit)
+    return replace(job, settings=settings, loader=loader, eval_loader=eval_loader, plan=plan), spec
+
+
+def _require_fit(spec: StepSpec, plan: StepPlan, budget: int, asked: int | None) -> None:
+    if spec.balance_loss and asked and plan.token_limit != asked:
+        raise ValueError(
+            f"Micro-batches of {asked:,} tokens do not fit on this GPU, and smaller ones change the routers' balance "
+            f"loss. To accept that, pass --max-tokens-per-micro-batch {plan.token_limit}."
+        )
+    # The prediction for sampling takes every prompt for the longest, so it is too high to refuse a run for.
+    if (plan.peak_bytes or 0) > budget and (peak := measure.predict_peak(spec, plan)) > budget:
+        raise MemoryError(
+            f"The longest example has {spec.longest_example:,} tokens, and a step with it needs about "
+            f"{gibibytes(peak)}, but the GPU has {gibibytes(budget)} free. Try --low-memory, --lora-r 16 and then "
+            "--load-in-4bit, or more GPUs; or cut the examples with --max-length."
+        )
+
+
+def step_spec(job: Job, ranks: Ranks) -> StepSpec:
+    settings, loader, corpus = job.settings, job.loader, job.loader.corpus
+    quiet = Ranks(ranks.device, rank=-1)  # no rank, no notes
+    model = building.empty_model(job, quiet).train()
+    frozen = job.frozen.empty(job.config, settings.dtype) if job.frozen else None
+    task, rows = start_task(job, model, frozen, quiet), settings.per_device_train_batch_size
+
+    lengths = corpus.lengths.reshape(-1, loader.width).sum(1) + (settings.max_completion_length or 0)
+    sampled = settings.max_completion_length is not None
+    batch_tokens = rows * int(lengths.max()) if sampled else loader.largest_batch(job.total_steps)
+    images_per_token = _images_per_token(job)
+
+    def example(tokens: int) -> Batch:
+        batch = to_device(loader.example(tokens), model.device)
+        if images_per_token and isinstance(job.config, VisionLanguageConfig):
+            tower = job.config.vision_config
+            shape = math.ceil(tokens * images_per_token), tower.num_channels, tower.image_size, tower.image_size
+            return {**batch, "pixel_values": torch.empty(shape, device=model.device)}
+        return batch
+
+    return StepSpec(
+        model=model,
+        optimizer=building.build_optimizer(job, model),
+        objective=task.objective,
+        example=example,
+        batch_tokens=batch_tokens,
+        longest_example=min(int(lengths.max()), batch_tokens),
+        examples=None if settings.packing else rows,
+        batches=settings.gradient_accumulation_steps,
+        steps=job.total_steps,
+        fill=min(1.0, lengths.sum() / loader.num_rows * rows / batch_tokens),
+        frozen=frozen,
+        prepare=task.prepare_on_meta,
+        balance_loss=job.has_balance_loss,
+        world_size=ranks.world_size,
+        sharded=ranks.sharded,
+    )
+
+
+def _images_per_token(job: Job) -> float:
+    """Entries of `pixel_values`, from a sample of the documents."""
+    corpus = job.loader.corpus
+    if not (isinstance(job.config, VisionLanguageConfig) and corpus.report.images):
+        return 0.0
+    sample = np.concatenate([corpus[index].ids for index in range(0, len(corpus), 1 + len(corpus) // 256)])
+    return float(np.mean(sample == job.config.image_token_id)) / job.config.tokens_per_image

@@ -1,0 +1,29 @@
+"""`StepPlan`: every choice that trades a step's memory against its speed. `planner.make_plan` makes one."""
+
+from dataclasses import dataclass
+
+from liger_models.model import Model
+from liger_models.training.memory.activations import Recompute, apply_recompute
+from liger_models.training.memory.offload import Offloader
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    """No field changes a result beyond rounding. The defaults are a plain step."""
+
+    tokens: int = 0  # the most in a micro-batch, which is also the largest graph
+    token_limit: int | None = None  # a batch with more is split
+    micro_batches: int = 1  # the most in a step
+    recompute: Recompute = Recompute()  # noqa: RUF009
+    first_recompute: Recompute | None = None  # for the first micro-batch, which finds no gradients in memory
+    update_in_backward: bool = False  # see `UpdatesInBackward`
+    small_loss: bool = False  # see `head_loss`
+    graphs: bool = False  # whether micro-batches are padded to bucket sizes and replayed as CUDA graphs
+    buckets_per_doubling: int = 8  # see `bucket`
+    peak_bytes: int | None = None  # as predicted, if it was
+
+
+def apply_plan(model: Model, plan: StepPlan, offloader: Offloader, *, first: bool = False) -> None:
+    """Sets `model` up for a step's `first` micro-batch, or for the others."""
+    apply_recompute(model, plan.first_recompute if first and plan.first_recompute else plan.recompute, offloader)
+    model.lean_head = plan.small_loss

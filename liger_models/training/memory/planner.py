@@ -1,0 +1,197 @@
+"""Makes the fastest `StepPlan` that is predicted to fit. The trainer, --dry-run and the benchmark use it."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from liger_models.architectures.experts import Experts
+from liger_models.kernels.runtime import next_power_of_2
+from liger_models.training.memory.activations import LEVELS, TILE_TOKENS, Recompute
+from liger_models.training.memory.gradients import PLAIN_ADDITIONS
+from liger_models.training.memory.measure import StepSpec, predict_peak, predict_prepare, state_bytes
+from liger_models.training.memory.plan import StepPlan
+from liger_models.training.settings import Settings
+
+USABLE = 0.96  # of the free memory. The rest is for fragmentation, and for the prediction's error.
+USABLE_WITH_GRAPHS = 0.92  # their pool cannot be defragmented
+SATURATING = 8192  # tokens that keep a GPU busy. Splitting down to this many costs less than recomputing MLPs does.
+HOST_BOUND = 4e11  # below this many weights × tokens, an H100 runs a layer faster than Python launches it
+
+
+def make_plan(spec: StepSpec, settings: Settings, *, budget: int | None, host_budget: int, graphs: bool) -> StepPlan:
+    """`budget` is the GPU's free bytes, or None to predict nothing. `host_budget` is for offloading.
+
+    `graphs` says whether the device has them. If nothing fits, the plan is the smallest, and its `peak_bytes` shows it.
+    """
+    planner = _Planner(spec, settings, budget, host_budget, graphs)
+    asked = settings.max_tokens_per_micro_batch
+    return planner.plan(asked, planner.efforts(asked)[0]) if budget is None else planner.fit(asked)
+
+
+def plans_by_level(spec: StepSpec, settings: Settings, plan: StepPlan) -> list[StepPlan]:
+    """`plan` with all its layers at each level of recomputation, and with `peak_bytes`."""
+    layers, offloaded = spec.model.config.text.num_hidden_layers, plan.recompute.offloaded
+    efforts = _level_ends(_efforts(layers, settings, plan.tokens), layers)
+    options = [Recompute.at(effort, layers, offloaded) for effort in efforts]
+    by_text = {recompute.describe(layers): recompute for recompute in (*options, plan.recompute)}
+    ordered = sorted(by_text.values(), key=lambda recompute: [getattr(recompute, level) for level in LEVELS[::-1]])
+    plans = [replace(plan, recompute=recompute) for recompute in ordered]
+    return [replace(each, peak_bytes=_with_prepare(spec, each, predict_peak(spec, each))) for each in plans]
+
+
+def _efforts(layers: int, settings: Settings, tokens: int) -> list[int]:
+    """The arguments of `Recompute.at` to choose from. --low-memory starts from the q/k/v level."""
+    least = layers * (LEVELS.index("qkvs") + 1) * settings.low_memory
+    tiles = [layers * len(LEVELS)] * (tokens > TILE_TOKENS)  # they lower the peak only if every layer has them
+    return [*range(least, layers * LEVELS.index("tiled") + 1), *tiles]
+
+
+def _buckets_per_doubling(micro_batches: int) -> int:
+    """Recording a graph takes as long as three to eight replays, so a short run does better with fewer, looser ones."""
+    return 2 if micro_batches < 300 else 4 if micro_batches < 1500 else 8
+
+
+def _level_ends(efforts: list[int], layers: int) -> list[int]:
+    return [effort for effort in efforts if effort % layers == 0 or effort == efforts[-1]]
+
+
+def _with_prepare(spec: StepSpec, plan: StepPlan, step_peak: int) -> int:
+    between = predict_prepare(spec, plan)  # graphs keep their memory meanwhile
+    return step_peak + between if plan.graphs else max(step_peak, state_bytes(spec) + between)
+
+
+class _Planner:
+    def __init__(self, spec: StepSpec, settings: Settings, budget: int | None, host_budget: int, graphs: bool) -> None:
+        self.spec, self.settings, self.budget, self.host_budget = spec, settings, budget or 0, host_budget
+        self.layers = spec.model.config.text.num_hidden_layers
+        # The balance loss would count the padding.
+        self.graphs = graphs and settings.cuda_graphs and not (spec.sharded or spec.balance_loss)
+        self.peak = functools.cache(functools.partial(predict_peak, spec))
+        if (asked := settings.gradient_checkpointing) is not None and asked > self.layers:
+            raise ValueError(f"--gradient-checkpointing is {asked}, but the model has {self.layers} layers.")
+
+    def tokens(self, limit: int | None) -> int:
+        return min(self.spec.batch_tokens, max(limit or self.spec.batch_tokens, self.spec.longest_example))
+
+    def efforts(self, limit: int | None) -> list[int]:
+        """With --gradient-checkpointing, only whether the MLPs run in tiles is left to choose."""
+        if self.settings.gradient_checkpointing is None:
+            return _efforts(self.layers, self.settings, self.tokens(limit))
+        return [0, 1] if self.tokens(limit) > TILE_TOKENS else [0]
+
+    def plan(self, limit: int | None, effort: int) -> StepPlan:
+        spec, settings, tokens = self.spec, self.settings, self.tokens(limit)
+        offloaded, asked = self._offloaded(tokens), settings.gradient_checkpointing
+        if asked is None:
+            recompute = Recompute.at(effort, self.layers, offloaded)
+        else:
+            whole = self.layers if asked is True else int(asked)
+            recompute = Recompute(whole, tiled=whole * effort, offloaded=offloaded)
+        parts = 2 * math.ceil(spec.batch_tokens / (limit or spec.batch_tokens)) - 1  # any two are above the limit
+        plan = StepPlan(
+            tokens=tokens,
+            token_limit=limit,
+            micro_batches=spec.batches * min(parts, spec.examples or parts),
+            recompute=recompute,
+            update_in_backward=settings.low_memory and not settings.max_grad_norm and not spec.sharded,
+            small_loss=settings.low_memory,
+            buckets_per_doubling=_buckets_per_doubling(spec.steps * spec.batches),
+        )
+        # A graph cannot know whether its micro-batch is a step's last.
+        recordable = self.graphs and not (plan.update_in_backward and plan.micro_batches > 1)
+        return replace(plan, graphs=recordable and self._host_bound(plan))
+
+    def fit(self, asked: int | None) -> StepPlan:
+        plan = self._split(asked)
+        peak = _with_prepare(self.spec, plan, self.peak(plan))
+        if plan.graphs and peak > USABLE_WITH_GRAPHS * self.budget:  # speed is not worth the risk
+            self.graphs = False
+            return self.fit(asked)
+        if self._graphs_are_free(plan) and peak + predict_prepare(self.spec, plan) <= 0.8 * self.budget:
+            plan = replace(plan, graphs=True)
+        elif not plan.graphs:
+            plan = replace(plan, first_recompute=self._first_recompute(plan))
+        return replace(plan, peak_bytes=peak)
+
+    def _split(self, asked: int | None) -> StepPlan:
+        """The whole batch, unless a split saves recomputation or nothing else fits."""
+        spec, efforts = self.spec, self.efforts(asked)
+        fitting = self._least(asked, efforts[: 1 + self.layers * (efforts[0] == 0)])  # norms cost less than a split
+        limit = min(self.tokens(asked), max(SATURATING, spec.longest_example))
+        if fitting is None and limit < self.tokens(asked) and not spec.balance_loss:  # which a split would change
+            split = self._least(limit, self.efforts(limit))
+            if split is not None and not self._fits(self.plan(asked, min(split, efforts[-1]))):
+                return self.plan(limit, split)
+        if (fitting := self._least(asked, efforts) if fitting is None else fitting) is not None:
+            return self.plan(asked, fitting)
+        plans = [self.plan(asked, efforts[-1])]
+        while plans[-1].tokens > spec.longest_example:
+            limit = max(min(limit, plans[-1].tokens // 2), spec.longest_example)
+            plans.append(self.plan(limit, self.efforts(limit)[-1]))
+            if self._fits(plans[-1]):
+                return self.plan(limit, self._least(limit, self.efforts(limit)) or 0)
+        return min(plans, key=self.peak)  # a split holds all gradients, which may take more than it saves
+
+    def _fits(self, plan: StepPlan) -> bool:
+        return self._excess(plan) <= 0
+
+    def _excess(self, plan: StepPlan) -> float:
+        return self.peak(plan) - (USABLE_WITH_GRAPHS if plan.graphs else USABLE) * self.budget
+
+    def _least(self, limit: int | None, efforts: list[int]) -> int | None:
+        return _first_root(lambda effort: self._excess(self.plan(limit, effort)), efforts, self.layers)
+
+    def _first_recompute(self, plan: StepPlan) -> Recompute | None:
+        """The first micro-batch's gradients take its activations' place, so it may recompute less."""
+        if not 1 < plan.micro_batches <= PLAIN_ADDITIONS or self.spec.sharded:
+            return None
+        if self.settings.gradient_checkpointing is not None:
+            return None
+
+        def first(effort: int) -> StepPlan:
+            return replace(self.plan(plan.token_limit, effort), micro_batches=1, update_in_backward=False, graphs=False)
+
+        efforts = self.efforts(plan.token_limit)
+        if first(efforts[0]).recompute == plan.recompute:
+            return None
+        effort = _first_root(lambda effort: self._excess(first(effort)), efforts, self.layers)
+        return None if effort is None else first(effort).recompute
+
+    def _offloaded(self, tokens: int) -> int:
+        asked = self.settings.activation_offloading
+        if not (self.settings.low_memory if asked is None else asked):
+            return 0
+        model = self.spec.model
+        pinned = next_power_of_2(tokens * model.config.text.hidden_size * model.dtype.itemsize)  # as torch rounds it
+        return min(self.layers, self.host_budget // pinned)
+
+    def _host_bound(self, plan: StepPlan) -> bool:
+        """Whether a replay saves more than padding costs. Adapters and recomputation each add launches."""
+        layer = self.spec.model.blocks()[-1]
+        weights = 0.0
+        for module in layer.modules():
+            own = sum(p.numel() * (1 if p.is_floating_point() else 2) for p in module.parameters(recurse=False))
+            weights += own * module.top_k / module.count if isinstance(module, Experts) else own
+        launches = 1 + bool(self.spec.model.lora) + bool(plan.recompute.layers or plan.recompute.qkvs)
+        return weights * min(plan.tokens, self.spec.fill * self.spec.batch_tokens) < launches * HOST_BOUND
+
+    def _graphs_are_free(self, plan: StepPlan) -> bool:
+        """Full batches need no padding, and launching them still costs about 3%."""
+        full = self.spec.fill >= 0.97 and plan.micro_batches == self.spec.batches
+        return self.graphs and full and plan.micro_batches <= PLAIN_ADDITIONS and not any(plan.recompute)
+
+
+def _first_root(excess: Callable[[int], float], efforts: list[int], layers: int) -> int | None:
+    """The least of `efforts` with no `excess`, in few calls: within a level, each layer saves about the same."""
+    ends = _level_ends(efforts, layers)
+    high = next((effort for effort in ends if excess(effort) <= 0), None)
+    if high is None or high - 1 not in efforts:
+        return high
+    low, interpolations = ends[ends.index(high) - 1], 2
+    while high - low > 1:
+        fraction = excess(low) / (excess(low) - excess(high)) if interpolations > 0 else 0.5
+        middle = min(max(low + math.ceil(fraction * (high - low)), low + 1), high - 1)
+        low, high = (low, middle) if excess(middle) <= 0 else (middle, high)
+        interpolations -= 1
+    return high

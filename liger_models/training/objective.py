@@ -1,0 +1,36 @@
+"""What a task is to the training step: a function from a micro-batch to its loss and metrics."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Batch = Mapping[str, Any]
+Metrics = dict[str, Tensor]
+Count = Tensor | int  # a tensor in a CUDA graph, which would keep the first value of a number
+# (model, micro-batch, labels in the whole step) -> "loss" and any other metrics. Each value is the micro-batch's
+# partial mean, so the sum over micro-batches and ranks is the step's mean.
+Objective = Callable[[Any, Batch, Count], Metrics]
+
+
+def next_token_loss(
+    model: nn.Module, batch: Batch, num_labels: Count, *, accuracy: bool = False, balance: bool | None = None
+) -> Metrics:
+    """The objective of pre-training and fine-tuning. `balance` adds the routers' loss; None asks the config."""
+    out = model(**batch, num_items_in_batch=num_labels, return_token_accuracy=accuracy, output_router_logits=balance)
+    return {"loss": out.loss, "mean_token_accuracy": out.token_accuracy} if accuracy else {"loss": out.loss}
+
+
+def add_metrics(totals: Metrics, metrics: Metrics) -> None:
+    for name, value in metrics.items():
+        totals[name] = totals[name] + value.detach() if name in totals else value.detach()
+
+
+def to_device(batch: Batch, device: torch.device) -> Batch:
+    def move(tensor: Tensor) -> Tensor:
+        if tensor.is_cpu and device.type not in ("cpu", "meta"):
+            tensor = tensor.pin_memory()  # a copy from pageable memory may wait for the stream
+        return tensor.to(device, non_blocking=device.type != "cpu")
+
+    return {name: move(value) if isinstance(value, Tensor) else value for name, value in batch.items()}

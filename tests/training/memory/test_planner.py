@@ -1,0 +1,124 @@
+"""What the planner chooses, for published sizes on the meta device."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from benchmarks.ours import build_model, plan_for, step_spec
+from benchmarks.workloads import WORKLOADS, Workload
+from liger_models.training import Settings
+from liger_models.training.memory.activations import Recompute
+from liger_models.training.memory.allocations import Allocations
+from liger_models.training.memory.measure import WORKSPACE, predict_peak
+from liger_models.training.memory.plan import StepPlan
+from liger_models.training.memory.planner import make_plan
+from liger_models.training.step import TrainStep
+from tests.tiny import TINY
+
+GIB = 2**30
+
+
+def shortened(name, layers=4, **changes):
+    work = WORKLOADS[name]
+    return replace(work, config=work.config | dict(num_hidden_layers=layers, vocab_size=1024), **changes)
+
+
+def spec_of(work, low_memory=False, **changes):
+    return replace(step_spec(work, build_model(work, "meta"), low_memory), **changes)
+
+
+def planned(spec, gib=78, host_budget=64 * GIB, **settings):
+    return make_plan(spec, Settings("a/b", **settings), budget=int(gib * GIB), host_budget=host_budget, graphs=True)
+
+
+def test_allocations_count_live_storages_once():
+    known = torch.empty(100, device="meta")
+    with Allocations([known]) as counted:
+        first = known + 1
+        view, _ = first[:10], known.add_(1)
+        del first
+        for _ in range(2):  # the second product comes from the cache of results
+            assert (view[:, None] @ view[None]).shape == (10, 10)
+    assert (counted.total, counted.peak) == (400, 800)
+
+
+@pytest.mark.parametrize(("count", "low_memory"), [(1, False), (1, True), (3, False), (10, False)])
+def test_one_counted_micro_batch_predicts_a_whole_step(count, low_memory):
+    work = shortened("qwen3-8b", 2)
+    plan = StepPlan(8192, micro_batches=count, update_in_backward=low_memory)
+    with Allocations() as counted:
+        spec = spec_of(work, low_memory)
+        TrainStep(spec.model, spec.optimizer, plan, max_grad_norm=1.0)([spec.example(8192)] * count, 1)
+    assert predict_peak(spec, plan) - WORKSPACE == pytest.approx(counted.peak, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("name", "low_memory", "gib"),
+    [("qwen3-8b", True, 37.4), ("olmo3-7b", False, 74.2), ("gpt-oss-20b-4l", True, 21.5), ("gemma3-1b", True, 7.3)],
+)
+def test_predictions_are_near_the_peaks_on_an_h200(name, low_memory, gib):
+    assert plan_for(WORKLOADS[name], 78 * GIB, low_memory=low_memory).peak_bytes / GIB == pytest.approx(gib, rel=0.04)
+
+
+@pytest.mark.parametrize("effort", [0, 3, 6, 11, 15])
+def test_the_least_recomputation_that_fits_is_chosen(effort):
+    spec = spec_of(shortened("qwen3-8b-lora", length=8192))
+    peak = predict_peak(spec, StepPlan(8192, recompute=Recompute.at(effort, 4)))
+    plan = planned(spec, (peak + 2**20) / 0.96 / GIB, cuda_graphs=False)
+    assert plan.recompute == Recompute.at(effort, 4) and plan.peak_bytes == peak
+
+
+def test_a_long_sequence_gets_tiles_and_memory_grows_linearly():
+    spec = spec_of(shortened("qwen3-8b-lora-128k", 2))
+    for settings in ({}, dict(gradient_checkpointing=True)):
+        plan = planned(spec, 20, **settings)
+        assert plan.recompute.tiled == 2 and plan.peak_bytes < 20 * GIB
+    half, most, whole = (predict_peak(spec, replace(plan, tokens=plan.tokens * n // 4)) for n in (2, 3, 4))
+    assert whole - most == pytest.approx(most - half, rel=0.01)
+
+
+def test_the_first_micro_batch_recomputes_less_and_still_fits():
+    spec = spec_of(shortened("qwen3-8b-accumulated", 8))
+    plan = planned(spec, 15)
+    assert sum(plan.first_recompute) < sum(plan.recompute)
+    assert predict_peak(spec, StepPlan(8192, recompute=plan.first_recompute)) <= 0.96 * 15 * GIB
+
+
+def test_each_rank_holds_its_shard():
+    spec, plan = spec_of(shortened("qwen3-8b", 16)), StepPlan(128)
+    assert 1 / 8 < predict_peak(replace(spec, world_size=8, sharded=True), plan) / predict_peak(spec, plan) < 1 / 5
+
+
+def test_offloading_stays_within_the_hosts_memory():
+    spec = spec_of(shortened("qwen3-8b"), low_memory=True)
+    budgets = (2**26 - 1, 2**27, 2**30)
+    assert [planned(spec, host_budget=each, low_memory=True).recompute.offloaded for each in budgets] == [0, 2, 4]
+
+
+@pytest.mark.parametrize(
+    ("name", "spec", "settings", "graphs"),
+    [
+        ("qwen3-0.6b", dict(fill=0.6), {}, True),
+        ("qwen3-0.6b", dict(fill=0.6), dict(gradient_checkpointing=True), True),
+        ("qwen3-0.6b", {}, dict(cuda_graphs=False), False),
+        ("qwen3-0.6b", dict(balance_loss=True), {}, False),
+        ("qwen3-0.6b", dict(sharded=True), {}, False),
+        ("qwen3-8b", dict(fill=0.6), {}, False),  # the GPU is the slower, so padding would only cost
+        ("qwen3-8b", {}, {}, True),
+    ],
+)
+def test_graphs_are_used_where_they_save_more_than_padding_costs(name, spec, settings, graphs):
+    assert planned(spec_of(shortened(name), **spec), **settings).graphs == graphs
+
+
+def test_recomputation_is_described_level_by_level():
+    assert Recompute(2, 5, 36).describe(36) == "2 of 36 layers, the MLPs and norms of 3 more, the norms of 31 more"
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_every_family_is_counted_at_every_level(name):
+    work = Workload(TINY[name], 1, 16384)
+    layers, spec = len(build_model(work, "meta").model.decoder.layers), spec_of(work)
+    peaks = [predict_peak(spec, StepPlan(16384, recompute=Recompute.at(level * layers, layers))) for level in range(6)]
+    assert min(peaks) > WORKSPACE and (layers == 1 or peaks[4] < peaks[0])
