@@ -55,7 +55,7 @@ class Adaptable(nn.Module):
         setattr(self, f"{name}_scales", None)
 
     def set_quantized(self, name: str, codes: Tensor, scales: Tensor) -> None:
-        """Stores NF4 or MXFP4 codes, laid out as `liger_models.kernels.matmul.dequantize` says, in place of the matrix."""
+        """Stores NF4 or MXFP4 codes, laid out as in `kernels/matmul/dequantize.py`, in place of the matrix."""
         setattr(self, name, nn.Parameter(codes, requires_grad=False))
         setattr(self, f"{name}_scales", nn.Parameter(scales, requires_grad=False))
 

@@ -106,7 +106,7 @@ class GraphedMicroBatches:
 
     def _graph(self, values: Batch) -> Graph:
         key = tuple((name, getattr(value, "shape", ())) for name, value in values.items())
-        graph = self.graphs[key] = self.graphs.pop(key, None) or self._record(self._inputs(values))
+        graph = self.graphs[key] = self.graphs.pop(key) if key in self.graphs else self._record(self._inputs(values))
         if len(self.graphs) > MOST_GRAPHS:
             del self.graphs[next(iter(self.graphs))]
         return graph
