@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from liger_models.kernels.matmul.dequantize import dequantize
-from liger_models.kernels.matmul.fp8_projection import Guesses, project_fp8
+from liger_models.kernels.matmul.fp8_projection import ScaleCache, project_fp8
 from liger_models.kernels.matmul.projection import Projection, project
 
 _MERGED_AT_ONCE = 2**23  # elements of a matrix; their float32 temporaries take some 200 MB
@@ -115,7 +115,7 @@ def _dropped_linear(x: Tensor, weight: Tensor, dropout: float) -> Tensor:
 
 class AdaptedLinear(nn.Linear, Adaptable):
     MATRICES = ("weight",)
-    fp8: Guesses | None = None  # with these, it multiplies in FP8 while training
+    fp8: ScaleCache | None = None  # with these, it multiplies in FP8 while training
 
     @classmethod
     def convert(cls, linear: nn.Linear) -> "AdaptedLinear":

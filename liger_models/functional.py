@@ -27,7 +27,7 @@ from liger_models.losses.linear import (
     linear_orpo_loss,
     linear_simpo_loss,
 )
-from liger_models.losses.shares import LossAndMetrics
+from liger_models.losses.reductions import LossAndMetrics
 
 __all__ = [
     "CrossEntropyOutput",

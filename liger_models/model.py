@@ -43,7 +43,7 @@ class Model(Ecosystem):
     """Built on the meta device. `from_hub` and `from_config` give it weights."""
 
     generate = generate
-    lean_head = False  # see `head_loss`
+    low_memory_loss = False  # see `head_loss`
 
     def __init__(self, config: Config, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
@@ -288,7 +288,7 @@ class Model(Ecosystem):
                 scale=None if each else scale,
                 softcap=cap,
                 predict=accuracy,
-                lean=self.lean_head,
+                low_memory=self.low_memory_loss,
             )
         else:  # a wrapped, hooked or quantised head is called, which builds the labelled tokens' logits
             logits = self._logits(hidden)

@@ -31,8 +31,8 @@ from liger_models.kernels.runtime import operator, upcast, use_triton
 # Every chunk reads and writes the head's whole gradient. At thousands of rows, the matmul hides that traffic.
 CHUNK_ROWS = 4096
 REFERENCE_CHUNK_ROWS = 512
-LEAN_CHUNK_ROWS = 2048
-LEAN_CHUNKS = 16  # up to this many are summed in the head's own dtype, as micro-batches are
+LOW_MEMORY_CHUNK_ROWS = 2048
+LOW_MEMORY_CHUNKS = 16  # up to this many are summed in the head's own dtype, as micro-batches are
 
 
 def linear_cross_entropy_reference(
@@ -102,12 +102,12 @@ def _linear_cross_entropy(
     z_scale: float,
     token_scaling: bool,
     accum_dtype: torch.dtype,
-    lean: bool,
+    low_memory: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
     """Each row's loss, z-loss and prediction, and the `needed` gradients of `hidden`, `weight` and `bias`."""
     rows, classes, triton = hidden.shape[0], weight.shape[0], use_triton(hidden)
-    limit = (LEAN_CHUNK_ROWS if lean else CHUNK_ROWS) if triton else REFERENCE_CHUNK_ROWS
-    accum_dtype = weight.dtype if lean and rows <= LEAN_CHUNKS * limit else accum_dtype
+    limit = (LOW_MEMORY_CHUNK_ROWS if low_memory else CHUNK_ROWS) if triton else REFERENCE_CHUNK_ROWS
+    accum_dtype = weight.dtype if low_memory and rows <= LOW_MEMORY_CHUNKS * limit else accum_dtype
     wide = torch.promote_types(hidden.dtype, torch.float32)
     loss, lse = hidden.new_empty(rows, dtype=wide), hidden.new_empty(rows, dtype=wide)
     z_loss, predicted = torch.empty_like(loss) if z_scale else None, torch.empty_like(target) if predict else None
@@ -179,14 +179,14 @@ class _TotalLoss(torch.autograd.Function):
             hidden, weight, bias, target, ce_weight, upstream, predict, needed, *options
         )
         ctx.save_for_backward(*grads)
-        ctx.dtype, ctx.lean = hidden.dtype, options[-1]
+        ctx.dtype, ctx.low_memory = hidden.dtype, options[-1]
         return loss.sum() * scale, z_loss, predicted
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor, _z_loss: Any, _predicted: Any) -> tuple[Tensor | None, ...]:
         def weighted(grad: Tensor) -> Tensor:
-            in_place = ctx.lean and grad.dtype == ctx.dtype and not torch.compiler.is_compiling()
+            in_place = ctx.low_memory and grad.dtype == ctx.dtype and not torch.compiler.is_compiling()
             return scale_into(grad, grad, upstream) if in_place else scaled(grad, upstream, ctx.dtype)
 
         grads = [None if grad is None else weighted(grad) for grad in ctx.saved_tensors]
@@ -207,11 +207,11 @@ def _losses(
     z_scale: float = 0.0,
     token_scaling: bool = False,
     accum_dtype: torch.dtype | None = None,
-    lean: bool = False,
+    low_memory: bool = False,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Each row's loss, or their sum times `scale`; and each row's z-loss and prediction."""
     hidden, weight, bias = checked_head(hidden, weight, bias)
-    options = ignore_index, softcap, smoothing, z_scale, token_scaling, sum_dtype(accum_dtype, weight), lean
+    options = ignore_index, softcap, smoothing, z_scale, token_scaling, sum_dtype(accum_dtype, weight), low_memory
     trained = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (hidden, weight, bias))
     # Float16 gradients underflow unless the caller's loss scale is applied before they are rounded.
     if scale is not None and trained and hidden.dtype != torch.float16:
@@ -230,14 +230,16 @@ def head_loss(
     ignore_index: int = -100,
     softcap: float | None = None,
     predict: bool = False,
-    lean: bool = False,
+    low_memory: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """Each row's loss, or their sum times the 0-dim `scale`; and with `predict`, each row's likeliest class.
 
     `hidden` is [rows, width] and `target` comes from `checked_target`. Every row is computed, and nothing syncs.
-    `lean` takes smaller chunks, and holds the head's gradient once, in its own dtype: backward can then run only once.
+    `low_memory` takes smaller chunks, and scales the head's gradient in place, so backward can run only once.
     """
-    loss, _, predicted = _losses(hidden, weight, target, bias, scale, predict, ignore_index, softcap, lean=lean)
+    loss, _, predicted = _losses(
+        hidden, weight, target, bias, scale, predict, ignore_index, softcap, low_memory=low_memory
+    )
     return loss, predicted
 
 

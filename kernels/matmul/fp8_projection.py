@@ -20,7 +20,7 @@ from liger_models.kernels.matmul.fp8_quantize import (
     E4M3,
     E5M2,
     Activation,
-    Adapter,
+    LoraUpdate,
     Quantized,
     quantize,
     quantize_reference,
@@ -41,7 +41,7 @@ from liger_models.kernels.runtime import autocast, labels, use_triton
 FAST_SUMS = {"output": True, "input": True, "weight": False}
 
 
-class Guesses:
+class ScaleCache:
     """The last scales of a projection's input, weights and gradient. They spare passes, and change no result."""
 
     def __init__(self) -> None:
@@ -54,10 +54,10 @@ class Guesses:
         return self.scales
 
 
-def _adapter(p: Projection) -> Adapter | None:
+def _adapter(p: Projection) -> LoraUpdate | None:
     if p.lora_a is None or p.lora_b is None:
         return None
-    return Adapter(p.lora_a.contiguous(), p.lora_b.contiguous(), float(p.lora_scale))
+    return LoraUpdate(p.lora_a.contiguous(), p.lora_b.contiguous(), float(p.lora_scale))
 
 
 class _Emulate(torch.autograd.Function):
@@ -120,7 +120,7 @@ class _ProjectFp8(torch.autograd.Function):
         up: Tensor | None,
         activation: str | None,
         lora_scales: tuple[float, ...],
-        guesses: Guesses,
+        guesses: ScaleCache,
         keeps_codes: bool,
         *tensors: Any,
     ) -> tuple[Tensor, ...]:
@@ -193,7 +193,7 @@ class _ProjectFp8(torch.autograd.Function):
 def project_fp8(
     x: Tensor,
     maps: Sequence[Projection],
-    guesses: Guesses,
+    guesses: ScaleCache,
     *,
     activation: str | None = None,
     up: Tensor | None = None,

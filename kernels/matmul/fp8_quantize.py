@@ -50,7 +50,7 @@ class Quantized(NamedTuple):
     scale: Tensor
 
 
-class Adapter(NamedTuple):
+class LoraUpdate(NamedTuple):
     """Adds `factor * b @ a` to a matrix, in float32."""
 
     a: Tensor
@@ -214,7 +214,7 @@ def quantize(
     codes: bool = True,
     transposed: bool = False,
     stacked: bool = False,
-    adapters: Sequence[Adapter | None] = (),
+    adapters: Sequence[LoraUpdate | None] = (),
     activation: Activation | None = None,
 ) -> Quantized:
     """Contiguous `parts`, side by side or `stacked`, as one FP8 matrix in the layouts that are asked for.

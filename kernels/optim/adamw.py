@@ -16,8 +16,8 @@ from liger_models.kernels.optim.update_table import (
     OFFSET,
     PLACE,
     SEED,
-    Rows,
-    Step,
+    DeviceTable,
+    StepOptions,
     UpdateTable,
     address,
     constants,
@@ -145,14 +145,14 @@ def adamw_update(
     eps: float,
     weight_decay: float,
     grad_scale: Tensor | None = None,
-    recorded: Rows | None = None,
+    recorded: DeviceTable | None = None,
 ) -> None:
     """Changes each weight, its moments and its master copy in place. `step` counts from 1.
 
     `grad_scale`, one value or one for each update, multiplies the gradients. Where it is not finite, nothing changes.
     While a CUDA graph is `recorded`, the launches take those rows, and get the step's values when they are uploaded.
     """
-    table = UpdateTable(Step(step, lr, betas, eps, weight_decay), len(updates), grad_scale)
+    table = UpdateTable(StepOptions(step, lr, betas, eps, weight_decay), len(updates), grad_scale)
     for place, u in enumerate(updates):
         shape, device = u.param.shape, u.param.device
         if not all(x is None or (x.is_contiguous() and x.shape == shape and x.device == device) for x in u[:5]):

@@ -20,8 +20,8 @@ from liger_models.kernels.optim.update_table import (
     OFFSET,
     PLACE,
     SEED,
-    Rows,
-    Step,
+    DeviceTable,
+    StepOptions,
     UpdateTable,
     address,
     constants,
@@ -189,10 +189,10 @@ def adamw_8bit_update(
     eps: float,
     weight_decay: float,
     grad_scale: Tensor | None = None,
-    recorded: Rows | None = None,
+    recorded: DeviceTable | None = None,
 ) -> None:
     """As `adamw_update`."""
-    table = UpdateTable(Step(step, lr, betas, eps, weight_decay), len(updates), grad_scale)
+    table = UpdateTable(StepOptions(step, lr, betas, eps, weight_decay), len(updates), grad_scale)
     for place, u in enumerate(updates):
         if not table.add(u, place, (u.param.numel(), _checked_block(u), u.grad.dtype)):
             _adamw_8bit_reference(*u[:6], *table.for_reference(u, place), *table.step.constants())

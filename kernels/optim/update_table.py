@@ -24,7 +24,7 @@ ENTRIES = tl.constexpr(12)  # an even number keeps every row aligned
 Row = list[int]  # up to the floats, and with the tensor's key in place of the seed
 
 
-class Step(NamedTuple):
+class StepOptions(NamedTuple):
     """The options of `adamw_update`."""
 
     step: int  # from 1
@@ -54,7 +54,7 @@ def constants(row_ptr: tl.tensor) -> tuple[tl.tensor, ...]:
     return tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4), tl.load(at + 5)
 
 
-class Rows:
+class DeviceTable:
     """A table on one device. A CUDA graph may `take` rows of it, and is replayed after each `upload`."""
 
     def __init__(self, capacity: int, device: torch.device) -> None:
@@ -64,7 +64,7 @@ class Rows:
         self.taken += rows
         return self.table[len(self.taken) - len(rows) : len(self.taken)]
 
-    def upload(self, step: Step) -> None:
+    def upload(self, step: StepOptions) -> None:
         if not self.taken:
             return
         floats = np.array(step.constants(), np.float32).view(np.uint64).tolist()
@@ -77,7 +77,7 @@ class Rows:
 class UpdateTable:
     """Sorts updates into launches. An update is a tuple of the weight and other tensors, a `key` and an `offset`."""
 
-    def __init__(self, step: Step, count: int, grad_scale: Tensor | None) -> None:
+    def __init__(self, step: StepOptions, count: int, grad_scale: Tensor | None) -> None:
         self.step, self.grad_scale = step, grad_scale
         self.each = grad_scale is not None and grad_scale.numel() != 1
         fits = grad_scale is not None and grad_scale.shape == (count,) and grad_scale.is_contiguous()
@@ -105,10 +105,10 @@ class UpdateTable:
         scale = self.grad_scale[place] if self.grad_scale is not None and self.each else self.grad_scale
         return scale, update.offset, self.step.seed(update.key)
 
-    def launches(self, recorded: Rows | None) -> Iterator[tuple[Any, Tensor, int]]:
+    def launches(self, recorded: DeviceTable | None) -> Iterator[tuple[Any, Tensor, int]]:
         """For each kind: one of its updates, its rows, and the alignment of their addresses."""
         for device, kinds in self.kinds.items():
-            rows = recorded or Rows(sum(map(len, kinds.values())), device)
+            rows = recorded or DeviceTable(sum(map(len, kinds.values())), device)
             parts = [rows.take([row for _, row in alike]) for alike in kinds.values()]
             if recorded is None:
                 rows.upload(self.step)

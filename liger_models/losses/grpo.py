@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from liger_models.losses.shares import LossAndMetrics, Total, per_sequence, selected, share, shares
+from liger_models.losses.reductions import LossAndMetrics, Total, partial_mean, partial_means, per_sequence, selected
 
 LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo")
 DEFAULT_BETA = 0.04
@@ -79,14 +79,14 @@ def grpo(
 
     sequences = len(mask) if num_sequences is None else num_sequences
     if loss_type == "grpo":
-        loss = share(losses / mask.sum(1, keepdim=True).clamp(min=1), mask, sequences)
+        loss = partial_mean(losses / mask.sum(1, keepdim=True).clamp(min=1), mask, sequences)
     elif max_completion_length is not None:
-        loss = share(losses, mask, sequences) / max_completion_length
+        loss = partial_mean(losses, mask, sequences) / max_completion_length
     elif loss_type == "dapo" and num_items_in_batch is None and dist.is_available() and dist.is_initialized():
         # Over the ranks' mean count, so that their averaged gradients are those of one mean over all their tokens.
         count = mask.sum()
         dist.all_reduce(count)
-        loss = share(losses, mask, count) * dist.get_world_size()
+        loss = partial_mean(losses, mask, count) * dist.get_world_size()
     else:
-        loss = share(losses, mask, num_items_in_batch)
-    return LossAndMetrics(loss, shares(each, mask, num_items_in_batch))
+        loss = partial_mean(losses, mask, num_items_in_batch)
+    return LossAndMetrics(loss, partial_means(each, mask, num_items_in_batch))

@@ -17,7 +17,7 @@ from liger_models.kernels.losses.logprobs import linear_token_logprobs, token_lo
 from liger_models.kernels.runtime import require
 from liger_models.losses.grpo import grpo
 from liger_models.losses.preference import check_pairs, cpo, dpo, kto, orpo, simpo
-from liger_models.losses.shares import LossAndMetrics
+from liger_models.losses.reductions import LossAndMetrics
 
 HEAD_OPTIONS = ("ignore_index", "temperature", "softcap", "skip_ignored")
 

@@ -13,7 +13,15 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from liger_models.kernels.runtime import require
-from liger_models.losses.shares import LossAndMetrics, Total, per_sequence, result, selected, share, shares
+from liger_models.losses.reductions import (
+    LossAndMetrics,
+    Total,
+    partial_mean,
+    partial_means,
+    per_sequence,
+    result,
+    selected,
+)
 
 DISCOPOP_TEMPERATURE = 0.05
 
@@ -82,7 +90,7 @@ class _Pairs:
         nll_mask: Tensor | None = None,
         **extras: Tensor,
     ) -> LossAndMetrics:
-        loss = share(losses, self.counted, self.num_pairs)
+        loss = partial_mean(losses, self.counted, self.num_pairs)
         with torch.no_grad():
             (chosen, rejected), scores = self.split(rewards), self.split(self.scores)
             each = {
@@ -93,11 +101,11 @@ class _Pairs:
                 "logps/chosen": scores[0],
                 "logps/rejected": scores[1],
             }
-            metrics = shares({**each, **extras}, self.counted, self.num_pairs)
+            metrics = partial_means({**each, **extras}, self.counted, self.num_pairs)
         if alpha:
             mask = self.mask if nll_mask is None else nll_mask.bool()
             likelihood = selected(self.logprobs, mask)[: self.half]
-            metrics["nll_loss"] = share(-likelihood, mask[: self.half] & self.counted[:, None], tokens)
+            metrics["nll_loss"] = partial_mean(-likelihood, mask[: self.half] & self.counted[:, None], tokens)
             loss = loss + alpha * metrics["nll_loss"]
         return result(loss, metrics)
 
@@ -248,7 +256,7 @@ def kto(
     others = None if num_sequences is None or num_desirable is None else num_sequences - num_desirable
     scores, metrics = per_sequence(logprobs.detach(), mask, average_log_prob), {}
     for name, kind, total in (("chosen", desirable, num_desirable), ("rejected", ~desirable, others)):
-        metrics[f"rewards/{name}"] = share(beta * ratios.detach(), counted & kind, total)
-        metrics[f"logps/{name}"] = share(scores, counted & kind, total)
+        metrics[f"rewards/{name}"] = partial_mean(beta * ratios.detach(), counted & kind, total)
+        metrics[f"logps/{name}"] = partial_mean(scores, counted & kind, total)
     metrics["rewards/margins"] = metrics["rewards/chosen"] - metrics["rewards/rejected"]
-    return result(share(losses, counted, num_sequences), metrics)
+    return result(partial_mean(losses, counted, num_sequences), metrics)

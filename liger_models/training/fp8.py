@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from liger_models.architectures.adaptable import AdaptedLinear
-from liger_models.kernels.matmul.fp8_projection import Guesses
+from liger_models.kernels.matmul.fp8_projection import ScaleCache
 from liger_models.kernels.matmul.fp8_quantize import ALIGNMENT
 from liger_models.kernels.runtime import backend_name
 from liger_models.lora import decoder_matrices
@@ -47,7 +47,7 @@ def enable_fp8(model: Model, device: torch.device | str | None = None) -> str:
             )
     for linear in linears.values():
         adapted = AdaptedLinear.convert(linear)
-        adapted.fp8 = adapted.fp8 or Guesses()
+        adapted.fp8 = adapted.fp8 or ScaleCache()
 
     rest = ["the head", *["the experts", "their routers"] * (len(found) > len(linears))]
     rest += ["the vision tower"] * len(model.vision_modules())

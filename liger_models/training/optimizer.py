@@ -12,7 +12,7 @@ from torch import Tensor
 
 from liger_models.kernels.optim.adamw import Update, adamw_update
 from liger_models.kernels.optim.adamw_8bit import ByteUpdate, adamw_8bit_update, block_size
-from liger_models.kernels.optim.update_table import Rows, Step
+from liger_models.kernels.optim.update_table import DeviceTable, StepOptions
 from liger_models.weights.filling import is_sharded
 
 
@@ -102,11 +102,15 @@ class AdamW(torch.optim.Optimizer):
             self.update([param for param in group["params"] if param not in skip], group, grad_scale)
             group["step"] += 1
 
-    def next_step(self, group: dict[str, Any]) -> Step:
-        return Step(group["step"] + 1, group["lr"], group["betas"], group["eps"], group["weight_decay"])
+    def next_step(self, group: dict[str, Any]) -> StepOptions:
+        return StepOptions(group["step"] + 1, group["lr"], group["betas"], group["eps"], group["weight_decay"])
 
     def update(
-        self, params: list[Tensor], group: dict[str, Any], grad_scale: Tensor | None, recorded: Rows | None = None
+        self,
+        params: list[Tensor],
+        group: dict[str, Any],
+        grad_scale: Tensor | None,
+        recorded: DeviceTable | None = None,
     ) -> None:
         """Part of the next step. `grad_scale` may have a value for each of `params`, if their moments are alike."""
         plain, in_bytes, zeros = [], [], functools.cache(torch.zeros)  # tensors that are alike share their zeros

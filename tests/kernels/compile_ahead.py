@@ -22,7 +22,7 @@ from liger_models.kernels import runtime
 from liger_models.kernels.attention.decode import decode_attention
 from liger_models.kernels.experts.grouped_matmul import grouped_matmul
 from liger_models.kernels.losses.linear_cross_entropy import head_loss
-from liger_models.kernels.matmul.fp8_quantize import E5M2, Adapter, quantize
+from liger_models.kernels.matmul.fp8_quantize import E5M2, LoraUpdate, quantize
 from liger_models.kernels.matmul.int2_matmul import int2_matmul
 from liger_models.kernels.matmul.matmul_sum import in_one_pass
 from liger_models.kernels.matmul.matvec import matvec
@@ -86,7 +86,7 @@ def launch_everything(names, dtype=torch.bfloat16):
         grouped_matmul(x[:4], x.expand(32, -1, -1), x[0, :32].int())
         for rows in (1, 1024):
             int2_matmul(x[:rows].char(), x[:256].byte())
-        adapters = [Adapter(x[:16], x[:, :16], 2.0), None]
+        adapters = [LoraUpdate(x[:16], x[:, :16], 2.0), None]
         quantize([x, x], E5M2, x.float().sum(), transposed=True, stacked=True, adapters=adapters)  # sm_80 has no E4M3
         adamw_update([Update(x, x, x, x), Update(x, x, x.float(), x.float(), x.float())], **options)
         adamw_8bit_update([ByteUpdate(x, x, x.byte(), x.byte(), x[:, :4].float(), x[:, :4].float())], **options)

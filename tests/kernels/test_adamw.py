@@ -5,7 +5,7 @@ import torch
 
 from liger_models.kernels.optim import adamw
 from liger_models.kernels.optim.adamw import Update, adamw_update
-from liger_models.kernels.optim.update_table import Rows, Step
+from liger_models.kernels.optim.update_table import DeviceTable, StepOptions
 from tests.compare import assert_close
 
 OPTIONS = dict(lr=1e-2, betas=(0.9, 0.99), eps=1e-8, weight_decay=0.1)
@@ -90,13 +90,13 @@ def test_a_scale_is_for_all_updates_or_for_each(backend, device):
 def test_recorded_launches_follow_the_uploaded_step(triton_backend, device, monkeypatch):
     plain = [Update(*torch.rand(4, size, device=device).bfloat16(), key=size) for size in (16, 40)]
     replayed = [Update(*(x.clone() for x in update[:4]), key=update.key) for update in plain]
-    rows, launches, launch = Rows(2, torch.device(device)), [], adamw.launch
+    rows, launches, launch = DeviceTable(2, torch.device(device)), [], adamw.launch
     with monkeypatch.context() as patch:
         patch.setattr(adamw, "launch", lambda *args, **options: launches.append(partial(launch, *args, **options)))
         adamw_update(replayed, step=1, recorded=rows, **OPTIONS)
     for step, lr in ((2, 0.1), (3, 0.5)):
         adamw_update(plain, step=step, **OPTIONS | dict(lr=lr))
-        rows.upload(Step(step, **OPTIONS | dict(lr=lr)))
+        rows.upload(StepOptions(step, **OPTIONS | dict(lr=lr)))
         for recorded in launches:
             recorded()
     assert all(

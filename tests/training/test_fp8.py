@@ -10,7 +10,7 @@ import liger_models
 from liger_models.kernels.layers.activation import activate_reference
 from liger_models.kernels.matmul import fp8_quantize
 from liger_models.kernels.matmul.dequantize import quantize_nf4
-from liger_models.kernels.matmul.fp8_projection import Guesses, project_fp8, project_fp8_reference
+from liger_models.kernels.matmul.fp8_projection import ScaleCache, project_fp8, project_fp8_reference
 from liger_models.kernels.matmul.fp8_quantize import E4M3, E5M2, quantize, quantize_reference
 from liger_models.kernels.matmul.projection import Projection, project_reference
 from liger_models.training.fp8 import enable_fp8
@@ -70,7 +70,7 @@ def three_ways(case, device, **sizes):
     x, up, maps, trained = draw(case, device, **sizes)
     value = x if up is None else activate_reference(x, up, "silu")
     ways = (
-        project_fp8(x, maps, Guesses(), activation=None if up is None else "silu", up=up),
+        project_fp8(x, maps, ScaleCache(), activation=None if up is None else "silu", up=up),
         project_fp8_reference(value, maps),
         [project_reference(value, p) for p in maps],
     )
@@ -101,7 +101,7 @@ def test_few_rows(rows, device, triton_backend):
 @pytest.mark.parametrize("value", [0.0, torch.inf])
 def test_zero_stays_zero_and_a_bad_gradient_stays_bad(value, device, backend):
     x, _, maps, _ = draw("full", device, outputs=[16])
-    (y,) = project_fp8(x, maps, Guesses())
+    (y,) = project_fp8(x, maps, ScaleCache())
     dy = torch.zeros_like(y)
     dy[3, 5] = value
     for gradient in torch.autograd.grad(y, [x, maps[0].weight], dy):
@@ -161,7 +161,7 @@ def test_recomputing_and_accumulating_change_nothing(device, triton_backend):
 @pytest.mark.parametrize("case", ["full", "frozen lora"])
 def test_backward_keeps_the_input_once_and_no_rounded_weight(case, device, triton_backend):
     x, _, maps, _ = draw(case, device, rows=128, inputs=16, outputs=(16, 16))
-    y = project_fp8(x, maps, Guesses())[0]
+    y = project_fp8(x, maps, ScaleCache())[0]
     saved = [t for t in y.grad_fn.saved_tensors if t is not None and t.ndim]
     own = [t for t in saved if not any(t is part for p in maps for part in p)]
     assert [t.nbytes for t in own] == [x.nbytes // 2 if case == "full" else x.nbytes]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from liger_models.kernels.matmul.fp8_projection import Guesses, project_fp8
+from liger_models.kernels.matmul.fp8_projection import ScaleCache, project_fp8
 from liger_models.kernels.matmul.fp8_quantize import E4M3, E5M2, quantize, quantize_reference
 from tests.compare import assert_close
 from tests.training.test_fp8 import draw, needs_fp8, same_codes, three_ways
@@ -41,7 +41,7 @@ def test_the_products_equal_the_emulation(case, rows, inputs, outputs):
 
 def test_a_recorded_pass_follows_its_inputs():
     """Recording fails on any wait for the GPU, and the replay meets scales that it was not recorded with."""
-    (x, _, maps, trained), guesses = draw("full", "cuda", rows=300, inputs=256, outputs=(256, 128)), Guesses()
+    (x, _, maps, trained), guesses = draw("full", "cuda", rows=300, inputs=256, outputs=(256, 128)), ScaleCache()
 
     def run():
         ys = project_fp8(x, maps, guesses)

@@ -26,4 +26,4 @@ class StepPlan:
 def apply_plan(model: Model, plan: StepPlan, offloader: Offloader, *, first: bool = False) -> None:
     """Sets `model` up for a step's `first` micro-batch, or for the others."""
     apply_recompute(model, plan.first_recompute if first and plan.first_recompute else plan.recompute, offloader)
-    model.lean_head = plan.small_loss
+    model.low_memory_loss = plan.small_loss

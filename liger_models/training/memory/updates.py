@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from liger_models.kernels.optim.update_table import Rows
+from liger_models.kernels.optim.update_table import DeviceTable
 from liger_models.training.optimizer import AdamW
 
 
@@ -30,7 +30,7 @@ class UpdatesInBackward:
         groups = optimizer.param_groups
         self.groups = {p: n for n, group in enumerate(groups) for p in group["params"] if p.ndim > 1 and p.numel()}
         self.size = sum(param.numel() for param in optimizer.state)
-        self.tables = [Rows(len(group["params"]), gate.device) for group in groups] if recorded else None
+        self.tables = [DeviceTable(len(group["params"]), gate.device) for group in groups] if recorded else None
         self.updated: set[Tensor] = set()
         self.norms: list[Tensor] = []  # of the freed gradients
         self._gathered: dict[tuple[int, bool], list[Any]] = {}  # by group, and by the kind of their moments

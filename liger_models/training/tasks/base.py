@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from liger_models.data import Loader, Step
-from liger_models.losses.shares import LossAndMetrics
+from liger_models.losses.reductions import LossAndMetrics
 from liger_models.model import Model
 from liger_models.training.job import Job
 from liger_models.training.objective import Batch, Count, Metrics, next_token_loss

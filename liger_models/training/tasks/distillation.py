@@ -7,7 +7,7 @@ from torch import Tensor
 from liger_models.data import Step
 from liger_models.data.sequence_loader import SequenceStep
 from liger_models.kernels.losses.distillation import linear_cosine_loss, linear_jsd_loss
-from liger_models.losses.shares import LossAndMetrics, result
+from liger_models.losses.reductions import LossAndMetrics, result
 from liger_models.training.objective import Batch, Count, Metrics
 from liger_models.training.tasks.base import Task
 from liger_models.training.tasks.sampling import Sampler, answered

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from liger_models.losses import preference
 from liger_models.losses.grpo import grpo
-from liger_models.losses.shares import LossAndMetrics, result, share
+from liger_models.losses.reductions import LossAndMetrics, partial_mean, result
 from liger_models.training.objective import Batch
 
 SMOOTHED = ("sigmoid", "robust", "exo_pair")  # the pair losses that have label smoothing
@@ -65,7 +65,7 @@ def _weighted_dpo(
     terms, metrics, pairs = [], dict[str, Tensor](), len(mask) // 2
     for kind, weight in zip(settings.loss_type, settings.loss_weights or [1.0] * len(settings.loss_type), strict=True):
         if kind == "sft":
-            loss = share(-logprobs[:pairs], mask[:pairs], common["num_items_in_batch"])
+            loss = partial_mean(-logprobs[:pairs], mask[:pairs], common["num_items_in_batch"])
             found = {"nll_loss": loss}
         else:
             smoothing = settings.label_smoothing * (kind in SMOOTHED)

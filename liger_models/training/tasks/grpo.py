@@ -11,7 +11,7 @@ from liger_models.data import Document, Step
 from liger_models.data.chats import encode_text_prompt
 from liger_models.data.sequence_loader import SequenceLoader, SequenceStep
 from liger_models.generation.replies import ReplyParser
-from liger_models.losses.shares import LossAndMetrics, result, share
+from liger_models.losses.reductions import LossAndMetrics, partial_mean, result
 from liger_models.training.objective import Batch, Count, Metrics, to_device
 from liger_models.training.tasks import rewards
 from liger_models.training.tasks.base import Task
@@ -57,7 +57,9 @@ class GRPO(Task):
         def loss(hidden: Tensor, labels: Tensor) -> LossAndMetrics:
             values, entropy = token_scores(model, hidden, labels, temperature=temperature, return_entropy=True)
             total, metrics = sequence_loss(self.settings, by_sequence(values, batch), reference, batch)
-            return result(total, metrics | {"entropy": share(by_sequence(entropy, batch), batch["mask"], tokens)})
+            return result(
+                total, metrics | {"entropy": partial_mean(by_sequence(entropy, batch), batch["mask"], tokens)}
+            )
 
         return self.forward(batch, tokens, loss)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from liger_models.data import Document, Step
 from liger_models.data.sequence_loader import SequenceLoader, SequenceStep
-from liger_models.losses.shares import LossAndMetrics
+from liger_models.losses.reductions import LossAndMetrics
 from liger_models.training.objective import Batch, Count, Metrics, to_device
 from liger_models.training.tasks.base import Task
 from liger_models.training.tasks.formulas import sequence_loss

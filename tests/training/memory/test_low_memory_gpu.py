@@ -71,7 +71,7 @@ def test_offloaded_memory_is_not_reused_while_it_is_copied():
 def test_recomputing_and_offloading_change_no_gradient(effort, model, batch):
     expected = gradients(model, model(**batch).loss)
     apply_recompute(model, Recompute.at(effort, 6, offloaded=6))
-    model.lean_head = True
+    model.low_memory_loss = True
     for ours, plain in zip(gradients(model, model(**batch).loss), expected, strict=True):
         assert_close(ours, plain, 2**-5)  # bf16 sums in another order, through six layers
 

@@ -34,12 +34,12 @@ def _divisor(counted: Tensor, total: Total) -> Tensor | int:
     return total.clamp(min=1) if isinstance(total, Tensor) else max(total, 1)
 
 
-def share(values: Tensor, counted: Tensor, total: Total) -> Tensor:
+def partial_mean(values: Tensor, counted: Tensor, total: Total) -> Tensor:
     """The sum of the `counted` values over `total`. The mean of nothing is 0."""
     return torch.where(counted, values, 0.0).sum() / _divisor(counted, total)
 
 
-def shares(values: dict[str, Tensor], counted: Tensor, total: Total) -> dict[str, Tensor]:
+def partial_means(values: dict[str, Tensor], counted: Tensor, total: Total) -> dict[str, Tensor]:
     """Each one's `share`, without a gradient, in as few launches as one takes."""
     stacked = torch.where(counted, torch.stack([x.detach() for x in values.values()]), 0.0)
     return dict(zip(values, (stacked.flatten(1).sum(1) / _divisor(counted, total)).unbind(), strict=True))
