@@ -1,6 +1,7 @@
 """Weight matrices that can be stored in four bits, carry a LoRA adapter, and be multiplied in FP8."""
 
 import itertools
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,6 +14,15 @@ from liger_models.kernels.matmul.fp8_projection import ScaleCache, project_fp8
 from liger_models.kernels.matmul.projection import Projection, project
 
 _MERGED_AT_ONCE = 2**23  # elements of a matrix; their float32 temporaries take some 200 MB
+
+
+@dataclass(frozen=True)
+class LoraSettings:
+    r: int
+    lora_alpha: float
+    lora_dropout: float
+    target_modules: tuple[str, ...]  # the full path of every adapted matrix
+    trainable_token_indices: tuple[int, ...] = ()  # the tokens with a trainable row in the embedding or the head
 
 
 class Adaptable(nn.Module):

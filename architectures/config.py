@@ -2,16 +2,22 @@
 
 import copy
 import dataclasses
+import json
 import types
 import typing
 import warnings
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from pathlib import Path
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+
+from huggingface_hub import hf_hub_download
 
 from liger_models.architectures.rope import Rope
 from liger_models.kernels.layers.activation import ACTIVATIONS
 
 FULL, SLIDING = "full_attention", "sliding_attention"
+TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+T = TypeVar("T")
 
 # Bookkeeping and decoding defaults that transformers has written into configs over the years.
 BOOKKEEPING = frozenset(
@@ -46,7 +52,21 @@ def _check_sign(key: str, value: Any) -> None:
         raise ValueError(f"config key {key!r} must be positive, not {value!r}")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(field,))
+def config_dataclass(cls: type[T]) -> type[T]:
+    """A frozen dataclass, except for the keys that transformers' Trainer assigns. No built layer reads those."""
+
+    def assign(config: T, name: str, value: Any) -> None:
+        if name not in (*TOKEN_IDS, "use_cache"):
+            raise dataclasses.FrozenInstanceError(f"cannot assign to {name!r}: configs are frozen")
+        object.__setattr__(config, name, value)
+
+    cls = dataclass(frozen=True, kw_only=True)(cls)
+    cls.__setattr__ = assign  # type: ignore[assignment]
+    return cls
+
+
+@config_dataclass
 class Section:
     """One JSON object of a config file. Keys that are no field are checked, and kept for saving."""
 
@@ -125,7 +145,7 @@ class Section:
             )
 
 
-@dataclass(frozen=True, kw_only=True)
+@config_dataclass
 class Config(Section):
     """A whole model's config."""
 
@@ -154,8 +174,19 @@ class Config(Section):
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"architectures": [self.architecture]}
 
+    def to_json_string(self) -> str:
+        """For Trainer's TensorBoard log."""
+        return json.dumps(self.to_dict(), indent=2, sort_keys=True)
 
-@dataclass(frozen=True, kw_only=True)
+    @classmethod
+    def from_pretrained(cls, id_or_folder: str) -> Self:
+        """PEFT calls this when it saves, to check that the vocabulary has kept its size."""
+        local = Path(id_or_folder, "config.json")
+        path = local if local.exists() else Path(hf_hub_download(id_or_folder, "config.json"))
+        return cls.from_dict(json.loads(path.read_bytes()) | {"quantization_config": None})
+
+
+@config_dataclass
 class DecoderConfig(Config):
     """What every decoder has. A family adds its own keys, and restates the defaults in which transformers' differ."""
 
@@ -248,7 +279,7 @@ class DecoderConfig(Config):
         return values | {"rope_theta": rope.theta}
 
 
-@dataclass(frozen=True, kw_only=True)
+@config_dataclass
 class WindowedConfig(DecoderConfig):
     """A decoder in which some layers see only a window of keys."""
 

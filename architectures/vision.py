@@ -1,6 +1,5 @@
 """What the vision models share: a ViT's parts, and a backbone that puts image features among the token embeddings."""
 
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -8,7 +7,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from liger_models.architectures.config import Config, DecoderConfig, Section
+from liger_models.architectures.config import Config, DecoderConfig, Section, config_dataclass
 from liger_models.architectures.context import Context
 from liger_models.architectures.decoder import Backbone, Decoder
 from liger_models.architectures.fusion import apply_linears
@@ -18,7 +17,7 @@ from liger_models.kernels.layers.activation import ACTIVATIONS
 from liger_models.kernels.runtime import require
 
 
-@dataclass(frozen=True, kw_only=True)
+@config_dataclass
 class TowerConfig(Section):
     FIXED: ClassVar[dict[str, Any]] = {"attention_dropout": 0.0}
     INERT = frozenset({"initializer_range", "tie_word_embeddings"})
@@ -45,7 +44,7 @@ class TowerConfig(Section):
         return self.image_size // self.patch_size
 
 
-@dataclass(frozen=True, kw_only=True)
+@config_dataclass
 class VisionLanguageConfig(Config):
     text_config: DecoderConfig
     vision_config: TowerConfig

@@ -11,12 +11,13 @@ import torch
 from torch import nn
 
 from liger_models.architectures.registry import Config
+from liger_models.ecosystem import PretrainedModel
 from liger_models.kernels.runtime import has_bfloat16
 from liger_models.lora import files as lora_files
 from liger_models.lora import quantize_base
-from liger_models.model import Model
+from liger_models.model import Model, Origin
 from liger_models.saving import embedding_name
-from liger_models.saving.side_files import Origin, learnt_stop_ids
+from liger_models.saving.side_files import learnt_stop_ids
 from liger_models.weights import filling, four_bit, limits
 from liger_models.weights.checkpoint import Checkpoint, completed, decoded_config
 from liger_models.weights.hub import Source, read_json
@@ -39,7 +40,7 @@ def from_hub(
     device: Device = None,
     load_in_4bit: bool = False,
     unquantized_base: bool = False,
-) -> Model:
+) -> PretrainedModel:
     """The model in a Hub repository or a folder, in evaluation mode. A PEFT adapter is loaded with its base model.
 
     By default it lands on the GPU if there is one, in the checkpoint's dtype, and on a CPU in float32.
@@ -69,7 +70,9 @@ def from_hub(
     return model.eval()
 
 
-def from_config(config: Location | Mapping[str, Any] | Config, *, dtype: DType = None, device: Device = None) -> Model:
+def from_config(
+    config: Location | Mapping[str, Any] | Config, *, dtype: DType = None, device: Device = None
+) -> PretrainedModel:
     """A model with random weights, from a config.json, its folder or Hub id, or its content.
 
     The defaults are those of `from_hub`. `device="meta"` allocates nothing.
@@ -88,7 +91,7 @@ def from_config(config: Location | Mapping[str, Any] | Config, *, dtype: DType =
     model = _empty(config, _resolve_dtype(dtype, config.dtype, device, checkpoint.source if checkpoint else None))
     if checkpoint:
         model.generation_config = checkpoint.generation_config() or model.generation_config
-        model.origin = Origin.of(checkpoint.top)
+        model.origin = _origin(checkpoint.top)
     return model if device.type == "meta" else model.materialize(device)
 
 
@@ -118,8 +121,8 @@ def load_weights(
     _load(model, checkpoint, _resolve_device(device))
 
 
-def _empty(config: Config, dtype: torch.dtype) -> Model:
-    model = Model(config, dtype)
+def _empty(config: Config, dtype: torch.dtype) -> PretrainedModel:
+    model = PretrainedModel(config, dtype)
     limits.check_parameters(sum(parameter.numel() for parameter in model.parameters()))
     return model
 
@@ -163,11 +166,15 @@ def _settle_tie(model: Model, tensors: dict[str, Stored], source: Source) -> Non
     model.lm_head.weight = nn.Parameter(torch.empty_like(tied), tied.requires_grad)
 
 
+def _origin(source: Source) -> Origin:
+    return Origin(str(source.folder.absolute()) if source.folder else source.name, source.commit, source.token)
+
+
 def _note_origin(model: Model, checkpoint: Checkpoint, fingerprint: str | None = None) -> None:
     """A saved adapter names the base model. The tokenizer comes from the top, as an adapter may have its own."""
-    base = Origin.of(checkpoint.source)
+    base = _origin(checkpoint.source)
     model.name_or_path, model.revision = base.name, base.revision
-    model.origin = dataclasses.replace(Origin.of(checkpoint.top), base=base.name, fingerprint=fingerprint)
+    model.origin = dataclasses.replace(_origin(checkpoint.top), base=base.name, fingerprint=fingerprint)
 
 
 def _resolve_device(device: Device) -> torch.device:

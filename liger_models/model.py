@@ -1,16 +1,16 @@
 """The root module of every family: a backbone, the head, and the loss."""
 
-import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from liger_models.architectures.adaptable import Adaptable, AdaptedLinear
+from liger_models.architectures.adaptable import Adaptable, AdaptedLinear, LoraSettings
 from liger_models.architectures.cache import Cache
-from liger_models.architectures.config import Config
+from liger_models.architectures.config import TOKEN_IDS, Config
 from liger_models.architectures.context import Context
 from liger_models.architectures.decoder import Block
 from liger_models.architectures.experts import Experts
@@ -20,15 +20,10 @@ from liger_models.architectures.output import Output
 from liger_models.architectures.registry import FAMILIES
 from liger_models.architectures.token_rows import TokenRows, active_rows
 from liger_models.architectures.vision import VisionLanguageModel
-from liger_models.ecosystem import TOKEN_IDS, Ecosystem
-from liger_models.generation import generate
 from liger_models.kernels.experts.routing import balance_loss
 from liger_models.kernels.losses.cross_entropy import checked_target, cross_entropy, soft_cap
 from liger_models.kernels.losses.linear_cross_entropy import head_loss
 from liger_models.kernels.runtime import require
-
-if TYPE_CHECKING:
-    from liger_models.lora import LoraSettings
 
 # What Trainer and PEFT pass, with the values besides None at which each asks for nothing.
 INERT_ARGUMENTS = {
@@ -39,10 +34,20 @@ INERT_ARGUMENTS = {
 }
 
 
-class Model(Ecosystem):
-    """Built on the meta device. `from_hub` and `from_config` give it weights."""
+@dataclass(frozen=True)
+class Origin:
+    """The checkpoint that a model was loaded from: an absolute path, or a Hub id and its commit."""
 
-    generate = generate
+    name: str
+    revision: str | None
+    token: Any = field(repr=False)
+    base: str | None = None  # for an adapter, its base model; otherwise the same as `name`
+    fingerprint: str | None = None  # of the base's weights, when they were loaded
+
+
+class Model(nn.Module):
+    """Built on the meta device. `from_hub` and `from_config` return the subclass that also generates and saves."""
+
     low_memory_loss = False  # see `head_loss`
 
     def __init__(self, config: Config, dtype: torch.dtype = torch.float32) -> None:
@@ -60,6 +65,7 @@ class Model(Ecosystem):
         self.generation_config: dict[str, Any] = {key: value for key, value in ids if value is not None}
         self.name_or_path: str | None = None
         self.revision: str | None = None
+        self.origin: Origin | None = None
         self.lora: LoraSettings | None = None
 
     @property
@@ -153,12 +159,6 @@ class Model(Ecosystem):
     def new_cache(self, batch_size: int, max_length: int) -> Cache:
         """An empty `past_key_values`, which each call that is given it extends in place."""
         return Cache(self.config.text, batch_size, max_length, self.dtype, self.device)
-
-    def save_pretrained(self, folder: str | os.PathLike[str], **options: Any) -> None:
-        """Writes a folder that transformers loads; or for a model with LoRA, one that PEFT loads."""
-        from liger_models.saving import save_pretrained  # which imports this module
-
-        save_pretrained(self, folder, **options)
 
     def token_logprobs(self, input_ids: Tensor, attention_mask: Tensor | None = None, **inputs: Any) -> Tensor:
         """[batch, length - 1]: each next token's log-probability, and 0 at padding and between documents."""

@@ -189,6 +189,17 @@ def test_trainer_aligns_token_ids_and_nothing_else_is_assignable(checkpoint, tmp
         model.config.rms_norm_eps = 1.0
 
 
+@pytest.mark.parametrize("name", TINY)
+def test_every_family_has_the_config_methods_that_trainer_and_peft_call(name, tmp_path):
+    model = from_config(TINY[name], device="meta")
+    config = model.config
+    config.use_cache, config.pad_token_id = False, 5
+    assert json.loads(config.to_json_string())["pad_token_id"] == 5
+    if hasattr(config, "vocab_size"):  # PEFT asks only then
+        model.save_config(tmp_path)
+        assert type(config).from_pretrained(str(tmp_path)).vocab_size == config.vocab_size
+
+
 @pytest.mark.parametrize("name", ["gradient_checkpointing", "activation_checkpointing"])
 def test_checkpointing_options(name):
     model = from_config(TINY["llama"], device="meta")

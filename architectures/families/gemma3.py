@@ -4,14 +4,13 @@ Against Llama: norms scale by 1 + weight, and also follow each sublayer; query a
 is GeGLU; embeddings are scaled; and five layers in six see a window, with their own rope.
 """
 
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from liger_models.architectures.attention import Attention, norm_and_rotate
-from liger_models.architectures.config import FULL, WindowedConfig
+from liger_models.architectures.config import FULL, WindowedConfig, config_dataclass
 from liger_models.architectures.context import Context
 from liger_models.architectures.decoder import Decoder, DecoderLayer, TokenEmbedding
 from liger_models.architectures.mlp import MLP
@@ -21,7 +20,7 @@ from liger_models.architectures.rope import Rope
 GEMMA_NORM: dict[str, Any] = {"offset": 1.0, "casting": "gemma"}
 
 
-@dataclass(frozen=True, kw_only=True)
+@config_dataclass
 class Gemma3TextConfig(WindowedConfig):
     model_type = "gemma3_text"
     architecture = "Gemma3ForCausalLM"

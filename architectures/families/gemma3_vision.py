@@ -1,13 +1,13 @@
 """Gemma3 with images: a SigLIP tower, pooled to a few tokens that see each other both ways in the decoder."""
 
 import math
-from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import torch
 from einops import reduce
 from torch import Tensor, nn
 
+from liger_models.architectures.config import config_dataclass
 from liger_models.architectures.decoder import Block
 from liger_models.architectures.families.gemma3 import GEMMA_NORM, Gemma3Text, Gemma3TextConfig
 from liger_models.architectures.fusion import apply_linears
@@ -22,7 +22,7 @@ from liger_models.architectures.vision import (
 )
 
 
-@dataclass(frozen=True, kw_only=True)
+@config_dataclass
 class SiglipConfig(TowerConfig):
     model_type = "siglip_vision_model"
     FIXED: ClassVar[dict[str, Any]] = TowerConfig.FIXED | {"vision_use_head": False}
@@ -39,7 +39,7 @@ class SiglipConfig(TowerConfig):
         return super().to_dict() | {"vision_use_head": False}
 
 
-@dataclass(frozen=True, kw_only=True)
+@config_dataclass
 class Gemma3Config(VisionLanguageConfig):
     model_type = "gemma3"
     architecture = "Gemma3ForConditionalGeneration"

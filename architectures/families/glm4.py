@@ -4,19 +4,19 @@ Against Llama: each sublayer's output is normalised too; only the first half of 
 Q, K and V have biases; and the gate and up projections are one matrix.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from torch import Tensor
 
 from liger_models.architectures.attention import Attention, pair_and_rotate
-from liger_models.architectures.config import DecoderConfig
+from liger_models.architectures.config import DecoderConfig, config_dataclass
 from liger_models.architectures.context import Context
 from liger_models.architectures.decoder import Decoder, DecoderLayer
 from liger_models.architectures.mlp import JoinedMLP
 from liger_models.architectures.norms import RMSNorm, add_and_norm
 
 
-@dataclass(frozen=True, kw_only=True)
+@config_dataclass
 class Glm4Config(DecoderConfig):
     model_type = "glm4"
     architecture = "Glm4ForCausalLM"

@@ -4,14 +4,13 @@ Against Llama: every MLP is a mixture of clamped experts; everything has a bias;
 layers see a window; and norms round once, at the end.
 """
 
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from liger_models.architectures.attention import Attention
-from liger_models.architectures.config import WindowedConfig
+from liger_models.architectures.config import WindowedConfig, config_dataclass
 from liger_models.architectures.context import Context
 from liger_models.architectures.decoder import Decoder, DecoderLayer
 from liger_models.architectures.experts import Experts
@@ -19,7 +18,7 @@ from liger_models.kernels.experts.expert_activation import expert_activation
 from liger_models.kernels.experts.routing import Schedule
 
 
-@dataclass(frozen=True, kw_only=True)
+@config_dataclass
 class GptOssConfig(WindowedConfig):
     model_type = "gpt_oss"
     architecture = "GptOssForCausalLM"

@@ -4,11 +4,10 @@ Against Llama: four constants from the maximal update parametrisation scale the 
 sublayer's output and the logits.
 """
 
-from dataclasses import dataclass
-
 from torch import Tensor
 
 from liger_models.architectures.attention import Attention
+from liger_models.architectures.config import config_dataclass
 from liger_models.architectures.context import Context
 from liger_models.architectures.decoder import Decoder, DecoderLayer
 from liger_models.architectures.families.llama import LlamaConfig
@@ -16,7 +15,7 @@ from liger_models.architectures.mlp import MLP
 from liger_models.architectures.norms import add_and_norm
 
 
-@dataclass(frozen=True, kw_only=True)
+@config_dataclass
 class GraniteConfig(LlamaConfig):
     model_type = "granite"
     architecture = "GraniteForCausalLM"

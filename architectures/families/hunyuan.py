@@ -3,13 +3,12 @@
 Its MoE models add routed experts beside the MLP, which every token still goes through.
 """
 
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
 from liger_models.architectures.attention import Attention, norm_and_rotate
-from liger_models.architectures.config import DecoderConfig
+from liger_models.architectures.config import DecoderConfig, config_dataclass
 from liger_models.architectures.context import Context
 from liger_models.architectures.decoder import Decoder, DecoderLayer
 from liger_models.architectures.experts import Experts
@@ -17,7 +16,7 @@ from liger_models.architectures.mlp import MLP
 from liger_models.architectures.norms import RMSNorm
 
 
-@dataclass(frozen=True, kw_only=True)
+@config_dataclass
 class HunyuanConfig(DecoderConfig):
     model_type = "hunyuan_v1_dense"
     architecture = "HunYuanDenseV1ForCausalLM"
@@ -66,7 +65,7 @@ class Hunyuan(Decoder):
         return DecoderLayer(config, HunyuanAttention(config, index), MLP(config))
 
 
-@dataclass(frozen=True, kw_only=True)
+@config_dataclass
 class HunyuanMoeConfig(HunyuanConfig):
     model_type = "hunyuan_v1_moe"
     architecture = "HunYuanMoEV1ForCausalLM"

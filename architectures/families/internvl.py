@@ -1,12 +1,13 @@
 """InternVL 3 and 3.5: an InternViT tower, whose patches are joined 2 × 2 and projected into a family's decoder."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, ClassVar, Self
 
 import torch
 from einops import rearrange
 from torch import Tensor, nn
 
+from liger_models.architectures.config import config_dataclass
 from liger_models.architectures.decoder import Block, Decoder
 from liger_models.architectures.families.gpt_oss import GptOss
 from liger_models.architectures.families.llama import Llama
@@ -29,7 +30,7 @@ DECODERS: dict[str, type[Decoder]] = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
+@config_dataclass
 class InternViTConfig(TowerConfig):
     model_type = "internvl_vision"
     FIXED: ClassVar[dict[str, Any]] = TowerConfig.FIXED | {
@@ -64,7 +65,7 @@ class InternViTConfig(TowerConfig):
         self._require_one_of("norm_type", "layer_norm", "rms_norm")
 
 
-@dataclass(frozen=True, kw_only=True)
+@config_dataclass
 class InternVLConfig(VisionLanguageConfig):
     model_type = "internvl"
     architecture = "InternVLForConditionalGeneration"

@@ -1,14 +1,12 @@
 """Llama 2 to 3.3: the shared layers as they come. Every other family's file says how it differs from this one."""
 
-from dataclasses import dataclass
-
 from liger_models.architectures.attention import Attention
-from liger_models.architectures.config import DecoderConfig
+from liger_models.architectures.config import DecoderConfig, config_dataclass
 from liger_models.architectures.decoder import Decoder, DecoderLayer
 from liger_models.architectures.mlp import MLP
 
 
-@dataclass(frozen=True, kw_only=True)
+@config_dataclass
 class LlamaConfig(DecoderConfig):
     model_type = "llama"
     architecture = "LlamaForCausalLM"

@@ -4,13 +4,12 @@ Against Llama: a sublayer's output is normalised, not its input; queries and key
 and norms round once, at the end.
 """
 
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from torch import Tensor
 
 from liger_models.architectures.attention import Attention
-from liger_models.architectures.config import DecoderConfig
+from liger_models.architectures.config import DecoderConfig, config_dataclass
 from liger_models.architectures.context import Context
 from liger_models.architectures.decoder import Block, Decoder
 from liger_models.architectures.mlp import MLP
@@ -18,7 +17,7 @@ from liger_models.architectures.norms import RMSNorm
 from liger_models.kernels.layers.rope import rope
 
 
-@dataclass(frozen=True, kw_only=True)
+@config_dataclass
 class Olmo2Config(DecoderConfig):
     model_type = "olmo2"
     architecture = "Olmo2ForCausalLM"

@@ -1,15 +1,14 @@
 """Olmo3: Olmo2 in which three layers in four see a window, without the full layers' YaRN."""
 
-from dataclasses import dataclass
 from typing import Any
 
-from liger_models.architectures.config import FULL, SLIDING, WindowedConfig
+from liger_models.architectures.config import FULL, SLIDING, WindowedConfig, config_dataclass
 from liger_models.architectures.decoder import Decoder
 from liger_models.architectures.families.olmo2 import Olmo2, Olmo2Layer
 from liger_models.architectures.rope import Rope
 
 
-@dataclass(frozen=True, kw_only=True)
+@config_dataclass
 class Olmo3Config(WindowedConfig):
     model_type = "olmo3"
     architecture = "Olmo3ForCausalLM"

@@ -4,14 +4,13 @@ Against Llama: Q, K and V are one matrix, and so are the gate and up projections
 sublayer's output has a dropout; long contexts use LongRoPE; and Phi-4-mini turns only the start of each head.
 """
 
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from liger_models.architectures.attention import Attention, pair_and_rotate
-from liger_models.architectures.config import FULL, SLIDING, DecoderConfig
+from liger_models.architectures.config import FULL, SLIDING, DecoderConfig, config_dataclass
 from liger_models.architectures.context import Context
 from liger_models.architectures.decoder import Decoder, DecoderLayer
 from liger_models.architectures.fusion import apply_joined
@@ -19,7 +18,7 @@ from liger_models.architectures.mlp import JoinedMLP
 from liger_models.architectures.norms import add_and_norm
 
 
-@dataclass(frozen=True, kw_only=True)
+@config_dataclass
 class Phi3Config(DecoderConfig):
     model_type = "phi3"
     architecture = "Phi3ForCausalLM"

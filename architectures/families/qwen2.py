@@ -1,15 +1,14 @@
 """Qwen2 and 2.5: Llama with biases on Q, K and V, and an optional window in the upper layers."""
 
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from liger_models.architectures.attention import Attention
-from liger_models.architectures.config import WindowedConfig
+from liger_models.architectures.config import WindowedConfig, config_dataclass
 from liger_models.architectures.decoder import Decoder, DecoderLayer
 from liger_models.architectures.mlp import MLP
 
 
-@dataclass(frozen=True, kw_only=True)
+@config_dataclass
 class Qwen2Config(WindowedConfig):
     model_type = "qwen2"
     architecture = "Qwen2ForCausalLM"

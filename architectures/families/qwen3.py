@@ -1,11 +1,11 @@
 """Qwen3: Llama with an RMSNorm on each query and key head, before the rotation. Its MoE models route the MLP."""
 
-from dataclasses import dataclass
 from typing import ClassVar
 
 from torch import Tensor, nn
 
 from liger_models.architectures.attention import Attention, norm_and_rotate
+from liger_models.architectures.config import config_dataclass
 from liger_models.architectures.context import Context
 from liger_models.architectures.decoder import Decoder, DecoderLayer
 from liger_models.architectures.experts import Experts
@@ -14,7 +14,7 @@ from liger_models.architectures.mlp import MLP
 from liger_models.architectures.norms import RMSNorm
 
 
-@dataclass(frozen=True, kw_only=True)
+@config_dataclass
 class Qwen3Config(Qwen2Config):
     model_type = "qwen3"
     architecture = "Qwen3ForCausalLM"
@@ -40,7 +40,7 @@ class Qwen3(Decoder):
         return DecoderLayer(config, Qwen3Attention(config, index), MLP(config))
 
 
-@dataclass(frozen=True, kw_only=True)
+@config_dataclass
 class Qwen3MoeConfig(Qwen3Config):
     model_type = "qwen3_moe"
     architecture = "Qwen3MoeForCausalLM"

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,9 +11,7 @@ from torch import Tensor
 from liger_models.architectures.cache import Cache
 from liger_models.generation.sampling import Sampling
 from liger_models.graphs import Recorder, can_record
-
-if TYPE_CHECKING:
-    from liger_models.model import Model
+from liger_models.model import Model
 
 
 @functools.cache
@@ -28,7 +26,7 @@ class Stepper:
     as a CUDA graph, and later ones replay it; unless the model has hooks, which a replay would skip.
     """
 
-    def __init__(self, model: "Model", cache: Cache) -> None:
+    def __init__(self, model: Model, cache: Cache) -> None:
         self.model, self.cache, self.tokens = model, cache, torch.zeros_like(cache.lengths)
         self.graphed = can_record(model, model.device)
         self.replay: Callable[[], None] | None = None
@@ -54,7 +52,7 @@ class Stepper:
         self.logits.copy_(self._forward())  # so that nothing in the shared pool outlives a replay
 
 
-def _last_logits(model: "Model", input_ids: Tensor, mask: Tensor, cache: Cache, inputs: dict[str, Any]) -> Tensor:
+def _last_logits(model: Model, input_ids: Tensor, mask: Tensor, cache: Cache, inputs: dict[str, Any]) -> Tensor:
     """Fills the cache, and returns the logits after each row's last real token."""
     mask, order = mask.sort(dim=1, stable=True)  # all padding to the left
     if inputs["token_type_ids"] is not None:
@@ -84,7 +82,7 @@ class _Rereader:
 
 
 def _decode(
-    model: "Model", input_ids: Tensor, mask: Tensor, inputs: dict[str, Any], sampling: Sampling
+    model: Model, input_ids: Tensor, mask: Tensor, inputs: dict[str, Any], sampling: Sampling
 ) -> Iterator[Tensor]:
     (rows, length), device = input_ids.shape, input_ids.device
     cache = model.new_cache(rows, length + sampling.max_new_tokens)
@@ -123,7 +121,7 @@ def _decode(
 
 @torch.no_grad()
 def stream(
-    model: "Model",
+    model: Model,
     input_ids: Tensor,
     attention_mask: Tensor | None = None,
     *,
@@ -148,7 +146,7 @@ def stream(
 
 
 def generate(
-    model: "Model", input_ids: Tensor, attention_mask: Tensor | None = None, *, streamer: Any = None, **options: Any
+    model: Model, input_ids: Tensor, attention_mask: Tensor | None = None, *, streamer: Any = None, **options: Any
 ) -> Tensor:
     """The prompts [rows, length], padded on either side, followed by the new tokens.
 

@@ -4,26 +4,16 @@ import operator
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from liger_models.architectures.adaptable import Adaptable, AdaptedLinear
+from liger_models.architectures.adaptable import Adaptable, AdaptedLinear, LoraSettings
 from liger_models.architectures.experts import Experts
 from liger_models.architectures.token_rows import TokenRows
 from liger_models.kernels.matmul.dequantize import NF4_BLOCK, quantize_nf4
 from liger_models.model import Model
 from liger_models.weights.limits import LIMITS
-
-
-@dataclass(frozen=True)
-class LoraSettings:
-    r: int
-    lora_alpha: float
-    lora_dropout: float
-    target_modules: tuple[str, ...]  # the full path of every adapted matrix, as `matrices` gives it
-    trainable_token_indices: tuple[int, ...] = ()  # the tokens with a trainable row in the embedding or the head
 
 
 def matrices(model: Model) -> Iterator[tuple[str, nn.Linear | Experts, str]]:

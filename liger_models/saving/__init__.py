@@ -52,7 +52,7 @@ def save_pretrained(
 
 
 def save_config(model: Model, folder: str | os.PathLike[str]) -> None:
-    """Writes all but the weights, beside a state dict that another tool has saved."""
+    """Writes all that `save_pretrained` does but the weights. This completes a folder that Trainer has saved."""
     if model.lora or any(four_bit.packed_matrices(model)):
         raise ValueError("A state dict with add_lora's adapters or four-bit weights is no model. Call save_pretrained.")
     if writing.is_writer():

@@ -83,7 +83,7 @@ def _check_adapter(model: Model, repo_id: str, present: list[str]) -> None:
         warnings.warn(
             f"The adapter's base ({model.name_or_path}) is not on the Hub, so others cannot load it. "
             "Set model.name_or_path to the base's Hub id, or call merge_lora.",
-            stacklevel=4,
+            stacklevel=3,
         )
 
 

@@ -5,13 +5,12 @@ import tempfile
 import warnings
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from liger_models.generation.sampling import token_ids
 from liger_models.images.tiles import ImageProcessor, load_image_processor
-from liger_models.model import Model
+from liger_models.model import Model, Origin
 from liger_models.tokenizer import Tokenizer, load_tokenizer
 from liger_models.tokenizer.files import or_base_model
 from liger_models.weights.format_1 import Format1
@@ -20,21 +19,6 @@ from liger_models.weights.hub import Source
 # Any one of a group's files means that there is a tokenizer, or an image processor.
 _TOKENIZER = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "tokenizer.model")
 _IMAGE_PROCESSOR = ("preprocessor_config.json", "processor_config.json")
-
-
-@dataclass(frozen=True)
-class Origin:
-    """A checkpoint, spelled so that it is found again from any working directory and after any push."""
-
-    name: str
-    revision: str | None
-    token: Any = field(repr=False)
-    base: str | None = None  # the name of the checkpoint under any adapter
-    fingerprint: str | None = None  # of its weights, when they were loaded
-
-    @classmethod
-    def of(cls, source: Source) -> Self:
-        return cls(str(source.folder.absolute()) if source.folder else source.name, source.commit, source.token)
 
 
 def carry_over(model: Model, staging: Path, present: Collection[str]) -> None:

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from liger_models import data
+from liger_models.architectures.adaptable import LoraSettings
 from liger_models.architectures.registry import Config
 from liger_models.architectures.vision import VisionLanguageConfig
 from liger_models.data.sources import Selection
 from liger_models.images.processor import Processor, load_processor
 from liger_models.kernels.runtime import has_bfloat16
 from liger_models.loading import check_weights, from_config, from_hub, load_config
-from liger_models.lora import LoraSettings
 from liger_models.options import flag
 from liger_models.training import clipping, schedule, small_models, tokens
 from liger_models.training.memory.plan import StepPlan

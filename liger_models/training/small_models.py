@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from liger_models.architectures.config import TOKEN_IDS
 from liger_models.architectures.registry import FAMILIES, Config, parse_config
-from liger_models.ecosystem import TOKEN_IDS
 from liger_models.images.processor import Processor
 from liger_models.images.tiles import image_processor_for
 from liger_models.options import suggest

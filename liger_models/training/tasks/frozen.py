@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from liger_models.architectures.config import TOKEN_IDS
 from liger_models.architectures.registry import Config
-from liger_models.ecosystem import TOKEN_IDS
 from liger_models.images.processor import Processor, load_processor
 from liger_models.loading import from_config, from_hub, load_config
 from liger_models.model import Model

@@ -16,7 +16,7 @@ import torch
 import liger_models
 from liger_models.commands.main import main
 from liger_models.data import Loader
-from liger_models.model import Model
+from liger_models.ecosystem import PretrainedModel
 from liger_models.training import loop
 from liger_models.training.output import checkpoint, export
 from tests.training.output.test_resume import before_step, stored_weights
@@ -103,8 +103,10 @@ def closed_pipe(patch):
 
 
 def signal_in_export(patch):
-    real = Model.save_pretrained
-    patch.setattr(Model, "save_pretrained", lambda *a, **k: (signal.raise_signal(signal.SIGTERM), real(*a, **k)))
+    real = PretrainedModel.save_pretrained
+    patch.setattr(
+        PretrainedModel, "save_pretrained", lambda *a, **k: (signal.raise_signal(signal.SIGTERM), real(*a, **k))
+    )
 
 
 def bad_gradient_once(patch):

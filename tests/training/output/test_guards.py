@@ -146,7 +146,7 @@ def test_a_sampled_answer_stops_at_the_templates_end_of_turn(base, tmp_path, mon
         seen.extend(completion_ids)
         return [0.0] * len(completion_ids)
 
-    monkeypatch.setattr("liger_models.model.Model.generate", generate)
+    monkeypatch.setattr("liger_models.ecosystem.PretrainedModel.generate", generate)
     rows = [{"prompt": [{"role": "user", "content": "a"}]}]
     options = dict(task="grpo", reward=reward, num_generations=2, max_completion_length=3)
     run(base, tmp_path / "run", dataset=rows, chat_template_path=template, **options, **ONE_STEP)
