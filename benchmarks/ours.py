@@ -15,9 +15,9 @@ from liger_models.training.memory.measure import StepSpec, free_bytes
 from liger_models.training.memory.offload import host_bytes
 from liger_models.training.memory.plan import StepPlan
 from liger_models.training.memory.planner import make_plan
+from liger_models.training.memory.settings import MemorySettings
 from liger_models.training.objective import next_token_loss
 from liger_models.training.optimizer import AdamW
-from liger_models.training.settings import Settings
 from liger_models.training.step import TrainStep
 
 OBJECTIVE = partial(next_token_loss, accuracy=True)
@@ -69,7 +69,7 @@ def plan_for(
     work: Workload, budget: int, *, low_memory: bool = False, fp8: bool = False, graphs: bool = True
 ) -> StepPlan:
     spec = step_spec(work, build_model(work, "meta", fp8), low_memory)
-    settings = Settings("benchmark", low_memory=low_memory)
+    settings = MemorySettings(low_memory=low_memory)
     return make_plan(spec, settings, budget=budget, host_budget=host_bytes(), graphs=graphs)
 
 

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from liger_models.lora import add_lora, merge_lora
     from liger_models.model import Model
     from liger_models.tokenizer import load_tokenizer
-    from liger_models.training import train
     from liger_models.training.fp8 import enable_fp8
+    from liger_models.training.run import train
 
 __all__ = [
     "Model",
@@ -46,7 +46,7 @@ _HOMES = {
     "load_processor": "images.processor",
     "load_tokenizer": "tokenizer",
     "merge_lora": "lora",
-    "train": "training",
+    "train": "training.run",
     "verify": "evaluation",
 }
 

@@ -3,8 +3,9 @@
 import difflib
 import json
 import math
+import os
 from collections.abc import Iterable, Mapping
-from dataclasses import field
+from dataclasses import dataclass, field, fields
 from decimal import Decimal
 from typing import Any
 
@@ -20,6 +21,39 @@ def option(default: Any, help: str, *, resume: str = "notice", **rules: Any) -> 
     `verbatim` text is never split at commas.
     """
     return field(default=default, metadata={"help": help, "resume": resume, **rules})
+
+
+@dataclass(frozen=True)
+class Options:
+    """The base of a group of `option` fields. It takes values as Python gives them, and checks their rules."""
+
+    def __post_init__(self) -> None:
+        for spec in fields(self):
+            value = getattr(self, spec.name)
+            if isinstance(value, os.PathLike):
+                value = os.fspath(value)
+            elif spec.name.endswith("_kwargs") and isinstance(value, Mapping):
+                value = json.dumps(dict(value))
+            elif isinstance(spec.default, tuple):
+                value = (value,) if isinstance(value, str | float | int) or callable(value) else tuple(value or ())
+                value = _numbers(spec.name, value) if spec.type == tuple[float, ...] else value
+            object.__setattr__(self, spec.name, value)
+            check_option(spec.name, value, spec.metadata)
+
+    def refuse(self, names: Iterable[str], reason: str) -> None:
+        """Raises if any of these settings differs from its default."""
+        for name in names:
+            if getattr(self, name) != getattr(type(self), name):
+                raise ValueError(f"{flag(name)} {reason}.")
+
+
+def _numbers(name: str, values: tuple[Any, ...]) -> tuple[float, ...]:
+    try:
+        if all(math.isfinite(float(value)) for value in values):
+            return tuple(map(float, values))
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f"{flag(name)} takes numbers, not {' '.join(map(str, values))}.")
 
 
 def flag(name: str) -> str:
@@ -40,6 +74,8 @@ def check_option(name: str, value: Any, rules: Mapping[str, Any]) -> None:
             raise ValueError(f"{flag(name)} must be a number of at least {least}{limit}, not {value!r}.")
         if value > (most := rules.get("most", _LARGEST)) and below == math.inf:
             raise ValueError(f"{flag(name)} must be a number of at most {most:,}, not {Decimal(value):.4g}.")
+    if name.endswith("_steps") and value > 1 and value % 1:
+        raise ValueError(f"{flag(name)} is a whole number of steps or a fraction below 1, not {value}.")
 
 
 def json_object(name: str, text: str | None) -> dict[str, Any]:

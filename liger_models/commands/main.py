@@ -6,12 +6,13 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from types import ModuleType
 
 from liger_models.commands import flags
 from liger_models.options import suggest
 from liger_models.training import out_of_memory
 
-# Each is a module of this package with a `Settings` dataclass and a `run(settings)`. None imports torch until it runs.
+# Each is a module of this package with a `run(settings)`. None imports torch until it runs.
 COMMANDS = {
     "train": "train a small model from scratch, or fine-tune a checkpoint",
     "eval": "score a model on your data, or on lm-evaluation-harness's tasks",
@@ -19,6 +20,10 @@ COMMANDS = {
     "verify": "check that a checkpoint gives transformers' results",
 }
 USER_ERRORS = (ValueError, OSError, ImportError, MemoryError, FloatingPointError)  # any other is a bug, and is shown
+
+
+def settings_class(command: ModuleType) -> type:
+    return command.run.__annotations__["settings"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -39,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = importlib.import_module(f"liger_models.commands.{name}")
         complete = getattr(command, "complete", None)
         prog = f"liger-models {name}"
-        settings = flags.parse(command.Settings, rest, prog=prog, description=command.__doc__, complete=complete)
+        settings = flags.parse(settings_class(command), rest, prog=prog, description=command.__doc__, complete=complete)
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
             command.run(settings)

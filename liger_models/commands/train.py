@@ -4,9 +4,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from liger_models.training import Settings
-
-__all__ = ["Settings", "complete", "run"]
+from liger_models.training.settings import TrainSettings
 
 
 def complete(values: dict[str, Any], record: Path | None) -> dict[str, Any]:
@@ -28,7 +26,7 @@ def complete(values: dict[str, Any], record: Path | None) -> dict[str, Any]:
     return resuming.complete(values)
 
 
-def run(settings: Settings) -> None:
+def run(settings: TrainSettings) -> None:
     from liger_models.training.run import run
 
     run(settings, _program())

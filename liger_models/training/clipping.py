@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from liger_models.training.parallel import Ranks
-from liger_models.training.settings import Settings
+from liger_models.training.settings import TrainSettings
 
 
-def settle(settings: Settings, ranks: Ranks) -> Settings:
+def settle(settings: TrainSettings, ranks: Ranks) -> TrainSettings:
     """Fills in the clipping of any run. With --low-memory, says whether gradients are freed early, or why not."""
     asked, shared = settings.max_grad_norm, settings.shared_grad_norm
     clipped = replace(settings, max_grad_norm=1.0 if asked is None else asked)

@@ -21,7 +21,7 @@ from liger_models.options import flag
 from liger_models.training import clipping, schedule, small_models, tokens
 from liger_models.training.memory.plan import StepPlan
 from liger_models.training.parallel import Ranks
-from liger_models.training.settings import ROW_LENGTH, Rows, Settings
+from liger_models.training.settings import ROW_LENGTH, Rows, TrainSettings
 from liger_models.training.tasks import frozen, planning
 from liger_models.training.tasks.frozen import Frozen
 from liger_models.training.tasks.rewards import Rewards
@@ -31,7 +31,7 @@ from liger_models.weights import four_bit
 
 @dataclass(frozen=True)
 class Job:
-    settings: Settings  # with every default filled in
+    settings: TrainSettings  # with every default filled in
     config: Config
     processor: Processor
     loader: data.Loader
@@ -78,7 +78,7 @@ class Job:
         }
 
 
-def plan(settings: Settings, ranks: Ranks, date: datetime.date, resumed: Path | None = None) -> Job:
+def prepare_job(settings: TrainSettings, ranks: Ranks, date: datetime.date, resumed: Path | None = None) -> Job:
     """Prepares the job, and says what it is. What the data chose for the model comes from a `resumed` checkpoint."""
     family, is_adapter = small_models.family_named(settings.model), False
     if settings.lora and (family or settings.from_scratch):
@@ -159,7 +159,7 @@ def plan(settings: Settings, ranks: Ranks, date: datetime.date, resumed: Path | 
     return replace(job, trainable_tokens=found_tokens)
 
 
-def _require_an_update(settings: Settings, total_steps: int) -> None:
+def _require_an_update(settings: TrainSettings, total_steps: int) -> None:
     if settings.learning_rate == 0 or settings.lora_alpha == 0:
         cause = f"{flag('lora_alpha' if settings.learning_rate else 'learning_rate')} is 0. Raise it"
     elif total_steps == 1 and not schedule.learning_rate(settings, 0, 1):
@@ -169,7 +169,7 @@ def _require_an_update(settings: Settings, total_steps: int) -> None:
     raise ValueError(f"This run could not change any weight: {cause}.")
 
 
-def _continue_adapter(settings: Settings, adapter: LoraSettings) -> Settings:
+def _continue_adapter(settings: TrainSettings, adapter: LoraSettings) -> TrainSettings:
     """`--model` is an adapter, which is trained further as it is."""
     kept: dict[str, Any] = {"lora_r": adapter.r, "lora_alpha": adapter.lora_alpha, "lora_dropout": adapter.lora_dropout}
     for name in (*kept, "lora_target_modules", "from_scratch"):
@@ -178,14 +178,14 @@ def _continue_adapter(settings: Settings, adapter: LoraSettings) -> Settings:
     return replace(settings, **kept)
 
 
-def _introduction(settings: Settings) -> str:
+def _introduction(settings: TrainSettings) -> str:
     if settings.from_scratch:
         return f"Training from scratch, with the config and tokenizer of {settings.model}."
     method = "QLoRA" if settings.load_in_4bit else "LoRA"
     return f"Fine-tuning {settings.model}{f' with {method}' if settings.lora else ''}."
 
 
-def _check_fit(corpus: data.Corpus, settings: Settings, config: Config, ranks: Ranks) -> None:
+def _check_fit(corpus: data.Corpus, settings: TrainSettings, config: Config, ranks: Ranks) -> None:
     corpus.require_vocabulary(config.text.vocab_size)
     longest = int(corpus.lengths.max()) + (settings.max_completion_length or 0)
     if longest > (limit := config.text.max_position_embeddings):
@@ -195,7 +195,7 @@ def _check_fit(corpus: data.Corpus, settings: Settings, config: Config, ranks: R
         )
 
 
-def _check_weights(source: str, revision: str | None, settings: Settings, ranks: Ranks) -> None:
+def _check_weights(source: str, revision: str | None, settings: TrainSettings, ranks: Ranks) -> None:
     """A dry run only notes a folder's faults, since a config and a tokenizer are enough to plan for."""
     if not settings.dry_run:
         check_weights(source, revision=revision)
@@ -206,7 +206,7 @@ def _check_weights(source: str, revision: str | None, settings: Settings, ranks:
             ranks.say(f"Note: a real run would stop before its first step: {error}")
 
 
-def _check_options(settings: Settings, config: Config, adapter: LoraSettings | None) -> None:
+def _check_options(settings: TrainSettings, config: Config, adapter: LoraSettings | None) -> None:
     targets = adapter.target_modules if adapter else settings.lora_target_modules
     if settings.merge_lora and "lm_head" in targets and config.tie_word_embeddings:
         raise ValueError(
@@ -219,7 +219,7 @@ def _check_options(settings: Settings, config: Config, adapter: LoraSettings | N
         raise ValueError(f"--output-router-logits: {settings.model} has no router with a router_aux_loss_coef.")
 
 
-def _training_rows(settings: Settings, config: Config, ranks: Ranks) -> str | Rows:
+def _training_rows(settings: TrainSettings, config: Config, ranks: Ranks) -> str | Rows:
     if settings.dataset is not None:
         return settings.dataset
     if not isinstance(config, VisionLanguageConfig):

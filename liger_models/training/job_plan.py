@@ -17,7 +17,7 @@ from liger_models.training.memory.planner import SATURATING, make_plan
 from liger_models.training.objective import Batch, to_device
 from liger_models.training.output.reporting import gibibytes
 from liger_models.training.parallel import Ranks
-from liger_models.training.tasks.registry import start_task
+from liger_models.training.task_building import start_task
 
 
 def with_plan(job: Job, ranks: Ranks) -> tuple[Job, StepSpec]:

@@ -22,7 +22,7 @@ from liger_models.training.output.best import Best
 from liger_models.training.output.reporting import Reporter, peak_memory
 from liger_models.training.parallel import Ranks
 from liger_models.training.step import TrainStep
-from liger_models.training.tasks.registry import start_task
+from liger_models.training.task_building import start_task
 
 
 class Progress(NamedTuple):

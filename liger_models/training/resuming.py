@@ -10,9 +10,9 @@ from liger_models.options import flag
 from liger_models.training import small_models
 from liger_models.training.job import Job
 from liger_models.training.output import checkpoint, directory
-from liger_models.training.settings import IN_PYTHON, Settings
+from liger_models.training.settings import IN_PYTHON, TrainSettings
 
-DEFAULTS = {spec.name: spec.default for spec in fields(Settings) if spec.default is not MISSING}
+DEFAULTS = {spec.name: spec.default for spec in fields(TrainSettings) if spec.default is not MISSING}
 # These say what one command does, and are never taken from a checkpoint.
 PER_COMMAND = ("output_dir", "overwrite_output_dir", "resume_from_checkpoint", "ignore_data_skip", "dry_run")
 _PATHS = ("model", "teacher", "ref_model", "chat_template_path", "dataset", "eval_dataset", "reward")
@@ -54,7 +54,7 @@ def complete(given: dict[str, Any]) -> dict[str, Any]:
     changed = [name for name in _DISPLACES if name in given and str(given[name]) != str(stored.get(name))]
     dropped = {*PER_COMMAND, *(other for name in changed for other in _DISPLACES[name])}
     if given.get("eval_dataset", "") is None:
-        dropped |= {*Settings.NEED_EVAL_DATASET, "eval_strategy"}
+        dropped |= {*TrainSettings.NEED_EVAL_DATASET, "eval_strategy"}
     values = {name: value for name, value in stored.items() if name not in dropped} | given
 
     def locate(text: Any, name: str) -> Any:
@@ -69,7 +69,7 @@ def complete(given: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def local_paths(settings: Settings) -> dict[str, str]:
+def local_paths(settings: TrainSettings) -> dict[str, str]:
     """The absolute form of each relative path among the settings, so that the run resumes from any directory."""
     values, found = settings.to_dict(), {}
     for name in _PATHS:
@@ -110,7 +110,7 @@ def compare(state: dict[str, Any], job: Job) -> list[str]:
     record, settings, earlier = job.record(), job.settings, stored_settings(state)
     paths, now = state.get("paths", {}), record["settings"]
     found: dict[str, list[str]] = {"error": [], "data": [], "notice": [], "free": []}
-    for spec in fields(Settings):
+    for spec in fields(TrainSettings):
         before, value = earlier.get(spec.name), now[spec.name]
         located = [paths.get(x, x) for x in before or ()] if spec.name == "reward" else paths.get(str(before), before)
         if value not in (before, located):

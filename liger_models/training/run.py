@@ -5,23 +5,43 @@ from collections.abc import Sequence
 from contextlib import closing
 from datetime import date
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from liger_models.options import flag
-from liger_models.training import Result, out_of_memory, resuming, small_models
+from liger_models.training import out_of_memory, resuming, small_models
 from liger_models.training.building import build_model
 from liger_models.training.dry_run import dry_run
 from liger_models.training.endings import Ending
 from liger_models.training.interrupts import Interrupts
-from liger_models.training.job import Job, plan
+from liger_models.training.job import Job, prepare_job
 from liger_models.training.job_plan import with_plan
 from liger_models.training.loop import Trainer
 from liger_models.training.output import base_copy, checkpoint, directory, disk, export, reporting
 from liger_models.training.output.next_command import NextCommand
 from liger_models.training.parallel import Ranks, join_ranks
-from liger_models.training.settings import Settings
+from liger_models.training.settings import TrainSettings
 
 
-def run(settings: Settings, program: Sequence[str] | None = None) -> Result:
+class Result(NamedTuple):
+    output_dir: Path | None  # holds the model or adapter; None after a dry run
+    metrics: list[dict[str, Any]]  # the lines of metrics.jsonl
+
+
+def train(model: str | Path | None = None, **options: Any) -> Result:
+    """Does what `liger-models train` does. The keywords are its flags, which are the fields of `TrainSettings`.
+
+    `model` is a Hub id, a folder or a family's name. `dataset` and `eval_dataset` may also be lists of rows.
+    A resumed run takes what is left out from its checkpoint.
+    """
+    given: dict[str, Any] = {"model": model, **options}
+    if given.get("resume_from_checkpoint"):
+        given = resuming.complete(given)
+    if given.get("model") is None:
+        raise ValueError("train needs a model: a Hub id, a folder or a family's name.")
+    return run(TrainSettings(**given))
+
+
+def run(settings: TrainSettings, program: Sequence[str] | None = None) -> Result:
     """`program` is how a shell starts the train command, if one did."""
     with join_ranks(settings.device) as ranks, closing(directory.Lock()) as lock:
         reporting.require_trackers(settings)
@@ -32,7 +52,7 @@ def run(settings: Settings, program: Sequence[str] | None = None) -> Result:
         _require_data(settings, resumed=start is not None)
         day = date.fromisoformat(state["date"]) if state else ranks.on_first(date.today)
         resumed = start if state and state["format_version"] > 1 else None  # format 1 holds no tokenizer
-        job, spec = with_plan(plan(settings, ranks, day, resumed), ranks)
+        job, spec = with_plan(prepare_job(settings, ranks, day, resumed), ranks)
         if state:
             for notice in resuming.compare(state, job):
                 ranks.say(notice)
@@ -47,7 +67,7 @@ def run(settings: Settings, program: Sequence[str] | None = None) -> Result:
             raise
 
 
-def _require_data(settings: Settings, *, resumed: bool) -> None:
+def _require_data(settings: TrainSettings, *, resumed: bool) -> None:
     for name in resuming.given_in_python(vars(settings)):
         raise ValueError(
             f"The run's {name} was given in Python, and no file holds it. "

@@ -2,15 +2,15 @@
 
 import math
 
-from liger_models.training.settings import Settings
+from liger_models.training.settings import OptimizerSettings
 
 
 def count_steps(steps: float, total: int) -> int:
-    """A flag such as --warmup-steps is a number of steps, or below 1 a share of the run."""
+    """A flag such as --warmup-steps is a number of steps, or below 1 a fraction of the run."""
     return math.ceil(steps * total) if steps < 1 else int(steps)
 
 
-def learning_rate(settings: Settings, done: int, total: int) -> float:
+def learning_rate(settings: OptimizerSettings, done: int, total: int) -> float:
     """The rate of the step that follows `done` others."""
     assert settings.learning_rate is not None
     warmup = count_steps(settings.warmup_steps or 0, total)

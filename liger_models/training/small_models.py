@@ -10,7 +10,7 @@ from liger_models.images.processor import Processor
 from liger_models.images.tiles import image_processor_for
 from liger_models.options import suggest
 from liger_models.tokenizer import train_tokenizer
-from liger_models.training.settings import Settings
+from liger_models.training.settings import OptimizerSettings
 
 ROW_LENGTH = 128  # short rows give more steps in the same minute
 
@@ -116,7 +116,7 @@ def introduction(family: str, lender: str | None = None) -> str:
     )
 
 
-def defaults(family: str, settings: Settings) -> dict[str, Any]:
+def defaults(family: str, settings: OptimizerSettings) -> dict[str, Any]:
     """The settings that differ from fine-tuning's."""
     steps, rate, warmup = (400, 1e-3, 0.05) if families()[family].outer else (600, 2.5e-3, 0.2)
     warmup *= settings.max_steps != 1  # a first warm-up step changes nothing

@@ -12,11 +12,11 @@ from liger_models.generation.sampling import token_ids
 from liger_models.tokenizer import Tokenizer, load_tokenizer
 from liger_models.tokenizer.chat_template import templates_in
 from liger_models.training.parallel import Ranks
-from liger_models.training.settings import Settings
+from liger_models.training.settings import TrainedModelSettings
 from liger_models.weights.hub import read_json
 
 
-def adjust_tokenizer(tokenizer: Tokenizer, settings: Settings) -> None:
+def adjust_tokenizer(tokenizer: Tokenizer, settings: TrainedModelSettings) -> None:
     if settings.chat_template_path:
         with blame("--chat-template-path"):
             tokenizer.replace_templates(_read_templates(settings.chat_template_path))
@@ -49,7 +49,9 @@ def _read_file(path: Path) -> dict[str, str]:
     return templates_in(read_json(path), path)
 
 
-def extended_stop_ids(defaults: dict[str, Any], corpus: Corpus, settings: Settings, ranks: Ranks) -> list[int] | None:
+def extended_stop_ids(
+    defaults: dict[str, Any], corpus: Corpus, settings: TrainedModelSettings, ranks: Ranks
+) -> list[int] | None:
     """The generation config's stop ids with the tokens that the run teaches to end on; None if it lacks none."""
     tokenizer, known = corpus.tokenizer, token_ids(defaults.get("eos_token_id"))
     closing = corpus.report.closing_ids | ({tokenizer.eos_token_id or 0} if settings.eos_token else set())

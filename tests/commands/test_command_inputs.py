@@ -10,7 +10,8 @@ import liger_models
 from liger_models.commands import flags, generate
 from liger_models.commands.prompts import read_prompts
 from liger_models.commands.responder import Speaker
-from liger_models.training import Settings, small_models
+from liger_models.training import small_models
+from liger_models.training.settings import TrainSettings
 from tests.data.helpers import user
 from tests.data.test_files import write
 
@@ -42,7 +43,7 @@ def test_values_in_a_config(text, expected, tmp_path):
 
 def test_a_config_that_a_program_wrote(tmp_path):
     text = "model: a\nsave_strategy: false\nresume_from_checkpoint: None"
-    assert configured(tmp_path, text, Settings) == Settings("a", save_strategy="no")
+    assert configured(tmp_path, text, TrainSettings) == TrainSettings("a", save_strategy="no")
 
 
 @pytest.mark.parametrize(

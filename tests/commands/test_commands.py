@@ -12,14 +12,14 @@ import pytest
 
 from liger_models.commands import flags, generate
 from liger_models.commands.main import COMMANDS, main
-from liger_models.training import Settings
+from liger_models.training.settings import TrainSettings
 from tests.training.runs import metrics, sentences, write_rows
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "train.py"
 
 
 def parse(line):
-    return flags.parse(Settings, line.split(), prog="train", description=None)
+    return flags.parse(TrainSettings, line.split(), prog="train", description=None)
 
 
 @pytest.fixture(autouse=True)
@@ -46,7 +46,7 @@ def own_environment(monkeypatch, tmp_path):
     ],
 )
 def test_flags(line, expected):
-    assert repr(parse(f"--model_name_or_path a/b {line}")) == repr(Settings("a/b", **expected))  # as 1 == True
+    assert repr(parse(f"--model_name_or_path a/b {line}")) == repr(TrainSettings("a/b", **expected))  # as 1 == True
 
 
 def test_text_that_begins_like_a_flag_keeps_its_underscores():
@@ -62,7 +62,7 @@ JSON = dict(model="a/b", learning_rate=2e-5, packing=False, report_to="wandb", m
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_file_as_people_save_it_and_flags_over_it(text, encoding):
     Path("run.yaml").write_bytes(text.encode(encoding))
-    assert parse("--max-steps 9 --config run.yaml") == Settings(**JSON | dict(max_steps=9))
+    assert parse("--max-steps 9 --config run.yaml") == TrainSettings(**JSON | dict(max_steps=9))
 
 
 def generating(config, *line):
@@ -86,7 +86,7 @@ def test_none_and_auto_unset_a_setting_but_are_words_in_a_prompt(word):
     assert generating("system: Hi", "--system", word, "--prompt", word) == generate.Settings("a", prompt=(word,))
     Path("c.yaml").write_text(f"output_dir: {word}\ndtype: {word}\nmax_steps: 3\neval_dataset: b")
     line = f"--model a --config c.yaml --device {word} --max-steps {word} --eval-dataset {word}"
-    assert parse(line) == Settings("a")
+    assert parse(line) == TrainSettings("a")
 
 
 def test_json_is_read_as_json():
@@ -102,7 +102,7 @@ def test_config_files_are_merged_in_order():
     Path("a.yaml").write_text("model: a/b\nseed: 7\nmax_steps: 1\nmax_length: 8")
     Path("b.json").write_text('{"max_steps": 2, "max_length": 16}')
     merged = parse("--max-length 32 --config a.yaml --config b.json")
-    assert merged == Settings("a/b", seed=7, max_steps=2, max_length=32)
+    assert merged == TrainSettings("a/b", seed=7, max_steps=2, max_length=32)
 
 
 LORA = dict(lora_r=8, lora_alpha=4, lora_target_modules=("q_proj",), load_in_4bit=True, merge_lora=True)
@@ -121,13 +121,13 @@ LORA = dict(lora_r=8, lora_alpha=4, lora_target_modules=("q_proj",), load_in_4bi
 )
 def test_turning_lora_off(in_file, line, expected, note, capsys):
     Path("c.json").write_text(json.dumps(LORA | in_file))
-    assert parse(f"--model a/b --config c.json {line}") == Settings("a/b", **expected)
+    assert parse(f"--model a/b --config c.json {line}") == TrainSettings("a/b", **expected)
     printed = capsys.readouterr().err
     assert note in printed and bool(printed) == bool(note)
 
 
 def test_a_runs_record_of_lora_repeats_it_without_a_note(capsys):
-    settings = Settings("a/b", lora_r=8).with_defaults()
+    settings = TrainSettings("a/b", lora_r=8).with_defaults()
     assert settings.to_dict()["use_peft"] is False
     Path("settings.json").write_text(json.dumps(settings.to_dict()))
     assert parse("--config settings.json") == settings and not capsys.readouterr().err
@@ -166,7 +166,7 @@ ALIASES = "chat_template_kwargs:\n  a0: &a0 [x]\n" + "".join(
         ("train --model llama --learning-rate nan", "", "--learning-rate must be a number"),
         ("train --model llama --num-train-epochs 1e308", "", "of at most 1,000,000,000, not 1.000e+308"),
         ("train --model llama --max-grad-norm 1e30", "", "--max-grad-norm must be a number of at most"),
-        ("train --model llama --save-steps 2.5", "", "a whole number of steps or a share below 1"),
+        ("train --model llama --save-steps 2.5", "", "a whole number of steps or a fraction below 1"),
         ("train --model llama --packing maybe", "", "--packing takes true or false"),
         ("train --model llama --dtype float16", "", "--dtype takes one of bfloat16, float32"),
         ("train --model llama --lora-alpha 8", "", "--lora-alpha needs an adapter"),

@@ -9,10 +9,10 @@ import torch
 from PIL import Image
 
 from liger_models import from_hub, load_tokenizer
-from liger_models.training import train
-from liger_models.training.job import plan
+from liger_models.training.job import prepare_job
 from liger_models.training.parallel import Ranks
-from liger_models.training.settings import Settings
+from liger_models.training.run import train
+from liger_models.training.settings import TrainSettings
 from tests.data.helpers import assistant, user
 
 ONE_STEP = {"max_steps": 1, "device": "cpu", "per_device_train_batch_size": 2, "warmup_steps": 0}
@@ -29,8 +29,8 @@ def base(tmp_path_factory):
 
 
 def corpus_of(base, row, **options):
-    settings = Settings(model=str(base), dataset=[row] * 2, device="cpu", **options)
-    return plan(settings, Ranks(torch.device("cpu")), datetime.date(2025, 1, 1)).loader.corpus
+    settings = TrainSettings(model=str(base), dataset=[row] * 2, device="cpu", **options)
+    return prepare_job(settings, Ranks(torch.device("cpu")), datetime.date(2025, 1, 1)).loader.corpus
 
 
 @pytest.mark.parametrize(

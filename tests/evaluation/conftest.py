@@ -7,7 +7,8 @@ import torch
 import liger_models
 from liger_models.commands.main import main
 from liger_models.data import builtin
-from liger_models.training import small_models, train
+from liger_models.training import small_models
+from liger_models.training.run import train
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ from importlib import import_module
 import pytest
 
 import liger_models
-from liger_models.commands.main import COMMANDS
+from liger_models.commands.main import COMMANDS, settings_class
 from liger_models.options import flag
 from tests.manual.pages import PAGES, ROOT, prose, read, spans
 
@@ -18,7 +18,7 @@ TO_BE_WRITTEN = {"architectures/mistral.py"}
 
 
 def settings(command):
-    return fields(import_module(f"liger_models.commands.{command}").Settings)
+    return fields(settings_class(import_module(f"liger_models.commands.{command}")))
 
 
 def anchors(page):

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from liger_models.training import train
 from liger_models.training.output import export
+from liger_models.training.run import train
 
 WORDS = "the a red green small cat dog bird sees follows likes near under house tree river".split()  # noqa: SIM905
 SHORT = dict(max_length=32, per_device_train_batch_size=4, learning_rate=1e-3, logging_steps=1, device="cpu")

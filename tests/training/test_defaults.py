@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from liger_models.kernels.runtime import has_bfloat16
-from liger_models.training import Settings, job
+from liger_models.training import job
 from liger_models.training.parallel import Ranks
+from liger_models.training.settings import TrainSettings
 from tests.training.runs import run, sentences
 from tests.training.task_runs import pairs, prompts
 
@@ -16,7 +17,7 @@ FACTS = [{"prompt": f"the cat {number}:", "completion": " sees a bird"} for numb
 
 
 def planned(model, device="cpu", **options):
-    return job.plan(Settings(model, **options), Ranks(torch.device(device)), date(2026, 1, 1))
+    return job.prepare_job(TrainSettings(model, **options), Ranks(torch.device(device)), date(2026, 1, 1))
 
 
 def test_a_batch_counts_examples(pretrained):

@@ -11,7 +11,7 @@ import transformers
 
 from liger_models import from_hub, load_tokenizer
 from liger_models.data import builtin
-from liger_models.training import train
+from liger_models.training.run import train
 from tests.training.runs import metrics, run, sentences, weights, write_rows
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

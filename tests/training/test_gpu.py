@@ -8,10 +8,11 @@ import torch
 
 from liger_models import from_config
 from liger_models.data import Loader, builtin, prepare, texts
-from liger_models.training import small_models, train
+from liger_models.training import small_models
 from liger_models.training.memory.plan import StepPlan
 from liger_models.training.objective import next_token_loss
 from liger_models.training.optimizer import AdamW
+from liger_models.training.run import train
 from liger_models.training.step import TrainStep
 from tests.training.runs import metrics, run, sentences, weights
 from tests.training.steps import train_step

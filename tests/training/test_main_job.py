@@ -15,7 +15,8 @@ from liger_models import from_hub
 from liger_models.architectures import registry
 from liger_models.architectures.families.llama import Llama
 from liger_models.data import builtin
-from liger_models.training import Settings, small_models, train
+from liger_models.training import small_models
+from liger_models.training.run import train
 from tests.training.runs import SHORT, metrics, run, sentences, weights, write_rows
 
 
@@ -74,9 +75,9 @@ def test_from_scratch_takes_the_config_and_tokenizer_but_no_weights(pretrained, 
         assert json.loads((tmp_path / "run" / name).read_text()) == json.loads((source / name).read_text())
 
 
-def test_epochs_and_settings_as_one_object(pretrained, tmp_path):
-    settings = Settings(pretrained("llama"), dataset=sentences(12), num_train_epochs=1.5, packing=False, **SHORT)
-    _, lines = train(settings, output_dir=tmp_path)
+def test_a_fraction_of_an_epoch(pretrained, tmp_path):
+    options = dict(dataset=sentences(12), num_train_epochs=1.5, packing=False, **SHORT)
+    _, lines = train(pretrained("llama"), output_dir=tmp_path, **options)
     assert [line["step"] for line in lines] == [1, 2, 3, 4, 5]
     assert lines[2]["epoch"] == 1
 

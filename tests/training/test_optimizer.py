@@ -5,8 +5,9 @@ import torch
 import transformers
 from torch import nn
 
-from liger_models.training import Settings, schedule
+from liger_models.training import schedule
 from liger_models.training.optimizer import AdamW
+from liger_models.training.settings import TrainSettings
 
 
 def parameters(dtype=torch.float32):
@@ -80,7 +81,7 @@ def test_frozen_parameters_get_no_state():
 @pytest.mark.parametrize("name", ["linear", "cosine", "constant_with_warmup"])
 @pytest.mark.parametrize(("warmup", "steps"), [(0, 0), (3, 3), (0.25, 5)])
 def test_schedules_equal_those_of_transformers(name, warmup, steps):
-    settings = Settings("llama", learning_rate=0.1, lr_scheduler_type=name, warmup_steps=warmup)
+    settings = TrainSettings("llama", learning_rate=0.1, lr_scheduler_type=name, warmup_steps=warmup)
     oracle = transformers.get_scheduler(name, torch.optim.SGD(parameters().values(), 0.1), steps, 17).lr_lambdas[0]
     for done in range(17):
         assert schedule.learning_rate(settings, done, 17) == pytest.approx(0.1 * oracle(done))

@@ -11,7 +11,7 @@ from liger_models.training.memory.activations import LEVELS, TILE_TOKENS, Recomp
 from liger_models.training.memory.gradients import PLAIN_ADDITIONS
 from liger_models.training.memory.measure import StepSpec, predict_peak, predict_prepare, state_bytes
 from liger_models.training.memory.plan import StepPlan
-from liger_models.training.settings import Settings
+from liger_models.training.memory.settings import MemorySettings
 
 USABLE = 0.96  # of the free memory. The rest is for fragmentation, and for the prediction's error.
 USABLE_WITH_GRAPHS = 0.92  # their pool cannot be defragmented
@@ -19,7 +19,9 @@ SATURATING = 8192  # tokens that keep a GPU busy. Splitting down to this many co
 HOST_BOUND = 4e11  # below this many weights × tokens, an H100 runs a layer faster than Python launches it
 
 
-def make_plan(spec: StepSpec, settings: Settings, *, budget: int | None, host_budget: int, graphs: bool) -> StepPlan:
+def make_plan(
+    spec: StepSpec, settings: MemorySettings, *, budget: int | None, host_budget: int, graphs: bool
+) -> StepPlan:
     """`budget` is the GPU's free bytes, or None to predict nothing. `host_budget` is for offloading.
 
     `graphs` says whether the device has them. If nothing fits, the plan is the smallest, and its `peak_bytes` shows it.
@@ -29,7 +31,7 @@ def make_plan(spec: StepSpec, settings: Settings, *, budget: int | None, host_bu
     return planner.plan(asked, planner.efforts(asked)[0]) if budget is None else planner.fit(asked)
 
 
-def plans_by_level(spec: StepSpec, settings: Settings, plan: StepPlan) -> list[StepPlan]:
+def plans_by_level(spec: StepSpec, settings: MemorySettings, plan: StepPlan) -> list[StepPlan]:
     """`plan` with all its layers at each level of recomputation, and with `peak_bytes`."""
     layers, offloaded = spec.model.config.text.num_hidden_layers, plan.recompute.offloaded
     efforts = _level_ends(_efforts(layers, settings, plan.tokens), layers)
@@ -40,7 +42,7 @@ def plans_by_level(spec: StepSpec, settings: Settings, plan: StepPlan) -> list[S
     return [replace(each, peak_bytes=_with_prepare(spec, each, predict_peak(spec, each))) for each in plans]
 
 
-def _efforts(layers: int, settings: Settings, tokens: int) -> list[int]:
+def _efforts(layers: int, settings: MemorySettings, tokens: int) -> list[int]:
     """The arguments of `Recompute.at` to choose from. --low-memory starts from the q/k/v level."""
     least = layers * (LEVELS.index("qkvs") + 1) * settings.low_memory
     tiles = [layers * len(LEVELS)] * (tokens > TILE_TOKENS)  # they lower the peak only if every layer has them
@@ -62,7 +64,9 @@ def _with_prepare(spec: StepSpec, plan: StepPlan, step_peak: int) -> int:
 
 
 class _Planner:
-    def __init__(self, spec: StepSpec, settings: Settings, budget: int | None, host_budget: int, graphs: bool) -> None:
+    def __init__(
+        self, spec: StepSpec, settings: MemorySettings, budget: int | None, host_budget: int, graphs: bool
+    ) -> None:
         self.spec, self.settings, self.budget, self.host_budget = spec, settings, budget or 0, host_budget
         self.layers = spec.model.config.text.num_hidden_layers
         # The balance loss would count the padding.

@@ -13,7 +13,7 @@ from typing import Any
 
 from liger_models.options import flag
 from liger_models.training.output import checkpoint
-from liger_models.training.settings import Settings
+from liger_models.training.settings import TrainSettings
 from liger_models.weights import adapters
 from liger_models.weights.hub import read_json
 from liger_models.weights.reading import require_utf8
@@ -59,7 +59,7 @@ class Lock:
             os.close(self.descriptor)
 
 
-def locate(settings: Settings) -> tuple[Path | None, Path | None]:
+def locate(settings: TrainSettings) -> tuple[Path | None, Path | None]:
     """Returns the run's folder (None for a new one) and the checkpoint to resume, if any. Changes nothing."""
     run = Path(settings.output_dir).expanduser() if settings.output_dir else None
     start = find_checkpoint(settings.resume_from_checkpoint, settings.output_dir)
@@ -96,7 +96,7 @@ def latest_checkpoint(run: Path) -> Path | None:
     return next(reversed(checkpoint.checkpoints(run).values()), None)
 
 
-def _guard(run: Path, start: Path | None, settings: Settings) -> None:
+def _guard(run: Path, start: Path | None, settings: TrainSettings) -> None:
     names = sorted(path.name for path in run.iterdir() if not path.name.endswith(checkpoint.PARTIAL))
     continued = continues(run, start)
     _spare_inputs(run, settings)
@@ -123,7 +123,7 @@ def _guard(run: Path, start: Path | None, settings: Settings) -> None:
         )
 
 
-def _spare_inputs(run: Path, settings: Settings) -> None:
+def _spare_inputs(run: Path, settings: TrainSettings) -> None:
     """Raises if the run would delete or replace something that it reads."""
     for what, given, is_model in _inputs(settings):
         path = Path(given).expanduser()
@@ -134,7 +134,7 @@ def _spare_inputs(run: Path, settings: Settings) -> None:
                 raise ValueError(f"{given} is {what}, and a run in {run} replaces it. Choose another --output-dir.")
 
 
-def _inputs(settings: Settings) -> Iterator[tuple[str, str, bool]]:
+def _inputs(settings: TrainSettings) -> Iterator[tuple[str, str, bool]]:
     """What each is, its path or Hub id, and whether it is a model."""
     for name in ("model", "teacher", "ref_model", "chat_template_path", "dataset", "eval_dataset"):
         if not isinstance(given := getattr(settings, name), str):
@@ -181,7 +181,7 @@ def replaced(run: Path, start: Path | None, step: int) -> list[Path]:
 
 
 def prepare(
-    run: Path | None, start: Path | None, step: int, settings: Settings, lock: Lock
+    run: Path | None, start: Path | None, step: int, settings: TrainSettings, lock: Lock
 ) -> tuple[Path, list[dict[str, Any]]]:
     """Locks the folder that `locate` chose, leaves only this run in it, up to `step`, and records the settings.
 

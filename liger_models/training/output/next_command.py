@@ -9,13 +9,13 @@ from typing import Any
 from liger_models.options import flag
 from liger_models.training import resuming
 from liger_models.training.output import checkpoint, directory
-from liger_models.training.settings import Settings
+from liger_models.training.settings import TrainSettings
 
 
 class NextCommand:
     """`program` is how a shell starts the train command; None for a run that was started in Python."""
 
-    def __init__(self, settings: Settings, run: Path, program: Sequence[str] | None) -> None:
+    def __init__(self, settings: TrainSettings, run: Path, program: Sequence[str] | None) -> None:
         self.run, self.program = run.absolute(), program
         self.values = {name: x for name, x in settings.to_dict().items() if name not in resuming.PER_COMMAND}
         self.paths, self.ignore_data_skip = resuming.local_paths(settings), settings.ignore_data_skip

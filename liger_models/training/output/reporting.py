@@ -13,7 +13,7 @@ import torch
 from tqdm import tqdm
 
 from liger_models.training.output import directory
-from liger_models.training.settings import Settings
+from liger_models.training.settings import TrainSettings
 from liger_models.weights.texts import write_texts
 
 _SHOWN = {
@@ -35,7 +35,7 @@ _SHOWN = {
 }
 
 
-def require_trackers(settings: Settings) -> None:
+def require_trackers(settings: TrainSettings) -> None:
     """Fails before any weights load, not after."""
     for name in set(settings.report_to) - {"none"}:
         try:
@@ -54,7 +54,7 @@ class Reporter:
     """
 
     def __init__(
-        self, run: Path, settings: Settings, step: int, total: int, lines: list[dict[str, Any]], *, active: bool
+        self, run: Path, settings: TrainSettings, step: int, total: int, lines: list[dict[str, Any]], *, active: bool
     ) -> None:
         self.run, self.total, self.lines, self.active = run, total, lines, active
         self.failed: set[str] = set()

@@ -9,7 +9,7 @@ from liger_models.loading import from_config, from_hub, load_config
 from liger_models.model import Model
 from liger_models.training import small_models
 from liger_models.training.parallel import Ranks
-from liger_models.training.settings import Settings
+from liger_models.training.settings import TrainSettings
 from liger_models.training.tasks.planning import has_reference
 
 
@@ -32,7 +32,7 @@ class Frozen:
         return from_hub(self.source, device="meta", **options).requires_grad_(False)  # type: ignore[arg-type]
 
 
-def choose(settings: Settings, is_adapter: bool, ranks: Ranks) -> Frozen | None:
+def choose(settings: TrainSettings, is_adapter: bool, ranks: Ranks) -> Frozen | None:
     """Says what the trained model is compared with. `is_adapter`: whether --model is one."""
     if settings.teacher is not None:
         ranks.say(f"The teacher is {settings.teacher}.")
@@ -52,7 +52,7 @@ def choose(settings: Settings, is_adapter: bool, ranks: Ranks) -> Frozen | None:
     return Frozen(None) if settings.from_scratch else Frozen(settings.model, settings.model_revision)
 
 
-def _has_four_bit_base(settings: Settings) -> bool:
+def _has_four_bit_base(settings: TrainSettings) -> bool:
     """A QLoRA adapter brings one, without --load-in-4bit."""
     model = from_hub(settings.model, revision=settings.model_revision, device="meta")
     return any(not parameter.is_floating_point() for parameter in model.parameters())

@@ -12,7 +12,7 @@ from liger_models.losses.grpo import LOSS_TYPES
 from liger_models.losses.preference import DPO_LOSSES
 from liger_models.options import flag, json_object
 from liger_models.training.parallel import Ranks
-from liger_models.training.settings import Settings
+from liger_models.training.settings import TrainSettings
 from liger_models.training.tasks.flags import FLAGS, ON_POLICY
 from liger_models.training.tasks.formulas import SMOOTHED
 from liger_models.training.tasks.rewards import Rewards
@@ -36,11 +36,11 @@ _LOSS_TYPES = {
 }
 
 
-def has_reference(settings: Settings) -> bool:
+def has_reference(settings: TrainSettings) -> bool:
     return "ref_model" in FLAGS[settings.variant] and bool(settings.beta)
 
 
-def settle(settings: Settings, ranks: Ranks) -> Settings:
+def settle(settings: TrainSettings, ranks: Ranks) -> TrainSettings:
     """Checks the task's flags against each other, and fills in the defaults that depend on others."""
     _check_loss(settings)
     if settings.dataset is None and settings.variant in KINDS:
@@ -56,7 +56,7 @@ def settle(settings: Settings, ranks: Ranks) -> Settings:
     return _settle_distillation(settings) if settings.task == "distill" else settings
 
 
-def _check_loss(settings: Settings) -> None:
+def _check_loss(settings: TrainSettings) -> None:
     task, kinds, smoothing = settings.task, settings.loss_type, settings.label_smoothing
     for kind in kinds:
         if kind not in _LOSS_TYPES[task]:
@@ -76,7 +76,7 @@ def _check_loss(settings: Settings) -> None:
         raise ValueError(f"--beta must be above 0 for --task {task}.")
 
 
-def _settle_grpo(settings: Any, rows: int, ranks: Ranks) -> Settings:
+def _settle_grpo(settings: Any, rows: int, ranks: Ranks) -> TrainSettings:
     if not settings.reward:
         raise ValueError("--task grpo needs a reward function: add --reward FILE.py:FUNCTION.")
     if rows % settings.num_generations:
@@ -94,7 +94,7 @@ def _settle_grpo(settings: Any, rows: int, ranks: Ranks) -> Settings:
     return replace(settings, use_bias_correction_kl=True) if unset else settings
 
 
-def _settle_distillation(settings: Settings) -> Settings:
+def _settle_distillation(settings: TrainSettings) -> TrainSettings:
     if settings.teacher is None:
         raise ValueError("--task distill needs a model to learn from: add --teacher.")
     if settings.weight_soft_loss == 0:
@@ -110,13 +110,13 @@ def _settle_distillation(settings: Settings) -> Settings:
     return replace(settings, beta=beta, temperature=settings.temperature or 1.0)
 
 
-def texts(settings: Settings, source: DataSource) -> Iterator[str]:
+def texts(settings: TrainSettings, source: DataSource) -> Iterator[str]:
     """The words in the training data, to train a tokenizer on."""
     kind, split = KINDS.get(settings.variant), settings.dataset_train_split
     return data.texts(source, split) if kind is None else sequence_texts(kind, source, split)
 
 
-def prepare(settings: Settings, *args: Any, row_length: int, **options: Any) -> data.Corpus:
+def prepare(settings: TrainSettings, *args: Any, row_length: int, **options: Any) -> data.Corpus:
     """As `data.prepare`, for the rows that the task takes."""
     options["chat_template_kwargs"] = json_object("chat_template_kwargs", settings.chat_template_kwargs)
     if kind := KINDS.get(settings.variant):
@@ -124,7 +124,7 @@ def prepare(settings: Settings, *args: Any, row_length: int, **options: Any) -> 
     return data.prepare(*args, row_length=row_length, **options)
 
 
-def deal(settings: Settings, corpus: data.Corpus, *, evaluating: bool, **options: Any) -> data.Loader:
+def deal(settings: TrainSettings, corpus: data.Corpus, *, evaluating: bool, **options: Any) -> data.Loader:
     if not isinstance(corpus, Sequences):
         return data.Loader(corpus, packing=bool(settings.packing), **options)
     options |= {"accumulate": settings.gradient_accumulation_steps, "score_prompts": settings.task == "orpo"}
@@ -133,7 +133,7 @@ def deal(settings: Settings, corpus: data.Corpus, *, evaluating: bool, **options
     return SequenceLoader(corpus, group=settings.num_generations or 1, repeats=settings.num_iterations or 1, **options)
 
 
-def find_rewards(settings: Settings, *loaders: data.Loader | None) -> Rewards | None:
+def find_rewards(settings: TrainSettings, *loaders: data.Loader | None) -> Rewards | None:
     corpora = [loader.corpus for loader in loaders if isinstance(loader, SequenceLoader)]
     if not settings.reward:
         return None

@@ -8,13 +8,14 @@ import pytest
 import torch
 from safetensors import safe_open
 
-from liger_models.training import Settings, clipping
+from liger_models.training import clipping
 from liger_models.training.memory.activations import Recompute
 from liger_models.training.memory.offload import Offloader
 from liger_models.training.objective import next_token_loss
 from liger_models.training.optimizer import AdamW
 from liger_models.training.output import checkpoint
 from liger_models.training.parallel import Ranks
+from liger_models.training.settings import TrainSettings
 from tests.compare import assert_close
 from tests.test_model import IDS, build
 from tests.training.runs import assert_same_run, metrics, run
@@ -125,11 +126,11 @@ def test_an_offloaded_tensor_leaves_with_the_next_and_returns_ahead_of_its_use()
 )
 def test_clipping_is_never_dropped_in_silence(options, norm, said, capsys):
     ranks = Ranks(torch.device("cpu"))
-    assert clipping.settle(Settings("llama", low_memory=True, **options), ranks).max_grad_norm == norm
+    assert clipping.settle(TrainSettings("llama", low_memory=True, **options), ranks).max_grad_norm == norm
     assert said in capsys.readouterr().out
-    assert clipping.settle(Settings("llama", **options), ranks).max_grad_norm == options.get("max_grad_norm", 1)
+    assert clipping.settle(TrainSettings("llama", **options), ranks).max_grad_norm == options.get("max_grad_norm", 1)
     with pytest.raises(ValueError, match="Choose one"):
-        clipping.settle(Settings("llama", low_memory=True, master_weights=True, **options), ranks)
+        clipping.settle(TrainSettings("llama", low_memory=True, master_weights=True, **options), ranks)
 
 
 def test_a_run_resumes_bit_for_bit_and_only_in_its_own_mode(pretrained, tmp_path, capsys):
@@ -141,7 +142,7 @@ def test_a_run_resumes_bit_for_bit_and_only_in_its_own_mode(pretrained, tmp_path
     run(base, tmp_path / "resumed", low_memory=True, resume_from_checkpoint=saved, **options)
     assert_same_run(tmp_path / "resumed", tmp_path / "whole")
     assert metrics(tmp_path / "whole")[-1]["grad_norm"] > 0
-    recorded = Settings(**json.loads((tmp_path / "whole" / "settings.json").read_text()))
+    recorded = TrainSettings(**json.loads((tmp_path / "whole" / "settings.json").read_text()))
     for shared in (recorded.shared_grad_norm, None):  # a file from before this setting goes on without clipping
         settled = clipping.settle(replace(recorded, shared_grad_norm=shared), Ranks(torch.device("cpu")))
         assert (settled.max_grad_norm, settled.shared_grad_norm) == (0, shared and 1)

@@ -11,11 +11,11 @@ import torch.distributed as dist
 
 from benchmarks.workloads import GPT_OSS_20B, QWEN3_8B
 from liger_models.data import builtin
-from liger_models.training import Settings
-from liger_models.training.job import plan
+from liger_models.training.job import prepare_job
 from liger_models.training.job_plan import with_plan
 from liger_models.training.memory import measure
 from liger_models.training.parallel import Ranks
+from liger_models.training.settings import TrainSettings
 from tests.training.runs import metrics, run, sentences, start, wait, weights
 from tests.training.task_runs import NAMES, task_options
 
@@ -40,8 +40,8 @@ def test_a_split_changes_only_rounding(name, pretrained, tmp_path):
 
 
 def test_no_micro_batch_is_above_the_limit_unless_it_is_one_example(pretrained):
-    settings = Settings(pretrained("llama"), dataset=sentences(), max_tokens_per_micro_batch=12)
-    job, _ = with_plan(plan(settings, CPU, date.today()), CPU)
+    settings = TrainSettings(pretrained("llama"), dataset=sentences(), max_tokens_per_micro_batch=12)
+    job, _ = with_plan(prepare_job(settings, CPU, date.today()), CPU)
     steps = list(job.loader.steps(0, job.loader.steps_per_epoch))
     batches = [batch for step in steps for batch in step.batches]
     assert sum(batch["input_ids"].numel() for batch in batches) == job.loader.corpus.report.tokens
@@ -75,9 +75,9 @@ def on_a_gpu(pretrained, tmp_path, monkeypatch):
     def make(config, lengths, gib, **options):
         (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 2}))
         rows = [{"prompt": "the", "completion": " bird" * length} for length in lengths]
-        settings = Settings(folder, from_scratch=True, packing=False, dtype="bfloat16", dataset=rows, **options)
+        settings = TrainSettings(folder, from_scratch=True, packing=False, dtype="bfloat16", dataset=rows, **options)
         monkeypatch.setattr(measure, "free_bytes", lambda _: gib * 2**30)
-        return with_plan(plan(settings, CPU, date.today()), GPU)[0]
+        return with_plan(prepare_job(settings, CPU, date.today()), GPU)[0]
 
     return make
 

@@ -7,12 +7,12 @@ import torch
 
 from benchmarks.ours import build_model, plan_for, step_spec
 from benchmarks.workloads import WORKLOADS, Workload
-from liger_models.training import Settings
 from liger_models.training.memory.activations import Recompute
 from liger_models.training.memory.allocations import Allocations
 from liger_models.training.memory.measure import WORKSPACE, predict_peak
 from liger_models.training.memory.plan import StepPlan
 from liger_models.training.memory.planner import make_plan
+from liger_models.training.settings import TrainSettings
 from liger_models.training.step import TrainStep
 from tests.tiny import TINY
 
@@ -29,7 +29,9 @@ def spec_of(work, low_memory=False, **changes):
 
 
 def planned(spec, gib=78, host_budget=64 * GIB, **settings):
-    return make_plan(spec, Settings("a/b", **settings), budget=int(gib * GIB), host_budget=host_budget, graphs=True)
+    return make_plan(
+        spec, TrainSettings("a/b", **settings), budget=int(gib * GIB), host_budget=host_budget, graphs=True
+    )
 
 
 def test_allocations_count_live_storages_once():

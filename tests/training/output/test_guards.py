@@ -12,9 +12,10 @@ from liger_models import from_config, from_hub, load_tokenizer
 from liger_models.commands.main import main
 from liger_models.data import prepare
 from liger_models.data.sources import Selection
-from liger_models.training import Settings, tokens
 from liger_models.training import run as running
+from liger_models.training import tokens
 from liger_models.training.output import checkpoint, directory
+from liger_models.training.settings import TrainSettings
 from tests.training.output.test_resume import before_step
 from tests.training.runs import assert_same_run, metrics, run, sentences, weights, write_rows
 
@@ -121,7 +122,7 @@ def test_a_template_is_taken_out_of_a_json_file(base, tmp_path):
 
     def read(name, text, encoding="utf-8"):
         (tmp_path / name).write_text(text, encoding=encoding)
-        tokens.adjust_tokenizer(tokenizer, Settings("a/b", chat_template_path=str(tmp_path / name)))
+        tokens.adjust_tokenizer(tokenizer, TrainSettings("a/b", chat_template_path=str(tmp_path / name)))
         return tokenizer.chat_template
 
     whole = json.dumps({"bos_token": "<s>", "chat_template": template}, indent=2)

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import liger_models
-from liger_models.training import Settings
 from tests.training.format_1 import as_format_1
 from tests.training.output.test_endings import command, fill, saved
 from tests.training.output.test_guards import listing
@@ -44,7 +43,7 @@ def test_the_folder_alone_resumes_a_run_from_another_directory(tmp_path, monkeyp
 def test_a_project_that_moved_as_a_whole_resumes(tmp_path, monkeypatch):
     stored()
     monkeypatch.chdir((tmp_path / "project").rename(tmp_path / "moved"))
-    liger_models.train(Settings("base", resume_from_checkpoint="a"))
+    liger_models.train("base", resume_from_checkpoint="a")
     assert_same_run("a", "whole")
 
 

@@ -1,0 +1,49 @@
+"""The flags of post-training."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from liger_models.options import Options, option
+from liger_models.training.tasks.flags import TASKS
+
+
+@dataclass(frozen=True)
+class TaskFlags(Options):
+    task: str = option("sft", "what to train for", choices=TASKS, group="post-training", resume="error")
+    beta: float | None = option(None, "preferences: the rewards' scale; grpo: the KL penalty; distill: JSD's", least=0)
+    loss_type: tuple[str, ...] = option((), "dpo (one or several), cpo, kto, grpo, distill: the variant of the loss")
+    loss_weights: tuple[float, ...] = option((), "dpo: a weight for each --loss-type; default: 1")
+    label_smoothing: float | None = option(None, "dpo, cpo, simpo: the share of swapped pairs", least=0, below=0.5)
+    ref_model: str | None = option(None, "dpo, kto, grpo: the reference; default: --model as it starts")
+    cpo_alpha: float | None = option(None, "the weight of the chosen answer's loss; cpo: 1; simpo: 0", least=0)
+    simpo_gamma: float | None = option(None, "simpo: the margin to reach; default: 0.5", least=0)
+    desirable_weight: float | None = option(None, "kto: of answers labelled true; default: 1", least=0)
+    undesirable_weight: float | None = option(None, "kto: of answers labelled false; default: 1", least=0)
+
+    reward: tuple[str | Callable[..., Any], ...] = option(
+        (), "one or several FILE.py:FUNCTION or MODULE:FUNCTION", alias="reward_funcs", verbatim=True, group="GRPO"
+    )
+    reward_weights: tuple[float, ...] = option((), "a weight for each --reward; default: 1")
+    scale_rewards: str | None = option(None, "whose spread divides advantages", choices=("group", "batch", "none"))
+    num_generations: int | None = option(None, "completions of each prompt; default: 8", least=2, resume="error")
+    num_iterations: int | None = option(None, "steps on the same completions; default: 1", least=1, resume="error")
+    epsilon: float | None = option(None, "clip the probability ratio this far from 1; default: 0.2", least=0)
+    epsilon_high: float | None = option(None, "the same above 1; default: --epsilon", least=0)
+    importance_sampling_level: str | None = option(None, "what has a ratio", choices=("token", "sequence"))
+    use_bias_correction_kl: bool | None = option(None, "weigh the KL penalty by the ratio; default: true")
+    mask_truncated_completions: bool | None = option(None, "skip completions that did not end", resume="error")
+    log_completions: bool | None = option(None, "print one prompt's completions at each logged step", resume="free")
+
+    teacher: str | None = option(None, "a Hub id or a folder", alias="teacher_model_name_or_path", group="distillation")
+    teacher_model_revision: str | None = option(None, "a branch, tag or commit on the Hub")
+    lmbda: float | None = option(None, "0: on the data's tokens; 1: on the student's answers", resume="error")
+    weight_soft_loss: float | None = option(None, "of the distance from the teacher; default: 1", least=0)
+    weight_hard_loss: float | None = option(None, "of the cross-entropy with the data; default: 0", least=0)
+
+    max_completion_length: int | None = option(None, "default: 512", least=1, group="sampling (grpo and --lmbda 1)")
+    temperature: float | None = option(None, "of the samples and the loss, also in --lmbda 0; default: 1", least=0)
+    top_k: int | None = option(None, "sample among this many tokens; default: 0, which is all", least=0)
+    top_p: float | None = option(None, "sample within this much probability; default: 1", least=0, most=1)
+    min_p: float | None = option(None, "skip tokens below this share of the likeliest; default: 0", least=0, most=1)
+    repetition_penalty: float | None = option(None, "default: 1, which is none", least=0)
