@@ -17,3 +17,14 @@ def relative_error(actual, expected):
 def assert_close(actual, expected, tolerance, what=""):
     error = relative_error(actual, expected)
     assert error <= tolerance, f"{what}: relative error {error:.2e} is above {tolerance:.0e}"
+
+
+def gradients(model, loss):
+    return torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])
+
+
+def assert_same_step(first, second, tolerance=1e-5):
+    """Each is a model and its loss."""
+    assert_close(first[1], second[1], tolerance, "loss")
+    flat = [torch.cat([g.flatten() for g in gradients(*pair)]) for pair in (first, second)]
+    assert_close(*flat, tolerance, "gradients")

@@ -5,9 +5,9 @@ import torch
 
 import liger_models
 from liger_models.training.memory.activations import Recompute, apply_recompute
+from tests.compare import assert_same_step
 from tests.marks import BACKENDS, slow_where
-from tests.parity.test_families import arrange
-from tests.test_model import assert_same_step
+from tests.parity.batches import arrange
 from tests.tiny import TINY
 
 

@@ -8,8 +8,8 @@ import liger_models
 from liger_models.architectures.registry import parse_config
 from liger_models.lora import quantize_base
 from liger_models.training.memory.activations import Recompute, apply_recompute
-from tests.compare import assert_close
-from tests.parity.test_families import arrange
+from tests.compare import assert_close, assert_same_step, gradients
+from tests.parity.batches import arrange
 from tests.tiny import IMAGE_TOKEN, TINY
 
 IDS = torch.tensor([[3, 9, 27, 81, 42, 25, 75, 23], [5, 25, 24, 19, 95, 71, 52, 58]])
@@ -17,17 +17,6 @@ IDS = torch.tensor([[3, 9, 27, 81, 42, 25, 75, 23], [5, 25, 24, 19, 95, 71, 52, 
 
 def build(name="qwen3", device="cpu", **keys):
     return liger_models.from_config(TINY[name] | keys, device=device).eval()
-
-
-def gradients(model, loss):
-    return torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])
-
-
-def assert_same_step(first, second, tolerance=1e-5):
-    """Each is a model and its loss."""
-    assert_close(first[1], second[1], tolerance, "loss")
-    flat = [torch.cat([g.flatten() for g in gradients(*pair)]) for pair in (first, second)]
-    assert_close(*flat, tolerance, "gradients")
 
 
 def test_every_way_to_describe_packed_documents_agrees():

@@ -9,7 +9,7 @@ from liger_models import nn
 from liger_models.kernels.layers.sparsemax import sparsemax_reference
 from tests.compare import TOLERANCES, assert_close
 from tests.kernels.cases import build
-from tests.kernels.test_against_float64 import check, scattered
+from tests.kernels.checks import check, scattered
 
 LAYERS = ["group_norm", "poly_norm", "dyt", "softmax", "sparsemax", "embedding"]
 

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.kernels.cases import CASES
-from tests.kernels.test_against_float64 import check
+from tests.kernels.checks import check
 
 ROWS, WIDTHS, FEW = st.integers(3, 70), st.integers(8, 300), st.integers(1, 3)
 HEADS = st.tuples(FEW, st.integers(1, 2)).map(lambda pair: (pair[0] * pair[1], pair[1]))

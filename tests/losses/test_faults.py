@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from liger_models import functional as ops
 from liger_models.losses.grpo import grpo
 from tests.compare import assert_close
-from tests.losses.test_compile import all_losses
+from tests.losses.all_losses import all_losses
 
 
 @pytest.fixture(autouse=True)

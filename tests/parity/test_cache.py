@@ -8,7 +8,7 @@ from liger_models.generation import Stepper, stream
 from liger_models.lora import quantize_base
 from tests.compare import assert_close
 from tests.marks import BACKENDS, slow_where
-from tests.parity.test_families import UNEVEN, arrange, checkpoint, documents, oracle_logits
+from tests.parity.batches import UNEVEN, arrange, checkpoint, documents, oracle_logits
 from tests.tiny import TINY, random_oracle
 
 STEPS = 5  # windows are 3 or 6, and the shortest prompt has 3 tokens

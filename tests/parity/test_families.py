@@ -4,7 +4,6 @@ The oracle sees each document alone, so padding and packing are held to "as if a
 """
 
 import functools
-import tempfile
 
 import pytest
 import torch
@@ -13,36 +12,10 @@ import torch.nn.functional as F
 import liger_models
 from tests.compare import assert_close
 from tests.marks import BACKENDS, slow_where
-from tests.tiny import IMAGE_TOKEN, TINY, auto_class, random_oracle, write_checkpoint
+from tests.parity.batches import EVEN, UNEVEN, arrange, checkpoint, documents, oracle_logits
+from tests.tiny import TINY, auto_class, random_oracle
 
 TOLERANCE = 1e-4
-UNEVEN, EVEN = (19, 3, 11), (13, 13)
-
-
-@functools.cache
-def checkpoint(name):
-    folder = tempfile.TemporaryDirectory()
-    write_checkpoint(name, folder.name)
-    return folder
-
-
-def documents(name, lengths):
-    """Each document's ids, labels and images. In vision models the first has two images, and the third has one."""
-    generator = torch.Generator().manual_seed(1)
-    for length, starts in zip(lengths, [(1, 7), (), (5,)], strict=False):
-        ids = torch.randint(0, IMAGE_TOKEN, (length,), generator=generator)
-        starts = starts if "vision_config" in TINY[name] else ()
-        for start in starts:
-            ids[start : start + 4] = IMAGE_TOKEN
-        labels = ids.masked_fill((ids == IMAGE_TOKEN) | (ids % 4 == 0), -100)
-        yield ids, labels, torch.randn(len(starts), 3, 12, 12, generator=generator)
-
-
-def oracle_logits(oracle, ids, pixels):
-    images = dict(pixel_values=pixels) if len(pixels) else {}
-    if oracle.config.model_type == "gemma3":
-        images["token_type_ids"] = (ids == IMAGE_TOKEN).long()[None]
-    return oracle(input_ids=ids[None], use_cache=False, **images).logits[0]
 
 
 @functools.cache
@@ -58,27 +31,6 @@ def expected(name, lengths):
         for key, parameter in oracle.named_parameters():
             gradients[key] = gradients.get(key, 0) + (0 if parameter.grad is None else parameter.grad)
     return torch.cat(logits).detach(), total, gradients
-
-
-def arrange(name, layout):
-    """The inputs and labels of one batch, and where its real tokens are."""
-    ids, labels, pixels = zip(*documents(name, EVEN if layout == "plain" else UNEVEN), strict=True)
-    inputs = dict(pixel_values=torch.cat(pixels)) if "vision_config" in TINY[name] else {}
-    if layout == "packed":
-        inputs["position_ids"] = torch.cat([torch.arange(len(row)) for row in ids])[None]
-        ids, labels = torch.cat(ids)[None], torch.cat(labels)[None]
-        return inputs | dict(input_ids=ids), labels, torch.ones_like(ids, dtype=torch.bool)
-
-    def pad(rows, value):  # the second row on the right, the third on the left
-        gaps = [len(rows[0]) - len(row) for row in rows]
-        return torch.stack(
-            [F.pad(row, (gaps[i], 0) if i == 2 else (0, gaps[i]), value=value) for i, row in enumerate(rows)]
-        )
-
-    mask = pad([torch.ones_like(row) for row in ids], 0)
-    if layout == "padded":
-        inputs["attention_mask"] = mask
-    return inputs | dict(input_ids=pad(ids, 7)), pad(labels, 7), mask.bool()
 
 
 def repeats(backend, name, layout):

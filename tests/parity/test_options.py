@@ -15,8 +15,7 @@ from liger_models.architectures.registry import FAMILIES, parse_config
 from liger_models.lora import quantize_base
 from liger_models.training.memory.activations import Recompute, apply_recompute
 from liger_models.training.tasks.scoring import token_scores
-from tests.compare import assert_close
-from tests.test_model import assert_same_step
+from tests.compare import assert_close, assert_same_step
 from tests.tiny import LONGROPE, PHI3, TINY, YARN, decoder, random_oracle
 
 IDS = torch.randint(3, 100, (1, 19), generator=torch.Generator().manual_seed(0))

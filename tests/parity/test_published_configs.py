@@ -8,7 +8,7 @@ import torch
 
 import liger_models
 from tests.compare import assert_close
-from tests.parity.test_families import UNEVEN, documents, oracle_logits
+from tests.parity.batches import UNEVEN, documents, oracle_logits
 from tests.tiny import IMAGE_TOKEN, random_oracle
 
 NAMES = """

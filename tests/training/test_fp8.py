@@ -7,27 +7,20 @@ import pytest
 import torch
 
 import liger_models
-from liger_models.kernels.layers.activation import activate_reference
 from liger_models.kernels.matmul import fp8_quantize
-from liger_models.kernels.matmul.dequantize import quantize_nf4
 from liger_models.kernels.matmul.fp8_projection import ScaleCache, project_fp8, project_fp8_reference
 from liger_models.kernels.matmul.fp8_quantize import E4M3, E5M2, quantize, quantize_reference
-from liger_models.kernels.matmul.projection import Projection, project_reference
+from liger_models.kernels.matmul.projection import Projection
 from liger_models.training.fp8 import enable_fp8
 from liger_models.training.memory.activations import Recompute, apply_recompute
 from liger_models.training.memory.gradients import accumulating_in_place
 from tests.compare import assert_close, relative_error
 from tests.tiny import TINY
+from tests.training.fp8_cases import draw, needs_fp8, same_codes, three_ways
 
-pytestmark = needs_fp8 = pytest.mark.skipif(
-    torch.cuda.is_available() and torch.cuda.get_device_capability()[0] < 9, reason="this GPU has no FP8"
-)
+pytestmark = needs_fp8
 SIZES = dict(hidden_size=32, intermediate_size=48, head_dim=16, num_attention_heads=2, num_key_value_heads=1)
 IDS = torch.randint(3, 80, (1, 21), generator=torch.Generator().manual_seed(0))
-
-
-def same_codes(actual, expected):
-    return torch.equal(actual.view(torch.uint8), expected.contiguous().view(torch.uint8))
 
 
 @pytest.mark.parametrize(("format", "stacked"), [(E4M3, True), (E5M2, False)])
@@ -43,40 +36,6 @@ def test_codes_are_torchs_whatever_the_guess(format, stacked, device, monkeypatc
         assert out.scale == scale == guess
         assert same_codes(out.codes, codes) and same_codes(out.transposed[:, : len(x)], codes.T)
         assert out.transposed.shape[1] % 16 == 0 and not out.transposed[:, len(x) :].float().any()
-
-
-def draw(case, device, rows=19, inputs=64, outputs=(32, 16), dtype=torch.bfloat16):
-    """The arguments of a projection, and those of its tensors that are trained."""
-
-    def new(*shape, std=1.0, trained=True):
-        return torch.randn(shape, device=device).mul(std).to(dtype).requires_grad_(trained)
-
-    maps = []
-    for i, size in enumerate(outputs):
-        p = Projection(new(size, inputs, std=0.1, trained="frozen" not in case), new(size) if i == 0 else None)
-        if "nf4" in case:
-            p = p._replace(**dict(zip(("weight", "scales"), quantize_nf4(p.weight), strict=True)))
-        if "lora" in case and (i != 1 or "first" in case):
-            rank = 20 if "nf4" in case else 16
-            p = p._replace(lora_a=new(rank, inputs, std=0.1), lora_b=new(size, rank, std=0.1), lora_scale=0.5)
-        maps.append(p)
-    x, up = new(rows, inputs, trained="first" not in case), new(rows, inputs) if "silu" in case else None
-    tensors = [x, up, *(t for p in maps for t in p[:5])]
-    return x, up, maps, [t for t in tensors if t is not None and t.requires_grad]
-
-
-def three_ways(case, device, **sizes):
-    """Outputs and gradients: fused, emulated, and without FP8."""
-    x, up, maps, trained = draw(case, device, **sizes)
-    value = x if up is None else activate_reference(x, up, "silu")
-    ways = (
-        project_fp8(x, maps, ScaleCache(), activation=None if up is None else "silu", up=up),
-        project_fp8_reference(value, maps),
-        [project_reference(value, p) for p in maps],
-    )
-    dys = [torch.randn_like(y) * 1e-3 ** (i + 1) for i, y in enumerate(ways[0][:2])]  # unlike sizes share a scale
-    dys += [torch.randn_like(y) * 1e-3 for y in ways[0][2:]]
-    return [[*ys, *torch.autograd.grad(ys, trained, dys, retain_graph=True)] for ys in ways]
 
 
 CASES = ["full", "silu", "frozen lora silu", "frozen lora first", "nf4 lora"]

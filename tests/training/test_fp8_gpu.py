@@ -6,7 +6,7 @@ import torch
 from liger_models.kernels.matmul.fp8_projection import ScaleCache, project_fp8
 from liger_models.kernels.matmul.fp8_quantize import E4M3, E5M2, quantize, quantize_reference
 from tests.compare import assert_close
-from tests.training.test_fp8 import draw, needs_fp8, same_codes, three_ways
+from tests.training.fp8_cases import draw, needs_fp8, same_codes, three_ways
 
 pytestmark = [pytest.mark.gpu, needs_fp8]
 

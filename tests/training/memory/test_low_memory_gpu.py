@@ -15,9 +15,8 @@ from liger_models.training.memory.offload import Offloader
 from liger_models.training.memory.plan import StepPlan
 from liger_models.training.optimizer import AdamW
 from liger_models.training.step import TrainStep
-from tests.compare import assert_close
-from tests.kernels.test_adamw_8bit import compare_back_ends
-from tests.test_model import gradients
+from tests.compare import assert_close, gradients
+from tests.kernels.adamw_8bit_steps import compare_back_ends
 
 pytestmark = pytest.mark.gpu
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from liger_models.training.step import TrainStep
+from tests.training.fp8_cases import needs_fp8
 from tests.training.runs import metrics, run
 from tests.training.task_runs import NAMES, run_task
-from tests.training.test_fp8 import needs_fp8
 
 pytestmark = pytest.mark.gpu
 LORA = dict(lora_r=8)
