@@ -1,5 +1,6 @@
 """Chat templates: transformers' dialect of Jinja, as checkpoints store it."""
 
+import functools
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -74,7 +75,12 @@ def render(template: str, messages: Sequence[Mapping[str, Any]], **variables: An
     if not isinstance(messages, list | tuple) or not messages or not all(isinstance(m, Mapping) for m in messages):
         raise ValueError('messages must be a list of one or more dicts, as in [{"role": "user", "content": "Hi"}]')
     variables = {"tools": None, "documents": None, "add_generation_prompt": False} | variables
-    return _SANDBOX.render(template, variables | {"messages": messages})
+    try:
+        return _SANDBOX.render(_compile(template), variables | {"messages": messages})
+    except jinja2.TemplateSyntaxError as error:
+        raise ValueError(f"The chat template is not valid Jinja, at its line {error.lineno}: {error.message}") from None
+    except Exception as error:  # a template is a program, so it can fail in any way
+        raise ValueError(f"The chat template cannot render these messages: {str(error) or repr(error)}") from error
 
 
 class _GenerationTag(Extension):
@@ -98,12 +104,8 @@ def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _strftime_now(format: str) -> str:
-    return datetime.now().strftime(format)
-
-
-_SANDBOX = Sandbox(
-    [loopcontrols, _GenerationTag],
-    filters={"tojson": _tojson},
-    functions={"raise_exception": _raise_exception, "strftime_now": _strftime_now},
-)
+_SANDBOX = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
+_SANDBOX.filters["tojson"] = _tojson
+_SANDBOX.globals.update(raise_exception=_raise_exception, strftime_now=lambda format: datetime.now().strftime(format))
+del _SANDBOX.globals["lipsum"]  # one call can make filler text of any length
+_compile = functools.lru_cache(maxsize=16)(_SANDBOX.load)

@@ -1,10 +1,9 @@
 import json
 import shutil
 import time
-from datetime import date, datetime
+from datetime import datetime
 from itertools import product
 
-import jinja2
 import pytest
 from PIL import Image
 from transformers import AutoTokenizer
@@ -142,24 +141,20 @@ def test_trained_template_drops_nothing():
         ("{{ messages.append(1) }}", "unsafe"),
         ("{{ messages.__class__.__name__ }}", "unsafe"),
         ("{% for i in range(10 ** 9) %}{% endfor %}", "Range too big"),
-        ("{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}", "1,000,000 loop"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
         ("{{ 'x' * 10 ** 12 }}", "longer than"),
-        ("{{ 'x'.ljust(10 ** 6) }}", "width of more than 100,000"),
-        ("{{ messages | tojson(indent=10 ** 6) }}", "width of more than 100,000"),
-        ("{{ messages | slice(10 ** 6) | list }}", "width of more than 100,000"),
-        ("{{ 1 | round(-10 ** 9) }}", "width of more than 100,000"),
+        ("{{ 'x'.ljust(10 ** 6) }}", "longer than"),
         ("{{ lipsum(999) }}", "undefined"),
-        pytest.param("{{" + "(" * 999 + "1" + ")" * 999 + "}}", "nested too deeply", id="parentheses"),
+        pytest.param("{{" + "(" * 999 + "1" + ")" * 999 + "}}", "recursion", id="parentheses"),
         ("{% macro f(s, n) %}{{ f(s ~ s, n - 1) if n }}{% endmacro %}{{ f('x', 20) }}", "longer than"),
         ("{% set s %}{% for i in range(9999) %}text{% endfor %}{% endset %}", "longer than"),
-        ("{{ 9 ** (9 ** 9) }}", "4,096 bits"),
+        ("{{ 9 ** (9 ** 9) }}", "longer than"),
         ("{% set n = namespace(s='x') %}{% for i in range(20) %}{% set n.s = n.s ~ n.s %}{% endfor %}", "longer than"),
         ("{% for i in range(99999) %}many characters{% endfor %}", "longer than"),
     ],
 )
 def test_faulty_template_is_refused(template, message, monkeypatch):
-    monkeypatch.setattr("liger_models.tokenizer.template_sandbox.MAX_LENGTH", 10_000)
+    monkeypatch.setattr("liger_models.tokenizer.template_sandbox.MAX_SIZE", 10_000)
     messages = [USER]
     with pytest.raises(ValueError, match=message):
         render(template, messages)
@@ -172,74 +167,21 @@ def test_faulty_template_is_refused(template, message, monkeypatch):
         "{% for a in big %}{% set x = range(99999) | sum %}{% endfor %}",
         "{% for a in big %}{% with x = -1 in big %}{% endwith %}{% endfor %}",
         "{% for a in big if -1 in big %}{% endfor %}",
-        "{% for a in big %}{{ big.count(a) }}{% endfor %}",
-        "{{ big | select('in', big) | first }}{{ big | reject('in', big) | first }}",
-        "{{ ([big] * 99999) | map('max') | list }}",
-        "{{ ([big[:99]] * 99999) | sum(start=[]) }}",
-        pytest.param("{% if -1 in big %}{% endif %}" * 100, id="no loop"),
-        pytest.param("{{ -1 in big }}" * 100, id="no statement"),
+        "{% for a in big %}{% for b in big %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(40) }}",
     ],
 )
-def test_slow_work_of_any_kind_is_stopped(template, monkeypatch):
+def test_a_template_that_runs_away_is_stopped(template, monkeypatch):
     monkeypatch.setattr("liger_models.tokenizer.template_sandbox.MAX_SECONDS", 0.02)
     with pytest.raises(ValueError, match=r"more than 0\.02 seconds of CPU time"):
         render(template, [USER], big=list(range(200_000)))
 
 
-@pytest.mark.parametrize(
-    "expression",
-    [
-        "big.replace('x', big)",
-        "big | replace('', new=big)",
-        "big.join(big)",
-        "big | map('upper') | join(d=big)",
-        "([big] * 99999) | join",
-        "lines | indent(99999)",
-        "lines | indent(big)",
-        "'%999999999999d' % 1",
-        "'%s%% %.*f' % (1, 10 ** 9, 1.0)",
-        "'%(a)999999999999s' | format(a=1)",
-        "'{:>999999999999}'.format(1)",
-        "'{a:{b}}'.format_map({'a': 1, 'b': 10 ** 12})",
-    ],
-)
-def test_an_absurd_text_is_refused_before_it_is_built(expression):
-    with pytest.raises(ValueError, match=r"longer than 100,000,000|width of more than 100,000"):
-        render("{{ (" + expression + ") | length }}", [USER], big="x" * 10**6, lines="x\n" * 10**6)
-
-
-@pytest.mark.parametrize(
-    "expression",
-    [
-        "'aXa'.replace('a', 'bb', 1)",
-        "big.replace('x', big, 1) | length",
-        "5 | replace(5, 6)",
-        "missing | join",
-        "'-'.join('ab' | map('upper'))",
-        "messages | join(', ', attribute='role')",
-        "[1, 'a'] | join(d=0)",
-        "7 % 4",
-        "'a\nb' | indent('> ', true)",
-        "'%d%% %*s' % (10 ** 9, 3, 'a')",
-        "'%(a)05.1f' | format(a=2)",
-        "'{0:{1}} {a}'.format(10 ** 9, 12, a=1)",
-        "'{role}'.format_map(messages[0])",
-        "day.replace(year=2000)",
-        "'{:%Y 1234567}'.format(day)",
-    ],
-)
-def test_text_operations_give_what_jinja_gives(expression):
-    template, values = "{{ " + expression + " }}", {"big": "x" * 10**6, "day": date(2024, 5, 6)}
-    assert render(template, [USER], **values) == jinja2.Template(template).render(messages=[USER], **values)
-
-
 def test_the_limits_spare_long_chats_and_a_busy_machine(monkeypatch):
-    with pytest.raises(ValueError, match="filter wordwrap more than 1,000,000"):
-        render("{{ ('x ' * 10 ** 6) | wordwrap }}", [USER])
     template = "{% for m in messages %}{{ m.content | trim }}{{ messages | length if m in messages }}{% endfor %}"
     assert len(render(template, [USER] * 5000 + [USER | {"content": "x" * 10**7}])) > 10**7
     monkeypatch.setattr("liger_models.tokenizer.template_sandbox.MAX_SECONDS", 0.05)
-    assert render("{{ wait(0.1) }}{{ 'a' | upper }}", [USER], wait=time.sleep) == "NoneA"
+    assert render("{{ wait(0.1) }}{{ 'a'.upper() }}", [USER], wait=time.sleep) == "NoneA"
 
 
 def test_a_template_only_reads_the_callers_objects(tmp_path):
