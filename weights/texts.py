@@ -1,12 +1,13 @@
-"""Reads a checkpoint's small files, and writes them so that a full disk leaves the earlier ones as they were."""
+"""Reads and writes a checkpoint's small text files."""
 
 import json
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
+
+from liger_models.weights.atomic import staged
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -22,21 +23,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def write_texts(folder: str | os.PathLike[str], texts: Mapping[str, str]) -> None:
     """`texts` maps file names to their content. No file is replaced until all are on the disk."""
-    paths = [Path(folder, name).expanduser() for name in texts]
-    partials = [path.with_name(f"{path.name}.{uuid4().hex}.partial") for path in paths]  # every rank may be saving
-    try:
-        for partial, text in zip(partials, texts.values(), strict=True):
-            partial.parent.mkdir(parents=True, exist_ok=True)
-            with partial.open("wb") as file:
-                file.write(text.encode())
-                file.flush()
-                os.fsync(file.fileno())
-    except BaseException as error:
-        for partial in partials:
-            with suppress(OSError):
-                partial.unlink()
-        if isinstance(error, OSError):
-            raise OSError(f"Could not save to {folder} ({error}). Any earlier files there are unchanged.") from error
-        raise
-    for partial, path in zip(partials, paths, strict=True):
-        partial.replace(path)
+    with staged(Path(folder).expanduser(), f".{uuid4().hex}.partial") as staging:  # several ranks may be saving
+        for name, text in texts.items():
+            (staging / name).parent.mkdir(exist_ok=True)
+            (staging / name).write_bytes(text.encode())

@@ -1,25 +1,22 @@
-"""Writes checkpoints: everything goes to a staging folder first, and moves into place once it is whole."""
+"""Writes a checkpoint's tensors, from one process or from several ranks."""
 
 import json
-import os
 import re
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from liger_models.weights.atomic import staged
 from liger_models.weights.filling import is_sharded
 from liger_models.weights.reading import INDEX_FILE, SINGLE_FILE
 
 Tensors = Iterable[tuple[str, Tensor]]
 
-_STAGING = ".partial-save"
 # What an earlier save may have left that would be read instead of, or on top of, the new one.
 WEIGHT_FILES = re.compile(r"model(.*-\d+-of-\d+)?\.safetensors|adapter_(config|base)\.json|adapter_model\.safetensors")
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "KI": 2**10, "MI": 2**20, "GI": 2**30, "TI": 2**40}
@@ -35,7 +32,7 @@ def save(folder: Path, state: Mapping[str, Tensor], write: Callable[[Path, Tenso
     failure: Exception | None = None
     if is_writer():
         try:
-            _stage_and_commit(folder, lambda staging: write(staging, tensors))
+            _replace_checkpoint(folder, lambda staging: write(staging, tensors))
         except Exception as error:  # raised below, once no other rank can be left waiting
             failure = error
     if sharded := [tensor for tensor in state.values() if is_sharded(tensor)]:
@@ -113,33 +110,10 @@ def _whole(tensor: Any) -> Tensor:
     return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
 
 
-def _stage_and_commit(folder: Path, write: Callable[[Path], None]) -> None:
-    staging = folder / _STAGING  # inside the folder, so on the same file system
-    try:
-        shutil.rmtree(staging, ignore_errors=True)  # a killed save leaves it behind
-        staging.mkdir(parents=True)
+def _replace_checkpoint(folder: Path, write: Callable[[Path], None]) -> None:
+    with staged(folder, ".partial-save", index=INDEX_FILE) as staging:
         write(staging)
-        for path in filter(Path.is_file, staging.rglob("*")):
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
-    except BaseException as error:
-        shutil.rmtree(staging, ignore_errors=True)
-        if isinstance(error, OSError | SafetensorError):
-            raise OSError(
-                f"Could not save to {folder} ({error}). Any earlier checkpoint there is unchanged."
-            ) from error
-        raise
-    _commit(staging, folder)
-
-
-def _commit(staging: Path, folder: Path) -> None:
-    # Several renames cannot be one step. The index goes first and returns last, so that a kill in between leaves a
-    # folder that fails to load, never a mix of old and new shards.
-    names = sorted((path.name for path in staging.iterdir()), key=lambda name: name == INDEX_FILE)
-    (folder / INDEX_FILE).unlink(missing_ok=True)
-    for name in names:
-        (staging / name).replace(folder / name)
+        written = {path.name for path in staging.iterdir()}
     for path in list(folder.iterdir()):
-        if WEIGHT_FILES.fullmatch(path.name) and path.name not in names:
+        if WEIGHT_FILES.fullmatch(path.name) and path.name not in written:
             path.unlink()
-    staging.rmdir()

@@ -4,7 +4,6 @@ Any number of ranks can read one. Format 1 has only the JSON file and shards, wh
 """
 
 import json
-import os
 import shutil
 import warnings
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from liger_models.model import Model
 from liger_models.training.optimizer import AdamW
 from liger_models.training.parallel import Ranks
 from liger_models.weights import filling
+from liger_models.weights.atomic import rename_folder
 from liger_models.weights.checkpoint import Checkpoint
 from liger_models.weights.hub import Source
 from liger_models.weights.reading import open_files
@@ -58,12 +58,7 @@ def save(
         sizes = {file.relative_to(partial).as_posix(): file.stat().st_size for file in shards}
         record = {"format_version": FORMAT_VERSION, **state, "files": sizes}
         (partial / STATE_FILE).write_text(json.dumps(record, indent=2))
-        for name in *sizes, STATE_FILE:  # torch syncs a shard while its end may still be in Python's buffer
-            flush(partial / name)
-        flush(partial / OPTIMIZER_FOLDER)
-        flush(partial)
-        partial.rename(folder)
-        flush(run)
+        rename_folder(partial, folder)
 
     try:
         ranks.on_first(lambda: shutil.rmtree(partial, ignore_errors=True))
@@ -152,16 +147,6 @@ def delete(folder: Path) -> None:
     partial = folder.with_name(PARTIAL)
     shutil.rmtree(partial, ignore_errors=True)
     shutil.rmtree(folder.rename(partial))
-
-
-def flush(path: Path) -> None:
-    """Makes a file, or a folder's list of names, survive a loss of power. Windows has no such call for folders."""
-    if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def _shard_folder(folder: Path) -> Path:
