@@ -4,88 +4,74 @@ Arrow gives every object the keys of all the others, as nulls, and one type to a
 turns integers that have a null among them into floats. In tool calls and schemas, all of this would be trained.
 """
 
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-KeyPath = tuple[str, ...]
+from liger_models.data.messages import ARGUMENT_KEYS, is_null
+from liger_models.data.report import Report
 
-_TOOL_KEYS = {"tool_calls", "function_call", "tools", "functions"}
-_ARGUMENT_KEYS = {"arguments", "parameters", "args", "input"}
-_ADVICE = "Store `arguments` and `tools` as JSON text, or pass the original rows as a list or a JSONL file."
+KeyPath = tuple[str, ...]  # "" stands for the items of a list
+
+_SCHEMA_KEYS = {"tools", "functions"}
 
 
 class Restorer:
-    """Restores the rows of one table. `schema` is its Arrow schema, if it still has one."""
+    """Restores the rows of one table. `schema` is its Arrow schema; a DataFrame has none, and gives its `records`."""
 
-    def __init__(self, schema: Any = None) -> None:
-        self.schema = schema
-        self._is_whole: dict[KeyPath, bool] = {}
-        self._were_integers: set[KeyPath] = set()
+    def __init__(self, report: Report, schema: Any = None, records: Iterable[Any] = ()) -> None:
+        self.report, self.schema = report, schema
+        self._with_nulls: set[KeyPath] = set()
+        self._with_fractions: set[KeyPath] = set()
+        for record in records:
+            self._scan(record, ())
 
-    def __call__(self, row: Any) -> Any:
-        return self._restore(row, (), self.schema)
+    def __call__(self, row: Any, where: str) -> Any:
+        """A row that has neither a schema nor arrays for lists has not been through Arrow, and stays as it is."""
+        has_arrays = isinstance(row, Mapping) and any(_is_array(c) and c.dtype == object for c in row.values())
+        return self._restore(row, (), self.schema, where) if has_arrays or self.schema is not None else row
 
-    def note_gaps(self, row: Any) -> None:
-        """For a DataFrame, given each row first: pandas made floats of the integers wherever a row has a null."""
-        self._were_integers.update(_null_paths(row, ()))
+    def _scan(self, value: Any, path: KeyPath) -> None:
+        if isinstance(value, Mapping):
+            for key, item in value.items():
+                self._scan(item, (*path, key))
+        elif _is_array(value):
+            for item in value.tolist():
+                self._scan(item, (*path, ""))
+        elif is_null(value):
+            self._with_nulls.add(path)
+        elif isinstance(value, float) and not value.is_integer():
+            self._with_fractions.add(path)
 
-    def _restore(self, value: Any, path: KeyPath, kind: Any) -> Any:
-        if hasattr(kind, "storage_type"):  # JSON, which keeps its values as they were
+    def _restore(self, value: Any, path: KeyPath, arrow_type: Any, where: str) -> Any:
+        if hasattr(arrow_type, "storage_type"):  # JSON, which keeps its values as they were
             return value
         if isinstance(value, Mapping):
-            kinds = {field.name: field.type for field in kind} if hasattr(kind, "names") else {}
-            items = {key: self._restore(item, (*path, key), kinds.get(key)) for key, item in value.items()}
-            return {key: item for key, item in items.items() if not _is_null(item)}
-        if isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim == 1):
+            types = {field.name: field.type for field in arrow_type} if hasattr(arrow_type, "names") else {}
+            items = {key: self._restore(item, (*path, key), types.get(key), where) for key, item in value.items()}
+            # A key of type null was not filled in: some row set it so, as in a schema's `"default": null`.
+            return {key: item for key, item in items.items() if not is_null(item) or str(types.get(key)) == "null"}
+        if isinstance(value, list) or _is_array(value):
             listed = value if isinstance(value, list) else value.tolist()
-            return [self._restore(item, path, getattr(kind, "value_type", None)) for item in listed]
-        if (value is None or isinstance(value, float)) and _is_in_tool(path):
-            return self._number(value, path, kind)
-        return value
-
-    def _number(self, value: float | None, path: KeyPath, kind: Any) -> float | None:
-        """A float or a null among a tool's arguments or in its schema."""
-        name = ".".join(path)
-        if value is None or math.isnan(value):
-            if str(kind) == "null":
-                raise ValueError(f"some rows set `{name}` to null, and the table no longer shows which. {_ADVICE}")
-            return None
-        if self._is_whole.setdefault(path, value.is_integer()) != value.is_integer():
-            raise ValueError(f"the table stores `{name}` as floats, so 3 and 3.0 cannot be told apart. {_ADVICE}")
-        was_integer = value.is_integer() and any(path[:end] in self._were_integers for end in range(len(path) + 1))
+            item_type = getattr(arrow_type, "value_type", None)
+            return [self._restore(item, (*path, ""), item_type, where) for item in listed]
+        keys = list(filter(None, path))
+        is_in_schema = not _SCHEMA_KEYS.isdisjoint(path)
+        is_argument = not is_in_schema and any(key in ARGUMENT_KEYS for key in path[1:-1])
+        if is_argument and path[-1] and str(arrow_type) == "null":
+            raise ValueError(
+                f"some rows set `{'.'.join(keys)}` to null, and the table no longer shows which. Store `arguments` as "
+                "JSON text, or pass the original rows as a list or a JSONL file."
+            )
+        if not (isinstance(value, float) and value.is_integer() and (is_argument or is_in_schema)):
+            return value
+        # A null object leaves a gap in each of its keys. A null list has no items, and leaves none.
+        has_gaps = any(path[:end] in self._with_nulls for end in range(len(path) + 1) if all(path[end:]))
+        was_integer = has_gaps and path not in self._with_fractions
+        self.report.note("restored_integers" if was_integer else "whole_floats", where, keys[-1])
         return int(value) if was_integer else value
 
 
-def is_from_arrow(row: Any) -> bool:
-    """Whether a row without a schema has been in a table: it has arrays for lists, or a question with null calls."""
-    return isinstance(row, Mapping) and any(
-        (isinstance(column, np.ndarray) and column.dtype == object)
-        or (isinstance(column, list) and any(map(_has_filled_calls, column)))
-        for column in row.values()
-    )
-
-
-def _has_filled_calls(message: Any) -> bool:
-    return isinstance(message, dict) and message.get("role") == "user" and message.get("tool_calls", ()) is None
-
-
-def _is_null(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and math.isnan(value))
-
-
-def _is_in_tool(path: KeyPath) -> bool:
-    return not (_TOOL_KEYS.isdisjoint(path) or _ARGUMENT_KEYS.isdisjoint(path[:-1]))
-
-
-def _null_paths(value: Any, path: KeyPath) -> Iterator[KeyPath]:
-    if isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from _null_paths(item, (*path, key))
-    elif isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype == object):
-        for item in value:
-            yield from _null_paths(item, path)
-    elif _is_null(value) and _is_in_tool(path):
-        yield path
+def _is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.ndim == 1

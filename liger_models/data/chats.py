@@ -5,14 +5,16 @@ before the template is rendered, so that only the template's own delimiters beco
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+from liger_models.data.messages import THOUGHT_KEYS
 from liger_models.tokenizer import ESCAPE, Messages, Tokenizer, Tools
 
 _REASONING_TAGS = {"<think>", "</think>"}  # some templates write them in each turn, but they belong to the answer
+_INLINE_REASONING = re.compile(r"\s*(?:<think>)?((?:(?!<think>).)*?)</think>\s*(.*)", re.DOTALL)
 _PROBE = "\ufdd0"
 PROBE_CALL = {"id": "call12345", "type": "function", "function": {"name": "probe", "arguments": {"x": "y"}}}
 
@@ -28,7 +30,7 @@ def encode_prompt(tokenizer: Tokenizer, messages: Messages, tools: Tools = None,
 def render_prompt(tokenizer: Tokenizer, messages: Messages, tools: Tools = None, **template_kwargs: Any) -> str:
     """The text of a chat with its generation prompt. It may hold escapes, which only `encode_rendered` reads."""
     options: dict[str, Any] = {"add_generation_prompt": True} | template_kwargs
-    return render(tokenizer, escape(tokenizer, messages), escape(tokenizer, tools), **options)
+    return render(tokenizer, *escape(tokenizer, [move_reasoning(tokenizer, messages), tools]), **options)
 
 
 def encode_rendered(tokenizer: Tokenizer, text: str) -> list[int]:
@@ -43,8 +45,20 @@ def encode_text_prompt(tokenizer: Tokenizer, text: str) -> tuple[list[int], str]
     model writes it: remove it from the start of the continuation.
     """
     ids, held_back = _encode_open_ended(tokenizer, text)
+    return with_bos(tokenizer, ids), held_back
+
+
+def with_bos(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
+    """With exactly one BOS, if the tokenizer adds it."""
     bos = tokenizer.bos_token_id
-    return [bos, *ids] if bos is not None and tokenizer.adds_bos and ids[:1] != [bos] else ids, held_back
+    return [bos, *ids] if bos is not None and tokenizer.adds_bos and ids[:1] != [bos] else ids
+
+
+def prompt_end(tokenizer: Tokenizer, text: str, answer_start: int) -> int:
+    """Where the model begins to write: at the answer, or at the space before it that the prompt's ids leave out."""
+    if text[answer_start - 1 : answer_start] not in (" ", "\t"):
+        return answer_start
+    return answer_start - len(_encode_open_ended(tokenizer, text[:answer_start])[1])
 
 
 def _encode_open_ended(tokenizer: Tokenizer, text: str) -> tuple[list[int], str]:
@@ -62,6 +76,51 @@ def render(tokenizer: Tokenizer, messages: Messages, tools: Tools = None, **temp
     template_kwargs.pop("tokenize", None)
     text = tokenizer.apply_chat_template(messages, tools, tokenize=False, **template_kwargs)
     return text.replace(ascii(ESCAPE)[1:-1], ESCAPE)  # as a template prints it inside a dict
+
+
+def require_variables(tokenizer: Tokenizer, names: Iterable[str]) -> None:
+    """Raises for a variable that the chat template never names, since it would have no effect."""
+    if unknown := set(names) - template_words(tokenizer):
+        raise ValueError(f"The chat template has no variable `{min(unknown)}`. Correct --chat-template-kwargs.")
+
+
+def template_words(tokenizer: Tokenizer) -> set[str]:
+    return set(re.findall(r"\w+", " ".join(tokenizer.templates.values())))
+
+
+def move_reasoning(tokenizer: Tokenizer, messages: Messages) -> list[Any]:
+    """For a template with a channel for reasoning, as GPT-OSS's, moves `<think>` text from an answer's content there.
+
+    That template renders the text before a tool call as reasoning too, and refuses to take both, so they are joined.
+    """
+    has_channel, joins = _reasoning_style(tokenizer, tokenizer.chat_template)
+
+    def moved(message: Any) -> Any:
+        if message.get("role") != "assistant" or not isinstance(content := message.get("content"), str):
+            return message
+        thoughts = [message.get("thinking")]
+        if inline := _INLINE_REASONING.fullmatch(content):
+            thoughts, content = [*thoughts, inline[1].strip()], inline[2]
+        if joins and message.get("tool_calls") and any(thoughts):
+            thoughts, content = [*thoughts, content], ""
+        thought = "\n\n".join(dict.fromkeys(filter(None, thoughts)))
+        return {**message, "content": content} | dict.fromkeys(THOUGHT_KEYS if thought else (), thought)
+
+    return list(map(moved, messages) if has_channel else messages)
+
+
+@lru_cache(maxsize=4)
+def _reasoning_style(tokenizer: Tokenizer, template: str | None) -> tuple[bool, bool]:
+    """Whether the template shows reasoning without `</think>`, and whether it then refuses text beside a tool call."""
+    question, answer = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
+    answer |= dict.fromkeys(THOUGHT_KEYS, _PROBE)
+    has_channel = False
+    with suppress(ValueError):
+        text = render(tokenizer, [question, answer])
+        has_channel = _PROBE in text and "</think>" not in text
+        render(tokenizer, [question, {**answer, "tool_calls": [PROBE_CALL]}])
+        return has_channel, False
+    return has_channel, True
 
 
 def escape(tokenizer: Tokenizer, value: Any) -> Any:

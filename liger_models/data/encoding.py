@@ -17,10 +17,19 @@ from typing import Any, TypeVar
 import numpy as np
 import tokenizers
 
-from liger_models.data.chats import escape, render, stop_candidates
+from liger_models.data.chats import (
+    delimiters,
+    escape,
+    move_reasoning,
+    prompt_end,
+    render,
+    require_variables,
+    stop_candidates,
+    with_bos,
+)
 from liger_models.data.corpus import Document
 from liger_models.data.formats import Chat, Completion, Example, Text, format_of, parse_row
-from liger_models.data.masking import Masker, Span, is_trained
+from liger_models.data.masking import Masker, Span, is_trained, last_words
 from liger_models.data.messages import THOUGHT_KEYS, column_name, plain_keys
 from liger_models.data.pictures import Picture, locate, read_picture
 from liger_models.data.report import Report, blame
@@ -64,12 +73,12 @@ class Encoder:
         self.tokenizer, self.image_processor = tokenizer, image_processor
         self.max_length, self.row_length, self.report = max_length, row_length or max_length, report
         self.template_kwargs = dict(template_kwargs or {})
+        require_variables(tokenizer, self.template_kwargs)
         # Templates print the date, or even the second. A stopped clock gives every rank and rendering the same text.
         self.clock = datetime.datetime(date.year, date.month, date.day).strftime
         self.special_text = re.compile("|".join(map(re.escape, tokenizer.special_tokens)) or "(?!)")
         self.image_id = tokenizer.token_to_id(image_processor.image_token) if image_processor else None
-        self.bos, self.eos = tokenizer.bos_token_id, tokenizer.eos_token_id
-        self.adds_bos = tokenizer.adds_bos
+        self.eos = tokenizer.eos_token_id
         self._maskers = lru_cache(maxsize=16)(self._new_masker)
 
     def documents(self, rows: Iterable[Row]) -> Iterator[Document]:
@@ -136,18 +145,29 @@ class Encoder:
                 self.report.note("empty_messages", row.where)
             text = example.prompt + example.completion
             self._inspect_prompt(example.prompt, row.where)
-            return Draft(row.where, example, text, [(len(example.prompt), len(text))])
+            return Draft(row.where, example, text, [(prompt_end(self.tokenizer, text, len(example.prompt)), len(text))])
         if not any(message["role"] == "assistant" for message in example.messages):
             return Draft(row.where, example, "", [])
+        self._refuse_closed_answers(example)
         chat = self._escaped(example)
-        draft = Draft(row.where, chat, *self._masker(chat).spans(chat), images=chat.images)
-        if ESCAPE in draft.text:  # the template may refuse its own markup in a message, as GPT-OSS's does
-            self._masker(chat).render(example.messages, tools=example.tools)
+        text, spans = self._masker(chat).spans(chat)
+        spans = [(prompt_end(self.tokenizer, text, start), end) for start, end in spans]
+        draft = Draft(row.where, chat, text, spans, chat.images)
+        if ESCAPE in text:  # the template may refuse its own markup in a message, as GPT-OSS's does
+            self._masker(chat).render(move_reasoning(self.tokenizer, example.messages), tools=example.tools)
         self._inspect(chat, draft)
         return draft
 
+    def _refuse_closed_answers(self, chat: Chat) -> None:
+        for answer in filter(is_trained, chat.messages):
+            if token := next(filter(last_words(answer).endswith, delimiters(self.tokenizer)), None):
+                raise ValueError(
+                    f"an answer ends with {token}, which the model would learn to spell out. Remove it: the chat "
+                    "template ends each turn."
+                )
+
     def _escaped(self, chat: Chat) -> Chat:
-        messages, tools = escape(self.tokenizer, [chat.messages, chat.tools])
+        messages, tools = escape(self.tokenizer, [move_reasoning(self.tokenizer, chat.messages), chat.tools])
         return replace(chat, messages=messages, tools=tools)
 
     def _masker(self, chat: Chat) -> Masker:
@@ -183,6 +203,9 @@ class Encoder:
             self.report.note("unused_media", draft.where)
         for finding, key in unused_keys(chat, draft.text, "".join(self.tokenizer.templates.values())):
             self.report.note(finding, draft.where, key)
+        for call in (call for message in answers for call in message.get("tool_calls", ())):
+            for name in (name for name, value in call["function"]["arguments"].items() if value is None):
+                self.report.note("null_arguments", draft.where, name)
         spoken = (m for m in chat.messages if m["role"] != "system" and not m.keys() & {"tool_calls", "function_calls"})
         if any(not str(message["content"]).strip() for message in spoken):
             self.report.note("empty_messages", draft.where)
@@ -219,19 +242,17 @@ class Encoder:
 
     def _label(self, draft: Draft, encoding: tokenizers.Encoding) -> tuple[np.ndarray, np.ndarray]:
         """A token is trained if any of its characters is. Plain text gets one BOS and EOS; a template has its own."""
-        ids = encoding.ids
-        before, after = [], []
-        if not isinstance(draft.example, Chat):
-            before = [self.bos] if self.adds_bos and ids[:1] != [self.bos] else []
-            after = [self.eos] if self.eos is not None and ids[-1:] != [self.eos] else []
-        trained = np.zeros(len(before) + len(ids) + len(after), dtype=bool)
+        own, is_plain = encoding.ids, not isinstance(draft.example, Chat)
+        ids = with_bos(self.tokenizer, own) if is_plain else own
+        after = [self.eos] if is_plain and self.eos is not None and own[-1:] != [self.eos] else []
+        shift, trained = len(ids) - len(own), np.zeros(len(ids) + len(after), dtype=bool)
         offsets = [] if isinstance(draft.example, Text) else encoding.offsets
         for start, end in draft.spans:
             first, stop = bisect_right(offsets, start, key=itemgetter(1)), bisect_left(offsets, end, key=itemgetter(0))
-            trained[len(before) + first : len(before) + stop] = True
-        trained[len(before) + len(ids) :] = bool(draft.spans)
+            trained[shift + first : shift + stop] = True
+        trained[len(ids) :] = bool(draft.spans)
         trained[:1] = False  # nothing predicts the first token
-        whole = np.array(before + ids + after, dtype=np.int64)
+        whole = np.array(ids + after, dtype=np.int64)
         if trained.any() and _ends_with_answer(draft.example):
             self.report.closing_ids.add(int(whole[np.flatnonzero(trained)[-1]]))
         return whole, trained
@@ -240,8 +261,8 @@ class Encoder:
         """Each piece begins with BOS, or else the token before it, so every later token is trained exactly once."""
         for start in range(1, len(ids), self.row_length - 1):
             piece = ids[start - 1 : start - 1 + self.row_length].copy()
-            if self.adds_bos:
-                piece[0] = self.bos
+            if self.tokenizer.adds_bos:
+                piece[0] = self.tokenizer.bos_token_id
             yield Document(piece, np.arange(len(piece)) > 0)
 
     def _cut(self, draft: Draft, ids: np.ndarray, trained: np.ndarray) -> Document:

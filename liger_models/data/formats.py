@@ -83,10 +83,12 @@ def _schema(tool: Mapping[str, Any]) -> Mapping[str, Any]:
 def refuse_unwanted(row: dict[str, Any], flags: Iterable[str] = TRAIN_FLAGS) -> None:
     """A column such as `label` may say "do not train this", or be a class. Only the user knows which."""
     for flag in flags:
-        if says_no(flag, row.get(flag)):
+        value = str(row.get(flag))
+        is_mask = value.startswith("[") and flag != "label"  # one value for each message or token
+        if any(says_no(flag, each) for each in (value.strip("[]").split(",") if is_mask else [value])):
             kto = " --task kto learns from undesirable answers." * (flag == "label")
             raise ValueError(
-                f"the row has `{flag}`: {row[flag]!r}, but its answer would be trained like any other. Remove such "
+                f"the row has `{flag}`: {row[flag]!r:.60}, but would be trained like any other. Remove such "
                 f"rows, or rename the column if it means something else.{kto}"
             )
 
@@ -209,6 +211,5 @@ def parse_row(value: Any) -> tuple[str, Example]:
         hint = hint or " Prompts alone are for --task grpo, or distill with --lmbda 1." * ("prompt" in row)
         raise ValueError(f"a row needs {KNOWN_COLUMNS}, but this one has values only for {list(row)}.{hint}")
     name, parser, columns = found
-    if parser is not _text:
-        refuse_unwanted(row, [*TRAIN_FLAGS, "label"])
+    refuse_unwanted(row, TRAIN_FLAGS if parser is _text else [*TRAIN_FLAGS, "label"])
     return name, parser(row, *columns)

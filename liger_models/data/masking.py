@@ -135,7 +135,7 @@ class Masker:
         header, prefill = self._opening
         found = text.find(header, cursor, mark) if header else -1
         if found < 0:  # no header, as after a tool's result in some templates: begin with the message's own words
-            words = message["tool_calls"][0]["function"]["name"] if "tool_calls" in message else _words(message)
+            words = message["tool_calls"][0]["function"]["name"] if "tool_calls" in message else last_words(message)
             return max(cursor, mark - len(words))
         start = found + len(header)
         return start + len(prefill) if text.startswith(prefill, start, mark) else start
@@ -217,7 +217,7 @@ def _mark(key: Key) -> str:
     return f"\ufdd0{key[0]}x{key[1]}\ufdd1"
 
 
-def _words(message: Message) -> str:
+def last_words(message: Message) -> str:
     """The text that a message ends with."""
     content = message["content"]
     text = content[-1].get("text", "") if is_parts(content) else content
@@ -228,7 +228,7 @@ def _keys(index: int, message: Message) -> list[Key]:
     """The marks that a message gets. An empty prompt gets none, as templates treat it differently from any other."""
     if "tool_calls" in message:
         return [(index, number) for number in range(1, len(message["tool_calls"]) + 1)]
-    return [(index, 0)] if _words(message) or message["role"] == "assistant" else []
+    return [(index, 0)] if last_words(message) or message["role"] == "assistant" else []
 
 
 def _with_marks(index: int, message: Message, after_space: bool) -> Message:

@@ -29,7 +29,7 @@ _TEXT_PARTS, _IMAGE_PARTS = ("text", "input_text", "output_text"), ("image", "im
 _THOUGHT_PARTS = ("thinking", "reasoning", "reasoning_text")
 _PART_KEYS = ("type", "text", "image", "image_url", "url", "path", *THOUGHT_KEYS)
 _OTHER_MEDIA = ("video", "video_url", "audio", "audio_url", "input_audio", "inline_data", "inlinedata", "file_data")
-_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _CALL_LABELS = ("name", "function", "type", "id", "call_id", "tool_call_id", "index", "status", "description")
 _TRUTHS = dict.fromkeys(["true", "yes", "1", "1.0"], True) | dict.fromkeys(["false", "no", "0", "0.0"], False)
 _IMAGE_TAG = re.compile(r"<image>\n?")
@@ -56,11 +56,15 @@ def column_name(key: Any) -> str:
     return str(key).removeprefix("\ufeff").strip().lower()
 
 
+def is_null(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
 def plain_keys(mapping: Mapping[Any, Any]) -> dict[str, Any]:
     """Lower-case keys, and no nulls. pandas has NaN for a null, and arrays for lists."""
     result: dict[str, Any] = {}
     for key, value in mapping.items():
-        if value is None or (isinstance(value, float) and math.isnan(value)):
+        if is_null(value):
             continue
         value = value.tolist() if isinstance(value, np.ndarray) and value.ndim == 1 else value
         if result.setdefault(column_name(key), value) is not value:
@@ -125,8 +129,10 @@ def as_images(value: Any) -> list[Any]:
 
 
 def says_no(flag: str, value: Any) -> bool:
-    """Whether a flag, such as `train` or `label`, has the value that means "do not train this"."""
-    return _TRUTHS.get(column_name(value)) is (not TRAIN_FLAGS.get(flag, True))
+    """Whether a flag means "do not train this". A `label` of 0 or "no" is a class, so only false counts there."""
+    if flag == "label":
+        return column_name(value) == "false"
+    return _TRUTHS.get(column_name(value)) is (not TRAIN_FLAGS[flag])
 
 
 def as_truth(value: Any, name: str) -> bool:
@@ -206,9 +212,10 @@ def _settle_flags(message: Message, pieces: list[dict[str, Any]], role: str, nam
 
     def is_trained(holder: dict[str, Any]) -> bool:
         flags = [key for key in TRAIN_FLAGS if key in holder]
+        flags += ["label"] if column_name(holder.get("label")) in ("true", "false") else []
         if role != "assistant":
             flags = [key for key in flags if says_no(key, holder[key])]
-        votes = [as_truth(holder.pop(key), f"`{key}` in {name}") == TRAIN_FLAGS[key] for key in flags]
+        votes = [as_truth(holder.pop(key), f"`{key}` in {name}") == TRAIN_FLAGS.get(key, True) for key in flags]
         return all(votes)
 
     whole, each = is_trained(message), {is_trained(piece) for piece in pieces}
@@ -227,8 +234,8 @@ def _parse_call(raw: Any, name: str) -> dict[str, Any]:
     function = plain_keys(function) if isinstance(function, Mapping) else {}
     if not isinstance(function.get("name"), str):
         raise ValueError(f"{name} names no function: {raw!r:.80}.")
-    given = [function[key] for key in _ARGUMENT_KEYS if key in function]
-    given = given or [call.pop(key) for key in _ARGUMENT_KEYS if key in call]
+    given = [function[key] for key in ARGUMENT_KEYS if key in function]
+    given = given or [call.pop(key) for key in ARGUMENT_KEYS if key in call]
     others = [key for key, value in (call | function).items() if key not in _CALL_LABELS and value not in ("", [], {})]
     if others and not given:
         raise ValueError(f"{name} has no `arguments`, and its {others} would be lost. Put them under `arguments`.")

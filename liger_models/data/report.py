@@ -21,6 +21,8 @@ _FINDINGS = {
     "unused_columns": "with text that the row's format does not use",
     "unused_media": "with an image, video or sound, or the tag of one, that the model is not given",
     "whole_floats": "with a whole number stored as a float, which is trained with its decimals, as in 4.0",
+    "restored_integers": "with a whole float that is trained as an integer, since pandas stores integers as floats",
+    "null_arguments": "with a tool call's argument that is null, and is trained as null",
     "skipped_lines": "skipped as a title or a repeated header",
     "reordered_columns": "taken for a header that puts the columns of the rows below it in another order",
     "header_like_rows": "read as a row, though its cells are names of columns, as in a header",
@@ -62,6 +64,8 @@ class Report:
     joined_lines: int = 0
     two_splits: int = 0
     unknown_keys: int = 0
+    restored_integers: int = 0
+    null_arguments: int = 0
 
     def note(self, finding: str, where: str, column: str | None = None) -> None:
         if column is not None:

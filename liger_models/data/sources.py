@@ -13,9 +13,10 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from liger_models.data.arrow_rows import Restorer, is_from_arrow
+from liger_models.data.arrow_rows import Restorer
 from liger_models.data.files import JSON_SUFFIXES, is_lfs_pointer, read_file
 from liger_models.data.folders import files_of_pattern, files_of_split, note_unread, other_splits
+from liger_models.data.formats import refuse_unwanted
 from liger_models.data.messages import column_name, plain_keys
 from liger_models.data.report import Report, blame
 from liger_models.weights.hub import Source
@@ -59,6 +60,7 @@ def _as_text_row(row: Row, column: str) -> Row:
     with blame(row.where):
         columns = plain_keys(row.value) if isinstance(row.value, Mapping) else {}
         if column in columns:
+            refuse_unwanted(columns)
             return row._replace(value={"text": columns[column]})
         if column != "text":  # TRL's default, which many configs spell out beside chats
             raise ValueError(f"--dataset-text-field is {column}, but the row has values only for {list(columns)}.")
@@ -74,11 +76,10 @@ def _read(source: Any, split: str, config: str | None, column: str | None, repor
     if isinstance(source, Mapping):
         raise ValueError(f"Expected a path or a list of rows, but got a mapping of {list(source)}. Pass one split.")
     if not isinstance(source, str | os.PathLike):
-        restorer = Restorer(getattr(getattr(source, "features", None), "arrow_schema", None))
+        restorer = Restorer(report, getattr(getattr(source, "features", None), "arrow_schema", None))
         if hasattr(source, "iterrows"):  # a pandas table, which would give the names of its columns
             source = source.to_dict("records")
-            for value in source:
-                restorer.note_gaps(value)
+            restorer = Restorer(report, records=source)
         elif isinstance(source, io.IOBase) and (opened := str(getattr(source, "name", ""))).endswith(JSON_SUFFIXES):
             raise ValueError(f"Each line of an open file is a row of plain text. Pass the path {opened} itself.")
         elif isinstance(source, Iterator):
@@ -141,21 +142,19 @@ def _read_path(path: Path, report: Report, column: str | None) -> Iterator[Row]:
     with path.open("rb") as file:
         is_parquet = file.read(5) == b"PAR1\x15" or path.suffix.lower() == ".parquet"
     if is_parquet and not is_lfs_pointer(path):
-        yield from _read_parquet(path)
+        yield from _read_parquet(path, report)
     else:
-        rows = (Row(value, f"{path}, line {line}", path.parent) for line, value in read_file(path, report, column))
-        yield from _restored(rows, Restorer())
+        yield from (Row(value, f"{path}, line {line}", path.parent) for line, value in read_file(path, report, column))
 
 
 def _restored(rows: Iterable[Row], restorer: Restorer) -> Iterator[Row]:
     for row in rows:
-        if restorer.schema is not None or is_from_arrow(row.value):
-            with blame(row.where):
-                row = row._replace(value=restorer(row.value))
-        yield row
+        with blame(row.where):
+            value = restorer(row.value, row.where)
+        yield row._replace(value=value)
 
 
-def _read_parquet(path: Path) -> Iterator[Row]:
+def _read_parquet(path: Path, report: Report) -> Iterator[Row]:
     parquet = _import_extra("pyarrow.parquet", "parquet", f"Reading {path}")
 
     def rows() -> Iterator[Row]:
@@ -165,7 +164,7 @@ def _read_parquet(path: Path) -> Iterator[Row]:
 
     with blame(str(path)):
         schema = parquet.read_schema(path)
-    return _restored(rows(), Restorer(schema))
+    return _restored(rows(), Restorer(report, schema))
 
 
 def _read_data_set(name: str, split: str, report: Report, config: str | None = None) -> Iterator[Row]:
@@ -205,7 +204,7 @@ def _read_data_set(name: str, split: str, report: Report, config: str | None = N
             data = data.cast_column(column, datasets.List(datasets.Image(decode=False)))
     start = folder if folder.is_dir() else Path()
     rows = (Row(value, f"{name}, row {number}", start) for number, value in enumerate(data, 1))
-    yield from _restored(rows, Restorer(data.features.arrow_schema))
+    yield from _restored(rows, Restorer(report, data.features.arrow_schema))
 
 
 @contextmanager

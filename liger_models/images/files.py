@@ -14,6 +14,7 @@ ImageInput = str | os.PathLike[str] | bytes | Image.Image
 
 _BACKGROUNDS = (255, 0, 128, 192, 64)  # for transparent images, in order of preference
 _CONTRAST = 32  # ink within so many grey levels of the background counts as hidden
+_SPECKS = 4  # so many stray pixels may be hidden
 
 
 def open_image(source: ImageInput) -> Image.Image:
@@ -67,10 +68,21 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
 
 
 def _background(image: Image.Image) -> int:
-    """The grey level that hides the least of the outlines of what is drawn: white if it can be, then black."""
-    outlines = image.getchannel("A").filter(ImageFilter.FIND_EDGES)
-    counts = image.convert("L").histogram(mask=outlines)
-    return min(_BACKGROUNDS, key=lambda grey: sum(counts[max(grey - _CONTRAST + 1, 0) : grey + _CONTRAST]))
+    """The grey level that hides the least of what is drawn: white if it can be, then black.
+
+    An outline is hidden where nothing visible lies within two pixels of it, so a pale fringe does not count.
+    """
+    alpha, levels = image.getchannel("A"), np.asarray(image.convert("L"), np.int16)
+    outline = np.asarray(alpha.filter(ImageFilter.FIND_EDGES)) > 0
+    specks = min(_SPECKS, int(outline.sum()) // 10)
+    hidden: dict[int, int] = {}
+    for grey in _BACKGROUNDS:
+        visible = Image.fromarray((np.asarray(alpha) > 0) & (np.abs(levels - grey) >= _CONTRAST))
+        near_visible = np.asarray(visible.convert("L").filter(ImageFilter.BoxBlur(2))) > 0
+        hidden[grey] = int((outline & ~near_visible).sum())
+        if hidden[grey] <= specks:
+            return grey
+    return min(hidden, key=hidden.__getitem__)
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:

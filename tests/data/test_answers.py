@@ -5,7 +5,10 @@ import json
 import pytest
 
 from liger_models.data import prepare
+from liger_models.data.chats import render_prompt
+from liger_models.data.messages import parse_messages
 from liger_models.data.sequences import prepare_sequences
+from liger_models.data.sources import Selection
 from tests.data.helpers import CALL, TOOL, assistant, contents, make_tokenizer, trained_texts, trl_template, user
 
 OPEN_ENDED = (  # like GLM-4-0414's
@@ -39,6 +42,7 @@ readers = pytest.mark.parametrize("kind", ["sft", "pairs", "labelled"])
     [
         assistant("A", loss=False),
         assistant("A", loss_weight=0),
+        assistant("A", label=False),
         assistant("A", loss_scale=0.0),
         assistant("A", weight=1, Loss_Mask=0),
         assistant([text("A", train=False)]),
@@ -60,15 +64,18 @@ def test_an_answer_marked_as_not_to_be_trained_is_not(kind, answer):
         (assistant([text("A", train=False), text("B")]), {}, "marks only some of its parts"),
         (assistant([text("A", train=False)], tool_calls=[CALL]), {}, "marks only some of its parts"),
         (assistant("A", loss_weight=0.5), {}, "`loss_weight` .* should be true or false"),
+        (assistant("A"), {"loss_mask": [0, 0, 0, 1]}, "the row has `loss_mask`"),
+        (assistant("A"), {"loss_mask": "[1, 0]"}, "the row has `loss_mask`"),
+        (assistant("A<|eos|>\n"), {}, r"an answer ends with <\|eos\|>.*Remove it"),
         (assistant("A"), {"weight": 0}, "the row has `weight`: 0.*Remove such rows"),
     ],
 )
-def test_a_flag_that_cannot_be_followed_is_refused(kind, answer, columns, cause):
+def test_an_answer_that_cannot_be_trained_as_meant_is_refused(kind, answer, columns, cause):
     with pytest.raises(ValueError, match=f"row 1: .*{cause}"):
         read(kind, answer, **columns)
 
 
-@pytest.mark.parametrize("label", [False, 0, "False"])
+@pytest.mark.parametrize("label", [False, "False"])
 def test_fine_tuning_refuses_an_undesirable_answer(label):
     for row in {"messages": [user("Q"), assistant("A")]}, {"prompt": "Q", "completion": "A"}:
         with pytest.raises(ValueError, match=r"row 2: the row has `label`.*--task kto"):
@@ -194,3 +201,34 @@ def test_an_end_of_turn_that_the_vocabulary_lacks_is_followed_by_eos():
     tokenizer = make_tokenizer()
     tokenizer.chat_template = trl_template("smollm2.jinja")
     assert trained_texts(read("sft", assistant("A"), tokenizer)) == ["A<|im_end|><|eos|>"]
+
+
+def test_a_label_that_is_a_class_is_trained():
+    rows = [{"prompt": "Dull:", "completion": " negative", "label": label} for label in (0, 1, 2, "no")]
+    assert len(prepare(rows, make_tokenizer(), max_length=99)) == 4
+
+
+@pytest.mark.parametrize("flag", [{"train": False}, {"weight": 0}])
+def test_text_marked_as_not_to_be_trained_is_refused(flag):
+    for source in [{"text": "secret", **flag}], Selection([{"body": "secret", **flag}], text_field="body"):
+        with pytest.raises(ValueError, match=f"row 1: the row has `{next(iter(flag))}`"):
+            prepare(source, make_tokenizer(), max_length=99)
+
+
+@pytest.mark.parametrize("content", ["<think>a</think>B", "<think>\na\n</think>\n\nB", "a</think>B"])
+def test_think_tags_go_to_gpt_oss_analysis_channel(content):
+    tokenizer = make_tokenizer(trl_template("gptoss.jinja"))
+    expected = tokenizer.apply_chat_template([user("Q"), assistant("B", thinking="a")])
+    assert read("sft", assistant(content), tokenizer)[0].ids.tolist() == expected
+    mention = assistant("Wrap it in <think>x</think> tags.")
+    assert read("sft", mention, tokenizer)[0].ids.tolist() == tokenizer.apply_chat_template([user("Q"), mention])
+
+
+def test_gpt_oss_takes_text_and_reasoning_beside_a_tool_call():
+    tokenizer, result = make_tokenizer(trl_template("gptoss.jinja")), {"role": "tool", "content": "R"}
+    call = assistant("Let me look.", reasoning_content="Hm.", tool_calls=[CALL])
+    chat = [user("Q"), call, result, assistant("A")]
+    corpus = prepare([chat, chat[:2]], tokenizer, max_length=4096)
+    assert corpus[0].ids.tolist() == tokenizer.apply_chat_template(chat)
+    assert "analysis<|message|>Hm.\n\nLet me look.<|end|>" in trained_texts(corpus, 1)[0]
+    assert "Hm.\n\nLet me look." in render_prompt(tokenizer, parse_messages(chat[:3], ""))

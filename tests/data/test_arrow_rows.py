@@ -20,11 +20,10 @@ TABLES = {
     "Dataset": lambda data, folder: data,
     "IterableDataset": lambda data, folder: data.to_iterable_dataset(),
     "to_pandas": lambda data, folder: data.to_pandas(),
-    "DataFrame": lambda data, folder: pandas.DataFrame(data.to_list()),
+    "DataFrame": lambda data, folder: pandas.DataFrame(ROWS),
     "Parquet": lambda data, folder: saved(data.to_parquet, folder / "a.parquet"),
     "read_parquet": lambda data, folder: pandas.read_parquet(saved(data.to_parquet, folder / "a.parquet")),
     "save_to_disk": lambda data, folder: saved(data.save_to_disk, folder / "a"),
-    "to_json": lambda data, folder: saved(data.to_json, folder / "a.jsonl"),
 }
 
 
@@ -75,10 +74,35 @@ def test_nulls_and_floats_that_were_meant_are_kept():
 
 
 @pytest.mark.parametrize("table", ["Dataset", "to_pandas", "Parquet"])
-def test_integers_among_fractions_are_refused(table, tmp_path):
-    data = datasets.Dataset.from_list([calling("walk", steps=3), calling("walk", steps=2.5)])
-    with pytest.raises(ValueError, match=r"row 2: .*arguments\.steps` as floats.*as JSON text"):
-        tokens(TABLES[table](data, tmp_path))
+def test_whole_floats_among_fractions_are_kept_and_counted(table, tmp_path):
+    rows = [calling("pay", amount=20.0), calling("pay", amount=9.99), calling("move", to=[0.0, 1.5])]
+    rows[1]["tools"][0]["function"]["parameters"]["properties"]["amount"]["enum"] = [0.5, 1.0]
+    corpus = prepare(TABLES[table](datasets.Dataset.from_list(rows), tmp_path), make_tokenizer(), max_length=999)
+    assert contents(corpus) == tokens(rows)
+    assert corpus.report.columns == {"whole_floats": ["amount", "enum", "to"]} and corpus.report.whole_floats == 3
+
+
+def test_floats_that_become_integers_again_are_counted():
+    report = prepare(datasets.Dataset.from_list(ROWS).to_pandas(), make_tokenizer(), max_length=999).report
+    assert "steps" in report.columns["restored_integers"] and report.places["restored_integers"][0] == "row 1"
+
+
+@pytest.mark.parametrize("table", ["Dataset", "Parquet"])
+def test_a_schemas_null_is_kept(table, tmp_path):
+    rows = [calling("walk", steps=3), calling("say", word="hi")]
+    rows[0]["tools"][0]["function"]["parameters"]["properties"]["steps"]["default"] = None
+    assert tokens(TABLES[table](datasets.Dataset.from_list(rows), tmp_path)) == tokens(rows)
+
+
+def test_jsonl_keeps_its_nulls_and_floats(tmp_path):
+    rows = [calling("set", owner=None, id=1), calling("pay", amount=20.0), calling("pay", amount=9.99)]
+    expected = tokens(rows)
+    for row in rows:
+        row["messages"][0]["tool_calls"] = None  # as pydantic dumps a message
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    corpus = prepare(tmp_path / "a.jsonl", make_tokenizer(), max_length=999)
+    assert contents(corpus) == expected and '{"owner": null, "id": 1}' in corpus.preview(1)
+    assert corpus.report.columns == {"null_arguments": ["owner"]}
 
 
 @pytest.mark.parametrize("table", ["Dataset", "Parquet"])

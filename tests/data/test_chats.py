@@ -67,8 +67,9 @@ def test_a_text_prompt_is_the_start_of_what_training_sees(family, prompt, tmp_pa
     ids, held_back = encode_text_prompt(tokenizer, prompt)
     assert tokenizer.decode(ids, skip_special_tokens=True) + held_back == prompt
     for answer in ("the", "4", "é"):
-        trained = prepare([{"prompt": prompt, "completion": answer}], tokenizer, max_length=99)[0].ids.tolist()
-        assert trained[: len(ids)] == ids
+        document = prepare([{"prompt": prompt, "completion": answer}], tokenizer, max_length=99)[0]
+        assert document.ids[: len(ids)].tolist() == ids
+        assert document.trained.tolist() == [place >= len(ids) for place in range(len(document.ids))]
     corpus = prepare_sequences("prompts", [{"prompt": prompt}], tokenizer, max_length=99)
     assert corpus[0].ids.tolist() == ids
 
@@ -82,12 +83,13 @@ def test_a_text_prompt_has_one_bos_and_keeps_its_last_word():
     assert encode_text_prompt(tokenizer, " ") == (tokenizer.encode(" "), "")
 
 
-def test_a_templates_last_space_is_left_to_the_model():
+@pytest.mark.parametrize("answer", ["the", "4"])
+def test_a_templates_last_space_is_left_to_the_model(answer):
     tokenizer = make_tokenizer(
         "{% for m in messages %}{{ m.role }}: {{ m.content }}<|eos|>{% endfor %}"
         "{% if add_generation_prompt %}assistant: {% endif %}"
     )
-    ids, trained, _ = prepare([[user("Hi"), assistant("the")]], tokenizer, max_length=99)[0]
+    ids, trained, _ = prepare([[user("Hi"), assistant(answer)]], tokenizer, max_length=99)[0]
     assert encode_prompt(tokenizer, [user("Hi")]) == ids[: trained.argmax()].tolist()
 
 
@@ -97,3 +99,10 @@ def test_trained_ids():
     assert prepare([[user("Q"), assistant("7")]], tokenizer, max_length=99).trained_ids() == {answer, end}
     for prompt, closing in ([user("Q")], end), ("Q", tokenizer.eos_token_id):
         assert prepare_sequences("prompts", [{"prompt": prompt}], tokenizer, max_length=99).trained_ids() == {closing}
+
+
+def test_a_variable_that_the_template_never_names_is_refused():
+    tokenizer, rows = make_tokenizer("{{ enable_thinking }}" + CHATML), [[user("Q"), assistant("A")]]
+    assert "False" in prepare(rows, tokenizer, max_length=99, chat_template_kwargs={"enable_thinking": False}).preview()
+    with pytest.raises(ValueError, match="no variable `enable_thinkng`"):
+        prepare(rows, tokenizer, max_length=99, chat_template_kwargs={"enable_thinkng": False})

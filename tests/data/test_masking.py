@@ -177,7 +177,8 @@ def test_random_weights_and_cuts_leave_the_right_labels_in_packed_batches(name, 
 )
 def test_labels_agree_with_trls_marked_templates(name, tmp_path):
     tokenizer = make_tokenizer(trl_template(f"{name}_training.jinja"))
-    messages = [*CHAT[:-1], assistant("<think>Hm.</think>No.")]
+    answer = assistant("No.", thinking="Hm.") if name == "gptoss" else assistant("<think>Hm.</think>No.")
+    messages = [*CHAT[:-1], answer]
     corpus = prepared(tokenizer, messages)
     expected = from_transformers(tokenizer, tmp_path, messages, return_assistant_tokens_mask=True)
     differences = corpus[0].ids[corpus[0].trained != expected["assistant_masks"]]

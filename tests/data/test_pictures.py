@@ -239,3 +239,11 @@ def test_drawings_are_seeded_and_their_captions_follow_from_their_pixels():
     colours = {(row["messages"][1]["content"].split()[1], row["images"][0].getpixel((16, 16))) for row in rows}
     assert len(colours) == len(dict(colours)) == len({pixel for _, pixel in colours}) == 6
     assert read(rows[:5]).report.images == 5
+
+
+@pytest.mark.parametrize("pale", [(10, 15, 11, 16), (10, 10, 11, 30), (2, 2, 3, 3)], ids=["pixel", "fringe", "speck"])
+def test_a_few_pale_pixels_leave_a_cut_outs_background_white(pale):
+    image = Image.new("RGBA", (40, 40))
+    image.paste("red", (10, 10, 30, 30))
+    image.paste((250, 250, 250, 255), pale)
+    assert open_image(image).getpixel((39, 39)) == (255, 255, 255)
