@@ -15,7 +15,7 @@ Result = dict[str, Any]  # one model's part of what --json prints
 
 
 @dataclass(frozen=True)
-class Settings(ModelSettings):
+class EvalSettings(ModelSettings):
     load_in_4bit: bool = option(False, "hold the weights in 4 bits, the baseline's too")
     baseline: str | None = option(None, "a second model, such as the one before training, to show beside --model")
 
@@ -48,13 +48,14 @@ class Settings(ModelSettings):
             self.refuse("chat_template_kwargs", "needs --apply-chat-template")
 
 
-def run(settings: Settings) -> None:
+def run(settings: EvalSettings) -> None:
     with redirect_stdout(sys.stderr):  # the harness prints its progress, which would spoil the JSON
         results = _evaluate(settings)
-    print(json.dumps(_finite(results), indent=2) if settings.json else _table(results))
+    finite = json.loads(json.dumps(results), parse_constant=lambda _: None)  # JSON has no NaN or infinity
+    print(json.dumps(finite, indent=2) if settings.json else _table(results))
 
 
-def _evaluate(settings: Settings) -> Result:
+def _evaluate(settings: EvalSettings) -> Result:
     """Reads everything that may hold a mistake first, and then loads one model at a time."""
     from liger_models.data.sources import Selection
     from liger_models.evaluation import perplexity
@@ -84,7 +85,7 @@ def _evaluate(settings: Settings) -> Result:
 
     results = []
     for index, (name, revision) in enumerate(models):
-        model = from_hub(name, revision=revision, load_in_4bit=settings.load_in_4bit, **settings.placement)
+        model = from_hub(name, load_in_4bit=settings.load_in_4bit, **settings.load_options | {"revision": revision})
         result: Result = {"model": name, "dtype": str(model.dtype).removeprefix("torch.")}
         print(f"Evaluating {name} in {result['dtype']} on {model.device}.")
         if settings.dataset:
@@ -126,10 +127,3 @@ def _table(results: Result) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
     return "\n".join(line.rstrip() for line in lines)
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -6,7 +6,7 @@ from typing import Any
 
 from liger_models.options import check_option, flag, json_object, option
 
-# These name arguments on the way to the template.
+# Arguments of the functions that render a template, so no variable can have these names.
 _NOT_VARIABLES = {"messages", "tools", "tokenize", "template", "tokenizer", "self"}
 
 
@@ -28,9 +28,9 @@ class ModelSettings:
             raise ValueError("--device meta holds no weights. Give one such as cpu, cuda or cuda:1.")
 
     @property
-    def placement(self) -> dict[str, Any]:
+    def load_options(self) -> dict[str, Any]:
         """Keywords of `from_hub`."""
-        return {"dtype": self.dtype, "device": self.device}
+        return {"revision": self.model_revision, "dtype": self.dtype, "device": self.device}
 
     def refuse(self, names: str, reason: str) -> None:
         """Raises if any of these settings was given, since it would do nothing."""

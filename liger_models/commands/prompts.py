@@ -1,4 +1,4 @@
-"""The prompts of `generate`, from its flags or a file. A row of training data gives its question."""
+"""The prompts of `generate`, from its flags or a file. A row of training data gives its prompt, without the answer."""
 
 import tempfile
 import warnings
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from liger_models.commands.responder import Prompt, Speaker
+from liger_models.commands.responder import Prompt, Responder
 from liger_models.data import Report
 from liger_models.data.encoding import without_template
 from liger_models.data.files import read_file
@@ -17,8 +17,8 @@ from liger_models.data.sources import Row, read_rows
 from liger_models.data.unused import spare_images
 
 
-def read_prompts(speaker: Speaker) -> Iterator[Prompt]:
-    settings = speaker.settings
+def read_prompts(responder: Responder) -> Iterator[Prompt]:
+    settings = responder.settings
     rows = [Row(text, f"--prompt {number}", Path()) for number, text in enumerate(settings.prompt, 1)]
     if settings.prompt_file:
         rows += _file_rows(Path(settings.prompt_file).expanduser())
@@ -26,17 +26,17 @@ def read_prompts(speaker: Speaker) -> Iterator[Prompt]:
     for value, where, folder in rows:
         with blame(where):
             row = plain_keys(value) if isinstance(value, Mapping) else {"prompt": value}
-            images = shared + (image_column(row) or _spare(row, speaker))
+            images = shared + (image_column(row) or _other_image_column(row, responder))
             row = {key: item for key, item in row.items() if key not in ("image", "images")}
-            given, raw = _question(row, speaker)
-            yield speaker.encode(given, images, folder, {} if raw and not images else row, raw and not images)
+            given, raw = _question(row, responder)
+            yield responder.encode(given, images, folder, {} if raw and not images else row, raw and not images)
 
 
-def _spare(row: dict[str, Any], speaker: Speaker) -> list[Any]:
+def _other_image_column(row: dict[str, Any], responder: Responder) -> list[Any]:
     """As in training, a column such as `image_path` counts for a vision model, unless the messages have images."""
-    if not (speaker.processor.image_processor and (images := spare_images(row))):
+    if not (responder.processor.image_processor and (images := spare_images(row))):
         return []
-    given, _ = _question(row, speaker)
+    given, _ = _question(row, responder)
     if not isinstance(given, str):
         try:
             as_chat({"images": images}, parse_messages(given, "`messages`"))
@@ -45,16 +45,16 @@ def _spare(row: dict[str, Any], speaker: Speaker) -> list[Any]:
     return images
 
 
-def _question(row: dict[str, Any], speaker: Speaker) -> tuple[Any, bool]:
+def _question(row: dict[str, Any], responder: Responder) -> tuple[Any, bool]:
     """A row without its answer, and whether training would give it no chat template."""
-    settings = speaker.settings
+    settings = responder.settings
     if not format_of(row) and "prompt" not in row and not row.keys().isdisjoint(QUESTIONS):
         row = row | {"answer": ""}
     name, parser, columns = format_of(row) or ("", None, [])
     if parser is alpaca and (columns[0] != "prompt" or any(map(row.get, ("input", "context", "history")))):
         example = alpaca(row, *columns)
         assert isinstance(example, Chat)
-        if speaker.chat or example.needs_template:
+        if responder.chat or example.needs_template:
             return example.messages[:-1], False
         return without_template(example).prompt, True
     if name in ("messages", "ShareGPT"):
@@ -69,9 +69,9 @@ def _question(row: dict[str, Any], speaker: Speaker) -> tuple[Any, bool]:
         raise ValueError(f"a row needs `prompt`, `messages`, `question` or `text`, but this one has {list(row)}.")
     if isinstance(given := nested(row[column], f"`{column}`"), list | Mapping):
         return as_list(given, f"`{column}`"), False
-    is_joined = name == "prompt/completion" and isinstance(nested(row["completion"], "it"), str | int | float)
-    wants_chat = settings.chat or settings.system is not None or speaker.variables or asks_for_chat(row)
-    return as_text(given, f"`{column}`"), is_joined and not wants_chat
+    is_plain_pair = name == "prompt/completion" and isinstance(nested(row["completion"], "it"), str | int | float)
+    wants_chat = settings.chat or settings.system is not None or responder.variables or asks_for_chat(row)
+    return as_text(given, f"`{column}`"), is_plain_pair and not wants_chat
 
 
 def _file_rows(path: Path) -> list[Row]:

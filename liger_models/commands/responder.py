@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from liger_models.commands.generate import Settings
+from liger_models.commands.generate_settings import GenerateSettings
 from liger_models.commands.model_settings import check_variables, template_variables
 from liger_models.data.chats import delimiters, encode_rendered, encode_text_prompt, render_prompt
 from liger_models.data.formats import as_chat, asks_for_chat
 from liger_models.data.messages import parse_messages
 from liger_models.data.pictures import find_picture
-from liger_models.generation.completion import Completion, complete
+from liger_models.generation.completion import Reply, complete
 from liger_models.generation.sampling import Sampling, leave_out_unsupported
 from liger_models.images.processor import load_processor
 from liger_models.images.tiles import open_image
@@ -34,13 +34,13 @@ class Prompt(NamedTuple):
     held_back: str  # a last space that `ids` leave to the model
 
 
-class Speaker:
-    """A model with the command's settings. It is loaded late, so that a mistake in the prompts is found at once."""
+class Responder:
+    """A model with the command's settings. The weights are loaded on first use, so that bad prompts fail early."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: GenerateSettings) -> None:
         self.settings = settings
         check_weights(settings.model, revision=settings.model_revision)
-        empty = self._load(device="meta")
+        empty = from_hub(settings.model, revision=settings.model_revision, device="meta")
         defaults, self.vocab_size = empty.generation_config, empty.config.text.vocab_size
         self.processor = load_processor(settings.model, settings.model_revision)
         self.tokenizer, self.variables = self.processor.tokenizer, template_variables(settings.chat_template_kwargs)
@@ -51,12 +51,9 @@ class Speaker:
         self.options: dict[str, Any] = settings.sampling() | {"max_new_tokens": count} | leave_out_unsupported(defaults)
         Sampling.resolve(defaults, self.options)
 
-    def _load(self, **options: Any) -> Model:
-        return from_hub(self.settings.model, revision=self.settings.model_revision, **options)
-
     @cached_property
     def model(self) -> Model:
-        model = self._load(load_in_4bit=self.settings.load_in_4bit, **self.settings.placement)
+        model = from_hub(self.settings.model, load_in_4bit=self.settings.load_in_4bit, **self.settings.load_options)
         # Once, not for each batch, which would give a repeated prompt the same reply in each.
         torch.seed() if self.settings.seed is None else torch.manual_seed(self.settings.seed)
         return model
@@ -108,15 +105,15 @@ class Speaker:
         if special := next((token for token in tokens if token in asked), None):
             warnings.warn(f"A prompt holds the text {special}, which the model reads as that token.", stacklevel=1)
 
-    def reply(self, prompts: list[Prompt], *, show: bool) -> list[Completion]:
+    def reply(self, prompts: list[Prompt], *, show: bool) -> list[Reply]:
         """One batch. With `show`, the first reply is printed as it comes."""
         model, options, shown = self.model, dict(self.options), 0
         if max(len(prompt.ids) for prompt in prompts) >= (limit := model.config.text.max_position_embeddings):
             warnings.warn(f"A prompt is longer than the {limit:,} tokens that the model was made for.", stacklevel=1)
         if self.processor.image_processor and (images := [image for prompt in prompts for image in prompt.images]):
             options["pixel_values"] = self.processor.image_processor.pixel_values(map(open_image, images))
-        replies = [Completion(self.tokenizer, p.ids if p.raw or p.held_back else (), p.held_back) for p in prompts]
-        for _ in complete(model, [prompt.ids for prompt in prompts], replies, **options):
+        replies = [Reply(self.tokenizer, prompt.ids, prompt.held_back, continues=prompt.raw) for prompt in prompts]
+        for _ in complete(model, replies, **options):
             if show:
                 print(replies[0].text[shown:], end="", flush=True)
                 shown = len(replies[0].text)
@@ -124,7 +121,7 @@ class Speaker:
             print(flush=True)
         return replies
 
-    def note_cut(self, count: int) -> None:
+    def report_truncated(self, count: int) -> None:
         if count:
             which = "The reply was" if count == 1 else f"{count} replies were"
             print(f"({which} cut at --max-new-tokens {self.options['max_new_tokens']}.)", file=sys.stderr)

@@ -7,22 +7,21 @@ from liger_models.options import option
 
 
 @dataclass(frozen=True)
-class Settings(ModelSettings):
+class VerifySettings(ModelSettings):
     text: str | None = option(None, "the prompt; default: from Python's manual", group="input")
     max_length: int | None = option(None, "tokens of the prompt; default: 256 more than any sliding window", least=1)
     max_new_tokens: int = option(16, "tokens of the greedy continuation", least=1)
 
 
-def run(settings: Settings) -> None:
+def run(settings: VerifySettings) -> None:
     from liger_models.evaluation import verify
 
     verdict = verify(
         settings.model,
-        revision=settings.model_revision,
         text=settings.text,
         max_length=settings.max_length,
         max_new_tokens=settings.max_new_tokens,
-        **settings.placement,
+        **settings.load_options,
     )
     print(verdict, flush=True)
     if not verdict:

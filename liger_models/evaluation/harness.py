@@ -11,7 +11,7 @@ import torch
 from tqdm import tqdm
 
 from liger_models.data.chats import encode_rendered, encode_text_prompt, escape, render_prompt
-from liger_models.generation.completion import Completion, complete, left_pad
+from liger_models.generation.completion import Reply, complete, left_pad
 from liger_models.generation.replies import ReplyParser
 from liger_models.generation.sampling import Sampling, leave_out_unsupported
 from liger_models.model import Model
@@ -28,12 +28,12 @@ except ImportError as error:
     raise ImportError('Tasks need lm-evaluation-harness: run `pip install ".[harness]"` in the checkout.') from error
 
 
-class _Answer(Completion):
+class _Answer(Reply):
     """A reply whose `content` leaves out its reasoning. Only there does one of `until` end it."""
 
-    def __init__(self, parser: ReplyParser, prompt: Sequence[int], held_back: str, until: Sequence[str]) -> None:
-        super().__init__(parser.tokenizer, prompt if held_back else (), held_back)
-        self.parser, self.prompt, self.until = parser, prompt, until
+    def __init__(self, parser: ReplyParser, prompt: list[int], held_back: str, until: Sequence[str]) -> None:
+        super().__init__(parser.tokenizer, prompt, held_back)
+        self.parser, self.until = parser, until
 
     @property
     def content(self) -> str:
@@ -105,17 +105,17 @@ class HarnessModel(TemplateLM):
     @torch.no_grad()
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
         """Each continuation's log-probability, and whether it is the greedy one. Only its own logits are built."""
-        askers = defaultdict(list)  # the one-token answers to a question share a pass
+        by_input = defaultdict(list)  # the one-token answers to a question share a pass
         for number, (_texts, context, answer) in enumerate(requests):
             if not 0 < len(answer) <= self.max_length:
                 raise ValueError(f"A task's answer has {len(answer)} tokens, but must have 1 to {self.max_length}.")
-            askers[tuple(self._tail(context + answer[:-1], self.max_length))].append((number, answer))
-        rows, results = list(askers), {}
+            by_input[tuple(self._tail(context + answer[:-1], self.max_length))].append((number, answer))
+        rows, results = list(by_input), {}
         for batch in self._batches(rows, "Scoring answers"):
-            longest = max(len(answer) for i in batch for _, answer in askers[rows[i]])
+            longest = max(len(answer) for i in batch for _, answer in by_input[rows[i]])
             logits = self.model(**self._inputs([rows[i] for i in batch]), logits_to_keep=longest).logits
             for i, own in zip(batch, logits, strict=True):
-                for number, answer in askers[rows[i]]:
+                for number, answer in by_input[rows[i]]:
                     scores, targets = own[-len(answer) :].float(), torch.tensor(answer, device=own.device)
                     total = scores.log_softmax(-1).gather(1, targets[:, None]).sum().item()
                     results[number] = total, torch.equal(scores.argmax(-1), targets)
@@ -124,18 +124,18 @@ class HarnessModel(TemplateLM):
     @torch.no_grad()
     def loglikelihood_rolling(self, requests: Sequence[Any], **_: Any) -> list[float]:
         """Each whole text's log-probability, with no logits."""
-        rows, owners = [], []
+        rows, sources = [], []
         for number, request in enumerate(requests):
             # The first window opens with the prefix token, which is BOS if there is one.
             ids = self.tokenizer.encode(request.args[0].removeprefix(self.tokenizer.bos_token or ""), False)
             for window in get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, context_len=1):
                 context, scored = make_disjoint_window(window)
                 rows.append(context + scored)
-                owners.append((number, len(scored)))
+                sources.append((number, len(scored)))
         totals = [0.0] * len(requests)
         for batch in self._batches(rows, "Scoring texts"):
             logprobs = self.model.token_logprobs(**self._inputs([rows[i] for i in batch]))
-            for (number, count), own in zip((owners[i] for i in batch), logprobs, strict=True):
+            for (number, count), own in zip((sources[i] for i in batch), logprobs, strict=True):
                 totals[number] += own[-count:].sum().item()
         return totals
 
@@ -161,15 +161,13 @@ class HarnessModel(TemplateLM):
         except TypeError as error:
             raise ValueError(f"A task's generation_kwargs cannot be followed: {error}.") from None
         options = leave_out_unsupported(self.model.generation_config) | options
-        rows, replies = [], []
+        replies = []
         for prompt in prompts:
             ids, held_back = encode_text_prompt(self.tokenizer, prompt)
             ids = encode_rendered(self.tokenizer, prompt) if prompt in self._chats else ids
-            rows.append(self._tail(ids, self.max_length - count))
-            replies.append(_Answer(self.parser, rows[-1], held_back, until))
-        for batch in self._batches(rows, "Generating"):
-            chosen = [rows[i] for i in batch], [replies[i] for i in batch]
-            list(complete(self.model, *chosen, max_new_tokens=count, **options))
+            replies.append(_Answer(self.parser, self._tail(ids, self.max_length - count), held_back, until))
+        for batch in self._batches([reply.prompt for reply in replies], "Generating"):
+            list(complete(self.model, [replies[i] for i in batch], max_new_tokens=count, **options))
         if unanswered := sum(not (reply.stopped or reply.content) for reply in replies):
             warnings.warn(
                 f"{unanswered} of {len(replies)} replies reached {count} tokens before their answer began, and count "
@@ -199,19 +197,12 @@ def find_tasks(names: Sequence[str], include_path: str | None = None) -> Any:
     """The harness's task manager, once it is known to have every name. A name may also be a task's YAML file."""
     if include_path and not Path(include_path).is_dir():
         raise NotADirectoryError(f"There is no folder {include_path!r} of tasks.")
-    manager = TaskManager(include_path=include_path, include_defaults=False)
-    if not all(name in manager.all_subtasks or _is_one_task(Path(name)) for name in names):
-        manager = TaskManager(include_path=include_path)  # which takes seconds, to read thousands of its own
+    manager = TaskManager(include_path=include_path)
     for name in names:
         if name not in manager.all_tasks and not Path(name).is_file():
             hint = suggest(name, manager.all_tasks)
             raise ValueError(f"There is no task or task file {name}.{hint} `lm-eval ls tasks` lists them.")
     return manager
-
-
-def _is_one_task(path: Path) -> bool:
-    """A group may name any other task."""
-    return path.is_file() and b"group" not in path.read_bytes()
 
 
 def run_tasks(model: HarnessModel, names: Sequence[str], manager: Any, **options: Any) -> dict[str, dict[str, float]]:

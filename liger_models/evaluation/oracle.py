@@ -1,4 +1,4 @@
-"""A checkpoint as transformers runs it. Nothing else in the package imports transformers."""
+"""A checkpoint as transformers runs it."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from liger_models.architectures.vision import VisionLanguageConfig
-from liger_models.evaluation.trace import Sample, Trace, choices, keep, recording
+from liger_models.evaluation.trace import Sample, Trace, decoding_logits, recording, subsample
 from liger_models.weights.checkpoint import Checkpoint
 from liger_models.weights.hub import Source
 
@@ -24,7 +24,7 @@ VERSION = transformers.__version__
 
 
 def open_config(checkpoint: Checkpoint, notes: list[str]) -> Any:
-    """transformers' own reading of the config, with what it is known to misread put right and noted."""
+    """transformers' own reading of the config, with what it is known to misread corrected and noted."""
     source, text = checkpoint.source, checkpoint.config.text
     raw = source.read_json("config.json") or {}
     if raw["model_type"] not in transformers.CONFIG_MAPPING:
@@ -50,17 +50,17 @@ def open_config(checkpoint: Checkpoint, notes: list[str]) -> Any:
 def load(auto_class: str, source: Source, **options: Any) -> Any:
     """`from_pretrained` on the commit that we read, and without remote code."""
     where = {"revision": source.commit or source.revision, "token": source.token, "trust_remote_code": False}
-    with _blaming_transformers(source):
+    with _load_errors(source):
         return getattr(transformers, auto_class).from_pretrained(str(source.folder or source), **where, **options)
 
 
 @contextmanager
-def _blaming_transformers(source: Source) -> Iterator[None]:
+def _load_errors(source: Source) -> Iterator[None]:
     try:
         yield
     except ImportError:
         raise
-    except Exception as error:  # its complaints have no common base class
+    except Exception as error:  # its errors have no common base class
         raise ValueError(
             f"transformers {VERSION} cannot load {source} without remote code or at all: {error}"
         ) from error
@@ -86,7 +86,7 @@ class Oracle:
             import peft
 
             source = checkpoint.adapter.source
-            with _blaming_transformers(source):  # it adds the adapter in place
+            with _load_errors(source):  # it adds the adapter in place
                 where = {"revision": source.commit or source.revision, "token": source.token}
                 peft.PeftModel.from_pretrained(self.model, str(source.folder or source), **where)
         for param in self.model.to(device).eval().parameters():
@@ -112,20 +112,20 @@ class Oracle:
         if self.config.model_type == "gemma3":  # without these, its image tokens see only those before them
             inputs["token_type_ids"] = (inputs["input_ids"] == self.model.config.image_token_id).long()
         # cuDNN would run a tower's float32 convolution in TF32.
-        with recording(self.model, layers, split_stream=False) as states, torch.backends.cudnn.flags(enabled=False):
+        with recording(self.model, layers, split_residual=False) as states, torch.backends.cudnn.flags(enabled=False):
             logits = self.model(**inputs, use_cache=False).logits
         if self.cap:
             logits = self.cap * torch.tanh(logits / self.cap)
         labels = sample.labels[0, 1:].to(self.device)
         losses = F.cross_entropy(logits[0, :-1].float(), labels, reduction="none")[labels >= 0]
-        return Trace(states, keep(logits), losses.cpu(), choices(logits, sample))
+        return Trace(states, subsample(logits), losses.cpu(), decoding_logits(logits, sample))
 
-    def widen(self, layers: Sequence[str]) -> None:
-        """Makes it compute in float32. A layer's weights are that wide only while it runs, so the model still fits."""
+    def upcast(self, layers: Sequence[str]) -> None:
+        """Makes it compute in float32. A layer's weights are float32 only while it runs, so the model still fits."""
         modules = [self.model.get_submodule(path) for path in layers]
-        narrow: dict[Tensor, Tensor] = {param: param.data for module in modules for param in module.parameters()}
+        stored: dict[Tensor, Tensor] = {param: param.data for module in modules for param in module.parameters()}
         for param in self.model.parameters():
-            if param not in narrow:
+            if param not in stored:
                 param.data = param.data.float()
 
         def before(module: nn.Module, *_: Any) -> None:
@@ -134,7 +134,7 @@ class Oracle:
 
         def after(module: nn.Module, *_: Any) -> None:
             for param in module.parameters():
-                param.data = narrow[param]
+                param.data = stored[param]
 
         for module in modules:
             module.register_forward_pre_hook(before)

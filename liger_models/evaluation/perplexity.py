@@ -3,7 +3,6 @@
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +11,10 @@ from tqdm import tqdm
 
 from liger_models.data import Corpus, Document, Loader, Report, prepare
 from liger_models.data.sources import DataSource
+from liger_models.generation import eval_mode
 from liger_models.images.processor import Processor
 from liger_models.model import Model
 from liger_models.tokenizer import Tokenizer
-from liger_models.training import evaluation
-from liger_models.training.objective import next_token_loss
-from liger_models.training.parallel import Ranks
 
 DEFAULT_MAX_LENGTH = 4096
 
@@ -115,14 +112,17 @@ def windows(document: Document, length: int, stride: int, bos: int | None, image
         scored = max(scored, stop)
 
 
+@torch.no_grad()
 def score(model: Model, corpus: Corpus, batch_size: int) -> Scores:
     corpus.require_vocabulary(model.config.text.vocab_size)
     loader = Loader(corpus, batch_size=batch_size, packing=True, shuffle=False)
-    count = loader.steps_per_epoch
-    objective = partial(next_token_loss, accuracy=True, balance=False)  # the routers' loss is no part of perplexity
-    with tqdm(loader.steps(0, count), "Scoring", count, unit=" batches", delay=2, disable=None) as steps:
-        means = evaluation.evaluate(model, steps, objective, Ranks(model.device))
-    perplexity = torch.tensor(means["loss"], dtype=torch.float64).exp().item()  # math.exp raises where this gives inf
-    return Scores(
-        means["loss"], perplexity, means["mean_token_accuracy"], int(corpus.label_counts.sum()), corpus.report
-    )
+    count, tokens, sums = loader.steps_per_epoch, int(corpus.label_counts.sum()), torch.zeros(2, device=model.device)
+    steps = tqdm(loader.steps(0, count), "Scoring", count, unit=" batches", delay=2, disable=None)
+    with eval_mode(model), steps:
+        for batch in (batch for step in steps for batch in step.batches):
+            inputs = {name: x.to(model.device) if torch.is_tensor(x) else x for name, x in batch.items()}
+            # Sums over the tokens. The routers' loss is no part of perplexity.
+            out = model(**inputs, num_items_in_batch=1, return_token_accuracy=True, output_router_logits=False)
+            sums += torch.stack([out.loss, out.token_accuracy])
+    loss, accuracy = sums.cpu().double() / tokens
+    return Scores(loss.item(), loss.exp().item(), accuracy.item(), tokens, corpus.report)

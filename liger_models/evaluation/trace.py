@@ -1,4 +1,4 @@
-"""What one forward pass leaves behind to be compared. It stays on the CPU, so that the model can go."""
+"""The activations of one forward pass, kept on the CPU so that the model can be freed before they are compared."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -28,10 +28,10 @@ class Trace:
     states: dict[str, Tensor]  # by place, in the order of the pass: [kept tokens, width]
     logits: Tensor  # [kept tokens, vocabulary]
     losses: Tensor  # each labelled token's, or only their mean
-    choices: Tensor  # [new tokens, vocabulary]: the logits from which each is chosen
+    decoding_logits: Tensor  # [new tokens, vocabulary]: those from which each is chosen
 
 
-def keep(x: Tensor) -> Tensor:
+def subsample(x: Tensor) -> Tensor:
     """[..., width] → float32 [kept tokens, width]: the last tokens, and as many spread over those before."""
     rows = x.flatten(0, -2)
     if (rest := len(rows) - KEPT_TOKENS) > KEPT_TOKENS:
@@ -39,24 +39,24 @@ def keep(x: Tensor) -> Tensor:
     return rows.to("cpu", torch.float32, copy=True)
 
 
-def choices(logits: Tensor, sample: Sample) -> Tensor:
+def decoding_logits(logits: Tensor, sample: Sample) -> Tensor:
     return logits[0, -sample.new_tokens - 1 : -1].to("cpu", torch.float32, copy=True)
 
 
 @contextmanager
-def recording(model: nn.Module, layers: Sequence[str], *, split_stream: bool) -> Iterator[dict[str, Tensor]]:
-    """Notes the residual stream after each of `layers`, and on its way into a tower or a decoder.
+def recording(model: nn.Module, layers: Sequence[str], *, split_residual: bool) -> Iterator[dict[str, Tensor]]:
+    """Records the residual stream after each of `layers`, and on its way into a tower or a decoder.
 
-    Both libraries give a layer the same path. Ours have a `split_stream`: they return two tensors, which add up to it.
+    Both libraries give a layer the same path. With `split_residual`, as in ours, it is the sum of two outputs.
     """
     states: dict[str, Tensor] = {}
 
     def before(path: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        states[f"the embeddings that enter {path}"] = keep(args[0] if args else kwargs["hidden_states"])
+        states[f"the embeddings that enter {path}"] = subsample(args[0] if args else kwargs["hidden_states"])
 
     def after(path: str, _: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         first = output[0] if isinstance(output, tuple) else output
-        states[path] = keep(first + output[1] if split_stream else first)
+        states[path] = subsample(first + output[1] if split_residual else first)
 
     with ExitStack() as hooks:
         for path in layers:

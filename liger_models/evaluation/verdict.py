@@ -51,10 +51,10 @@ class Verdict:
         return "\n".join([self.title, f"{'':22}{'error':>9}{'limit':>9}", *rows, *notes, self.summary])
 
 
-def judge(verdict: Verdict, sample: Sample, ours: Trace, exact: Trace, rounded: Trace | None, routed: bool) -> None:
+def judge(verdict: Verdict, sample: Sample, ours: Trace, exact: Trace, rounded: Trace | None, is_moe: bool) -> None:
     """Adds a sample's checks. `exact` is transformers in float32, and `rounded` in our dtype if that has 16 bits."""
     # A router near a tie may send a token to another expert, so the worst tokens say nothing about the code.
-    quantile = 0.75 if rounded else 0.98 if routed else 1.0
+    quantile = 0.75 if rounded else 0.98 if is_moe else 1.0
 
     def compare(name: str, own: Tensor, truth: Tensor, theirs: Tensor | None, detail: str) -> Check:
         limit = TOLERANCE if theirs is None else max(MARGIN * _error(theirs, truth, quantile), TOLERANCE)
@@ -68,7 +68,7 @@ def judge(verdict: Verdict, sample: Sample, ours: Trace, exact: Trace, rounded: 
     nearest = max(layers, key=lambda check: check.error / check.limit)
     length = f"{sample.labels.shape[1]:,} tokens"
     logits = compare("logits", ours.logits, exact.logits, rounded.logits if rounded else None, length)
-    loss, greedy = _loss(sample, ours, exact, rounded, routed), _greedy(sample, exact, rounded, routed)
+    loss, greedy = _loss(sample, ours, exact, rounded, is_moe), _greedy(sample, exact, rounded, is_moe)
     verdict.checks += [departure or nearest._replace(detail=f"nearest its limit: {nearest.detail}")]
     verdict.checks += [logits, loss, greedy]
     later = {"the final norm or the head": logits, "the loss": loss, "decoding with the cache": greedy}
@@ -81,28 +81,28 @@ def _error(actual: Tensor, expected: Tensor, quantile: float) -> float:
     return ((actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)).quantile(quantile).item()
 
 
-def _loss(sample: Sample, ours: Trace, exact: Trace, rounded: Trace | None, routed: bool) -> Check:
+def _loss(sample: Sample, ours: Trace, exact: Trace, rounded: Trace | None, is_moe: bool) -> Check:
     own, truth = ours.losses.mean().item(), exact.losses.mean().item()
     # Token by token, since the errors in transformers' mean may cancel by luck.
     noise = MARGIN * (rounded.losses - exact.losses).abs().mean().item() if rounded else 0.0
-    limit = max(noise, TOLERANCE) + routed / len(exact.losses)  # a rerouted token's loss may move by a nat
+    limit = max(noise, TOLERANCE) + is_moe / len(exact.losses)  # a rerouted token's loss may move by a nat
     return Check(f"{sample.name}: loss", abs(own - truth), limit, f"{own:.5f} against {truth:.5f}")
 
 
-def _greedy(sample: Sample, exact: Trace, rounded: Trace | None, routed: bool) -> Check:
+def _greedy(sample: Sample, exact: Trace, rounded: Trace | None, is_moe: bool) -> Check:
     """transformers has read our continuation. The error is how far any token of it falls short of its own choice."""
     name, count = f"{sample.name}: greedy", sample.new_tokens
     if not count:
         return Check(name, 0.0, 0.0, "not compared: the first new token stands for an image")
     tokens = sample.inputs["input_ids"][0, -count:]
-    gaps = exact.choices.amax(1) - exact.choices.gather(1, tokens[:, None])[:, 0]
-    limit = TOLERANCE * exact.choices.abs().max().item()
+    gaps = exact.decoding_logits.amax(1) - exact.decoding_logits.gather(1, tokens[:, None])[:, 0]
+    limit = TOLERANCE * exact.decoding_logits.abs().max().item()
     if rounded:  # either of two logits may be off by as much as transformers' own
         noise = (rounded.logits - exact.logits).abs().amax(1)
         limit = max(2 * noise.quantile(0.75).item(), limit)
-    parted = int(gaps.count_nonzero())
-    if not parted:
+    different = int(gaps.count_nonzero())
+    if not different:
         return Check(name, 0.0, limit, f"all {count} tokens are equal")
-    error = gaps.quantile(0.9 if routed else 1.0, interpolation="lower").item()
+    error = gaps.quantile(0.9 if is_moe else 1.0, interpolation="lower").item()
     kind = "at a near tie" if error <= limit else "beyond a tie"
-    return Check(name, error, limit, f"{parted} of {count} tokens differ, {kind}")
+    return Check(name, error, limit, f"{different} of {count} tokens differ, {kind}")

@@ -1,6 +1,7 @@
 """Runs a checkpoint here and in transformers, one after the other, and says whether the two agree."""
 
 import gc
+from datetime import datetime
 from itertools import cycle, islice, takewhile, zip_longest
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from liger_models.architectures.experts import Experts
 from liger_models.architectures.layout import IGNORE
 from liger_models.data import builtin
-from liger_models.evaluation.trace import Sample, Trace, choices, keep, recording
+from liger_models.evaluation.trace import Sample, Trace, decoding_logits, recording, subsample
 from liger_models.evaluation.verdict import Check, Verdict, judge
 from liger_models.images.processor import Processor, load_processor
 from liger_models.kernels.runtime import backend_name
@@ -41,7 +42,7 @@ def verify(
     max_length: int | None = None,
     max_new_tokens: int = 16,
 ) -> Verdict:
-    """Compares token ids, every layer, logits, loss and a greedy continuation; with an image too, if the model sees.
+    """Compares token ids, every layer, logits, loss and a greedy continuation; with an image too, for a vision model.
 
     The prompt is the first `max_length` tokens of `text`. By default it is taken from Python's manual, and has 256
     tokens more than the model's sliding window. The other options are those of `from_hub`.
@@ -71,7 +72,7 @@ def verify(
         f"on the {backend_name(device)} back end, against transformers {oracle.VERSION}"
     )
     paths = {module: path for path, module in model.named_modules()}
-    layers, routed = [paths[block] for block in model.blocks()], any(isinstance(m, Experts) for m in paths)
+    layers, is_moe = [paths[block] for block in model.blocks()], any(isinstance(m, Experts) for m in paths)
     samples = [_continue(model, name, inputs, max_new_tokens) for name, inputs in prompts.items()]
     ours = [_trace(model, sample, layers) for sample in samples]
     del model, paths
@@ -81,16 +82,16 @@ def verify(
     rounded: list[Trace] = []
     if dtype.itemsize == 2:
         rounded = [theirs.trace(sample, layers) for sample in samples]
-        theirs.widen(layers)
-    for sample, own, narrow in zip_longest(samples, ours, rounded):
-        judge(verdict, sample, own, theirs.trace(sample, layers), narrow, routed)
+        theirs.upcast(layers)
+    for sample, own, their_rounded in zip_longest(samples, ours, rounded):
+        judge(verdict, sample, own, theirs.trace(sample, layers), their_rounded, is_moe)
     del theirs
     free_memory()
     return verdict
 
 
 def free_memory() -> None:
-    """Gives the device back what a deleted model held, before the next one is loaded."""
+    """Releases a deleted model's device memory before the next one is loaded."""
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
@@ -101,7 +102,7 @@ def _prose(characters: int) -> str:
 
 
 def _prompt_length(config: Any, asked: int | None, new_tokens: int, notes: list[str]) -> int:
-    """Past the sliding window, but within the model's positions: beyond them transformers' dynamic ropes go astray."""
+    """Past the sliding window, but within the model's positions: beyond them transformers' dynamic ropes are wrong."""
     window = max(config.window(config.layer_type(index)) or 0 for index in range(config.num_hidden_layers))
     wanted, room = asked or window + DEFAULT_LENGTH, config.max_position_embeddings - new_tokens
     if room < 1:
@@ -123,11 +124,9 @@ def _compare_tokenizers(verdict: Verdict, processor: Processor, theirs: Any, tex
     ours, text = processor.tokenizer, AWKWARD_TEXT + text
     verdict.checks.append(_compare_ids("token ids", ours.encode(text), theirs(text, verbose=False).input_ids))
     if ours.chat_template and theirs.chat_template:
-        # Some templates print the time. If the clock ticks meanwhile, ours matches either before or after.
-        before = ours.apply_chat_template(CHAT, add_generation_prompt=True)
-        expected = theirs.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=False)
-        own = before if before == expected else ours.apply_chat_template(CHAT, add_generation_prompt=True)
-        verdict.checks.append(_compare_ids("chat token ids", own, expected))
+        options: dict[str, Any] = {"add_generation_prompt": True, "strftime_now": datetime.now().strftime}  # one clock
+        expected = theirs.apply_chat_template(CHAT, return_dict=False, **options)
+        verdict.checks.append(_compare_ids("chat token ids", ours.apply_chat_template(CHAT, **options), expected))
     elif ours.chat_template or theirs.chat_template:
         verdict.notes.append("Only one of the tokenizers finds a chat template, so chats are not compared.")
 
@@ -165,7 +164,7 @@ def _continue(model: Model, name: str, inputs: dict[str, Any], count: int) -> Sa
 @torch.no_grad()
 def _trace(model: Model, sample: Sample, layers: list[str]) -> Trace:
     inputs = sample.on(model.device)
-    with recording(model, layers, split_stream=True) as states:
+    with recording(model, layers, split_residual=True) as states:
         logits = model(**inputs, output_router_logits=False).logits
     loss = model(**inputs, labels=sample.labels.to(model.device), output_router_logits=False).loss  # as in training
-    return Trace(states, keep(logits), loss.cpu(), choices(logits, sample))
+    return Trace(states, subsample(logits), loss.cpu(), decoding_logits(logits, sample))

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ def _recorder(stream: torch.cuda.Stream) -> Recorder:
     return Recorder(stream.device)  # one for all calls on a stream, since torch would not reuse a new memory pool
 
 
-class Stepper:
+class DecodeStep:
     """Maps [rows] tokens to the next [rows, vocabulary] logits, which are valid until the next call.
 
     A step is hundreds of short kernels, which Python cannot launch fast enough. So on a GPU the first step is recorded
@@ -52,7 +53,7 @@ class Stepper:
         self.logits.copy_(self._forward())  # so that nothing in the shared pool outlives a replay
 
 
-def _last_logits(model: Model, input_ids: Tensor, mask: Tensor, cache: Cache, inputs: dict[str, Any]) -> Tensor:
+def _prefill(model: Model, input_ids: Tensor, mask: Tensor, cache: Cache, inputs: dict[str, Any]) -> Tensor:
     """Fills the cache, and returns the logits after each row's last real token."""
     mask, order = mask.sort(dim=1, stable=True)  # all padding to the left
     if inputs["token_type_ids"] is not None:
@@ -64,10 +65,10 @@ def _last_logits(model: Model, input_ids: Tensor, mask: Tensor, cache: Cache, in
     return out.logits[:, 0]
 
 
-class _Rereader:
-    """A `Stepper` for LongRoPE. At the step in which a row outgrows the short frequencies, it fills the cache anew."""
+class _LongRopeStep:
+    """A `DecodeStep` for LongRoPE. When a row outgrows the short frequencies, it runs the prefill again."""
 
-    def __init__(self, step: Stepper, input_ids: Tensor, mask: Tensor, inputs: dict[str, Any], limit: int) -> None:
+    def __init__(self, step: DecodeStep, input_ids: Tensor, mask: Tensor, inputs: dict[str, Any], limit: int) -> None:
         self.step, self.columns, self.mask, self.inputs = step, [input_ids], mask, inputs
         self.switches = {limit + 1 - length for length in mask.sum(1).tolist()}
 
@@ -78,24 +79,26 @@ class _Rereader:
         mask, types = F.pad(self.mask, (0, new), value=True), self.inputs["token_type_ids"]
         inputs = self.inputs | {"token_type_ids": None if types is None else F.pad(types, (0, new))}
         self.step.cache.clear()
-        return _last_logits(self.step.model, torch.cat(self.columns, 1), mask, self.step.cache, inputs)
+        return _prefill(self.step.model, torch.cat(self.columns, 1), mask, self.step.cache, inputs)
 
 
 def _decode(
-    model: Model, input_ids: Tensor, mask: Tensor, inputs: dict[str, Any], sampling: Sampling
+    model: Model, input_ids: Tensor, mask: Tensor, inputs: dict[str, Any], sampling: Sampling, first: Tensor | None
 ) -> Iterator[Tensor]:
     (rows, length), device = input_ids.shape, input_ids.device
     cache = model.new_cache(rows, length + sampling.max_new_tokens)
-    logits, stepper = _last_logits(model, input_ids, mask, cache, inputs), Stepper(model, cache)
-    step = stepper if cache.switch_length is None else _Rereader(stepper, input_ids, mask, inputs, cache.switch_length)
+    logits, decode_step = _prefill(model, input_ids, mask, cache, inputs), DecodeStep(model, cache)
+    limit = cache.switch_length
+    step = decode_step if limit is None else _LongRopeStep(decode_step, input_ids, mask, inputs, limit)
+    if first is not None:
+        logits = logits.masked_fill(~first.to(device), -torch.inf)
     generator = None if sampling.seed is None else torch.Generator(device).manual_seed(sampling.seed)
     seen = None
     if sampling.repetition_penalty != 1:
         known = mask & (input_ids < logits.shape[1])  # an image token may lie beyond the vocabulary
         seen = torch.zeros_like(logits, dtype=torch.int32).scatter_add_(1, input_ids * known, known.int()) > 0
-    suppressed = (
-        torch.tensor([token for token in sampling.suppress_tokens if token < logits.shape[1]]).long().to(device)
-    )
+    suppressed = torch.tensor(sampling.suppress_tokens, dtype=torch.int64)
+    suppressed = suppressed[suppressed < logits.shape[1]].to(device)
 
     stops, stopped = torch.tensor(sampling.stop_ids, dtype=torch.int64), torch.zeros(rows, dtype=torch.bool)
     pad = next(token for token in (sampling.pad_token_id, *sampling.stop_ids, 0) if token is not None)
@@ -105,7 +108,7 @@ def _decode(
         tokens = sampling.choose(logits, seen, generator)
         if seen is not None:
             seen.scatter_(1, tokens[:, None], True)
-        ahead = stepper.graphed and remaining > 0  # queue the next step before waiting for this token
+        ahead = decode_step.graphed and remaining > 0  # queue the next step before waiting for this token
         on_host = tokens.to("cpu", non_blocking=ahead)
         if ahead:
             arrived = torch.cuda.current_stream(device).record_event()
@@ -119,6 +122,18 @@ def _decode(
             logits = step(tokens)
 
 
+@contextmanager
+def eval_mode(model: Model) -> Iterator[None]:
+    """Turns dropout off, and afterwards gives each module its own mode back."""
+    training = [module for module in model.modules() if module.training]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
 @torch.no_grad()
 def stream(
     model: Model,
@@ -127,22 +142,18 @@ def stream(
     *,
     pixel_values: Tensor | None = None,
     token_type_ids: Tensor | None = None,
+    first_token_mask: Tensor | None = None,
     **options: Any,
 ) -> Iterator[Tensor]:
-    """Yields each step's [rows] new tokens, on the CPU. The arguments are those of `generate`."""
+    """Yields each step's [rows] new tokens, on the CPU. `first_token_mask` [rows, vocabulary] limits the first."""
     sampling = Sampling.resolve(model.generation_config, options, input_ids.shape[-1])
     mask = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask != 0
     if input_ids.ndim != 2 or mask.shape != input_ids.shape or not mask.any(1).all():
         raise ValueError("input_ids must be [rows, length], as must attention_mask, with a real token in every row")
     images = {"pixel_values": pixel_values, "token_type_ids": token_type_ids}
     images = {name: None if value is None else value.to(model.device) for name, value in images.items()}
-    training = [module for module in model.modules() if module.training]
-    model.eval()
-    try:
-        yield from _decode(model, input_ids.to(model.device), mask.to(model.device), images, sampling)
-    finally:
-        for module in training:
-            module.training = True
+    with eval_mode(model):
+        yield from _decode(model, input_ids.to(model.device), mask.to(model.device), images, sampling, first_token_mask)
 
 
 def generate(

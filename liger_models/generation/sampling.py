@@ -9,8 +9,6 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from liger_models.weights.limits import LIMITS
-
 # Keys of generation_config.json that would change the result, with the value at which each does nothing.
 UNSUPPORTED = {
     "num_beams": 1,
@@ -50,17 +48,12 @@ def _typed(key: str, value: Any, defaults: dict[str, Any]) -> Any:
     """JSON may hold a number in quotes, or a count as 20.0."""
     counts = key in ("max_new_tokens", "max_length", "top_k", "seed")
     where = " in generation_config.json" if value is defaults.get(key) else ""
-    longest = LIMITS["max_position_embeddings"]
-    if key in ("max_new_tokens", "max_length") and isinstance(value, int | float) and value > longest:
-        raise ValueError(f"{key} is {value:,}{where}; it must be at most {longest:,}")
     if counts and isinstance(value, float) and value.is_integer():
         return int(value)
     if key == "suppress_tokens":
-        if isinstance(value, list | tuple | range) and all(type(token) is int and token >= 0 for token in value):
-            return tuple(value)
-        if value:
+        if not (isinstance(value, Iterable) and all(type(token) is int and token >= 0 for token in value)):
             raise ValueError(f"{key} is {value!r:.60}{where}; it must be a list of token ids")
-        return ()
+        return tuple(value)
     if not key.endswith("_token_id") and (isinstance(value, str | list | dict) or (counts and type(value) is float)):
         wanted = "true or false" if key == "do_sample" else "a whole number" if counts else "a number"
         raise ValueError(f"{key} is {value!r}{where}; it must be {wanted}, without quotes")
@@ -102,22 +95,22 @@ class Sampling:
             options["max_new_tokens"] = length - prompt_length
         sampling = cls(**{key: _typed(key, value, defaults) for key, value in options.items() if key in names})
         neutral_values = {"temperature": (0, 1), "top_k": (0, 1), "top_p": (1,), "min_p": (0,)}
-        idle = [key for key, neutral in neutral_values.items() if given.get(key) not in (None, *neutral)]
-        if idle and not sampling.do_sample:
-            raise ValueError(f"{idle[0]} has no effect on greedy decoding; pass do_sample=True as well")
+        ignored = [key for key, neutral in neutral_values.items() if given.get(key) not in (None, *neutral)]
+        if ignored and not sampling.do_sample:
+            raise ValueError(f"{ignored[0]} has no effect on greedy decoding; pass do_sample=True as well")
         return sampling
 
     def __post_init__(self) -> None:
         limits = {
-            "max_new_tokens": (self.max_new_tokens >= 0, "at least 0"),
+            "max_new_tokens": (0 <= self.max_new_tokens < 2**27, f"at least 0 and below {2**27:,}"),
             "temperature": (self.temperature > 0 or not self.do_sample, "positive; do_sample=False is greedy"),
             "top_k": (self.top_k >= 0, "at least 0"),
             "top_p": (0 <= self.top_p <= 1, "between 0 and 1"),
             "min_p": (0 <= self.min_p <= 1, "between 0 and 1"),
             "repetition_penalty": (self.repetition_penalty > 0, "positive"),
         }
-        for name, (sound, wanted) in limits.items():
-            if not sound:
+        for name, (valid, wanted) in limits.items():
+            if not valid:
                 raise ValueError(f"{name} is {getattr(self, name)}; it must be {wanted}")
 
     @property
@@ -141,7 +134,6 @@ class Sampling:
         if not self.do_sample:
             return logits.argmax(-1)
         tokens, weights = self.candidates(logits)
-        waits = torch.empty_like(weights).exponential_(
-            generator=generator
-        )  # Gumbel-max: argmax(p / Exp(1)) draws from p
-        return tokens.gather(1, (weights / waits).argmax(-1, keepdim=True))[:, 0]
+        # Gumbel-max sampling: argmax(p / Exp(1)) draws from p without a host sync.
+        noise = torch.empty_like(weights).exponential_(generator=generator)
+        return tokens.gather(1, (weights / noise).argmax(-1, keepdim=True))[:, 0]

@@ -9,14 +9,14 @@ import pytest
 import liger_models
 from liger_models.commands import flags, generate
 from liger_models.commands.prompts import read_prompts
-from liger_models.commands.responder import Speaker
+from liger_models.commands.responder import Responder
 from liger_models.training import small_models
 from liger_models.training.settings import TrainSettings
 from tests.data.helpers import user
 from tests.data.test_files import write
 
 
-def configured(folder, text, settings=generate.Settings):
+def configured(folder, text, settings=generate.GenerateSettings):
     return flags.parse(settings, ["--config", str(write(folder / "c.yaml", text))], prog="", description=None)
 
 
@@ -38,7 +38,7 @@ def test_a_config_keeps_names_as_they_are_written(word, tmp_path):
     ],
 )
 def test_values_in_a_config(text, expected, tmp_path):
-    assert configured(tmp_path, text) == generate.Settings("a", **expected)
+    assert configured(tmp_path, text) == generate.GenerateSettings("a", **expected)
 
 
 def test_a_config_that_a_program_wrote(tmp_path):
@@ -66,11 +66,11 @@ def prompts(tmp_path_factory):
     config, processor = small_models.fit_to_texts("llama", ["Why? How?"])
     processor.save_pretrained(folder)
     liger_models.from_config(config, device="cpu").save_pretrained(folder)
-    speaker = Speaker(generate.Settings(str(folder)))
+    responder = Responder(generate.GenerateSettings(str(folder)))
 
     def read(**options):
-        speaker.settings = generate.Settings(str(folder), **options)
-        return [prompt.ids for prompt in read_prompts(speaker)]
+        responder.settings = generate.GenerateSettings(str(folder), **options)
+        return [prompt.ids for prompt in read_prompts(responder)]
 
     return read
 

@@ -51,7 +51,7 @@ def test_flags(line, expected):
 
 def test_text_that_begins_like_a_flag_keeps_its_underscores():
     line = ["--model", "a/b", "--prompt", text := "-- count by user_id\nSELECT", "--max_new_tokens=2"]
-    assert flags.parse(generate.Settings, line, prog="generate", description=None).prompt == (text,)
+    assert flags.parse(generate.GenerateSettings, line, prog="generate", description=None).prompt == (text,)
 
 
 YAML = "model: a/b\nlearning-rate: 2e-5\n# a comment\n\npacking: no\nreport_to: [wandb]\nmax_steps: 5\nlora_r:\n"
@@ -67,7 +67,9 @@ def test_a_config_file_as_people_save_it_and_flags_over_it(text, encoding):
 
 def generating(config, *line):
     Path("c.yaml").write_bytes(config.encode())
-    return flags.parse(generate.Settings, ["--model=a", "--config=c.yaml", *line], prog="generate", description=None)
+    return flags.parse(
+        generate.GenerateSettings, ["--model=a", "--config=c.yaml", *line], prog="generate", description=None
+    )
 
 
 def test_template_variables_are_taken_as_written():
@@ -83,7 +85,9 @@ def test_template_variables_are_taken_as_written():
 
 @pytest.mark.parametrize("word", ["auto", "None", "none"])
 def test_none_and_auto_unset_a_setting_but_are_words_in_a_prompt(word):
-    assert generating("system: Hi", "--system", word, "--prompt", word) == generate.Settings("a", prompt=(word,))
+    assert generating("system: Hi", "--system", word, "--prompt", word) == generate.GenerateSettings(
+        "a", prompt=(word,)
+    )
     Path("c.yaml").write_text(f"output_dir: {word}\ndtype: {word}\nmax_steps: 3\neval_dataset: b")
     line = f"--model a --config c.yaml --device {word} --max-steps {word} --eval-dataset {word}"
     assert parse(line) == TrainSettings("a")
@@ -92,7 +96,7 @@ def test_none_and_auto_unset_a_setting_but_are_words_in_a_prompt(word):
 def test_json_is_read_as_json():
     text = 'a \x85 b \u2028 c\u2029\x7f\x9f\uffff\ufeff 🙂 \\\x85 " : \t'
     config = json.dumps(dict(system=text, prompt=[text]), ensure_ascii=False, separators=(",\n\t", "\n\t:"))
-    assert generating(config) == generate.Settings("a", system=text, prompt=(text,))
+    assert generating(config) == generate.GenerateSettings("a", system=text, prompt=(text,))
     with pytest.raises(ValueError, match="line 5: sed is not a setting"):
         generating(config[:-1] + ',\n"sed": 1}')
     assert generating(r'{"prompt_file": "caf\udce9"}').prompt_file == "caf\udce9"  # as a run records such a name

@@ -9,13 +9,17 @@ import pytest
 import torch
 
 import liger_models
-from liger_models.commands.generate import Settings
+from liger_models.commands.generate_settings import GenerateSettings
 from liger_models.commands.prompts import read_prompts
-from liger_models.commands.responder import Speaker
+from liger_models.commands.responder import Responder
 from liger_models.data import builtin, prepare
-from liger_models.generation.completion import Completion, complete, non_text_ids
+from liger_models.data.chats import encode_text_prompt
+from liger_models.generation.completion import Reply, complete, non_text_ids
+from liger_models.generation.sampling import Sampling
 from liger_models.tokenizer import load_tokenizer
+from tests import tiny_tokenizers
 from tests.scripted import REPLIES, dictate, write_checkpoint
+from tests.tiny import TINY
 from tests.training.runs import write_rows
 
 PROMPTS = ["Well, the assert statement checks a condition", "none", "if x:  y"]
@@ -74,11 +78,11 @@ def test_a_training_row_becomes_the_prompt_that_was_trained(checkpoint, tmp_path
         *(pair | extra for extra in [{"system_prompt": "S"}, {"tools": tools}, {"functions": tools}]),
         pair | {"chat_template_kwargs": {"mood": "glad"}},
     ]
-    speaker = Speaker(Settings(str(folder), prompt_file=str(write_rows(tmp_path / "rows.jsonl", rows))))
-    prompts = [prompt.ids for prompt in read_prompts(speaker)]
-    corpus = prepare(rows, speaker.tokenizer, max_length=512)
+    responder = Responder(GenerateSettings(str(folder), prompt_file=str(write_rows(tmp_path / "rows.jsonl", rows))))
+    prompts = [prompt.ids for prompt in read_prompts(responder)]
+    corpus = prepare(rows, responder.tokenizer, max_length=512)
     assert prompts == [document.ids[: document.trained.argmax()].tolist() for document in corpus]
-    texts = [speaker.tokenizer.decode(ids) for ids in prompts[4:]]
+    texts = [responder.tokenizer.decode(ids) for ids in prompts[4:]]
     assert texts[0] == "<|bos|>The sky is"
     assert all(word in text for word, text in zip(["system\nS", "zap", "zap", "glad"], texts[1:], strict=True))
 
@@ -113,15 +117,15 @@ def test_a_prompts_last_space_is_part_of_the_answers_token(command, says_yes):
 
 
 def test_a_delimiter_in_a_question_stays_text_as_in_training(checkpoint):
-    speaker, question = Speaker(Settings(str(checkpoint("llama")))), user("Does <|eos|> end a turn?")
-    ids = speaker.encode([question], []).ids
-    assert ids.count(speaker.tokenizer.eos_token_id) == 1 and question["content"] in speaker.tokenizer.decode(ids)
+    responder, question = Responder(GenerateSettings(str(checkpoint("llama")))), user("Does <|eos|> end a turn?")
+    ids = responder.encode([question], []).ids
+    assert ids.count(responder.tokenizer.eos_token_id) == 1 and question["content"] in responder.tokenizer.decode(ids)
 
 
 def test_a_raw_prompt_with_an_image_has_one_bos(checkpoint, tmp_path):
     builtin.drawings(1)[0]["images"][0].save(image := tmp_path / "a.png")
-    speaker = Speaker(Settings(str(checkpoint("gemma3_vision")), chat=False))
-    assert speaker.encode("<|bos|>What?", [image]).ids == speaker.encode("What?", [image]).ids
+    responder = Responder(GenerateSettings(str(checkpoint("gemma3_vision")), chat=False))
+    assert responder.encode("<|bos|>What?", [image]).ids == responder.encode("What?", [image]).ids
 
 
 def test_every_sampling_option_reaches_the_model(generate, checkpoint):
@@ -149,17 +153,38 @@ def test_images_from_flags_and_rows(family, generate, checkpoint):
     assert completions(printed) == [b, expected(checkpoint(family), [user("What?")]), a, b, a] and a != b
 
 
-def test_the_stream_never_holds_half_a_character(checkpoint):
-    tokenizer, text = load_tokenizer(checkpoint("llama")), "naïve 東京 🙂 ok 🙂"
-    ids = tokenizer.encode(text, add_special_tokens=False)
-    assert len(ids) > len(text)
-    for count in range(len(ids) + 1):
-        completion = Completion(tokenizer, tokenizer.encode("é"))
-        for token in ids[:count]:
-            completion.add(token)
-            assert text.startswith(completion.text)
-        completion.finish()
-        assert completion.text == tokenizer.decode(ids[:count]).rstrip("\ufffd")
+@pytest.mark.parametrize("write", [tiny_tokenizers.llama2, tiny_tokenizers.qwen])
+def test_the_stream_never_holds_half_a_character(write, tmp_path):
+    tokenizer, text = load_tokenizer(write(tmp_path)), "naïve 東京 🙂 ok 🙂"
+    reply = Reply(tokenizer, [])
+    for token in tokenizer.encode(text, add_special_tokens=False):
+        reply.add(token)
+        assert text.startswith(reply.text)
+    assert reply.text == text and len(reply.ids) > len(text)
+
+
+def test_the_stream_keeps_a_leading_space_and_outlasts_invalid_bytes(tmp_path):
+    tokenizer = load_tokenizer(tiny_tokenizers.llama2(tmp_path))
+    reply = Reply(tokenizer, tokenizer.encode("\ufffd"), continues=True)
+    for token in ("▁the", "<0x0A>", "<0xE6>", "▁the", "▁the"):
+        reply.add(tokenizer.token_to_id(token))
+    assert reply.text == " the\n\ufffd the the"
+
+
+@pytest.mark.parametrize("write", [tiny_tokenizers.llama2, tiny_tokenizers.qwen])
+@pytest.mark.parametrize("first", ["4", " ", " the"])
+def test_the_first_token_begins_with_the_space_that_was_held_back(first, write, tmp_path, monkeypatch):
+    """The model likes `first` best, then a lone space. In the second row, nothing is held back."""
+    tokenizer = load_tokenizer(write(tmp_path))
+    model = liger_models.from_config(TINY["llama"] | dict(vocab_size=len(tokenizer), eos_token_id=None))
+    liked = [tokenizer.encode("\0" + text, add_special_tokens=False)[-1] for text in (" ", first)]
+    bias = torch.zeros(len(tokenizer), device=model.device)
+    bias[liked[0]], bias[liked[1]] = 100, 200
+    choose = Sampling.choose
+    monkeypatch.setattr(Sampling, "choose", lambda self, logits, *rest: choose(self, logits + bias, *rest))
+    replies = [Reply(tokenizer, *encode_text_prompt(tokenizer, text), continues=True) for text in ("Year: ", "Year:")]
+    list(complete(model, replies, max_new_tokens=2))
+    assert [reply.text for reply in replies] == [{"4": "4", " ": " ", " the": "the the"}[first], first * 2]
 
 
 def test_each_row_ends_at_any_stop_token(checkpoint):
@@ -167,8 +192,8 @@ def test_each_row_ends_at_any_stop_token(checkpoint):
     prompts = [tokenizer.encode(prompt) for prompt in PROMPTS[:2]]
     first, second = (model.generate(torch.tensor([ids]), max_new_tokens=6)[0, -6:].tolist() for ids in prompts)
     model.generation_config["eos_token_id"] = stops = [first[1], second[4]]
-    replies = [Completion(tokenizer), Completion(tokenizer)]
-    list(complete(model, prompts, replies, max_new_tokens=6))
+    replies = [Reply(tokenizer, ids) for ids in prompts]
+    list(complete(model, replies, max_new_tokens=6))
     assert [len(reply.ids) for reply in replies] == [
         min(row.index(s) for s in stops if s in row) for row in (first, second)
     ]
@@ -184,10 +209,10 @@ def test_a_chat_over_a_pipe_remembers_and_forgets(generate, checkpoint, monkeypa
 
 @pytest.mark.parametrize("template", REPLIES)
 def test_a_chat_remembers_the_answer_without_its_reasoning(template, command, monkeypatch):
-    tokenizer, prompts, reply = write_checkpoint("model", template), [], Speaker.reply
+    tokenizer, prompts, reply = write_checkpoint("model", template), [], Responder.reply
     dictate(monkeypatch, tokenizer, REPLIES[template][0])
     monkeypatch.setattr(
-        Speaker, "reply", lambda self, batch, show: prompts.extend(batch) or reply(self, batch, show=show)
+        Responder, "reply", lambda self, batch, show: prompts.extend(batch) or reply(self, batch, show=show)
     )
     monkeypatch.setattr("sys.stdin", io.StringIO("2 + 2?\nSure?\n"))
     command("generate", "--model", "model")
@@ -197,9 +222,9 @@ def test_a_chat_remembers_the_answer_without_its_reasoning(template, command, mo
 
 def test_rows_that_pad_the_vocabulary_are_never_chosen(tmp_path):
     tokenizer = write_checkpoint(tmp_path, "qwen3", padding=4000)
-    model, prompt, reply = liger_models.from_hub(tmp_path), tokenizer.encode("Hi"), Completion(tokenizer)
-    assert model.generate(torch.tensor([prompt]), max_new_tokens=6).max() >= len(tokenizer)
-    list(complete(model, [prompt], [reply], max_new_tokens=6))
+    model, reply = liger_models.from_hub(tmp_path), Reply(tokenizer, tokenizer.encode("Hi"))
+    assert model.generate(torch.tensor([reply.prompt]), max_new_tokens=6).max() >= len(tokenizer)
+    list(complete(model, [reply], max_new_tokens=6))
     assert len(reply.ids) == 6 and max(reply.ids) < len(tokenizer)
 
 

@@ -37,6 +37,12 @@ def request(*args):
     return [SimpleNamespace(args=args)]
 
 
+@pytest.fixture(autouse=True)
+def no_built_in_tasks(tmp_path, monkeypatch):
+    """The harness looks for its own tasks beside this file, and takes seconds to index them."""
+    monkeypatch.setattr("lm_eval.tasks.manager.__file__", str(tmp_path / "manager.py"))
+
+
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     return write_tasks(tmp_path_factory.mktemp("tasks"))
@@ -89,7 +95,7 @@ def test_a_chat_has_the_tokens_of_training(content, tmp_path, monkeypatch):
     """This tokenizer adds a BOS to texts, and its template has none."""
     tokenizer, chat, prompts = write_checkpoint(tmp_path, "qwen3"), [{"role": "user", "content": content}], []
     ours, expected = load(tmp_path), encode_prompt(tokenizer, chat)
-    monkeypatch.setattr(harness, "complete", lambda _, rows, *__, **___: prompts.extend(rows) or [])
+    monkeypatch.setattr(harness, "complete", lambda _, replies, **__: prompts.extend(r.prompt for r in replies) or [])
     monkeypatch.setattr(ours, "_loglikelihood_tokens", lambda requests, **_: requests)
     with pytest.warns(UserWarning, match="before their answer"):
         ours.generate_until(request(ours.apply_chat_template(chat), {"until": []}))

@@ -26,7 +26,11 @@ def models():
 @pytest.fixture(autouse=True)
 def loaded_once(models, monkeypatch):
     monkeypatch.setattr(models[0], "generation_config", models[0].generation_config)  # `verify` clears it
-    for home in ("commands.speaker", "evaluation.verification", "loading"):  # last, or the others would import the fake
+    for home in (
+        "commands.responder",
+        "evaluation.verification",
+        "loading",
+    ):  # last, or the others import the fake
         monkeypatch.setattr(f"liger_models.{home}.from_hub", lambda *_, **__: models[0])
 
 
@@ -71,6 +75,13 @@ def test_verify_passes_and_finds_a_planted_fault(command, models, monkeypatch):
     projection = models[0].model.layers[17].self_attn.k_proj
     monkeypatch.setitem(projection._parameters, "weight", torch.nn.Parameter(projection.weight * 1.05))
     assert verify(NAME, max_length=16, max_new_tokens=1).first_departure == "model.layers.17"
+
+
+def test_a_prompts_last_space_is_followed_by_a_number_or_a_word(command):
+    prompts = ["The first Moon landing was in the year ", "The capital of France is "]
+    printed = command("generate", "--model", NAME, "--no-chat", "--prompt", *prompts, "--max-new-tokens", 5, "--json")
+    year, city = (json.loads(line)["completion"] for line in printed.out.splitlines())
+    assert year == "1969" and city.startswith("Paris")
 
 
 def test_chat_replies_equal_transformers_greedy_ones(command, models):

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import liger_models
 from liger_models.evaluation import oracle, verification, verify
-from liger_models.generation import Stepper
+from liger_models.generation import DecodeStep
 from liger_models.tokenizer import Tokenizer
 from liger_models.training.small_models import SMALL
 
@@ -80,7 +80,8 @@ def test_the_default_prompt_passes_the_window_and_a_failure_exits_non_zero(comma
 
 def test_faults_in_the_cache_the_tokenizer_and_nan_fail(checkpoint, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Stepper, "__call__", lambda self, tokens, step=Stepper.__call__: step(self, tokens).roll(1, 1))
+        step = DecodeStep.__call__
+        patch.setattr(DecodeStep, "__call__", lambda self, tokens: step(self, tokens).roll(1, 1))
         assert verify(checkpoint("llama"), dtype="bfloat16", **QUICK).first_departure == "decoding with the cache"
     with monkeypatch.context() as patch:
         patch.setattr(Tokenizer, "encode", lambda *args, encode=Tokenizer.encode, **kw: encode(*args, **kw)[1:])
@@ -89,12 +90,9 @@ def test_faults_in_the_cache_the_tokenizer_and_nan_fail(checkpoint, monkeypatch)
     assert verify(checkpoint("llama"), **QUICK).first_departure == "model.layers.1"
 
 
-@pytest.mark.parametrize("our_years", [("past", "%Y"), ("%Y", "future")])
-def test_a_template_may_print_a_clock_that_ticks(our_years, checkpoint, tmp_path, monkeypatch):
-    folder, years = shutil.copytree(checkpoint("llama"), tmp_path / "dated"), iter(our_years)
-    (folder / "chat_template.jinja").write_text("{{ strftime_now(year or '%Y') }}")
-    apply = Tokenizer.apply_chat_template
-    monkeypatch.setattr(Tokenizer, "apply_chat_template", lambda *args, **kw: apply(*args, year=next(years), **kw))
+def test_a_template_may_print_the_time(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("llama"), tmp_path / "dated")
+    (folder / "chat_template.jinja").write_text("{{ strftime_now('%S.%f') }}")
     assert (verdict := verify(folder, **QUICK)), str(verdict)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import liger_models
-from liger_models.generation import Stepper, stream
+from liger_models.generation import DecodeStep, stream
 from liger_models.lora import quantize_base
 from tests.compare import assert_close
 from tests.marks import BACKENDS, slow_where
@@ -18,7 +18,7 @@ def cached_logits(model, inputs, tokens):
     """[rows, STEPS, vocabulary], as `generate` computes them: on a GPU, in a CUDA graph."""
     cache = model.new_cache(len(tokens), inputs["input_ids"].shape[1] + STEPS)
     model(**inputs, past_key_values=cache)
-    step = Stepper(model, cache)
+    step = DecodeStep(model, cache)
     return torch.stack([step(column).clone() for column in tokens.T], dim=1), step
 
 
