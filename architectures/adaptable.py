@@ -79,7 +79,7 @@ class Adaptable(nn.Module):
 
     @torch.no_grad()
     def reset_adapter(self, name: str) -> None:
-        """As PEFT starts one: A at random and B at 0, so that the model's function is unchanged."""
+        """PEFT's initialisation: A is random and B is 0, so the model's output is unchanged."""
         a = self.part(name, "lora_A")
         a.uniform_(-(a.shape[-1] ** -0.5), a.shape[-1] ** -0.5)
         self.part(name, "lora_B").zero_()
@@ -110,7 +110,7 @@ class Adaptable(nn.Module):
 
 
 def _round_stochastically(exact: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
-    """Each value becomes one of its two neighbours in `dtype`, with the odds that make it right on average."""
+    """Each value becomes one of its two neighbours in `dtype`, with the probabilities that leave it unbiased."""
     nearest = exact.to(dtype)
     error = exact - nearest
     other = nearest.nextafter(torch.full_like(nearest, torch.inf).copysign(error.to(dtype)))
@@ -119,13 +119,13 @@ def _round_stochastically(exact: Tensor, dtype: torch.dtype, generator: torch.Ge
 
 
 def _dropped_linear(x: Tensor, weight: Tensor, dropout: float) -> Tensor:
-    """Run again in backward, since keeping each adapter's own copy of `x` would double a layer's memory."""
+    """Recomputed in backward, since keeping each adapter's own copy of `x` would double a layer's memory."""
     return F.linear(F.dropout(x, dropout), weight)
 
 
 class AdaptedLinear(nn.Linear, Adaptable):
     MATRICES = ("weight",)
-    fp8: ScaleCache | None = None  # with these, it multiplies in FP8 while training
+    fp8: ScaleCache | None = None  # if set, training runs its matmuls in FP8
 
     @classmethod
     def convert(cls, linear: nn.Linear) -> "AdaptedLinear":
@@ -138,7 +138,7 @@ class AdaptedLinear(nn.Linear, Adaptable):
         return linear
 
     @property
-    def drops(self) -> bool:
+    def uses_dropout(self) -> bool:
         return self.training and self.lora_dropout > 0 and bool(self.lora_scales)
 
     def projection(self) -> Projection:
@@ -152,7 +152,8 @@ class AdaptedLinear(nn.Linear, Adaptable):
 
     def forward(self, x: Tensor) -> Tensor:
         rows, whole = x.reshape(-1, x.shape[-1]), self.projection()
-        if self.drops and whole.lora_a is not None and whole.lora_b is not None:  # only the adapter's input is dropped
+        if self.uses_dropout and whole.lora_a is not None and whole.lora_b is not None:
+            # Dropout applies only to the adapter's input.
             low = checkpoint(_dropped_linear, rows, whole.lora_a, self.lora_dropout, use_reentrant=False)
             y = self._project(rows, whole._replace(lora_a=None, lora_b=None))
             y = y + F.linear(low * whole.lora_scale, whole.lora_b)

@@ -30,10 +30,6 @@ class Attention(nn.Module):
     def add_projections(self, hidden_size: int, bias: bool) -> None:
         self.q_proj, self.k_proj, self.v_proj = (nn.Linear(hidden_size, width, bias=bias) for width in self.widths)
 
-    @property
-    def first_proj(self) -> nn.Linear:
-        return self.q_proj
-
     def project(self, x: Tensor) -> tuple[Tensor, ...]:
         """The queries, keys and values, each [tokens, heads × head_dim]."""
         return apply_linears(x, self.q_proj, self.k_proj, self.v_proj, kind="qkv")
@@ -44,7 +40,7 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """`x`: [tokens, hidden]."""
-        cos, sin, spans = context.scopes[self.layer_type]
+        cos, sin, spans = context.attention_inputs[self.layer_type]
         q, k, v = (y.unflatten(1, (-1, self.head_dim)) for y in self.project(x))
         q, k = self.rotate(q, k, cos, sin)
         cache, dropout = context.cache, self.dropout if self.training else 0.0

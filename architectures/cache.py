@@ -1,4 +1,4 @@
-"""Keys and values for generation, allocated once. A layer with a window keeps only that many, in a ring."""
+"""Keys and values for generation, allocated once. A layer with a window keeps only that many, in a ring buffer."""
 
 import torch
 from torch import Tensor
@@ -21,10 +21,10 @@ class Cache:
         self.keys, self.values = ([torch.zeros(shape, dtype=dtype, device=device) for shape in shapes] for _ in "kv")
         self.lengths = torch.zeros(batch_size, dtype=torch.int64, device=device)  # each row's real tokens
         self.columns, self.max_length = 0, max_length  # columns count the prompts' padding too
-        self.switch_length = config.rope(FULL).switch_length  # a row that grows past it has to be read again
+        self.switch_length = config.rope(FULL).switch_length  # a row that grows past it needs a new prefill
 
     def clear(self) -> None:
-        """Makes room for new prompts, in the same memory."""
+        """Empties the cache for new prompts, and keeps its memory."""
         self.lengths.zero_()
         self.columns = 0
 
@@ -40,7 +40,7 @@ class Cache:
             raise ValueError("a cache that holds a prompt takes one token a row; use a new cache for a new prompt")
 
     def step_layout(self, attention_mask: Tensor | None, position_ids: Tensor | None) -> Layout:
-        """Of one further token a row. A mask may cover the earlier tokens too, as in transformers."""
+        """The layout of a decoding step. A mask may cover the earlier tokens too, as in transformers."""
         if attention_mask is not None:
             require(attention_mask[:, -1].all(), "a token after the prompt cannot be padding")
         positions = self.lengths if position_ids is None else position_ids[:, -1].expand_as(self.lengths)
@@ -50,8 +50,7 @@ class Cache:
                 f"longrope changes every key once a row exceeds {self.switch_length} tokens; "
                 "pass the whole rows to a new cache, as generate does",
             )
-        begins = torch.ones_like(self.lengths, dtype=torch.bool)
-        return Layout((len(self.lengths), 1), None, None, positions, begins, True, None, None)
+        return Layout.for_decoding(positions)
 
     def fill(self, layer: int, k: Tensor, v: Tensor, layout: Layout) -> None:
         """Keeps what later tokens will see of the prompts' `k` and `v` [tokens, key heads, d]."""
@@ -62,6 +61,6 @@ class Cache:
         self.keys[layer][:, : len(slot)], self.values[layer][:, : len(slot)] = k[source], v[source]
 
     def advance(self, layout: Layout) -> None:
-        """Once every layer has taken its part of `layout`'s tokens."""
+        """Counts `layout`'s tokens. Call it after the last layer."""
         self.lengths += 1 if self.columns else layout.row_lengths
         self.columns += layout.shape[1]

@@ -1,4 +1,4 @@
-"""Small tensors that come from settings. They are no buffers, so no cast rounds them and no checkpoint holds them."""
+"""Small tensors that come from settings. They are not buffers, so no cast rounds them and no checkpoint holds them."""
 
 import functools
 

@@ -8,8 +8,8 @@ from liger_models.architectures.cache import Cache
 from liger_models.architectures.layout import Layout
 
 
-class Scope(NamedTuple):
-    """What all layers of one type need in order to attend."""
+class AttentionInputs(NamedTuple):
+    """The rotary tables and key spans of all layers of one type."""
 
     cos: Tensor  # [tokens, head_dim / 2]
     sin: Tensor
@@ -19,8 +19,8 @@ class Scope(NamedTuple):
 class Context:
     def __init__(self, layout: Layout, cache: Cache | None, *, hidden_states: bool, router_logits: bool) -> None:
         self.layout, self.cache = layout, cache
-        self.scopes: dict[str, Scope] = {}  # by layer type; the decoder fills it
-        self.two_way: Tensor | None = None  # bool [tokens]: runs of these see each other in both directions
+        self.attention_inputs: dict[str, AttentionInputs] = {}  # by layer type; the decoder fills it
+        self.bidirectional: Tensor | None = None  # bool [tokens]: attention within a run of these is not causal
         self.hidden_states: list[Tensor] | None = [] if hidden_states else None
         # By module, so that a layer which is recomputed in backward neither counts twice nor has its graph kept.
         self.router_logits: dict[nn.Module, Tensor] | None = {} if router_logits else None

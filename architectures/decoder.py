@@ -1,7 +1,6 @@
 """The decoder stack. Activations are [tokens, hidden].
 
-A layer does not add its last output to the residual stream. It hands both on, and the next norm adds them in the
-pass that it makes anyway.
+A layer returns its last output and the residual separately. The next norm adds them, in a fused kernel.
 """
 
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from liger_models.architectures.attention import Attention
 from liger_models.architectures.config import Config, DecoderConfig
-from liger_models.architectures.context import Context, Scope
+from liger_models.architectures.context import AttentionInputs, Context
 from liger_models.architectures.norms import RMSNorm, add_and_norm
 from liger_models.architectures.token_rows import active_rows
 from liger_models.kernels.attention.flash import suits_dense_attention
@@ -44,7 +43,7 @@ def checkpointed(compute: Callable[..., Any], x: Tensor, residual: Tensor | None
 
 
 class DecoderLayer(Block):
-    """Llama's arrangement: each sublayer reads a normalised stream, and adds its output to it."""
+    """Llama's pre-norm layer: each sublayer reads the normalised residual, and adds its output to the residual."""
 
     def __init__(self, config: DecoderConfig, attention: Attention, mlp: nn.Module, **norm: Any) -> None:
         super().__init__()
@@ -60,12 +59,12 @@ class DecoderLayer(Block):
 
 class TokenEmbedding(nn.Embedding):
     def reset_parameters(self) -> None:
-        if not self.weight.is_meta:  # where drawing imports torch's compiler, which takes seconds
+        if not self.weight.is_meta:  # on meta, normal_ imports torch's compiler, which takes seconds
             super().reset_parameters()
 
     def forward(self, input_ids: Tensor) -> Tensor:
         plain = self.max_norm is None and not (self.sparse or self.scale_grad_by_freq)
-        if plain and type(self.weight) in (nn.Parameter, Tensor) and use_triton(self.weight):  # not a shard
+        if plain and type(self.weight) in (nn.Parameter, Tensor) and use_triton(self.weight):  # not a DTensor
             embeds = embedding(input_ids, self.weight, self.padding_idx)
         else:
             embeds = super().forward(input_ids)
@@ -105,13 +104,13 @@ class Decoder(Backbone):
     def decoder(self) -> "Decoder":
         return self
 
-    def scope(self, layer_type: str, x: Tensor, context: Context) -> Scope:
+    def attention_inputs(self, layer_type: str, x: Tensor, context: Context) -> AttentionInputs:
         layout, window = context.layout, self.config.window(layer_type)
-        plain = layout.whole_rows and context.two_way is None and (window is None or window >= layout.shape[1])
+        plain = layout.whole_rows and context.bidirectional is None and (window is None or window >= layout.shape[1])
         spans, decoding = None, context.cache is not None and context.cache.columns > 0
         if not decoding and not (plain and not self.has_sinks and suits_dense_attention(x)):
-            spans = attention_spans(layout.begins, window=window, two_way=context.two_way)
-        return Scope(*self.ropes[layer_type].tables(layout.positions, layout.begins), spans)
+            spans = attention_spans(layout.begins, window=window, two_way=context.bidirectional)
+        return AttentionInputs(*self.ropes[layer_type].tables(layout.positions, layout.begins), spans)
 
     def forward(
         self,
@@ -127,7 +126,7 @@ class Decoder(Backbone):
         return self.run_layers(x, context)
 
     def run_layers(self, x: Tensor, context: Context) -> Tensor:
-        context.scopes = {layer_type: self.scope(layer_type, x, context) for layer_type in self.ropes}
+        context.attention_inputs = {kind: self.attention_inputs(kind, x, context) for kind in self.ropes}
         residual = None
         for layer in self.layers:
             if context.hidden_states is not None:

@@ -32,7 +32,7 @@ def is_plain(module: nn.Module, kind: type) -> bool:
 
 def as_projection(module: nn.Module) -> Projection | None:
     if isinstance(module, AdaptedLinear):
-        return module.projection() if is_plain(module, AdaptedLinear) and not module.drops else None
+        return module.projection() if is_plain(module, AdaptedLinear) and not module.uses_dropout else None
     if isinstance(module, nn.Linear) and is_plain(module, nn.Linear) and type(module.weight) in (nn.Parameter, Tensor):
         return Projection(module.weight, module.bias)
     return None
@@ -68,15 +68,15 @@ def apply_linears(
 
 def apply_joined(x: Tensor, module: nn.Module, widths: Sequence[int], *, kind: Recomputable) -> tuple[Tensor, ...]:
     """`module(x).split(widths, 1)`. The matrix is split instead, so that the parts are contiguous without a copy."""
-    whole = as_projection(module)
-    if whole is None:
+    fused = as_projection(module)
+    if fused is None:
         return tuple(part.contiguous() for part in module(x).split(list(widths), 1))
-    weights = whole.weight.split(list(widths))
+    weights = fused.weight.split(list(widths))
     biases, scales, lora_bs = (
         [None] * len(widths) if rows is None else rows.split(list(widths))
-        for rows in (whole.bias, whole.scales, whole.lora_b)
+        for rows in (fused.bias, fused.scales, fused.lora_b)
     )
     # A view for each part, since torch.compile cannot pass one tensor twice to an autograd function.
-    lora_as = [None if whole.lora_a is None else whole.lora_a[:] for _ in widths]
-    maps = [Projection(*part, whole.lora_scale) for part in zip(weights, biases, scales, lora_as, lora_bs, strict=True)]
+    lora_as = [None if fused.lora_a is None else fused.lora_a[:] for _ in widths]
+    maps = [Projection(*part, fused.lora_scale) for part in zip(weights, biases, scales, lora_as, lora_bs, strict=True)]
     return _project(x, maps, module, None, None, kind)

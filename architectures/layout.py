@@ -1,4 +1,4 @@
-"""A batch as the layers see it: one axis of real tokens, with document boundaries. Padding never gets further."""
+"""A batch as the layers see it: one axis of real tokens, with document boundaries. Padding is removed here."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -15,13 +15,18 @@ IGNORE = -100
 @dataclass(frozen=True)
 class Layout:
     shape: tuple[int, int]  # the caller's [batch, length]
-    order: Tensor | None  # each token's flat place in that shape; None if nothing is padding
-    real: Tensor | None  # bool [tokens], only where padding had to stay in to keep shapes static
     positions: Tensor  # [tokens]
     begins: Tensor  # bool [tokens]: each document's first token
     whole_rows: bool  # every row is known to be one whole document
-    targets: Tensor | None  # [tokens]: the label that each token predicts
-    labelled: Tensor | None  # the tokens that have a label; None if that is not known
+    order: Tensor | None = None  # each token's flat index in that shape; None if nothing is padding
+    real: Tensor | None = None  # bool [tokens], only where padding had to stay in to keep shapes static
+    targets: Tensor | None = None  # [tokens]: the label that each token predicts
+    labelled: Tensor | None = None  # the tokens that have a label; None if that is not known
+
+    @classmethod
+    def for_decoding(cls, positions: Tensor) -> Self:
+        """One new token for each row."""
+        return cls((len(positions), 1), positions, begins=torch.ones_like(positions, dtype=torch.bool), whole_rows=True)
 
     @classmethod
     def build(
@@ -54,11 +59,11 @@ class Layout:
         def flat(x: Tensor) -> Tensor:
             return x.flatten() if real is None else x.flatten()[order]
 
-        piece = order // shape[1]
+        segment = order // shape[1]
         if cu_seq_lens is not None:
             require(cu_seq_lens[-1] == len(index), "cu_seq_lens_q must end at the number of tokens")
-            piece = piece + torch.searchsorted(cu_seq_lens.long(), order, right=True)
-        begins = (index == 0) | (piece != piece.roll(1))
+            segment = segment + torch.searchsorted(cu_seq_lens.long(), order, right=True)
+        begins = (index == 0) | (segment != segment.roll(1))
         if real is not None:
             begins |= ~real
         if position_ids is None:
@@ -75,24 +80,20 @@ class Layout:
 
         whole_rows = position_ids is None and cu_seq_lens is None
         if static or (real is None and (targets is None or label_index is not None)):
-            padded = real is not None
-            labelled = None if padded else label_index
-            return cls(
-                shape, order if padded else None, real, positions, begins, whole_rows and not padded, targets, labelled
-            )
-
+            if real is None:
+                return cls(shape, positions, begins, whole_rows, targets=targets, labelled=label_index)
+            return cls(shape, positions, begins, whole_rows=False, order=order, real=real, targets=targets)
         counted = torch.zeros_like(begins) if targets is None else targets != IGNORE
         tokens, count = torch.stack([(torch.ones_like(begins) if real is None else real).sum(), counted.sum()]).tolist()
         padded = tokens < len(index)
         return cls(
             shape,
-            order[:tokens] if padded else None,
-            None,
             positions[:tokens],
             begins[:tokens],
-            whole_rows and not padded,
-            None if targets is None else targets[:tokens],
-            torch.nonzero_static(counted, size=count)[:, 0],
+            whole_rows=whole_rows and not padded,
+            order=order[:tokens] if padded else None,
+            targets=None if targets is None else targets[:tokens],
+            labelled=torch.nonzero_static(counted, size=count)[:, 0],
         )
 
     @property

@@ -12,7 +12,7 @@ from liger_models.architectures.fusion import apply_joined, apply_linears
 class MLP(nn.Module):
     """`down(activation(gate(x)) * up(x))`."""
 
-    tile_tokens: int | None = None  # if set, it runs on this many at a time, and again for each tile in backward
+    tile_tokens: int | None = None  # if set, it runs on this many at a time, and backward recomputes each tile
 
     def __init__(self, config: DecoderConfig, *, bias: bool = False) -> None:
         super().__init__()
@@ -23,10 +23,6 @@ class MLP(nn.Module):
     def add_projections(self, hidden_size: int, width: int, bias: bool) -> None:
         self.gate_proj = nn.Linear(hidden_size, width, bias=bias)
         self.up_proj = nn.Linear(hidden_size, width, bias=bias)
-
-    @property
-    def first_proj(self) -> nn.Linear:
-        return self.gate_proj
 
     def project(self, x: Tensor) -> tuple[Tensor, ...]:
         return apply_linears(x, self.gate_proj, self.up_proj, kind="mlp")
@@ -47,10 +43,6 @@ class JoinedMLP(MLP):
 
     def add_projections(self, hidden_size: int, width: int, bias: bool) -> None:
         self.gate_up_proj, self.widths = nn.Linear(hidden_size, 2 * width, bias=bias), (width, width)
-
-    @property
-    def first_proj(self) -> nn.Linear:
-        return self.gate_up_proj
 
     def project(self, x: Tensor) -> tuple[Tensor, ...]:
         return apply_joined(x, self.gate_up_proj, self.widths, kind="mlp")

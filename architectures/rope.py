@@ -56,7 +56,7 @@ class Rope:
     mscale: float | None = None
     mscale_all_dim: float | None = None
     alpha: float | None = None  # Hunyuan's "dynamic", which is static
-    short_factor: tuple[float, ...] = ()  # longrope: each pair's stretch, up to the original length and beyond it
+    short_factor: tuple[float, ...] = ()  # longrope: each pair's divisor, up to the original length and beyond it
     long_factor: tuple[float, ...] = ()
     partial_rotary_factor: float = 1.0
 
@@ -106,7 +106,7 @@ class Rope:
 
     @property
     def rotated(self) -> int:
-        """How many of a head's channels turn."""
+        """How many of a head's channels are rotated."""
         return int(self.head_dim * self.partial_rotary_factor)
 
     @property
@@ -117,27 +117,27 @@ class Rope:
     def tables(self, positions: Tensor, begins: Tensor) -> tuple[Tensor, Tensor]:
         """Float32 cos and sin, [tokens, head_dim / 2]. `begins` marks each document's first token.
 
-        The pairs that do not turn come last, with a cos of 1 and a sin of 0.
+        The unrotated pairs come last, with a cos of 1 and a sin of 0.
         """
         theta: Tensor | float = self.theta
         original = self.original_max_position_embeddings or self.max_positions
-        factor, gain, d = self.factor or self.max_positions / original, 1.0, self.rotated
+        factor, magnitude, d = self.factor or self.max_positions / original, 1.0, self.rotated
         if self.rope_type == "dynamic":
-            stretch = self.alpha or factor * self._overrun(positions, begins) - (factor - 1)
-            theta = self.theta * stretch ** (d / (d - 2))
+            ratio = self.alpha or factor * self._length_ratio(positions, begins) - (factor - 1)
+            theta = self.theta * ratio ** (d / (d - 2))
         pairs = torch.arange(d // 2, dtype=torch.float32, device=positions.device)
         frequencies = 1.0 / theta ** (2 * pairs / d)
 
         if self.rope_type == "linear":
             frequencies = frequencies / factor
-        elif self.rope_type == "llama3":  # fast pairs stay, slow ones are stretched, and a ramp joins them
-            turns = original * frequencies / (2 * math.pi)
-            kept = ((turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)).clamp(0, 1)
+        elif self.rope_type == "llama3":  # low frequencies are divided by the factor, with a ramp to the high ones
+            rotations = original * frequencies / (2 * math.pi)
+            kept = ((rotations - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)).clamp(0, 1)
             frequencies = torch.lerp(frequencies / factor, frequencies, kept)
-        elif self.rope_type == "yarn":  # likewise, with a ramp that is straight in the pair's number
+        elif self.rope_type == "yarn":  # likewise, with a ramp that is linear in the pair's index
             low, high = (
-                d * math.log(original / (2 * math.pi * turns)) / (2 * math.log(self.theta))
-                for turns in (self.beta_fast, self.beta_slow)
+                d * math.log(original / (2 * math.pi * rotations)) / (2 * math.log(self.theta))
+                for rotations in (self.beta_fast, self.beta_slow)
             )
             if self.truncate:
                 low, high = math.floor(low), math.ceil(high)
@@ -145,24 +145,26 @@ class Rope:
             frequencies = torch.lerp(
                 frequencies, frequencies / factor, ((pairs - low) / (high - low or 1e-3)).clamp(0, 1)
             )
-            gain = self.attention_factor or self._yarn_gain(factor)
-        elif self.rope_type == "longrope":  # each pair has a stretch of its own, found by search
+            magnitude = self.attention_factor or self._yarn_magnitude(factor)
+        elif self.rope_type == "longrope":  # each frequency has its own divisor
             short, long = (constant(x, torch.float32, positions.device) for x in (self.short_factor, self.long_factor))
             frequencies = frequencies / torch.where(_lengths(positions, begins) > original, long, short)
-            gain = self.attention_factor or math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original, 2)))
+            magnitude = self.attention_factor or math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original, 2)))
 
         angles = positions[:, None].float() * frequencies
-        cos, sin = (angles.cos(), angles.sin()) if gain == 1 else (angles.cos() * gain, angles.sin() * gain)
-        still = (self.head_dim - d) // 2
-        return (F.pad(cos, (0, still), value=1.0), F.pad(sin, (0, still))) if still else (cos, sin)
+        cos, sin = (
+            (angles.cos(), angles.sin()) if magnitude == 1 else (angles.cos() * magnitude, angles.sin() * magnitude)
+        )
+        unrotated = (self.head_dim - d) // 2
+        return (F.pad(cos, (0, unrotated), value=1.0), F.pad(sin, (0, unrotated))) if unrotated else (cos, sin)
 
-    def _yarn_gain(self, factor: float) -> float:
+    def _yarn_magnitude(self, factor: float) -> float:
         growth = 0.1 * math.log(max(factor, 1))
         if self.mscale and self.mscale_all_dim:
             return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
         return 1 + growth
 
-    def _overrun(self, positions: Tensor, begins: Tensor) -> Tensor:
+    def _length_ratio(self, positions: Tensor, begins: Tensor) -> Tensor:
         """[tokens, 1]: by what ratio each token's own document exceeds the trained length, and at least 1."""
         return (_lengths(positions, begins) / self.max_positions).clamp(min=1)
 

@@ -111,7 +111,7 @@ class VisionAttention(nn.Module):
 
 
 class VisionLanguageModel(Backbone):
-    two_way_images: ClassVar[bool] = False  # whether an image's tokens see each other in the decoder
+    bidirectional_images: ClassVar[bool] = False  # whether attention within an image is bidirectional in the decoder
 
     def __init__(self, config: VisionLanguageConfig, tower: nn.Module, projector: nn.Module, decoder: Decoder) -> None:
         super().__init__()
@@ -143,5 +143,5 @@ class VisionLanguageModel(Backbone):
             embeds = self.language_model.embed_tokens(input_ids.masked_fill(is_image, 0))
             places = torch.nonzero_static(is_image, size=len(features))[:, 0]  # the size is known, so nothing syncs
             inputs_embeds = embeds.index_copy(0, places, features.to(embeds.dtype))
-        context.two_way = is_image if self.two_way_images else None
+        context.bidirectional = is_image if self.bidirectional_images else None
         return self.language_model(input_ids, inputs_embeds, context)

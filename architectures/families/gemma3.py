@@ -96,7 +96,7 @@ class Gemma3Layer(DecoderLayer):
 
     def compute(self, x: Tensor, residual: Tensor | None, context: Context) -> tuple[Tensor, Tensor]:
         x, residual = add_and_norm(self.input_layernorm, x, residual)
-        x = self.post_attention_layernorm(self.self_attn(x, context))  # of the output, unlike Llama's namesake
+        x = self.post_attention_layernorm(self.self_attn(x, context))  # of the output, unlike Llama's norm of this name
         x, residual = add_and_norm(self.pre_feedforward_layernorm, x, residual)
         return self.post_feedforward_layernorm(self.mlp(x, context)), residual
 

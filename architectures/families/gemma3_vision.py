@@ -1,4 +1,4 @@
-"""Gemma3 with images: a SigLIP tower, pooled to a few tokens that see each other both ways in the decoder."""
+"""Gemma3 with images: a SigLIP tower, pooled to a few tokens, among which attention is bidirectional."""
 
 import math
 from typing import Any, ClassVar, Self
@@ -141,7 +141,7 @@ class Gemma3Projector(nn.Module):
 
 class Gemma3(VisionLanguageModel):
     config_class = Gemma3Config
-    two_way_images = True
+    bidirectional_images = True
 
     def __init__(self, config: Gemma3Config) -> None:
         super().__init__(config, Siglip(config.vision_config), Gemma3Projector(config), Gemma3Text(config.text))

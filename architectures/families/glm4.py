@@ -1,6 +1,6 @@
 """GLM-4 (the 0414 and Z1 releases).
 
-Against Llama: each sublayer's output is normalised too; only the first half of a head turns, in pairs of neighbours;
+Against Llama: each sublayer's output is normalised too; only the first half of a head is rotated, in adjacent pairs;
 Q, K and V have biases; and the gate and up projections are one matrix.
 """
 

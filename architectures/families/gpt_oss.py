@@ -70,8 +70,9 @@ class GptOssExperts(Experts):
         hidden = self.linear("gate_up_proj", x, plan, from_tokens=True)
         hidden = expert_activation(hidden, weights, plan, bias=self.gate_up_proj_bias, limit=self.limit)
         out = self.linear("down_proj", hidden, plan, to_tokens=True)
-        shares = weights.new_zeros(len(x), self.count).scatter(1, chosen, weights)  # the down biases are weighted too
-        return torch.addmm(out, shares.to(out.dtype), self.down_proj_bias)
+        # The down projection's biases are weighted by the router too.
+        dense_weights = weights.new_zeros(len(x), self.count).scatter(1, chosen, weights)
+        return torch.addmm(out, dense_weights.to(out.dtype), self.down_proj_bias)
 
 
 class GptOssMixture(nn.Module):

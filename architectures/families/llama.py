@@ -1,4 +1,4 @@
-"""Llama 2 to 3.3: the shared layers as they come. Every other family's file says how it differs from this one."""
+"""Llama 2 to 3.3: the shared layers, unchanged. Every other family's file says how it differs from this one."""
 
 from liger_models.architectures.attention import Attention
 from liger_models.architectures.config import DecoderConfig, config_dataclass

@@ -1,7 +1,7 @@
 """Phi-3, Phi-3.5-mini and Phi-4.
 
 Against Llama: Q, K and V are one matrix, and so are the gate and up projections; every layer may see a window; each
-sublayer's output has a dropout; long contexts use LongRoPE; and Phi-4-mini turns only the start of each head.
+sublayer's output has a dropout; long contexts use LongRoPE; and Phi-4-mini rotates only the start of each head.
 """
 
 from typing import Any, ClassVar
@@ -77,16 +77,12 @@ class Phi3Attention(Attention):
     def add_projections(self, hidden_size: int, bias: bool) -> None:
         self.qkv_proj = nn.Linear(hidden_size, sum(self.widths), bias=bias)
 
-    @property
-    def first_proj(self) -> nn.Linear:
-        return self.qkv_proj
-
     def project(self, x: Tensor) -> tuple[Tensor, ...]:
         return apply_joined(x, self.qkv_proj, self.widths, kind="qkv")
 
     def pair(self, x: Tensor) -> Tensor:
-        turning, still = self.rotated // 2, (self.head_dim - self.rotated) // 2
-        a, b, rest_a, rest_b = x.split([turning, turning, still, still], -1)
+        rotated_half, unrotated_half = self.rotated // 2, (self.head_dim - self.rotated) // 2
+        a, b, rest_a, rest_b = x.split([rotated_half, rotated_half, unrotated_half, unrotated_half], -1)
         return torch.cat([a, rest_a, b, rest_b], -1)
 
     def rotate(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,6 @@
-"""Attention of one new token a row over a cache, which it joins. Every length is read on the device.
+"""Attention of one new token a row over a KV cache, to which it is written. Every length is read on the device.
 
-A row's token at position p lives in slot p % slots. So a cache with as many slots as the window is a ring, in which
+A row's token at position p lives in slot p % slots. So a cache with as many slots as the window is a ring buffer:
 the new token replaces the one that has just left the window.
 """
 
@@ -45,32 +45,32 @@ def _attend_to_split(
     STEP: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """The query heads of one key head, over one of SPLITS shares of the older tokens."""
+    """The query heads of one key head, over one of SPLITS key splits of the cached tokens."""
     row, kv_head, split = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS, tl.program_id(1)
     length = tl.load(lengths_ptr + row).to(tl.int32)
     filled = tl.minimum(length, n_slots)
-    share = tl.cdiv(filled, SPLITS * STEP) * STEP
+    split_size = tl.cdiv(filled, SPLITS * STEP) * STEP
     members, columns = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
     heads, mask = tl.program_id(0) * GROUP + members, (members < GROUP)[:, None] & (columns < SIZE)
     q = tl.load(q_ptr + heads[:, None] * SIZE + columns, mask=mask, other=0.0)
 
-    highest, total = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
+    running_max, total = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
     out = tl.zeros((ROWS, WIDTH), tl.float32)
-    for start in range(split * share, tl.minimum((split + 1) * share, filled), STEP):
+    for start in range(split * split_size, tl.minimum((split + 1) * split_size, filled), STEP):
         slots = start + tl.arange(0, STEP)
-        seen = (slots < filled) & (slots != length % n_slots)
+        visible = (slots < filled) & (slots != length % n_slots)
         at = ((row.to(tl.int64) * n_slots + slots[:, None]) * KV_HEADS + kv_head) * SIZE + columns
-        k = tl.load(keys_ptr + at, mask=seen[:, None] & (columns < SIZE), other=0.0).to(q.dtype)
-        v = tl.load(values_ptr + at, mask=seen[:, None] & (columns < SIZE), other=0.0).to(q.dtype)
-        scores = tl.where(seen[None, :], dot(q, k.T) * (scale * LOG2_E), float("-inf"))
-        peak = tl.maximum(highest, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - peak[:, None]), tl.exp2(highest - peak)
-        highest, total = peak, total * fade + tl.sum(weights, 1)
-        out = dot(cast(weights, q.dtype), v, out * fade[:, None])
+        k = tl.load(keys_ptr + at, mask=visible[:, None] & (columns < SIZE), other=0.0).to(q.dtype)
+        v = tl.load(values_ptr + at, mask=visible[:, None] & (columns < SIZE), other=0.0).to(q.dtype)
+        scores = tl.where(visible[None, :], dot(q, k.T) * (scale * LOG2_E), float("-inf"))
+        new_max = tl.maximum(running_max, tl.max(scores, 1))
+        weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(running_max - new_max)
+        running_max, total = new_max, total * rescale + tl.sum(weights, 1)
+        out = dot(cast(weights, q.dtype), v, out * rescale[:, None])
 
-    total = tl.maximum(total, 1e-30)  # a share may be empty
+    total = tl.maximum(total, 1e-30)  # a split may be empty
     tl.store(parts_ptr + (heads[:, None] * SPLITS + split) * SIZE + columns, out / total[:, None], mask=mask)
-    tl.store(lse_ptr + heads * SPLITS + split, highest + tl.log2(total), mask=members < GROUP)
+    tl.store(lse_ptr + heads * SPLITS + split, running_max + tl.log2(total), mask=members < GROUP)
 
 
 @kernel
@@ -93,7 +93,7 @@ def _join_splits(
     SPLITS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """One query head: weighs the shares, the new token and the sink, and writes the new token into the cache."""
+    """One query head: combines the splits, the new token and the sink, and writes the new token into the cache."""
     head, columns, splits = tl.program_id(0), tl.arange(0, WIDTH), tl.arange(0, SPLITS)
     mask, new = columns < SIZE, head // GROUP * SIZE + columns
     k, v = load(k_ptr + new, mask), load(v_ptr + new, mask)
@@ -101,10 +101,10 @@ def _join_splits(
     lse, sink = tl.load(lse_ptr + head * SPLITS + splits), LOWEST
     if sinks_ptr is not None:
         sink = tl.load(sinks_ptr + head % (KV_HEADS * GROUP)).to(tl.float32) * LOG2_E
-    peak = tl.maximum(tl.maximum(own, sink), tl.max(lse))
-    weights, own = tl.exp2(lse - peak), tl.exp2(own - peak)
+    new_max = tl.maximum(tl.maximum(own, sink), tl.max(lse))
+    weights, own = tl.exp2(lse - new_max), tl.exp2(own - new_max)
     parts = load(parts_ptr + (head * SPLITS + splits[:, None]) * SIZE + columns[None, :], mask[None, :])
-    out = (tl.sum(parts * weights[:, None], 0) + own * v) / (tl.sum(weights) + own + tl.exp2(-peak + sink))
+    out = (tl.sum(parts * weights[:, None], 0) + own * v) / (tl.sum(weights) + own + tl.exp2(-new_max + sink))
     store(out_ptr + head * SIZE + columns, out, mask)
 
     if head % GROUP == 0:

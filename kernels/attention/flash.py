@@ -1,4 +1,4 @@
-"""Flash attention over `spans`: packed documents, windows, two-way blocks, sinks, grouped queries and dropout."""
+"""Flash attention over `spans`: packed documents, windows, bidirectional blocks, sinks, grouped queries and dropout."""
 
 from __future__ import annotations
 
@@ -66,12 +66,12 @@ def _run(
     name: str,
     parts: tuple[int, int],
     owned: list[Tensor | None],
-    streamed: list[Tensor],
+    looped: list[Tensor],
     *rest: Any,
     **constants: Any,
 ) -> None:
-    """Launches `parts` programs for each tile of the `owned` tensors. Each loops over tiles of the `streamed` ones."""
-    like = streamed[0]
+    """Launches `parts` programs for each tile of the `owned` tensors. Each loops over tiles of the `looped` ones."""
+    like = looped[0]
     if has_no_data(like):
         return
     tokens, _, width = like.shape
@@ -83,7 +83,7 @@ def _run(
         (cdiv(tokens, tile.rows) * parts[0], parts[1]),
         like,
         *[None if x is None else tiled(x, tile.rows, registers) for x in owned],
-        *[tiled(x, tile.step) for x in streamed],
+        *[tiled(x, tile.step) for x in looped],
         *rest,
         tokens,
         **constants,
@@ -127,7 +127,7 @@ def _attention(
 
 
 def key_splits(kv_heads: int, group: int) -> int:
-    """Among how many programs a key head's query heads are shared, so that few key heads still fill the GPU."""
+    """Among how many programs a key head's query heads are split, so that few key heads still fill the GPU."""
     return next(n for n in range(1, group + 1) if group % n == 0 and (n * kv_heads >= tiles.KEY_PROGRAMS or n == group))
 
 
@@ -203,8 +203,8 @@ class _Attention(torch.autograd.Function):
         dq, dk, dv, delta = _attention_backward(dout, q, k, v, out, lse, spans, ctx.scale, ctx.dropout, seed)
         dsinks = None
         if ctx.needs_input_grad[3]:  # a sink is a key whose value is 0
-            share = torch.exp2(sinks.float()[:, None] / math.log(2) - lse[:, : q.shape[0]])
-            dsinks = -(share * delta[:, : q.shape[0]]).sum(1)
+            sink_weights = torch.exp2(sinks.float()[:, None] / math.log(2) - lse[:, : q.shape[0]])
+            dsinks = -(sink_weights * delta[:, : q.shape[0]]).sum(1)
         return dq, dk, dv, dsinks, None, None, None, None
 
 
@@ -225,7 +225,7 @@ def attention(
 ) -> Tensor:
     """`q`: [tokens, heads, d]. `k`, `v`: [tokens, key heads, d]. `spans` comes from `attention_spans`.
 
-    `sinks` [heads] are logits that join each softmax unscaled, and have no value.
+    `sinks` [heads] are logits that join each softmax unscaled, with a value of 0.
     """
     if q.ndim != 3 or k.shape != v.shape or k.shape[::2] != q.shape[::2] or q.shape[1] % k.shape[1]:
         raise ValueError(f"q {tuple(q.shape)}, k {tuple(k.shape)} and v {tuple(v.shape)} do not fit together")

@@ -50,7 +50,7 @@ def _write(tensor: tl.tensor, token: tl.tensor, head: tl.tensor, x: tl.tensor) -
 def _range(
     spans_ptr: tl.tensor, start: tl.tensor, n_tokens: tl.tensor, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Each row's partners as `first` and `end`; the range that some row has; and the range that all rows have."""
+    """Each row's span as `first` and `end`; the union of the rows' spans; and their intersection."""
     rows, last = tl.minimum(start + tl.arange(0, ROWS), n_tokens - 1), tl.minimum(start + ROWS, n_tokens) - 1
     ends_ptr = spans_ptr + n_tokens
     first, end = tl.load(spans_ptr + rows), tl.load(ends_ptr + rows)
@@ -59,10 +59,10 @@ def _range(
 
 
 @jit
-def _hide(
+def _mask(
     scores: tl.tensor, at: tl.tensor, first: tl.tensor, end: tl.tensor, all_first: tl.tensor, all_end: tl.tensor
 ) -> tl.tensor:
-    """Sets pairs that do not attend to -inf, in the block that starts at partner `at`."""
+    """Sets pairs that do not attend to -inf, in the block that starts at token `at`."""
     if (at < all_first) | (at + scores.shape[1] > all_end):
         columns = tl.arange(0, scores.shape[1])[None, :]
         scores = tl.where((columns >= (first - at)[:, None]) & (columns < (end - at)[:, None]), scores, float("-inf"))
@@ -70,7 +70,7 @@ def _hide(
 
 
 @jit
-def _survival(seed_ptr: tl.tensor, queries: tl.tensor, keys: tl.tensor, DROPOUT: tl.constexpr) -> tl.tensor:
+def _dropout_scale(seed_ptr: tl.tensor, queries: tl.tensor, keys: tl.tensor, DROPOUT: tl.constexpr) -> tl.tensor:
     """Dropout's factor for each pair. `queries` numbers each head of each token."""
     draw = scramble(scramble(queries ^ tl.load(seed_ptr)) + keys.to(tl.uint32)) >> 8
     return tl.where(draw >= int(DROPOUT * 16777216), 1 / (1 - DROPOUT), 0.0)
@@ -108,22 +108,22 @@ def forward(
     q = _read(q_tiles, start, head, ROWS, WIDTH)
     scale *= LOG2_E
 
-    # The softmax starts with the sink in it. Without one, the first real key scales this start away.
-    highest, total = tl.full((ROWS,), LOWEST, tl.float32), tl.full((ROWS,), 1.0, tl.float32)
+    # The softmax starts with the sink in it. Without one, the first real key rescales this initial sum to 0.
+    running_max, total = tl.full((ROWS,), LOWEST, tl.float32), tl.full((ROWS,), 1.0, tl.float32)
     if sinks_ptr is not None:
-        highest = tl.maximum(highest, tl.load(sinks_ptr + head).to(tl.float32) * LOG2_E)
+        running_max = tl.maximum(running_max, tl.load(sinks_ptr + head).to(tl.float32) * LOG2_E)
     out = tl.zeros((ROWS, WIDTH), tl.float32)
     for at in range(low, high, STEP):
-        scores = _hide(dot(q, _read(k_tiles, at, kv_head, STEP, WIDTH).T), at, first, end, all_first, all_end)
-        peak = tl.maximum(highest, tl.max(scores, 1) * scale)
-        weights, fade = tl.exp2(scores * scale - peak[:, None]), tl.exp2(highest - peak)
-        highest, total = peak, total * fade + tl.sum(weights, 1)
+        scores = _mask(dot(q, _read(k_tiles, at, kv_head, STEP, WIDTH).T), at, first, end, all_first, all_end)
+        new_max = tl.maximum(running_max, tl.max(scores, 1) * scale)
+        weights, rescale = tl.exp2(scores * scale - new_max[:, None]), tl.exp2(running_max - new_max)
+        running_max, total = new_max, total * rescale + tl.sum(weights, 1)
         if seed_ptr is not None:
-            weights *= _survival(seed_ptr, rows[:, None] * HEADS + head, at + tl.arange(0, STEP)[None, :], DROPOUT)
-        out = dot(cast(weights, q.dtype), _read(v_tiles, at, kv_head, STEP, WIDTH), out * fade[:, None])
+            weights *= _dropout_scale(seed_ptr, rows[:, None] * HEADS + head, at + tl.arange(0, STEP)[None, :], DROPOUT)
+        out = dot(cast(weights, q.dtype), _read(v_tiles, at, kv_head, STEP, WIDTH), out * rescale[:, None])
 
     _write(out_tiles, start, head, out * (1 / total)[:, None])
-    tl.store(lse_ptr + head * (tl.cdiv(n_tokens, 128) * 128) + rows, highest + tl.log2(total))
+    tl.store(lse_ptr + head * (tl.cdiv(n_tokens, 128) * 128) + rows, running_max + tl.log2(total))
 
 
 @kernel
@@ -147,7 +147,7 @@ def query_grads(
     STEP: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Also leaves `delta`, each query's `out · dout`, for `key_grads`."""
+    """Also writes `delta`, each query's `out · dout`, for `key_grads`."""
     start, head, kv_head = _query_tile(GROUP, ROWS)
     rows = start + tl.arange(0, ROWS)
     first, end, low, high, all_first, all_end = _range(spans_ptr, start, n_tokens, ROWS)
@@ -161,9 +161,11 @@ def query_grads(
     for at in range(low, high, STEP):
         k, v = _read(k_tiles, at, kv_head, STEP, WIDTH), _read(v_tiles, at, kv_head, STEP, WIDTH)
         scores, dweights = dot(q, k.T), dot(dout, v.T)
-        weights = tl.exp2(_hide(scores, at, first, end, all_first, all_end) * (scale * LOG2_E) - lse[:, None])
+        weights = tl.exp2(_mask(scores, at, first, end, all_first, all_end) * (scale * LOG2_E) - lse[:, None])
         if seed_ptr is not None:
-            dweights *= _survival(seed_ptr, rows[:, None] * HEADS + head, at + tl.arange(0, STEP)[None, :], DROPOUT)
+            dweights *= _dropout_scale(
+                seed_ptr, rows[:, None] * HEADS + head, at + tl.arange(0, STEP)[None, :], DROPOUT
+            )
         dq = dot(cast(weights * (dweights - delta[:, None]), q.dtype), k, dq)
     _write(dq_tiles, start, head, dq * scale)
 
@@ -190,9 +192,9 @@ def key_grads(
     STEP: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Whichever of `dk` and `dv` is given, from one of SPLITS shares of the query heads. Scores are [keys, queries]."""
+    """Whichever of `dk` and `dv` is given, from one of SPLITS groups of query heads. Scores are [keys, queries]."""
     start, kv_head = tl.program_id(0) // SPLITS * ROWS, tl.program_id(1)
-    share = kv_head * SPLITS + tl.program_id(0) % SPLITS
+    split = kv_head * SPLITS + tl.program_id(0) % SPLITS
     first, end, low, high, all_first, all_end = _range(spans_ptr + 2 * n_tokens, start, n_tokens, ROWS)
     low = low // STEP * STEP  # aligned blocks read `lse` and `delta` in wide loads
     k = _read(k_tiles, start, kv_head, ROWS, WIDTH)
@@ -200,27 +202,27 @@ def key_grads(
         v = _read(v_tiles, start, kv_head, ROWS, WIDTH)
 
     dk, dv = tl.zeros((ROWS, WIDTH), tl.float32), tl.zeros((ROWS, WIDTH), tl.float32)
-    for turn in range(0, tl.cdiv(high - low, STEP) * (GROUP // SPLITS)):
-        at, head = low + turn // (GROUP // SPLITS) * STEP, share * (GROUP // SPLITS) + turn % (GROUP // SPLITS)
+    for step in range(0, tl.cdiv(high - low, STEP) * (GROUP // SPLITS)):
+        at, head = low + step // (GROUP // SPLITS) * STEP, split * (GROUP // SPLITS) + step % (GROUP // SPLITS)
         queries = at + tl.arange(0, STEP)
         stats = head * (tl.cdiv(n_tokens, 128) * 128) + queries
         q, dout = _read(q_tiles, at, head, STEP, WIDTH), _read(dout_tiles, at, head, STEP, WIDTH)
         scores = dot(k, q.T)
         if dk_tiles is not None:
             dweights = dot(v, dout.T)
-        scores = _hide(scores, at, first, end, all_first, all_end)
+        scores = _mask(scores, at, first, end, all_first, all_end)
         weights = tl.exp2(scores * (scale * LOG2_E) - tl.load(lse_ptr + stats)[None, :])
-        survival = 1.0
+        dropout_scale = 1.0
         if seed_ptr is not None:
-            survival = _survival(
+            dropout_scale = _dropout_scale(
                 seed_ptr, queries[None, :] * HEADS + head, start + tl.arange(0, ROWS)[:, None], DROPOUT
             )
         if dv_tiles is not None:
-            dv = dot(cast(weights * survival, k.dtype), dout, dv)
+            dv = dot(cast(weights * dropout_scale, k.dtype), dout, dv)
         if dk_tiles is not None:
-            dk = dot(cast(weights * (dweights * survival - tl.load(delta_ptr + stats)[None, :]), k.dtype), q, dk)
+            dk = dot(cast(weights * (dweights * dropout_scale - tl.load(delta_ptr + stats)[None, :]), k.dtype), q, dk)
 
     if dk_tiles is not None:
-        _write(dk_tiles, start, share, dk * scale)
+        _write(dk_tiles, start, split, dk * scale)
     if dv_tiles is not None:
-        _write(dv_tiles, start, share, dv)
+        _write(dv_tiles, start, split, dv)

@@ -1,7 +1,7 @@
-"""Who attends to whom, without a length × length mask.
+"""The keys that each query attends to, without a length × length mask.
 
 Tokens of a whole batch lie on one axis. Each query sees one run of keys, and both ends of that run only move forward
-from one query to the next. Documents, windows and two-way blocks all have this form, in any combination.
+from one query to the next. Documents, windows and bidirectional blocks all have this form, in any combination.
 """
 
 import torch
@@ -18,7 +18,7 @@ def attention_spans(begins: Tensor, *, window: int | None = None, two_way: Tenso
     """Int32 [4, tokens]: each query's first and past-the-last key, then each key's first and past-the-last query.
 
     `begins` marks each document's first token. A `window` counts the query's own key, and limits only the past.
-    Neighbours in one document that are both marked in `two_way` belong to a block whose tokens all see each other.
+    Adjacent tokens of one document that are marked in `two_way` form a block with bidirectional attention.
     """
     index = torch.arange(len(begins), device=begins.device)
     first, end = run_starts(begins), index + 1

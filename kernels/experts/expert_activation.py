@@ -67,7 +67,7 @@ def _gate_rows(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Writes to `out` the output or, given `dy`, the gradient of `hidden`, and this block's share of the weights'."""
+    """Writes the output or, given `dy`, the gradient of `hidden` and a partial sum of the weights' gradient."""
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     block = tl.program_id(0) % blocks
     rows = (tl.program_id(0) // blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -121,7 +121,7 @@ def _expert_activation(
     rows, block, warps = tiles.row_tile("expert_activation", min(next_power_of_2(width), 256), hidden.device)
     blocks = cdiv(width, block)
     out = hidden.new_empty(n_rows, width if dy is None else 2 * width)
-    shares = None if dy is None else hidden.new_empty(*weights.shape, blocks, dtype=torch.float32)
+    partial = None if dy is None else hidden.new_empty(*weights.shape, blocks, dtype=torch.float32)
     launch(
         _gate_rows,
         (cdiv(n_rows, rows) * blocks,),
@@ -133,7 +133,7 @@ def _expert_activation(
         expert,
         out,
         dy,
-        shares,
+        partial,
         n_rows,
         limit,
         width,
@@ -141,7 +141,7 @@ def _expert_activation(
         block,
         num_warps=warps,
     )
-    return out, None if shares is None else shares.sum(-1)
+    return out, None if partial is None else partial.sum(-1)
 
 
 class _ExpertActivation(torch.autograd.Function):

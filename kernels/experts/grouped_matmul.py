@@ -30,7 +30,7 @@ def _rows_times_matrix(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """The grid covers the most tiles that the runs could need. Each program finds its own, or leaves."""
+    """The grid covers the most tiles that the runs could need. Each program finds its own, or returns."""
     tile, column_tile = tl.program_id(0) // tl.cdiv(OUT, COLUMNS), tl.program_id(0) % tl.cdiv(OUT, COLUMNS)
     groups = tl.arange(0, PADDED_GROUPS)
     ends = tl.load(ends_ptr + groups, mask=groups < GROUPS, other=0)
@@ -93,7 +93,7 @@ def _block(size: int, limit: int) -> int:
 def grouped_matmul(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     """`x[run] @ weight[g]` for each run g. `x`: contiguous [rows, in]. `weight`: [groups, in, out], any strides."""
     groups, inner, outer = weight.shape
-    name = "grouped_few" if x.shape[0] <= 8 * groups else "grouped"  # as in decoding, where reading the weights is all
+    name = "grouped_few" if x.shape[0] <= 8 * groups else "grouped"  # as in decoding, which is bound by memory
     if torch_is_faster(name, x, inner, outer):
         return torch.nn.functional.grouped_mm(x, weight, offs=ends)
     out, tile = x.new_empty(x.shape[0], outer), tiles.matmul_tile(name, x)

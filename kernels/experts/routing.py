@@ -140,7 +140,7 @@ def schedule(experts: Tensor, count: int) -> Schedule:
 
 
 def balance_loss(logits: Tensor, k: int, counted: Tensor | None = None) -> Tensor:
-    """The router's load-balancing loss: experts × Σ (share of choices × mean probability), with shares summing to k."""
+    """The router's load-balancing loss: experts × Σ (fraction of tokens routed × mean probability)."""
     probabilities = upcast(logits).softmax(-1)
     weight = torch.ones_like(probabilities[:, :1]) if counted is None else counted[:, None].to(probabilities.dtype)
     chosen = route(logits.detach(), k, normalize=True)[1].flatten()

@@ -22,20 +22,20 @@ def activate_reference(gate: Tensor, up: Tensor | None, name: str) -> Tensor:
 
 @jit
 def value_and_slope(x: tl.tensor, NAME: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Each activation is x times a distribution function."""
+    """Each activation is x times a cumulative distribution function."""
     if NAME == "silu":
-        share = sigmoid(x)
-        density = share * (1 - share)
+        cdf = sigmoid(x)
+        density = cdf * (1 - cdf)
     elif NAME == "gelu":
         # Abramowitz and Stegun's 26.2.17, within 7.5e-8. With `erf`, arithmetic would take longer than memory.
         density = 0.3989422804014327 * tl.exp2(x * (-0.5 * LOG2_E) * x)
         t = tl.fdiv(tl.full(x.shape, 1.0, tl.float32), 1.0 + 0.2316419 * tl.abs(x))
         tail = density * t * (0.31938153 + t * (-0.356563782 + t * (1.781477937 + t * (t * 1.330274429 - 1.821255978))))
-        share = tl.where(x > 0, 1 - tail, tail)
+        cdf = tl.where(x > 0, 1 - tail, tail)
     else:  # (1 + tanh(z)) / 2 is sigmoid(2z)
-        share = sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
-        density = share * (1 - share) * (1.5957691216057308 + 0.21406444881780073 * x * x)
-    return x * share, share + x * density
+        cdf = sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+        density = cdf * (1 - cdf) * (1.5957691216057308 + 0.21406444881780073 * x * x)
+    return x * cdf, cdf + x * density
 
 
 @kernel
@@ -94,12 +94,12 @@ def activation_forward(gate: Tensor, up: Tensor | None, name: str) -> Tensor:
 
 @operator
 def activation_backward(
-    dy: Tensor, gate: Tensor, up: Tensor | None, name: str, rebuild: bool
+    dy: Tensor, gate: Tensor, up: Tensor | None, name: str, recompute: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Both gradients and, with `rebuild`, the output again: one more write here spares keeping it since forward."""
+    """Both gradients and, with `recompute`, the output, which costs one write, so forward need not save it."""
     dgate = torch.empty_like(gate)
     dup = None if up is None else torch.empty_like(up)
-    y = torch.empty_like(gate) if rebuild else None
+    y = torch.empty_like(gate) if recompute else None
     _launch(name, gate, up, dy.contiguous(), y, dgate, dup)
     return dgate, dup, y
 

@@ -1,4 +1,4 @@
-"""Dynamic tanh, which stands in for a norm: `gamma * tanh(alpha * x) + beta`."""
+"""Dynamic tanh, a replacement for a norm: `gamma * tanh(alpha * x) + beta`."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ def _backward(
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Each program loops down a strip of columns, and leaves its share of the parameters' gradients in `partial`."""
+    """Each program loops down a strip of columns, and writes partial sums of the parameters' gradients to `partial`."""
     program, columns = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
     spread = tl.broadcast_to(columns, (ROWS, BLOCK))
     alpha, gamma = tl.load(alpha_ptr).to(tl.float32), load(gamma_ptr + spread, spread < WIDTH)

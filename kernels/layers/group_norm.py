@@ -114,7 +114,7 @@ def _backward(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`partial` is [batch × tiles across, 2, channels]: shares of the weight's and the bias's gradients."""
+    """`partial` is [batch × tiles across, 2, channels]: partial sums of the weight's and the bias's gradients."""
     length = n_vectors * VECTOR
     tile, group, channel, _, left, rows, at, mask = _locate(length, WRITE, GROUPS, CHANNELS, ROWS, BLOCK)
 
@@ -124,20 +124,20 @@ def _backward(
     normed = (x - mean) * rstd
     if MEASURE:
         dweight, dbias = tl.sum(dy * normed, 1, keep_dims=True), tl.sum(dy, 1, keep_dims=True)
-        along, shift = tl.sum(dweight * gain), tl.sum(dbias * gain)
+        inner, shift = tl.sum(dweight * gain), tl.sum(dbias * gain)
         if partial_ptr is not None:
-            share = group // GROUPS * tl.cdiv(length, BLOCK) + left // BLOCK
-            partial_ptr += share * (2 * GROUPS * CHANNELS) + channel + rows
+            partial_row = group // GROUPS * tl.cdiv(length, BLOCK) + left // BLOCK
+            partial_ptr += partial_row * (2 * GROUPS * CHANNELS) + channel + rows
             tl.store(partial_ptr, dweight, mask=rows < CHANNELS)
             tl.store(partial_ptr + GROUPS * CHANNELS, dbias, mask=rows < CHANNELS)
     else:
-        along, shift = tl.load(sums_ptr + 2 * group).to(tl.float32), tl.load(sums_ptr + 2 * group + 1).to(tl.float32)
+        inner, shift = tl.load(sums_ptr + 2 * group).to(tl.float32), tl.load(sums_ptr + 2 * group + 1).to(tl.float32)
 
     if WRITE:
         scale = rstd / (length.to(tl.float32) * CHANNELS)
-        store(dx_ptr + at, dy * (gain * rstd) - (normed * (along * scale) + shift * scale), mask)
+        store(dx_ptr + at, dy * (gain * rstd) - (normed * (inner * scale) + shift * scale), mask)
     elif sums_ptr is not None:
-        tl.store(sums_ptr + 2 * tile, along)
+        tl.store(sums_ptr + 2 * tile, inner)
         tl.store(sums_ptr + 2 * tile + 1, shift)
 
 

@@ -14,8 +14,8 @@ from liger_models.kernels.runtime.language import jit, kernel, load, store, tl
 
 def poly_norm_reference(x: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float = 1e-6) -> Tensor:
     powers = [upcast(x) ** power for power in (3, 2, 1)]
-    cube, square, line = (u * torch.rsqrt(u.pow(2).mean(-1, keepdim=True) + eps) for u in powers)
-    y = weight[0] * cube + weight[1] * square + weight[2] * line
+    cube, square, linear = (u * torch.rsqrt(u.pow(2).mean(-1, keepdim=True) + eps) for u in powers)
+    y = weight[0] * cube + weight[1] * square + weight[2] * linear
     return (y if bias is None else y + bias.reshape(())).to(x.dtype)
 
 
@@ -75,10 +75,10 @@ def _forward(
 
 
 @jit
-def _slope(x: tl.tensor, dy: tl.tensor, gains: tl.tensor, pulls: tl.tensor) -> tl.tensor:
+def _input_grad(x: tl.tensor, dy: tl.tensor, gains: tl.tensor, corrections: tl.tensor) -> tl.tensor:
     """The gradient through the three powers, less that through their root mean squares."""
     direct = (3 * gains[2] * x + 2 * gains[1]) * x + gains[0]
-    return dy * direct - x * ((3 * pulls[2] * (x * x) + 2 * pulls[1]) * (x * x) + pulls[0])
+    return dy * direct - x * ((3 * corrections[2] * (x * x) + 2 * corrections[1]) * (x * x) + corrections[0])
 
 
 @kernel
@@ -94,7 +94,7 @@ def _backward(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`partial` is [4, rows]: each row's share of the gradients of the three weights and the bias."""
+    """`partial` is [4, rows]: each row's terms in the gradients of the three weights and the bias."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns, real = tl.arange(0, BLOCK)[None, :], rows < n_rows
     at, mask = rows * WIDTH + columns, real & (columns < WIDTH)
@@ -113,12 +113,12 @@ def _backward(
     s1, s2, s3 = s1 * r1, s2 * r2, s3 * r3
 
     if dx_ptr is not None:
-        pulls = (gains[0] * s1 * r1 / WIDTH, gains[1] * s2 * r2 / WIDTH, gains[2] * s3 * r3 / WIDTH)
-        store(dx_ptr + at, _slope(x, dy, gains, pulls), mask)
+        corrections = (gains[0] * s1 * r1 / WIDTH, gains[1] * s2 * r2 / WIDTH, gains[2] * s3 * r3 / WIDTH)
+        store(dx_ptr + at, _input_grad(x, dy, gains, corrections), mask)
         for start in range(BLOCK, WIDTH, BLOCK):
             inside = start + columns < WIDTH
             more, dmore = load(x_ptr + at + start, inside), load(dy_ptr + at + start, inside)
-            store(dx_ptr + at + start, _slope(more, dmore, gains, pulls), inside)
+            store(dx_ptr + at + start, _input_grad(more, dmore, gains, corrections), inside)
     if partial_ptr is not None:
         sums = (s3, s2, s1, s0)
         for index in tl.static_range(4):

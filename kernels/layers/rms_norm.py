@@ -13,6 +13,7 @@ from liger_models.kernels.runtime import cdiv, labels, launch, operator, tiles, 
 from liger_models.kernels.runtime.language import kernel, load, rounded, store, tl
 
 Casting = Literal["llama", "gemma", "none"]
+Options = tuple[float, float, str, bool]  # eps, offset, casting and center
 
 
 def rms_norm_reference(
@@ -87,7 +88,7 @@ def _backward(
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Each program loops over tiles, and leaves its share of the weight's (and bias's) gradient in `partial`."""
+    """Each program loops over tiles, and writes a partial sum of the weight's (and bias's) gradient to `partial`."""
     program = tl.program_id(0)
     columns = tl.arange(0, BLOCK)[None, :]
     gain = load(weight_ptr + columns, columns < WIDTH) + OFFSET
@@ -198,19 +199,11 @@ def _norm_backward(
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        residual: Tensor | None,
-        weight: Tensor,
-        bias: Tensor | None,
-        eps: float,
-        offset: float,
-        casting: str,
-        center: bool,
+        ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, options: Options
     ) -> tuple[Tensor, Tensor | None]:
-        y, total, rstd = _norm(x, residual, weight, bias, eps, offset, casting, center)
+        y, total, rstd = _norm(x, residual, weight, bias, *options)
         ctx.save_for_backward(x if total is None else total, weight, rstd)
-        ctx.offset, ctx.center = offset, center
+        _, ctx.offset, _, ctx.center = options
         return y, total
 
     @staticmethod
@@ -221,7 +214,7 @@ class _Norm(torch.autograd.Function):
         dx, sums = _norm_backward(dy, dsum, x, weight, rstd, ctx.offset, ctx.center, weight_needed or bias_needed)
         dweight = sums[0] if sums is not None and weight_needed else None
         dbias = sums[1] if sums is not None and bias_needed else None
-        return dx, dx if residual_needed else None, dweight, dbias, None, None, None, None
+        return dx, dx if residual_needed else None, dweight, dbias, None
 
 
 def check_shapes(x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None = None) -> None:
@@ -245,7 +238,7 @@ def fused_norm(
     """The Triton path of every norm: the result, and what was normalised."""
     tensors = [None if tensor is None else tensor.contiguous() for tensor in (x, residual, weight, bias)]
     options = float(eps), float(offset), casting, center
-    y, total = _Norm.apply(*tensors, *options)
+    y, total = _Norm.apply(*tensors, options)
     if labels.recomputes("norm"):
         labels.label([y], _norm, tensors[0] if total is None else total, None, *tensors[2:], *options)
     return y, x if total is None else total

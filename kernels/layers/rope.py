@@ -13,6 +13,9 @@ from liger_models.kernels.layers.rms_norm import Casting, check_shapes, rms_norm
 from liger_models.kernels.runtime import cdiv, labels, launch, next_power_of_2, operator, tiles, upcast, use_triton
 from liger_models.kernels.runtime.language import jit, kernel, load, rounded, store, tl
 
+Options = tuple[float, float, bool, bool]  # the norm's eps, offset, round_first and norm_first
+NO_NORM: Options = (0.0, 0.0, False, True)
+
 
 def rope_reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     a, b = upcast(x).chunk(2, dim=-1)
@@ -62,7 +65,7 @@ def _heads(
 ) -> tuple[tl.tensor, tl.tensor]:
     """One tile of heads, each split into halves `a` and `b`. Writes the output or, given `dy`, the input's gradient.
 
-    Returns each head's share of the gradient of the weight's halves.
+    Returns each head's term in the gradient of the weight's halves.
     """
     dtype: tl.constexpr = out_ptr.dtype.element_ty
     rows = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -95,8 +98,8 @@ def _heads(
         if weight_ptr is not None:
             dgain_a, dgain_b = da * a, db * b
             da, db = da * gain_a, db * gain_b
-            along = tl.sum(da * a + db * b, 1, keep_dims=True) / (2 * HALF)
-            da, db = (da - a * along) * rstd, (db - b * along) * rstd
+            inner = tl.sum(da * a + db * b, 1, keep_dims=True) / (2 * HALF)
+            da, db = (da - a * inner) * rstd, (db - b * inner) * rstd
         if not NORM_FIRST:
             da, db = _rotate(da, db, cos, -sin)
         a, b = da, db
@@ -106,7 +109,7 @@ def _heads(
 
 
 @jit
-def _turns(
+def _tiles(
     x_ptr: tl.tensor,
     dy_ptr: tl.tensor,
     weight_ptr: tl.tensor,
@@ -123,11 +126,11 @@ def _turns(
     HALF: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-    TURNS: tl.constexpr,
+    TILES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The sums of `_heads` over TURNS tiles."""
+    """The sums of `_heads` over TILES tiles."""
     sum_a, sum_b = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
-    for turn in tl.range(TURNS, num_stages=1):
+    for index in tl.range(TILES, num_stages=1):
         a, b = _heads(
             x_ptr,
             dy_ptr,
@@ -135,7 +138,7 @@ def _turns(
             cos_ptr,
             sin_ptr,
             out_ptr,
-            first + turn * HEADS,
+            first + index * HEADS,
             n_tokens,
             eps,
             OFFSET,
@@ -173,19 +176,19 @@ def _queries_and_keys(
     HALF: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-    TURNS: tl.constexpr,
+    TILES: tl.constexpr,
 ) -> None:
-    """A program takes TURNS tiles. Those for the same tokens' queries and keys are neighbours, and share the tables."""
+    """A program takes TILES tiles. Those for the same tokens' queries and keys are neighbours, and share the tables."""
     group, member = tl.program_id(0) // (Q_HEADS + K_HEADS), tl.program_id(0) % (Q_HEADS + K_HEADS)
     if member < Q_HEADS:
-        sum_a, sum_b = _turns(
+        sum_a, sum_b = _tiles(
             q_ptr,
             dq_ptr,
             q_weight_ptr,
             cos_ptr,
             sin_ptr,
             q_out_ptr,
-            group * TURNS * Q_HEADS + member,
+            group * TILES * Q_HEADS + member,
             n_tokens,
             eps,
             OFFSET,
@@ -195,17 +198,17 @@ def _queries_and_keys(
             HALF,
             ROWS,
             BLOCK,
-            TURNS,
+            TILES,
         )
     else:
-        sum_a, sum_b = _turns(
+        sum_a, sum_b = _tiles(
             k_ptr,
             dk_ptr,
             k_weight_ptr,
             cos_ptr,
             sin_ptr,
             k_out_ptr,
-            group * TURNS * K_HEADS + member - Q_HEADS,
+            group * TILES * K_HEADS + member - Q_HEADS,
             n_tokens,
             eps,
             OFFSET,
@@ -215,7 +218,7 @@ def _queries_and_keys(
             HALF,
             ROWS,
             BLOCK,
-            TURNS,
+            TILES,
         )
     if partial_ptr is not None:
         columns = tl.arange(0, BLOCK)[None, :]
@@ -292,45 +295,29 @@ class _Rope(torch.autograd.Function):
         k_weight: Tensor | None,
         cos: Tensor,
         sin: Tensor,
-        eps: float,
-        offset: float,
-        round_first: bool,
-        norm_first: bool,
+        options: Options,
     ) -> tuple[Tensor, Tensor]:
         inputs = (None, None) if q_weight is None else (q, k)  # a rotation's gradient does not depend on its input
         ctx.save_for_backward(*inputs, q_weight, k_weight, cos, sin)
-        ctx.options = (eps, offset, round_first, norm_first)
-        return _rope(q, k, None, None, q_weight, k_weight, cos, sin, eps, offset, round_first, norm_first, False)[:2]
+        ctx.options = options
+        return _rope(q, k, None, None, q_weight, k_weight, cos, sin, *options, False)[:2]
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor | None, ...]:
         q, k, q_weight, k_weight, cos, sin = ctx.saved_tensors
         trained = ctx.needs_input_grad[2] or ctx.needs_input_grad[3]
-        eps, offset, round_first, norm_first = ctx.options
-        grads = _rope(
-            q,
-            k,
-            dq.contiguous(),
-            dk.contiguous(),
-            q_weight,
-            k_weight,
-            cos,
-            sin,
-            eps,
-            offset,
-            round_first,
-            norm_first,
-            trained,
-        )
-        return *grads, None, None, None, None, None, None
+        grads = _rope(q, k, dq.contiguous(), dk.contiguous(), q_weight, k_weight, cos, sin, *ctx.options, trained)
+        return *grads, None, None, None
 
 
-def _fused_rope(q: Tensor, k: Tensor, q_weight: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
-    outputs = _Rope.apply(q, k, q_weight, *rest)
+def _fused_rope(
+    q: Tensor, k: Tensor, q_weight: Tensor | None, k_weight: Tensor | None, cos: Tensor, sin: Tensor, options: Options
+) -> tuple[Tensor, Tensor]:
+    outputs = _Rope.apply(q, k, q_weight, k_weight, cos, sin, options)
     # Without a norm here or just before, recomputing would only swap the outputs for the inputs.
     if labels.recomputes("norm") and (q_weight is not None or labels.is_labelled(q)):
-        labels.label(outputs, _rope, q, k, None, None, q_weight, *rest, False)
+        labels.label(outputs, _rope, q, k, None, None, q_weight, k_weight, cos, sin, *options, False)
     return outputs
 
 
@@ -354,7 +341,7 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor
     """Rotates channel i with channel i + d/2. `q`, `k`: [..., tokens, heads, d]. `cos`, `sin`: [..., tokens, d/2]."""
     cos, sin = _tables(q, k, cos, sin)
     if use_triton(q):
-        return _fused_rope(q.contiguous(), k.contiguous(), None, None, cos, sin, 0.0, 0.0, False, True)
+        return _fused_rope(q.contiguous(), k.contiguous(), None, None, cos, sin, NO_NORM)
     return rope_reference(q, cos, sin), rope_reference(k, cos, sin)
 
 
@@ -379,9 +366,8 @@ def qk_norm_rope(
         raise ValueError(f"casting is {casting!r}; it must be 'llama' or 'gemma'")
     if use_triton(q):
         q, k, q_weight, k_weight = (x.contiguous() for x in (q, k, q_weight, k_weight))
-        return _fused_rope(
-            q, k, q_weight, k_weight, cos, sin, float(eps), float(offset), casting == "llama", norm_first
-        )
+        options = float(eps), float(offset), casting == "llama", norm_first
+        return _fused_rope(q, k, q_weight, k_weight, cos, sin, options)
     return (
         norm_rope_reference(q, q_weight, cos, sin, eps, offset=offset, casting=casting, norm_first=norm_first),
         norm_rope_reference(k, k_weight, cos, sin, eps, offset=offset, casting=casting, norm_first=norm_first),

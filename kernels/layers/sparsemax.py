@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from liger_models.kernels.layers.softmax import ToShares, along, below, launch_over_rows, load_scores
+from liger_models.kernels.layers.softmax import along_axis, launch_over_rows, load_scores, sub_max
 from liger_models.kernels.runtime import operator, upcast, use_triton
 from liger_models.kernels.runtime.language import jit, kernel, store, tl
 
@@ -57,22 +57,24 @@ def _forward(
             more = load_scores(x_ptr + at + start, start + columns < width)
             peak = tl.maximum(peak, tl.max(more, 1, keep_dims=True))
 
-    z, threshold, rise = below(x, peak), tl.full((ROWS, 1), -1.0, tl.float32), tl.full((), 1.0, tl.float32)
-    while rise > 0:
+    z, threshold, increase = sub_max(x, peak), tl.full((ROWS, 1), -1.0, tl.float32), tl.full((), 1.0, tl.float32)
+    while increase > 0:
         total, count = _above(z, threshold)
         if LONG:
             for start in range(BLOCK, width, BLOCK):
-                a, b = _above(below(load_scores(x_ptr + at + start, start + columns < width), peak), threshold)
+                a, b = _above(sub_max(load_scores(x_ptr + at + start, start + columns < width), peak), threshold)
                 total, count = total + a, count + b
         # 16-bit scores often lie exactly on the threshold. The fast division could let them in, with a gradient.
         raised = tl.maximum(threshold, tl.div_rn(total - 1, tl.maximum(count, 1.0)))
-        threshold, rise = raised, tl.max(raised - threshold)
+        threshold, increase = raised, tl.max(raised - threshold)
 
     store(y_ptr + at, _excess(z, threshold), mask)
     if LONG:
         for start in range(BLOCK, width, BLOCK):
             inside = start + columns < width
-            store(y_ptr + at + start, _excess(below(load_scores(x_ptr + at + start, inside), peak), threshold), inside)
+            store(
+                y_ptr + at + start, _excess(sub_max(load_scores(x_ptr + at + start, inside), peak), threshold), inside
+            )
 
 
 @operator
@@ -86,6 +88,6 @@ def sparsemax(x: Tensor, dim: int = -1) -> Tensor:
     """Like softmax, but entries far enough below the largest get exactly 0. A row of nothing but -inf gives zeros."""
     if not x.is_floating_point():
         raise TypeError(f"x must be floating point, not {x.dtype}")
-    return along(
-        (lambda rows: ToShares.apply(rows, _sparsemax, True)) if use_triton(x) else sparsemax_reference, x, dim
-    )
+    if use_triton(x):
+        return along_axis(_sparsemax, x, dim, sparse=True)
+    return sparsemax_reference(torch.atleast_1d(x).transpose(dim, -1)).transpose(dim, -1).contiguous().view(x.shape)

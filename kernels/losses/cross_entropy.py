@@ -20,7 +20,7 @@ class CrossEntropyOutput(NamedTuple):
 
     loss: Tensor
     z_loss: Tensor | None
-    token_accuracy: Tensor | None  # the share of labels that were predicted; or without a reduction, 1 or 0 for each
+    token_accuracy: Tensor | None  # the fraction of labels predicted; without a reduction, 1 or 0 for each
     predicted_tokens: Tensor | None  # -1 where the label is ignored
 
 
@@ -59,7 +59,7 @@ def read_logits(pointers: tl.tensor, mask: tl.tensor, SOFTCAP: tl.constexpr) -> 
 
 
 @jit
-def through_cap(grad: tl.tensor, z: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
+def softcap_backward(grad: tl.tensor, z: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
     """The logits' gradient, from that of the capped logits `z`."""
     if SOFTCAP is not None:
         grad *= 1 - (z / SOFTCAP) * (z / SOFTCAP)
@@ -92,12 +92,12 @@ def _rows(
     logits_ptr += row * STRIDE
     target = tl.load(target_ptr + row)
     counted = target != IGNORE
-    sound = counted & (target >= 0) & (target < CLASSES)
+    valid = counted & (target >= 0) & (target < CLASSES)
     lanes = tl.arange(0, BLOCK)
     # The loss is -Σ label × log-prob. The labels are `on_target`, and `spread` more in all over every class.
     on_target, spread = 1.0 - SMOOTHING, SMOOTHING
     if weight_ptr is not None:
-        on_target *= load(weight_ptr + target, sound)
+        on_target *= load(weight_ptr + target, valid)
     if mean_weight_ptr is not None:
         spread *= tl.load(mean_weight_ptr)
 
@@ -118,12 +118,12 @@ def _rows(
                 if weight_ptr is not None:
                     z *= load(weight_ptr + columns, columns < CLASSES)
                 logit_sum += tl.sum(tl.where(columns < CLASSES, z, 0.0).reshape(BLOCK // 8, 8), 1)
-        highest = tl.max(peaks)
-        log_total = tl.log(tl.where(counted, tl.sum(total * tl.exp2((peaks - highest) * LOG2_E)), 1.0))
-        surprise = highest - read_logits(logits_ptr + target, sound, SOFTCAP) + log_total
-        lse = highest + log_total
-        factor = tl.exp(-surprise) if TOKEN_SCALING else 1.0
-        loss = on_target * surprise
+        row_max = tl.max(peaks)
+        log_total = tl.log(tl.where(counted, tl.sum(total * tl.exp2((peaks - row_max) * LOG2_E)), 1.0))
+        nll = row_max - read_logits(logits_ptr + target, valid, SOFTCAP) + log_total
+        lse = row_max + log_total
+        factor = tl.exp(-nll) if TOKEN_SCALING else 1.0
+        loss = on_target * nll
         if SMOOTHING > 0:
             loss += spread * lse - SMOOTHING / CLASSES * tl.sum(logit_sum)
         if Z_SCALE > 0:
@@ -132,13 +132,13 @@ def _rows(
         tl.store(lse_ptr + row, lse)
         tl.store(loss_ptr + row, tl.where(counted, loss * factor, 0.0))
         if predicted_ptr is not None:
-            first = tl.min(tl.where(peaks == highest, peak_starts + 8 * tl.arange(0, BLOCK // 8), CLASSES))
+            first = tl.min(tl.where(peaks == row_max, peak_starts + 8 * tl.arange(0, BLOCK // 8), CLASSES))
             group = first + tl.arange(0, 8)
             best = tl.argmax(read_logits(logits_ptr + group, counted & (group < CLASSES), SOFTCAP), 0)
             tl.store(predicted_ptr + row, tl.where(first + best < CLASSES, first + best, 0))
     else:
         lse = tl.load(lse_ptr + row)
-        factor = tl.exp(read_logits(logits_ptr + target, sound, SOFTCAP) - lse) if TOKEN_SCALING else 1.0
+        factor = tl.exp(read_logits(logits_ptr + target, valid, SOFTCAP) - lse) if TOKEN_SCALING else 1.0
     if loss_ptr is not None or TOKEN_SCALING:
         tl.debug_barrier()  # every thread has read the target's logit before any overwrites it
 
@@ -147,14 +147,14 @@ def _rows(
         mass = on_target + spread
         if Z_SCALE > 0:
             mass += 2 * Z_SCALE * lse
-        for turn in range(0, CLASSES, BLOCK):
-            columns = (CLASSES - 1) // BLOCK * BLOCK - turn + lanes  # from the end, which is still in the cache
+        for offset in range(0, CLASSES, BLOCK):
+            columns = (CLASSES - 1) // BLOCK * BLOCK - offset + lanes  # from the end, which is still in the cache
             z = read_logits(logits_ptr + columns, counted & (columns < STRIDE), SOFTCAP)
             grad = tl.exp2((z - lse) * LOG2_E) * mass - (columns == target).to(tl.float32) * on_target
             if SMOOTHING > 0:
                 each = 1.0 if weight_ptr is None else load(weight_ptr + columns, columns < CLASSES)
                 grad -= SMOOTHING / CLASSES * each
-            grad = through_cap(grad * upstream, z, SOFTCAP)
+            grad = softcap_backward(grad * upstream, z, SOFTCAP)
             store(grad_ptr + row * STRIDE + columns, tl.where(counted, grad, 0.0), columns < STRIDE)
 
 
@@ -220,20 +220,8 @@ def _cross_entropy(
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor]:
     loss, lse = (logits.new_empty(target.shape, dtype=torch.float32) for _ in range(2))
     z_loss, predicted = torch.empty_like(loss) if z_scale else None, torch.empty_like(target) if predict else None
-    launch_rows(
-        logits,
-        target,
-        lse,
-        ignore_index,
-        softcap,
-        weight,
-        smoothing,
-        z_scale,
-        token_scaling,
-        loss=loss,
-        z_loss=z_loss,
-        predicted=predicted,
-    )
+    terms = ignore_index, softcap, weight, smoothing, z_scale, token_scaling
+    launch_rows(logits, target, lse, *terms, loss=loss, z_loss=z_loss, predicted=predicted)
     return loss, z_loss, predicted, lse
 
 
@@ -260,19 +248,8 @@ def _cross_entropy_backward(
     token_scaling: bool,
 ) -> Tensor:
     grad = gradient_buffer(logits, in_place)
-    launch_rows(
-        logits,
-        target,
-        lse,
-        ignore_index,
-        softcap,
-        weight,
-        smoothing,
-        z_scale,
-        token_scaling,
-        upstream=upstream.contiguous(),
-        grad=grad,
-    )
+    terms = ignore_index, softcap, weight, smoothing, z_scale, token_scaling
+    launch_rows(logits, target, lse, *terms, upstream=upstream.contiguous(), grad=grad)
     return grad
 
 
@@ -313,15 +290,15 @@ def check_softcap(softcap: float | None) -> None:
 def checked_target(
     target: Tensor, shape: torch.Size, classes: int, ignore_index: int, reduction: str, softcap: float | None
 ) -> Tensor:
-    """`target` as a flat int64 vector, once the loss's arguments are known to be sound."""
+    """`target` as a flat int64 vector, after checking the loss's arguments."""
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction is {reduction!r}; it must be 'mean', 'sum' or 'none'")
     check_softcap(softcap)
     if target.is_floating_point() or target.shape != shape:
         raise ValueError(f"target must be integers of shape {tuple(shape)}, not {target.dtype} {tuple(target.shape)}")
     target = target.reshape(-1).long().contiguous()
-    sound = (target == ignore_index) | ((target >= 0) & (target < classes))
-    require(sound.all(), "a label is outside the vocabulary, and is not the ignore index")
+    valid = (target == ignore_index) | ((target >= 0) & (target < classes))
+    require(valid.all(), "a label is outside the vocabulary, and is not the ignore index")
     return target
 
 
@@ -371,12 +348,11 @@ def with_extras(
     target: Tensor,
     ignore_index: int,
     reduction: str,
-    return_z_loss: bool,
-    return_token_accuracy: bool,
-    return_predicted_tokens: bool,
+    requested: tuple[bool, bool, bool],
 ) -> Tensor | CrossEntropyOutput:
-    """The reduced `loss`, alone or with what was asked for. `z_loss` and `predicted` have an entry for each row."""
-    if not (return_z_loss or return_token_accuracy or return_predicted_tokens):
+    """The reduced `loss`, alone or with the `requested` extras. `z_loss` and `predicted` have an entry for each row."""
+    return_z_loss, return_token_accuracy, return_predicted_tokens = requested
+    if not any(requested):
         return loss
     counted, accuracy = target != ignore_index, None
     if return_z_loss:
@@ -424,18 +400,10 @@ def cross_entropy(
         )
     else:
         losses, z_loss = cross_entropy_reference(rows, flat, ignore_index, softcap, *terms, use_token_scaling), None
-        if return_z_loss:  # which is all that is left when every class weighs nothing
+        if return_z_loss:  # the z-loss is the loss with all class weights at 0
             only_z = rows.new_zeros(classes), 0.0, lse_square_scale
             z_loss = cross_entropy_reference(rows.detach(), flat, ignore_index, softcap, *only_z, use_token_scaling)
         predicted = soft_cap(upcast(rows), softcap).argmax(1) if predict else None
-    return with_extras(
-        reduced(losses, counted.view(target.shape), reduction),
-        z_loss,
-        predicted,
-        target,
-        ignore_index,
-        reduction,
-        return_z_loss,
-        return_token_accuracy,
-        return_predicted_tokens,
-    )
+    loss = reduced(losses, counted.view(target.shape), reduction)
+    requested = return_z_loss, return_token_accuracy, return_predicted_tokens
+    return with_extras(loss, z_loss, predicted, target, ignore_index, reduction, requested)

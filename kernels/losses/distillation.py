@@ -15,12 +15,12 @@ from liger_models.kernels.losses.cross_entropy import (
     cross_entropy_reference,
     read_logits,
     soft_cap,
-    through_cap,
+    softcap_backward,
 )
 from liger_models.kernels.losses.divergence import checked_beta, jsd_reference, jsd_terms
 from liger_models.kernels.losses.head import (
-    Counted,
     Gradients,
+    LabelledRows,
     checked_head,
     in_chunks,
     logits_into,
@@ -28,7 +28,7 @@ from liger_models.kernels.losses.head import (
     scaled,
     sum_dtype,
 )
-from liger_models.kernels.losses.logprobs import checked_temperature, fold, groups
+from liger_models.kernels.losses.logprobs import checked_temperature, groups, online_logsumexp
 from liger_models.kernels.runtime import launch, next_power_of_2, operator, tiles, upcast, use_triton
 from liger_models.kernels.runtime.language import LOG2_E, LOWEST, jit, kernel, store, tl
 
@@ -91,8 +91,8 @@ def _rows(
     scale_ptr: tl.tensor,
     soft_weight: float,
     hard_weight: float,
-    coldness: float,
-    HEATED: tl.constexpr,
+    inv_temperature: float,
+    TEMPERED: tl.constexpr,
     COSINE: tl.constexpr,
     BETA: tl.constexpr,
     IGNORE: tl.constexpr,
@@ -116,32 +116,32 @@ def _rows(
         columns = start + lanes
         s = _read(student_ptr, columns, SOFTCAP, CLASSES, STRIDE)
         t = _read(teacher_ptr, columns, TEACHER_CAP, CLASSES, STRIDE)
-        hard_top, hard_sum = fold(s, hard_top, hard_sum)
+        hard_top, hard_sum = online_logsumexp(s, hard_top, hard_sum)
         if COSINE:
             s, t = tl.where(columns < CLASSES, s, 0.0), tl.where(columns < CLASSES, t, 0.0)
             s_sum, t_sum, products = s_sum + tl.sum(s * s, 1), t_sum + tl.sum(t * t, 1), products + tl.sum(s * t, 1)
-        elif HEATED:
-            s_top, s_sum = fold(s * coldness, s_top, s_sum)
-            t_top, t_sum = fold(t * coldness, t_top, t_sum)
+        elif TEMPERED:
+            s_top, s_sum = online_logsumexp(s * inv_temperature, s_top, s_sum)
+            t_top, t_sum = online_logsumexp(t * inv_temperature, t_top, t_sum)
         else:
             s_top, s_sum = hard_top, hard_sum
-            t_top, t_sum = fold(t, t_top, t_sum)
+            t_top, t_sum = online_logsumexp(t, t_top, t_sum)
     hard_peak, hard_log = _log_sum_exp(hard_top, hard_sum)
     chosen = read_logits(student_ptr + target, (target >= 0) & (target < CLASSES), SOFTCAP)
 
     if COSINE:
         s_square, t_square = tl.sum(s_sum), tl.sum(t_sum)
-        flat = (s_square == 0) | (t_square == 0)  # has no direction
+        flat = (s_square == 0) | (t_square == 0)  # a zero vector has no direction
         inverse = tl.where(flat, 0.0, tl.rsqrt(s_square) * tl.rsqrt(t_square))
         similarity = tl.sum(products) * inverse
-        soft, along = BETA * (1 - similarity), tl.where(flat, 0.0, similarity / s_square)
+        soft, projection = BETA * (1 - similarity), tl.where(flat, 0.0, similarity / s_square)
     else:
         s_peak, s_log = _log_sum_exp(s_top, s_sum)
         t_peak, t_log = _log_sum_exp(t_top, t_sum)
         losses, slopes = zeros, zeros
         for start in range(0, CLASSES, BLOCK):
-            log_q = _read(student_ptr, start + lanes, SOFTCAP, CLASSES, STRIDE) * coldness - s_peak - s_log
-            log_p = _read(teacher_ptr, start + lanes, TEACHER_CAP, CLASSES, STRIDE) * coldness - t_peak - t_log
+            log_q = _read(student_ptr, start + lanes, SOFTCAP, CLASSES, STRIDE) * inv_temperature - s_peak - s_log
+            log_p = _read(teacher_ptr, start + lanes, TEACHER_CAP, CLASSES, STRIDE) * inv_temperature - t_peak - t_log
             terms, dq, _ = jsd_terms(log_q, log_p, BETA)
             losses, slopes = losses + tl.sum(terms, 1), slopes + tl.sum(dq, 1)
         soft, slope = tl.sum(losses), tl.sum(slopes)
@@ -156,14 +156,16 @@ def _rows(
             s = _read(student_ptr, columns, SOFTCAP, CLASSES, STRIDE)
             t = _read(teacher_ptr, columns, TEACHER_CAP, CLASSES, STRIDE)
             if COSINE:
-                grad = (along * s - inverse * t) * (BETA * soft_weight)
+                grad = (projection * s - inverse * t) * (BETA * soft_weight)
             else:
-                log_q = s * coldness - s_peak - s_log
-                dq = jsd_terms(log_q, t * coldness - t_peak - t_log, BETA)[1]
-                grad = (dq - tl.exp2(log_q * LOG2_E) * slope) * (coldness * soft_weight)
+                log_q = s * inv_temperature - s_peak - s_log
+                dq = jsd_terms(log_q, t * inv_temperature - t_peak - t_log, BETA)[1]
+                grad = (dq - tl.exp2(log_q * LOG2_E) * slope) * (inv_temperature * soft_weight)
             grad += (tl.exp2((s - hard_peak - hard_log) * LOG2_E) - (columns == label).to(tl.float32)) * hard_weight
             store(
-                student_ptr + columns, tl.where(counted, through_cap(grad * scale, s, SOFTCAP), 0.0), columns < STRIDE
+                student_ptr + columns,
+                tl.where(counted, softcap_backward(grad * scale, s, SOFTCAP), 0.0),
+                columns < STRIDE,
             )
 
 
@@ -234,7 +236,7 @@ def _weighted(soft: Tensor, hard: Tensor, scale: Tensor, soft_weight: float, har
 
 
 class _Distill(torch.autograd.Function):
-    """With `early`, the gradients are found in forward, while each chunk's logits are there."""
+    """With `prepare`, forward computes the gradients too, from each chunk's logits."""
 
     @staticmethod
     def forward(
@@ -247,20 +249,20 @@ class _Distill(torch.autograd.Function):
         teacher_bias: Tensor | None,
         target: Tensor,
         scale: Tensor,
-        early: bool,
+        prepare: bool,
         options: tuple[Any, ...],
     ) -> tuple[Tensor, ...]:
         inputs = hidden, weight, bias, teacher_hidden, teacher_weight, teacher_bias, target, scale
-        needed = [early and x is not None and x.requires_grad for x in (hidden, weight, bias)]
+        needed = [prepare and x is not None and x.requires_grad for x in (hidden, weight, bias)]
         soft, hard, *grads = _distill(*inputs, needed, *options)
-        ctx.save_for_backward(*(grads if early else inputs))
-        ctx.early, ctx.options, ctx.dtype = early, options, hidden.dtype
+        ctx.save_for_backward(*(grads if prepare else inputs))
+        ctx.prepare, ctx.options, ctx.dtype = prepare, options, hidden.dtype
         return _weighted(soft, hard, scale, *options[:2])
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor, _soft: Any, _hard: Any) -> tuple[Tensor | None, ...]:
-        if ctx.early:
+        if ctx.prepare:
             return *(None if x is None else scaled(x, upstream, ctx.dtype) for x in ctx.saved_tensors), *[None] * 7
         inputs: Any = ctx.saved_tensors
         arguments: Any = (*inputs[:-1], inputs[-1] * upstream, list(ctx.needs_input_grad[:3]), *ctx.options)
@@ -307,7 +309,7 @@ def distillation_loss(
     check_softcap(teacher_softcap)
     options = cosine, checked_beta(beta), checked_temperature(temperature), ignore_index, softcap, teacher_softcap
     flat = checked_target(target, hidden.shape[:-1], classes, ignore_index, "sum", softcap)
-    rows = Counted(flat, ignore_index, skip_ignored)
+    rows = LabelledRows(flat, ignore_index, skip_ignored)
     student = x, weight, bias = checked_head(rows.select(hidden), weight, bias)
     teacher_bias = None if teacher_bias is None else teacher_bias.detach()
     teacher = checked_head(rows.select(teacher_hidden.detach()), teacher_weight.detach(), teacher_bias, "teacher_")
@@ -317,8 +319,8 @@ def distillation_loss(
 
     if use_triton(x) and use_triton(teacher[0]):
         # Float16 gradients underflow unless the caller's loss scale is applied before they are rounded.
-        early = torch.is_grad_enabled() and x.dtype != torch.float16
-        loss, soft, hard = _Distill.apply(*student, *teacher, rows.target, scale, early, (*weights, dtype, *options))
+        prepare = torch.is_grad_enabled() and x.dtype != torch.float16
+        loss, soft, hard = _Distill.apply(*student, *teacher, rows.target, scale, prepare, (*weights, dtype, *options))
     else:
         w, b, teacher_w, teacher_b = (None if t is None else upcast(t) for t in (weight, bias, *teacher[1:]))
         assert w is not None and teacher_w is not None

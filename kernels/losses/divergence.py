@@ -13,7 +13,7 @@ from liger_models.kernels.runtime import cdiv, launch, next_power_of_2, operator
 from liger_models.kernels.runtime.language import LOG2_E, LOWEST, jit, kernel, load, store, tl
 
 Reduction = Literal["batchmean", "mean", "sum", "none"]
-STEPS = 8  # blocks in one program's share of a row
+STEPS = 8  # blocks in one program's segment of a row
 
 
 def _relative_entropy(log_p: Tensor, log_q: Tensor) -> Tensor:
@@ -194,7 +194,7 @@ class _Divergence(torch.autograd.Function):
             needed = list(ctx.needs_input_grad[:2])
             grads = _divergence(x, y, counted, scale, upstream.contiguous(), needed, ctx.kind, ctx.beta)[1:]
         else:
-            grads, ctx.prepared = ctx.prepared, None  # they are given away, so a second backward makes its own
+            grads, ctx.prepared = ctx.prepared, None  # autograd takes them, so a second backward recomputes
             _launch(x, y, counted, scale, upstream, None, *grads, ctx.kind, ctx.beta, True)
         return *grads, None, None, None, None, None
 

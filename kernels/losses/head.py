@@ -18,7 +18,7 @@ REFERENCE_ROWS = 256
 def checked_head(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, prefix: str = ""
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The operands as torch.autocast would have them, once they are known to fit. `prefix` names them in errors."""
+    """Checks the operands, and casts them as torch.autocast would. `prefix` names them in errors."""
     hidden, weight, bias = autocast(hidden), autocast(weight), None if bias is None else autocast(bias)
     width = hidden.shape[-1]
     if weight.ndim != 2 or weight.shape[1] != width or weight.dtype != hidden.dtype:
@@ -31,13 +31,13 @@ def checked_head(
 
 
 def sum_dtype(accum_dtype: torch.dtype | None, weight: Tensor) -> torch.dtype:
-    """In which the head's gradient is summed over chunks. In float32, the error does not grow with their number."""
+    """The dtype that sums the head's gradient over chunks. In float32, the error does not grow with their number."""
     if accum_dtype not in (None, torch.float32, weight.dtype):
         raise ValueError(f"accum_dtype is {accum_dtype}; it must be None, torch.float32 or the head's {weight.dtype}")
     return weight.dtype if accum_dtype == weight.dtype else torch.promote_types(weight.dtype, torch.float32)
 
 
-class Counted:
+class LabelledRows:
     """The rows whose flat `target` is not ignored. To `skip` the others takes a host sync; else they become zeros."""
 
     def __init__(self, target: Tensor, ignore_index: int, skip: bool) -> None:
@@ -58,7 +58,7 @@ class Counted:
 
 
 def in_chunks(reference: Callable[..., tuple[Tensor, ...]], *inputs: Tensor) -> tuple[Tensor, ...]:
-    """A row-wise `reference`, run on a chunk of the `inputs`' rows at a time, and once more in backward."""
+    """A row-wise `reference`, run on a chunk of the `inputs`' rows at a time, and recomputed in backward."""
     chunks = zip(*(x.split(REFERENCE_ROWS) for x in inputs), strict=True)
     kind = inputs[0].device.type
     # Autocast has been applied already. A second time, it would sum the head's gradient in 16 bits.
@@ -73,7 +73,7 @@ def padded(classes: int) -> int:
 
 
 def aligned_parts(classes: int) -> list[slice]:
-    """The last few classes, and the rest. cuBLAS runs at under half its speed on a side that is no multiple of 8."""
+    """The last few classes, and the rest. cuBLAS runs at under half its speed on a size that is not a multiple of 8."""
     whole = classes - classes % 8
     return [slice(whole, classes), slice(0, whole)] if 0 < whole < classes else [slice(0, classes)]
 

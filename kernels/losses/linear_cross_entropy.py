@@ -1,6 +1,6 @@
 """The output projection and its cross-entropy in one op, a chunk of rows at a time, so the logits never exist whole."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,8 +17,8 @@ from liger_models.kernels.losses.cross_entropy import (
     with_extras,
 )
 from liger_models.kernels.losses.head import (
-    Counted,
     Gradients,
+    LabelledRows,
     checked_head,
     logits_into,
     padded,
@@ -33,6 +33,18 @@ CHUNK_ROWS = 4096
 REFERENCE_CHUNK_ROWS = 512
 LOW_MEMORY_CHUNK_ROWS = 2048
 LOW_MEMORY_CHUNKS = 16  # up to this many are summed in the head's own dtype, as micro-batches are
+
+
+class _Options(NamedTuple):
+    """The last arguments of `_linear_cross_entropy`."""
+
+    ignore_index: int
+    softcap: float | None
+    smoothing: float
+    z_scale: float
+    token_scaling: bool
+    accum_dtype: torch.dtype
+    low_memory: bool
 
 
 def linear_cross_entropy_reference(
@@ -130,7 +142,7 @@ def _linear_cross_entropy(
 
 
 class _RowLosses(torch.autograd.Function):
-    """A loss for each row. Their weights are unknown until backward, which therefore builds the logits again."""
+    """A loss for each row. Their weights are unknown until backward, which therefore recomputes the logits."""
 
     @staticmethod
     def forward(
@@ -141,7 +153,7 @@ class _RowLosses(torch.autograd.Function):
         target: Tensor,
         ce_weight: Tensor | None,
         predict: bool,
-        options: tuple[Any, ...],
+        options: _Options,
     ) -> tuple[Tensor | None, ...]:
         ctx.save_for_backward(hidden, weight, bias, target, ce_weight)
         ctx.options = options
@@ -159,7 +171,7 @@ class _RowLosses(torch.autograd.Function):
 
 
 class _TotalLoss(torch.autograd.Function):
-    """`scale` times the sum of the losses. The gradients are found in forward, while each chunk's logits are there."""
+    """`scale` times the sum of the losses. Forward computes the gradients too, from each chunk's logits."""
 
     @staticmethod
     def forward(
@@ -171,7 +183,7 @@ class _TotalLoss(torch.autograd.Function):
         ce_weight: Tensor | None,
         scale: Tensor,
         predict: bool,
-        options: tuple[Any, ...],
+        options: _Options,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         needed = [hidden.requires_grad, weight.requires_grad, bias is not None and bias.requires_grad]
         upstream = scale.expand(target.shape).contiguous()
@@ -179,14 +191,14 @@ class _TotalLoss(torch.autograd.Function):
             hidden, weight, bias, target, ce_weight, upstream, predict, needed, *options
         )
         ctx.save_for_backward(*grads)
-        ctx.dtype, ctx.low_memory = hidden.dtype, options[-1]
+        ctx.dtype, ctx.scale_in_place = hidden.dtype, options.low_memory
         return loss.sum() * scale, z_loss, predicted
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor, _z_loss: Any, _predicted: Any) -> tuple[Tensor | None, ...]:
         def weighted(grad: Tensor) -> Tensor:
-            in_place = ctx.low_memory and grad.dtype == ctx.dtype and not torch.compiler.is_compiling()
+            in_place = ctx.scale_in_place and grad.dtype == ctx.dtype and not torch.compiler.is_compiling()
             return scale_into(grad, grad, upstream) if in_place else scaled(grad, upstream, ctx.dtype)
 
         grads = [None if grad is None else weighted(grad) for grad in ctx.saved_tensors]
@@ -198,20 +210,12 @@ def _losses(
     weight: Tensor,
     target: Tensor,
     bias: Tensor | None,
+    ce_weight: Tensor | None,
     scale: Tensor | None,
     predict: bool,
-    ignore_index: int,
-    softcap: float | None,
-    ce_weight: Tensor | None = None,
-    smoothing: float = 0.0,
-    z_scale: float = 0.0,
-    token_scaling: bool = False,
-    accum_dtype: torch.dtype | None = None,
-    low_memory: bool = False,
+    options: _Options,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Each row's loss, or their sum times `scale`; and each row's z-loss and prediction."""
-    hidden, weight, bias = checked_head(hidden, weight, bias)
-    options = ignore_index, softcap, smoothing, z_scale, token_scaling, sum_dtype(accum_dtype, weight), low_memory
     trained = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (hidden, weight, bias))
     # Float16 gradients underflow unless the caller's loss scale is applied before they are rounded.
     if scale is not None and trained and hidden.dtype != torch.float16:
@@ -237,9 +241,9 @@ def head_loss(
     `hidden` is [rows, width] and `target` comes from `checked_target`. Every row is computed, and nothing syncs.
     `low_memory` takes smaller chunks, and scales the head's gradient in place, so backward can run only once.
     """
-    loss, _, predicted = _losses(
-        hidden, weight, target, bias, scale, predict, ignore_index, softcap, low_memory=low_memory
-    )
+    hidden, weight, bias = checked_head(hidden, weight, bias)
+    options = _Options(ignore_index, softcap, 0.0, 0.0, False, sum_dtype(None, weight), low_memory)
+    loss, _, predicted = _losses(hidden, weight, target, bias, None, scale, predict, options)
     return loss, predicted
 
 
@@ -270,32 +274,17 @@ def linear_cross_entropy(
     """
     classes, predict = weight.shape[0], return_token_accuracy or return_predicted_tokens
     flat = checked_target(target, hidden.shape[:-1], classes, ignore_index, reduction, softcap)
-    rows = Counted(flat, ignore_index, skip_ignored)
-    terms = checked_terms(ce_weight, label_smoothing, lse_square_scale, flat, rows.mask, classes, reduction, hidden)
+    rows = LabelledRows(flat, ignore_index, skip_ignored)
+    ce_weight, smoothing, z_scale = checked_terms(
+        ce_weight, label_smoothing, lse_square_scale, flat, rows.mask, classes, reduction, hidden
+    )
     count = rows.mask.sum().clamp(min=1).to(torch.promote_types(hidden.dtype, torch.float32))
     scale = None if reduction == "none" else 1 / count if reduction == "mean" else torch.ones_like(count)
-    loss, z_loss, predicted = _losses(
-        rows.select(hidden),
-        weight,
-        rows.target,
-        bias,
-        scale,
-        predict,
-        ignore_index,
-        softcap,
-        *terms,
-        use_token_scaling,
-        accum_dtype,
-    )
+    x, weight, bias = checked_head(rows.select(hidden), weight, bias)
+    dtype = sum_dtype(accum_dtype, weight)
+    options = _Options(ignore_index, softcap, smoothing, z_scale, use_token_scaling, dtype, low_memory=False)
+    loss, z_loss, predicted = _losses(x, weight, rows.target, bias, ce_weight, scale, predict, options)
+    loss = rows.restore(loss).reshape(target.shape) if scale is None else loss
     z_loss, predicted = (None if x is None else rows.restore(x.detach()) for x in (z_loss, predicted))
-    return with_extras(
-        rows.restore(loss).reshape(target.shape) if scale is None else loss,
-        z_loss,
-        predicted,
-        target,
-        ignore_index,
-        reduction,
-        return_z_loss,
-        return_token_accuracy,
-        return_predicted_tokens,
-    )
+    requested = return_z_loss, return_token_accuracy, return_predicted_tokens
+    return with_extras(loss, z_loss, predicted, target, ignore_index, reduction, requested)

@@ -20,10 +20,10 @@ from liger_models.kernels.losses.cross_entropy import (
     gradient_buffer,
     read_logits,
     soft_cap,
-    through_cap,
+    softcap_backward,
 )
 from liger_models.kernels.losses.head import (
-    Counted,
+    LabelledRows,
     add_hidden_gradient,
     add_weight_gradient,
     checked_head,
@@ -37,7 +37,7 @@ from liger_models.kernels.runtime.language import LOG2_E, LOWEST, jit, kernel, s
 
 Options = tuple[int, float, float | None]  # the ignore index, the temperature and the soft cap
 CHUNK_LOGITS = 2**29
-FEWEST_CLASSES = 2048  # in a range. With fewer, summing the hidden states' gradient would outweigh the matmul.
+MIN_CLASSES = 2048  # in a range. With fewer, summing the hidden states' gradient would outweigh the matmul.
 
 
 class LogprobsAndEntropy(NamedTuple):
@@ -69,14 +69,14 @@ def groups(BLOCK: tl.constexpr) -> tl.tensor:
 
 
 @jit
-def fold(z: tl.tensor, highest: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def online_logsumexp(z: tl.tensor, running_max: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """A step of a running log-sum-exp. Each of the `groups` has its own, so that no thread waits for another."""
-    peak = tl.maximum(highest, tl.max(z, 1))
-    return peak, total * tl.exp2((highest - peak) * LOG2_E) + tl.sum(tl.exp2((z - peak[:, None]) * LOG2_E), 1)
+    peak = tl.maximum(running_max, tl.max(z, 1))
+    return peak, total * tl.exp2((running_max - peak) * LOG2_E) + tl.sum(tl.exp2((z - peak[:, None]) * LOG2_E), 1)
 
 
 @jit
-def _moved(total: tl.tensor, moment: tl.tensor, shift: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _shifted(total: tl.tensor, moment: tl.tensor, shift: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Σ exp(z) and Σ z exp(z), once `shift` is added to every z."""
     factor = tl.exp2(shift * LOG2_E)
     return factor * total, factor * moment + factor * total * shift
@@ -90,7 +90,7 @@ def _forward(
     logprobs_ptr: tl.tensor,
     entropy_ptr: tl.tensor,
     lse_ptr: tl.tensor,
-    coldness: float,
+    inv_temperature: float,
     n_first: int,
     n_classes: int,
     stride: int,
@@ -98,32 +98,32 @@ def _forward(
     SOFTCAP: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Folds one row's classes from `n_first` on into its `state`, and writes the results for all those seen so far."""
+    """Adds one row's classes from `n_first` on to its `state`, and writes the results for all those seen so far."""
     row = tl.program_id(0).to(tl.int64)
     logits_ptr += row * stride
     state_ptr += row * 4
     target = tl.load(target_ptr + row)
     counted, later = target != IGNORE, n_first > 0
-    highest = tl.full((BLOCK // 8,), LOWEST, tl.float32)
-    total, moment = tl.zeros_like(highest), tl.zeros_like(highest)
+    running_max = tl.full((BLOCK // 8,), LOWEST, tl.float32)
+    total, moment = tl.zeros_like(running_max), tl.zeros_like(running_max)
     for start in range(0, n_classes, BLOCK):
         columns = start + groups(BLOCK)
-        z = read_logits(logits_ptr + columns, counted & (columns < stride), SOFTCAP) * coldness
+        z = read_logits(logits_ptr + columns, counted & (columns < stride), SOFTCAP) * inv_temperature
         z = tl.where(columns < n_classes, z, float("-inf"))
-        peak, folded = fold(z, highest, total)
+        peak, new_total = online_logsumexp(z, running_max, total)
         if entropy_ptr is not None:
             z -= peak[:, None]
             terms = tl.exp2(z * LOG2_E)
-            moment = _moved(total, moment, highest - peak)[1] + tl.sum(tl.where(terms == 0, 0.0, terms * z), 1)
-        highest, total = peak, folded
+            moment = _shifted(total, moment, running_max - peak)[1] + tl.sum(tl.where(terms == 0, 0.0, terms * z), 1)
+        running_max, total = peak, new_total
 
     before = tl.load(state_ptr, later, LOWEST)
-    top = tl.maximum(before, tl.max(highest))
-    total, moment = _moved(total, moment, highest - top)
-    mass, weighted = _moved(tl.load(state_ptr + 1, later, 0.0), tl.load(state_ptr + 2, later, 0.0), before - top)
+    top = tl.maximum(before, tl.max(running_max))
+    total, moment = _shifted(total, moment, running_max - top)
+    mass, weighted = _shifted(tl.load(state_ptr + 1, later, 0.0), tl.load(state_ptr + 2, later, 0.0), before - top)
     mass += tl.sum(total)
     here = counted & (target >= n_first) & (target < n_first + n_classes)
-    chosen = read_logits(logits_ptr + (target - n_first), here, SOFTCAP) * coldness
+    chosen = read_logits(logits_ptr + (target - n_first), here, SOFTCAP) * inv_temperature
     chosen = tl.where(here, chosen, tl.load(state_ptr + 3, later, 0.0))
     log_mass = tl.log(mass)
     if entropy_ptr is not None:
@@ -147,7 +147,7 @@ def _backward(
     entropy_ptr: tl.tensor,
     dlogprobs_ptr: tl.tensor,
     dentropy_ptr: tl.tensor,
-    coldness: float,
+    inv_temperature: float,
     n_first: int,
     stride: int,
     IGNORE: tl.constexpr,
@@ -161,12 +161,12 @@ def _backward(
     target = tl.load(target_ptr + row)
     counted = target != IGNORE
     z = read_logits(logits_ptr + row * stride + columns, counted & (columns < stride), SOFTCAP)
-    logprobs = z * coldness - tl.load(lse_ptr + row)
+    logprobs = z * inv_temperature - tl.load(lse_ptr + row)
     probs = tl.exp2(logprobs * LOG2_E)
     grad = ((columns == (target - n_first).to(tl.int32)).to(tl.float32) - probs) * tl.load(dlogprobs_ptr + row)
     if entropy_ptr is not None:
         grad -= tl.where(probs == 0, 0.0, probs * (logprobs + tl.load(entropy_ptr + row))) * tl.load(dentropy_ptr + row)
-    grad = through_cap(grad * coldness, z, SOFTCAP)
+    grad = softcap_backward(grad * inv_temperature, z, SOFTCAP)
     store(grad_ptr + row * stride + columns, tl.where(counted, grad, 0.0), columns < stride)
 
 
@@ -176,7 +176,7 @@ def _ranges(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Iterator[t
         yield slice(0, x.shape[1]), x, x
         return
     rows, classes = x.shape[0], weight.shape[0]
-    step = padded(cdiv(classes, cdiv(classes, max(FEWEST_CLASSES, CHUNK_LOGITS // max(rows, 1)))))
+    step = padded(cdiv(classes, cdiv(classes, max(MIN_CLASSES, CHUNK_LOGITS // max(rows, 1)))))
     storage = x.new_empty(rows * step)
     for first in range(0, classes, step):
         part = slice(first, first + step)
@@ -281,7 +281,7 @@ def _token_logprobs_backward(
 
 
 @operator
-def _logprobs_and_slopes(
+def _logprobs_and_grads(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -293,16 +293,16 @@ def _logprobs_and_slopes(
     """Each row's log-prob and its derivative by that row, a chunk of rows at a time."""
     rows, classes, options = x.shape[0], weight.shape[0], (ignore_index, temperature, softcap)
     step = cdiv(max(CHUNK_LOGITS // classes, 1), 128) * 128
-    logprobs, slopes, most = x.new_empty(rows, dtype=torch.float32), x.new_empty(x.shape), min(rows, step)
-    state, lse, ones = logprobs.new_empty(most, 4), logprobs.new_empty(most), logprobs.new_ones(most)
-    storage = x.new_empty(most * padded(classes))
+    logprobs, grads, chunk_rows = x.new_empty(rows, dtype=torch.float32), x.new_empty(x.shape), min(rows, step)
+    state, lse, ones = logprobs.new_empty(chunk_rows, 4), logprobs.new_empty(chunk_rows), logprobs.new_ones(chunk_rows)
+    storage = x.new_empty(chunk_rows * padded(classes))
     for start in range(0, rows, step):
         chunk = slice(start, start + step)
         buffer, logits = logits_into(storage, x[chunk], weight, bias)
         _launch_forward(buffer, 0, classes, (target[chunk], state, logprobs[chunk], None, lse), options)
         _launch_backward(buffer, buffer, 0, (target[chunk], lse, None, ones, None), options)
-        add_hidden_gradient(slopes[chunk], logits, weight, first=True)
-    return logprobs, slopes
+        add_hidden_gradient(grads[chunk], logits, weight, first=True)
+    return logprobs, grads
 
 
 class _TokenLogprobs(torch.autograd.Function):
@@ -337,19 +337,19 @@ class _TokenLogprobs(torch.autograd.Function):
 
 
 class _FrozenHead(torch.autograd.Function):
-    """A row's gradient is its own slope times its upstream, so backward has no need of the logits."""
+    """Forward computes each log-prob's gradient by its row. Backward only scales it, and needs no logits."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: Options) -> Tensor:
-        logprobs, slopes = _logprobs_and_slopes(x, weight, bias, target, *options)
-        ctx.save_for_backward(slopes)
+        logprobs, grads = _logprobs_and_grads(x, weight, bias, target, *options)
+        ctx.save_for_backward(grads)
         return logprobs
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (slopes,) = ctx.saved_tensors
-        return scaled(slopes, upstream[:, None], slopes.dtype), None, None, None, None
+        (grads,) = ctx.saved_tensors
+        return scaled(grads, upstream[:, None], grads.dtype), None, None, None, None
 
 
 def checked_temperature(temperature: float) -> float:
@@ -407,7 +407,7 @@ def linear_token_logprobs(
     """
     flat = checked_target(target, hidden.shape[:-1], weight.shape[0], ignore_index, "none", softcap)
     options = ignore_index, checked_temperature(temperature), softcap, return_entropy
-    rows = Counted(flat, ignore_index, skip_ignored)
+    rows = LabelledRows(flat, ignore_index, skip_ignored)
     x, weight, bias = checked_head(rows.select(hidden), weight, bias)
     frozen = x.requires_grad and not (weight.requires_grad or (bias is not None and bias.requires_grad))
     # Float16 gradients underflow unless the caller's loss scale is applied before they are rounded.

@@ -38,11 +38,11 @@ from liger_models.kernels.runtime import autocast, labels, use_triton
 
 # Whether the tensor cores keep the running sum, in fewer bits than float32's. Not for a weight's gradient, whose sum
 # is as long as the batch.
-FAST_SUMS = {"output": True, "input": True, "weight": False}
+FAST_ACCUM = {"output": True, "input": True, "weight": False}
 
 
 class ScaleCache:
-    """The last scales of a projection's input, weights and gradient. They spare passes, and change no result."""
+    """The last scales of a projection's input, weights and gradient. A correct guess saves a pass."""
 
     def __init__(self) -> None:
         self.scales: tuple[Tensor, ...] = ()
@@ -97,7 +97,7 @@ def _weights(maps: Sequence[Projection], dtype: torch.dtype, guess: Tensor, back
         [p.matrix(dtype).contiguous() for p in maps],
         E4M3,
         guess,
-        certain=backward,
+        exact=backward,
         codes=not backward,
         transposed=backward,
         stacked=True,
@@ -109,7 +109,7 @@ def _multiply(
     product: str, a: Any, b: Any, a_scale: Tensor, b_scale: Tensor, dtype: torch.dtype, bias: Tensor | None = None
 ) -> Tensor:
     """`a @ b.T + bias`. Hopper's FP8 matmul takes both operands with the summed axis last."""
-    return torch._scaled_mm(a, b.T, a_scale, b_scale, bias, None, dtype, FAST_SUMS[product])
+    return torch._scaled_mm(a, b.T, a_scale, b_scale, bias, None, dtype, FAST_ACCUM[product])
 
 
 class _ProjectFp8(torch.autograd.Function):
@@ -120,14 +120,14 @@ class _ProjectFp8(torch.autograd.Function):
         up: Tensor | None,
         activation: str | None,
         lora_scales: tuple[float, ...],
-        guesses: ScaleCache,
-        keeps_codes: bool,
+        cache: ScaleCache,
+        saves_codes: bool,
         *tensors: Any,
     ) -> tuple[Tensor, ...]:
         maps = regroup(tensors, lora_scales)
-        input_guess, weight_guess, ctx.guess = guesses.on(x.device)
-        in_front = None if activation is None else Activation(activation, up)
-        value = quantize([x], E4M3, input_guess, transposed=keeps_codes, activation=in_front)
+        input_guess, weight_guess, ctx.guess = cache.on(x.device)
+        fused = None if activation is None else Activation(activation, up)
+        value = quantize([x], E4M3, input_guess, transposed=saves_codes, activation=fused)
         weights: Any = _weights(maps, x.dtype, weight_guess, False)
         ctx.spans = [slice(*ends) for ends in pairwise(accumulate((len(p.weight) for p in maps), initial=0))]
         outputs = [
@@ -136,8 +136,8 @@ class _ProjectFp8(torch.autograd.Function):
         ]
         reads_input = any(w is not None and w.requires_grad for p in maps for w in (p.weight, p.lora_a, p.lora_b))
         ctx.activation, ctx.lora_scales = activation, lora_scales
-        ctx.sums = [labels.gradient_to_add_to(p.weight) for p in maps]
-        kept = x if activation or (reads_input and not keeps_codes) else None
+        ctx.accumulators = [labels.gradient_to_add_to(p.weight) for p in maps]
+        kept = x if activation or (reads_input and not saves_codes) else None
         ctx.save_for_backward(kept, up, value.transposed, value.scale, weights.scale, *tensors)
         return tuple(outputs)
 
@@ -147,38 +147,39 @@ class _ProjectFp8(torch.autograd.Function):
         value, up, value_codes, value_scale, weight_scale, *tensors = ctx.saved_tensors
         maps, needs = regroup(tensors, ctx.lora_scales), regroup(ctx.needs_input_grad[6:], ctx.lora_scales)
         dys, dtype = tuple(dy.contiguous() for dy in dys), dys[0].dtype
-        flows, trains = any(ctx.needs_input_grad[:2]) or bool(ctx.activation), any(need.weight for need in needs)
-        adapts = any(need.lora_a or need.lora_b for need in needs)
+        needs_dx = any(ctx.needs_input_grad[:2]) or bool(ctx.activation)
+        needs_dweight = any(need.weight for need in needs)
+        needs_dlora = any(need.lora_a or need.lora_b for need in needs)
 
-        dx = dup = in_front = None
-        if flows or trains:
-            rounded = quantize(dys, E5M2, ctx.guess, codes=flows, transposed=trains)
+        dx = dup = fused = None
+        if needs_dx or needs_dweight:
+            rounded = quantize(dys, E5M2, ctx.guess, codes=needs_dx, transposed=needs_dweight)
             dy_codes, dy_scale = rounded.transposed, rounded.scale
-            if flows:
+            if needs_dx:
                 weights = _weights(maps, dtype, weight_scale, True).transposed
                 dx = _multiply("input", rounded.codes, weights, dy_scale, weight_scale, dtype)
                 del rounded, weights
         if ctx.activation and dx is not None:
-            if trains and not adapts:  # the activation's backward rides on the pass that rounds its output again
+            if needs_dweight and not needs_dlora:  # fuse the activation's backward into requantising its output
                 dup = None if up is None else torch.empty_like(up)
-                in_front = Activation(ctx.activation, up, dx, torch.empty_like(dx), dup)
-                dx = in_front.dgate
+                fused = Activation(ctx.activation, up, dx, torch.empty_like(dx), dup)
+                dx = fused.dgate
             else:
-                dx, dup, value = activation_backward(dx, value, up, ctx.activation, adapts)
-        if trains and value_codes is None:
+                dx, dup, value = activation_backward(dx, value, up, ctx.activation, needs_dlora)
+        if needs_dweight and value_codes is None:
             value_codes = quantize(
-                [value], E4M3, value_scale, certain=True, codes=False, transposed=True, activation=in_front
+                [value], E4M3, value_scale, exact=True, codes=False, transposed=True, activation=fused
             ).transposed
-            del in_front
+            del fused
 
         adapters: Sequence[tuple[Tensor | None, Tensor | None]] = [(None, None)] * len(maps)
-        if adapts:
+        if needs_dlora:
             lora_a, ranks = stack_adapters(maps)
             assert lora_a is not None
             low = low_rank(value, lora_a, maps, ranks)
             adapters = adapter_gradients(dys, value, low, low_gradient(dys, maps), needs, ranks)
         grads: list[Tensor | None] = []
-        for dy, need, span, total, adapter in zip(dys, needs, ctx.spans, ctx.sums, adapters, strict=True):
+        for dy, need, span, total, adapter in zip(dys, needs, ctx.spans, ctx.accumulators, adapters, strict=True):
             dweight = None
             if need.weight and dy_codes is not None:
                 dweight = _multiply("weight", dy_codes[span], value_codes, dy_scale, value_scale, dtype)
@@ -193,7 +194,7 @@ class _ProjectFp8(torch.autograd.Function):
 def project_fp8(
     x: Tensor,
     maps: Sequence[Projection],
-    guesses: ScaleCache,
+    cache: ScaleCache,
     *,
     activation: str | None = None,
     up: Tensor | None = None,
@@ -206,9 +207,10 @@ def project_fp8(
     recomputed = kind is not None and labels.recomputes(kind)
     # Codes are half the size of the input, but only save memory if nothing else holds on to that. Attention keeps the
     # input of its output projection, the only lone map without an activation.
-    held = len(maps) == 1 or activation or recomputed or (labels.recomputes("norm") and labels.is_labelled(x))
-    trains = torch.is_grad_enabled() and all(p.weight.requires_grad and p.lora_a is None for p in maps)
-    arguments = x, up, activation, tuple(p.lora_scale for p in maps), guesses, trains and not held, *flatten(maps, x)
+    saved_anyway = len(maps) == 1 or activation or recomputed or (labels.recomputes("norm") and labels.is_labelled(x))
+    trained = torch.is_grad_enabled() and all(p.weight.requires_grad and p.lora_a is None for p in maps)
+    saves_codes = trained and not saved_anyway
+    arguments = x, up, activation, tuple(p.lora_scale for p in maps), cache, saves_codes, *flatten(maps, x)
     outputs = _ProjectFp8.apply(*arguments)
     if recomputed:
         labels.label(outputs, _ProjectFp8.apply, *arguments)

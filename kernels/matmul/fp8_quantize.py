@@ -23,7 +23,7 @@ PEAKS = 1024  # the most programs in a launch
 class Format(NamedTuple):
     dtype: torch.dtype
     largest: float
-    stride: int  # scales lie 2^stride apart: range to spare buys fewer wrong guesses
+    stride: int  # scales lie 2^stride apart: a larger stride wastes range, but fewer guesses are wrong
 
 
 E4M3 = Format(torch.float8_e4m3fn, 448.0, 1)
@@ -144,7 +144,7 @@ def _quantize(
     STAGES: tl.constexpr,
     n_peaks: tl.tensor,
 ) -> None:
-    """The first launch, with `n_peaks` 0, leaves each program's largest magnitude in `peaks`, and then its guess."""
+    """The first launch, with `n_peaks` 0, writes each program's largest magnitude to `peaks`, then the guess."""
     program, programs = tl.program_id(0), tl.num_programs(0)
     first = program
     if peaks_ptr is None:
@@ -199,7 +199,9 @@ def _quantize(
                 codes = _encode(x * inverse, transposed_ptr.dtype.element_ty, LARGEST)
                 corner = (left + column).to(tl.int64) * pitch + top + row
                 tl.store(transposed_ptr + corner + (across * pitch + down), codes, (rows < padded) & (columns < length))
-        first += tl.cdiv(tl.maximum(count - first, 0), programs) * programs - count  # the next part carries on the deal
+        first += (
+            tl.cdiv(tl.maximum(count - first, 0), programs) * programs - count
+        )  # round-robin goes on in the next part
         start += sizes[i]
     if peaks_ptr is not None:
         tl.store(peaks_ptr + program, tl.max(peaks, 0), mask=n_peaks == 0)
@@ -210,7 +212,7 @@ def quantize(
     format: Format,
     guess: Tensor,
     *,
-    certain: bool = False,
+    exact: bool = False,
     codes: bool = True,
     transposed: bool = False,
     stacked: bool = False,
@@ -219,18 +221,18 @@ def quantize(
 ) -> Quantized:
     """Contiguous `parts`, side by side or `stacked`, as one FP8 matrix in the layouts that are asked for.
 
-    `guess` is any float32 scalar, and is overwritten with the scale. If it is `certain`, it is the scale.
+    `guess` is any float32 scalar, and is overwritten with the scale. If it is `exact`, it is the scale.
     Every side but the height of parts that lie side by side is a multiple of ALIGNMENT.
     """
     x, parts = parts[0], tuple(parts)
     sizes = tuple([part.shape[not stacked] for part in parts])
     n_rows, width = (sum(sizes), x.shape[1]) if stacked else (x.shape[0], sum(sizes))
     pitch = n_rows if stacked else cdiv(n_rows, 128) * 128  # whole cache lines
-    peaks = None if certain else guess.new_empty(PEAKS + 1)
+    peaks = None if exact else guess.new_empty(PEAKS + 1)
     out = Quantized(
         x.new_empty((n_rows, width), dtype=format.dtype) if codes else None,
         x.new_empty((width, pitch), dtype=format.dtype) if transposed else None,
-        guess if certain else torch.empty_like(guess),
+        guess if exact else torch.empty_like(guess),
     )
     a_parts, b_parts, factors, ranks = None, None, None, (0,) * len(parts)
     if any(adapters):
@@ -266,6 +268,6 @@ def quantize(
     processors, count = tiles.platform(x.device).processors, cdiv(pitch, tile.rows) * cdiv(width, tile.columns)
     programs = max(1, min(count, processors * tile.waves, PEAKS))
     launch(_quantize, (programs,), x, *arguments, 0, num_warps=tile.warps)
-    if not certain:
+    if not exact:
         launch(_quantize, (programs,), x, *arguments, programs, num_warps=tile.warps)
     return out

@@ -11,7 +11,7 @@ from torch import Tensor
 from liger_models.kernels.runtime import backend_name, cdiv, launch, operator, require, tiles
 from liger_models.kernels.runtime.language import jit, kernel, tl
 
-FEW_ROWS = 64  # Up to here, weights are unpacked in registers. For more rows it pays to unpack them once, ahead.
+FEW_ROWS = 64  # Up to here, weights are unpacked in registers. For more rows it is faster to unpack them first.
 BAND = tl.constexpr(8)  # tiles of rows that run side by side, and so share the weights in the cache
 
 

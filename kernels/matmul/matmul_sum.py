@@ -16,10 +16,10 @@ from torch import Tensor
 from liger_models.kernels.runtime import cdiv, launch, tiles
 from liger_models.kernels.runtime.language import cast, dot, kernel, load, tl
 
-MOST_TERMS = 4
+MAX_TERMS = 4
 BAND = tl.constexpr(16)  # row tiles that run side by side, and so share the right operand's tiles in the cache
-LEAST_FILL = 0.9
-LEAST_WORK = 2**38  # multiplications, which keep an H100 busy for longer than the host needs for this launch
+MIN_OCCUPANCY = 0.9
+MIN_WORK = 2**38  # multiplications, which keep an H100 busy for longer than the host needs for this launch
 
 Term = tuple[Tensor, Tensor]
 _compiled: set[tuple[Any, ...]] = set()
@@ -82,7 +82,7 @@ def in_one_pass(terms: Sequence[Term], bias: Tensor | None = None, transposed: b
     out = first.new_empty(len(first), terms[0][1].shape[not transposed])
     right = (tile.columns, tile.step) if transposed else (tile.step, tile.columns)
     operands = [x for a, b in terms for x in (_tiled(a, tile.rows, tile.step), _tiled(b, *right))]
-    ends, absent = list(accumulate(cdiv(a.shape[1], tile.step) * tile.step for a, _ in terms)), MOST_TERMS - len(terms)
+    ends, absent = list(accumulate(cdiv(a.shape[1], tile.step) * tile.step for a, _ in terms)), MAX_TERMS - len(terms)
     count = cdiv(out.shape[0], tile.rows) * cdiv(out.shape[1], tile.columns)
     launch(
         _sum_products,
@@ -123,25 +123,25 @@ def _has_descriptor(x: Tensor) -> bool:
     return aligned and x.stride(1) == 1 and x.stride(0) >= x.shape[1] and x.numel() > 0
 
 
-def _pays(terms: Sequence[Term], columns: int) -> bool:
+def _beats_cublas(terms: Sequence[Term], columns: int) -> bool:
     first = terms[0][0]
-    replayed = first.is_cuda and torch.cuda.is_current_stream_capturing()
-    if not replayed and len(first) * columns * sum(a.shape[1] for a, _ in terms) < LEAST_WORK:
+    capturing = first.is_cuda and torch.cuda.is_current_stream_capturing()
+    if not capturing and len(first) * columns * sum(a.shape[1] for a, _ in terms) < MIN_WORK:
         return False
     processors, tile = tiles.platform(first.device).processors, tiles.matmul_tile("matmul_sum", first)
     waves = cdiv(cdiv(len(first), tile.rows) * cdiv(columns, tile.columns), processors)
-    return len(first) * columns >= LEAST_FILL * waves * processors * tile.rows * tile.columns
+    return len(first) * columns >= MIN_OCCUPANCY * waves * processors * tile.rows * tile.columns
 
 
 def matmul_sum(terms: Sequence[Term], bias: Tensor | None = None, transposed: bool = False) -> Tensor:
     """`Σ a @ b + bias` or, if `transposed`, `Σ a @ b.T + bias`."""
     first, columns = terms[0][0], terms[0][1].shape[not transposed]
-    fits = first.dtype == torch.bfloat16 and len(terms) <= MOST_TERMS and columns % 8 == 0
+    fits = first.dtype == torch.bfloat16 and len(terms) <= MAX_TERMS and columns % 8 == 0
     if fits and not torch.compiler.is_compiling() and tiles.platform(first.device).name == "hopper":
-        pays, variant = _pays(terms, columns), (first.device, len(terms), bias is None, transposed)
-        if (pays or variant not in _compiled) and all(_has_descriptor(x) for term in terms for x in term):
+        faster, variant = _beats_cublas(terms, columns), (first.device, len(terms), bias is None, transposed)
+        if (faster or variant not in _compiled) and all(_has_descriptor(x) for term in terms for x in term):
             _compiled.add(variant)
-            if pays:
+            if faster:
                 return in_one_pass(terms, bias, transposed)
             in_one_pass([(a[:1], b) for a, b in terms], bias, transposed)  # so that no later batch has to compile it
     return one_by_one(terms, bias, transposed)

@@ -1,7 +1,7 @@
-"""Several linear maps of one input as one autograd node, with LoRA, four-bit weights and an activation in front.
+"""Several linear maps of one input as one autograd node, with LoRA, four-bit weights and an activation before them.
 
-What is saved is the traffic around the products: input gradients are summed by the matmuls, the
-adapters of all maps share one pass over the input, and neither an activation's output nor a dequantised weight is kept.
+This saves memory traffic. The matmuls sum the input's gradients, all adapters share one pass over the input, and
+neither an activation's output nor a dequantised weight is saved for backward.
 """
 
 from collections.abc import Sequence
@@ -123,7 +123,7 @@ class _Project(torch.autograd.Function):
         weights = tensors[::TENSORS]
         ctx.reads_input = any(w is not None and w.requires_grad for w in (*weights, *tensors[3::TENSORS]))
         ctx.activation, ctx.lora_scales = activation, lora_scales
-        ctx.sums = [labels.gradient_to_add_to(weight) for weight in weights]
+        ctx.accumulators = [labels.gradient_to_add_to(weight) for weight in weights]
         ctx.save_for_backward(x if ctx.reads_input or activation else None, up, low, *tensors)
         return tuple(outputs)
 
@@ -148,7 +148,7 @@ class _Project(torch.autograd.Function):
         if dlow is not None:
             adapters = adapter_gradients(dys, value, low, dlow, needs, ranks)
         grads: list[Tensor | None] = []
-        for dy, need, total, adapter in zip(dys, needs, ctx.sums, adapters, strict=True):
+        for dy, need, total, adapter in zip(dys, needs, ctx.accumulators, adapters, strict=True):
             if total is not None:
                 total.addmm_(dy.T, value)
             dweight = dy.T @ value if need.weight and total is None else None

@@ -1,6 +1,6 @@
 """One AdamW step in one pass, and in one launch for all tensors of a size.
 
-Bfloat16 values are rounded at random, so small updates survive.
+Bfloat16 values are rounded stochastically, so small updates survive.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from torch import Tensor
 from liger_models.kernels.optim.update_table import (
     ENTRIES,
     OFFSET,
-    PLACE,
+    SCALE_INDEX,
     SEED,
     DeviceTable,
     StepOptions,
@@ -43,37 +43,26 @@ class Update(NamedTuple):
 
 
 def write_reference(tensor: Tensor, value: Tensor, noise: Tensor | int) -> None:
-    if tensor.dtype == torch.bfloat16:  # random low bits carry into the kept ones as often as the remainder says
+    if tensor.dtype == torch.bfloat16:  # stochastic rounding: add random low bits, then truncate
         bits = ((value.view(torch.int32) + (noise & 0xFFFF)) & -0x10000).to(torch.int32)
         value = torch.where(value.isnan(), value, bits.view(torch.float32))  # see `write`
     tensor.copy_(value)
 
 
-def _adamw_reference(
-    param: Tensor,
-    grad: Tensor,
-    mean: Tensor,
-    square: Tensor,
-    master: Tensor | None,
-    scale: Tensor | None,
-    offset: int,
-    seed: int,
-    decay: float,
-    rate: float,
-    share1: float,
-    share2: float,
-    unbias: float,
-    eps: float,
-) -> None:
+def _adamw_reference(update: Update, scale: Tensor | None, step: StepOptions) -> None:
+    param, grad, mean, square, master, key, offset = update
+    decay, rate, lerp1, lerp2, correction, eps = step.constants()
     if scale is not None and not scale.isfinite():
         return
     g = upcast(grad) if scale is None else upcast(grad) * scale
-    m, v = torch.lerp(upcast(mean), g, share1), torch.lerp(upcast(square), g * g, share2)
-    p = upcast(param if master is None else master) * decay - rate * m / (v.sqrt() * unbias + eps)
+    m, v = torch.lerp(upcast(mean), g, lerp1), torch.lerp(upcast(square), g * g, lerp2)
+    p = upcast(param if master is None else master) * decay - rate * m / (v.sqrt() * correction + eps)
     noise: Tensor | int = 0
     more: Tensor | int = 0
     if torch.bfloat16 in (param.dtype, mean.dtype):
-        noise = scramble_reference(torch.arange(offset, offset + p.numel(), device=p.device).view(p.shape) ^ seed)
+        noise = scramble_reference(
+            torch.arange(offset, offset + p.numel(), device=p.device).view(p.shape) ^ step.seed(key)
+        )
         more = scramble_reference(noise)
     write_reference(mean, m, noise >> 16)
     write_reference(square, v, more)
@@ -112,18 +101,18 @@ def _adamw(
     mean_ptr = address(row_ptr, 2, moment_like.dtype.element_ty, ALIGNMENT)
     square_ptr = address(row_ptr, 3, moment_like.dtype.element_ty, ALIGNMENT)
     master_ptr = address(row_ptr, 4, tl.float32, ALIGNMENT)
-    decay, rate, share1, share2, unbias, eps = constants(row_ptr)
+    decay, rate, lerp1, lerp2, correction, eps = constants(row_ptr)
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     mask, scale = at < size, 1.0
     if scale_ptr is not None:
-        scale = tl.load(scale_ptr + tl.load(row_ptr + PLACE))
+        scale = tl.load(scale_ptr + tl.load(row_ptr + SCALE_INDEX))
         if scale - scale != 0:  # not finite
             return
     g, m, v = load(grad_ptr + at, mask) * scale, load(mean_ptr + at, mask), load(square_ptr + at, mask)
     p = load((master_ptr if MASTER else param_ptr) + at, mask)
-    m += (g - m) * share1
-    v += (g * g - v) * share2
-    p = p * decay - rate * m / (tl.sqrt(v) * unbias + eps)
+    m += (g - m) * lerp1
+    v += (g * g - v) * lerp2
+    p = p * decay - rate * m / (tl.sqrt(v) * correction + eps)
 
     noise = scramble((at + tl.load(row_ptr + OFFSET)) ^ tl.load(row_ptr + SEED))
     write(mean_ptr + at, m, noise >> 16, mask)
@@ -153,14 +142,14 @@ def adamw_update(
     While a CUDA graph is `recorded`, the launches take those rows, and get the step's values when they are uploaded.
     """
     table = UpdateTable(StepOptions(step, lr, betas, eps, weight_decay), len(updates), grad_scale)
-    for place, u in enumerate(updates):
+    for index, u in enumerate(updates):
         shape, device = u.param.shape, u.param.device
         if not all(x is None or (x.is_contiguous() and x.shape == shape and x.device == device) for x in u[:5]):
             raise ValueError("AdamW needs a contiguous parameter, gradient and state, of one shape and on one device")
         if u.exp_avg.dtype != u.exp_avg_sq.dtype or (u.master is not None and u.master.dtype != torch.float32):
             raise ValueError("AdamW needs moments of one dtype, and a master copy in float32")
-        if not table.add(u, place, (shape.numel(), u.master is None, u.grad.dtype, u.exp_avg.dtype)):
-            _adamw_reference(*u[:5], *table.for_reference(u, place), *table.step.constants())
+        if not table.add(u, index, (shape.numel(), u.master is None, u.grad.dtype, u.exp_avg.dtype)):
+            _adamw_reference(u, table.scale_of(index), table.step)
     block = tiles.ROW_TILES["adamw"].elements
     for u, rows, alignment in table.launches(recorded):
         size = u.param.numel()

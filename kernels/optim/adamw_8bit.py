@@ -1,8 +1,8 @@
-"""AdamW with each moment in one byte, as a share of the largest in its block.
+"""AdamW with each moment in one byte, as a fraction of the largest in its block.
 
-A code is a small float: the top bits of the share's float32, with three of mantissa, counted so that the highest code
+A code is a small float: the top bits of the ratio's float32, with three of mantissa, counted so that the highest code
 is 1. The first moment has a sign and reaches down to 2^-16, below which it is 0. The second reaches 2^-32 and is never
-rounded to 0, which would make an update explode. Both are rounded at random, so that slow decay survives on average.
+rounded to 0, which would make an update explode. Both are rounded stochastically, so that slow decay is unbiased.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from liger_models.kernels.optim.adamw import write, write_reference
 from liger_models.kernels.optim.update_table import (
     ENTRIES,
     OFFSET,
-    PLACE,
+    SCALE_INDEX,
     SEED,
     DeviceTable,
     StepOptions,
@@ -32,8 +32,8 @@ from liger_models.kernels.runtime.noise import MASK, scramble, scramble_referenc
 
 LARGEST_BLOCK, SMALLEST_BLOCK = 256, 32
 ONE = tl.constexpr(127 << 3)  # the bits of 1.0, less the 20 that a code drops
-LEAST = 1e-30  # of a scale; it has a finite reciprocal
-LEAST_SCALE = tl.constexpr(LEAST)
+TINY = 1e-30  # the smallest scale, whose reciprocal is finite
+MIN_SCALE = tl.constexpr(TINY)
 REMIX = tl.constexpr(0x2C1B3C6D)  # an odd factor, which makes more uniform bits out of the same noise
 
 
@@ -59,44 +59,30 @@ def block_size(shape: torch.Size) -> int | None:
 def decode_reference(codes: Tensor, scales: Tensor, *, signed: bool) -> Tensor:
     """The float32 values of a moment, as [blocks, block]."""
     codes, top = codes.view(scales.numel(), -1).int(), 127 if signed else 255
-    shares = (((codes & top) + (int(ONE) - top)) << 20).view(torch.float32)
+    ratios = (((codes & top) + (int(ONE) - top)) << 20).view(torch.float32)
     if signed:
-        shares = torch.where(codes & top == 0, 0.0, torch.where(codes > top, -shares, shares))
-    return shares * scales.view(-1, 1)
+        ratios = torch.where(codes & top == 0, 0.0, torch.where(codes > top, -ratios, ratios))
+    return ratios * scales.view(-1, 1)
 
 
 def _encode_reference(codes: Tensor, scales: Tensor, values: Tensor, noise: Tensor, *, signed: bool) -> None:
-    top, scale = 127 if signed else 255, values.abs().amax(1, keepdim=True).clamp(min=LEAST)
+    top, scale = 127 if signed else 255, values.abs().amax(1, keepdim=True).clamp(min=TINY)
     bits = (values.abs() * (1 / scale)).view(torch.int32) + (noise >> 12)
     found = ((bits >> 20) - (int(ONE) - top)).clamp(0, top)
     codes.copy_((found + 128 * (values < 0) if signed else found).view(codes.shape))
     scales.copy_(scale.view(scales.shape))
 
 
-def _adamw_8bit_reference(
-    param: Tensor,
-    grad: Tensor,
-    mean: Tensor,
-    square: Tensor,
-    mean_scales: Tensor,
-    square_scales: Tensor,
-    scale: Tensor | None,
-    offset: int,
-    seed: int,
-    decay: float,
-    rate: float,
-    share1: float,
-    share2: float,
-    unbias: float,
-    eps: float,
-) -> None:
+def _adamw_8bit_reference(update: ByteUpdate, scale: Tensor | None, step: StepOptions) -> None:
+    param, grad, mean, square, mean_scales, square_scales, key, offset = update
+    decay, rate, lerp1, lerp2, correction, eps = step.constants()
     if scale is not None and not scale.isfinite():
         return
     m, v = decode_reference(mean, mean_scales, signed=True), decode_reference(square, square_scales, signed=False)
     g = grad.view(m.shape).float() * (1.0 if scale is None else scale)
-    m, v = m + (g - m) * share1, v + (g * g - v) * share2
-    p = param.view(m.shape).float() * decay - rate * m / (v.sqrt() * unbias + eps)
-    noise = scramble_reference(torch.arange(offset, offset + p.numel(), device=p.device).view(p.shape) ^ seed)
+    m, v = m + (g - m) * lerp1, v + (g * g - v) * lerp2
+    p = param.view(m.shape).float() * decay - rate * m / (v.sqrt() * correction + eps)
+    noise = scramble_reference(torch.arange(offset, offset + p.numel(), device=p.device).view(p.shape) ^ step.seed(key))
     _encode_reference(mean, mean_scales, m, (noise * int(REMIX)) & MASK, signed=True)
     _encode_reference(square, square_scales, v, noise, signed=False)
     write_reference(param.view(p.shape), p, noise)
@@ -115,7 +101,7 @@ def _decode(codes_ptr: tl.tensor, scales_ptr: tl.tensor, mask: tl.tensor, TOP: t
 def _encode(
     codes_ptr: tl.tensor, scales_ptr: tl.tensor, values: tl.tensor, noise: tl.tensor, mask: tl.tensor, TOP: tl.constexpr
 ) -> None:
-    scale = tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True), LEAST_SCALE)
+    scale = tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True), MIN_SCALE)
     bits = (tl.abs(values) * (1.0 / scale)).to(tl.int32, bitcast=True) + (noise >> 12).to(tl.int32)
     codes = tl.minimum(tl.maximum((bits >> 20) - (ONE - TOP), 0), TOP)
     if TOP == 127:
@@ -140,19 +126,19 @@ def _adamw_8bit(
     grad_ptr = address(row_ptr, 1, grad_like.dtype.element_ty, ALIGNMENT)
     mean_ptr, square_ptr = address(row_ptr, 2, tl.uint8, ALIGNMENT), address(row_ptr, 3, tl.uint8, ALIGNMENT)
     mean_scales_ptr, square_scales_ptr = address(row_ptr, 4, tl.float32, 4), address(row_ptr, 5, tl.float32, 4)
-    decay, rate, share1, share2, unbias, eps = constants(row_ptr)
+    decay, rate, lerp1, lerp2, correction, eps = constants(row_ptr)
     blocks = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
     at, mask, scale = blocks * BLOCK + tl.arange(0, BLOCK)[None, :], blocks < n_blocks, 1.0
     if scale_ptr is not None:
-        scale = tl.load(scale_ptr + tl.load(row_ptr + PLACE))
+        scale = tl.load(scale_ptr + tl.load(row_ptr + SCALE_INDEX))
         if scale - scale != 0:  # not finite
             return
     g, p = load(grad_ptr + at, mask) * scale, load(param_ptr + at, mask)
     m = _decode(mean_ptr + at, mean_scales_ptr + blocks, mask, 127)
     v = _decode(square_ptr + at, square_scales_ptr + blocks, mask, 255)
-    m += (g - m) * share1
-    v += (g * g - v) * share2
-    p = p * decay - rate * m / (tl.sqrt(v) * unbias + eps)
+    m += (g - m) * lerp1
+    v += (g * g - v) * lerp2
+    p = p * decay - rate * m / (tl.sqrt(v) * correction + eps)
 
     noise = scramble((at + tl.load(row_ptr + OFFSET)) ^ tl.load(row_ptr + SEED))
     _encode(mean_ptr + at, mean_scales_ptr + blocks, m, noise * REMIX, mask, 127)
@@ -193,9 +179,9 @@ def adamw_8bit_update(
 ) -> None:
     """As `adamw_update`."""
     table = UpdateTable(StepOptions(step, lr, betas, eps, weight_decay), len(updates), grad_scale)
-    for place, u in enumerate(updates):
-        if not table.add(u, place, (u.param.numel(), _checked_block(u), u.grad.dtype)):
-            _adamw_8bit_reference(*u[:6], *table.for_reference(u, place), *table.step.constants())
+    for index, u in enumerate(updates):
+        if not table.add(u, index, (u.param.numel(), _checked_block(u), u.grad.dtype)):
+            _adamw_8bit_reference(u, table.scale_of(index), table.step)
     for u, rows, alignment in table.launches(recorded):
         blocks = u.exp_avg_scales.numel()
         together, block, warps = tiles.row_tile("adamw", u.param.numel() // blocks, rows.device)

@@ -1,6 +1,6 @@
 """The table through which one launch of an optimizer's kernel reaches many tensors.
 
-A row has all that changes from step to step, so that a launch in a CUDA graph can follow the schedule.
+A row holds everything that changes between steps, so that a launch in a CUDA graph can follow the schedule.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ from torch import Tensor
 from liger_models.kernels.runtime import use_triton
 from liger_models.kernels.runtime.language import INTERPRETED, jit, tl
 
-# Where a row has the rounding's seed, the tensor's offset, its place in `grad_scale`, six addresses and six floats.
-SEED, OFFSET, PLACE, ADDRESSES, CONSTANTS = map(tl.constexpr, (0, 1, 2, 3, 9))
+# A row's columns: the rounding's seed, the tensor's offset, its index in `grad_scale`, six addresses and six floats.
+SEED, OFFSET, SCALE_INDEX, ADDRESSES, CONSTANTS = map(tl.constexpr, (0, 1, 2, 3, 9))
 ENTRIES = tl.constexpr(12)  # an even number keeps every row aligned
 
 Row = list[int]  # up to the floats, and with the tensor's key in place of the seed
@@ -37,10 +37,10 @@ class StepOptions(NamedTuple):
         return zlib.crc32(f"{key} {self.step}".encode()) >> 1
 
     def constants(self) -> tuple[float, float, float, float, float, float]:
-        """The weights' decay, the rate, each moment's share of the gradient, the second's correction, and `eps`."""
+        """The decay factor, the step size, 1 - beta1, 1 - beta2, the second moment's bias correction, and `eps`."""
         first, second = self.betas
-        rate, unbias = self.lr / (1 - first**self.step), 1 / math.sqrt(1 - second**self.step)
-        return 1.0 - self.lr * self.weight_decay, rate, 1.0 - first, 1.0 - second, unbias, float(self.eps)
+        rate, correction = self.lr / (1 - first**self.step), 1 / math.sqrt(1 - second**self.step)
+        return 1.0 - self.lr * self.weight_decay, rate, 1.0 - first, 1.0 - second, correction, float(self.eps)
 
 
 @jit
@@ -79,15 +79,15 @@ class UpdateTable:
 
     def __init__(self, step: StepOptions, count: int, grad_scale: Tensor | None) -> None:
         self.step, self.grad_scale = step, grad_scale
-        self.each = grad_scale is not None and grad_scale.numel() != 1
+        self.per_update = grad_scale is not None and grad_scale.numel() != 1
         fits = grad_scale is not None and grad_scale.shape == (count,) and grad_scale.is_contiguous()
-        if count and self.each and not fits:
+        if count and self.per_update and not fits:
             raise ValueError(f"grad_scale must hold one value, or {count} in a row: one for each update")
         self.kinds: dict[torch.device, dict[tuple[int, torch.dtype, Hashable], list[tuple[Any, Row]]]] = {}
         self.on_triton: dict[tuple[torch.device, torch.dtype], bool] = {}
 
-    def add(self, update: Any, place: int, kind: Hashable) -> bool:
-        """Enters the update at `place` in its list, unless it is for the reference. Those of a `kind` run together."""
+    def add(self, update: Any, index: int, kind: Hashable) -> bool:
+        """Enters the update at `index` in its list, unless it is for the reference. Those of a `kind` run together."""
         *tensors, key, offset = update
         where = device, dtype = tensors[0].device, tensors[0].dtype
         if where not in self.on_triton:  # the interpreter reads only host memory
@@ -96,22 +96,20 @@ class UpdateTable:
             return False
         addresses = [0 if x is None else x.data_ptr() for x in tensors] + [0] * (6 - len(tensors))
         alignment = 1 if math.gcd(*addresses) % 16 else 16
-        alike = self.kinds.setdefault(device, {}).setdefault((alignment, dtype, kind), [])
-        alike.append((update, [key, offset, place * self.each, *addresses]))
+        group = self.kinds.setdefault(device, {}).setdefault((alignment, dtype, kind), [])
+        group.append((update, [key, offset, index * self.per_update, *addresses]))
         return True
 
-    def for_reference(self, update: Any, place: int) -> tuple[Tensor | None, int, int]:
-        """Its gradient's scale, its offset and its seed."""
-        scale = self.grad_scale[place] if self.grad_scale is not None and self.each else self.grad_scale
-        return scale, update.offset, self.step.seed(update.key)
+    def scale_of(self, index: int) -> Tensor | None:
+        return self.grad_scale[index] if self.grad_scale is not None and self.per_update else self.grad_scale
 
     def launches(self, recorded: DeviceTable | None) -> Iterator[tuple[Any, Tensor, int]]:
         """For each kind: one of its updates, its rows, and the alignment of their addresses."""
         for device, kinds in self.kinds.items():
             rows = recorded or DeviceTable(sum(map(len, kinds.values())), device)
-            parts = [rows.take([row for _, row in alike]) for alike in kinds.values()]
+            parts = [rows.take([row for _, row in group]) for group in kinds.values()]
             if recorded is None:
                 rows.upload(self.step)
-            for ((alignment, *_), alike), part in zip(kinds.items(), parts, strict=True):
-                yield alike[0][0], part, alignment
-                torch.autograd.graph.increment_version([update[0] for update, _ in alike])
+            for ((alignment, *_), group), part in zip(kinds.items(), parts, strict=True):
+                yield group[0][0], part, alignment
+                torch.autograd.graph.increment_version([update[0] for update, _ in group])

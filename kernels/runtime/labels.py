@@ -1,4 +1,4 @@
-"""What an op and the trainer tell each other to save memory. An op only labels; `training/memory` decides."""
+"""Ops label the outputs that backward could recompute. `training/memory` decides which it does."""
 
 from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
@@ -36,7 +36,7 @@ def is_labelled(x: Tensor) -> bool:
 
 
 def gradient_to_add_to(weight: Tensor) -> Tensor | None:
-    """In forward: `weight.grad`, if backward may add onto it in its matmul and spare autograd's pass over both.
+    """In forward: `weight.grad`, if backward may add onto it in its matmul, which saves autograd's separate add.
 
     The trainer allows that with `weight.accumulates_in_place`, for a forward pass that one `backward()` follows.
     """

@@ -20,7 +20,7 @@ class RowTile(NamedTuple):
     waves: int = 1  # programs on each processor, for a kernel that loops over tiles
     stages: int = 1
     most_threads: int = 1024
-    turns: int = 1  # tiles that one program takes in a row
+    turns: int = 1  # consecutive tiles for one program
 
 
 class MatmulTile(NamedTuple):

@@ -1,1 +1,1 @@
-"""Post-training losses. Each is written once, over per-token log-probs; `linear` puts a head in front of them."""
+"""Post-training losses. Each is written once, over per-token log-probs; `linear` adds the output projection."""

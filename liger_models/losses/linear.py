@@ -23,7 +23,7 @@ HEAD_OPTIONS = ("ignore_index", "temperature", "softcap", "skip_ignored")
 
 
 class _Labels:
-    """The tokens to score and how, taking its own keywords out of `options`."""
+    """The tokens to score. It pops the HEAD_OPTIONS from `options`."""
 
     def __init__(self, target: Tensor, options: dict[str, Any], mask: Tensor | None = None) -> None:
         if target.ndim != 2:
@@ -195,7 +195,7 @@ def grpo_loss(
 ) -> Any:
     """`linear_grpo_loss` from ready logits [sequences, tokens, classes], which `in_place` lets backward overwrite.
 
-    The logits may have one more position at the end, as a model returns them. It is passed over without a copy.
+    The logits may have one more position at the end, as a model returns them. It is skipped without a copy.
     """
     labels = _Labels(target, options, mask)
     tokens, scored = target.shape[1], labels.target

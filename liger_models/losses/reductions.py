@@ -1,4 +1,4 @@
-"""What the losses have in common: masked sums, and a micro-batch's share of a mean over the whole step."""
+"""Masked sums, and partial means, which add up to the step's mean."""
 
 from typing import NamedTuple
 
@@ -40,7 +40,7 @@ def partial_mean(values: Tensor, counted: Tensor, total: Total) -> Tensor:
 
 
 def partial_means(values: dict[str, Tensor], counted: Tensor, total: Total) -> dict[str, Tensor]:
-    """Each one's `share`, without a gradient, in as few launches as one takes."""
+    """The `partial_mean` of each, without a gradient. Stacking them saves launches."""
     stacked = torch.where(counted, torch.stack([x.detach() for x in values.values()]), 0.0)
     return dict(zip(values, (stacked.flatten(1).sum(1) / _divisor(counted, total)).unbind(), strict=True))
 

@@ -39,7 +39,7 @@ def test_adapters_take_one_pass_where_it_fills_the_gpu(size, device, triton_back
         matmul_sum, "in_one_pass", lambda *args: passes.append(len(args[0][0][0])) or in_one_pass(*args)
     )
     monkeypatch.setattr(matmul_sum, "_compiled", set())
-    monkeypatch.setattr(matmul_sum, "LEAST_WORK", size**3)
+    monkeypatch.setattr(matmul_sum, "MIN_WORK", size**3)
     shapes = [(size, size), *[(size, size), (8, size), (size, 8)] * 2]
     tensors = [random(*shape, device=device) for shape in shapes]
 
@@ -54,7 +54,7 @@ def test_adapters_take_one_pass_where_it_fills_the_gpu(size, device, triton_back
         for found, expected in zip(results(project, torch.bfloat16, rows), exact, strict=True):
             assert_close(found, expected, 6e-3)
     assert passes == [1, 1, size, size, size]  # a small batch only compiles the two kernels
-    monkeypatch.setattr(matmul_sum, "LEAST_WORK", 2 * size**3)
+    monkeypatch.setattr(matmul_sum, "MIN_WORK", 2 * size**3)
     results(project, torch.bfloat16, size)
     assert passes[5:] == [size]  # only the input's gradient, which sums both maps
     x, weights = tensors[0].requires_grad_(), [tensors[1], tensors[4]]

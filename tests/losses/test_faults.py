@@ -120,7 +120,7 @@ def test_a_masked_grpo_token_may_hold_anything(level, backend):
 
 def test_masked_classes_count_as_absent(backend, monkeypatch):
     monkeypatch.setattr("liger_models.kernels.losses.logprobs.CHUNK_LOGITS", 1)
-    monkeypatch.setattr("liger_models.kernels.losses.logprobs.FEWEST_CLASSES", 64)
+    monkeypatch.setattr("liger_models.kernels.losses.logprobs.MIN_CLASSES", 64)
     (x, w, y), bias = batch(1, 1, classes=79), F.pad(torch.zeros(9), (70, 0), value=-torch.inf)
 
     def run(first):

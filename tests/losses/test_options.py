@@ -33,7 +33,7 @@ def assert_same(ours, expected, inputs, tolerance=1e-5):
 @pytest.fixture
 def small_chunks(monkeypatch):
     sizes = {"linear_cross_entropy.CHUNK_ROWS": 2, "linear_cross_entropy.REFERENCE_CHUNK_ROWS": 2}
-    sizes |= {"logprobs.CHUNK_LOGITS": 1, "logprobs.FEWEST_CLASSES": 64, "distillation.CHUNK_ROWS": 2}
+    sizes |= {"logprobs.CHUNK_LOGITS": 1, "logprobs.MIN_CLASSES": 64, "distillation.CHUNK_ROWS": 2}
     for name, size in (sizes | {"head.REFERENCE_ROWS": 2}).items():
         monkeypatch.setattr(f"liger_models.kernels.{name}", size)
 
