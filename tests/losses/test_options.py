@@ -35,7 +35,7 @@ def small_chunks(monkeypatch):
     sizes = {"linear_cross_entropy.CHUNK_ROWS": 2, "linear_cross_entropy.REFERENCE_CHUNK_ROWS": 2}
     sizes |= {"logprobs.CHUNK_LOGITS": 1, "logprobs.MIN_CLASSES": 64, "distillation.CHUNK_ROWS": 2}
     for name, size in (sizes | {"head.REFERENCE_ROWS": 2}).items():
-        monkeypatch.setattr(f"liger_models.kernels.{name}", size)
+        monkeypatch.setattr(f"liger_models.kernels.losses.{name}", size)
 
 
 @pytest.mark.parametrize(
