@@ -14,7 +14,7 @@ from tests.manual.pages import PAGES, ROOT, prose, read, spans
 
 TRAINING, USING = ["docs/fine-tuning.md", "docs/post-training.md"], ["docs/evaluation.md"]
 FOLDERS = "architectures|benchmarks|docs|kernels|liger_models|scripts|tests|weights"
-TO_BE_WRITTEN = {"architectures/mistral.py"}
+TO_BE_WRITTEN = {"architectures/families/mistral.py"}
 
 
 def settings(command):
