@@ -2,6 +2,7 @@
 
 The Hub is offline, and its cache holds stand-ins. A block whose first line is `# NAME.py` or `# NAME.yaml` is also
 that file, and one that begins `# Under torchrun` runs as the only rank. Whatever does not run is listed in `NOT_RUN`.
+The released manual's examples run too, except those that today's pages have word for word.
 """
 
 import argparse
@@ -29,9 +30,9 @@ from liger_models.architectures.registry import FAMILIES
 from liger_models.commands.main import main
 from liger_models.data import prepare
 from tests.manual import stand_ins
-from tests.manual.pages import PAGES, ROOT, blocks, commands, read, spans
+from tests.manual.pages import PAGES, RELEASED, ROOT, blocks, examples, examples_not_in, files, read, spans
 
-SHELL = ("sh", "bash", "text")
+EXAMPLES = {page: examples(page) for page in PAGES} | {page: examples_not_in(PAGES, page) for page in RELEASED}
 
 
 def extras_exist(words, *_):
@@ -168,20 +169,17 @@ def reader(page, checkpoint, tmp_path, monkeypatch):
     gc.unfreeze()
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [page for page in EXAMPLES if page in PAGES or EXAMPLES[page]])
 def test_the_pages_examples_run(page, reader, checkpoint, monkeypatch, capsys):
-    files = {block: named[1] for block in blocks(page) if (named := re.match(r"# (\w+\.(py|yaml))\n", block.text))}
-    for block, name in files.items():
+    for name, block in files(page).items():
         assert any(name in other.text for other in blocks(page) if other != block), f"nothing reads {name}"
         Path(name).write_text(block.text, encoding="utf-8")
     names = {"__name__": __name__}
-    for block in blocks(page):
-        if block.language in SHELL:
-            assert commands(block), f"{page}:{block.line} has no command"
-            for command in commands(block):
-                print(f"{page}:{block.line}: {command}")
-                run_command(command, capsys)
-        elif block in files or listed(block.text):
+    for block in EXAMPLES[page]:
+        if block.language == "command":
+            print(f"{page}:{block.line}: {block.text}")
+            run_command(block.text, capsys)
+        elif listed(block.text):
             continue
         elif block.language == "python":
             run_python(page, block, names, monkeypatch)
@@ -195,6 +193,16 @@ def test_the_pages_examples_run(page, reader, checkpoint, monkeypatch, capsys):
 
 def test_all_that_is_listed_is_in_the_manual():
     texts = [span for page in PAGES for span in spans(page)]
-    for block in (block for page in PAGES for block in blocks(page)):
-        texts += commands(block) if block.language in SHELL else [block.text]
+    texts += [block.text for page in EXAMPLES for block in EXAMPLES[page]]
     assert NOT_RUN.keys() - set(map(listed, texts)) == set()
+
+
+def test_a_released_example_is_left_out_only_if_todays_pages_run_it(tmp_path):
+    old, new = tmp_path / "old.md", tmp_path / "new.md"
+    kept = ["a = 1\n", "train --output-dir out", "train --config run.yaml", "eval --model out"]
+    text = f"```python\n{kept[0]}```\n```yaml\n# run.yaml\nseed: 1\n```\n```sh\nverify\n{kept[1]}\n{kept[2]}\n```\n"
+    old.write_text(f"{text}```sh\n{kept[3]}\n```\n")
+    new.write_text(text.replace("seed: 1", "seed: 2"))
+    assert examples_not_in([old], old) == []
+    assert [example.text for example in examples_not_in([new], old)] == kept
+    assert all(map(examples, RELEASED)) and RELEASED
