@@ -15,6 +15,7 @@ from liger_models.training.memory.settings import MemorySettings
 
 USABLE = 0.96  # of the free memory. The rest is for fragmentation, and for the prediction's error.
 USABLE_WITH_GRAPHS = 0.92  # their pool cannot be defragmented
+FRAGMENTATION = 1.025  # of that pool: none in dense models, and up to 7% with experts
 SATURATING = 8192  # tokens that keep a GPU busy. Splitting down to this many costs less than recomputing MLPs does.
 HOST_BOUND = 4e11  # below this many weights × tokens, an H100 runs a layer faster than Python launches it
 
@@ -38,8 +39,8 @@ def plans_by_level(spec: StepSpec, settings: MemorySettings, plan: StepPlan) -> 
     options = [Recompute.at(effort, layers, offloaded) for effort in efforts]
     by_text = {recompute.describe(layers): recompute for recompute in (*options, plan.recompute)}
     ordered = sorted(by_text.values(), key=lambda recompute: [getattr(recompute, level) for level in LEVELS[::-1]])
-    plans = [replace(plan, recompute=recompute) for recompute in ordered]
-    return [replace(each, peak_bytes=_with_prepare(spec, each, predict_peak(spec, each))) for each in plans]
+    plans, between = [replace(plan, recompute=recompute) for recompute in ordered], predict_prepare(spec, plan)
+    return [replace(each, peak_bytes=_total(spec, each, predict_peak(spec, each), between)) for each in plans]
 
 
 def _efforts(layers: int, settings: MemorySettings, tokens: int) -> list[int]:
@@ -58,9 +59,9 @@ def _level_ends(efforts: list[int], layers: int) -> list[int]:
     return [effort for effort in efforts if effort % layers == 0 or effort == efforts[-1]]
 
 
-def _with_prepare(spec: StepSpec, plan: StepPlan, step_peak: int) -> int:
-    between = predict_prepare(spec, plan)  # graphs keep their memory meanwhile
-    return step_peak + between if plan.graphs else max(step_peak, state_bytes(spec) + between)
+def _total(spec: StepSpec, plan: StepPlan, step: int, between: int) -> int:
+    """The peak of the `step` and of what comes `between` steps, during which graphs keep their memory."""
+    return int(step * FRAGMENTATION) + between if plan.graphs else max(step, state_bytes(spec) + between)
 
 
 class _Planner:
@@ -108,15 +109,15 @@ class _Planner:
 
     def fit(self, asked: int | None) -> StepPlan:
         plan = self._split(asked)
-        peak = _with_prepare(self.spec, plan, self.peak(plan))
-        if plan.graphs and peak > USABLE_WITH_GRAPHS * self.budget:  # speed is not worth the risk
+        step, between = self.peak(plan), predict_prepare(self.spec, plan)
+        if plan.graphs and step + between > USABLE_WITH_GRAPHS * self.budget:
             self.graphs = False
             return self.fit(asked)
-        if self._graphs_are_free(plan) and peak + predict_prepare(self.spec, plan) <= 0.8 * self.budget:
+        if self._graphs_are_free(plan) and step + between <= 0.8 * self.budget:
             plan = replace(plan, graphs=True)
         elif not plan.graphs:
             plan = replace(plan, first_recompute=self._first_recompute(plan))
-        return replace(plan, peak_bytes=peak)
+        return replace(plan, peak_bytes=_total(self.spec, plan, step, between))
 
     def _split(self, asked: int | None) -> StepPlan:
         """The whole batch, unless a split saves recomputation or nothing else fits."""

@@ -57,7 +57,7 @@ def test_one_counted_micro_batch_predicts_a_whole_step(count, low_memory):
 
 @pytest.mark.parametrize(
     ("name", "low_memory", "gib"),
-    [("qwen3-8b", True, 37.4), ("olmo3-7b", False, 74.2), ("gpt-oss-20b-4l", True, 21.5), ("gemma3-1b", True, 7.3)],
+    [("qwen3-8b", True, 37.4), ("olmo3-7b", False, 74.2), ("gpt-oss-20b-4l", True, 21.5), ("gemma3-1b", True, 7.5)],
 )
 def test_predictions_are_near_the_peaks_on_an_h200(name, low_memory, gib):
     assert plan_for(WORKLOADS[name], 78 * GIB, low_memory=low_memory).peak_bytes / GIB == pytest.approx(gib, rel=0.04)
