@@ -87,7 +87,7 @@ def step_spec(job: Job, ranks: Ranks) -> StepSpec:
         examples=None if settings.packing else rows,
         batches=settings.gradient_accumulation_steps,
         steps=job.total_steps,
-        fill=min(1.0, lengths.sum() / loader.num_rows * rows / batch_tokens),
+        fill=min(1.0, int(lengths.sum()) / loader.num_rows * rows / batch_tokens),
         frozen=frozen,
         prepare=task.prepare_on_meta,
         balance_loss=job.has_balance_loss,
