@@ -17,6 +17,7 @@ from liger_models.kernels.layers.activation import ACTIVATIONS
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+MAX_INTEGER = 10**18  # JSON has integers of any length, and torch takes none beyond 64 bits
 T = TypeVar("T")
 
 # Bookkeeping and decoding defaults that transformers has written into configs over the years.
@@ -40,7 +41,7 @@ def _fits(value: Any, kind: Any) -> bool:
         return any(_fits(value, option) for option in typing.get_args(kind))
     if typing.get_origin(kind) is list:
         return isinstance(value, list | tuple) and all(_fits(item, typing.get_args(kind)[0]) for item in value)
-    if isinstance(value, bool) and kind is not bool:
+    if (isinstance(value, bool) and kind is not bool) or (isinstance(value, int) and abs(value) > MAX_INTEGER):
         return False
     return isinstance(value, (int | float) if kind is float else typing.get_origin(kind) or kind)
 
@@ -99,12 +100,8 @@ class Section:
 
     @classmethod
     def _check_extras(cls, extras: dict[str, Any]) -> None:
-        fixed: dict[str, Any] = {
-            "quantization_config": None,
-            "pruned_heads": {},
-            "add_cross_attention": False,
-        } | cls.FIXED
-        fixed |= {"is_encoder_decoder": False, "per_layer_config": {}}
+        fixed: dict[str, Any] = {"quantization_config": None, "pruned_heads": {}, "per_layer_config": {}}
+        fixed |= {"add_cross_attention": False, "is_encoder_decoder": False} | cls.FIXED
         unknown = []
         for key, value in extras.items():
             if value is None:
@@ -251,7 +248,7 @@ class DecoderConfig(Config):
 
     @property
     def rotated_share(self) -> float | None:
-        """The top-level `partial_rotary_factor` of a family whose attention can turn part of a head."""
+        """The top-level `partial_rotary_factor` of a family whose attention can rotate part of a head."""
         return None
 
     def layer_type(self, index: int) -> str:

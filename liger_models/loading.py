@@ -1,4 +1,4 @@
-"""Models from checkpoints or configs."""
+"""Builds a model from a checkpoint or a config."""
 
 import dataclasses
 import os
@@ -19,7 +19,7 @@ from liger_models.model import Model, Origin
 from liger_models.saving import embedding_name
 from liger_models.saving.side_files import learnt_stop_ids
 from liger_models.weights import filling, four_bit, limits
-from liger_models.weights.checkpoint import Checkpoint, completed, decoded_config
+from liger_models.weights.checkpoint import Checkpoint, decoded_config, with_internvl_defaults
 from liger_models.weights.hub import Source, read_json
 from liger_models.weights.reading import FLOATS, Stored, weight_files
 
@@ -64,7 +64,7 @@ def from_hub(
     model.generation_config = checkpoint.generation_config() or model.generation_config
     if (old := checkpoint.top.format_1) and old.start and not old.export:
         model.generation_config["eos_token_id"] = learnt_stop_ids(old, model.generation_config)
-    _note_origin(model, checkpoint)
+    _record_origin(model, checkpoint)
     if device.type != "meta":
         _load(model, checkpoint, device)
     return model.eval()
@@ -79,10 +79,10 @@ def from_config(
     """
     device, checkpoint = _resolve_device(device), None
     if isinstance(config, Mapping):
-        config = decoded_config(completed(dict(config), None))
+        config = decoded_config(with_internvl_defaults(dict(config), None))
     elif isinstance(config, str | os.PathLike) and Path(config).expanduser().is_file():
         file = Path(config).expanduser().absolute()
-        config = decoded_config(completed(read_json(file), Source(file.parent)))
+        config = decoded_config(with_internvl_defaults(read_json(file), Source(file.parent)))
     elif isinstance(config, str | os.PathLike):
         checkpoint = Checkpoint(Source(config))
         config = checkpoint.config
@@ -129,10 +129,10 @@ def _empty(config: Config, dtype: torch.dtype) -> PretrainedModel:
 
 def _load(model: Model, checkpoint: Checkpoint, device: torch.device) -> None:
     tensors, adapter = dict(checkpoint.tensors), checkpoint.adapter
-    _settle_tie(model, tensors, checkpoint.source)
-    fresh_or_stored = lora_files.read(model, adapter) if adapter else lora_files.draw(model)
-    filling.check_fit(lora_files.factors(model), fresh_or_stored, adapter and adapter.source)
-    tensors |= fresh_or_stored
+    _resolve_tie(model, tensors, checkpoint.source)
+    lora_tensors = lora_files.read(model, adapter) if adapter else lora_files.initialize(model)
+    filling.check_fit(lora_files.factors(model), lora_tensors, adapter and adapter.source)
+    tensors |= lora_tensors
     filling.check_fit(four_bit.unpacked_parameters(model), tensors, checkpoint.source)
     checkpoint.check_base()
     checkpoint.check_export(tensors)
@@ -145,10 +145,10 @@ def _load(model: Model, checkpoint: Checkpoint, device: torch.device) -> None:
     filling.fill(dict(model.named_parameters()), four_bit.pack(model, tensors, model.dtype), device)
     # A sharded model that is trained whole gets no adapter later, so no rank reads beyond its own rows.
     unneeded = all(filling.is_sharded(parameter) and parameter.requires_grad for parameter in model.parameters())
-    _note_origin(model, checkpoint, None if unneeded else checkpoint.fingerprint)
+    _record_origin(model, checkpoint, None if unneeded else checkpoint.fingerprint)
 
 
-def _settle_tie(model: Model, tensors: dict[str, Stored], source: Source) -> None:
+def _resolve_tie(model: Model, tensors: dict[str, Stored], source: Source) -> None:
     """Leaves one stored tensor for a tied head and embedding, or unties the model if the file's two differ."""
     if not model.config.tie_word_embeddings or _HEAD not in tensors:
         return
@@ -170,8 +170,8 @@ def _origin(source: Source) -> Origin:
     return Origin(str(source.folder.absolute()) if source.folder else source.name, source.commit, source.token)
 
 
-def _note_origin(model: Model, checkpoint: Checkpoint, fingerprint: str | None = None) -> None:
-    """A saved adapter names the base model. The tokenizer comes from the top, as an adapter may have its own."""
+def _record_origin(model: Model, checkpoint: Checkpoint, fingerprint: str | None = None) -> None:
+    """A saved adapter names the base model. The tokenizer comes from what was opened, which may be an adapter."""
     base = _origin(checkpoint.source)
     model.name_or_path, model.revision = base.name, base.revision
     model.origin = dataclasses.replace(_origin(checkpoint.top), base=base.name, fingerprint=fingerprint)

@@ -100,12 +100,12 @@ class Model(nn.Module):
 
     @torch.no_grad()
     def materialize(self, device: torch.device | str) -> Self:
-        """Allocates the parameters on `device`, and draws them at random."""
+        """Allocates the parameters on `device`, and initialises them at random."""
         self.to_empty(device=device)
         self.name_or_path = self.revision = None
         for name, parameter in self.named_parameters():
             if not parameter.is_floating_point():
-                raise ValueError(f"{name} is quantised; draw the weights before quantising them")
+                raise ValueError(f"{name} is quantised; initialise the weights before quantising them")
             if name.endswith("bias"):
                 parameter.zero_()
             else:
@@ -127,8 +127,8 @@ class Model(nn.Module):
     def vision_modules(self) -> list[nn.Module]:
         return [self.model.vision_tower] if isinstance(self.model, VisionLanguageModel) else []
 
-    def _divided(self, x: Tensor) -> Tensor:
-        """Logits, or what they are linear in, over the config's `logit_divisor`."""
+    def _scale_logits(self, x: Tensor) -> Tensor:
+        """Divides logits, or the head's input or bias, by the config's `logit_divisor`."""
         divisor = self.config.text.logit_divisor
         return x if divisor == 1 else x / divisor
 
@@ -137,7 +137,7 @@ class Model(nn.Module):
 
         An adapter on the head, or its token rows, become further columns of both, so that they too need no logits.
         """
-        head, hidden = self.lm_head, self._divided(hidden)
+        head, hidden = self.lm_head, self._scale_logits(hidden)
         if isinstance(head, AdaptedLinear) and head.lora_scales:
             low = F.linear(F.dropout(hidden, head.lora_dropout, head.training), head.part("weight", "lora_A"))
             columns = low * head.lora_scales["weight"], head.part("weight", "lora_B")
@@ -154,7 +154,7 @@ class Model(nn.Module):
     def _logits(self, hidden: Tensor) -> Tensor:
         """Before any soft cap."""
         logits, rows = self.lm_head(hidden), self._head_rows()
-        return self._divided(logits if rows is None else rows.logits(hidden, logits))
+        return self._scale_logits(logits if rows is None else rows.logits(hidden, logits))
 
     def new_cache(self, batch_size: int, max_length: int) -> Cache:
         """An empty `past_key_values`, which each call that is given it extends in place."""
@@ -238,8 +238,8 @@ class Model(nn.Module):
                 static=torch.compiler.is_compiling(),
             )
             if cache is not None:
-                sound = (layout.begins.sum() == shape[0]) & layout.row_lengths.all()
-                require(sound, "with a cache, each row must hold exactly one prompt")
+                valid = (layout.begins.sum() == shape[0]) & layout.row_lengths.all()
+                require(valid, "with a cache, each row must hold exactly one prompt")
         context = Context(
             layout, cache, hidden_states=bool(output_hidden_states), router_logits=bool(output_router_logits)
         )
@@ -249,7 +249,7 @@ class Model(nn.Module):
         hidden = self.model(ids, embeds, context, pixel_values, types)
 
         out = Output()
-        share: Tensor | float = 1.0
+        fraction: Tensor | float = 1.0
         if layout.targets is None:
             if score is not None:
                 raise ValueError("score needs labels")
@@ -264,14 +264,16 @@ class Model(nn.Module):
             else:
                 index = (layout.targets != IGNORE).nonzero()[:, 0] if layout.labelled is None else layout.labelled
                 out.update(score(hidden.index_select(0, index), layout.targets[index]))
-            share = count * scale
+            fraction = count * scale
         if context.hidden_states is not None:
             out["hidden_states"] = tuple(layout.restore(x) for x in (*context.hidden_states, hidden))
         if context.router_logits is not None:
-            self._add_balance_loss(out, context.router_logits, share, layout.real)
+            self._add_balance_loss(out, context.router_logits, fraction, layout.real)
         return out
 
-    def _score(self, hidden: Tensor, layout: Layout, scale: Tensor, accuracy: bool, each: bool) -> dict[str, Tensor]:
+    def _score(
+        self, hidden: Tensor, layout: Layout, scale: Tensor, accuracy: bool, per_token: bool
+    ) -> dict[str, Tensor]:
         """The loss and what comes with it, from the labelled tokens alone."""
         assert layout.targets is not None
         targets, cap, head = layout.targets, self.config.text.logit_softcap, self.lm_head
@@ -280,12 +282,12 @@ class Model(nn.Module):
         adapted = isinstance(head, AdaptedLinear) and is_plain(head, AdaptedLinear)
         if getattr(head, "weight_scales", None) is None and (adapted or as_projection(head) is not None):
             targets = checked_target(targets, targets.shape, head.weight.shape[0], IGNORE, "sum", cap)
-            bias = None if head.bias is None else self._divided(head.bias)
+            bias = None if head.bias is None else self._scale_logits(head.bias)
             loss, predicted = head_loss(
                 *self.head_operands(hidden),
                 targets,
                 bias,
-                scale=None if each else scale,
+                scale=None if per_token else scale,
                 softcap=cap,
                 predict=accuracy,
                 low_memory=self.low_memory_loss,
@@ -297,16 +299,16 @@ class Model(nn.Module):
         results = {"loss": loss.sum() * scale if loss.ndim else loss}
         if accuracy and predicted is not None:
             results["token_accuracy"] = (targets == predicted).sum() * scale
-        if each:
+        if per_token:
             if layout.labelled is not None:
                 loss = loss.new_zeros(layout.targets.shape).index_copy(0, layout.labelled, loss)
             results["token_logprobs"] = -layout.restore(loss)[:, :-1]
         return results
 
     def _add_balance_loss(
-        self, out: Output, router_logits: dict[nn.Module, Tensor], share: Tensor | float, real: Tensor | None
+        self, out: Output, router_logits: dict[nn.Module, Tensor], fraction: Tensor | float, real: Tensor | None
     ) -> None:
-        """Pooled over layers, as in transformers. It counts for this batch's `share` of the step's labels."""
+        """Pooled over layers, as in transformers. It counts for this batch's `fraction` of the step's labels."""
         experts, coefficient = next(iter(router_logits), None), getattr(self.config.text, "router_aux_loss_coef", None)
         if not isinstance(experts, Experts) or coefficient is None:
             raise ValueError(f"output_router_logits: this {self.config.text.model_type} model has no balance loss")
@@ -314,4 +316,4 @@ class Model(nn.Module):
         counted = None if real is None else real.repeat(len(router_logits))
         out["aux_loss"] = balance_loss(torch.cat(out["router_logits"]), experts.top_k, counted)
         if "loss" in out:
-            out["loss"] = out["loss"] + coefficient * share * out["aux_loss"]
+            out["loss"] = out["loss"] + coefficient * fraction * out["aux_loss"]

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import torch
 from einops import rearrange
 from torch import Tensor
 
@@ -33,17 +32,12 @@ Shapes = Mapping[str, tuple[int, ...]]  # every matrix that can be adapted: path
 _KEY = re.compile(r"(.+?)(?:\.base_layer)?\.lora_([AB])\.weight")
 _TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # despite the name, the rows themselves
 _STACKS = ("gate_up_proj", "down_proj")  # in the order in which PEFT wraps them
-# Options that are read, or that change nothing once the tensors say which matrices are adapted.
-_HANDLED = frozenset(
+# Options that are read or have no effect: the tensors say which matrices are adapted, and initialisation is over.
+_ACCEPTED = frozenset(
     """
     r lora_alpha lora_dropout rank_pattern alpha_pattern use_rslora base_model_name_or_path revision target_modules
     target_parameters exclude_modules layers_to_transform layers_pattern inference_mode auto_mapping peft_version
     trainable_token_indices ensure_weight_tying
-    """.split()  # noqa: SIM905
-)
-# Options that change nothing here: those of an initialisation or of other kinds of layer, and ms-swift's for training.
-_INERT = frozenset(
-    """
     eva_config loftq_config corda_config astra_config lora_ga_config fan_in_fan_out megatron_config megatron_core
     use_qalora qalora_group_size runtime_config lora_dtype lorap_lr_ratio lorap_emb_lr
     """.split()  # noqa: SIM905
@@ -58,7 +52,7 @@ _SUPPORTED: dict[str, list[Any]] = {
 
 
 @dataclass(frozen=True)
-class Adapter:
+class StoredAdapter:
     source: Source
     options: dict[str, Any]  # adapter_config.json
 
@@ -69,10 +63,10 @@ class Adapter:
 
     def rank_and_scale(self, path: str, factor: Stored, layout: str) -> tuple[int, float]:
         """Of the matrix at `path`, whose A is `factor`, in a base with this `layout`."""
-        cited = _cited_name(path, layout)
-        names = _peft_name(path), _peft_name(cited)
+        in_base = _name_in_base(path, layout)
+        names = _peft_name(path), _peft_name(in_base)
         r, alpha = self._option("r", "rank_pattern", names), self._option("lora_alpha", "alpha_pattern", names)
-        rank = factor.shape[0] if cited.endswith(".qkv") and factor.shape else r  # see `fused_qkv.split`
+        rank = factor.shape[0] if in_base.endswith(".qkv") and factor.shape else r  # see `fused_qkv.split`
         return rank, alpha / (r**0.5 if self.options.get("use_rslora") else r)
 
     def factors(self, shapes: Shapes, model_type: str) -> dict[tuple[str, str], Stored]:
@@ -86,7 +80,7 @@ class Adapter:
                 path = parameter_name(f"{match[1]}.", model_type).removesuffix(".")
                 path = self._which_stack(key, path, shapes) if path.endswith(".experts") else path
             if key.endswith(".bias") and self.options.get("bias", "none") != "none":
-                raise _not_plain(self.source, "bias", self.options["bias"])
+                raise _unsupported(self.source, "bias", self.options["bias"])
             if not match or path is None or path not in shapes:
                 raise ValueError(
                     f"{key} in {self.source} is not a LoRA factor of a projection or of stacked experts in its base "
@@ -115,7 +109,7 @@ class Adapter:
                         f"{self.source} has {key}, so trainable_token_indices in {CONFIG_FILE} must list that "
                         "module's token ids, and it must be the embedding or the head."
                     )
-                found[path] = ids, _transposed(tensor)
+                found[path] = ids, tensor.map(lambda rows: rows.transpose(0, -1))
         if asked and not found:
             raise ValueError(f"{self.source} sets trainable_token_indices, but {WEIGHTS_FILE} has no token rows.")
         return found
@@ -156,15 +150,15 @@ class Adapter:
         return next((path for name in _STACKS if shapes.get(path := f"{module}.{name}", ())[1:] == shape), None)
 
 
-def read_adapter(source: Source) -> Adapter | None:
+def read_adapter(source: Source) -> StoredAdapter | None:
     """The adapter in `source`, if that is what it holds. An option that would change the result is an error."""
     options = source.read_json(CONFIG_FILE)
     if options is None:
         return None
     options = {"r": 8, "lora_alpha": 8, "lora_dropout": 0.0} | options  # PEFT's defaults
     for name, value in options.items():
-        if value and name not in _HANDLED | _INERT and value not in _SUPPORTED.get(name, []):
-            raise _not_plain(source, name, value)
+        if value and name not in _ACCEPTED and value not in _SUPPORTED.get(name, []):
+            raise _unsupported(source, name, value)
     try:
         ranks, alphas = (dict(options.get(name) or {}) for name in ("rank_pattern", "alpha_pattern"))
         for pattern in ranks | alphas:
@@ -179,10 +173,10 @@ def read_adapter(source: Source) -> Adapter | None:
             f"In {CONFIG_FILE} of {source}, r must be a positive integer up to {LIMITS['r']:,}, lora_alpha and "
             "lora_dropout numbers, and rank_pattern and alpha_pattern maps from regular expressions to such values."
         )
-    return Adapter(source, options)
+    return StoredAdapter(source, options)
 
 
-def _not_plain(source: Source, name: str, value: Any) -> ValueError:
+def _unsupported(source: Source, name: str, value: Any) -> ValueError:
     return ValueError(
         f"{source} sets {name} to {value!r} in {CONFIG_FILE}, and only plain LoRA is supported. "
         "Merge the adapter with PEFT, and load the result."
@@ -199,9 +193,9 @@ def to_options(
 ) -> dict[str, Any]:
     """adapter_config.json for the `adapted` matrices, path -> (rank, scale), without the base model's name."""
     if layout == MAKERS_INTERNVL:  # whose own code has the same names in memory as on disk
-        shapes = {_cited_name(path, layout): shape for path, shape in shapes.items()}
-        cited = ((_cited_name(path, layout), *pair) for path, pair in adapted.items())
-        adapted = {name: (3 * rank if name.endswith(".qkv") else rank, scale) for name, rank, scale in cited}
+        shapes = {_name_in_base(path, layout): shape for path, shape in shapes.items()}
+        in_base = ((_name_in_base(path, layout), *pair) for path, pair in adapted.items())
+        adapted = {name: (3 * rank if name.endswith(".qkv") else rank, scale) for name, rank, scale in in_base}
     parameters = [_peft_name(path) for path in adapted if len(shapes[path]) == 3 or _peft_name(path) != path]
     modules = {path for path in adapted if _peft_name(path) not in parameters}
     leaves = {_leaf(path) for path in modules}
@@ -210,10 +204,10 @@ def to_options(
     if same and all(len(shape) == 2 for shape in shapes.values()):
         modules = leaves
     elif layout != MAKERS_INTERNVL:  # PEFT renames an adapter's keys as transformers does, but not its targets
-        modules |= {_cited_name(path, layout) for path in modules}
+        modules |= {_name_in_base(path, layout) for path in modules}
     if parameters and lora_dropout:
         warnings.warn("PEFT has no dropout on experts, so the adapter is saved with lora_dropout 0.", stacklevel=2)
-    odd = {re.escape(_peft_name(path)): pair for path, pair in adapted.items() if pair != (r, lora_alpha / r)}
+    overrides = {re.escape(_peft_name(path)): pair for path, pair in adapted.items() if pair != (r, lora_alpha / r)}
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -221,8 +215,8 @@ def to_options(
         "lora_alpha": lora_alpha,
         "lora_dropout": 0.0 if parameters else lora_dropout,
         "target_modules": sorted(modules),
-        "rank_pattern": {pattern: rank for pattern, (rank, _) in odd.items()},
-        "alpha_pattern": {pattern: rank * scale for pattern, (rank, scale) in odd.items()},
+        "rank_pattern": {pattern: rank for pattern, (rank, _) in overrides.items()},
+        "alpha_pattern": {pattern: rank * scale for pattern, (rank, scale) in overrides.items()},
     } | ({"target_parameters": parameters} if parameters else {})
 
 
@@ -231,8 +225,8 @@ def to_disk(factors: Iterable[tuple[str, Tensor]], adapted: Mapping[str, Any], l
     tensors = {}
     for name, tensor in factors:
         if name.endswith(ROWS_PARAMETER):  # PEFT looks for these under the module's name in memory alone
-            module = name.removesuffix(ROWS_PARAMETER)
-            key, tensor = (_cited_name(module, layout) if layout == MAKERS_INTERNVL else module) + _TOKEN_ROWS, tensor.T
+            module, tensor = name.removesuffix(ROWS_PARAMETER), tensor.T
+            key = (_name_in_base(module, layout) if layout == MAKERS_INTERNVL else module) + _TOKEN_ROWS
         else:
             matrix, _, letter = name.rpartition("_lora_")
             module, _, leaf = matrix.rpartition(".")
@@ -250,22 +244,10 @@ def _unflatten(flat: Stored, letter: str, experts: int) -> Stored:
     if len(flat.shape) != 2 or flat.shape[axis] % experts:
         raise ValueError(f"{flat.key} has shape {list(flat.shape)}, which does not divide among {experts} experts.")
     pattern = "(e r) i -> e r i" if letter == "A" else "o (r e) -> e o r"
-
-    def copy_to(out: Tensor, start: int) -> None:
-        out.copy_(rearrange(flat.read(out.device, out.dtype), pattern, e=experts)[start : start + len(out)])
-
-    shape = rearrange(torch.empty(flat.shape, device="meta"), pattern, e=experts).shape
-    return Stored(flat.key, tuple(shape), flat.dtype, copy_to)
+    return flat.map(lambda tensor: rearrange(tensor, pattern, e=experts))
 
 
-def _transposed(rows: Stored) -> Stored:
-    def copy_to(out: Tensor, start: int) -> None:
-        out.copy_(rows.read(out.device, out.dtype).T[start : start + len(out)])
-
-    return Stored(rows.key, rows.shape[::-1], rows.dtype, copy_to)
-
-
-def _cited_name(path: str, layout: str) -> str:
+def _name_in_base(path: str, layout: str) -> str:
     """The module of the base's files that holds the matrix at `path`."""
     return fused_qkv.fused_name(module_in_adapter(path, layout))
 

@@ -153,10 +153,10 @@ def _read_config(source: Source) -> dict[str, Any]:
         raise ValueError(
             f"{source} is quantised with NVIDIA's Model Optimizer ({_MODEL_OPTIMIZER_FILE}); {USE_UNQUANTIZED}"
         )
-    return completed(raw, source)
+    return with_internvl_defaults(raw, source)
 
 
-def completed(raw: dict[str, Any], beside: Source | None) -> dict[str, Any]:
+def with_internvl_defaults(raw: dict[str, Any], beside: Source | None) -> dict[str, Any]:
     """A config's content with what InternVL's two layouts leave out, from the files `beside` it."""
     raw = dict(raw)
     if raw.get("model_type") == "internvl" and isinstance(text := raw.get("text_config"), dict):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from liger_models.weights.reading import FLOATS, Stored
+from liger_models.weights.reading import CPU, FLOATS, Stored
 
 _ROWS_AT_ONCE = 4096  # when comparing two tensors
 
@@ -27,7 +27,7 @@ def check_fit(parameters: Mapping[str, Tensor], tensors: Mapping[str, Stored | T
             problems["misshapen"].append(f"{key} is {list(tensor.shape)}, not {list(parameters[name].shape)}")
         elif FLOATS.get(str(tensor.dtype), tensor.dtype) not in FLOATS.values():
             problems["not floating point"].append(f"{key} is {tensor.dtype}")
-    lines = [f"  {kind}: {_abridge(names)}" for kind, names in problems.items() if names]
+    lines = [f"  {kind}: {_first_few(names)}" for kind, names in problems.items() if names]
     if lines:
         advice = "Check that the weights and the config come from the same checkpoint."
         raise ValueError("\n".join([f"The tensors of {what} do not fit the model.", *lines, advice]))
@@ -54,9 +54,7 @@ def equal(a: Stored, b: Stored) -> bool:
     """Whether two stored matrices hold the same values."""
     if a.shape != b.shape or len(a.shape) != 2:
         return False
-    pieces = (
-        (torch.device("cpu"), torch.float32, row, row + _ROWS_AT_ONCE) for row in range(0, a.shape[0], _ROWS_AT_ONCE)
-    )
+    pieces = ((CPU, torch.float32, row, row + _ROWS_AT_ONCE) for row in range(0, a.shape[0], _ROWS_AT_ONCE))
     return all(torch.equal(a.read(*piece), b.read(*piece)) for piece in pieces)
 
 
@@ -87,5 +85,5 @@ def _read_like(parameter: Tensor, stored: Stored, device: torch.device) -> Tenso
     return DTensor.from_local(local, mesh, placements, shape=parameter.shape, stride=parameter.stride())
 
 
-def _abridge(names: list[str], limit: int = 5) -> str:
+def _first_few(names: list[str], limit: int = 5) -> str:
     return "; ".join(names[:limit]) + (f"; and {len(names) - limit} more" if len(names) > limit else "")

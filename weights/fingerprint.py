@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
-from liger_models.weights.reading import Stored
+from liger_models.weights.reading import CPU, Stored
 
 _SAMPLE = 1024  # values of each tensor
 _ROWS_AT_ONCE, _COLUMNS = 4096, 16  # of the embedding
@@ -31,4 +31,4 @@ def matches(recorded: str, found: str) -> bool:
 
 
 def _rows(tensor: Stored, start: int, count: int) -> torch.Tensor:
-    return tensor.read(torch.device("cpu"), torch.float32, start, start + count)
+    return tensor.read(CPU, torch.float32, start, start + count)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from liger_models.weights.adapters import Adapter, Shapes, read_adapter
+from liger_models.weights.adapters import Shapes, StoredAdapter, read_adapter
 from liger_models.weights.format_1 import Format1
 from liger_models.weights.hub import Source
 from liger_models.weights.reading import Stored, open_files
@@ -26,7 +26,7 @@ def trained_tensors(checkpoint: Format1) -> dict[str, Stored]:
 
 
 @dataclass(frozen=True)
-class _Adapter(Adapter):
+class _Adapter(StoredAdapter):
     """Its factors have their names and shapes in memory, not PEFT's."""
 
     checkpoint: Format1
@@ -40,7 +40,7 @@ class _Adapter(Adapter):
         return {}
 
 
-def adapter_of(source: Source, checkpoint: Format1) -> Adapter:
+def adapter_of(source: Source, checkpoint: Format1) -> StoredAdapter:
     """Its options are those of the export, or of the adapter that the run continued, or else the run's flags."""
     settings, config = checkpoint.settings, None
     if checkpoint.export:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from liger_models.weights.reading import Stored
+from liger_models.weights.reading import CPU, Stored
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 _SEPARATE = re.compile(r"(.*\.attn)\.[qkv]_proj\.lora_A\.weight")
@@ -42,7 +42,7 @@ def split(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
         pair = [tensors[key] for key in keys if key in tensors and len(tensors[key].shape) == 2]
         if len(pair) < 2 or pair[1].shape[0] % 3:
             continue  # it is then refused as no factor of the model
-        a, b = (tensors.pop(key).read(torch.device("cpu"), torch.float64) for key in keys)
+        a, b = (tensors.pop(key).read(CPU, torch.float64) for key in keys)
         factors = [(a, third) for third in b.chunk(3)]
         if b.shape[1] == len(a) and len(a) % 3 == 0:
             blocks = [third.chunk(3, 1)[index] for index, third in enumerate(b.chunk(3))]
@@ -50,10 +50,6 @@ def split(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
                 factors = list(zip(a.chunk(3), blocks, strict=True))
         for name, (own_a, own_b) in zip(PROJECTIONS, factors, strict=True):
             if own_a.any():
-                tensors[f"{module}.{name}.lora_A.weight"] = _stored(pair[0], own_a)
-                tensors[f"{module}.{name}.lora_B.weight"] = _stored(pair[1], own_b)
+                for key, factor in zip(keys, (own_a, own_b), strict=True):
+                    tensors[key.replace(".qkv.", f".{name}.")] = Stored.computed(key, factor.shape, "F32", factor.clone)
     return tensors
-
-
-def _stored(whole: Stored, part: Tensor) -> Stored:
-    return Stored(whole.key, tuple(part.shape), whole.dtype, lambda out, start: out.copy_(part[start:][: len(out)]))

@@ -1,7 +1,6 @@
 """Where a checkpoint's files come from: a folder, or one commit of a repository on the Hugging Face Hub."""
 
 import os
-import time
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,9 +15,6 @@ from liger_models.weights.texts import read_json
 # The base class of the HTTP client's errors, and so of the Hub's. The client depends on huggingface_hub's version.
 HTTPError: type[Exception] = next(base for base in errors.HfHubHTTPError.__mro__ if base.__name__ == "HTTPError")
 LFS_POINTER = b"version https://git-lfs"
-# A network that drops requests costs a whole timeout for each probe, and a command opens many sources.
-SILENCE_SECONDS = 60
-_silent: dict[str, tuple[float, str]] = {}  # endpoint -> (when a probe last timed out, the reason given)
 
 
 class Source:
@@ -41,7 +37,6 @@ class Source:
         self.name = os.fspath(id_or_folder)
         self.revision, self.token = revision, token
         self.commit: str | None = None
-        self.unanswered = False  # whether `offline` got no answer at all, rather than one that may pass
         path = Path(self.name).expanduser()
         self.folder = path if self.name and path.is_dir() else None
         if self.folder and revision:
@@ -65,7 +60,7 @@ class Source:
     def get(self, filename: str) -> Path | None:
         """The local path of one file, downloaded if need be, or None if the checkpoint has no such file."""
         if self.format_1 and not (self.format_1.folder / filename).exists():
-            return self._borrow(self.format_1, filename)
+            return self._inherited_file(self.format_1, filename)
         path = self.folder / filename if self.folder else self._download(filename)
         if path is not None and path.is_symlink() and not path.exists():
             raise FileNotFoundError(
@@ -87,14 +82,12 @@ class Source:
         try:
             self._metadata(filename)
         except HTTPError as error:
-            absent = isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404
-            return not absent and self.get(filename) is not None  # a download retries, or explains
+            return http_status(error) != 404 and self.get(filename) is not None  # a download retries, or explains
         return True
 
     def require(self, filename: str) -> Path:
         """As `get`, but a missing file is an error."""
-        path = self.get(filename)
-        if path is None:
+        if (path := self.get(filename)) is None:
             raise self.missing(filename)
         return path
 
@@ -106,8 +99,7 @@ class Source:
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         """The object in a JSON file, or None if the checkpoint has no such file."""
-        path = self.get(filename)
-        if path is None:
+        if (path := self.get(filename)) is None:
             return None
         content, base = read_json(path), "base_model_name_or_path"
         if self.folder and filename == "adapter_config.json" and isinstance(content.get(base), str) and content[base]:
@@ -129,53 +121,45 @@ class Source:
 
     @cached_property
     def offline(self) -> str | None:
-        """Why the Hub is out of reach, if it is. One request finds out, where a download would retry for long."""
-        when, reason = _silent.get(constants.ENDPOINT, (0.0, ""))
-        if reason and time.monotonic() - when < SILENCE_SECONDS:
-            self.unanswered = True
-            return reason
+        """Why the Hub is out of reach, if it is. `hf_hub_download` would retry each optional file for a long time."""
         try:
             if self._metadata("config.json").commit_hash is None:
                 return f"what answers at {constants.ENDPOINT} is not the Hub. Check the network and HF_ENDPOINT"
         except errors.OfflineModeIsEnabled:
             return "HF_HUB_OFFLINE is set. Unset it to download the files"
-        except errors.HfHubHTTPError as error:  # any other answer is left for the download to explain, or wait out
-            if (status := error.response.status_code) >= 500 or (status == 429 and self._is_cached()):
+        except HTTPError as error:
+            if (status := http_status(error)) is None:
+                return f"the Hub cannot be reached ({error}). Check the network, or give a local folder"
+            if (status == 429 or status >= 500) and self._is_cached():
                 return f"the Hub answers with status {status}. Try again later, or give a local folder"
-        except HTTPError as error:  # the HTTP client's own, for a request that got no answer
-            self.unanswered = True
-            reason = f"the Hub cannot be reached ({error}). Check the network, or give a local folder"
-            if "Timeout" in type(error).__name__:
-                _silent[constants.ENDPOINT] = time.monotonic(), reason
-            return reason
         return None
 
-    def _borrow(self, checkpoint: Format1, filename: str) -> Path | None:
+    def _inherited_file(self, checkpoint: Format1, filename: str) -> Path | None:
         """A file that a checkpoint of format 1 lacks: the export's, or that of the model that the run started with."""
         if checkpoint.export:
             return Source(checkpoint.export, follow_run=False).get(filename)
         if filename not in TEMPLATE_FILES or (template := checkpoint.template()) is None:
-            return None if (checkpoint.folder / "tokenizer_config.json").exists() else self._lender.get(filename)
+            return None if (checkpoint.folder / "tokenizer_config.json").exists() else self._initial_model.get(filename)
         if isinstance(template, Path):
             return template if filename == template_role(template) else None
         model = Source(template, token=self.token)
         return model.get(filename) or (model.get("tokenizer_config.json") if filename.endswith(".json") else None)
 
     @cached_property
-    def _lender(self) -> "Source":
+    def _initial_model(self) -> "Source":
         assert self.format_1 is not None
         if self.format_1.start is None:
             raise self.format_1.needs_its_data("its tokenizer")
         try:
-            lender = Source(*self.format_1.start, self.token, follow_run=False)
-            if self.format_1.base and not lender.get("config.json") and not lender.get("tokenizer_config.json"):
-                lender = Source(*self.format_1.base, self.token, follow_run=False)  # an adapter without a tokenizer
+            initial = Source(*self.format_1.start, self.token, follow_run=False)
+            if self.format_1.base and not initial.get("config.json") and not initial.get("tokenizer_config.json"):
+                initial = Source(*self.format_1.base, self.token, follow_run=False)  # an adapter without a tokenizer
         except OSError as error:
             raise type(error)(
                 f"{self} takes its tokenizer from the model that {runs.STATE_FILE} names, which fails: {error} "
                 f"Correct the name there, or save the tokenizer into {self}."
             ) from error
-        return lender
+        return initial
 
     def _metadata(self, filename: str) -> hub.HfFileMetadata:
         url = hub.hf_hub_url(self.name, filename, revision=self.commit or self.revision)
@@ -222,12 +206,16 @@ class Source:
             return FileNotFoundError(
                 f"{self} is neither a folder nor a repository on the Hub. Check the spelling; if private, {log_in}."
             )
-        if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code in (401, 403):
+        if http_status(cause) in (401, 403):
             return PermissionError(f"The Hub refused access to {self}. Check the spelling, and {log_in}.")
         reason = str(cause).strip().partition("\n")[0]
         return ConnectionError(
             f"Could not download {filename} of {self} ({reason}). Try again, or give a local folder."
         )
+
+
+def http_status(error: BaseException) -> int | None:
+    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
 
 
 def _is_repo_id(name: str) -> bool:

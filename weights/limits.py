@@ -1,8 +1,10 @@
-"""What no real config asks for. It is checked on the JSON, before anything loops over it or allocates from it."""
+"""Upper bounds on a config's sizes. They are checked on the JSON, before anything is allocated."""
 
 import math
 from collections.abc import Mapping
 from typing import Any
+
+from liger_models.architectures.config import MAX_INTEGER
 
 # Each is several times the largest published value. A key has its limit in whichever section it appears.
 LIMITS = {
@@ -21,16 +23,6 @@ LIMITS = {
 }
 MAX_PARAMETERS = 10**13
 
-# Real numbers. JSON may write one as an integer of any length, and torch takes none beyond 64 bits.
-_REALS = frozenset(
-    """
-    rope_theta rope_local_base_freq factor low_freq_factor high_freq_factor beta_fast beta_slow attention_factor mscale
-    mscale_all_dim alpha short_factor long_factor partial_rotary_factor rms_norm_eps layer_norm_eps initializer_range
-    attention_multiplier embedding_multiplier residual_multiplier logits_scaling final_logit_softcapping swiglu_limit
-    query_pre_attn_scalar layer_scale_init_value router_aux_loss_coef attention_dropout resid_pdrop
-    """.split()  # noqa: SIM905
-)
-
 _SECTIONS = {"text_config", "llm_config", "vision_config", "rope_scaling", "rope_parameters"}
 _SECTIONS |= {"full_attention", "sliding_attention"}  # inside rope_parameters
 
@@ -48,7 +40,7 @@ def check(section: Mapping[str, Any], prefix: str = "") -> None:
         for number in value if isinstance(value, list | tuple) else [value]:
             if isinstance(number, float) and not math.isfinite(number):
                 raise ValueError(f"{name} must be a finite number, not {number}")
-            if key in _REALS and isinstance(number, int) and abs(number) > 10**18:
+            if "rope" in name and isinstance(number, int) and abs(number) > MAX_INTEGER:
                 raise ValueError(f"{name} is an integer beyond the limit of 10^18. Correct it.")
             least = -1 if key == "sliding_window" else 0  # some files turn the window off with -1
             if key in LIMITS and isinstance(number, int | float) and not least <= number <= LIMITS[key]:
@@ -56,6 +48,6 @@ def check(section: Mapping[str, Any], prefix: str = "") -> None:
 
 
 def check_parameters(count: int) -> None:
-    """Sizes that are each within their limit may still multiply to no model."""
+    """Sizes that are each within their limit may still multiply to far too many parameters."""
     if count > MAX_PARAMETERS:
         raise ValueError(f"The config asks for {count:,} parameters, over the limit of {MAX_PARAMETERS:,}. Correct it.")

@@ -2,11 +2,11 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,6 +16,7 @@ from liger_models.weights.hub import Source
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+CPU = torch.device("cpu")
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 USE_UNQUANTIZED = (
     "only MXFP4 and block-scaled FP8 can be read. Load the unquantised original, with load_in_4bit=True to save memory."
@@ -36,6 +37,16 @@ class Stored:
     dtype: str  # safetensors' name for it
     copy_to: Callable[[Tensor, int], object]  # (out, start) fills `out` with the rows from `start` on
     mxfp4: "tuple[Stored, Stored] | None" = None  # the codes and scales that it is decoded from
+
+    @classmethod
+    def computed(cls, key: str, shape: Sequence[int], dtype: str, compute: Callable[[], Tensor]) -> Self:
+        """A small tensor that is computed whole whenever any of its rows are read."""
+        return cls(key, tuple(shape), dtype, lambda out, start: out.copy_(compute()[start : start + len(out)]))
+
+    def map(self, transform: Callable[[Tensor], Tensor]) -> Self:
+        """This tensor after a transpose, reshape or slice."""
+        shape = transform(torch.empty(self.shape, device="meta")).shape
+        return self.computed(self.key, shape, self.dtype, lambda: transform(self.read(CPU, torch.float64)))
 
     def read(self, device: torch.device, dtype: torch.dtype, start: int = 0, stop: int | None = None) -> Tensor:
         """Rows `start:stop`, in new memory that does not depend on the file."""
@@ -127,11 +138,8 @@ def _open(path: Path) -> Any:
         return safe_open(path, framework="pt")
     except SafetensorError as error:
         raise OSError(f"{path} is cut off or damaged ({error}). Download or copy it again.") from error
-    except RuntimeError as error:  # torch maps the file as writable, which Linux refuses if it is larger than memory
-        try:
-            return safe_open(path, framework="pt", backend="pread")
-        except TypeError:
-            raise OSError(f"{path} cannot be mapped into memory ({error}). Upgrade safetensors to 0.8.") from error
+    except RuntimeError:  # torch maps the file as writable, which Linux refuses if it is larger than memory
+        return safe_open(path, framework="pt", backend="pread")
 
 
 def _shard_names(index: dict[str, Any], source: Source) -> list[str]:

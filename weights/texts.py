@@ -15,7 +15,7 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON ({error}). Mend it, or download it again.") from error
+        raise ValueError(f"{path} is not valid JSON ({error}). Fix it, or download it again.") from error
     if not isinstance(content, dict):
         raise ValueError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
     return content

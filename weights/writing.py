@@ -28,7 +28,7 @@ def save(folder: Path, state: Mapping[str, Tensor], write: Callable[[Path, Tenso
     Only rank 0 writes. If `state` holds DTensors, every rank must call this: each tensor is gathered when `write`
     asks for it, and all ranks return, or raise, together.
     """
-    tensors: Iterator[tuple[str, Tensor]] = ((name, _whole(tensor)) for name, tensor in state.items())
+    tensors: Iterator[tuple[str, Tensor]] = ((name, gathered(tensor)) for name, tensor in state.items())
     failure: Exception | None = None
     if is_writer():
         try:
@@ -106,7 +106,7 @@ def parse_size(size: int | str) -> int:
     return int(float(match[1]) * _UNITS[match[2]])
 
 
-def _whole(tensor: Any) -> Tensor:
+def gathered(tensor: Any) -> Tensor:
     return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
 
 

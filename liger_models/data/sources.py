@@ -225,8 +225,7 @@ def _without_retries(datasets: Any, repository: str) -> Iterator[None]:
 
 def _silence(repository: str, wait: float = 0) -> str | None:
     time.sleep(wait)
-    source = Source(repository)
-    return source.offline if source.offline and source.unanswered else None
+    return Source(repository).offline
 
 
 def _import_extra(module: str, extra: str, purpose: str) -> Any:

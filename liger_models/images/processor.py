@@ -66,7 +66,7 @@ def _take_images(messages: Messages, images: Sequence[ImageInput]) -> tuple[Mess
     """The messages with each image part cut down to {"type": "image"}, and the images in order."""
     if not isinstance(images, list | tuple):
         raise ValueError("images must be a list, with one entry for each image.")
-    spare = list(images)
+    remaining = list(images)
     sources: list[Any] = []
 
     def take(part: Any) -> Any:
@@ -75,14 +75,14 @@ def _take_images(messages: Messages, images: Sequence[ImageInput]) -> tuple[Mess
             if not isinstance(part.get("text"), str):
                 raise ValueError(f'A text part needs a string under "text", but is {part!r:.80}.')
             return part
-        if kind not in ("image", "image_url"):  # many templates would skip it in silence
+        if kind not in ("image", "image_url"):  # many templates would silently skip it
             raise ValueError(f'A content part must be a dict whose "type" is "text" or "image", not {kind}.')
         source = next((part[key] for key in ("image", "path", "url", "image_url") if part.get(key) is not None), None)
-        if source is None and not spare:
+        if source is None and not remaining:
             raise ValueError(
                 'An image part has no image. Write {"type": "image", "image": path}, or pass images=[...].'
             )
-        source = spare.pop(0) if source is None else source
+        source = remaining.pop(0) if source is None else source
         sources.append(source.get("url") if isinstance(source, Mapping) else source)
         return {"type": "image"}
 
@@ -90,8 +90,8 @@ def _take_images(messages: Messages, images: Sequence[ImageInput]) -> tuple[Mess
         return {**message, "content": [take(part) for part in message["content"]]} if _has_parts(message) else message
 
     stripped = [strip(message) for message in messages]
-    if spare:
-        raise ValueError(f'{len(spare)} of the images have no place. Give each a {{"type": "image"}} content part.')
+    if remaining:
+        raise ValueError(f'{len(remaining)} of the images have no place. Give each a {{"type": "image"}} content part.')
     return stripped, sources
 
 

@@ -19,8 +19,6 @@ from liger_models.weights.checkpoint import Checkpoint
 from liger_models.weights.hub import Source
 from liger_models.weights.texts import write_texts
 
-__all__ = ["ImageProcessor", "image_processor_for", "load_image_processor", "open_image"]
-
 MAX_TILES = 1024  # far above any published setting; finding the best grid takes time in proportion
 
 

@@ -1,4 +1,4 @@
-"""Between a model's LoRA adapters and the files that `liger_models.weights.adapters` reads and writes."""
+"""Loads a model's LoRA adapters from PEFT's files, and saves them there."""
 
 from dataclasses import replace
 from functools import partial
@@ -12,7 +12,7 @@ from liger_models.architectures.adaptable import Adaptable
 from liger_models.architectures.token_rows import TokenRows
 from liger_models.lora import adaptable, add_lora, checked_token_indices, matrices, token_rows, token_tables
 from liger_models.model import Model
-from liger_models.weights import adapters, filling, writing
+from liger_models.weights import adapters, writing
 from liger_models.weights.reading import INDEX_FILE, SINGLE_FILE, Stored
 
 
@@ -22,7 +22,7 @@ def factors(model: Model) -> dict[str, nn.Parameter]:
     return {name: value for name, value in model.named_parameters() if name.endswith(ends)}
 
 
-def attach(model: Model, adapter: adapters.Adapter) -> None:
+def attach(model: Model, adapter: adapters.StoredAdapter) -> None:
     """Adds adapters to the matrices that the file has factors for, with the file's ranks and scales."""
     stored = adapter.factors(_shapes(model), model.config.model_type)
     paths = dict.fromkeys(path for path, _ in stored)
@@ -30,10 +30,8 @@ def attach(model: Model, adapter: adapters.Adapter) -> None:
     add_lora(model, r, alpha * r**0.5 if adapter.options.get("use_rslora") else alpha, dropout, list(paths))
     for path, module, name in matrices(model):
         if (path, "A") in stored:
-            owner, (rank, scale) = (
-                adaptable(module),
-                adapter.rank_and_scale(path, stored[path, "A"], model.config.layout),
-            )
+            owner = adaptable(module)
+            rank, scale = adapter.rank_and_scale(path, stored[path, "A"], model.config.layout)
             owner.add_adapter(name, rank, scale, dropout, owner.part(name, "lora_A").dtype)
     tables = token_tables(model)
     for path, (ids, _) in adapter.token_rows(tables, model.config.model_type).items():
@@ -43,7 +41,7 @@ def attach(model: Model, adapter: adapters.Adapter) -> None:
     model.lora = replace(model.lora, trainable_token_indices=tuple(tokens))
 
 
-def read(model: Model, adapter: adapters.Adapter) -> dict[str, Stored]:
+def read(model: Model, adapter: adapters.StoredAdapter) -> dict[str, Stored]:
     """The file's factors and token rows, by their parameters' names."""
     shapes, rows = _shapes(model), adapter.token_rows(token_tables(model), model.config.model_type)
     if model.config.tie_word_embeddings and "lm_head" in rows:
@@ -57,38 +55,29 @@ def read(model: Model, adapter: adapters.Adapter) -> dict[str, Stored]:
     }
 
 
-def draw(model: Model) -> dict[str, Stored]:
-    """Fresh factors, as `add_lora` starts them. Each is drawn whole on the CPU, so sharding does not change it."""
-
-    def copy_to(shape: torch.Size, bound: float, seed: int, out: Tensor, start: int) -> None:
-        whole = torch.empty(shape).uniform_(-bound, bound, generator=torch.Generator().manual_seed(seed))
-        out.copy_(whole[start : start + len(out)])
-
-    fresh = _fresh_token_rows(model)
-    for name, parameter in factors(model).items():
-        if name in fresh:
-            continue
-        shape, seed = parameter.shape, int(torch.randint(2**62, ()))
-        bound = shape[-1] ** -0.5 if name.endswith("A") else 0.0
-        fresh[name] = Stored(name, tuple(shape), "F32", partial(copy_to, shape, bound, seed))
-    return fresh
-
-
-def _fresh_token_rows(model: Model) -> dict[str, Stored]:
-    """They start as their table's own rows. A module's weight is filled before its children's, so those are there."""
-
-    def copy_to(table: Any, out: Tensor, start: int) -> None:
-        weight = table.weight.detach()
-        rows = table.token_rows.rows_in(weight.full_tensor() if filling.is_sharded(weight) else weight)
-        out.copy_(rows[start : start + len(out)])
-
+def initialize(model: Model) -> dict[str, Stored]:
+    """Initial values as `add_lora` gives them. Each is made whole on the CPU, so sharding does not change it."""
     tokens = model.lora.trainable_token_indices if model.lora else ()
     if tokens and not (model.config.tie_word_embeddings or hasattr(model.lm_head, "token_rows")):
         model.lm_head.token_rows = TokenRows(model.lm_head, tokens)  # the checkpoint's tensors have untied it
-    return {
-        path + adapters.ROWS_PARAMETER: Stored(path, tuple(rows.weight.shape), "F32", partial(copy_to, table))
-        for path, table, rows in token_rows(model)
-    }
+    initial = {}
+    for name, parameter in factors(model).items():
+        if name.endswith(adapters.ROWS_PARAMETER):
+            compute = partial(_table_rows, model.get_submodule(name.removesuffix(adapters.ROWS_PARAMETER)))
+        else:
+            bound = parameter.shape[-1] ** -0.5 if name.endswith("A") else 0.0
+            compute = partial(_uniform, parameter.shape, bound, int(torch.randint(2**62, ())))
+        initial[name] = Stored.computed(name, parameter.shape, "F32", compute)
+    return initial
+
+
+def _uniform(shape: torch.Size, bound: float, seed: int) -> Tensor:
+    return torch.empty(shape).uniform_(-bound, bound, generator=torch.Generator().manual_seed(seed))
+
+
+def _table_rows(table: Any) -> Tensor:
+    """Token rows start as copies of their table's. A module's weight is loaded before its children's."""
+    return table.token_rows.rows_in(writing.gathered(table.weight))
 
 
 def write(model: Model, staging: Path, tensors: writing.Tensors) -> None:

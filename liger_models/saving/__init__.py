@@ -1,4 +1,4 @@
-"""Checkpoints from models."""
+"""Saves a model as transformers loads it, or its adapter as PEFT loads it."""
 
 import dataclasses
 import os
@@ -44,7 +44,7 @@ def save_pretrained(
             writing.write_shards(staging, on_disk, shard_size)
             writing.write_json(staging / "config.json", _config(model, state[embedding_name(model)].dtype))
         writing.write_json(staging / "generation_config.json", model.generation_config)
-        side_files.carry_over(model, staging, [path.name for path in target.iterdir()])
+        side_files.copy_missing(model, staging, [path.name for path in target.iterdir()])
         if (saved := runs.checkpoints(target)) and (target / runs.SETTINGS_FILE).exists():  # now its newest weights
             writing.write_json(staging / runs.EXPORT_FILE, {"step": None, "last_step": max(saved)})
 
@@ -60,7 +60,7 @@ def save_config(model: Model, folder: str | os.PathLike[str]) -> None:
         config = _config(model, model.dtype, for_trainer=(folder / "trainer_state.json").exists())
         files = {"config.json": config, "generation_config.json": model.generation_config}
         write_texts(folder, {name: writing.to_json(content) for name, content in files.items()})
-        side_files.carry_over(model, folder, [path.name for path in folder.iterdir()])
+        side_files.copy_missing(model, folder, [path.name for path in folder.iterdir()])
 
 
 def embedding_name(model: Model) -> str:
@@ -69,14 +69,14 @@ def embedding_name(model: Model) -> str:
 
 
 def _adapter_base(model: Model) -> AdapterBase:
-    """The fingerprint is left out if the adapter has been made to cite another base than the one that was loaded."""
+    """The fingerprint is left out if the adapter has been given another base than the one that was loaded."""
     origin = model.origin
     fingerprint = origin.fingerprint if origin and origin.base == model.name_or_path else None
     return AdapterBase(any(four_bit.packed_matrices(model)), fingerprint)
 
 
 def _config(model: Model, dtype: torch.dtype, for_trainer: bool = False) -> dict[str, Any]:
-    tied = model.lm_head.weight is model.get_input_embeddings().weight  # PEFT's modules_to_save parts the two
+    tied = model.lm_head.weight is model.get_input_embeddings().weight  # PEFT's modules_to_save unties them
     config = dataclasses.replace(model.config, tie_word_embeddings=tied)
     values: dict[str, Any] = config.to_dict() | {"dtype": str(dtype).removeprefix("torch.")}
     if for_trainer and (scaling := values.pop("rope_scaling", None)):

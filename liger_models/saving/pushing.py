@@ -6,12 +6,12 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
 from liger_models.model import Model
 from liger_models.saving import save_pretrained, side_files
 from liger_models.weights import writing
-from liger_models.weights.hub import HTTPError
+from liger_models.weights.hub import HTTPError, http_status
 from liger_models.weights.reading import INDEX_FILE, SINGLE_FILE
 
 
@@ -88,7 +88,7 @@ def _check_adapter(model: Model, repo_id: str, present: list[str]) -> None:
 
 
 def _explain(error: Exception, repo_id: str) -> OSError:
-    if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403):
+    if http_status(error) in (401, 403):
         return PermissionError(f"The Hub refused to write to {repo_id}. Run `hf auth login` with a write token.")
     reason = str(error).strip().partition("\n")[0]
     return ConnectionError(f"Could not push to {repo_id} ({reason}). Keep the model with save_pretrained, and retry.")

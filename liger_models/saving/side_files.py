@@ -21,7 +21,7 @@ _TOKENIZER = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "tokenize
 _IMAGE_PROCESSOR = ("preprocessor_config.json", "processor_config.json")
 
 
-def carry_over(model: Model, staging: Path, present: Collection[str]) -> None:
+def copy_missing(model: Model, staging: Path, present: Collection[str]) -> None:
     """Writes into `staging` what a folder with the files `present` lacks. What cannot be read is only a warning."""
     if (origin := model.origin) is None:
         return
@@ -43,7 +43,7 @@ def carry_over(model: Model, staging: Path, present: Collection[str]) -> None:
 
 
 def superseded_by(present: Collection[str]) -> list[str]:
-    """Patterns for the carried files that must not be laid over a folder with the files `present`."""
+    """Patterns for the copied files that must not overwrite those of a folder with the files `present`."""
     templates = ("chat_template.jinja", "additional_chat_templates/*")
     patterns = [name for name in templates if name in present]
     if not set(_TOKENIZER).isdisjoint(present):

@@ -10,7 +10,7 @@ from typing import Any, Literal, overload
 import tokenizers
 
 from liger_models.tokenizer.chat_template import read_templates, render, with_content_parts
-from liger_models.tokenizer.files import named_tokens, or_base_model, read_tokenizer, surround
+from liger_models.tokenizer.files import named_tokens, or_base_model, read_tokenizer, set_post_processor
 from liger_models.tokenizer.image_tokens import IMAGE_TOKENS, ImageTokens
 from liger_models.tokenizer.pipelines import qwen2
 from liger_models.weights.hub import Source
@@ -195,7 +195,7 @@ class Tokenizer:
         return named_tokens(self._settings | own)
 
 
-# transformers takes these as options. Passed on as a template's variables, they would do nothing, in silence.
+# transformers takes these as options. As template variables they would be silently ignored.
 _TRANSFORMERS_OPTIONS = {"chat_template", "continue_final_message", "max_length", "padding", "truncation"}
 _TRANSFORMERS_OPTIONS |= {"return_assistant_tokens_mask", "return_dict", "return_tensors", "tokenizer_kwargs"}
 _TRANSFORMERS_OPTIONS |= {"sanitize_control_tokens"}
@@ -246,7 +246,7 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int, extra_special_tokens:
         vocab_size=vocab_size, special_tokens=special, initial_alphabet=alphabet, show_progress=False
     )
     backend.train_from_iterator(texts, trainer)
-    surround(backend, _TRAINED_TOKENS["bos_token"], None)
+    set_post_processor(backend, _TRAINED_TOKENS["bos_token"], None)
     template = with_content_parts(_TRAINED_TEMPLATE, images.placeholder + images.after_placeholder if images else "")
     settings = _TRAINED_TOKENS | (_name_image_tokens(backend, images) if images else {})
     return Tokenizer(backend, settings, {"default": template})

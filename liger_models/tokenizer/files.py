@@ -34,7 +34,7 @@ def read_tokenizer(source: Source) -> tuple[Tokenizer, dict[str, Any]]:
         return _assemble(source)
     except (TypeError, AttributeError, KeyError) as error:
         raise ValueError(
-            f"A value in the tokenizer files of {source} has the wrong type ({error}). Mend tokenizer_config.json, "
+            f"A value in the tokenizer files of {source} has the wrong type ({error}). Fix tokenizer_config.json, "
             "special_tokens_map.json and added_tokens.json, or download them again."
         ) from error
 
@@ -51,7 +51,7 @@ def _assemble(source: Source) -> tuple[Tokenizer, dict[str, Any]]:
     backend = Tokenizer(stored.model)
     for part in "normalizer", "pre_tokenizer", "post_processor", "decoder":
         setattr(backend, part, getattr(stored, part))
-    _untrim(backend.post_processor)
+    _disable_offset_trimming(backend.post_processor)
     if pipeline and isinstance(backend.model, models.BPE):
         backend.model.dropout, backend.model.ignore_merges = None, False
         backend.model.byte_fallback = not pipeline.byte_level
@@ -65,7 +65,7 @@ def _assemble(source: Source) -> tuple[Tokenizer, dict[str, Any]]:
         bos, eos = (
             settings.get(f"{end}_token") if settings.get(f"add_{end}_token") else None for end in ("bos", "eos")
         )
-        surround(backend, bos, eos)
+        set_post_processor(backend, bos, eos)
     return backend, settings
 
 
@@ -74,7 +74,7 @@ def named_tokens(settings: dict[str, Any]) -> dict[str, str]:
     return {key: value for key, value in settings.items() if key.endswith("_token") and isinstance(value, str)}
 
 
-def surround(backend: Tokenizer, bos: str | None, eos: str | None) -> None:
+def set_post_processor(backend: Tokenizer, bos: str | None, eos: str | None) -> None:
     """Makes `add_special_tokens` put these two around each text."""
     # In a template, ":" and "$" have a meaning, so a token that holds one goes by another name.
     names = {token: token.encode().hex() if {":", "$"} & set(token) else token for token in (bos, eos) if token}
@@ -84,11 +84,11 @@ def surround(backend: Tokenizer, bos: str | None, eos: str | None) -> None:
     )
 
 
-def _untrim(step: Any) -> None:
+def _disable_offset_trimming(step: Any) -> None:
     """Labels are found by offsets, and a token of spaces whose offsets are trimmed covers no character."""
     if isinstance(step, processors.Sequence):
         for part in cast(Any, step):
-            _untrim(part)
+            _disable_offset_trimming(part)
     elif hasattr(step, "trim_offsets"):
         step.trim_offsets = False
 

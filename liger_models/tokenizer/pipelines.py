@@ -1,4 +1,4 @@
-"""What surrounds a vocabulary: how text is normalised, split into words and put together again.
+"""A tokenizer's normaliser, pre-tokenizer and decoder.
 
 For four tokenizer classes, transformers takes only the vocabulary from tokenizer.json and builds the rest in code.
 That changes ids (the spaces after Llama 2's special tokens, SmolLM2's before digits), so we do the same.
@@ -9,27 +9,25 @@ from typing import Any, NamedTuple
 
 from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 
-Settings = Mapping[str, Any]  # tokenizer_config.json
-
 _QWEN2_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
 
-def gpt2(backend: Tokenizer, settings: Settings) -> None:
+def gpt2(backend: Tokenizer, settings: Mapping[str, Any]) -> None:
     backend.normalizer = None
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")))
     backend.decoder = decoders.ByteLevel()
 
 
-def qwen2(backend: Tokenizer, settings: Settings) -> None:
+def qwen2(backend: Tokenizer, settings: Mapping[str, Any]) -> None:
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")), use_regex=False)
     backend.normalizer = normalizers.NFC()
     backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(_QWEN2_WORDS), "isolated"), to_bytes])
     backend.decoder = decoders.ByteLevel()
 
 
-def llama(backend: Tokenizer, settings: Settings) -> None:
+def llama(backend: Tokenizer, settings: Mapping[str, Any]) -> None:
     prefix = settings.get("add_prefix_space") is not False
     # A space goes in front of the text. With `legacy`, one also follows each special token.
     scheme = "never" if not prefix else "always" if settings.get("legacy") else "first"
@@ -38,7 +36,7 @@ def llama(backend: Tokenizer, settings: Settings) -> None:
     backend.decoder = _sentencepiece_decoder(strip=prefix)
 
 
-def gemma(backend: Tokenizer, settings: Settings) -> None:
+def gemma(backend: Tokenizer, settings: Mapping[str, Any]) -> None:
     backend.normalizer = normalizers.Replace(" ", "▁")
     backend.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
     backend.decoder = _sentencepiece_decoder(strip=False)
@@ -50,7 +48,7 @@ def _sentencepiece_decoder(strip: bool) -> decoders.Decoder:
 
 
 class Pipeline(NamedTuple):
-    install: Callable[[Tokenizer, Settings], None]
+    install: Callable[[Tokenizer, Mapping[str, Any]], None]
     byte_level: bool
     tokens: dict[str, str]  # the special tokens that tokenizer_config.json may leave out
 
@@ -69,7 +67,7 @@ _DEFAULT_CLASS |= dict.fromkeys(["gemma3", "gemma3_text"], "GemmaTokenizer")
 _FORCED_CLASS = {"qwen2": "Qwen2Tokenizer"} | dict.fromkeys(["olmo2", "olmo3", "granite", "glm4", "phi3"], "")
 
 
-def choose_pipeline(settings: Settings, model_config: Mapping[str, Any]) -> Pipeline | None:
+def choose_pipeline(settings: Mapping[str, Any], model_config: Mapping[str, Any]) -> Pipeline | None:
     """The pipeline that transformers' AutoTokenizer would build, or None where it keeps tokenizer.json's."""
     model_type = model_config.get("model_type", "")
     named = settings.get("tokenizer_class") or model_config.get("tokenizer_class") or _DEFAULT_CLASS.get(model_type, "")

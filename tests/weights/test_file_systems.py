@@ -7,7 +7,6 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from safetensors import safe_open
 
 from liger_models import from_config
 from liger_models.images.processor import Processor
@@ -33,9 +32,6 @@ def test_a_file_that_is_too_large_to_map(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.UntypedStorage, "from_file", refuse)
     assert torch.equal(reading.open_files([path])["weight"].read(CPU, torch.bfloat16, 2, 5), values[2:5])
     assert refuse.called
-    monkeypatch.setattr(reading, "safe_open", lambda path, framework: safe_open(path, framework))  # before 0.8
-    with pytest.raises(OSError, match="Upgrade safetensors"):
-        reading.open_files([path])
 
 
 def test_a_mount_that_has_one_mode_and_refuses_chmod(tmp_path, monkeypatch):

@@ -16,10 +16,8 @@ import torch
 
 import liger_models
 from liger_models.commands.main import COMMANDS, main
-from liger_models.loading import check_weights
 from liger_models.saving import save_config
 from liger_models.training import small_models
-from liger_models.weights import hub as hub_module
 from liger_models.weights.reading import INDEX_FILE
 from tests.tiny import TINY
 from tests.weights.files import edit_json
@@ -142,7 +140,7 @@ def test_a_repository(case, message, hub, folder, failure):
     assert not any(name.endswith(".safetensors") for name in hub.downloads)
 
 
-@pytest.mark.parametrize(("status", "reason"), [(503, "status 503"), (429, None), (200, "is not the Hub")])
+@pytest.mark.parametrize(("status", "reason"), [(503, None), (429, None), (200, "is not the Hub")])
 def test_the_cache_serves_while_the_hub_is_down(status, reason, hub, whole, monkeypatch):
     hub.push(REPO, whole)
     expected = liger_models.from_hub(REPO).state_dict()
@@ -154,30 +152,19 @@ def test_the_cache_serves_while_the_hub_is_down(status, reason, hub, whole, monk
             liger_models.from_hub("maker/other")
 
 
+def test_a_busy_hub_is_retried_for_a_model_that_is_not_cached(hub, whole, monkeypatch):
+    hub.push(REPO, whole)
+    answer, busy = hub.answer, [httpx.Response(503), httpx.Response(503)]
+    monkeypatch.setattr(hub, "answer", lambda request: busy.pop() if busy else answer(request))
+    assert liger_models.from_hub(REPO).name_or_path == REPO and not busy
+
+
 def test_one_lost_answer_does_not_hide_the_shards(hub, whole, monkeypatch):
     hub.push(REPO, whole)
     answer, lost = hub.answer, [httpx.Response(429)]
     single = "/model.safetensors"
     monkeypatch.setattr(hub, "answer", lambda r: lost.pop() if lost and r.url.path.endswith(single) else answer(r))
     assert liger_models.from_hub(REPO).name_or_path == REPO and not lost
-
-
-def test_a_silent_network_is_waited_for_once(hub, whole, monkeypatch):
-    def drop(request):
-        dropped.append(request)
-        raise httpx.ConnectTimeout("timed out")
-
-    hub.push(REPO, whole)
-    liger_models.from_hub(REPO)
-    dropped = []
-    monkeypatch.setattr(hub, "answer", drop)
-    monkeypatch.setattr(hub_module, "_silent", {})
-    for _ in range(3):
-        check_weights(REPO)
-    assert len(dropped) == 1
-    monkeypatch.setattr(hub_module, "SILENCE_SECONDS", 0)
-    check_weights(REPO)
-    assert len(dropped) == 2
 
 
 @pytest.mark.parametrize("error", [RuntimeError("CAS service error"), OSError(errno.ENOSPC, "No space left")])
@@ -203,7 +190,8 @@ def test_folders_of_the_hubs_cache(hub, whole, tmp_path):
     [
         ("llama", dict(vocab_size=2**24 + 1), "vocab_size.*16,777,216"),
         ("llama", dict(rms_norm_eps=float("nan")), "rms_norm_eps.*finite"),
-        ("llama", dict(rope_theta=10**400), "'rope_theta' is an integer beyond"),
+        ("llama", dict(rope_theta=10**400), "rope_theta.*beyond"),
+        ("llama", dict(rms_norm_eps=10**20), "'rms_norm_eps' cannot be"),
         ("llama", dict(rope_parameters=dict(rope_theta=10**20)), "rope_parameters.rope_theta.*beyond"),
         ("llama", dict(rope_scaling=dict(rope_type="linear", factor=10**400)), "rope_scaling.factor.*beyond"),
         ("llama", dict(rope_scaling=dict(rope_type=["yarn"])), "rope_scaling.rope_type.*a name"),
