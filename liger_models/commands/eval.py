@@ -63,12 +63,14 @@ def _evaluate(settings: EvalSettings) -> Result:
     from liger_models.images.processor import load_processor
     from liger_models.loading import check_weights, from_hub, load_config
 
-    variables = template_variables(settings.chat_template_kwargs)
+    given = template_variables(settings.chat_template_kwargs)
     models = [(settings.model, settings.model_revision), *([(settings.baseline, None)] if settings.baseline else [])]
     positions = min(load_config(name, revision=revision).text.max_position_embeddings for name, revision in models)
     for name, revision in models:
         check_weights(name, revision=revision)
     processors = [load_processor(name, revision) for name, revision in models]
+    # A baseline of another family gets only the variables that its template has.
+    variables = [given, {key: x for key, x in given.items() if key in str(processors[-1].tokenizer.templates)}]
     if settings.tasks:
         from liger_models.evaluation import harness
 
@@ -77,7 +79,8 @@ def _evaluate(settings: EvalSettings) -> Result:
         length, stride = perplexity.choose_window(positions, settings.max_length, settings.stride)
         source = Selection(settings.dataset, settings.dataset_config, settings.dataset_text_field)
         corpora = [
-            perplexity.read(source, p, settings.dataset_test_split, length, stride, variables) for p in processors
+            perplexity.read(source, processor, settings.dataset_test_split, length, stride, variables[index])
+            for index, processor in enumerate(processors)
         ]
         print(f"Data: {corpora[0].report}")
         if len({corpus.fingerprint for corpus in corpora}) > 1:
@@ -96,7 +99,8 @@ def _evaluate(settings: EvalSettings) -> Result:
             shape: dict[str, Any] = {"batch_size": settings.batch_size, "max_length": settings.max_length or positions}
             options = {key: getattr(settings, key) for key in ("num_fewshot", "limit", "apply_chat_template")}
             options["gen_kwargs"] = {"max_gen_toks": settings.max_new_tokens} if settings.max_new_tokens else None
-            adapter = harness.HarnessModel(model, processors[index].tokenizer, chat_template_kwargs=variables, **shape)
+            tokenizer = processors[index].tokenizer
+            adapter = harness.HarnessModel(model, tokenizer, chat_template_kwargs=variables[index], **shape)
             result["tasks"] = harness.run_tasks(adapter, settings.tasks, manager, **options)
             del adapter
         results.append(result)

@@ -11,7 +11,7 @@ import torch
 
 from liger_models.commands.generate_settings import GenerateSettings
 from liger_models.commands.model_settings import check_variables, template_variables
-from liger_models.data.chats import delimiters, encode_rendered, encode_text_prompt, render_prompt
+from liger_models.data import chats
 from liger_models.data.formats import as_chat, asks_for_chat
 from liger_models.data.messages import parse_messages
 from liger_models.data.pictures import find_picture
@@ -47,6 +47,7 @@ class Responder:
         self.chat = self.tokenizer.chat_template is not None if settings.chat is None else settings.chat
         if not self.chat:
             settings.refuse("system chat_template_kwargs", "needs a chat template")
+        chats.require_variables(self.tokenizer, self.variables)
         count = settings.max_new_tokens or defaults.get("max_new_tokens") or DEFAULT_NEW_TOKENS
         self.options: dict[str, Any] = settings.sampling() | {"max_new_tokens": count} | leave_out_unsupported(defaults)
         Sampling.resolve(defaults, self.options)
@@ -80,8 +81,12 @@ class Responder:
             text = processor.expand(text, [processor.count_tiles(p.width, p.height) for p in pictures])
         elif pictures:
             raise ValueError(NO_IMAGES)
-        ids, held_back = encode_text_prompt(self.tokenizer, text)
-        if not (ids := ids if raw else encode_rendered(self.tokenizer, text)):
+        if raw:
+            ids, held_back = chats.encode_text_prompt(self.tokenizer, text)
+        else:
+            ids = chats.encode_rendered(self.tokenizer, text)
+            held_back = text[chats.prompt_end(self.tokenizer, text, len(text)) :]
+        if not ids:
             raise ValueError("the prompt is empty.")
         image_id = self.tokenizer.token_to_id(processor.image_token) if processor else None
         if (largest := max(set(ids) - {image_id}, default=0)) >= self.vocab_size:
@@ -94,11 +99,12 @@ class Responder:
         chat = as_chat({**row, "images": images}, parse_messages(given, "`messages`"))
         messages = chat.messages
         asked = "".join(str(m["content"]) for m in messages if m["role"] != "assistant")
-        self._warn_of_special(asked, delimiters(self.tokenizer))
+        self._warn_of_special(asked, chats.delimiters(self.tokenizer))
         if self.settings.system is not None and not any(message["role"] == "system" for message in messages):
             messages.insert(0, {"role": "system", "content": self.settings.system})
         check_variables(chat.template_kwargs, "`chat_template_kwargs`")
-        return render_prompt(self.tokenizer, messages, chat.tools, **self.variables | chat.template_kwargs), chat.images
+        variables = self.variables | chat.template_kwargs
+        return chats.render_prompt(self.tokenizer, messages, chat.tools, **variables), chat.images
 
     def _warn_of_special(self, asked: str, kept_as_text: Collection[str] = ()) -> None:
         tokens = (token for token in self.tokenizer.special_tokens if token not in kept_as_text)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from liger_models.data.chats import encode_rendered, encode_text_prompt, escape, render_prompt
+from liger_models.data import chats
 from liger_models.generation.completion import Reply, complete, left_pad
 from liger_models.generation.replies import ReplyParser
 from liger_models.generation.sampling import Sampling, leave_out_unsupported
@@ -64,6 +64,7 @@ class HarnessModel(TemplateLM):
         self.model, self.tokenizer, self.batch_size, self._device = model.eval(), tokenizer, batch_size, model.device
         self.max_length = max_length or model.config.text.max_position_embeddings
         self.template_variables = dict(chat_template_kwargs or {})
+        chats.require_variables(tokenizer, self.template_variables)
         self._chats: set[str] = set()  # the requests' texts that came from the template, which alone may add a BOS
         self.parser = ReplyParser(tokenizer, think_tags=True)  # no task asks for them, so they are never the answer
 
@@ -81,9 +82,8 @@ class HarnessModel(TemplateLM):
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         """With one BOS if the tokenizer adds it, unless `add_special_tokens` is false."""
-        ids, bos = self.tokenizer.for_escaped(string).encode(string, False), self.tokenizer.bos_token_id
-        wanted = add_special_tokens is not False and self.tokenizer.adds_bos
-        return [bos, *ids] if wanted and bos is not None and ids[:1] != [bos] else ids
+        ids = self.tokenizer.for_escaped(string).encode(string, False)
+        return ids if add_special_tokens is False else chats.with_bos(self.tokenizer, ids)
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         if context not in self._chats:
@@ -94,9 +94,9 @@ class HarnessModel(TemplateLM):
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         """Without a generation prompt, the text ends inside the last message, which the model is to continue."""
         options: dict[str, Any] = self.template_variables | {"add_generation_prompt": add_generation_prompt}
-        text = render_prompt(self.tokenizer, chat_history, **options)
+        text = chats.render_prompt(self.tokenizer, chat_history, **options)
         if not add_generation_prompt:
-            last = escape(self.tokenizer, chat_history[-1]["content"])
+            last = chats.escape(self.tokenizer, chat_history[-1]["content"])
             start = text.rindex(last.strip())
             text = text[:start] + (last.lstrip() if text.startswith(last.lstrip(), start) else last.strip())
         self._chats.add(text)
@@ -163,8 +163,11 @@ class HarnessModel(TemplateLM):
         options = leave_out_unsupported(self.model.generation_config) | options
         replies = []
         for prompt in prompts:
-            ids, held_back = encode_text_prompt(self.tokenizer, prompt)
-            ids = encode_rendered(self.tokenizer, prompt) if prompt in self._chats else ids
+            if prompt in self._chats:
+                ids = chats.encode_rendered(self.tokenizer, prompt)
+                held_back = prompt[chats.prompt_end(self.tokenizer, prompt, len(prompt)) :]
+            else:
+                ids, held_back = chats.encode_text_prompt(self.tokenizer, prompt)
             replies.append(_Answer(self.parser, self._tail(ids, self.max_length - count), held_back, until))
         for batch in self._batches([reply.prompt for reply in replies], "Generating"):
             list(complete(self.model, [replies[i] for i in batch], max_new_tokens=count, **options))

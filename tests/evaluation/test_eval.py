@@ -105,6 +105,15 @@ def test_an_adapter_beside_its_baseline(command, checkpoint, adapter):
     assert 0 < abs(four_bit["loss"] - after.loss) < 0.05 * after.loss
 
 
+@pytest.mark.filterwarnings("default:The two models tokenize")
+def test_a_baseline_of_another_family_need_not_have_the_variables(command):
+    write_checkpoint("model", "qwen3"), write_checkpoint("old", "qwen2_5")
+    rows = write_rows(Path("rows.jsonl"), [{"instruction": "Sure?", "output": "yes"}])
+    line = ["eval", "--dataset", rows, "--json", "--chat-template-kwargs", '{"enable_thinking": false}']
+    assert json.loads(command(*line, "--model", "model", "--baseline", "old").out)["baseline"]["tokens"] > 0
+    assert "no variable `enable_thinking`" in command(*line, "--model", "old", "--baseline", "model", status=1).err
+
+
 def test_template_variables_apply_to_the_data(command):
     write_checkpoint("model", "gptoss")
     variables, chat = {"reasoning_effort": "high"}, ROWS[3]

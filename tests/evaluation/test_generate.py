@@ -116,6 +116,12 @@ def test_a_prompts_last_space_is_part_of_the_answers_token(command, says_yes):
     assert [command(*line, prompt).out for prompt in ("Answer: ", "Answer:")] == ["yes\n", " yes\n"]
 
 
+def test_a_templates_last_space_is_held_back_too(says_yes, command):
+    folder = shutil.copytree(says_yes, "model")
+    Path(folder, "chat_template.jinja").write_text("{{ bos_token }}{{ messages[0].content }}: ")
+    assert command("generate", "--model", folder, "--prompt", "Answer").out == "yes\n"
+
+
 def test_a_delimiter_in_a_question_stays_text_as_in_training(checkpoint):
     responder, question = Responder(GenerateSettings(str(checkpoint("llama")))), user("Does <|eos|> end a turn?")
     ids = responder.encode([question], []).ids
@@ -240,6 +246,7 @@ def test_rows_that_pad_the_vocabulary_are_never_chosen(tmp_path):
         ("--prompt-file rows.jsonl", "rows.jsonl, line 2: a row needs `prompt`"),
         ('--prompt a --chat-template-kwargs {"tokenize":true}', "--chat-template-kwargs cannot set `tokenize`"),
         ('--prompt a --chat-template-kwargs {"messages":1}', "--chat-template-kwargs cannot set `messages`"),
+        ('--prompt a --chat-template-kwargs {"enable_thinkng":false}', "no variable `enable_thinkng`"),
         ("--prompt-file keys.jsonl", "keys.jsonl, line 1: `chat_template_kwargs` cannot set `tools`"),
         ("--prompt-file empty.txt", "holds no prompt"),
         ("--no-chat", "A chat needs"),

@@ -108,6 +108,8 @@ def test_template_variables_apply_to_tasks(tmp_path):
     write_checkpoint(tmp_path, "qwen3")
     ours = load(tmp_path, chat_template_kwargs={"enable_thinking": False})
     assert ours.apply_chat_template([{"role": "user", "content": "Hi"}]).endswith("</think>\n\n")
+    with pytest.raises(ValueError, match="no variable `enable_thinkng`"):
+        load(tmp_path, chat_template_kwargs={"enable_thinkng": False})
 
 
 def test_the_command_with_a_baseline(command, files, checkpoint, adapter, monkeypatch):
