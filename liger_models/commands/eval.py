@@ -88,7 +88,8 @@ def _evaluate(settings: EvalSettings) -> Result:
 
     results = []
     for index, (name, revision) in enumerate(models):
-        model = from_hub(name, load_in_4bit=settings.load_in_4bit, **settings.load_options | {"revision": revision})
+        load_options: dict[str, Any] = settings.load_options | {"revision": revision}
+        model = from_hub(name, load_in_4bit=settings.load_in_4bit, **load_options)
         result: Result = {"model": name, "dtype": str(model.dtype).removeprefix("torch.")}
         print(f"Evaluating {name} in {result['dtype']} on {model.device}.")
         if settings.dataset:

@@ -13,6 +13,7 @@ from liger_models.architectures.layout import IGNORE
 from liger_models.data import builtin
 from liger_models.evaluation.trace import Sample, Trace, decoding_logits, recording, subsample
 from liger_models.evaluation.verdict import Check, Verdict, judge
+from liger_models.generation import generate
 from liger_models.images.processor import Processor, load_processor
 from liger_models.kernels.runtime import backend_name
 from liger_models.loading import Device, DType, Location, Token, check_weights, from_hub, load_config
@@ -155,7 +156,7 @@ def _continue(model: Model, name: str, inputs: dict[str, Any], count: int) -> Sa
     """The prompt followed by our greedy continuation, which goes through the cache and past any stop token."""
     model.generation_config = {}
     prompt, image_id = inputs["input_ids"][0].tolist(), getattr(model.config, "image_token_id", -1)
-    generated = model.generate(**inputs, max_new_tokens=count)[0, len(prompt) :].tolist()
+    generated = generate(model, **inputs, max_new_tokens=count)[0, len(prompt) :].tolist()
     new = list(takewhile(lambda token: token != image_id, generated))  # read back, it would ask for an image
     ids = torch.tensor([prompt + new])
     return Sample(name, inputs | {"input_ids": ids}, ids.masked_fill(ids == image_id, IGNORE), len(new))
