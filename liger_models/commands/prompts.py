@@ -12,9 +12,9 @@ from liger_models.data.encoding import without_template
 from liger_models.data.files import read_file
 from liger_models.data.formats import QUESTIONS, Chat, alpaca, as_chat, asks_for_chat, format_of, image_column, nested
 from liger_models.data.messages import as_list, as_text, parse_messages, plain_keys
+from liger_models.data.pictures import spare_images
 from liger_models.data.report import blame
 from liger_models.data.sources import Row, read_rows
-from liger_models.data.unused import spare_images
 
 
 def read_prompts(responder: Responder) -> Iterator[Prompt]:

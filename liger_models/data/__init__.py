@@ -1,4 +1,4 @@
-"""Training data: `prepare` makes a corpus from files or rows, and `Loader` deals it out in steps. See docs/data.md."""
+"""Training data: `prepare` makes a corpus from files or rows, and `Loader` batches it into steps. See docs/data.md."""
 
 from liger_models.data import builtin
 from liger_models.data.corpus import Corpus, Document

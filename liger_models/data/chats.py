@@ -80,12 +80,9 @@ def render(tokenizer: Tokenizer, messages: Messages, tools: Tools = None, **temp
 
 def require_variables(tokenizer: Tokenizer, names: Iterable[str]) -> None:
     """Raises for a variable that the chat template never names, since it would have no effect."""
-    if unknown := set(names) - template_words(tokenizer):
-        raise ValueError(f"The chat template has no variable `{min(unknown)}`. Correct --chat-template-kwargs.")
-
-
-def template_words(tokenizer: Tokenizer) -> set[str]:
-    return set(re.findall(r"\w+", " ".join(tokenizer.templates.values())))
+    for name in names:
+        if not re.search(rf"\b{re.escape(name)}\b", " ".join(tokenizer.templates.values())):
+            raise ValueError(f"The chat template has no variable `{name}`. Correct --chat-template-kwargs.")
 
 
 def move_reasoning(tokenizer: Tokenizer, messages: Messages) -> list[Any]:

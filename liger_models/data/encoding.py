@@ -1,16 +1,14 @@
 """Turns examples into documents: token ids, which of them are trained, and images, within a maximum length."""
 
 import datetime
-import json
 import re
 from bisect import bisect_left, bisect_right
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from decimal import Decimal
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import itemgetter
 from typing import Any, TypeVar
 
@@ -28,13 +26,13 @@ from liger_models.data.chats import (
     with_bos,
 )
 from liger_models.data.corpus import Document
-from liger_models.data.formats import Chat, Completion, Example, Text, format_of, parse_row
+from liger_models.data.formats import Chat, Example, PromptCompletion, Text, parse_row
 from liger_models.data.masking import Masker, Span, is_trained, last_words
 from liger_models.data.messages import THOUGHT_KEYS, column_name, plain_keys
-from liger_models.data.pictures import Picture, locate, read_picture
+from liger_models.data.pictures import Picture, locate, read_picture, spare_images
 from liger_models.data.report import Report, blame
 from liger_models.data.sources import Row
-from liger_models.data.unused import MEDIA_COLUMN, MEDIA_TAG, spare_images, unused_columns, unused_keys
+from liger_models.data.unread import MEDIA_TAG, column_findings, key_findings
 from liger_models.images.tiles import ImageProcessor
 from liger_models.tokenizer import ESCAPE, Tokenizer, checked
 
@@ -74,12 +72,12 @@ class Encoder:
         self.max_length, self.row_length, self.report = max_length, row_length or max_length, report
         self.template_kwargs = dict(template_kwargs or {})
         require_variables(tokenizer, self.template_kwargs)
-        # Templates print the date, or even the second. A stopped clock gives every rank and rendering the same text.
+        # Templates print the date, or even the second. A fixed time gives every rank and rendering the same text.
         self.clock = datetime.datetime(date.year, date.month, date.day).strftime
         self.special_text = re.compile("|".join(map(re.escape, tokenizer.special_tokens)) or "(?!)")
         self.image_id = tokenizer.token_to_id(image_processor.image_token) if image_processor else None
         self.eos = tokenizer.eos_token_id
-        self._maskers = lru_cache(maxsize=16)(self._new_masker)
+        self._maskers: dict[str, Masker] = {}
 
     def documents(self, rows: Iterable[Row]) -> Iterator[Document]:
         batch: list[Draft] = []
@@ -99,6 +97,7 @@ class Encoder:
         with ThreadPoolExecutor(_IMAGE_THREADS) as pool:
             read = lru_cache(_ROWS_AHEAD)(lambda source: pool.submit(read_picture, source))  # rows share images
             for row in rows:
+                self.report.rows += 1
                 with blame(row.where):
                     drafts = draft_row(row)
                     checked("".join(draft.text for draft in drafts))
@@ -118,15 +117,12 @@ class Encoder:
 
     def _draft(self, row: Row) -> Draft:
         name, example = self._parse(parse_row, row)
-        self.report.rows += 1
         self.report.formats[name] += 1
-        draft = self._draft_of(row, example)
-        if draft.text and isinstance(row.value, Mapping) and (found := format_of(columns := plain_keys(row.value))):
-            self._inspect_columns(columns, [example], found[2], row.where)
-        return draft
+        self._inspect_columns(row, example)
+        return self._draft_of(row, example)
 
     def _parse(self, parser: Callable[[Any], Parsed], row: Row) -> Parsed:
-        """For a vision model, a column such as `image_path` stands in for `images` if the row has room for them."""
+        """For a vision model, a column such as `image_path` stands in for `images` if the messages have none of their own."""
         if self.image_processor and (images := spare_images(row.value)):
             others = {key: value for key, value in row.value.items() if column_name(key) != "images"}
             with suppress(ValueError):
@@ -140,7 +136,7 @@ class Encoder:
             if self.image_processor and MEDIA_TAG.search(example.text):
                 self.report.note("unused_media", row.where)
             return Draft(row.where, example, example.text, [(0, len(example.text))] if example.text.strip() else [])
-        if isinstance(example, Completion):
+        if isinstance(example, PromptCompletion):
             if not (example.prompt.strip() and example.completion.strip()):
                 self.report.note("empty_messages", row.where)
             text = example.prompt + example.completion
@@ -173,15 +169,11 @@ class Encoder:
     def _masker(self, chat: Chat) -> Masker:
         if chat.images and not self.image_processor:
             raise ValueError("the row has images, but this model takes none. Use a vision model, or remove them.")
-        return self._maskers(bool(chat.tools), json.dumps(chat.template_kwargs, default=_as_variable))
-
-    def _new_masker(self, has_tools: bool, template_kwargs: str) -> Masker:
-        variables = {"strftime_now": self.clock} | self.template_kwargs | json.loads(template_kwargs)
-
-        def render_chat(messages: Sequence[Any], **options: Any) -> str:
-            return render(self.tokenizer, messages, **variables | options)
-
-        return Masker(render_chat, has_tools, stop_candidates(self.tokenizer), self.tokenizer.eos_token)
+        if (key := repr((bool(chat.tools), chat.template_kwargs))) not in self._maskers:
+            variables = {"strftime_now": self.clock} | self.template_kwargs | chat.template_kwargs
+            stops, eos = stop_candidates(self.tokenizer), self.tokenizer.eos_token
+            self._maskers[key] = Masker(partial(render, self.tokenizer, **variables), bool(chat.tools), stops, eos)
+        return self._maskers[key]
 
     def _inspect_prompt(self, text: str, where: str) -> None:
         if self.special_text.search(text.removeprefix(self.tokenizer.bos_token or "")):
@@ -189,19 +181,19 @@ class Encoder:
         if MEDIA_TAG.search(text):
             self.report.note("unused_media", where)
 
-    def _inspect_columns(self, row: dict[str, Any], examples: list[Example], read: Iterable[str], where: str) -> None:
-        for finding, column in unused_columns(row, examples, read):
-            self.report.note(finding, where, column)
+    def _inspect_columns(self, row: Row, example: Example, *read: str) -> None:
+        columns = plain_keys(row.value) if isinstance(row.value, Mapping) else {}
+        for finding, column in column_findings(columns, example, read):
+            self.report.note(finding, row.where, column)
 
     def _inspect(self, chat: Chat, draft: Draft) -> None:
         """Reports what is allowed, but may not be meant."""
         answers = [message for message in chat.messages if message["role"] == "assistant"]
         if ESCAPE in draft.text:
             self.report.note("special_token_text", draft.where)
-        has_tag = any(MEDIA_TAG.search(str(m["content"])) for m in chat.messages if m["role"] == "user")
-        if has_tag or any(MEDIA_COLUMN.fullmatch(key) and m[key] for m in chat.messages for key in m):
+        if any(MEDIA_TAG.search(str(m["content"])) for m in chat.messages if m["role"] == "user"):
             self.report.note("unused_media", draft.where)
-        for finding, key in unused_keys(chat, draft.text, "".join(self.tokenizer.templates.values())):
+        for finding, key in key_findings(chat, "".join(self.tokenizer.templates.values())):
             self.report.note(finding, draft.where, key)
         for call in (call for message in answers for call in message.get("tool_calls", ())):
             for name in (name for name, value in call["function"]["arguments"].items() if value is None):
@@ -283,13 +275,6 @@ class Encoder:
         return Document(ids[:length], trained[:length], images)
 
 
-def _as_variable(value: Any) -> str:
-    """Parquet has types that JSON lacks. A template gets them as it would print them."""
-    if not isinstance(value, datetime.date | datetime.time | datetime.timedelta | Decimal):
-        raise ValueError(f"`chat_template_kwargs` should hold JSON's types, but has {value!r:.60}.")
-    return str(value)
-
-
 def _ends_with_answer(example: Example) -> bool:
     """Only a chat's last turn shows how a reply ends: GPT-OSS closes earlier ones as it closes its reasoning."""
     return not isinstance(example, Chat) or is_trained(example.messages[-1])
@@ -313,8 +298,8 @@ def _expand_images(draft: Draft, processor: ImageProcessor) -> None:
     draft.spans = [(moved(start), moved(end)) for start, end in draft.spans]
 
 
-def without_template(chat: Chat) -> Completion:
+def without_template(chat: Chat) -> PromptCompletion:
     """A base model has no chat template, so Alpaca rows take headings instead."""
     headings = {"system": "", "user": "### Instruction:\n", "assistant": "### Response:\n"}
     prompt = "".join(f"{headings[message['role']]}{message['content']}\n\n" for message in chat.messages[:-1])
-    return Completion(prompt + headings["assistant"], chat.messages[-1]["content"])
+    return PromptCompletion(prompt + headings["assistant"], chat.messages[-1]["content"])

@@ -15,7 +15,7 @@ from liger_models.data.messages import (
     column_name,
     has_turns,
     is_parts,
-    is_spoken,
+    is_turn,
     parse_messages,
     plain_keys,
     says_no,
@@ -23,20 +23,26 @@ from liger_models.data.messages import (
 )
 
 QUESTIONS = ("instruction", "question")  # columns that `generate` can answer as a chat
+ALPACA_COLUMNS = ("input", "context", "history")  # these go with a question
 KNOWN_COLUMNS = "`text`, `messages`, `conversations`, `prompt` and `completion`, or `instruction` and `output`"
 _MESSAGES_AS_TEXT = re.compile(r"""\s*(\[\s*)?\{.*?["'](role|from)["']\s*:""", re.DOTALL | re.IGNORECASE)
 _SURELY_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role["']\s*:\s*["'](system|user|assistant)|content)["']""")
 
 
 @dataclass
-class Text:
+class _FromColumns:
+    columns: set[str] = field(default_factory=set, kw_only=True)  # those of the row that went into it
+
+
+@dataclass
+class Text(_FromColumns):
     """Trained whole, and split when too long."""
 
     text: str
 
 
 @dataclass
-class Completion:
+class PromptCompletion(_FromColumns):
     """Joined as they are, without a chat template. Only the completion is trained."""
 
     prompt: str
@@ -44,7 +50,7 @@ class Completion:
 
 
 @dataclass
-class Chat:
+class Chat(_FromColumns):
     """Assistant messages are trained, but for those with `"weight": 0`."""
 
     messages: list[Message]
@@ -54,21 +60,27 @@ class Chat:
     needs_template: bool = True  # False for a question and its answer, which plain headings can set out
 
 
-Example = Text | Completion | Chat
+Example = Text | PromptCompletion | Chat
 
 
-def as_chat(row: dict[str, Any], messages: list[Message]) -> Chat:
-    system = row.get("system") or row.get("system_prompt")
-    if system and messages and messages[0]["role"] != "system":
-        messages = [*parse_messages([{"role": "system", "content": system}], "`system`"), *messages]
+def as_chat(row: dict[str, Any], messages: list[Message], *columns: str) -> Chat:
+    """`columns` are those that `messages` came from."""
+    read = {*columns, _either(row, "images", "image"), _either(row, "tools", "functions"), "chat_template_kwargs"}
+    if row.get(system := _either(row, "system", "system_prompt")) and messages and messages[0]["role"] != "system":
+        messages = [*parse_messages([{"role": "system", "content": row[system]}], "`system`"), *messages]
+        read.add(system)
     images = take_images(messages, image_column(row))
-    tools = as_list(row.get("tools") or row.get("functions"), "`tools`")
+    tools = as_list(row.get(_either(row, "tools", "functions")), "`tools`")
     kwargs = as_list(row.get("chat_template_kwargs"), "`chat_template_kwargs`") or [{}]
     if not all(isinstance(item, Mapping) for item in tools + kwargs):
         raise ValueError("`tools` should be a list of JSON schemas, and `chat_template_kwargs` an object.")
     if taken := kwargs[0].keys() & {"messages", "conversation", "self", "template"}:
         raise ValueError(f"`chat_template_kwargs` cannot set `{taken.pop()}`. Remove that key.")
-    return Chat(messages, list(map(_schema, tools)) or None, images, dict(kwargs[0]))
+    return Chat(messages, list(map(_schema, tools)) or None, images, dict(kwargs[0]), columns=read)
+
+
+def _either(row: Mapping[str, Any], column: str, other: str) -> str:
+    return column if row.get(column) else other
 
 
 def _schema(tool: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -99,18 +111,18 @@ def asks_for_chat(row: dict[str, Any]) -> bool:
     return bool(row.get("system") or row.get("system_prompt") or image_column(row) or any(map(any, listed)))
 
 
-def image_column(row: dict[str, Any]) -> list[Any]:
+def image_column(row: Mapping[str, Any]) -> list[Any]:
     return as_images(row.get("images") or row.get("image"))
 
 
 def _text(row: dict[str, Any], column: str) -> Example:
     if image_column(row):
         raise ValueError("a `text` row cannot have images. Use `messages`, or `prompt` and `completion`.")
-    return Text(as_text(row[column], f"`{column}`"))
+    return Text(as_text(row[column], f"`{column}`"), columns={column})
 
 
 def _conversation(row: dict[str, Any], column: str) -> Example:
-    return as_chat(row, parse_messages(row[column], f"`{column}`"))
+    return as_chat(row, parse_messages(row[column], f"`{column}`"), column)
 
 
 def _turns(row: dict[str, Any], column: str, role: str) -> list[Message]:
@@ -130,7 +142,7 @@ def nested(value: Any, name: str) -> Any:
         if _SURELY_MESSAGES.match(value):
             raise
         return value
-    return items if any(map(is_spoken, items)) else value
+    return items if any(map(is_turn, items)) else value
 
 
 def prompt_completion(row: dict[str, Any], prompt: str, completion: str) -> Example:
@@ -138,16 +150,17 @@ def prompt_completion(row: dict[str, Any], prompt: str, completion: str) -> Exam
         row[column] = nested(row[column], f"`{column}`")
     is_nested = any(isinstance(row[column], list | Mapping) for column in (prompt, completion))
     if not (is_nested or asks_for_chat(row)):
-        return Completion(as_text(row[prompt], f"`{prompt}`"), as_text(row[completion], f"`{completion}`"))
+        texts = (as_text(row[column], f"`{column}`") for column in (prompt, completion))
+        return PromptCompletion(*texts, columns={prompt, completion})
     context = [{**m, "weight": 0} if m["role"] == "assistant" else m for m in _turns(row, prompt, "user")]
-    return as_chat(row, context + _turns(row, completion, "assistant"))
+    return as_chat(row, context + _turns(row, completion, "assistant"), prompt, completion)
 
 
 def alpaca(row: dict[str, Any], question: str, answer: str) -> Example:
     if any(has_turns(value) or is_parts(value) for value in (nested(row[question], f"`{question}`"), row[answer])):
         return prompt_completion(row, question, answer)
     turns = [*alpaca_prompt(row, question), {"role": "assistant", "content": row[answer]}]
-    chat = as_chat(row, parse_messages(turns, "the row"))
+    chat = as_chat(row, parse_messages(turns, "the row"), question, answer, *ALPACA_COLUMNS)
     return replace(chat, needs_template=bool(chat.images or chat.tools or chat.template_kwargs))
 
 

@@ -3,7 +3,7 @@
 Templates do not say which text is the assistant's, and comparing growing prefixes fails on those that rewrite earlier
 turns. So the conversation is rendered a second time, with a mark at the end of each message. A turn runs from the
 first assistant header after the previous message's mark to the first end of turn after its own. Header and end of turn
-are learnt from a made-up conversation. Text inside a message cannot pass for either, and a lost mark is a lost message.
+are learnt from a probe conversation. Text inside a message cannot pass for either, and a lost mark is a lost message.
 """
 
 import re
@@ -148,7 +148,7 @@ class Masker:
         return found.end() if found else mark
 
     def _probe(self, roles: str, **options: Any) -> list[str]:
-        """The text after each message of a made-up conversation; `roles` is like "uaua"."""
+        """The text after each message of a probe conversation; `roles` is like "uaua"."""
         messages = [{"role": "user" if role == "u" else "assistant", "content": _mark((0, 0))} for role in roles]
         after = _MARK.split(self.render(messages, tools=[_TOOL] if self.has_tools else None, **options))[3::3]
         if len(after) != len(roles):

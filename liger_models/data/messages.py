@@ -42,18 +42,26 @@ class SpelledFloat(float):
     spelling: str
 
 
-def parse_float(spelling: str) -> float:
+def _parse_float(spelling: str) -> float:
     if repr(number := float(spelling)) != spelling:
         number = SpelledFloat(number)
         number.spelling = spelling
     return number
 
 
-_DECODER = json.JSONDecoder(parse_float=parse_float)
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    for key, value in pairs if len(result) < len(pairs) else ():
+        if result[key] != value:
+            raise ValueError(f"the key {key!r} appears twice in one object, with different values. Remove one.")
+    return result
+
+
+JSON_DECODER = json.JSONDecoder(object_pairs_hook=_without_duplicates, parse_float=_parse_float)
 
 
 def column_name(key: Any) -> str:
-    return str(key).removeprefix("\ufeff").strip().lower()
+    return str(key).strip().lower()
 
 
 def is_null(value: Any) -> bool:
@@ -80,8 +88,8 @@ def has_turns(value: Any) -> bool:
     return is_message(value) or (isinstance(value, list | tuple) and any(map(is_message, value)))
 
 
-def is_spoken(value: Any) -> bool:
-    """Tells a message from other JSON that has a `role` or a `from`."""
+def is_turn(value: Any) -> bool:
+    """Tells a chat message from other JSON that has a `role` or a `from`."""
     keys = plain_keys(value) if is_message(value) else {}
     speaker = column_name(keys.get("role") or keys.get("from"))
     return speaker in _ROLES and not keys.keys().isdisjoint([*_CONTENT_KEYS, "tool_calls"])
@@ -90,7 +98,7 @@ def is_spoken(value: Any) -> bool:
 def from_json(value: Any, name: str) -> Any:
     """Tables, and OpenAI's tool calls, keep nested values as JSON text. pandas writes Python's spelling of it."""
     try:
-        return _DECODER.decode(value) if isinstance(value, str) else value
+        return JSON_DECODER.decode(value) if isinstance(value, str) else value
     except RecursionError:
         raise ValueError(f"{name} is nested too deeply: {value[:60]!r}.") from None
     except json.JSONDecodeError as error:

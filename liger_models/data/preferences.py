@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from liger_models.data.formats import (
+    ALPACA_COLUMNS,
     Chat,
-    Completion,
     Example,
+    PromptCompletion,
     alpaca,
     alpaca_prompt,
     as_chat,
@@ -46,12 +47,14 @@ def parse_pair(value: Any) -> tuple[str, list[Example]]:
         answers = [as_text(chosen, "`chosen`"), as_text(rejected, "`rejected`")]
         column = column or next(iter(present), None)  # an empty prompt is kept, and reported
     prompt = nested(row[column], f"`{column}`") if column else None
+    read = {"chosen", "rejected", column or "prompt"}
     if column in ("messages", "conversations"):
         prompt = _without_answer(parse_messages(prompt, f"`{column}`"), answers, column)
     elif column in _QUESTIONS and not has_turns(prompt):
         if not has_turns(chosen):
-            return "preference", [alpaca(row | {"completion": answer}, column, "completion") for answer in answers]
-        prompt = prompt if all(answer[0]["role"] != "assistant" for answer in answers) else alpaca_prompt(row, column)
+            return "preference", [alpaca(row, column, side) for side in ("chosen", "rejected")]
+        if any(answer[0]["role"] == "assistant" for answer in answers):
+            prompt, read = alpaca_prompt(row, column), read.union(ALPACA_COLUMNS)
     # Many data sets give whole conversations, and repeat their start in `prompt`.
     if column and has_turns(chosen) and any(answer[0]["role"] != "assistant" for answer in answers):
         start = parse_messages(prompt if has_turns(prompt) else [{"role": "user", "content": prompt}], f"`{column}`")
@@ -62,9 +65,10 @@ def parse_pair(value: Any) -> tuple[str, list[Example]]:
             others = [name for name in row if name not in ("chosen", "rejected")]
             advice = f"Rename one of {others} to `prompt`." if others else "Give the row a `prompt`."
             raise ValueError(f"`chosen` and `rejected` do not begin with the same prompt. {advice}")
-    rows = [row | {"prompt": prompt, "completion": answer} for answer in answers]
-    name = "preference" if column else "preference with an implicit prompt"
-    return name, [prompt_completion(each, "prompt", "completion") for each in rows]
+    row |= {"prompt": prompt, "chosen": answers[0], "rejected": answers[1]}
+    examples = [prompt_completion(row, "prompt", side) for side in ("chosen", "rejected")]
+    examples[0].columns |= read
+    return "preference" if column else "preference with an implicit prompt", examples
 
 
 def _without_answer(messages: list[Message], answers: list[Any], column: str) -> list[Message]:
@@ -112,15 +116,15 @@ def parse_labelled(value: Any) -> tuple[str, list[Example], list[bool]]:
     return "unpaired preference", [prompt_completion(row, "prompt", "completion")], [label]
 
 
-def parse_prompt(value: Any) -> tuple[Completion | Chat, dict[str, Any]]:
+def parse_prompt(value: Any) -> tuple[PromptCompletion | Chat, dict[str, Any]]:
     """The prompt, and the row as a reward function gets it: the other columns are as they came."""
     row = _columns(value, "`prompt`", ("prompt",))
     prompt = nested(row["prompt"], "`prompt`")
     columns = {key: item for key, item in value.items() if column_name(key) != "prompt"} | {"prompt": prompt}
     if not (has_turns(prompt) or asks_for_chat(row)):
-        return Completion(as_text(prompt, "`prompt`"), ""), columns
+        return PromptCompletion(as_text(prompt, "`prompt`"), "", columns={"prompt"}), columns
     turns = prompt if has_turns(prompt) else [{"role": "user", "content": prompt}]
-    chat = as_chat(row, parse_messages(turns, "`prompt`"))
+    chat = as_chat(row, parse_messages(turns, "`prompt`"), "prompt")
     if chat.messages[-1]["role"] == "assistant":
         raise ValueError("`prompt` ends with an assistant message, so there is nothing to answer. Remove it.")
     return chat, columns

@@ -3,14 +3,14 @@
 import datetime
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tqdm import tqdm
 
 from liger_models.data.corpus import Corpus
 from liger_models.data.encoding import Encoder
-from liger_models.data.formats import Completion, Example, Text, parse_row
+from liger_models.data.formats import Chat, Example, Text, parse_row
 from liger_models.data.messages import Message, as_parts, is_parts
 from liger_models.data.report import Report, blame
 from liger_models.data.sources import DataSource, Row, name_of, read_rows
@@ -44,20 +44,20 @@ def prepare(
     encoder = Encoder(tokenizer, image_processor, max_length, date, report, row_length, chat_template_kwargs)
     with progress(read_rows(source, split, report)) as rows:
         corpus = Corpus(encoder.documents(rows), tokenizer, image_processor, max_length, report, row_length)
-    name = name_of(source)
-    if not report.rows:
-        raise ValueError(f"{name} has no rows.")
-    if not len(corpus):
-        advice = too_long(max_length) if report.cut else "Rows need text, or an answer that is trained."
-        raise ValueError(f"{name} has nothing to train on. {advice}")
+    require_documents(corpus, source)
     return corpus
 
 
-def too_long(max_length: int) -> str:
-    return (
-        f"No answer begins within {max_length:,} tokens. Shorten the prompts. The limit is the model's context, "
-        "unless --max-length sets another."
-    )
+def require_documents(corpus: Corpus, source: DataSource) -> None:
+    if not (report := corpus.report).rows:
+        raise ValueError(f"{name_of(source)} has no rows.")
+    if not len(corpus):
+        too_long = (
+            f"No answer begins within {corpus.max_length:,} tokens. Shorten the prompts. The limit is the model's "
+            "context, unless --max-length sets another."
+        )
+        advice = too_long if report.cut or report.long_prompts else "Rows need text, or an answer that is trained."
+        raise ValueError(f"{name_of(source)} has nothing to train on. {advice}\n{report}")
 
 
 def progress(rows: Iterator[Row]) -> "tqdm[Row]":
@@ -67,20 +67,20 @@ def progress(rows: Iterator[Row]) -> "tqdm[Row]":
 
 def texts(source: DataSource, split: str = "train") -> Iterator[str]:
     """The words in `source`, without a chat template, to train a tokenizer on."""
+    return parsed_texts(source, split, lambda value: [parse_row(value)[1]])
+
+
+def parsed_texts(source: DataSource, split: str, parse: Callable[[Any], Sequence[Example]]) -> Iterator[str]:
     for row in read_rows(source, split, Report()):
         with blame(row.where):
-            found = example_texts(parse_row(row.value)[1])
+            found = [checked(text) for example in parse(row.value) for text in _example_texts(example)]
         yield from found
 
 
-def example_texts(example: Example) -> list[str]:
-    if isinstance(example, Text):
-        found = [example.text]
-    elif isinstance(example, Completion):
-        found = [example.prompt + example.completion]
-    else:
-        found = [text for message in example.messages for text in _message_texts(message)]
-    return list(map(checked, found))
+def _example_texts(example: Example) -> list[str]:
+    if isinstance(example, Chat):
+        return [text for message in example.messages for text in _message_texts(message)]
+    return [example.text if isinstance(example, Text) else example.prompt + example.completion]
 
 
 def _message_texts(message: Message) -> list[str]:

@@ -8,28 +8,12 @@ from dataclasses import dataclass, field
 from jinja2 import TemplateSyntaxError
 
 _PLACES_KEPT = 3
-_COLUMNS_KEPT = 8
-_FINDINGS = {
-    "cut": "cut to the maximum length",
-    "without_label": "left out, with no token to train on",
-    "long_prompts": "left out, with a prompt longer than the maximum length",
-    "same_answers": "whose chosen and rejected answers have the same tokens",
-    "empty_messages": "with an empty prompt or answer",
-    "special_token_text": "with special-token text, which stays text in a message and is that token in a string prompt",
-    "text_left_out": "with assistant text that the chat template leaves out, such as an earlier answer's reasoning",
-    "unknown_keys": "with a flag or other key on a message that has no effect",
-    "unused_columns": "with text that the row's format does not use",
-    "unused_media": "with an image, video or sound, or the tag of one, that the model is not given",
-    "whole_floats": "with a whole number stored as a float, which is trained with its decimals, as in 4.0",
-    "restored_integers": "with a whole float that is trained as an integer, since pandas stores integers as floats",
-    "null_arguments": "with a tool call's argument that is null, and is trained as null",
-    "skipped_lines": "skipped as a title or a repeated header",
-    "reordered_columns": "taken for a header that puts the columns of the rows below it in another order",
-    "header_like_rows": "read as a row, though its cells are names of columns, as in a header",
-    "joined_lines": "whose quoted cell takes in lines that look like rows, as a stray quote would",
-    "two_splits": "read for this split, though the file's path also names another",
-    "skipped_files": "skipped in the folder, as being of another kind, not of this split, or read already",
-}
+_COLUMNS_KEPT = 20
+
+
+def _finding(description: str) -> int:
+    """A count of rows, which `Report.note` adds to."""
+    return field(default=0, metadata={"description": description})
 
 
 @dataclass
@@ -43,29 +27,24 @@ class Report:
     formats: Counter[str] = field(default_factory=Counter)
     desirable: int | None = None  # among answers with a label
     closing_ids: set[int] = field(default_factory=set)  # the trained tokens with which rows end
-    # The findings: each counts rows, and `places` has the first few of each.
-    cut: int = 0
-    without_label: int = 0
-    long_prompts: int = 0
-    same_answers: int = 0
-    empty_messages: int = 0
-    special_token_text: int = 0
-    text_left_out: int = 0
-    unused_columns: int = 0
-    skipped_lines: int = 0
-    skipped_files: int = 0
-    places: dict[str, list[str]] = field(default_factory=dict)
-    _latest: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
-    unused_media: int = 0
-    whole_floats: int = 0
-    reordered_columns: int = 0
+    cut: int = _finding("cut to the maximum length")
+    without_label: int = _finding("left out, with no token to train on")
+    long_prompts: int = _finding("left out, with a prompt longer than the maximum length")
+    same_answers: int = _finding("whose chosen and rejected answers have the same tokens")
+    empty_messages: int = _finding("with an empty prompt or answer")
+    special_token_text: int = _finding("with special-token text: plain text in a message, the token in a string prompt")
+    text_left_out: int = _finding("with assistant text that the chat template leaves out, such as earlier reasoning")
+    unknown_keys: int = _finding("with a flag or other key on a message, or a template variable, that has no effect")
+    unused_columns: int = _finding("with values that are not read")
+    unused_media: int = _finding("with an image, video or sound, or the tag of one, that the model is not given")
+    whole_floats: int = _finding("with a whole number stored as a float, which is trained with its decimals, as in 4.0")
+    restored_integers: int = _finding("with a whole float that is trained as an integer, as pandas may have changed it")
+    null_arguments: int = _finding("with a tool call's argument that is null, and is trained as null")
+    skipped_lines: int = _finding("skipped as a title or a repeated header")
+    skipped_files: int = _finding("skipped in the folder, as being of another kind or not of this split")
+    places: dict[str, list[str]] = field(default_factory=dict)  # the first few of each finding
     columns: dict[str, list[str]] = field(default_factory=dict)  # the first few that each finding is about
-    header_like_rows: int = 0
-    joined_lines: int = 0
-    two_splits: int = 0
-    unknown_keys: int = 0
-    restored_integers: int = 0
-    null_arguments: int = 0
+    _latest: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
 
     def note(self, finding: str, where: str, column: str | None = None) -> None:
         if column is not None:
@@ -99,7 +78,8 @@ class Report:
             columns = ", ".join(f"`{name}`" for name in self.columns.get(finding, ()))
             lost += columns and f", in {columns}"
             more = "; ..." if count > len(places) else ""
-            lines.append(f"{count:,} {_FINDINGS[finding]}{lost} ({'; '.join(places)}{more})")
+            description = self.__dataclass_fields__[finding].metadata["description"]
+            lines.append(f"{count:,} {description}{lost} ({'; '.join(places)}{more})")
         return lines
 
 

@@ -11,23 +11,23 @@ import numpy as np
 from liger_models.data.chats import encode_rendered, encode_text_prompt
 from liger_models.data.corpus import Corpus, Document
 from liger_models.data.encoding import Draft, Encoder
-from liger_models.data.formats import Chat, Completion, Example
+from liger_models.data.formats import Chat, Example, PromptCompletion
 from liger_models.data.messages import plain_keys
 from liger_models.data.preferences import parse_labelled, parse_pair, parse_prompt
-from liger_models.data.preparation import example_texts, progress, too_long
-from liger_models.data.report import Report, blame
-from liger_models.data.sources import DataSource, Row, name_of, read_rows
-from liger_models.data.unused import unused_columns
+from liger_models.data.preparation import parsed_texts, progress, require_documents
+from liger_models.data.report import Report
+from liger_models.data.sources import DataSource, Row, read_rows
+from liger_models.data.unread import column_findings
 from liger_models.images.tiles import ImageProcessor
 from liger_models.tokenizer import Tokenizer
 
-Kind = Literal["pairs", "labelled", "prompts"]
+SequenceKind = Literal["pairs", "labelled", "prompts"]
 
 
 class Sequences(Corpus):
     """Pairs are a chosen document, then its rejected one. Otherwise each document has a note: its label, or its row."""
 
-    kind: Kind
+    kind: SequenceKind
     notes: list[Any]
 
     def _title(self, index: int) -> str:
@@ -42,7 +42,7 @@ class Sequences(Corpus):
 
 
 def prepare_sequences(
-    kind: Kind,
+    kind: SequenceKind,
     source: DataSource,
     tokenizer: Tokenizer,
     *,
@@ -65,12 +65,7 @@ def prepare_sequences(
 
     with progress(read_rows(source, split, report)) as rows:
         corpus = Sequences(documents(rows), tokenizer, image_processor, max_length, report)
-    name = name_of(source)
-    if not report.rows:
-        raise ValueError(f"{name} has no rows.")
-    if not len(corpus):
-        advice = too_long(max_length) if report.cut or report.long_prompts else "Rows need a prompt and its answers."
-        raise ValueError(f"{name} has nothing to train on. {advice}\n{report}")
+    require_documents(corpus, source)
     report.desirable = sum(notes) if kind == "labelled" else None
     digest = hashlib.sha256(corpus.fingerprint.encode())  # labels and a reward's columns are part of the data
     for note in notes:
@@ -79,16 +74,11 @@ def prepare_sequences(
     return corpus
 
 
-def sequence_texts(kind: Kind, source: DataSource, split: str = "train") -> Iterator[str]:
+def sequence_texts(kind: SequenceKind, source: DataSource, split: str = "train") -> Iterator[str]:
     """As `texts`: the words in `source`, to train a tokenizer on."""
-    for row in read_rows(source, split, Report()):
-        with blame(row.where):
-            if kind == "prompts":
-                examples: list[Example] = [parse_prompt(row.value)[0]]
-            else:
-                examples = (parse_pair if kind == "pairs" else parse_labelled)(row.value)[1]
-            found = [text for example in examples for text in example_texts(example)]
-        yield from found
+    if kind == "prompts":
+        return parsed_texts(source, split, lambda value: [parse_prompt(value)[0]])
+    return parsed_texts(source, split, lambda value: (parse_pair if kind == "pairs" else parse_labelled)(value)[1])
 
 
 def with_prompt(document: Document, corpus: Corpus) -> Document:
@@ -97,7 +87,7 @@ def with_prompt(document: Document, corpus: Corpus) -> Document:
 
 
 class _SequenceEncoder(Encoder):
-    """Has a method for each `Kind`, which gives the rows' documents with their notes."""
+    """Has a method for each `SequenceKind`, which gives the rows' documents with their notes."""
 
     def pairs(self, rows: Iterable[Row]) -> Iterator[tuple[Document, None]]:
         for drafts in self._drafts(rows, lambda row: self._answers(row, *self._parse(parse_pair, row))):
@@ -107,7 +97,7 @@ class _SequenceEncoder(Encoder):
                 continue
             if np.array_equal(chosen.ids, rejected.ids):
                 self.report.note("same_answers", drafts[0].where)
-            if isinstance(drafts[0].example, Completion):
+            if isinstance(drafts[0].example, PromptCompletion):
                 # If one answer merges with the prompt's last token, both are scored from there, to compare alike.
                 start = min(int(document.trained.argmax()) for document in documents)
                 for document in documents:
@@ -136,24 +126,21 @@ class _SequenceEncoder(Encoder):
             yield Document(ids, np.zeros(len(ids), dtype=bool), images), draft.note
 
     def _answers(self, row: Row, name: str, examples: list[Example], labels: Sequence[bool] = ()) -> list[Draft]:
-        self.report.rows += 1
         self.report.formats[name] += 1
         drafts = [self._draft_of(row, example) for example in examples]
         for draft, label in zip(drafts, labels, strict=False):
             draft.note = label
-        read = ("chosen", "rejected") if len(examples) == 2 else ("prompt", "completion", "label")
-        self._inspect_columns(plain_keys(row.value), examples, read, row.where)
+        self._inspect_columns(row, examples[0], "rejected" if len(examples) == 2 else "label")
         return drafts
 
     def _prompt(self, row: Row) -> Draft:
         """A text, or a chat up to where the assistant's words begin."""
-        self.report.rows += 1
         self.report.formats["prompt"] += 1
         example, columns = self._parse(parse_prompt, row)
-        for finding, column in unused_columns(plain_keys(row.value), [example], ["prompt"]):
+        for finding, column in column_findings(plain_keys(row.value), example):
             if finding == "unused_media":  # text in other columns is for the reward functions
                 self.report.note(finding, row.where, column)
-        if isinstance(example, Completion):
+        if isinstance(example, PromptCompletion):
             self._inspect_prompt(example.prompt, row.where)
             self.report.closing_ids.update([] if self.eos is None else [self.eos])
             return Draft(row.where, example, example.prompt, [], note=columns)

@@ -6,7 +6,7 @@ import io
 import os
 import re
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -14,8 +14,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from liger_models.data.arrow_rows import Restorer
-from liger_models.data.files import JSON_SUFFIXES, is_lfs_pointer, read_file
-from liger_models.data.folders import files_of_pattern, files_of_split, note_unread, other_splits
+from liger_models.data.files import JSON_SUFFIXES, read_file, refuse_lfs_pointer
+from liger_models.data.folders import (
+    ROWS_FILE,
+    TEXT_FILE,
+    files_of_folder,
+    files_of_pattern,
+    files_of_split,
+    has_configs,
+    other_splits,
+)
 from liger_models.data.formats import refuse_unwanted
 from liger_models.data.messages import column_name, plain_keys
 from liger_models.data.report import Report, blame
@@ -34,8 +42,6 @@ class Selection:
 DataSource = str | os.PathLike[str] | Iterable[Any] | Selection
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(:[\w.-]+)?")
-_DATA_FILE = re.compile(r"\.(txt|md|jsonl?|ndjson|csv|tsv|parquet|gz|bz2|xz)$", re.IGNORECASE)
-_ROWS_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet)(\.(gz|bz2|xz))?$", re.IGNORECASE)
 
 
 class Row(NamedTuple):
@@ -68,48 +74,23 @@ def _as_text_row(row: Row, column: str) -> Row:
 
 
 def _read(source: Any, split: str, config: str | None, column: str | None, report: Report) -> Iterator[Row]:
-    def require_whole() -> None:
-        if config or split not in ("train", "test"):
-            part = f"configuration {config!r}" if config else f"split {split!r}"
-            raise ValueError(f"{name_of(source)} has no {part}: only a folder or a Hub data set does. Leave it out.")
-
     if isinstance(source, Mapping):
         raise ValueError(f"Expected a path or a list of rows, but got a mapping of {list(source)}. Pass one split.")
     if not isinstance(source, str | os.PathLike):
-        restorer = Restorer(report, getattr(getattr(source, "features", None), "arrow_schema", None))
-        if hasattr(source, "iterrows"):  # a pandas table, which would give the names of its columns
-            source = source.to_dict("records")
-            restorer = Restorer(report, records=source)
-        elif isinstance(source, io.IOBase) and (opened := str(getattr(source, "name", ""))).endswith(JSON_SUFFIXES):
-            raise ValueError(f"Each line of an open file is a row of plain text. Pass the path {opened} itself.")
-        elif isinstance(source, Iterator):
-            rest = (row for row in source)  # its own `__iter__` may start it again
-            first = list(islice(rest, 1))
-            source = [*first, *rest] if _are_paths(first) else chain(first, rest)
-        if isinstance(source, list | tuple | set | frozenset) and _are_paths(source):
-            for item in source if isinstance(source, list | tuple) else sorted(source, key=str):
-                yield from _read(Path(item), split, config, column, report)
-            return
-        require_whole()
-        yield from _restored((Row(value, f"row {n}", Path()) for n, value in enumerate(source, 1)), restorer)
+        yield from _read_iterable(source, split, config, column, report)
         return
-    name = os.fspath(source)
-    path = Path(name).expanduser()
+    name, path = os.fspath(source), Path(source).expanduser()
     if path.is_dir():
         if files := [] if config else files_of_split(path, split, report):
             yield from (row._replace(folder=path) for file in files for row in _read_path(file, report, column))
         else:
             yield from _read_data_set(str(path), split, report, config)
-    elif path.is_file():
-        require_whole()
-        yield from _read_path(path, report, column)
-    elif path.exists():
+    elif path.exists() and not path.is_file():
         raise ValueError(f"{path} is a pipe or a device, and data is read more than once. Save it to a file.")
-    elif matches := files_of_pattern(str(path), report):
-        require_whole()
-        for match in matches:
-            yield from _read_path(match, report, column)
-    elif isinstance(source, str) and _HUB_ID.fullmatch(name) and not _DATA_FILE.search(name):
+    elif files := [path] if path.exists() else files_of_pattern(str(path)):
+        _require_whole(source, split, config)
+        yield from (row for file in files for row in _read_path(file, report, column))
+    elif isinstance(source, str) and _HUB_ID.fullmatch(name) and not (ROWS_FILE.search(name) or TEXT_FILE.search(name)):
         if config and ":" in name:
             raise ValueError(f"{name} names a configuration already. Leave out --dataset-config.")
         yield from _read_data_set(f"{name}:{config}" if config else name, split, report)
@@ -117,34 +98,41 @@ def _read(source: Any, split: str, config: str | None, column: str | None, repor
         raise FileNotFoundError(f"There is no file or folder {path.absolute()}.")
 
 
-def _are_paths(items: Collection[Any]) -> bool:
-    """Tells paths and patterns from rows of text. One that is misspelt must not turn them all into text."""
+def _require_whole(source: Any, split: str, config: str | None) -> None:
+    if config or split not in ("train", "test"):
+        part = f"configuration {config!r}" if config else f"split {split!r}"
+        raise ValueError(f"{name_of(source)} has no {part}: only a folder or a Hub data set does. Leave it out.")
 
-    def is_data_file(item: Any) -> bool:
-        if not isinstance(item, str):
-            return isinstance(item, os.PathLike)
-        if not _DATA_FILE.search(item) or "\0" in item:
-            return False
-        return os.path.isfile(item) or any(map(os.path.isfile, glob.iglob(item)))  # noqa: PTH113, PTH207  (never raise)
 
-    def is_word(item: Any) -> bool:
-        return isinstance(item, str) and len(item) < 256 and len(item.split()) == 1 and "://" not in item
+def _read_iterable(source: Any, split: str, config: str | None, column: str | None, report: Report) -> Iterator[Row]:
+    """Rows, or paths: the first items tell which."""
+    if isinstance(source, io.IOBase) and (opened := str(getattr(source, "name", ""))).endswith(JSON_SUFFIXES):
+        raise ValueError(f"Each line of an open file is a row of plain text. Pass the path {opened} itself.")
+    records = source.to_dict("records") if hasattr(source, "iterrows") else None  # pandas iterates over column names
+    restorer = Restorer(report, getattr(getattr(source, "features", None), "arrow_schema", None), records or ())
+    rest = (item for item in (source if records is None else records))
+    items = chain(first := list(islice(rest, 16)), rest)
+    if first and _are_paths(first):
+        for item in sorted(items) if isinstance(source, Set) else items:
+            yield from _read(Path(item), split, config, column, report)
+    else:
+        _require_whole(source, split, config)
+        yield from _restored((Row(value, f"row {n}", Path()) for n, value in enumerate(items, 1)), restorer)
 
-    def is_folder(item: Any) -> bool:
-        return isinstance(item, str) and os.path.isdir(item)  # noqa: PTH112
 
-    if not items or not all(is_word(item) or is_data_file(item) or is_folder(item) for item in items):
-        return False
-    return any(map(is_data_file, items)) or all(map(_ROWS_FILE.search, items)) or all(map(is_folder, items))
+def _are_paths(items: list[Any]) -> bool:
+    """All are folders, or one names a data file and none is prose. A misspelt path must not be trained as text."""
+    if not all(isinstance(item, str) and "://" not in item and "\n" not in item for item in items):
+        return any(isinstance(item, os.PathLike) for item in items)
+    if any(ROWS_FILE.search(item) or TEXT_FILE.search(item) for item in items):
+        return all(" " not in item or glob.glob(item) for item in items)  # noqa: PTH207
+    return all(map(os.path.isdir, items))
 
 
 def _read_path(path: Path, report: Report, column: str | None) -> Iterator[Row]:
-    with path.open("rb") as file:
-        is_parquet = file.read(5) == b"PAR1\x15" or path.suffix.lower() == ".parquet"
-    if is_parquet and not is_lfs_pointer(path):
-        yield from _read_parquet(path, report)
-    else:
-        yield from (Row(value, f"{path}, line {line}", path.parent) for line, value in read_file(path, report, column))
+    if path.suffix.lower() == ".parquet":
+        return _read_parquet(path, report)
+    return (Row(value, f"{path}, line {line}", path.parent) for line, value in read_file(path, report, column))
 
 
 def _restored(rows: Iterable[Row], restorer: Restorer) -> Iterator[Row]:
@@ -155,16 +143,13 @@ def _restored(rows: Iterable[Row], restorer: Restorer) -> Iterator[Row]:
 
 
 def _read_parquet(path: Path, report: Report) -> Iterator[Row]:
+    refuse_lfs_pointer(path)
     parquet = _import_extra("pyarrow.parquet", "parquet", f"Reading {path}")
-
-    def rows() -> Iterator[Row]:
-        with blame(str(path)), parquet.ParquetFile(path) as file:
-            values = (value for batch in file.iter_batches(batch_size=256) for value in batch.to_pylist())
-            yield from (Row(value, f"{path}, row {number}", path.parent) for number, value in enumerate(values, 1))
-
-    with blame(str(path)):
-        schema = parquet.read_schema(path)
-    return _restored(rows(), Restorer(report, schema))
+    with blame(str(path)), parquet.ParquetFile(path) as file:
+        restorer = Restorer(report, file.schema_arrow)
+        values = (value for batch in file.iter_batches(batch_size=256) for value in batch.to_pylist())
+        for number, value in enumerate(values, 1):
+            yield Row(restorer(value, where := f"{path}, row {number}"), where, path.parent)
 
 
 def _read_data_set(name: str, split: str, report: Report, config: str | None = None) -> Iterator[Row]:
@@ -172,6 +157,9 @@ def _read_data_set(name: str, split: str, report: Report, config: str | None = N
     folder = Path(name)
     purpose = f"Reading the folder {name}" if folder.is_dir() else f"{name} is not a file. Reading it from the Hub"
     datasets = _import_extra("datasets", "datasets", purpose)
+    files = files_of_folder(folder) if folder.is_dir() else []
+    for path in files:
+        refuse_lfs_pointer(path)
     try:
         if config and any((folder / file).exists() for file in ("dataset_dict.json", "state.json")):
             raise ValueError(f"save_to_disk keeps no configuration such as {config!r}")
@@ -186,15 +174,15 @@ def _read_data_set(name: str, split: str, report: Report, config: str | None = N
             data = datasets.load_from_disk(name)
         elif folder.is_dir():
             data = datasets.load_dataset(name, config, split=split)
-            if listed := datasets.load_dataset_builder(name, config).config.data_files:
-                note_unread(folder, chain.from_iterable(listed.values()), report)
+            listed = datasets.load_dataset_builder(name, config).config.data_files or {}
+            read = {Path(file).resolve() for file in chain.from_iterable(listed.values())}
+            for path in files if listed and not has_configs(folder) else ():
+                if path.resolve() not in read:  # `datasets` reads only the commonest kind of file
+                    report.note("skipped_files", str(path))
         else:
             with _without_retries(datasets, name.partition(":")[0]):
                 data = datasets.load_dataset(*name.split(":"), split=split)
     except Exception as error:  # datasets has no common base class for its complaints
-        for path in folder.rglob("*") if folder.is_dir() else ():
-            if path.suffix in (".parquet", ".arrow") and path.is_file() and is_lfs_pointer(path):
-                raise ValueError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.") from error
         what = f"the folder {name}" if folder.is_dir() else f"{name}, which is not a file or folder, from the Hub"
         raise ValueError(f"Cannot load the split {split!r} of {what}: {error.__cause__ or error}") from error
     for column, feature in data.features.items():  # leave pictures encoded until they are used

@@ -108,5 +108,5 @@ def test_jsonl_keeps_its_nulls_and_floats(tmp_path):
 @pytest.mark.parametrize("table", ["Dataset", "Parquet"])
 def test_a_null_that_some_row_meant_is_refused(table, tmp_path):
     data = datasets.Dataset.from_list([calling("set", to=None), calling("walk", steps=3)])
-    with pytest.raises(ValueError, match=r"row 1: some rows set .*arguments\.to` to null.*as JSON text"):
+    with pytest.raises(ValueError, match=r"some rows set .*arguments\.to` to null.*as JSON text"):
         tokens(TABLES[table](data, tmp_path))

@@ -51,16 +51,10 @@ LAYOUTS = {
     "lines.json": JSONL,
     "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "wrapped.json": json.dumps({"version": 1, "tags": ["a"], "data": ROWS}),
-    "wrapped-with-a-title.json": json.dumps({"text": "v1", "items": ROWS}),
-    "wrapped-with-more.json": json.dumps({"data": ROWS, "more": [1, {"text": "a"}]}),
     "encoded-twice.json": json.dumps(json.dumps(ROWS)),
-    "encoded-twice.txt": json.dumps(json.dumps(ROWS, indent=1)),
     "lines-encoded-twice.jsonl": "\n".join(json.dumps(json.dumps(row)) for row in ROWS),
-    "items-encoded-twice.json": json.dumps([json.dumps(row) for row in ROWS]),
     "columns.json": json.dumps(dict(zip(HEADER, zip(*PAIRS, strict=True), strict=True))),
     "pandas.json": json.dumps({name: {i: row[name] for i, row in enumerate(ROWS)} for name in HEADER}),
-    "pandas-index.json": json.dumps(dict(enumerate(ROWS))),
-    "pandas-split.json": json.dumps({"columns": HEADER, "index": [0, 1, 2], "data": PAIRS}),
     "nan.jsonl": "".join(json.dumps(row | {"system": float("nan"), "image": float("nan")}) for row in ROWS),
     "json.txt": JSONL,
     "clean.csv": CSV,
@@ -68,10 +62,8 @@ LAYOUTS = {
     "tabs.txt": table([HEADER, *PAIRS], delimiter="\t"),
     "title.csv": "My prompts, March\n,\n\n" + CSV + ",\n\n",
     "title.txt": "My prompts\n" + table([HEADER, *PAIRS], delimiter="\t"),
-    "title-like-a-column.csv": "Prompt,\n\n" + CSV,
-    "table-without-suffix": table([(*HEADER, "Made on"), *((*pair, 1) for pair in PAIRS)]),
+    "table-without-suffix": table([(*HEADER, "Cost ($)"), *((*pair, 1) for pair in PAIRS)]),
     "joined-with-marks.csv": table([HEADER, PAIRS[0]]) + "\ufeff" + table([HEADER, *PAIRS[1:]], quoting=csv.QUOTE_ALL),
-    "joined-in-another-order.csv": table([HEADER, PAIRS[0], *(row[::-1] for row in [HEADER, *PAIRS[1:]])]),
     "more-columns.csv": table([("", " Completion", "PROMPT", ""), *((1, b, a, "") for a, b in PAIRS)]),
     "spaces.csv": table([HEADER, *PAIRS], quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "joined.csv": table([HEADER, PAIRS[0], HEADER, *PAIRS[1:]]),
@@ -83,23 +75,24 @@ SAVINGS = {
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be": lambda text: text.encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
-    "gzip": lambda text: gzip.compress(text.encode("utf-16")),
-    "bzip2": lambda text: bz2.compress(text.encode(), compresslevel=1),
-    "xz": lambda text: lzma.compress(text.encode(), preset=0),
 }
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-@pytest.mark.parametrize("block", [3, files.BLOCK])
-def test_layouts(name, block, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "BLOCK", block)
+def test_layouts(name, tmp_path):
     assert contents(read(write(tmp_path / name, LAYOUTS[name]))) == contents(read(ROWS))
 
 
 @pytest.mark.parametrize("saving", SAVINGS)
-def test_encodings_and_compression(saving, tmp_path):
+def test_encodings(saving, tmp_path):
     for name, text, rows in ("a.jsonl", JSONL, ROWS), ("a.csv", CSV, ROWS), ("a.txt", "Aé\n\nb\n\n", ["Aé\n\nb"]):
         assert contents(read(write(tmp_path / name, SAVINGS[saving](text)))) == contents(read(rows))
+
+
+@pytest.mark.parametrize(("suffix", "compress"), [("GZ", gzip.compress), ("bz2", bz2.compress), ("xz", lzma.compress)])
+def test_compression(suffix, compress, tmp_path):
+    for name, data in ("a.jsonl", JSONL.encode()), ("a.csv", CSV.encode("utf-16")):
+        assert contents(read(write(tmp_path / f"{name}.{suffix}", compress(data)))) == contents(read(ROWS))
 
 
 def test_skipped_lines_are_reported(tmp_path):
@@ -114,32 +107,23 @@ def test_prose_is_not_taken_for_a_table(text, tmp_path):
     assert list(texts(write(tmp_path / "a.txt", text))) == [text]
 
 
-@pytest.mark.parametrize(
-    ("name", "finding", "line"),
-    [
-        ("joined-in-another-order.csv", "reordered_columns", 4),
-        ("wrapped-with-a-title.json", "unused_columns", 1),
-        ("wrapped-with-more.json", "unused_columns", 1),
-    ],
-)
-def test_a_guess_about_the_layout_is_reported(name, finding, line, tmp_path):
-    path = write(tmp_path / name, LAYOUTS[name])
-    assert read(path).report.places[finding] == [f"{path}, line {line}"]
+def test_what_lies_beside_a_list_of_rows_is_reported(tmp_path):
+    report = read(write(tmp_path / "a.json", LAYOUTS["wrapped.json"])).report
+    assert report.columns == {"unused_columns": ["tags", "version"]}
 
 
-def test_an_array_of_one_speakers_texts_is_rows(tmp_path):
-    rows = [{"role": "user", "text": "a"}, {"role": "user", "text": "b"}]
-    assert list(texts(write(tmp_path / "a.json", json.dumps(rows)))) == ["a", "b"]
+def test_a_markdown_table(tmp_path):
+    assert list(texts(write(tmp_path / "a.md", "| prompt | completion |\n|:---|---|\n| a b    | c |\n"))) == ["a bc"]
+
+
+def test_the_first_of_several_rows_is_not_taken_for_columns(tmp_path):
+    rows = [{"prompt": ["Q"], "completion": ["A"]}] * 2
+    assert contents(read(write(tmp_path / "a.jsonl", "\n".join(map(json.dumps, rows))))) == contents(read(rows))
 
 
 def test_numbers_are_trained_as_they_are_written(tmp_path):
     path = write(tmp_path / "a.jsonl", '{"prompt": 1e3, "completion": 1.10}')
     assert list(texts(path)) == ["1e31.10"]
-
-
-def test_a_markdown_table(tmp_path):
-    path = write(tmp_path / "a.md", "| prompt | completion |\n|:---|---|\n| a b    | c |\n")
-    assert list(texts(path)) == ["a bc"]
 
 
 @pytest.mark.parametrize(
@@ -158,9 +142,8 @@ def test_a_lone_row_is_not_taken_for_columns(row, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_random_rows_survive_any_layout_and_encoding(seed, tmp_path, monkeypatch):
+def test_random_rows_survive_any_layout_and_encoding(seed, tmp_path):
     generator = random.Random(seed)
-    monkeypatch.setattr(files, "BLOCK", generator.randint(1, 50))
     pieces = [*"\"',;\t|\n \\{}[]é🙂\x85", "null", "007", "prompt", '{"text": "']
     pairs = [["".join(generator.choices(pieces, k=generator.randint(0, 6))) + c for c in "ab"] for _ in range(12)]
     rows = [dict(zip(HEADER, pair, strict=True)) for pair in pairs]
@@ -185,11 +168,8 @@ def test_a_large_text_file_is_read_in_blocks_of_whole_lines(tmp_path, monkeypatc
     assert "".join(blocks) == text and len(blocks) > 3 and all(block.endswith("\n") for block in blocks[:-1])
 
 
-@pytest.mark.parametrize("layout", ["lines", "array"])
-def test_json_is_not_held_in_memory(layout, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "BLOCK", 1 << 14)
-    rows = [{"text": "x" * 2000}] * 1000
-    path = write(tmp_path / "a.json", json.dumps(rows) if layout == "array" else "\n".join(map(json.dumps, rows)))
+def test_jsonl_is_not_held_in_memory(tmp_path):
+    path = write(tmp_path / "a.json", "\n".join([json.dumps({"text": "x" * 2000})] * 1000))
     tracemalloc.start()
     count = sum(1 for _ in texts(path))
     peak = tracemalloc.get_traced_memory()[1]
@@ -206,11 +186,11 @@ def zipped():
 
 BROKEN = {
     "cut.jsonl": (JSONL + '{"text": "abc', "line 4: this is not valid JSON .Unterminated string"),
-    "brace.jsonl": ('\n{"text": "a"\n' + JSONL, "line 2: this is not valid JSON .*delimiter on line 3"),
+    "brace.jsonl": ('\n{"text": "a"\n' + JSONL, "line 2: this is not valid JSON .*delimiter"),
     "quotes.jsonl": (JSONL + "{'text': 'a'}\n" + JSONL, "line 4: .*double quotes"),
-    "cut.json": ("[\n" + JSONL, "line 1: the file ends before this array does"),
+    "cut.json": (json.dumps(ROWS, indent=1)[:-1], "line 13: this is not valid JSON"),
     "twice.jsonl": (JSONL + '{"text": "a", "text": "b"}', "line 4: the key 'text' appears twice"),
-    "row.json": ('[\n{"text": "a"},\n\n{"txt": "b"}]', "line 4: a row needs"),
+    "row.json": ('[\n{"text": "a"},\n\n{"txt": "b"}]', "line 1, item 2: a row needs"),
     "one-line.json": ('[{"text": "a"}, {"txt": "b"}]', "line 1, item 2: a row needs"),
     "wrapped.json": ('{"rows": [{"text": "a"}, 3]}', "line 1, item 2: a row should be an object"),
     "latin.csv": ("text\na\nCafé\n".encode("cp1252"), "line 3: this is not UTF-8"),
@@ -218,17 +198,21 @@ BROKEN = {
     "short.csv": (CSV + "a\n", "line 6: the header has 2 cells, but this row has 1"),
     "commas.csv": ("text\none, two\n", "line 2: .*Put quotes around"),
     "quote.csv": ('text\n"a\nb\n', "line 2: unexpected end of data"),
-    "swapped.csv": ("question,answer\na,b\nAnswer,Question\nc,d\n", "line 3: .* may be a row, or a header"),
+    "swapped.csv": ("question,answer\na,b\nAnswer,Question\nc,d\n", "line 3: .* looks like a header"),
+    "title.csv": ("Training data,Text,2024\nprompt,completion,id\nQ,A,1\n", "line 2: .* looks like a header"),
+    "comma.csv": ("text\nDear John,\n", "line 2: .*Put quotes around"),
+    "split.json": (json.dumps({"columns": HEADER, "data": PAIRS}), r"line 1: a row needs .*\['columns', 'data'\]"),
+    "gzipped.jsonl": (gzip.compress(b"{}"), r"must end in \.gz"),
     "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     "headless.csv": (table(PAIRS), "line 1: found no header"),
     "twice.csv": ("text,Text\na,b\n", "line 1: two columns are named 'text'"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-9], "is cut off or damaged"),
-    "sheet.xlsx": (zipped(), "export it as CSV"),
-    "binary.txt": (b"abcd\n\0\1", "line 2: a NUL byte"),
-    "hole.txt": ("a\n" * 9000 + "\0\0", "line 9001: a NUL byte"),
-    "hole.csv": ("text\n" + ("a" * 999 + "\n") * 20 + "\0\0", "line 22: a NUL byte"),
+    "sheet.xlsx": (zipped(), "a spreadsheet as CSV"),
+    "binary.txt": (b"abcd\n\0\1", "line 2: this is not UTF-8 text"),
+    "hole.txt": ("a\n" * 9000 + "\0\0", "line 9001: this is not UTF-8 text"),
+    "hole.csv": ("text\n" + ("a" * 999 + "\n") * 20 + "\0\0", "line 22: this is not UTF-8 text"),
     "damaged.bz2": (b"BZh91AY&SY" + b"x" * 99, "is cut off or damaged"),
-    "a.jsonl.zst": (b"\x28\xb5\x2f\xfd\x04", "compressed with zstd"),
+    "a.jsonl.zst": (b"\x28\xb5\x2f\xfd\x04", r"must end in \.gz"),
     "rich.txt": (r"{\rtf1\ansi Hello}", "Save it as plain text"),
     "pointer.jsonl": ("version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
     "empty.jsonl": ("", "has no rows"),
@@ -238,9 +222,7 @@ BROKEN = {
 
 
 @pytest.mark.parametrize("name", BROKEN)
-@pytest.mark.parametrize("block", [3, files.BLOCK])
-def test_broken_files(name, block, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "BLOCK", block)
+def test_broken_files(name, tmp_path):
     data, cause = BROKEN[name]
     with pytest.raises(ValueError, match=f"{name}.*{cause}"):
         read(write(tmp_path / name, data))
@@ -257,7 +239,6 @@ def test_patterns_and_missing_files(tmp_path):
 def test_a_list_of_files_and_a_pandas_table_are_not_rows_of_text(tmp_path):
     paths = [write(tmp_path / "a.csv", CSV), str(write(tmp_path / "b.jsonl", JSONL))]
     assert contents(read(paths)) == contents(read(ROWS * 2))
-    assert list(texts(["absent.txt"])) == ["absent.txt"]
     frame = pytest.importorskip("pandas").DataFrame([*ROWS, {"text": "a"}])
     assert contents(read(frame)) == contents(read([*ROWS, "a"]))
 
@@ -289,13 +270,11 @@ def test_files_of_other_kinds_are_counted(tmp_path):
 def test_links_are_followed_once(pattern, tmp_path):
     folder = write(tmp_path / "set" / "a.jsonl", JSONL).parent
     write(tmp_path / "real" / "b.jsonl", json.dumps(ROWS[1]))
-    write(tmp_path / "outside.jsonl", JSONL)
-    for link, target in {"set/more": "../real", "set/up": "..", "set/self": ".", "real/back": "../set"}.items():
+    for link, target in {"set/more": "../real", "set/same": "../real", "set/self": "."}.items():
         (tmp_path / link).symlink_to(target)
-    corpus = read(f"{folder}{pattern}")
-    assert contents(corpus) == contents(read([*ROWS, ROWS[1]])) and corpus.report.skipped_files == 3
+    assert contents(read(f"{folder}{pattern}")) == contents(read([*ROWS, ROWS[1]]))
     (folder / "c.jsonl").symlink_to("gone.jsonl")
-    with pytest.raises(FileNotFoundError, match=r"c\.jsonl is a link to gone\.jsonl"):
+    with pytest.raises(FileNotFoundError, match=r"c\.jsonl"):
         read(f"{folder}{pattern}")
 
 

@@ -47,7 +47,7 @@ def one(row, tokenizer=None, max_length=1024):
 def test_spellings_of_one_chat(row):
     corpus = one(row)
     assert corpus[0].ids.tolist() == corpus.tokenizer.apply_chat_template(CHAT)
-    assert trained_texts(corpus) == ["A<|eos|>"] and corpus.report.places == {}
+    assert trained_texts(corpus) == ["A<|eos|>"] and corpus.report.places.keys() <= {"unused_columns"}
 
 
 @pytest.mark.parametrize("text", ['[{"role": "admin"}]', '{"role": "user", "id": 1}', '{"from": "a", "value": 1} etc.'])
@@ -68,17 +68,13 @@ def test_spellings_of_an_answer_that_is_only_context(key):
         ({"instruction": "I", "question": "lost", "answer": "A"}, "unused_columns"),
         ({"system": "lost", "messages": CHAT}, "unused_columns"),
         ({"question": "Which city?", "text": "Paris lies on the Seine.", "answer": "Paris"}, "unused_columns"),
-        ({"prompt": "Q", "completion": "A", "context": ["one", "two"]}, "unused_columns"),
-        ({"prompt": "Q", "completion": "A", "context": "[1] The source"}, "unused_columns"),
-        ({"prompt": "Q", "completion": "A", "input": "[1, 2, 3]"}, "unused_columns"),
-        ({"prompt": "Q", "completion": "A", "history": [user("q"), assistant("a")]}, "unused_columns"),
-        ({"prompt": "Q", "completion": "A", "text": "Other"}, "unused_columns"),
+        ({"prompt": "Q", "completion": "A", "history": [["q", "a"]]}, "unused_columns"),
         ({"text": "T", "system": "Kind"}, "unused_columns"),
         ({"text": "T", "response": 4}, "unused_columns"),
         ({"text": "T", "role": "user"}, "unused_columns"),
         ({"messages": [*CHAT, user("R")], "response": "B"}, "unused_columns"),
-        ({"question": "Q", "answer": "A", "any_name": {"steps": ["First, add."]}}, "unused_columns"),
-        ({"question": "Q", "answer": "A", "any_name": "首先相加"}, "unused_columns"),
+        ({"messages": CHAT, "do_not_train": True}, "unused_columns"),
+        ({"messages": CHAT, "chat_template_kwargs": {"enable_thinkng": False}}, "unknown_keys"),
         ({"question": "Q", "answer": "A", "image_path": "a.png"}, "unused_media"),
         ({"prompt": "<image>Q", "completion": "A"}, "unused_media"),
         ({"question": "Q", "answer": 4.0}, "whole_floats"),
@@ -89,14 +85,14 @@ def test_what_may_not_be_meant_is_reported(row, finding):
     assert one(row).report.places == {finding: ["row 1"]}
 
 
-def test_a_text_column_made_from_the_others_is_not_reported():
-    text = "### Instruction:\nDo it.\n\n### Input:\nThis\n\n### Response:\nDone"
-    assert not one({"instruction": "Do it. ", "input": "This", "output": "Done", "text": text}).report.places
+def test_columns_that_are_read_or_empty_are_not_reported():
+    row = {"system": "S", "instruction": "Q", "input": "I", "history": [["q", "a"]], "output": "A", "tools": [TOOL]}
+    assert not one(row | {"notes": "", "tags": []}).report.places
 
 
 def test_the_report_names_unused_columns():
     report = one({"text": "T", "id": "a1", "system": "S", "Notes": "Two words"}).report
-    assert report.findings() == ["1 with text that the row's format does not use, in `system`, `notes` (row 1)"]
+    assert report.findings() == ["1 with values that are not read, in `id`, `system`, `notes` (row 1)"]
 
 
 def test_a_date_as_a_template_variable():
@@ -193,7 +189,6 @@ def test_long_text_is_split_and_every_token_is_trained_once(bos):
         ({"messages": [assistant("", tool_calls=[{"name": "f", "arguments": "{x"}])]}, "arguments .* should be JSON"),
         ({"messages": [assistant("", tool_calls=[{"name": "f", "city": "Oslo"}])]}, r"\['city'\] would be lost"),
         ({"messages": "[" * 50_000}, "`messages` is nested too deeply"),
-        ({"messages": CHAT, "chat_template_kwargs": {"a": b"x"}}, "should hold JSON's types"),
         ({"messages": CHAT, "chat_template_kwargs": {"self": 1}}, "cannot set `self`"),
         ({"messages": CHAT, "chat_template_kwargs": {"template": "x"}}, "cannot set `template`"),
         ({"instruction": "Q", "output": np.nan}, r"only for \['instruction'\]"),

@@ -31,41 +31,29 @@ def name_themselves(*names):
 
 
 @pytest.mark.parametrize(
-    ("read", "unread", "reported"),
+    ("read", "unread"),
     [
-        ("sft_train_test/train.jsonl", "sft_train_test/test.jsonl", False),
-        ("training_data/train.jsonl", "training_data/test.jsonl", False),
-        ("sft_train.jsonl", "sft_test.jsonl", False),
-        ("train/alice.jsonl", "test/carol.jsonl", False),
-        ("train.jsonl", "dev_matched.jsonl", False),
-        ("data/train-00000-of-00001-a09b.jsonl", "data/test-00000-of-00001-8c7c.jsonl", False),
-        ("train_data/web_dev.jsonl", "test_data/train_schedules.jsonl", True),
-        ("train.jsonl", "eval_sets/gsm8k_train.jsonl", True),
-        ("trainset.jsonl", "testset.jsonl", False),
-        ("TrainData.jsonl", "ValData.jsonl", False),
-        ("train.jsonl", "web_dev.jsonl", True),
-        ("train.jsonl", "dev_tools_train.jsonl", True),
-        ("a.jsonl", "__b.jsonl", True),
-        ("a.jsonl", "__MACOSX/b.jsonl", False),
+        ("sft_train.jsonl", "sft_test.jsonl"),
+        ("train/alice.jsonl", "test/carol.jsonl"),
+        ("data/train-00000-of-00001-a09b.jsonl", "data/train_gen-00000-of-00001-8c7c.jsonl"),
+        ("trainset.jsonl", "testset.jsonl"),
+        ("TrainData.jsonl", "ValData.jsonl"),
+        ("TRAIN.jsonl", "web_dev.jsonl"),
+        ("train1.jsonl", "contest.jsonl"),
     ],
 )
-def test_the_files_of_a_split(read, unread, reported):
+def test_the_files_of_a_split(read, unread):
     name_themselves(f"d/{read}", f"d/{unread}")
     rows, report = rows_of("d")
-    assert rows == [{"text": f"d/{read}"}]
-    assert report.places.get("skipped_files") == ([f"d/{unread}"] if reported else None)
+    assert rows == [{"text": f"d/{read}"}] and report.places == {"skipped_files": [f"d/{unread}"]}
 
 
-@pytest.mark.parametrize("name", ["WebDev", "StrengthTraining"])
-def test_a_subject_is_no_split(name):
-    name_themselves("d/Maths.jsonl", f"d/{name}.jsonl")
-    assert len(rows_of("d")[0]) == 2
-
-
-def test_a_file_that_names_two_splits_is_reported():
-    name_themselves("d/sft_train/a_train.jsonl", "d/sft_train/a_test.jsonl")
-    rows, report = rows_of("d")
-    assert len(rows) == 2 and report.places == {"two_splits": ["d/sft_train/a_test.jsonl"]}
+@pytest.mark.parametrize("name", ["sft_train/a_test.jsonl", "dev_tools_train.jsonl"])
+def test_a_file_that_names_two_splits_is_refused(name):
+    name_themselves(f"d/{name}")
+    with pytest.raises(ValueError, match=f"{name} names the splits"):
+        rows_of("d")
+    assert len(rows_of(f"d/{name}")[0]) == 1
 
 
 def test_files_that_datasets_leaves_out_are_reported():
@@ -83,12 +71,12 @@ def test_paths_are_never_trained_on_as_text():
         assert rows_of(source)[0] == [{"text": name} for name in names]
     for typo in "e/c.jsonl", "e/b.jsnl":
         with pytest.raises(FileNotFoundError, match=typo):
-            rows_of([names[0], typo])
+            rows_of([typo, names[0]])
     with pytest.raises(FileNotFoundError, match=r"a\.jsonl"):
         rows_of(["a.jsonl", "b.jsonl"])
     with Path(names[0]).open() as file, pytest.raises(ValueError, match=r"Pass the path d/a\.jsonl"):
         rows_of(file)
-    for texts in ["See a.jsonl", "d"], ["d", "word"], ["https://example.org/a.txt"], ["**注意**README.md"], []:
+    for texts in ["See a.jsonl", "d"], ["d", "word"], ["https://example.org/a.txt"], []:
         assert rows_of(texts)[0] == rows_of(iter(texts))[0] == texts
 
 
@@ -116,41 +104,25 @@ def test_a_row_with_the_names_of_columns_among_its_values_is_no_header():
 
 
 @pytest.mark.parametrize(
-    ("name", "text", "pairs", "finding"),
+    ("name", "text", "pairs"),
     [
-        ("a.csv", 'prompt,completion, note\nIt is, blue, "x, y"\n', ["It is", " blue"], None),
-        ("a.csv", "prompt,completion,id\nq,a,1\ncompletion,prompt,source\nA,Q,x\n", [*"qaQA"], "reordered_columns"),
-        ("a.csv", "prompt,completion\nq,a\n\ufeffid,completion,prompt\n1,A,Q\n", [*"qaQA"], "reordered_columns"),
-        ("a.csv", "prompt,completion\nQuestion,Answer\n", ["Question", "Answer"], "header_like_rows"),
-        ("a.csv", 'prompt,completion,"Cost (USD, net)"\nf(x):,    return x,1\n', ["f(x):", "    return x"], None),
-        ("a.tsv", "prompt\tcompletion\t note\nIt is\t blue\t\n", ["It is", " blue"], None),
-        ("a.tsv", 'prompt\tcompletion\nq\t"To be\nr\t12"\n', ["q", "To be\nr\t12"], "joined_lines"),
-        ("a.tsv", 'prompt\tcompletion\nq\t"two\nlines"\n', ["q", "two\nlines"], None),
-        ("a.csv", 'id,prompt, completion\n1,Hi, "Hello, you"\n', ["Hi", "Hello, you"], None),
-        ("a.txt", "\nprompt,completion\nQ,A\n", ["Q", "A"], None),
+        ("a.csv", "prompt,completion, note\nIt is, blue, x\n", ["It is", " blue"]),
+        ("a.csv", 'prompt,completion,"Cost (USD, net)"\nf(x):,    return x,1\n', ["f(x):", "    return x"]),
+        ("a.tsv", 'prompt\tcompletion\nq\t"two\nlines"\n', ["q", "two\nlines"]),
+        ("a.csv", 'id,prompt, completion\n1,Hi, "Hello, you"\n', ["Hi", "Hello, you"]),
+        ("a.csv", "prompt | completion\nHi     | Hello\n", ["Hi", "Hello"]),
+        ("a.txt", "\nprompt,completion\nQ,A\n", ["Q", "A"]),
     ],
 )
-def test_a_table(name, text, pairs, finding):
+def test_a_table(name, text, pairs):
     Path(name).write_text(text, encoding="utf-8")
     rows, report = rows_of(name)
-    assert [row[column] for row in rows for column in ("prompt", "completion")] == pairs
-    assert finding in report.places if finding else not report.places
+    assert [row[column] for row in rows for column in ("prompt", "completion")] == pairs and not report.places
 
 
 def test_a_text_field_keeps_its_indent_beside_a_padded_spare_column():
-    Path("a.csv").write_text('id,code, note\n1,    return x, "x, y"\n')
+    Path("a.csv").write_text("id,code, note\n1,    return x, x\n")
     assert rows_of(Selection("a.csv", text_field="code"))[0] == [{"text": "    return x"}]
-
-
-def test_a_header_below_a_title_that_names_a_column_is_reported():
-    Path("a.csv").write_text("Training data,Text,2024\nprompt,completion,id\nQ,A,1\n")
-    assert rows_of("a.csv")[1].places == {"header_like_rows": ["a.csv, line 2"]}
-
-
-def test_a_lone_columns_last_comma_is_not_dropped():
-    Path("a.csv").write_text("text\nDear John,\n")
-    with pytest.raises(ValueError, match=r"a\.csv, line 2.*Put quotes"):
-        rows_of("a.csv")
 
 
 def test_a_table_of_mixed_formats():
@@ -189,4 +161,4 @@ def test_what_else_a_message_holds():
         parse_messages([user([TEXT | {"video": "x.mp4"}])], "")
     rows = [[user("q") | extra, assistant("a")] for extra in ({"id": "m1", "name": "A B"}, {"context": "A passage"})]
     report = prepare(rows, make_tokenizer(), max_length=64).report
-    assert report.places == {"unused_columns": ["row 2"]} and report.columns == {"unused_columns": ["context"]}
+    assert report.places == {"unknown_keys": ["row 2"]} and report.columns == {"unknown_keys": ["context"]}

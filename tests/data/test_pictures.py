@@ -97,7 +97,6 @@ def test_spellings_of_an_image(tmp_path):
         chat(image_url="https://example.invalid/a.png"),
         chat(videos=["a.mp4"]),
         chat(images=[RED], image=WIDE),
-        chat(left="a.png", right="b.png"),
         chat({"type": "text", "text": "<image>"}),
         chat({"type": "text", "text": "<audio>"}, images=[RED]),
         {"messages": [user("What?") | {"videos": ["a.mp4"]}, assistant("Red.")]},
@@ -106,7 +105,7 @@ def test_spellings_of_an_image(tmp_path):
     ],
 )
 def test_media_that_the_model_is_not_given_are_counted(row):
-    assert read([row, chat(file_name="a.py")]).report.places == {"unused_media": ["row 1"]}
+    assert read([row, chat()]).report.places == {"unused_media": ["row 1"]}
 
 
 def test_a_turned_tiff_is_measured_upright(tmp_path):

@@ -64,7 +64,7 @@ def test_alpacas_columns_reach_a_pair_of_messages():
     ],
 )
 def test_a_part_of_the_prompt_that_is_not_used_is_reported(row):
-    plain = dict(id="a1", chosen="It is 4", rejected="It is 5")
+    plain = dict(chosen="It is 4", rejected="It is 5")
     assert prepare("pairs", [row, plain]).report.places == {"unused_columns": ["row 1"]}
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from liger_models import data
 from liger_models.data.sequence_loader import SequenceLoader
-from liger_models.data.sequences import Kind, Sequences, prepare_sequences, sequence_texts
+from liger_models.data.sequences import SequenceKind, Sequences, prepare_sequences, sequence_texts
 from liger_models.data.sources import DataSource
 from liger_models.losses.grpo import LOSS_TYPES
 from liger_models.losses.preference import DPO_LOSSES
@@ -17,7 +17,7 @@ from liger_models.training.tasks.flags import FLAGS, ON_POLICY
 from liger_models.training.tasks.formulas import SMOOTHED
 from liger_models.training.tasks.rewards import Rewards
 
-KINDS: dict[str, Kind] = {
+KINDS: dict[str, SequenceKind] = {
     "dpo": "pairs",
     "orpo": "pairs",
     "cpo": "pairs",
