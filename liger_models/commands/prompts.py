@@ -11,8 +11,8 @@ from liger_models.data import Report
 from liger_models.data.encoding import without_template
 from liger_models.data.files import read_file
 from liger_models.data.formats import QUESTIONS, Chat, alpaca, as_chat, asks_for_chat, format_of, image_column, nested
+from liger_models.data.images import fallback_images
 from liger_models.data.messages import as_list, as_text, parse_messages, plain_keys
-from liger_models.data.pictures import spare_images
 from liger_models.data.report import blame
 from liger_models.data.sources import Row, read_rows
 
@@ -34,7 +34,7 @@ def read_prompts(responder: Responder) -> Iterator[Prompt]:
 
 def _other_image_column(row: dict[str, Any], responder: Responder) -> list[Any]:
     """As in training, a column such as `image_path` counts for a vision model, unless the messages have images."""
-    if not (responder.processor.image_processor and (images := spare_images(row))):
+    if not (responder.processor.image_processor and (images := fallback_images(row))):
         return []
     given, _ = _question(row, responder)
     if not isinstance(given, str):

@@ -13,8 +13,8 @@ from liger_models.commands.generate_settings import GenerateSettings
 from liger_models.commands.model_settings import check_variables, template_variables
 from liger_models.data import chats
 from liger_models.data.formats import as_chat, asks_for_chat
+from liger_models.data.images import find_image
 from liger_models.data.messages import parse_messages
-from liger_models.data.pictures import find_picture
 from liger_models.generation.completion import Reply, complete
 from liger_models.generation.sampling import Sampling, leave_out_unsupported
 from liger_models.images.processor import load_processor
@@ -76,7 +76,7 @@ class Responder:
             text = given.removesuffix(words) + (processor.placeholder if processor else "") * len(images) + words
         else:
             text, images = self._render([user(given)] if isinstance(given, str) else given, images, row)
-        pictures = [find_picture(image, folder) for image in images]
+        pictures = [find_image(image, folder) for image in images]
         if processor:
             text = processor.expand(text, [processor.count_tiles(p.width, p.height) for p in pictures])
         elif pictures:

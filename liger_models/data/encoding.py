@@ -27,9 +27,9 @@ from liger_models.data.chats import (
 )
 from liger_models.data.corpus import Document
 from liger_models.data.formats import Chat, Example, PromptCompletion, Text, parse_row
+from liger_models.data.images import ImageFile, fallback_images, locate, measure_image
 from liger_models.data.masking import Masker, Span, is_trained, last_words
 from liger_models.data.messages import THOUGHT_KEYS, column_name, plain_keys
-from liger_models.data.pictures import Picture, locate, read_picture, spare_images
 from liger_models.data.report import Report, blame
 from liger_models.data.sources import Row
 from liger_models.data.unread import MEDIA_TAG, column_findings, key_findings
@@ -53,7 +53,7 @@ class Draft:
     spans: list[Span]  # the trained characters
     images: list[Any] = field(default_factory=list)  # as the row gives them
     note: Any = None  # for post-training: the answer's label, or the prompt's row
-    pictures: list[Picture] = field(default_factory=list)
+    files: list[ImageFile] = field(default_factory=list)
     tiles: list[int] = field(default_factory=list)
 
 
@@ -84,7 +84,7 @@ class Encoder:
         size = 0
         for (draft,) in self._drafts(rows, lambda row: [self._draft(row)]):
             size += len(draft.text.encode()) + 100
-            size += sum(len(picture.source) for picture in draft.pictures if isinstance(picture.source, bytes))
+            size += sum(len(file.source) for file in draft.files if isinstance(file.source, bytes))
             batch.append(draft)
             if size >= _BATCH_BYTES:
                 yield from self._tokenize(batch)
@@ -93,9 +93,9 @@ class Encoder:
 
     def _drafts(self, rows: Iterable[Row], draft_row: Callable[[Row], list[Draft]]) -> Iterator[list[Draft]]:
         """Each row's drafts, with the tokens of their images. Threads decode the images of the rows ahead."""
-        pending: deque[tuple[list[Draft], list[list[Future[Picture]]]]] = deque()
+        pending: deque[tuple[list[Draft], list[list[Future[ImageFile]]]]] = deque()
         with ThreadPoolExecutor(_IMAGE_THREADS) as pool:
-            read = lru_cache(_ROWS_AHEAD)(lambda source: pool.submit(read_picture, source))  # rows share images
+            read = lru_cache(_ROWS_AHEAD)(lambda source: pool.submit(measure_image, source))  # rows share images
             for row in rows:
                 self.report.rows += 1
                 with blame(row.where):
@@ -107,11 +107,11 @@ class Encoder:
             while pending:
                 yield self._with_images(*pending.popleft())
 
-    def _with_images(self, drafts: list[Draft], pictures: list[list[Future[Picture]]]) -> list[Draft]:
-        for draft, own in zip(drafts, pictures, strict=True):
+    def _with_images(self, drafts: list[Draft], files: list[list[Future[ImageFile]]]) -> list[Draft]:
+        for draft, own in zip(drafts, files, strict=True):
             if own and self.image_processor:
                 with blame(draft.where):
-                    draft.pictures = [picture.result() for picture in own]
+                    draft.files = [file.result() for file in own]
                     _expand_images(draft, self.image_processor)
         return drafts
 
@@ -122,8 +122,8 @@ class Encoder:
         return self._draft_of(row, example)
 
     def _parse(self, parser: Callable[[Any], Parsed], row: Row) -> Parsed:
-        """For a vision model, a column such as `image_path` stands in for `images` if the messages have none of their own."""
-        if self.image_processor and (images := spare_images(row.value)):
+        """For a vision model, a column such as `image_path` stands in for `images` if the row parses with it."""
+        if self.image_processor and (images := fallback_images(row.value)):
             others = {key: value for key, value in row.value.items() if column_name(key) != "images"}
             with suppress(ValueError):
                 return parser(others | {"images": images})
@@ -213,7 +213,7 @@ class Encoder:
             if isinstance(draft.example, Chat) and ESCAPE in draft.text:
                 (encoding,) = self.tokenizer.for_escaped(draft.text).encode_batch([draft.text], False)
             ids, trained = self._label(draft, encoding)
-            self._check_image_tokens(ids, bool(draft.pictures), draft.where)
+            self._check_image_tokens(ids, bool(draft.files), draft.where)
             yield draft, ids, trained
 
     def _tokenize(self, drafts: list[Draft]) -> Iterator[Document]:
@@ -260,13 +260,13 @@ class Encoder:
     def _cut(self, draft: Draft, ids: np.ndarray, trained: np.ndarray) -> Document:
         """Keeps the start, and whole images only. A cut answer gets no end of turn: that teaches stopping early."""
         length, images = min(len(ids), self.max_length), []
-        places = np.flatnonzero(ids == self.image_id) if draft.pictures else np.array([])
+        places = np.flatnonzero(ids == self.image_id) if draft.files else np.array([])
         ends = np.cumsum(draft.tiles) * (len(places) // max(sum(draft.tiles), 1))
-        for picture, own in zip(draft.pictures, np.split(places, ends[:-1]), strict=False):
+        for file, own in zip(draft.files, np.split(places, ends[:-1]), strict=False):
             first, stop = int(own[0]) - 1, int(own[-1]) + 2  # with the tokens that open and close it
             trained[first:stop] = False
             if stop <= length:
-                images.append(picture.source)
+                images.append(file.source)
             else:
                 length = min(length, first)
         if length < len(ids) and trained.any():
@@ -283,12 +283,12 @@ def _ends_with_answer(example: Example) -> bool:
 def _expand_images(draft: Draft, processor: ImageProcessor) -> None:
     """Puts each image's tokens in the place of its placeholder, and moves the spans along."""
     places = [match.start() for match in re.finditer(re.escape(processor.placeholder), draft.text)]
-    if len(places) != len(draft.pictures):
+    if len(places) != len(draft.files):
         raise ValueError(
-            f"the row has {len(draft.pictures)} images, but its text has {processor.placeholder} {len(places)} "
+            f"the row has {len(draft.files)} images, but its text has {processor.placeholder} {len(places)} "
             "times. Remove that text from the messages, and use a chat template that takes images."
         )
-    draft.tiles = [processor.count_tiles(picture.width, picture.height) for picture in draft.pictures]
+    draft.tiles = [processor.count_tiles(file.width, file.height) for file in draft.files]
     growth = [len(processor.expand(processor.placeholder, [n])) - len(processor.placeholder) for n in draft.tiles]
 
     def moved(position: int) -> int:

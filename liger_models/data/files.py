@@ -22,9 +22,7 @@ BLOCK = 1 << 19  # the characters of a text file that make one row
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _JSON_START = re.compile(r'[\s\[]*\{\s*"')
-_NOT_TEXT = (
-    "this is not UTF-8 text. Save it as UTF-8, and a spreadsheet as CSV. A compressed file must end in .gz, .bz2 or .xz"
-)
+_ADVICE = "Save text as UTF-8, and a spreadsheet as CSV. A compressed file must end in .gz, .bz2 or .xz."
 
 
 def read_file(
@@ -77,8 +75,9 @@ def _open_text(path: Path) -> Iterator[TextIO]:
 def _lines(file: TextIO, path: Path) -> Iterator[str]:
     """Without the byte-order marks that `cat` leaves inside joined files."""
     for number, line in enumerate(file, 1):
-        if re.search("[\0\udc80-\udcff]", line):  # a NUL, or a byte that could not be decoded
-            raise ValueError(f"{path}, line {number}: {_NOT_TEXT}.")
+        if found := re.search("[\0\udc80-\udcff]", line):  # the second is a byte that could not be decoded
+            cause = "a NUL byte" if found[0] == "\0" else "this is not UTF-8 text"
+            raise ValueError(f"{path}, line {number}: {cause}. {_ADVICE}")
         yield line.removeprefix("\ufeff")
 
 

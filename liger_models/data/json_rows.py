@@ -46,8 +46,10 @@ def _values(text: str, path: Path, line: int) -> Iterator[tuple[int, Any]]:
         try:
             value, end = JSON_DECODER.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            line += text[start : error.pos].rstrip().count("\n")
-            cause = f"{error.msg.removesuffix(' at')}, near {text[max(error.pos - 30, 0) : error.pos + 30]!r}"
+            line += (before := text[start : error.pos].rstrip()).count("\n")
+            is_trailing = before.endswith(",") and text.startswith(("]", "}"), error.pos)
+            cause = "a trailing comma" if is_trailing else error.msg.removesuffix(" at")
+            cause += f", near {text[max(error.pos - 30, 0) : error.pos + 30]!r}"
             raise ValueError(f"{path}, line {line}: this is not valid JSON ({cause}).") from None
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{path}, line {line}: {error}") from None

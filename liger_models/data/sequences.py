@@ -118,11 +118,11 @@ class _SequenceEncoder(Encoder):
                 ids = np.array(encode_rendered(self.tokenizer, draft.text), dtype=np.int64)
             else:
                 ids = np.array(encode_text_prompt(self.tokenizer, draft.text)[0], dtype=np.int64)
-            self._check_image_tokens(ids, bool(draft.pictures), draft.where)
+            self._check_image_tokens(ids, bool(draft.files), draft.where)
             if not draft.text.strip() or len(ids) > self.max_length:
                 self.report.note("long_prompts" if draft.text.strip() else "without_label", draft.where)
                 continue
-            images = [picture.source for picture in draft.pictures]
+            images = [file.source for file in draft.files]
             yield Document(ids, np.zeros(len(ids), dtype=bool), images), draft.note
 
     def _answers(self, row: Row, name: str, examples: list[Example], labels: Sequence[bool] = ()) -> list[Draft]:

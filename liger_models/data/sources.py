@@ -185,7 +185,7 @@ def _read_data_set(name: str, split: str, report: Report, config: str | None = N
     except Exception as error:  # datasets has no common base class for its complaints
         what = f"the folder {name}" if folder.is_dir() else f"{name}, which is not a file or folder, from the Hub"
         raise ValueError(f"Cannot load the split {split!r} of {what}: {error.__cause__ or error}") from error
-    for column, feature in data.features.items():  # leave pictures encoded until they are used
+    for column, feature in data.features.items():  # leave images encoded until they are used
         if isinstance(feature, datasets.Image):
             data = data.cast_column(column, datasets.Image(decode=False))
         elif isinstance(getattr(feature, "feature", None), datasets.Image):

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from liger_models.data.formats import Chat, Example
+from liger_models.data.images import MEDIA_COLUMN, fallback_image_column
 from liger_models.data.messages import THOUGHT_KEYS, as_images, as_text, is_blank
-from liger_models.data.pictures import MEDIA_COLUMN, spare_image_column
 
 MEDIA_TAG = re.compile("<(?:image|video|audio)>")
 _MESSAGE_KEYS = {"role", "content", "name", "id", "tool_call_id", "tool_calls", "function_calls", *THOUGHT_KEYS}
@@ -14,12 +14,12 @@ _MESSAGE_KEYS = {"role", "content", "name", "id", "tool_call_id", "tool_calls", 
 
 def column_findings(row: Mapping[str, Any], example: Example, read: Collection[str] = ()) -> Iterator[tuple[str, str]]:
     """(finding, column) pairs. `read` has the columns that were used besides those that the example lists."""
-    read, spare = {*read, *example.columns}, spare_image_column(row)
-    if spare and isinstance(example, Chat) and example.images == as_images(row[spare]):
-        read.add(spare)
+    read, fallback = {*read, *example.columns}, fallback_image_column(row)
+    if fallback and isinstance(example, Chat) and example.images == as_images(row[fallback]):
+        read.add(fallback)
     for name, value in row.items():
         if name not in read and not is_blank(value):
-            yield "unused_media" if name == spare or MEDIA_COLUMN.fullmatch(name) else "unused_columns", name
+            yield "unused_media" if name == fallback or MEDIA_COLUMN.fullmatch(name) else "unused_columns", name
         elif name in example.columns and isinstance(value, float) and as_text(value, name).endswith(".0"):
             yield "whole_floats", name
 

@@ -18,7 +18,7 @@ _SPECKS = 4  # so many stray pixels may be hidden
 
 
 def open_image(source: ImageInput) -> Image.Image:
-    """An RGB image from a path, a file's bytes, a base64 `data:` URI or a PIL image, turned as its EXIF says."""
+    """An RGB image from a path, a file's bytes, a base64 `data:` URI or a PIL image, rotated as its EXIF says."""
     if isinstance(source, str) and re.match(r"[a-z][a-z0-9+]+://", source, re.IGNORECASE):
         raise ValueError(f"{source} is a URL, and images are not downloaded. Save it, then give its path or its bytes.")
     if not isinstance(source, str | os.PathLike | bytes | Image.Image):
@@ -37,7 +37,7 @@ def open_image(source: ImageInput) -> Image.Image:
 
 
 def _file(source: str | os.PathLike[str] | bytes) -> BinaryIO:
-    """Given a path, pillow maps the file, and so scrambles a grey or RGBA TIFF that EXIF turns."""
+    """Given a path, pillow maps the file, and so scrambles a grey or RGBA TIFF that EXIF rotates."""
     if isinstance(source, str) and source.startswith("data:"):
         source = base64.b64decode(source.partition(",")[2])
     return io.BytesIO(source) if isinstance(source, bytes) else Path(source).expanduser().open("rb")
@@ -86,7 +86,7 @@ def _background(image: Image.Image) -> int:
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:
-    """pillow's own conversion clips at 255, which turns a 16-bit picture white."""
+    """pillow's own conversion clips at 255, which turns a 16-bit image white."""
     values = np.asarray(image)
     if image.mode == "F" or values.min() < 0 or values.max() > 65535:
         raise ValueError("its pixels are floats or 32-bit integers, whose range is unknown; save it with 8 or 16 bits")

@@ -14,18 +14,18 @@ from liger_models.data.formats import image_column
 from liger_models.data.messages import as_images, plain_keys
 from liger_models.images.tiles import open_image
 
-MEDIA_COLUMN = re.compile(r"(image|img|picture|photo|video|audio)(_?(path|file|file_?name|url))?s?")
+MEDIA_COLUMN = re.compile(r"(image|img|file|photo|video|audio)(_?(path|file|file_?name|url))?s?")
 _IMAGE_NAME = re.compile(r"data:image/|(?!https?://).*\.(jpe?g|png|webp|gif|bmp|tiff?|avif|heic)$", re.IGNORECASE)
 _BASE64 = re.compile(r"(/9j/|iVBORw0KGg|R0lGOD|UklGR)[A-Za-z0-9+/\s]{40,}=*\s*")  # JPEG, PNG, GIF, WebP
 
 
-class Picture(NamedTuple):
+class ImageFile(NamedTuple):
     source: Path | bytes  # an image file, or its contents
-    width: int  # as it is shown, after EXIF's turn
+    width: int  # as it is shown, after its EXIF rotation
     height: int
 
 
-def spare_image_column(row: Mapping[str, Any]) -> str | None:
+def fallback_image_column(row: Mapping[str, Any]) -> str | None:
     """In a row without `images` or `image`, the one column such as `image_path` that holds local images."""
     names = [name for name in row if MEDIA_COLUMN.fullmatch(name) or name in ("file_name", "filename")]
     found = [name for name in names if (images := as_images(row[name])) and all(map(_is_local_image, images))]
@@ -33,9 +33,9 @@ def spare_image_column(row: Mapping[str, Any]) -> str | None:
     return found[0] if len(found) == 1 and not image_column(row) else None
 
 
-def spare_images(value: Any) -> list[Any]:
+def fallback_images(value: Any) -> list[Any]:
     row = plain_keys(value) if isinstance(value, Mapping) else {}
-    return as_images(row[column]) if (column := spare_image_column(row)) else []
+    return as_images(row[column]) if (column := fallback_image_column(row)) else []
 
 
 def _is_local_image(value: Any) -> bool:
@@ -47,14 +47,14 @@ def _unwrap(value: Any) -> Any:
     return value.get("bytes") or value.get("path") or value.get("url") if isinstance(value, Mapping) else value
 
 
-def find_picture(value: Any, folder: Path) -> Picture:
+def find_image(value: Any, folder: Path) -> ImageFile:
     """`value` is a path (relative to `folder`), a data URL, bytes, a PIL image, or a dict that holds one of them."""
-    return read_picture(locate(value, folder))
+    return measure_image(locate(value, folder))
 
 
-def read_picture(source: Path | bytes) -> Picture:
+def measure_image(source: Path | bytes) -> ImageFile:
     try:
-        return Picture(source, *open_image(source).size)
+        return ImageFile(source, *open_image(source).size)
     except ValueError as error:
         name = source if isinstance(source, Path) else "that the row holds"
         raise ValueError(f"cannot read the image {name}: {error.__cause__ or error}") from error

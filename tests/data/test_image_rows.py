@@ -10,7 +10,7 @@ import torch
 from PIL import ExifTags, Image
 
 from liger_models.data import Loader, builtin, collate, prepare
-from liger_models.data.pictures import find_picture
+from liger_models.data.images import find_image
 from liger_models.data.sequences import prepare_sequences
 from liger_models.images.tiles import ImageProcessor, open_image
 from tests.data.helpers import assistant, make_tokenizer, trained_texts, user
@@ -113,7 +113,7 @@ def test_a_turned_tiff_is_measured_upright(tmp_path):
     exif[ExifTags.Base.Orientation] = 6
     WIDE.convert("L").save(tmp_path / "a.tif", exif=exif)
     assert open_image(tmp_path / "a.tif").tobytes() == WIDE.transpose(Image.Transpose.ROTATE_270).tobytes()
-    assert find_picture("a.tif", tmp_path)[1:] == (8, 32)
+    assert find_image("a.tif", tmp_path)[1:] == (8, 32)
 
 
 @pytest.mark.parametrize("broken", [0, 39])
