@@ -1,6 +1,8 @@
 """A training run's folder, as far as loading needs it: its checkpoints, and where its newest weights are."""
 
+import glob
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -45,14 +47,23 @@ def checkpoint_of_export(run: Path) -> Path | None:
     return saved.get(_last_step(run) or -1) if saved else None
 
 
-def locate(name: str, beside: Path) -> Path | None:
-    """A path that a file in `beside` cites, if it exists.
+def exists(path: Path) -> bool:
+    """Whether there is such a file or folder, a match for such a pattern, or the file of FILE:FUNCTION."""
+    matches = glob.iglob(str(path), recursive=True)  # noqa: PTH207
+    return path.exists() or Path(str(path).rpartition(":")[0]).is_file() or any(matches)
 
-    A relative one starts from the working directory of the program that wrote it. If that is not the current one, it
-    is taken to be the nearest folder at or above `beside` that has the path.
+
+def locate(name: str, folder: Path, written_in: str | None = None) -> Path | None:
+    """Finds a path that a file in `folder` cites. `written_in` is where that folder was at the time.
+
+    An absolute path is first looked for as if it had been moved or copied along with the folder. A relative one
+    starts from the working directory, or else from the nearest folder at or above `folder` that has it.
     """
-    path, beside = Path(name).expanduser(), beside.resolve()
-    return next((found for start in (Path(), beside, *beside.parents) if (found := start / path).exists()), None)
+    path, folder = Path(name).expanduser(), folder.resolve()
+    places = [start / path for start in (Path(), folder, *folder.parents)]
+    if written_in and Path(written_in).drive == path.drive:
+        places = [Path(os.path.normpath(folder / os.path.relpath(path, written_in))), path]
+    return next(filter(exists, places), None)
 
 
 def locate_base(name: str, adapter: Path) -> str:

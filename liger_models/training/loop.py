@@ -17,8 +17,9 @@ from liger_models.training.evaluation import evaluate, require_finite, with_know
 from liger_models.training.interrupts import Interrupts
 from liger_models.training.job import Job
 from liger_models.training.objective import Metrics
-from liger_models.training.output import checkpoint, directory, export, weights_record
+from liger_models.training.output import checkpoint, directory, export
 from liger_models.training.output.best import Best
+from liger_models.training.output.frozen_weights import FrozenWeights
 from liger_models.training.output.reporting import Reporter, peak_memory
 from liger_models.training.parallel import Ranks
 from liger_models.training.step import TrainStep
@@ -55,8 +56,8 @@ class Trainer:
         self.task = start_task(job, model, build_frozen(job, ranks), ranks)
         norm = settings.max_grad_norm or settings.shared_grad_norm or math.inf  # unclipped, it still guards the weights
         self.train_step = TrainStep(model, self.optimizer, job.plan, max_grad_norm=norm, objective=self.task.objective)
-        self.frozen_weights = ranks.on_first(lambda: weights_record.record(job, model))
-        self.paths = resuming.local_paths(settings)
+        self.frozen_weights = FrozenWeights(job, model, ranks)
+        self.paths = resuming.absolute_paths(settings)
         self.best = Best(job)
         self.save_steps = self._interval(settings.save_strategy, settings.save_steps)
         self.eval_steps = self._interval(settings.eval_strategy, settings.eval_steps)
@@ -78,13 +79,11 @@ class Trainer:
         """Whether only some of the weights have had the update after `step`."""
         return self.diverged_in_backward or self.train_step.half_applied
 
-    def resume(self, start: Path, run: Path | None) -> None:
+    def resume(self, start: Path) -> None:
         state = checkpoint.read_state(start)
-        notices = weights_record.compare(state.get("frozen_weights", {}), self.frozen_weights, state["step"])
-        for notice in notices + self.best.restore(state, directory.read_metrics(start.parent)):
-            self.ranks.say(notice)
-        if not directory.continues(run, start):
-            self.best.leave(start.parent)
+        self.frozen_weights.compare(state, start)
+        if note := self.best.restore(state, start.parent, directory.read_metrics(start.parent)):
+            self.ranks.say(note)
         checkpoint.load(start, state["step"], self.optimizer, self.ranks)
         self.task.state = None if resuming.data_changed(state, self.job) else state.get("task")
         self.progress, self.unlogged = Progress(state["step"], state["num_tokens"], self.task.state), state["unlogged"]
@@ -108,7 +107,10 @@ class Trainer:
             warnings.warn(f"Every step's gradient was 0, so the run has learnt nothing.{why}", stacklevel=1)
         if self.step < self.job.total_steps:
             patience = self.settings.early_stopping_patience
-            reporter.say(f"Stopping early at step {self.step}: {patience} evaluations in a row did not improve.")
+            reporter.say(
+                f"Stopping early at step {self.step}: {patience} evaluations in a row did not improve. "
+                "To train further, resume with --early-stopping-patience none."
+            )
         if self.save_steps or self.settings.load_best_model_at_end:
             self.save()
 
@@ -133,8 +135,8 @@ class Trainer:
             return
         step, num_tokens, task_state = self.progress
         state = {"step": step, "num_tokens": num_tokens, "unlogged": self.unlogged, **self.job.record()}
-        state |= {"task": task_state, "frozen_weights": self.frozen_weights}
-        state |= {"paths": self.paths, "best": self.best.record()}
+        state |= {"task": task_state, "frozen_weights": self.frozen_weights.record}
+        state |= {"folder": str(self.run.resolve()), "paths": self.paths, "best": self.best.record()}
         with self.reporter.paused(), self.ranks.sharing(OSError):
             saved = checkpoint.save(self.run, state, self.optimizer, self.ranks, self.model, self.job.processor)
         self.unpruned = True
@@ -189,15 +191,8 @@ class Trainer:
 
     def _prune(self) -> None:
         """Applies --save-total-limit. A step's loss predates its update, so only a later loss vouches for a save."""
-
-        def prune(limit: int) -> None:
-            kept, saved = self.best.kept(self.run), list(checkpoint.checkpoints(self.run).values())
-            spare = [path for path in saved[:-1] if not (kept and path == kept[1])]
-            for path in spare[: max(len(saved) - limit, 0)]:
-                checkpoint.delete(path)
-
         if self.unpruned and (limit := self.settings.save_total_limit):
-            self.ranks.on_first(lambda: prune(limit))
+            self.ranks.on_first(lambda: self.best.prune(self.run, limit))
         self.unpruned = False
 
     def _interval(self, strategy: str, steps: float) -> float:

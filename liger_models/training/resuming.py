@@ -1,6 +1,6 @@
 """What a resumed run takes from its checkpoint's settings, and which changes it can go on with."""
 
-import glob
+import os
 from collections.abc import Mapping
 from dataclasses import MISSING, fields
 from pathlib import Path
@@ -11,6 +11,8 @@ from liger_models.training import small_models
 from liger_models.training.job import Job
 from liger_models.training.output import checkpoint, directory
 from liger_models.training.settings import IN_PYTHON, TrainSettings
+from liger_models.training.tasks.planning import has_reference
+from liger_models.weights import runs
 
 DEFAULTS = {spec.name: spec.default for spec in fields(TrainSettings) if spec.default is not MISSING}
 # These say what one command does, and are never taken from a checkpoint.
@@ -35,10 +37,11 @@ _DISPLACES = {
 }
 
 
-def stored_settings(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Every setting of a checkpoint's run. One that is newer than the checkpoint gets the value in effect then."""
-    implied = {"train_special_tokens": False} if state["format_version"] == 1 else {}
-    stored = DEFAULTS | implied | state["settings"]
+def stored_settings(state: Mapping[str, Any], start: Path) -> dict[str, Any]:
+    """Every setting of the run that wrote the checkpoint `start`, with its paths as they are now."""
+    implied = {"train_special_tokens": False} if state["format_version"] == 1 else {}  # the flag is newer
+    paths = {name: _relocated(value, state, start) for name, value in state.get("paths", {}).items()}
+    stored = DEFAULTS | implied | state["settings"] | paths
     return {name: _as_json(value) for name, value in stored.items() if name == "model" or name in DEFAULTS}
 
 
@@ -49,46 +52,69 @@ def complete(given: dict[str, Any]) -> dict[str, Any]:
         return given
     checkpoint.require_resumable(start)
     state = checkpoint.read_state(start)
-    stored, paths = stored_settings(state), state.get("paths", {})
+    stored = stored_settings(state, start)
     given = {name: value for name, value in given.items() if value is not None or name in _SWITCHED_OFF_BY_NONE}
     changed = [name for name in _DISPLACES if name in given and str(given[name]) != str(stored.get(name))]
     dropped = {*PER_COMMAND, *(other for name in changed for other in _DISPLACES[name])}
     if given.get("eval_dataset", "") is None:
         dropped |= {*TrainSettings.NEED_EVAL_DATASET, "eval_strategy"}
     values = {name: value for name, value in stored.items() if name not in dropped} | given
-
-    def locate(text: Any, name: str) -> Any:
-        """A relative path starts where the run started, unless it was given again and leads to something here."""
-        if not isinstance(text, str) or text not in paths or _absolute(text) == paths[text]:
-            return text
-        return paths[text] if _exists(paths[text], name) and not (name in given and _exists(text, name)) else text
-
     for name in values.keys() & _PATHS:
-        is_list = name == "reward" and isinstance(values[name], list | tuple)
-        values[name] = [locate(text, name) for text in values[name]] if is_list else locate(values[name], name)
+        # A path that is given again starts from the working directory, unless it leads to nothing there.
+        typed, value = state["settings"].get(name), _as_json(given.get(name))
+        if name not in given and _absolute(typed) == stored[name]:
+            values[name] = typed
+        elif isinstance(value, str | list) and value == typed and _leads_nowhere(typed):
+            values[name] = stored[name]
     return values
 
 
-def local_paths(settings: TrainSettings) -> dict[str, str]:
-    """The absolute form of each relative path among the settings, so that the run resumes from any directory."""
-    values, found = settings.to_dict(), {}
-    for name in _PATHS:
-        for text in values[name] if name == "reward" else [values[name]]:
-            is_family = name == "model" and settings.from_scratch and text in small_models.families()
-            if text and not is_family and not Path(text).is_absolute() and _exists(text, name):
-                found[text] = _absolute(text)
-    return found
+def model_source(settings: TrainSettings, state: Mapping[str, Any], start: Path) -> dict[str, Any]:
+    """The settings that build the model from what the checkpoint has or cites, since --model may be gone or changed.
+
+    There are none for a family, or if the command names another model.
+    """
+    stored, frozen = stored_settings(state, start), state["frozen_weights"]
+    named = absolute_paths(settings)["model"], settings.model_revision
+    if _is_family(settings) or named != (stored["model"], stored["model_revision"]):
+        return {}
+    needs_first_weights = has_reference(settings) and not (settings.ref_model or settings.from_scratch)
+    if "base" in frozen and settings.lora and not frozen["base"]["had_adapter"]:
+        source = frozen["base"]
+    elif not needs_first_weights:
+        return {"model": str(start.resolve()), "model_revision": None}
+    elif not (source := frozen.get("beside")):  # only now has the run a reference
+        return {}
+    return {"model": _relocated(source["name"], state, start), "model_revision": source["revision"]}
 
 
-def _absolute(text: str) -> str:
-    return str(Path(text).expanduser().absolute())
+def absolute_paths(settings: TrainSettings) -> dict[str, Any]:
+    """The settings that may name files, in a form that holds in any working directory."""
+    paths = {name: _absolute(value) for name, value in settings.to_dict().items() if name in _PATHS}
+    return paths | {"model": settings.model} if _is_family(settings) else paths
 
 
-def _exists(text: str, name: str) -> bool:
-    path = Path(text.rpartition(":")[0] if name == "reward" else text).expanduser()
-    if name == "reward":
-        return path.is_file()
-    return path.exists() or (name.endswith("dataset") and any(glob.iglob(str(path), recursive=True)))  # noqa: PTH207
+def _is_family(settings: TrainSettings) -> bool:
+    return settings.from_scratch and settings.model in small_models.families()
+
+
+def _absolute(value: Any) -> Any:
+    """Hub ids and modules stay as they are."""
+    if isinstance(value, list):
+        return [_absolute(item) for item in value]
+    is_local = value and runs.exists(path := Path(value).expanduser())
+    return os.path.abspath(path) if is_local else value  # noqa: PTH100 (`resolve` would follow links)
+
+
+def _leads_nowhere(value: str | list[str]) -> bool:
+    return not any(runs.exists(Path(item).expanduser()) for item in ([value] if isinstance(value, str) else value))
+
+
+def _relocated(value: Any, state: Mapping[str, Any], start: Path) -> Any:
+    if isinstance(value, list):
+        return [_relocated(item, state, start) for item in value]
+    found = value and Path(value).is_absolute() and runs.locate(value, start.parent, state["folder"])
+    return str(found) if found else value
 
 
 def _as_json(value: Any) -> Any:
@@ -105,16 +131,16 @@ def data_changed(state: Mapping[str, Any], job: Job) -> bool:
     return (state["data_fingerprint"], state["rows_per_step"]) != (job.loader.corpus.fingerprint, job.rows_per_step)
 
 
-def compare(state: dict[str, Any], job: Job) -> list[str]:
+def compare(state: dict[str, Any], start: Path, job: Job, same_config: bool) -> list[str]:
     """Raises if this run cannot continue from the checkpoint. Returns a notice for each change that it can."""
-    record, settings, earlier = job.record(), job.settings, stored_settings(state)
-    paths, now = state.get("paths", {}), record["settings"]
+    record, settings, earlier = job.record(), job.settings, stored_settings(state, start)
+    now = record["settings"] | absolute_paths(settings)
+    changed = [name for name in now if earlier[name] not in (now[name], record["settings"][name])]
+    displaced = {other for name in changed if now[name] for other in _DISPLACES.get(name, ()) if now[other] is None}
     found: dict[str, list[str]] = {"error": [], "data": [], "notice": [], "free": []}
     for spec in fields(TrainSettings):
-        before, value = earlier.get(spec.name), now[spec.name]
-        located = [paths.get(x, x) for x in before or ()] if spec.name == "reward" else paths.get(str(before), before)
-        if value not in (before, located):
-            found[spec.metadata["resume"]].append(f"{flag(spec.name)} was {before} and is now {value}")
+        if (name := spec.name) in changed and name not in displaced:
+            found[spec.metadata["resume"]].append(f"{flag(name)} was {earlier[name]} and is now {now[name]}")
     errors, data = found["error"], found["data"]
     notices = [f"Note: {change}, so this run differs from an unbroken one." for change in found["notice"]]
     if state["rows_per_step"] != job.rows_per_step:
@@ -133,16 +159,16 @@ def compare(state: dict[str, Any], job: Job) -> list[str]:
             "Note: this version corrects how such a run is computed, so its losses differ from those of the version "
             "that wrote the checkpoint. The run goes on."
         )
-    if not errors and state["config"] != record["config"]:
+    if not (errors or same_config) and state["config"] != record["config"]:
         errors.append("the model has another config than it had")
-    if state["step"] > job.total_steps and not (older and other_tokens and not settings.max_steps):
-        errors.append(f"the run now ends at step {job.total_steps}")
-
     if data and not settings.ignore_data_skip:
         way_out = "start a new run" if errors else "add --ignore-data-skip to go on with the changed data"
         errors = errors + data
-    else:
+    elif errors:
         way_out = "start a new run"
+    elif state["step"] + bool(data) > job.total_steps and (data or settings.max_steps or not other_tokens):
+        way_out = "raise --num-train-epochs or --max-steps, which count from the run's first step"
+        errors = [*data, f"the run now ends at step {job.total_steps}, so no step is left"]
     if errors:
         raise ValueError(
             f"Cannot resume from step {state['step']}: {'; '.join(errors)}. Undo the change, or {way_out}."

@@ -3,10 +3,12 @@
 import gc
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from datetime import date
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from liger_models.model import Model
 from liger_models.options import flag
 from liger_models.training import out_of_memory, resuming, small_models
 from liger_models.training.building import build_model
@@ -16,7 +18,7 @@ from liger_models.training.interrupts import Interrupts
 from liger_models.training.job import Job, prepare_job
 from liger_models.training.job_plan import with_plan
 from liger_models.training.loop import Trainer
-from liger_models.training.output import base_copy, checkpoint, directory, disk, export, reporting
+from liger_models.training.output import checkpoint, directory, disk, export, reporting
 from liger_models.training.output.next_command import NextCommand
 from liger_models.training.parallel import Ranks, join_ranks
 from liger_models.training.settings import TrainSettings
@@ -52,15 +54,18 @@ def run(settings: TrainSettings, program: Sequence[str] | None = None) -> Result
         _require_data(settings, resumed=start is not None)
         day = date.fromisoformat(state["date"]) if state else ranks.on_first(date.today)
         resumed = start if state and state["format_version"] > 1 else None  # format 1 holds no tokenizer
-        job, spec = with_plan(prepare_job(settings, ranks, day, resumed), ranks)
-        if state:
-            for notice in resuming.compare(state, job):
+        # A resumed run builds its model from another source, but its settings go on naming --model.
+        source = resuming.model_source(settings, state, resumed) if state and resumed else {}
+        built, spec = with_plan(prepare_job(replace(settings, **source), ranks, day, resumed), ranks)
+        job = replace(built, settings=replace(built.settings, **{name: getattr(settings, name) for name in source}))
+        if state and start:
+            for notice in resuming.compare(state, start, job, built.settings.model == str(start.resolve())):
                 ranks.say(notice)
         if settings.dry_run:
-            dry_run(job, spec, ranks)
+            dry_run(built, spec, ranks)
             return Result(None, [])
         try:
-            return _train(job, ranks, output_dir, start, lock, program)
+            return _train(job, built, ranks, output_dir, start, lock, program)
         except RuntimeError as error:
             if message := out_of_memory.explain(error, "train"):
                 raise MemoryError(message) from error
@@ -82,17 +87,20 @@ def _require_data(settings: TrainSettings, *, resumed: bool) -> None:
 
 def _train(
     job: Job,
+    built: Job,
     ranks: Ranks,
     output_dir: Path | None,
     start: Path | None,
     lock: directory.Lock,
     program: Sequence[str] | None,
 ) -> Result:
-    trainer = _build_trainer(job, ranks, output_dir, start)
+    trainer = _build_trainer(job, build_model(built, ranks), ranks, output_dir, start)
     # Only now, when nothing is left that could refuse to start, does the folder change.
     step, best = trainer.step, trainer.best
     run, lines = ranks.on_first(lambda: directory.prepare(output_dir, start, step, job.settings, lock))
-    base_copy.keep(run, trainer.model, ranks)
+    trainer.frozen_weights.copy_to(run, trainer.task.reference)
+    if start and not directory.continues(run, start) and (kept := best.kept(start.parent)):
+        ranks.on_first(lambda: checkpoint.copy(kept[1], run))
     ranks.say(f"{job.describe_steps()} Writing to {run}")
     with Interrupts(ranks) as interrupts:
         reporter = reporting.Reporter(run, job.settings, step, job.total_steps, lines, active=ranks.rank == 0)
@@ -113,13 +121,12 @@ def _train(
     return Result(run, ranks.on_first(lambda: reporter.lines))
 
 
-def _build_trainer(job: Job, ranks: Ranks, output_dir: Path | None, start: Path | None) -> Trainer:
-    model = build_model(job, ranks)
+def _build_trainer(job: Job, model: Model, ranks: Ranks, output_dir: Path | None, start: Path | None) -> Trainer:
     if job.stop_ids:
         model.generation_config["eos_token_id"] = job.stop_ids
     trainer = Trainer(job, model, ranks)
     if start:
-        trainer.resume(start, output_dir)
+        trainer.resume(start)
         ranks.say(f"Resuming from {start}.")
     elif job.settings.resume_from_checkpoint:
         ranks.say(f"{output_dir} has no checkpoint yet, so the run starts at its first step.")

@@ -28,7 +28,7 @@ def as_format_1(folder, ranks=1, **changes):
         files = [_write_rank(path, tensors, rank, ranks) for rank in range(ranks)]
         for record in state["frozen_weights"].values():
             record["fingerprint"] = record["fingerprint"][:16]
-        del state["paths"], state["best"]
+        del state["folder"], state["paths"], state["best"]
         state |= {"format_version": 1, "settings": _older(state["settings"], folder)}
         state |= {"files": {file.name: file.stat().st_size for file in files}} | changes
         (path / checkpoint.STATE_FILE).write_text(json.dumps(state))

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from liger_models.training.output import export
 from liger_models.training.run import train
+from liger_models.training.step import TrainStep
 
 WORDS = "the a red green small cat dog bird sees follows likes near under house tree river".split()  # noqa: SIM905
 SHORT = dict(max_length=32, per_device_train_batch_size=4, learning_rate=1e-3, logging_steps=1, device="cpu")
@@ -39,6 +40,19 @@ def metrics(folder):
     """The lines of metrics.jsonl, without what depends on the machine."""
     lines = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
     return [{k: v for k, v in line.items() if k not in ("tokens_per_second", "peak_memory")} for line in lines]
+
+
+def before_step(monkeypatch, number, action):
+    """Calls `action(model)` once, as step `number` of the next run begins."""
+    real, calls = TrainStep.__call__, []
+
+    def train_step(step, *args):
+        calls.append(None)
+        if len(calls) == number:
+            action(step.model)
+        return real(step, *args)
+
+    monkeypatch.setattr(TrainStep, "__call__", train_step)
 
 
 def assert_same_run(folder, expected):

@@ -21,30 +21,32 @@ class Best:
         self.data = job.eval_loader.corpus.fingerprint if job.eval_loader else None
         self.evaluations: list[Evaluation] = []
         self.extra_step: int | None = None  # of a checkpoint that was saved only because it was the best
-        self.elsewhere: dict[str, str] = {}  # by step: checkpoints in the folder that this run was resumed from
+        self.earlier: list[int] = []  # the steps that were the best on other data, or by another metric
 
     def record(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("data", "evaluations", "extra_step", "elsewhere")}
+        names = "data", "metric", "sign", "evaluations", "extra_step", "earlier"
+        return {name: getattr(self, name) for name in names}
 
-    def restore(self, state: dict[str, Any], lines: list[dict[str, Any]]) -> list[str]:
-        """Takes a checkpoint's record, and from the `lines` of metrics what that lacks. Returns notices."""
-        record = state.get("best")
-        if record and self.data and record["data"] not in (None, self.data):
-            return ["Note: the evaluation data has changed, so only evaluations from here on count for the best."]
-        if record:
-            self.data = self.data or record["data"]
-            self.evaluations, self.extra_step = record["evaluations"], record["extra_step"]
-            self.elsewhere = record["elsewhere"]
+    def restore(self, state: dict[str, Any], run: Path, lines: list[dict[str, Any]]) -> str | None:
+        """Takes the record of a checkpoint in `run`, and from the `lines` of metrics what that lacks.
+
+        Returns a note if the ranking starts anew.
+        """
+        data, metric, sign = self.data, self.metric, self.sign
+        record = state.get("best", {})
+        vars(self).update(record)
         # A step may have been saved first and evaluated by a resumed run. Format 1 recorded no evaluations.
         steps = range(state["step"] if record else 0, state["step"] + 1)
         self.evaluations += [x for x in lines if "eval_loss" in x and x["step"] in steps and not self.has(x["step"])]
-        return []
-
-    def leave(self, origin: Path) -> None:
-        """The run goes on in another folder than `origin`, where its best checkpoint so far stays."""
-        if kept := self.kept(origin):
-            self.elsewhere = {str(kept[0]["step"]): str(kept[1].absolute())}
-        self.extra_step = None
+        other_data = data is not None and self.data not in (None, data)
+        if (other_data or (metric, sign) != (self.metric, self.sign)) and (kept := self.kept(run)):
+            self.earlier.append(kept[0]["step"])
+            self.extra_step = None
+        self.data, self.metric, self.sign = data or self.data, metric, sign
+        if not other_data:
+            return None
+        self.evaluations = []
+        return "Note: the evaluation data has changed, so only evaluations from here on count for the best."
 
     def has(self, step: int) -> bool:
         return any(evaluation["step"] == step for evaluation in self.evaluations)
@@ -66,9 +68,15 @@ class Best:
 
     def kept(self, run: Path, unsaved: int | None = None) -> tuple[Evaluation, Path] | None:
         """The best evaluation whose weights are on disk, or that is of the step `unsaved`, and its checkpoint."""
-        found = {int(step): Path(path) for step, path in self.elsewhere.items() if Path(path).is_dir()}
-        found |= checkpoint.checkpoints(run) | ({unsaved: run / f"checkpoint-{unsaved}"} if unsaved else {})
+        found = checkpoint.checkpoints(run) | ({unsaved: run / f"checkpoint-{unsaved}"} if unsaved else {})
         return next(((each, found[each["step"]]) for each in self.ranked() if each["step"] in found), None)
+
+    def prune(self, run: Path, limit: int) -> None:
+        """Deletes the oldest checkpoints beyond `limit`, but never the latest, nor one that is or was the best."""
+        saved, kept = checkpoint.checkpoints(run), self.kept(run)
+        spared = {*list(saved)[-1:], *self.earlier, kept and kept[0]["step"]}
+        for step in [step for step in saved if step not in spared][: max(len(saved) - limit, 0)]:
+            checkpoint.delete(saved[step])
 
     def out_of_patience(self) -> bool:
         patience, ranked = self.settings.early_stopping_patience, self.ranked()

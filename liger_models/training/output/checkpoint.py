@@ -142,6 +142,19 @@ def load(folder: Path, step: int, optimizer: AdamW, ranks: Ranks) -> None:
         group["step"] = step
 
 
+def copy(folder: Path, run: Path) -> None:
+    """Gives another run the checkpoint. Its files are never rewritten, so hard links do where they are possible."""
+
+    def link(source: str, target: str) -> None:
+        try:
+            os.link(source, target)
+        except OSError:
+            shutil.copy2(source, target)
+
+    shutil.rmtree(run / PARTIAL, ignore_errors=True)
+    shutil.copytree(folder, run / PARTIAL, copy_function=link).rename(run / folder.name)
+
+
 def delete(folder: Path) -> None:
     """Renames before deleting, so that being killed halfway leaves no half of a checkpoint under its name."""
     partial = folder.with_name(PARTIAL)

@@ -10,7 +10,7 @@ from torch import Tensor
 from liger_models.loading import from_config
 from liger_models.training import schedule
 from liger_models.training.loop import Trainer
-from liger_models.training.output import base_copy, checkpoint, directory
+from liger_models.training.output import checkpoint, directory, export
 
 
 def require_room(trainer: Trainer, run: Path | None, start: Path | None) -> None:
@@ -25,11 +25,12 @@ def require_room(trainer: Trainer, run: Path | None, start: Path | None) -> None
     parts = {f"{count:,} checkpoint{'s' * (count > 1)} of {_show(each)}": count * each} if count else {}
     exported = _size(param for param in model.parameters() if param.requires_grad or not model.lora) + tokenizer
     parts[f"the export of {_show(exported)}"] = exported
-    merges = job.settings.merge_lora or (model.lora and model.lora.trainable_token_indices)
-    for name, written in (("the merged model", merges), ("a copy of the base", base_copy.is_needed(model))):
-        if written:
-            whole = _size(from_config(job.config, dtype=job.settings.dtype, device="meta").parameters()) + tokenizer
-            parts[f"{name} of {_show(whole)}"] = whole
+    whole = _size(from_config(job.config, dtype=job.settings.dtype, device="meta").parameters()) + tokenizer
+    if export.merges_adapter(job, model, run if directory.continues(run, start) else None):
+        parts[f"the merged model of {_show(whole)}"] = whole
+    for role in trainer.frozen_weights.to_copy(run):
+        name, size = ("base", whole) if role == "base" else ("reference", exported)
+        parts[f"a copy of the {name} of {_show(size)}"] = size
 
     place = (run or Path(directory.RUNS_FOLDER)).absolute()
     free = shutil.disk_usage(next(path for path in (place, *place.parents) if path.exists())).free
@@ -61,7 +62,7 @@ def _new_checkpoints(trainer: Trainer, existing: int) -> int:
     if trainer.saves_best and (between := schedule.count_steps(trainer.eval_steps, total)) % every:
         count += between < total
     if limit := trainer.settings.save_total_limit:
-        count = min(count, max(max(limit, 1 + trainer.saves_best) + 1 - existing, 1))
+        count = min(count, max(max(limit, 1 + trainer.saves_best + len(trainer.best.earlier)) + 1 - existing, 1))
     return count
 
 

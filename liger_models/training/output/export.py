@@ -37,17 +37,15 @@ def write(job: Job, model: Model, run: Path, ranks: Ranks) -> float:
 
 
 def verify(job: Job, run: Path, trained: float, ranks: Ranks) -> None:
-    """Reloads what `write` wrote, as a user would. Merges an adapter if that was asked for, or if servers need it."""
+    """Reloads what `write` wrote, as a user would, and writes the merged model."""
     settings, target = job.settings, run / directory.MERGED_FOLDER
     model = fill(from_hub(run, dtype=settings.dtype, device="meta", load_in_4bit=settings.load_in_4bit), run, ranks)
     change = _change(trained, first_row_loss(job, model, ranks))
     ranks.say(f"Wrote the {'adapter' if model.lora else 'model'} to {run}. {change}")
     has_token_rows, dtype = bool(model.lora and model.lora.trainable_token_indices), model.dtype
-    if merges := settings.merge_lora or has_token_rows:
+    if merges := merges_adapter(job, model, run):
         write_merged(model, target, ranks)
         ranks.on_first(lambda: job.processor.save_pretrained(target))
-    elif target.exists():
-        ranks.say(f"Note: {target} dates from before this run resumed. --merge-lora renews it.")
     if not ranks.sharded:
         ranks.say(_or_note(partial(_sample, job, model), "Note: there is no sample"))
     del model
@@ -64,6 +62,12 @@ def verify(job: Job, run: Path, trained: float, ranks: Ranks) -> None:
             f"Serve {target} with vLLM or llama.cpp: the adapter has trainable token rows, which they refuse. "
             "PEFT and liger-models load either."
         )
+
+
+def merges_adapter(job: Job, model: Model, run: Path | None) -> bool:
+    """If it was asked for, if servers need it, or if the folder has a merged model from before a resume."""
+    stale = run is not None and (run / directory.MERGED_FOLDER).exists()
+    return bool(model.lora and (job.settings.merge_lora or model.lora.trainable_token_indices or stale))
 
 
 def _or_note(extra: Callable[[], str], note: str) -> str:

@@ -17,8 +17,9 @@ class NextCommand:
 
     def __init__(self, settings: TrainSettings, run: Path, program: Sequence[str] | None) -> None:
         self.run, self.program = run.absolute(), program
-        self.values = {name: x for name, x in settings.to_dict().items() if name not in resuming.PER_COMMAND}
-        self.paths, self.ignore_data_skip = resuming.local_paths(settings), settings.ignore_data_skip
+        values = settings.to_dict() | resuming.absolute_paths(settings)
+        self.values = {name: value for name, value in values.items() if name not in resuming.PER_COMMAND}
+        self.ignore_data_skip = settings.ignore_data_skip
 
     def resume(self, start: Path) -> str:
         """It names only what differs from the checkpoint's own settings."""
@@ -27,25 +28,22 @@ class NextCommand:
             options: dict[str, Any] = {"resume_from_checkpoint": str(self.run)}
         else:
             options = {"resume_from_checkpoint": str(start), "output_dir": str(self.run), "overwrite_output_dir": True}
-        stored = resuming.stored_settings(state)
-        stored = {name: _located(value, state.get("paths", {})) for name, value in stored.items()}
-        changes = self._changes(stored)
+        changes = self._changes(resuming.stored_settings(state, start))
         if self.ignore_data_skip:
             changes["ignore_data_skip"] = True
         return self._write(options | changes)
 
     def restart(self, weights: Path, steps: int) -> str:
         """A new run of `steps` steps that starts from the model or adapter in `weights`."""
-        options = self._changes(resuming.stored_settings({"format_version": None, "settings": {}}))
+        options = self._changes(resuming.DEFAULTS)
         for name in ("model_revision", "from_scratch", "num_train_epochs", "lora_target_modules"):
             options.pop(name, None)
         new = {"model": str(weights.absolute()), "max_steps": steps, "output_dir": f"{self.run}-continued"}
         return self._write(options | new)
 
     def _changes(self, stored: Mapping[str, Any]) -> dict[str, Any]:
-        values = {name: _located(value, self.paths) for name, value in self.values.items()}
-        changes = {name: value for name, value in values.items() if value != stored.get(name) and value != []}
-        return changes | dict.fromkeys(resuming.given_in_python(values), ...)
+        changes = {name: value for name, value in self.values.items() if value not in (stored.get(name), [])}
+        return changes | dict.fromkeys(resuming.given_in_python(self.values), ...)
 
     def _write(self, options: dict[str, Any]) -> str:
         if self.program is None:
@@ -62,9 +60,3 @@ class NextCommand:
         if here == ranks:
             return f"  torchrun --nproc-per-node {ranks} --no-python {shlex.join(words)}"
         return f"  {shlex.join(words)}\nStart it on all {ranks} ranks, with the launcher that you used before."
-
-
-def _located(value: Any, paths: Mapping[str, str]) -> Any:
-    if isinstance(value, list):
-        return [_located(item, paths) for item in value]
-    return paths.get(value, value) if isinstance(value, str) else value

@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from liger_models.training import loop
-from liger_models.training.output import checkpoint
-from tests.training.output.test_resume import before_step, stored_weights
-from tests.training.runs import metrics, run, sentences, weights
+from tests.training.output.projects import saved, stored_weights
+from tests.training.runs import before_step, metrics, run, sentences, weights
 from tests.training.task_runs import run_task
 
 LOSSES = [11.0, 10.4, 10.8, 11.0, 10.9, 10.0]
@@ -22,10 +21,6 @@ def train(pretrained, tmp_path, monkeypatch):
     losses, real = iter(LOSSES), loop.evaluate
     monkeypatch.setattr(loop, "evaluate", lambda *args: real(*args) | {"loss": next(losses)})
     return lambda name="run", **options: run(pretrained("llama"), tmp_path / name, **EVALUATED | options).output_dir
-
-
-def saved(folder):
-    return list(checkpoint.checkpoints(folder))
 
 
 @pytest.mark.parametrize(
@@ -59,11 +54,30 @@ def test_the_best_and_the_patience_outlast_a_resume(train, tmp_path, monkeypatch
     assert saved(folder) == [2, 5] and "Stopping early at step 5" in capsys.readouterr().out
     assert [line["eval_loss"] for line in metrics(folder) if "eval_loss" in line] == LOSSES[:5]
 
+    best = stored_weights(folder / "checkpoint-2")
     fork = train("fork", resume_from_checkpoint=folder, max_steps=6)
-    assert f"The best checkpoint is {folder}/checkpoint-2" in capsys.readouterr().out
+    assert "resume with --early-stopping-patience none" in capsys.readouterr().out
     for export in (folder, fork):
-        torch.testing.assert_close(weights(export), stored_weights(folder / "checkpoint-2"), rtol=0, atol=0)
+        torch.testing.assert_close(weights(export), best, rtol=0, atol=0)
         assert json.loads((export / "export.json").read_text()) == {"step": 2, "last_step": 5}
+    train("fork", resume_from_checkpoint=True, max_steps=6, early_stopping_patience=None)
+    assert metrics(fork)[-1]["step"] == 6
+
+
+def test_a_run_resumed_into_a_new_folder_owns_its_best_checkpoint(train, tmp_path):
+    first = train(max_steps=3, load_best_model_at_end=True)
+    best = stored_weights(first / "checkpoint-2")
+    train("fork", resume_from_checkpoint=first, max_steps=4)
+    first.rename(tmp_path / "moved")
+    fork = train("fork", resume_from_checkpoint=True, max_steps=5)
+    torch.testing.assert_close(weights(fork), best, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("change", [dict(eval_dataset=sentences(3, seed=1)), dict(greater_is_better=True)])
+def test_the_best_of_an_earlier_ranking_is_kept(change, train):
+    train(max_steps=3, save_total_limit=1)
+    for steps in 4, 5:
+        assert 2 in saved(train(max_steps=steps, resume_from_checkpoint=True, **change))
 
 
 def test_other_evaluation_data_starts_a_new_ranking(train, capsys):

@@ -11,7 +11,7 @@ import torch
 from liger_models import add_lora, from_hub, load_processor, load_tokenizer
 from liger_models.commands.main import main
 from liger_models.training.optimizer import AdamW
-from liger_models.training.output import base_copy, checkpoint
+from liger_models.training.output import checkpoint
 from liger_models.training.parallel import Ranks
 from tests.training.format_1 import as_format_1
 from tests.training.runs import run, sentences, write_rows
@@ -177,9 +177,7 @@ def test_an_adapter_outlives_the_checkpoint_that_it_was_trained_on(old, base):
     if old:
         as_format_1(folder)
     run(folder / "checkpoint-1", "lora", lora_r=2, max_steps=1)
-    model, expected = from_hub("lora", device="cpu"), logits("lora")
-    base_copy.keep(Path("lora"), model, Ranks(torch.device("cpu")))
-    model.save_pretrained("lora")
+    expected = logits("lora")
     shutil.rmtree(folder)
     assert torch.equal(logits("lora"), expected)
     theirs = pytest.importorskip("peft").AutoPeftModelForCausalLM.from_pretrained("lora")

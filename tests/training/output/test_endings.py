@@ -14,31 +14,16 @@ import pytest
 import torch
 
 import liger_models
-from liger_models.commands.main import main
 from liger_models.data import Loader
 from liger_models.ecosystem import PretrainedModel
 from liger_models.training import loop
 from liger_models.training.output import checkpoint, export
-from tests.training.output.test_resume import before_step, stored_weights
-from tests.training.runs import assert_same_run, metrics, run, sentences, weights, write_rows
+from tests.training.output.projects import command, fill, saved, stored_weights
+from tests.training.runs import assert_same_run, before_step, metrics, run, sentences, weights
 from tests.training.task_runs import run_task, task_options
 
 LINE = "train --model base --dataset rows.jsonl --eval-dataset held-*.jsonl --eval-steps 3 --max-steps 6 --device cpu"
 LINE += " --max-length 32 --learning-rate 1e-3 --logging-steps 3 --save-strategy no"
-
-
-def fill(folder, pretrained):
-    shutil.copytree(pretrained("llama"), folder / "base")
-    write_rows(folder / "rows.jsonl", sentences())
-    write_rows(folder / "held-out.jsonl", sentences(3, seed=1))
-
-
-def command(*words):
-    """The exit status, as a shell would see it."""
-    try:
-        return main([str(word) for word in words])
-    except SystemExit as stop:
-        return stop.code
 
 
 def train(*flags):
@@ -51,10 +36,6 @@ def follow(message):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(Path.cwd().parent)
         assert command(*shlex.split(line)[1:]) == 0
-
-
-def saved(folder="run"):
-    return list(checkpoint.checkpoints(Path(folder)))
 
 
 def raising(error):

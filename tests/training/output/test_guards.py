@@ -16,15 +16,11 @@ from liger_models.training import run as running
 from liger_models.training import tokens
 from liger_models.training.output import checkpoint, directory
 from liger_models.training.settings import TrainSettings
-from tests.training.output.test_resume import before_step
-from tests.training.runs import assert_same_run, metrics, run, sentences, weights, write_rows
+from tests.training.output.projects import listing
+from tests.training.runs import assert_same_run, before_step, metrics, run, sentences, weights, write_rows
 
 CHATS = [{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "cat"}]}]
 ONE_STEP = dict(max_steps=1, save_steps=0)
-
-
-def listing(path):
-    return {file: file.stat().st_mtime_ns for file in path.rglob("*")}
 
 
 def edit(file, **changes):

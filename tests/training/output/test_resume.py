@@ -12,32 +12,12 @@ import sys
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import load_file
 
 from liger_models.training.output import checkpoint
-from liger_models.training.step import TrainStep
-from tests.training.runs import assert_same_run, metrics, run, sentences, start, wait, weights
+from tests.training.output.projects import stored_weights
+from tests.training.runs import assert_same_run, before_step, metrics, run, sentences, start, wait, weights
 
 LONG = dict(max_steps=7, save_steps=2, logging_steps=3, lr_scheduler_type="cosine", warmup_steps=2, weight_decay=0.1)
-
-
-def before_step(monkeypatch, number, action):
-    """Calls `action(model)` once, as step `number` of the next run begins."""
-    real, calls = TrainStep.__call__, []
-
-    def train_step(step, *args):
-        calls.append(None)
-        if len(calls) == number:
-            action(step.model)
-        return real(step, *args)
-
-    monkeypatch.setattr(TrainStep, "__call__", train_step)
-
-
-def stored_weights(folder):
-    """A checkpoint's, in either format."""
-    tensors = {key: value for file in folder.glob("*.safetensors") for key, value in load_file(file).items()}
-    return {key.removeprefix("weight."): value for key, value in tensors.items() if not key.startswith("exp_avg")}
 
 
 @pytest.fixture(scope="module")
@@ -197,7 +177,7 @@ def test_a_damaged_line_of_metrics_is_named_and_nothing_changes(pretrained, unbr
 def test_a_damaged_or_newer_checkpoint_is_named(pretrained, unbroken, tmp_path):
     folder = shutil.copytree(unbroken / "checkpoint-2", tmp_path / "checkpoint-2")
     state = checkpoint.read_state(folder)
-    for key in state.keys() - {"format_version", "task", "frozen_weights", "paths", "best"}:
+    for key in state.keys() - {"format_version", "task", "frozen_weights", "folder", "paths", "best"}:
         for damaged in {name: state[name] for name in state if name != key}, state | {key: 1.5}:
             (folder / checkpoint.STATE_FILE).write_text(json.dumps(damaged))
             with pytest.raises(ValueError, match=f"trainer_state.json has no valid `{key}`. Resume from an earlier"):
