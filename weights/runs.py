@@ -1,4 +1,4 @@
-"""A training run's folder, as far as loading needs it: its checkpoints, and where its newest weights are."""
+"""A training run's folder, as far as loading needs it: its files, its newest weights, and the paths that it cites."""
 
 import glob
 import json
@@ -12,12 +12,18 @@ from liger_models.weights.texts import read_json
 STATE_FILE = "trainer_state.json"  # in a checkpoint
 BASE_FILE = "adapter_base.json"  # beside an adapter
 SETTINGS_FILE, METRICS_FILE, EXPORT_FILE = "settings.json", "metrics.jsonl", "export.json"
+PLOT_FILE, LOCK_FILE = "loss.png", ".lock"
+MERGED_FOLDER, TENSORBOARD_FOLDER, HALF_APPLIED_FOLDER = "merged", "tensorboard", "half-applied-step"
 
 
 def checkpoints(run: Path) -> dict[int, Path]:
     """The complete checkpoints in a run's folder, by step, oldest first."""
     found = {int(match[1]): path for path in run.glob("*") if (match := re.fullmatch(r"checkpoint-(\d+)", path.name))}
     return dict(sorted(found.items()))
+
+
+def latest_checkpoint(run: Path) -> Path | None:
+    return next(reversed(checkpoints(run).values()), None)
 
 
 def holds_a_model(folder: Path) -> bool:

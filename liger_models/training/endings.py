@@ -1,5 +1,6 @@
 """However a run ends early, its last finite step is saved, its exit status is not 0, and it says how to go on."""
 
+import math
 import sys
 import traceback
 from contextlib import suppress
@@ -9,10 +10,11 @@ from typing import Self
 from liger_models.training import out_of_memory
 from liger_models.training.interrupts import Interrupts
 from liger_models.training.loop import Trainer
-from liger_models.training.output import checkpoint, directory
+from liger_models.training.output import checkpoint, directory, export
 from liger_models.training.output.next_command import NextCommand
 from liger_models.training.parallel import Ranks, reshard
 from liger_models.training.tasks.rewards import RewardError
+from liger_models.weights.runs import HALF_APPLIED_FOLDER
 
 
 class Ending:
@@ -25,7 +27,7 @@ class Ending:
         self.ranks: Ranks = trainer.ranks
         self.run, self.start, self.interrupts, self.command = run, start, interrupts, command
         self.best, self.total, self.step = trainer.best, trainer.job.total_steps, trainer.step
-        self.lines: list[str] = []
+        self.lines: list[str] = []  # of the final message
         self.weights: Path | None = None  # where the weights are without the optimizer's state
         self.diverged = False  # whether the weights of `step` give a loss that is not finite
         self.complete = False  # whether all that the run was to write is written
@@ -43,7 +45,7 @@ class Ending:
             return
         try:
             if self.trainer:
-                self._keep(self.trainer, error)
+                self._save_progress(self.trainer, error)
         except Exception as failure:  # the first error is the one to raise
             self.lines.append(f"Saving failed: {failure}")
         finally:
@@ -58,7 +60,7 @@ class Ending:
         shared = isinstance(error, RewardError | FloatingPointError) or error in self.ranks.shared_errors
         return shared or self.ranks.world_size == 1
 
-    def _keep(self, trainer: Trainer, error: BaseException) -> None:
+    def _save_progress(self, trainer: Trainer, error: BaseException) -> None:
         self.step = trainer.step
         if self.interrupts.at_once:
             return
@@ -76,7 +78,7 @@ class Ending:
             self.lines.append(str(earlier))
             suspect = True
         self.step = trainer.step
-        self.diverged = suspect and not trainer.weights_give_a_finite_loss()
+        self.diverged = suspect and not math.isfinite(export.first_row_loss(trainer.job, trainer.model, self.ranks))
         if self.diverged:
             self.lines.append("Its weights give a loss that is not finite, so they are not kept.")
         elif self.step:
@@ -87,21 +89,17 @@ class Ending:
             return
         if trainer.half_applied:
             self.lines.append(f"Step {self.step + 1} had updated only some of the weights, so there is no checkpoint.")
-            self._save_weights(trainer, self.run / directory.HALF_APPLIED_FOLDER)
+            export.save_model(trainer.job, trainer.model, self.run / HALF_APPLIED_FOLDER, self.ranks)
+            self.weights = self.run / HALF_APPLIED_FOLDER
             return
         try:
             trainer.save()
         except OSError as failure:
             self.lines.append(str(failure))
             if not trainer.exported:
-                self._save_weights(trainer, self.run)
+                export.save_model(trainer.job, trainer.model, self.run, self.ranks)
                 self.ranks.on_first(lambda: directory.record_export(self.run, self.step, self.step))
             self.weights = self.run
-
-    def _save_weights(self, trainer: Trainer, target: Path) -> None:
-        self.ranks.on_first(lambda: trainer.job.processor.save_pretrained(target))
-        trainer.model.save_pretrained(target)
-        self.weights = target
 
     def _message(self) -> str:
         if self.complete:
@@ -112,10 +110,10 @@ class Ending:
             lines.append(f"The weights are in {self.weights}.")
         with suppress(OSError, ValueError):  # the folder may have gone
             lines += filter(None, [self.best.describe(self.run)])
-            lines.append(self._way_on())
+            lines.append(self._how_to_continue())
         return "\n".join(lines)
 
-    def _way_on(self) -> str:
+    def _how_to_continue(self) -> str:
         usable: dict[int, Path] = {}
         if self.start and self.start.is_dir():
             usable[checkpoint.read_state(self.start)["step"]] = self.start

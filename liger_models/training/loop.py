@@ -20,6 +20,7 @@ from liger_models.training.objective import Metrics
 from liger_models.training.output import checkpoint, directory, export
 from liger_models.training.output.best import Best
 from liger_models.training.output.frozen_weights import FrozenWeights
+from liger_models.training.output.metrics import means
 from liger_models.training.output.reporting import Reporter, peak_memory
 from liger_models.training.parallel import Ranks
 from liger_models.training.step import TrainStep
@@ -34,7 +35,7 @@ class Progress(NamedTuple):
     task_state: Any = None
 
 
-class Unread(NamedTuple):
+class PendingStep(NamedTuple):
     """A step whose metrics are still on the device."""
 
     before: Progress
@@ -52,6 +53,8 @@ class Trainer:
     def __init__(self, job: Job, model: Model, ranks: Ranks) -> None:
         settings = self.settings = job.settings
         self.job, self.model, self.ranks = job, model, ranks
+        if job.stop_ids:
+            model.generation_config["eos_token_id"] = job.stop_ids
         self.optimizer = build_optimizer(job, model)
         self.task = start_task(job, model, build_frozen(job, ranks), ranks)
         norm = settings.max_grad_norm or settings.shared_grad_norm or math.inf  # unclipped, it still guards the weights
@@ -64,9 +67,9 @@ class Trainer:
         self.evaluates = job.eval_loader is not None and settings.eval_strategy != "no"
         self.saves_best = self.evaluates and bool(self.save_steps or settings.load_best_model_at_end)
         self.progress = Progress()
-        self.unread: list[Unread] = []
+        self.pending: list[PendingStep] = []
         self.unlogged: list[dict[str, float]] = []  # one for each step, read and found finite
-        self.unpruned = True  # whether the run's folder may hold too many checkpoints
+        self.needs_pruning = True  # whether the run's folder may hold too many checkpoints
         self.exported = False
         self.diverged_in_backward = False  # after some weights had been updated
 
@@ -82,8 +85,7 @@ class Trainer:
     def resume(self, start: Path) -> None:
         state = checkpoint.read_state(start)
         self.frozen_weights.compare(state, start)
-        if note := self.best.restore(state, start.parent, directory.read_metrics(start.parent)):
-            self.ranks.say(note)
+        self.best.restore(state, start.parent, self.ranks)
         checkpoint.load(start, state["step"], self.optimizer, self.ranks)
         self.task.state = None if resuming.data_changed(state, self.job) else state.get("task")
         self.progress, self.unlogged = Progress(state["step"], state["num_tokens"], self.task.state), state["unlogged"]
@@ -121,8 +123,7 @@ class Trainer:
             step = kept[0]["step"]
             checkpoint.load(kept[1], step, self.optimizer, self.ranks)
             self.reporter.say(f"Exporting the best weights, from step {step}.")
-        with self.ranks.sharing(OSError):
-            loss = export.write(self.job, self.model, self.run, self.ranks)
+        loss = export.write(self.job, self.model, self.run, self.ranks)
         self.ranks.on_first(lambda: directory.record_export(self.run, step, self.step))
         self.exported = True
         self._prune()  # the last weights gave a finite loss
@@ -139,20 +140,21 @@ class Trainer:
         state |= {"folder": str(self.run.resolve()), "paths": self.paths, "best": self.best.record()}
         with self.reporter.paused(), self.ranks.sharing(OSError):
             saved = checkpoint.save(self.run, state, self.optimizer, self.ranks, self.model, self.job.processor)
-        self.unpruned = True
+        self.needs_pruning = True
         self.reporter.say(f"Saved {saved}")
 
     def read_metrics(self) -> None:
         """Brings the metrics to the host. Raises if one is not finite, with `progress` set to that of the weights."""
-        if not self.unread:
+        if not self.pending:
             return
-        names = list(self.unread[0].metrics)
-        table = torch.stack([each.metrics[name].float() for each in self.unread for name in names]).view(-1, len(names))
+        names = list(self.pending[0].metrics)
+        table = torch.stack([step.metrics[name].float() for step in self.pending for name in names])
+        table = table.view(-1, len(names))
         if self.ranks.rank > 0:
-            table[:, names.index("grad_norm")] = 0  # every rank has the whole norm, but only its share of the rest
-        unread, self.unread, failures = self.unread, [], []
+            table[:, names.index("grad_norm")] = 0  # every rank has the whole norm, but only a partial mean of the rest
+        pending, self.pending, failures = self.pending, [], []
         in_backward = self.job.plan.update_in_backward  # where a loss that is not finite stops the updates too
-        for (before, _, known), values in zip(unread, self.ranks.sum(table).tolist(), strict=True):
+        for (before, _, known), values in zip(pending, self.ranks.sum(table).tolist(), strict=True):
             metrics = dict(zip(names, values, strict=True))
             try:
                 self.unlogged.append(require_finite(with_known(metrics, known), before.step + 1))
@@ -166,9 +168,6 @@ class Trainer:
             raise failures[0]
         self._prune()
 
-    def weights_give_a_finite_loss(self) -> bool:
-        return math.isfinite(export.first_row_loss(self.job, self.model, self.ranks))
-
     def _steps(self, loader: Loader, start: int, stop: int) -> Iterator[Step]:
         """The loader's steps. Before each, all ranks stop together if one was asked to, or cannot read its data."""
         steps = loader.steps(start, stop)
@@ -181,7 +180,7 @@ class Trainer:
         step = self.task.prepare(step, self.job.loader, before.step)
         metrics = self.train_step(step.batches, step.num_labels)
         self.progress = Progress(before.step + 1, before.num_tokens + step.num_tokens, self.task.state)
-        self.unread.append(Unread(before, metrics, step.metrics))
+        self.pending.append(PendingStep(before, metrics, step.metrics))
         self.reporter.advance(step.num_tokens)
         if self.step == 1 or self._due(self.settings.logging_steps):
             self._log(rate)
@@ -190,10 +189,10 @@ class Trainer:
                 self.best.require_metric({**metrics, **step.metrics})
 
     def _prune(self) -> None:
-        """Applies --save-total-limit. A step's loss predates its update, so only a later loss vouches for a save."""
-        if self.unpruned and (limit := self.settings.save_total_limit):
+        """Applies --save-total-limit. Call it after a finite loss: only that shows that the last save is usable."""
+        if self.needs_pruning and (limit := self.settings.save_total_limit):
             self.ranks.on_first(lambda: self.best.prune(self.run, limit))
-        self.unpruned = False
+        self.needs_pruning = False
 
     def _interval(self, strategy: str, steps: float) -> float:
         return {"steps": steps, "epoch": self.job.loader.steps_per_epoch, "no": 0}[strategy]
@@ -212,17 +211,13 @@ class Trainer:
 
     def _log(self, rate: float) -> None:
         self.read_metrics()
-        line = {}
-        for name in dict.fromkeys(name for metrics in self.unlogged for name in metrics):
-            values = [metrics[name] for metrics in self.unlogged if name in metrics]
-            line[name] = sum(values) / len(values)
-        self.unlogged = []
-        line |= {
+        line = means(self.unlogged) | {
             "learning_rate": rate,
             "epoch": self.step / self.job.loader.steps_per_epoch,
             "num_tokens": self.progress.num_tokens,
             "peak_memory": self.ranks.max(peak_memory(self.ranks.device)),
         }
+        self.unlogged = []
         self.reporter.log_training(self.step, line)
         if self.task.remarks:
             self.reporter.say(self.task.remarks)
@@ -236,26 +231,12 @@ class Trainer:
         with self.reporter.paused():
             steps = self._steps(loader, 0, loader.steps_per_epoch)
             prepared = (self.task.prepare(step, loader, self.step) for step in steps)
-            means = evaluate(self.model, prepared, self.task.objective, self.ranks)
-            line = require_finite({f"eval_{name}": mean for name, mean in means.items()}, self.step)
+            scores = evaluate(self.model, prepared, self.task.objective, self.ranks)
+            line = require_finite({f"eval_{name}": mean for name, mean in scores.items()}, self.step)
             self.reporter.log(self.step, line)
         self.best.evaluations.append({"step": self.step, **line})
         if not self.best.ranked():
             with self.ranks.sharing(ValueError):
                 self.best.require_metric(line)
         if self.saves_best:
-            self._save_if_best()
-
-    def _save_if_best(self) -> None:
-        """A checkpoint that is saved only for being the best is deleted when a better one is whole."""
-        kept = self.ranks.on_first(lambda: self.best.kept(self.run, unsaved=self.step))
-        if not kept or kept[0]["step"] != self.step:
-            return
-        beaten, self.best.extra_step = self.best.extra_step, None if self._due(self.save_steps) else self.step
-        self.save()
-
-        def delete() -> None:
-            if path := checkpoint.checkpoints(self.run).get(beaten or 0):
-                checkpoint.delete(path)
-
-        self.ranks.on_first(delete)
+            self.best.save_if_best(self.run, self.step, self.save, self._due(self.save_steps), self.ranks)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import MISSING, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from liger_models.training.settings import IN_PYTHON, TrainSettings
 from liger_models.training.tasks.planning import has_reference
 from liger_models.weights import runs
 
-DEFAULTS = {spec.name: spec.default for spec in fields(TrainSettings) if spec.default is not MISSING}
+DEFAULTS = TrainSettings("").to_dict()
 # These say what one command does, and are never taken from a checkpoint.
 PER_COMMAND = ("output_dir", "overwrite_output_dir", "resume_from_checkpoint", "ignore_data_skip", "dry_run")
 _PATHS = ("model", "teacher", "ref_model", "chat_template_path", "dataset", "eval_dataset", "reward")
@@ -42,7 +42,7 @@ def stored_settings(state: Mapping[str, Any], start: Path) -> dict[str, Any]:
     implied = {"train_special_tokens": False} if state["format_version"] == 1 else {}  # the flag is newer
     paths = {name: _relocated(value, state, start) for name, value in state.get("paths", {}).items()}
     stored = DEFAULTS | implied | state["settings"] | paths
-    return {name: _as_json(value) for name, value in stored.items() if name == "model" or name in DEFAULTS}
+    return {name: value for name, value in stored.items() if name in DEFAULTS}
 
 
 def complete(given: dict[str, Any]) -> dict[str, Any]:
@@ -50,8 +50,7 @@ def complete(given: dict[str, Any]) -> dict[str, Any]:
     start = directory.find_checkpoint(given["resume_from_checkpoint"], given.get("output_dir"))
     if start is None:
         return given
-    checkpoint.require_resumable(start)
-    state = checkpoint.read_state(start)
+    state = checkpoint.read_resumable(start)
     stored = stored_settings(state, start)
     given = {name: value for name, value in given.items() if value is not None or name in _SWITCHED_OFF_BY_NONE}
     changed = [name for name in _DISPLACES if name in given and str(given[name]) != str(stored.get(name))]
@@ -61,11 +60,12 @@ def complete(given: dict[str, Any]) -> dict[str, Any]:
     values = {name: value for name, value in stored.items() if name not in dropped} | given
     for name in values.keys() & _PATHS:
         # A path that is given again starts from the working directory, unless it leads to nothing there.
-        typed, value = state["settings"].get(name), _as_json(given.get(name))
+        typed, value = state["settings"].get(name), given.get(name)
         if name not in given and _absolute(typed) == stored[name]:
             values[name] = typed
-        elif isinstance(value, str | list) and value == typed and _leads_nowhere(typed):
-            values[name] = stored[name]
+        elif isinstance(value, str | list | tuple) and _items(value) == _items(typed):
+            found_here = any(runs.exists(Path(item).expanduser()) for item in _items(value))
+            values[name] = value if found_here else stored[name]
     return values
 
 
@@ -106,8 +106,8 @@ def _absolute(value: Any) -> Any:
     return os.path.abspath(path) if is_local else value  # noqa: PTH100 (`resolve` would follow links)
 
 
-def _leads_nowhere(value: str | list[str]) -> bool:
-    return not any(runs.exists(Path(item).expanduser()) for item in ([value] if isinstance(value, str) else value))
+def _items(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _relocated(value: Any, state: Mapping[str, Any], start: Path) -> Any:
@@ -117,14 +117,9 @@ def _relocated(value: Any, state: Mapping[str, Any], start: Path) -> Any:
     return str(found) if found else value
 
 
-def _as_json(value: Any) -> Any:
-    return list(value) if isinstance(value, tuple) else value
-
-
 def given_in_python(values: Mapping[str, Any]) -> list[str]:
     """The recorded settings that stand for rows or functions, which no file can hold."""
-    named = {"dataset": [values["dataset"]], "eval_dataset": [values["eval_dataset"]], "reward": values["reward"]}
-    return [name for name, items in named.items() if any(isinstance(x, str) and x in IN_PYTHON for x in items)]
+    return [name for name in _PATHS if any(isinstance(x, str) and x in IN_PYTHON for x in _items(values[name]))]
 
 
 def data_changed(state: Mapping[str, Any], job: Job) -> bool:
@@ -146,15 +141,15 @@ def compare(state: dict[str, Any], start: Path, job: Job, same_config: bool) -> 
     if state["rows_per_step"] != job.rows_per_step:
         data.append(f"batch size × accumulation × ranks was {state['rows_per_step']}, not {job.rows_per_step}")
 
-    other_tokens, older = state["data_fingerprint"] != record["data_fingerprint"], state["format_version"] == 1
-    if other_tokens and older and not data:
+    other_tokens, format_1 = state["data_fingerprint"] != record["data_fingerprint"], state["format_version"] == 1
+    if other_tokens and format_1 and not data:
         notices.append(
             "Note: the training data gives other tokens than it did: it has changed, or this version reads it "
             "differently from the one that wrote the checkpoint. The run goes on with the new tokens."
         )
     elif other_tokens and not data:
         data.append("the training data gives other tokens than it did")
-    if older and _losses_changed(job):
+    if format_1 and _losses_changed(job):
         notices.append(
             "Note: this version corrects how such a run is computed, so its losses differ from those of the version "
             "that wrote the checkpoint. The run goes on."
@@ -170,9 +165,8 @@ def compare(state: dict[str, Any], start: Path, job: Job, same_config: bool) -> 
         way_out = "raise --num-train-epochs or --max-steps, which count from the run's first step"
         errors = [*data, f"the run now ends at step {job.total_steps}, so no step is left"]
     if errors:
-        raise ValueError(
-            f"Cannot resume from step {state['step']}: {'; '.join(errors)}. Undo the change, or {way_out}."
-        )
+        reasons = "; ".join(errors)
+        raise ValueError(f"Cannot resume from step {state['step']}: {reasons}. Undo the change, or {way_out}.")
     return notices + [f"Note: {change}. The weights and the optimizer go on with the changed data." for change in data]
 
 

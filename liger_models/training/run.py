@@ -2,13 +2,13 @@
 
 import gc
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from datetime import date
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from liger_models.model import Model
 from liger_models.options import flag
 from liger_models.training import out_of_memory, resuming, small_models
 from liger_models.training.building import build_model
@@ -45,12 +45,10 @@ def train(model: str | Path | None = None, **options: Any) -> Result:
 
 def run(settings: TrainSettings, program: Sequence[str] | None = None) -> Result:
     """`program` is how a shell starts the train command, if one did."""
-    with join_ranks(settings.device) as ranks, closing(directory.Lock()) as lock:
+    with join_ranks(settings.device) as ranks:
         reporting.require_trackers(settings)
         output_dir, start = ranks.on_first(lambda: directory.locate(settings))
-        if not settings.dry_run:
-            ranks.on_first(lambda: lock.take(output_dir))
-        state = checkpoint.read_state(start) if start else None
+        state = checkpoint.read_resumable(start) if start else None
         _require_data(settings, resumed=start is not None)
         day = date.fromisoformat(state["date"]) if state else ranks.on_first(date.today)
         resumed = start if state and state["format_version"] > 1 else None  # format 1 holds no tokenizer
@@ -65,7 +63,7 @@ def run(settings: TrainSettings, program: Sequence[str] | None = None) -> Result
             dry_run(built, spec, ranks)
             return Result(None, [])
         try:
-            return _train(job, built, ranks, output_dir, start, lock, program)
+            return _train(job, built, ranks, output_dir, start, program)
         except RuntimeError as error:
             if message := out_of_memory.explain(error, "train"):
                 raise MemoryError(message) from error
@@ -86,24 +84,25 @@ def _require_data(settings: TrainSettings, *, resumed: bool) -> None:
 
 
 def _train(
-    job: Job,
-    built: Job,
-    ranks: Ranks,
-    output_dir: Path | None,
-    start: Path | None,
-    lock: directory.Lock,
-    program: Sequence[str] | None,
+    job: Job, built: Job, ranks: Ranks, output_dir: Path | None, start: Path | None, program: Sequence[str] | None
 ) -> Result:
-    trainer = _build_trainer(job, build_model(built, ranks), ranks, output_dir, start)
-    # Only now, when nothing is left that could refuse to start, does the folder change.
+    trainer = Trainer(job, build_model(built, ranks), ranks)
+    if start:
+        trainer.resume(start)
+        ranks.say(f"Resuming from {start}.")
+    elif job.settings.resume_from_checkpoint:
+        ranks.say(f"{output_dir} has no checkpoint yet, so the run starts at its first step.")
+    ranks.on_first(partial(disk.require_room, trainer, output_dir, start))
     step, best = trainer.step, trainer.best
-    run, lines = ranks.on_first(lambda: directory.prepare(output_dir, start, step, job.settings, lock))
-    trainer.frozen_weights.copy_to(run, trainer.task.reference)
-    if start and not directory.continues(run, start) and (kept := best.kept(start.parent)):
-        ranks.on_first(lambda: checkpoint.copy(kept[1], run))
-    ranks.say(f"{job.describe_steps()} Writing to {run}")
-    with Interrupts(ranks) as interrupts:
-        reporter = reporting.Reporter(run, job.settings, step, job.total_steps, lines, active=ranks.rank == 0)
+    with ExitStack() as stack:
+        # Only now, when nothing is left that could refuse to start, does the folder change.
+        run = ranks.on_first(lambda: directory.prepare(output_dir, start, step, job.settings, stack))
+        trainer.frozen_weights.copy_to(run, trainer.task.reference)
+        if start and not directory.continues(run, start) and (kept := best.kept(start.parent)):
+            ranks.on_first(lambda: checkpoint.copy(kept[1], run))
+        ranks.say(f"{job.describe_steps()} Writing to {run}")
+        interrupts = stack.enter_context(Interrupts(ranks))
+        reporter = reporting.Reporter(run, job.settings, step, job.total_steps, active=ranks.rank == 0)
         with Ending(trainer, run, start, interrupts, NextCommand(job.settings, run, program)) as ending:
             with closing(reporter):
                 trainer.train(run, reporter, interrupts)
@@ -119,16 +118,3 @@ def _train(
             ending.complete = True
             interrupts.check()
     return Result(run, ranks.on_first(lambda: reporter.lines))
-
-
-def _build_trainer(job: Job, model: Model, ranks: Ranks, output_dir: Path | None, start: Path | None) -> Trainer:
-    if job.stop_ids:
-        model.generation_config["eos_token_id"] = job.stop_ids
-    trainer = Trainer(job, model, ranks)
-    if start:
-        trainer.resume(start)
-        ranks.say(f"Resuming from {start}.")
-    elif job.settings.resume_from_checkpoint:
-        ranks.say(f"{output_dir} has no checkpoint yet, so the run starts at its first step.")
-    ranks.on_first(lambda: disk.require_room(trainer, output_dir, start))
-    return trainer

@@ -1,12 +1,14 @@
 """A run's evaluations: which is the best, where its weights are, and whether to stop early."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 from liger_models.options import suggest
 from liger_models.training.job import Job
 from liger_models.training.output import checkpoint
+from liger_models.training.output.metrics import read_metrics
+from liger_models.training.parallel import Ranks
 
 Evaluation = dict[str, Any]  # its line of metrics.jsonl
 
@@ -27,26 +29,23 @@ class Best:
         names = "data", "metric", "sign", "evaluations", "extra_step", "earlier"
         return {name: getattr(self, name) for name in names}
 
-    def restore(self, state: dict[str, Any], run: Path, lines: list[dict[str, Any]]) -> str | None:
-        """Takes the record of a checkpoint in `run`, and from the `lines` of metrics what that lacks.
-
-        Returns a note if the ranking starts anew.
-        """
+    def restore(self, state: dict[str, Any], run: Path, ranks: Ranks) -> None:
+        """Takes the record of a checkpoint in `run`, and from the run's metrics what that lacks."""
         data, metric, sign = self.data, self.metric, self.sign
         record = state.get("best", {})
         vars(self).update(record)
         # A step may have been saved first and evaluated by a resumed run. Format 1 recorded no evaluations.
         steps = range(state["step"] if record else 0, state["step"] + 1)
-        self.evaluations += [x for x in lines if "eval_loss" in x and x["step"] in steps and not self.has(x["step"])]
+        lines = [line for line in read_metrics(run) if "eval_loss" in line and line["step"] in steps]
+        self.evaluations += [line for line in lines if not self.has(line["step"])]
         other_data = data is not None and self.data not in (None, data)
         if (other_data or (metric, sign) != (self.metric, self.sign)) and (kept := self.kept(run)):
             self.earlier.append(kept[0]["step"])
             self.extra_step = None
         self.data, self.metric, self.sign = data or self.data, metric, sign
-        if not other_data:
-            return None
-        self.evaluations = []
-        return "Note: the evaluation data has changed, so only evaluations from here on count for the best."
+        if other_data:
+            self.evaluations = []
+            ranks.say("Note: the evaluation data has changed, so only evaluations from here on count for the best.")
 
     def has(self, step: int) -> bool:
         return any(evaluation["step"] == step for evaluation in self.evaluations)
@@ -70,6 +69,14 @@ class Best:
         """The best evaluation whose weights are on disk, or that is of the step `unsaved`, and its checkpoint."""
         found = checkpoint.checkpoints(run) | ({unsaved: run / f"checkpoint-{unsaved}"} if unsaved else {})
         return next(((each, found[each["step"]]) for each in self.ranked() if each["step"] in found), None)
+
+    def save_if_best(self, run: Path, step: int, save: Callable[[], None], due: bool, ranks: Ranks) -> None:
+        """Saves `step` if it is the best. A checkpoint that was not `due` is deleted once a better one is whole."""
+        kept = ranks.on_first(lambda: self.kept(run, unsaved=step))
+        if kept and kept[0]["step"] == step:
+            beaten, self.extra_step = run / f"checkpoint-{self.extra_step}", None if due else step
+            save()
+            ranks.on_first(lambda: checkpoint.delete(beaten) if beaten.exists() else None)
 
     def prune(self, run: Path, limit: int) -> None:
         """Deletes the oldest checkpoints beyond `limit`, but never the latest, nor one that is or was the best."""

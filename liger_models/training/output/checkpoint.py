@@ -4,10 +4,10 @@ Any number of ranks can read one. Format 1 has only the JSON file and shards, wh
 """
 
 import json
+import os
 import shutil
 import warnings
-from collections.abc import Callable
-from datetime import date
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ FORMAT_VERSION = 2
 OPTIMIZER_FOLDER = "optimizer"  # apart, since servers load every safetensors file beside a config
 PARTIAL = ".partial"  # a folder that is being written or deleted, and that nothing ever reads
 FILE_BYTES = 2 * 2**30  # a file passes through host memory whole
+_WAY_OUT = "Resume from an earlier checkpoint."
 _RUN_KEYS = {"step": int, "num_tokens": int, "unlogged": list, "settings": dict, "config": dict}
 _RUN_KEYS |= {"data_fingerprint": str, "rows_per_step": int, "date": str}
 
@@ -39,14 +40,7 @@ def size_in_bytes(optimizer: AdamW, model: Model | None = None) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in (*saved, *_shards(optimizer, model).values()))
 
 
-def save(
-    run: Path,
-    state: dict[str, Any],
-    optimizer: AdamW,
-    ranks: Ranks,
-    model: Model,
-    processor: Processor,
-) -> Path:
+def save(run: Path, state: dict[str, Any], optimizer: AdamW, ranks: Ranks, model: Model, processor: Processor) -> Path:
     """Writes `run/checkpoint-STEP`, which appears whole or not at all."""
     import torch.distributed.checkpoint as dcp  # which takes seconds
 
@@ -76,12 +70,11 @@ def save(
 
 def read_state(folder: Path) -> dict[str, Any]:
     """The JSON part of a checkpoint, once its version and its files' sizes and headers are checked."""
-    way_out = "Resume from an earlier checkpoint."
     try:
         state = json.loads((folder / STATE_FILE).read_bytes())
         version = state.get("format_version")
     except (OSError, ValueError, AttributeError, RecursionError) as error:
-        raise ValueError(f"{folder / STATE_FILE} cannot be read: {error}. {way_out}") from None
+        raise ValueError(f"{folder / STATE_FILE} cannot be read: {error}. {_WAY_OUT}") from None
     if version not in (1, FORMAT_VERSION):
         raise ValueError(
             f"{folder} has checkpoint format {version}, and this version of liger_models reads 1 and "
@@ -91,7 +84,7 @@ def read_state(folder: Path) -> dict[str, Any]:
         raise _invalid(folder, "files")
     for name, size in state["files"].items():
         if not (folder / name).is_file() or (folder / name).stat().st_size != size:
-            raise ValueError(f"{folder / name} is missing or cut off. {way_out}")
+            raise ValueError(f"{folder / name} is missing or cut off. {_WAY_OUT}")
     try:
         names = {key for name in state["files"] for key in open_files([folder / name])}
     except OSError as error:
@@ -102,20 +95,17 @@ def read_state(folder: Path) -> dict[str, Any]:
     return state
 
 
-def require_resumable(folder: Path) -> None:
-    """Raises unless the checkpoint is whole, and has all that a run needs to go on."""
+def read_resumable(folder: Path) -> dict[str, Any]:
+    """As `read_state`, but also raises unless it has all that a run needs to go on."""
     state = read_state(folder)
     for key, kind in _RUN_KEYS.items():
         if not isinstance(state.get(key), kind):
             raise _invalid(folder, key)
-    try:
-        date.fromisoformat(state["date"])
-    except ValueError:
-        raise _invalid(folder, "date") from None
+    return state
 
 
 def _invalid(folder: Path, key: str) -> ValueError:
-    return ValueError(f"{folder / STATE_FILE} has no valid `{key}`. Resume from an earlier checkpoint.")
+    return ValueError(f"{folder / STATE_FILE} has no valid `{key}`. {_WAY_OUT}")
 
 
 def _interferes(path: Path, names: set[str]) -> bool:
@@ -171,11 +161,10 @@ def _shards(optimizer: AdamW, model: Model | None) -> dict[str, Tensor]:
     return _moments(optimizer) | ({} if model and not model.lora else _weights(optimizer))
 
 
-def _trained(optimizer: AdamW) -> list[tuple[str, Tensor]]:
+def _trained(optimizer: AdamW) -> Iterator[tuple[str, Tensor]]:
     """A tied weight appears once, and frozen weights not at all."""
-    return [
-        pair for group in optimizer.param_groups for pair in zip(group["param_names"], group["params"], strict=True)
-    ]
+    for group in optimizer.param_groups:
+        yield from zip(group["param_names"], group["params"], strict=True)
 
 
 def _weights(optimizer: AdamW) -> dict[str, Tensor]:

@@ -20,10 +20,10 @@ from liger_models.training.building import fill
 from liger_models.training.evaluation import evaluate, require_finite
 from liger_models.training.job import Job
 from liger_models.training.objective import next_token_loss
-from liger_models.training.output import directory
 from liger_models.training.output.merged import layer_by_layer, write_merged
 from liger_models.training.parallel import Ranks
 from liger_models.training.settings import ROW_LENGTH
+from liger_models.weights.runs import MERGED_FOLDER
 
 SAMPLE_TOKENS = 48
 
@@ -31,14 +31,19 @@ SAMPLE_TOKENS = 48
 def write(job: Job, model: Model, run: Path, ranks: Ranks) -> float:
     """Writes the model, or its adapter, with the tokenizer. Returns the loss that they should give when read back."""
     loss = require_finite({"loss": first_row_loss(job, model, ranks)}, job.total_steps + 1)["loss"]
-    ranks.on_first(lambda: job.processor.save_pretrained(run))
-    model.save_pretrained(run)
+    with ranks.sharing(OSError):
+        save_model(job, model, run, ranks)
     return loss
+
+
+def save_model(job: Job, model: Model, folder: Path, ranks: Ranks) -> None:
+    ranks.on_first(lambda: job.processor.save_pretrained(folder))
+    model.save_pretrained(folder)
 
 
 def verify(job: Job, run: Path, trained: float, ranks: Ranks) -> None:
     """Reloads what `write` wrote, as a user would, and writes the merged model."""
-    settings, target = job.settings, run / directory.MERGED_FOLDER
+    settings, target = job.settings, run / MERGED_FOLDER
     model = fill(from_hub(run, dtype=settings.dtype, device="meta", load_in_4bit=settings.load_in_4bit), run, ranks)
     change = _change(trained, first_row_loss(job, model, ranks))
     ranks.say(f"Wrote the {'adapter' if model.lora else 'model'} to {run}. {change}")
@@ -66,7 +71,7 @@ def verify(job: Job, run: Path, trained: float, ranks: Ranks) -> None:
 
 def merges_adapter(job: Job, model: Model, run: Path | None) -> bool:
     """If it was asked for, if servers need it, or if the folder has a merged model from before a resume."""
-    stale = run is not None and (run / directory.MERGED_FOLDER).exists()
+    stale = run is not None and (run / MERGED_FOLDER).exists()
     return bool(model.lora and (job.settings.merge_lora or model.lora.trainable_token_indices or stale))
 
 

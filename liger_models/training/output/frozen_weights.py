@@ -11,6 +11,7 @@ from typing import Any
 from liger_models.loading import from_hub
 from liger_models.model import Model
 from liger_models.training.job import Job
+from liger_models.training.output.export import save_model
 from liger_models.training.parallel import Ranks
 from liger_models.training.tasks.reference import Reference
 from liger_models.weights import adapters, runs
@@ -19,6 +20,8 @@ from liger_models.weights.fingerprint import fingerprint, matches
 from liger_models.weights.format_1_tensors import trained_tensors
 from liger_models.weights.hub import Source
 from liger_models.weights.reading import open_files, open_weights
+
+_COPY = re.compile(r"(base|reference)-[0-9a-f]{8}")
 
 
 class FrozenWeights:
@@ -49,16 +52,14 @@ class FrozenWeights:
 
     def to_copy(self, run: Path | None) -> list[str]:
         """The roles whose weights another run may delete or train further."""
-
-        def in_another_run(role: str, even_if_exported: bool = False) -> bool:
-            path = Path(self.record[role]["name"])
-            is_copy = re.fullmatch(r"(base|reference)-[0-9a-f]{8}", path.name)
-            is_ours = run is not None and path.parent.resolve() == run.resolve()
-            return bool(even_if_exported or is_copy or (path / runs.STATE_FILE).exists()) and not is_ours
-
-        base = self.model.lora and in_another_run("base")
-        reference = self.reference_is_model and in_another_run("beside", even_if_exported=bool(self.model.lora))
-        return [role for role, needed in (("base", base), ("beside", reference)) if needed]
+        roles = ["base"] * bool(self.model.lora) + ["beside"] * self.reference_is_model
+        paths = {role: Path(self.record[role]["name"]) for role in roles}
+        return [
+            role
+            for role, path in paths.items()
+            if (path / runs.STATE_FILE).exists() or _COPY.fullmatch(path.name) or (role == "beside" and self.model.lora)
+            if not (run and path.parent.resolve() == run.resolve())
+        ]
 
     def copy_to(self, run: Path, reference: Reference | None) -> None:
         roles = self.to_copy(run)
@@ -66,9 +67,8 @@ class FrozenWeights:
             self._copy_base(run.absolute() / f"base-{self.record['base']['fingerprint'][:8]}")
         if "beside" in roles and reference:
             copy = run.absolute() / f"reference-{self.record['beside']['fingerprint'][:8]}"
-            self.ranks.on_first(lambda: self.job.processor.save_pretrained(copy))
             with reference() as model:
-                model.save_pretrained(copy)
+                save_model(self.job, model, copy, self.ranks)
             self.record["beside"] = self.ranks.on_first(lambda: _identify(str(copy)))
             if "base" in self.record and not self.model.lora:  # a frozen vision tower, which is in the copy too
                 self.record["base"] |= self.record["beside"]

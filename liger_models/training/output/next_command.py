@@ -8,8 +8,9 @@ from typing import Any
 
 from liger_models.options import flag
 from liger_models.training import resuming
-from liger_models.training.output import checkpoint, directory
+from liger_models.training.output import checkpoint
 from liger_models.training.settings import TrainSettings
+from liger_models.weights.runs import latest_checkpoint
 
 
 class NextCommand:
@@ -24,7 +25,7 @@ class NextCommand:
     def resume(self, start: Path) -> str:
         """It names only what differs from the checkpoint's own settings."""
         start, state = start.absolute(), checkpoint.read_state(start)
-        if start == directory.latest_checkpoint(self.run):
+        if start == latest_checkpoint(self.run):
             options: dict[str, Any] = {"resume_from_checkpoint": str(self.run)}
         else:
             options = {"resume_from_checkpoint": str(start), "output_dir": str(self.run), "overwrite_output_dir": True}

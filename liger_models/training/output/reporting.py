@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from liger_models.training.output import directory
+from liger_models.training.output.metrics import as_jsonl, read_metrics
 from liger_models.training.settings import TrainSettings
+from liger_models.weights import runs
 from liger_models.weights.texts import write_texts
 
 _SHOWN = {
@@ -27,11 +28,6 @@ _SHOWN = {
     "learning_rate": "lr {:.1e}",
     "grad_norm": "grad norm {:.2f}",
     "tokens_per_second": "{:,.0f} tokens/s",
-    "eval_loss": "eval loss {:.4f}",
-    "eval_mean_token_accuracy": "eval accuracy {:.1%}",
-    "eval_rewards/margins": "eval margin {:.4f}",
-    "eval_rewards/accuracies": "eval accuracy {:.1%}",
-    "eval_reward": "eval reward {:.4f}",
 }
 
 
@@ -41,29 +37,25 @@ def require_trackers(settings: TrainSettings) -> None:
         try:
             importlib.import_module(name)
         except ImportError:
-            raise ImportError(
-                f'--report-to {name} needs it installed: pip install ".[{name}]" in the checkout.'
-            ) from None
+            raise ImportError(f'--report-to {name} needs it installed: pip install ".[{name}]".') from None
 
 
 class Reporter:
     """The record of a run that goes from `step` to `total`. A terminal also gets a bar below the lines.
 
-    `lines` are the metrics so far. Only rank 0's is `active`; the others write nothing. Once the run has started, a
-    file or a tracker that fails draws a warning and never stops it.
+    Only rank 0's is `active`; the others write nothing. A file or a tracker that fails draws a warning.
     """
 
-    def __init__(
-        self, run: Path, settings: TrainSettings, step: int, total: int, lines: list[dict[str, Any]], *, active: bool
-    ) -> None:
-        self.run, self.total, self.lines, self.active = run, total, lines, active
+    def __init__(self, run: Path, settings: TrainSettings, step: int, total: int, *, active: bool) -> None:
+        self.run, self.total, self.active = run, total, active
+        self.lines = read_metrics(run) if active else []
         self.failed: set[str] = set()
         self.board: Any = None
         self.wandb: Any = None
         if active and "tensorboard" in settings.report_to:
             from torch.utils.tensorboard import SummaryWriter
 
-            self.board = SummaryWriter(str(run / directory.TENSORBOARD_FOLDER), purge_step=step + 1)
+            self.board = SummaryWriter(str(run / runs.TENSORBOARD_FOLDER), purge_step=step + 1)
         if active and "wandb" in settings.report_to:
             import wandb
 
@@ -114,20 +106,21 @@ class Reporter:
         if not self.active:
             return
         self.lines.append({"step": step, **metrics})
-        with self._optional(path := str(self.run / directory.METRICS_FILE)):
+        with self._optional(path := str(self.run / runs.METRICS_FILE)):
             if path in self.failed:  # lines are missing from the file, and its last may be cut off
-                write_texts(self.run, {directory.METRICS_FILE: directory.as_jsonl(self.lines)})
+                write_texts(self.run, {runs.METRICS_FILE: as_jsonl(self.lines)})
                 self.failed.remove(path)
             else:
                 with Path(path).open("a") as file:
-                    file.write(directory.as_jsonl(self.lines[-1:]))
+                    file.write(as_jsonl(self.lines[-1:]))
         with self._optional("TensorBoard"):
             for name, value in metrics.items() if self.board else ():
                 self.board.add_scalar(name, value, step)
         if self.wandb:
             with self._optional("W&B"):
                 self.wandb.log(metrics, step=step)
-        shown = [text.format(metrics[name]) for name, text in _SHOWN.items() if name in metrics]
+        formats = _SHOWN | {f"eval_{name}": f"eval {text}" for name, text in _SHOWN.items()}
+        shown = [text.format(metrics[name]) for name, text in formats.items() if name in metrics]
         self.say("  ".join([f"step {step:>{len(str(self.total))}}/{self.total}", *shown, *ending]))
 
     def close(self) -> None:
@@ -142,7 +135,7 @@ class Reporter:
     def plot(self) -> None:
         """Draws the loss curve, where matplotlib is installed."""
         if self.active and importlib.util.find_spec("matplotlib"):
-            with self._optional(str(self.run / directory.PLOT_FILE)):
+            with self._optional(str(self.run / runs.PLOT_FILE)):
                 _plot(self.run, self.lines)
 
 
@@ -157,7 +150,7 @@ def _plot(run: Path, lines: list[dict[str, Any]]) -> None:
             axes.plot(*zip(*points, strict=True), label=label, marker=marker)
             axes.legend()
     axes.set(xlabel="step", ylabel=shown, title=run.name)
-    figure.savefig(run / directory.PLOT_FILE)
+    figure.savefig(run / runs.PLOT_FILE)
 
 
 def peak_memory(device: torch.device) -> int:

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from contextlib import closing
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ from liger_models.data import prepare
 from liger_models.data.sources import Selection
 from liger_models.training import run as running
 from liger_models.training import tokens
-from liger_models.training.output import checkpoint, directory
+from liger_models.training.output import checkpoint
 from liger_models.training.settings import TrainSettings
 from tests.training.output.projects import listing
 from tests.training.runs import assert_same_run, before_step, metrics, run, sentences, weights, write_rows
@@ -48,8 +47,7 @@ def test_a_folder_is_locked_for_as_long_as_its_run_lasts(base, tmp_path, monkeyp
 
     before_step(monkeypatch, 1, intrude)
     run(base, tmp_path / "run", **ONE_STEP)
-    with closing(directory.Lock()) as lock:
-        lock.take(tmp_path / "run")
+    run(base, tmp_path / "run", overwrite_output_dir=True, **ONE_STEP)
 
 
 def test_overwriting_spares_the_runs_inputs_and_the_users_files(base, tmp_path):
