@@ -33,8 +33,8 @@ def base(pretrained, tmp_path, monkeypatch):
 
 
 def test_a_run_that_arrives_while_another_prepares_is_kept(base, tmp_path, monkeypatch):
-    plan, target = running.plan, tmp_path / "run"
-    monkeypatch.setattr(running, "plan", lambda *args: (shutil.copytree(base, target), plan(*args))[1])
+    prepare, target = running.prepare_job, tmp_path / "run"
+    monkeypatch.setattr(running, "prepare_job", lambda *args: (shutil.copytree(base, target), prepare(*args))[1])
     with pytest.raises(FileExistsError, match="is not empty"):
         run(base, target)
     assert_same_run(target, base)
