@@ -1,7 +1,6 @@
 import json
 import shutil
 
-import peft
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -10,42 +9,18 @@ from liger_models import add_lora, from_config, from_hub, merge_lora
 from liger_models.loading import load_config, load_weights
 from liger_models.lora.files import factors
 from tests.tiny import TINY
+from tests.weights.adapters import CONFIG, WEIGHTS, in_peft, modules_in, saved_by_peft, trained
 from tests.weights.files import (
     assert_same_logits,
     assert_same_weights,
     edit_json,
     edit_tensors,
-    in_transformers,
     logits,
     rename_keys,
 )
 
-WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
-
-
-@torch.no_grad()
-def trained(model):
-    for name, parameter in model.named_parameters():
-        if "lora_B" in name:
-            parameter.normal_(std=0.1)
-    return model.eval()
-
-
-def saved_by_peft(base, folder, **options):
-    config = peft.LoraConfig(**{"r": 3, "lora_alpha": 5, "task_type": "CAUSAL_LM"} | options)
-    model = trained(peft.get_peft_model(in_transformers(base), config))
-    model.save_pretrained(folder)
-    return model
-
-
-def in_peft(base, folder):
-    return peft.PeftModel.from_pretrained(in_transformers(base), folder)
-
-
-def modules_in(folder):
-    return {key.removeprefix("base_model.model.").rpartition(".lora_")[0] for key in load_file(folder / WEIGHTS)}
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from liger_models.loading import load_config
 from liger_models.weights.checkpoint import Checkpoint
 from liger_models.weights.hub import Source
 from tests.tiny import IMAGE_TOKEN, TINY
+from tests.weights.adapters import modules_in, saved_by_peft, trained
 from tests.weights.files import (
     assert_same_logits,
     assert_same_weights,
@@ -22,7 +23,6 @@ from tests.weights.files import (
     in_transformers,
     rename_keys,
 )
-from tests.weights.test_adapters import modules_in, saved_by_peft, trained
 
 
 def hub_spelling(key):

@@ -15,12 +15,12 @@ from liger_models.loading import load_weights
 from liger_models.lora import adapters_off, token_rows
 from liger_models.lora.files import factors
 from liger_models.training.token_rows import untrained_special_tokens
+from tests.chatml_base import make_base
 from tests.compare import assert_close
 from tests.tiny import TINY
 from tests.training.runs import start, wait
-from tests.training.test_token_rows import make_base
+from tests.weights.adapters import CONFIG, in_peft, saved_by_peft
 from tests.weights.files import assert_same_logits, assert_same_weights, edit_json, edit_tensors, logits
-from tests.weights.test_adapters import CONFIG, in_peft, saved_by_peft
 
 TOKENS = (27, 5, 100)
 IDS = torch.tensor([[3, 27, 9, 5, 42, 27, 75, 100]])
