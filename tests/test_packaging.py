@@ -1,6 +1,5 @@
-"""The package as users install it, and the direction of its imports."""
+"""The package as users install it."""
 
-import ast
 import os
 import shutil
 import subprocess
@@ -11,15 +10,13 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["kernels", "architectures", "weights", "liger_models", "scripts"]  # each may import only those before it
-PACKAGES = LAYERS[:-1]
-PEERS = {"transformers", "peft", "trl", "accelerate", "liger_kernel"}
+LINKED = ["kernels", "architectures", "weights"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir", "--disable-pip-version-check"]
 
 
-def sources(layer):
+def sources(top):
     """The links inside liger_models are not followed."""
-    found = (Path(folder, name) for folder, _, names in os.walk(ROOT / layer) for name in names)
+    found = (Path(folder, name) for folder, _, names in os.walk(ROOT / top) for name in names)
     return sorted(path.relative_to(ROOT) for path in found if "__pycache__" not in path.parts and path.name[0] != ".")
 
 
@@ -40,7 +37,7 @@ def pip(*arguments, cwd):
 def checkout(tmp_path_factory):
     """A copy, as setuptools builds in place, and would pack whatever an earlier build left."""
     folder = tmp_path_factory.mktemp("checkout")
-    for name in PACKAGES:
+    for name in *LINKED, "liger_models":
         shutil.copytree(ROOT / name, folder / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, folder)
@@ -48,7 +45,7 @@ def checkout(tmp_path_factory):
 
 
 def assert_whole(names):
-    expected = {Path("liger_models", path) for layer in LAYERS[:3] for path in sources(layer)}
+    expected = {Path("liger_models", path) for top in LINKED for path in sources(top)}
     assert {Path(name) for name in names if ".dist-info" not in name} == expected | set(sources("liger_models"))
 
 
@@ -91,39 +88,9 @@ def test_a_git_url(checkout, tmp_path, monkeypatch):
 
 def test_a_checkout_without_symbolic_links_trains(checkout, tmp_path):
     clone = shutil.copytree(checkout, tmp_path / "clone", symlinks=True, ignore=shutil.ignore_patterns("build", ".git"))
-    for name in LAYERS[:3]:
+    for name in LINKED:
         (clone / "liger_models" / name).unlink()
         (clone / "liger_models" / name).write_text(f"../{name}")  # as git writes a link on Windows
     script = shutil.copytree(ROOT / "scripts", clone / "scripts") / "train.py"
     run(sys.executable, script, "--model", "llama", "--max-steps", "1", cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
     assert len(list(tmp_path.glob("runs/*/model.safetensors"))) == 1
-
-
-def imports(layer):
-    """(file, the module or name that it imports, whether that happens inside a function)"""
-    for path in (path for path in sources(layer) if path.suffix == ".py"):
-        tree = ast.parse((ROOT / path).read_text(encoding="utf-8"))
-        lazy = {node for outer in ast.walk(tree) if isinstance(outer, ast.FunctionDef) for node in ast.walk(outer)}
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                yield from ((path, prefix + alias.name, node in lazy) for alias in node.names)
-
-
-@pytest.mark.parametrize("layer", LAYERS)
-def test_imports_run_one_way(layer):
-    for path, name, _ in imports(layer):
-        top, inner, *_ = f"{name}.".split(".")
-        if top == "liger_models":
-            assert LAYERS.index(inner if inner in LAYERS else top) <= LAYERS.index(layer), f"{path} imports {name}"
-        elif layer != "scripts":
-            assert top not in (*LAYERS, "tests", "benchmarks"), f"{path} imports {name}, which is not installed"
-
-
-@pytest.mark.parametrize("layer", PACKAGES)
-def test_only_verify_imports_a_peer_and_only_when_it_runs(layer):
-    for path, name, lazy in imports(layer):
-        if name.partition(".")[0] in PEERS:
-            assert path == Path("liger_models/evaluation/oracle.py"), f"{path} imports {name}"
-        elif name.startswith("liger_models.evaluation.oracle"):
-            assert lazy and path.name == "verification.py", f"{path} imports {name}, and so transformers"

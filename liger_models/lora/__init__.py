@@ -4,6 +4,7 @@ import operator
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,8 @@ from liger_models.architectures.token_rows import TokenRows
 from liger_models.kernels.matmul.dequantize import NF4_BLOCK, quantize_nf4
 from liger_models.model import Model
 from liger_models.weights.limits import LIMITS
+
+AnyModel = TypeVar("AnyModel", bound=Model)
 
 
 def matrices(model: Model) -> Iterator[tuple[str, nn.Linear | Experts, str]]:
@@ -60,13 +63,13 @@ def adaptable(module: nn.Linear | Experts) -> Adaptable:
 
 
 def add_lora(
-    model: Model,
+    model: AnyModel,
     r: int = 16,
     lora_alpha: float | None = None,
     lora_dropout: float = 0.0,
     target_modules: Sequence[str] | None = None,
     trainable_token_indices: Iterable[int] = (),
-) -> Model:
+) -> AnyModel:
     """Freezes `model` and adds adapters of rank `r`, scaled by `lora_alpha / r`; `lora_alpha` defaults to `2 * r`.
 
     `target_modules` are ends of paths, such as `q_proj` or `experts.down_proj`. By default, or with `all-linear`,
@@ -155,7 +158,7 @@ def _merged_matrix(module: Adaptable, path: str, name: str, dtype: torch.dtype) 
 
 
 @torch.no_grad()
-def merge_lora(model: Model) -> Model:
+def merge_lora(model: AnyModel) -> AnyModel:
     """Folds the adapters and token rows into the weights, which become dense and trainable again.
 
     Four-bit weights are dequantised, so the result computes what `model` did. 16-bit weights are rounded

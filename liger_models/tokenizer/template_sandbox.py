@@ -25,15 +25,16 @@ class Sandbox(ImmutableSandboxedEnvironment):
         """Compiles `template` so that each loop iteration and each assignment checks the limits."""
         self.filters["_checked"] = jinja2.pass_context(lambda _, value: _checked(value))  # so it is not constant-folded
         tree = self.parse(template)
-        for node in list(tree.find_all((nodes.For, nodes.Assign, nodes.AssignBlock))):
+        for node in list(tree.find_all(nodes.Stmt)):
             if isinstance(node, nodes.For):
                 node.test = node.test and _with_check(node.test)
                 node.body.insert(0, nodes.ExprStmt(_with_check(nodes.Const(None))))
             elif isinstance(node, nodes.Assign):
                 node.node = _with_check(node.node)
-            else:
+            elif isinstance(node, nodes.AssignBlock):
                 node.filter = _with_check(node.filter)
-        return self.from_string(tree.set_lineno(1).set_environment(self))
+        tree.set_lineno(1).set_environment(self)
+        return self.from_string(tree)
 
     def render(self, template: jinja2.Template, variables: Mapping[str, Any]) -> str:
         _deadlines.set((time.monotonic() + MAX_SECONDS, time.thread_time() + MAX_SECONDS))
