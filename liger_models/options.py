@@ -17,8 +17,7 @@ def option(default: Any, help: str, *, resume: str = "notice", **rules: Any) -> 
 
     `resume` says what a change to it means for a resumed run: an "error", a "notice", nothing ("free"), or other
     "data", which is an error without --ignore-data-skip.
-    A switch may list the settings that it is `implied_by`, and the others that it is `needed_by`.
-    `verbatim` text is never split at commas.
+    `verbatim` text is never split at commas, and `none` or `auto` does not unset it.
     """
     return field(default=default, metadata={"help": help, "resume": resume, **rules})
 

@@ -1,10 +1,10 @@
-"""Turns a command line, and the file that `--config` names, into a settings dataclass."""
+"""Turns a command line, and the files that `--config` names, into a settings dataclass."""
 
 import argparse
-import os
+import json
 import re
-import sys
-from collections.abc import Callable, Iterable, Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import MISSING, Field, fields
 from pathlib import Path
@@ -14,104 +14,61 @@ from typing import Any, get_args, get_origin
 from liger_models.commands.config_file import read_config
 from liger_models.options import flag, suggest
 
+Given = list[tuple[Path | None, dict[str, Any]]]  # each config file with its values, and last None with the flags'
+UNSET = object()  # a file's null: the default again, whatever an earlier file says
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _DATA_FLAGS = ("dataset", "eval_dataset")  # people repeat these to add a file, and scripts to replace one
 _WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "one name"}
-_UNSET = object()  # overrides an earlier file's value with the default, without asking for that value
+
+
+def merge(given: Given) -> dict[str, Any]:
+    """Flags override config files, as later files do."""
+    merged = {name: value for _, values in given for name, value in values.items()}
+    return {name: value for name, value in merged.items() if value is not UNSET}
 
 
 def parse(
-    settings_class: type,
-    argv: Sequence[str],
-    *,
-    prog: str,
-    description: str | None,
-    complete: Callable[[dict[str, Any], Path | None], dict[str, Any]] | None = None,
+    settings_class: type, argv: Sequence[str], *, prog: str, description: str | None, merge: Callable = merge
 ) -> Any:
-    """Builds `settings_class`, whose fields come from `option`. Flags override config files, as later files do.
-
-    `complete` may add to the values. It also gets the run's record that gave `output_dir`, if one did.
-    """
-    specs = {spec.name: spec for spec in fields(settings_class)}
-    specs |= {spec.metadata["alias"]: spec for spec in specs.values() if "alias" in spec.metadata}
-    parser = _parser(fields(settings_class), prog, description)
+    """Builds `settings_class`, whose fields come from `option`. A command may have its own `merge`."""
+    specs = {name: spec for spec in fields(settings_class) for name in _names(spec)}
     try:
-        known, unknown = parser.parse_known_args([_hyphenate(word) for word in argv])
+        known, unknown = _parser(settings_class, prog, description).parse_known_args(list(map(_hyphenate, argv)))
     except argparse.ArgumentError as error:
         raise ValueError(f"{error}. See {prog} --help.") from None
     if unknown:
         word = unknown[0].partition("=")[0]
-        hint = suggest(word.lower(), map(flag, [*specs, "config"]))
-        raise ValueError(f"{word} is not a flag.{hint} See {prog} --help.")
-    given = vars(known)
-    values: dict[str, Any] = {}
-    recorded: set[str] = set()  # the names whose values a run wrote, not a person
-    record = None
-    for file in given.pop("config", ()):
-        try:
-            entries = read_config(Path(file).expanduser(), specs)
-            read = {spec.name: _convert(value, spec, place) for spec, value, place in entries}
-        except RecursionError:
-            raise ValueError(
-                f"{file} is nested too deeply. It must hold names and values, such as `seed: 1`."
-            ) from None
-        values |= read
-        is_record = Path(file).name == "settings.json" and "overwrite_output_dir" in read
-        recorded = recorded | read.keys() if is_record else recorded - read.keys()
-        record = Path(file).expanduser() if is_record else record
-    given |= {name: _last(name, given[name]) for name in _DATA_FLAGS if name in given}
-    given = {name: _convert(value, specs[name], flag(name)) for name, value in given.items()}
-    values = {name: value for name, value in (values | given).items() if value is not _UNSET}
-    for spec in fields(settings_class):
-        if "implied_by" in spec.metadata and values.get(spec.name) is False:
-            values = _switch_off(spec, values, given, recorded)
-    if complete:
-        values = complete(values, record if "output_dir" in recorded - given.keys() else None)
+        raise ValueError(f"{word} is not a flag.{suggest(word.lower(), map(flag, specs))} See {prog} --help.")
+    flags = vars(known)
+    given: Given = [(path, _read(path, specs)) for path in flags.pop("config", ())]
+    for name in flags.keys() & _DATA_FLAGS:
+        *earlier, flags[name] = flags[name]
+        if set(earlier) - {flags[name]}:
+            advice = "For several files, give their folder, or a pattern in quotes: 'data/*.jsonl'."
+            warnings.warn(f"{flag(name)} is repeated, so only {flags[name]} is used. {advice}", stacklevel=1)
+    values = merge([*given, (None, {name: _convert(value, specs[name], flag(name)) for name, value in flags.items()})])
     for spec in fields(settings_class):
         if spec.default is MISSING and spec.name not in values:
             raise ValueError(f"{flag(spec.name)} is required: {spec.metadata['help']}. See {prog} --help.")
     return settings_class(**values)
 
 
-def _switch_off(spec: Field, values: dict[str, Any], given: dict[str, Any], recorded: set[str]) -> dict[str, Any]:
-    """A switch that other settings imply is false. As a flag, it overrides the files' keys that depend on it.
-
-    In a file it cannot, since a run records the switch as false beside the settings that imply it.
-    """
-    off = flag("no_" + spec.name)
-    implying = [name for name in spec.metadata["implied_by"] if values.get(name)]
-    if flagged := [flag(name) for name in implying if name in given and spec.name in given]:
-        _note(f"{off} has no effect beside {' and '.join(flagged)}: {flag(spec.name)} is implied. Leave one side out.")
-    elif spec.name in given:
-        dependent = (*spec.metadata["implied_by"], *spec.metadata["needed_by"])
-        if dropped := [name for name in dependent if values.get(name) and name not in given]:
-            _note(f"{off} overrides {', '.join(dropped)} from --config.")
-        return {name: value for name, value in values.items() if name not in dropped}
-    elif implying and spec.name not in recorded:
-        names = " and ".join(implying)
-        _note(
-            f"`{spec.name}: false` has no effect beside {names}: {flag(spec.name)} is implied. To turn it off, remove "
-            f"{names}{'' if given.keys() & implying else f', or pass {off}'}."
-        )
+def _read(path: Path, specs: dict[str, Field]) -> dict[str, Any]:
+    values = {}
+    for key, value in read_config(path).items():
+        if (name := key.lstrip("-").replace("-", "_").lower()) not in specs:
+            raise ValueError(f"{path}: {key} is not a setting.{suggest(name, specs)}")
+        if specs[name].name in values:
+            raise ValueError(f"{path}: {key} is also set under another spelling.")
+        values[specs[name].name] = UNSET if value is None else _convert(value, specs[name], f"{path}: {key}")
     return values
 
 
-def _last(name: str, sources: list[str]) -> str:
-    *earlier, last = sources
-    if unused := [source for source in earlier if source != last]:
-        _note(
-            f"{flag(name)} is repeated, so only the last is used: {last}, not {', '.join(unused)}. For several "
-            f"files, give their folder, or a pattern in quotes, as in {flag(name)} 'data/*.jsonl'."
-        )
-    return last
+def _names(spec: Field) -> list[str]:
+    return [spec.name, spec.metadata["alias"]] if "alias" in spec.metadata else [spec.name]
 
 
-def _note(text: str) -> None:
-    if os.environ.get("RANK", "0") == "0":
-        print(f"Note: {text}", file=sys.stderr)
-
-
-def _parser(specs: Iterable[Field], prog: str, description: str | None) -> argparse.ArgumentParser:
+def _parser(settings_class: type, prog: str, description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog,
         usage="%(prog)s [--config FILE] [flags]",
@@ -122,9 +79,11 @@ def _parser(specs: Iterable[Field], prog: str, description: str | None) -> argpa
         exit_on_error=False,
     )
     text = "YAML or JSON, with the flags' names as keys; a later --config overrides an earlier one's keys"
-    parser.add_argument("--config", metavar="FILE", action="append", help=text)
+    parser.add_argument(
+        "--config", metavar="FILE", action="append", type=lambda name: Path(name).expanduser(), help=text
+    )
     group: Any = parser
-    for spec in specs:
+    for spec in fields(settings_class):
         rules, kinds = spec.metadata, _kinds(spec)
         if "group" in rules:
             group = parser.add_argument_group(rules["group"])
@@ -139,8 +98,7 @@ def _parser(specs: Iterable[Field], prog: str, description: str | None) -> argpa
         if bool in kinds:
             shape |= {"nargs": "?", "const": True}
             group.add_argument(flag("no_" + spec.name), dest=spec.name, action="store_false", help=argparse.SUPPRESS)
-        names = [spec.name, *([rules["alias"]] if "alias" in rules else [])]
-        group.add_argument(*map(flag, names), help=text, **shape)
+        group.add_argument(*map(flag, _names(spec)), help=text, **shape)
     return parser
 
 
@@ -156,38 +114,29 @@ def _kinds(spec: Field) -> list[Any]:
 
 def _convert(value: Any, spec: Field, place: str) -> Any:
     """Reads a flag's text or a config file's value as the field's type."""
-    kinds = _kinds(spec)
-    if value is None and spec.default is not MISSING:
-        return _UNSET
+    kinds, verbatim, text = _kinds(spec), spec.metadata.get("verbatim"), str(value)
+    words = value if isinstance(value, list) else [value]
+    if isinstance(value, dict) and spec.name.endswith("_kwargs"):
+        return json.dumps(value)
+    if any(isinstance(word, list | dict) for word in words):
+        raise ValueError(f"{place} takes no nested names or lists. Put quotes around text that holds `: `.")
     if tuple in kinds:
-        words = value if isinstance(value, list) else [value]
-        if spec.metadata.get("verbatim"):  # prompts and paths, which may hold commas and spaces
-            return tuple(map(str, words))
-        return tuple(name for word in words for name in str(word).replace(",", " ").split())
-    text, choices = str(value), spec.metadata.get("choices", ())
-    if "no" in choices and _TRUTHS.get(text.lower()) is False:  # as a program that loaded YAML's `no` writes it back
-        return "no"
-    if text.lower() in choices:
+        return tuple(map(str, words) if verbatim else " ".join(map(str, words)).replace(",", " ").split())
+    if text.lower() in spec.metadata.get("choices", ()):
         return text.lower()
-    if text.lower() in ("auto", "none") and NoneType in kinds:
+    if text.lower() in ("auto", "none") and NoneType in kinds and not verbatim:
         return None
-    if bool in kinds and (text.lower() in _TRUTHS or text == "None"):
-        return _TRUTHS.get(text.lower(), _UNSET)
+    if bool in kinds and text.lower() in _TRUTHS:
+        return _TRUTHS[text.lower()]
     if str in kinds and isinstance(value, str | int) and text:
         return text
-    if int in kinds:
-        with suppress(ValueError):
-            return int(text)  # exactly, where a float would round a large seed
-    try:
-        number = float(text)
-    except ValueError:
-        pass
-    else:
-        if number.is_integer() and (int in kinds or float in kinds):
+    with suppress(ValueError):
+        number = int(text) if text.isdigit() else float(text)  # a float would round a large seed
+        if number % 1 == 0 and (int in kinds or float in kinds):
             return int(number)
         if float in kinds:
             return number
-        if kinds == [bool] and number in (0, 1):
+        if bool in kinds and number in (0, 1):
             return bool(number)
     wanted = ", or ".join(_WANTED[kind] for kind in kinds if kind in _WANTED)
     raise ValueError(f"{place} takes {wanted}, not {value!r}.")

@@ -42,12 +42,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         if name not in COMMANDS:
             raise ValueError(f"{name} is not a command.{suggest(name.lower(), COMMANDS)} See liger-models --help.")
         command = importlib.import_module(f"liger_models.commands.{name}")
-        complete = getattr(command, "complete", None)
-        prog = f"liger-models {name}"
-        settings = flags.parse(settings_class(command), rest, prog=prog, description=command.__doc__, complete=complete)
+        prog, merge = f"liger-models {name}", getattr(command, "merge", flags.merge)
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
-            command.run(settings)
+            command.run(flags.parse(settings_class(command), rest, prog=prog, description=command.__doc__, merge=merge))
     except KeyboardInterrupt:
         return 130
     except Exception as error:

@@ -19,7 +19,7 @@ def evaluate(model: nn.Module, steps: Iterable[Step], objective: Objective, rank
     totals: Metrics = {}
     num_labels, known = 0, dict[str, float | None]()
     for step in steps:
-        num_labels, known = num_labels + step.num_labels, step.metrics  # a task that has any evaluates in one step
+        num_labels, known = num_labels + step.num_labels, step.metrics  # a task with metrics of its own has one step
         for batch in step.batches:
             add_metrics(totals, objective(model, to_device(batch, ranks.device), 1))
     model.train(was_training)

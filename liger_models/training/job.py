@@ -3,7 +3,6 @@
 import datetime
 import json
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,18 +12,18 @@ from liger_models import data
 from liger_models.architectures.adaptable import LoraSettings
 from liger_models.architectures.registry import Config
 from liger_models.architectures.vision import VisionLanguageConfig
-from liger_models.data.sources import Selection
 from liger_models.images.processor import Processor, load_processor
 from liger_models.kernels.runtime import has_bfloat16
 from liger_models.loading import check_weights, from_config, from_hub, load_config
+from liger_models.model import Model
 from liger_models.options import flag
-from liger_models.training import clipping, schedule, small_models, tokens
+from liger_models.training import clipping, frozen, loaders, schedule, small_models, tokens
+from liger_models.training.frozen import Frozen
 from liger_models.training.memory.plan import StepPlan
 from liger_models.training.parallel import Ranks
-from liger_models.training.settings import ROW_LENGTH, Rows, TrainSettings
-from liger_models.training.tasks import frozen, planning
-from liger_models.training.tasks.frozen import Frozen
-from liger_models.training.tasks.rewards import Rewards
+from liger_models.training.settings import TrainSettings
+from liger_models.training.tasks.rewards import Rewards, find_rewards
+from liger_models.training.tasks.settings import GRPOSettings
 from liger_models.training.token_rows import untrained_special_tokens
 from liger_models.weights import four_bit
 
@@ -80,83 +79,72 @@ class Job:
 
 def prepare_job(settings: TrainSettings, ranks: Ranks, date: datetime.date, resumed: Path | None = None) -> Job:
     """Prepares the job, and says what it is. What the data chose for the model comes from a `resumed` checkpoint."""
-    family, is_adapter = small_models.family_named(settings.model), False
-    if settings.lora and (family or settings.from_scratch):
-        raise ValueError("LoRA adapts trained weights. Give --model a Hub id or a folder, without --from-scratch.")
-    if family and settings.model_revision:
-        raise ValueError(f"--model-revision is for a Hub id, and {family} is a family.")
-    if family:
-        ranks.say(small_models.introduction(family, settings.teacher or settings.ref_model))
-        settings = replace(settings, model=family, from_scratch=True).with_defaults(
-            **small_models.defaults(family, settings)
-        )
-        config, found = small_models.config(family), None
-    else:
-        found = from_hub(settings.model, revision=settings.model_revision, device="meta")
-        config, settings = found.config, _continue_adapter(settings, found.lora) if found.lora else settings
-        is_adapter = found.lora is not None
-        settings = replace(settings, load_in_4bit=settings.load_in_4bit or any(four_bit.packed_matrices(found)))
-        ranks.say(_introduction(settings))
+    family = small_models.family_named(settings.model)
+    settings, model = _new_model(family, settings, ranks) if family else _stored_model(settings, ranks)
     bf16 = (ranks.device.type != "cpu" or settings.dry_run) and has_bfloat16(ranks.device)
-    settings = planning.settle(settings.with_defaults(dtype="bfloat16" if bf16 else "float32"), ranks)
-    settings = clipping.settle(settings, ranks)
-    beside = frozen.choose(settings, is_adapter, ranks)
-    _check_options(settings, config, found.lora if found else None)
-    if settings.max_steps and settings.num_train_epochs:
-        ranks.say("Note: --max-steps overrides --num-train-epochs.")
+    settings = clipping.settle(settings.with_defaults(dtype="bfloat16" if bf16 else "float32"), ranks)
+    second, config = frozen.choose(settings, model.lora is not None, ranks), model.config
+    _check_model_flags(settings, config, model.lora)
+    _check_step_flags(settings, ranks)
+    rows = loaders.training_rows(settings, config, ranks)
     if not settings.from_scratch:  # before the data, which may take minutes
         _check_weights(settings.model, settings.model_revision, settings, ranks)
-    if beside and beside.source:
-        _check_weights(beside.source, beside.revision, settings, ranks)
+    if second and second.source:
+        _check_weights(second.source, second.revision, settings, ranks)
 
-    rows = _training_rows(settings, config, ranks)
-    rows = list(rows) if family and isinstance(rows, Iterator) else rows  # they are read twice
-    selection = Selection(rows, settings.dataset_config, settings.dataset_text_field)
-    if family and resumed:
-        config, processor = load_config(resumed), load_processor(resumed)
-    elif family and beside and beside.source:
-        config, processor = frozen.student_of(family, beside)
-    elif family:
-        config, processor = small_models.fit_to_texts(family, planning.texts(settings, selection))
-    else:
+    if not family:
         processor = load_processor(settings.model, settings.model_revision)
+    elif resumed:
+        config, processor = load_config(resumed), load_processor(resumed)
+    elif second and second.source:
+        config, processor = frozen.student_of(family, second)
+    else:
+        config, processor = small_models.fit_to_texts(family, loaders.texts(settings, rows))
     tokens.adjust_tokenizer(processor.tokenizer, settings)
 
-    def load(name: str, source: Selection, split: str, batch_size: int, **order: Any) -> data.Loader:
-        options: dict[str, Any] = {"image_processor": processor.image_processor, "split": split, "date": date}
-        options["max_length"] = settings.max_length or config.text.max_position_embeddings
-        options["row_length"] = settings.max_length or (small_models.ROW_LENGTH if family else ROW_LENGTH)
-        corpus = planning.prepare(settings, source, processor.tokenizer, **options)
-        ranks.say(f"{name}: {corpus.report}")
-        _check_fit(corpus, settings, config, ranks)
-        shape: dict[str, Any] = {"batch_size": batch_size, "evaluating": name != "Data"}
-        return planning.deal(settings, corpus, rank=ranks.rank, world_size=ranks.world_size, **shape, **order)
-
-    order = {"accumulate": settings.gradient_accumulation_steps, "shuffle": settings.shuffle_dataset}
-    size = settings.per_device_train_batch_size
-    loader = load("Data", selection, settings.dataset_train_split, size, seed=settings.seed, **order)
-    eval_loader = None
-    if settings.eval_dataset is not None:
-        size = settings.per_device_eval_batch_size or size
-        held_out = Selection(settings.eval_dataset, text_field=settings.dataset_text_field)
-        if isinstance(rows, str) and isinstance(settings.eval_dataset, str) and settings.eval_dataset == rows:
-            held_out = selection  # another split of one data set
-        eval_loader = load("Evaluation data", held_out, settings.dataset_test_split, size, shuffle=False)
-    if beside and (settings.teacher or settings.ref_model):
-        has_images = any(each.corpus.report.images for each in (loader, eval_loader) if each)
-        frozen.check_fit(beside, config, processor, has_images, ranks)
-    rewards = planning.find_rewards(settings, loader, eval_loader)
-    defaults = (found or from_config(config, device="meta")).generation_config
-    stop_ids = tokens.extended_stop_ids(defaults, loader.corpus, settings, ranks)
-    job = Job(settings, config, processor, loader, eval_loader, date, beside, rewards, stop_ids)
+    loader, eval_loader = loaders.make_loaders(settings, rows, config, processor, date, ranks)
+    corpora = [each.corpus for each in (loader, eval_loader) if each]
+    if second and (settings.teacher or settings.ref_model):
+        frozen.check_fit(second, config, processor, any(corpus.report.images for corpus in corpora), ranks)
+    rewards = find_rewards(settings.reward, corpora) if settings.reward else None
+    generation = (from_config(config, device="meta") if family else model).generation_config
+    stop_ids = tokens.extended_stop_ids(generation, loader.corpus, settings, ranks)
+    job = Job(settings, config, processor, loader, eval_loader, date, second, rewards, stop_ids)
     _require_an_update(settings, job.total_steps)
-    if is_adapter or not (settings.lora and settings.train_special_tokens) or "lm_head" in settings.lora_target_modules:
-        return job
+    return job if model.lora else replace(job, trainable_tokens=_trainable_tokens(job, resumed, ranks))
+
+
+def _new_model(family: str, settings: TrainSettings, ranks: Ranks) -> tuple[TrainSettings, Model]:
+    """A family's small model on the meta device, and the settings with its defaults."""
+    if settings.model_revision:
+        raise ValueError(f"--model-revision is for a Hub id, and {family} is a family.")
+    ranks.say(small_models.introduction(family, settings.teacher or settings.ref_model))
+    settings = replace(settings, model=family, from_scratch=True)
+    model = from_config(small_models.config(family), device="meta")
+    return settings.with_defaults(**small_models.defaults(family, settings)), model
+
+
+def _stored_model(settings: TrainSettings, ranks: Ranks) -> tuple[TrainSettings, Model]:
+    """The checkpoint on the meta device, and the settings with what it dictates."""
+    model = from_hub(settings.model, revision=settings.model_revision, device="meta")
+    settings = _continue_adapter(settings, model.lora) if model.lora else settings
+    settings = replace(settings, load_in_4bit=settings.load_in_4bit or any(four_bit.packed_matrices(model)))
+    if settings.from_scratch:
+        ranks.say(f"Training from scratch, with the config and tokenizer of {settings.model}.")
+    else:
+        method = "QLoRA" if settings.load_in_4bit else "LoRA"
+        ranks.say(f"Fine-tuning {settings.model}{f' with {method}' if settings.lora else ''}.")
+    return settings, model
+
+
+def _trainable_tokens(job: Job, resumed: Path | None, ranks: Ranks) -> tuple[int, ...]:
+    settings = job.settings
+    if not (settings.lora and settings.train_special_tokens) or "lm_head" in settings.lora_target_modules:
+        return ()
     if resumed and (adapter := from_hub(resumed, device="meta").lora):
-        return replace(job, trainable_tokens=adapter.trainable_token_indices)
-    source = settings.model, settings.model_revision, processor.tokenizer, loader.corpus.trained_ids()
-    found_tokens = ranks.on_first(lambda: untrained_special_tokens(*source, dry_run=settings.dry_run))
-    return replace(job, trainable_tokens=found_tokens)
+        return adapter.trainable_token_indices
+    source = settings.model, settings.model_revision, job.processor.tokenizer, job.loader.corpus.trained_ids()
+    return ranks.on_first(lambda: untrained_special_tokens(*source, dry_run=settings.dry_run))
 
 
 def _require_an_update(settings: TrainSettings, total_steps: int) -> None:
@@ -178,23 +166,6 @@ def _continue_adapter(settings: TrainSettings, adapter: LoraSettings) -> TrainSe
     return replace(settings, **kept)
 
 
-def _introduction(settings: TrainSettings) -> str:
-    if settings.from_scratch:
-        return f"Training from scratch, with the config and tokenizer of {settings.model}."
-    method = "QLoRA" if settings.load_in_4bit else "LoRA"
-    return f"Fine-tuning {settings.model}{f' with {method}' if settings.lora else ''}."
-
-
-def _check_fit(corpus: data.Corpus, settings: TrainSettings, config: Config, ranks: Ranks) -> None:
-    corpus.require_vocabulary(config.text.vocab_size)
-    longest = int(corpus.lengths.max()) + (settings.max_completion_length or 0)
-    if longest > (limit := config.text.max_position_embeddings):
-        ranks.say(
-            f"Note: documents reach {longest:,} tokens, but the model was made for {limit:,} "
-            "(max_position_embeddings). See --max-length."
-        )
-
-
 def _check_weights(source: str, revision: str | None, settings: TrainSettings, ranks: Ranks) -> None:
     """A dry run only notes a folder's faults, since a config and a tokenizer are enough to plan for."""
     if not settings.dry_run:
@@ -206,7 +177,9 @@ def _check_weights(source: str, revision: str | None, settings: TrainSettings, r
             ranks.say(f"Note: a real run would stop before its first step: {error}")
 
 
-def _check_options(settings: TrainSettings, config: Config, adapter: LoraSettings | None) -> None:
+def _check_model_flags(settings: TrainSettings, config: Config, adapter: LoraSettings | None) -> None:
+    if settings.lora and settings.from_scratch:
+        raise ValueError("LoRA adapts trained weights. Give --model a Hub id or a folder, without --from-scratch.")
     targets = adapter.target_modules if adapter else settings.lora_target_modules
     if settings.merge_lora and "lm_head" in targets and config.tie_word_embeddings:
         raise ValueError(
@@ -219,11 +192,19 @@ def _check_options(settings: TrainSettings, config: Config, adapter: LoraSetting
         raise ValueError(f"--output-router-logits: {settings.model} has no router with a router_aux_loss_coef.")
 
 
-def _training_rows(settings: TrainSettings, config: Config, ranks: Ranks) -> str | Rows:
-    if settings.dataset is not None:
-        return settings.dataset
-    if not isinstance(config, VisionLanguageConfig):
-        ranks.say("No --dataset was given, so the text is Python's own manual.")
-        return data.builtin.manual()
-    ranks.say("No --dataset was given, so the pictures are drawn here: coloured shapes, each with a caption.")
-    return data.builtin.drawings(1024, size=min(64, config.vision_config.image_size), seed=0)
+def _check_step_flags(settings: TrainSettings, ranks: Ranks) -> None:
+    if settings.max_steps and settings.num_train_epochs:
+        ranks.say("Note: --max-steps overrides --num-train-epochs.")
+    rows = settings.per_device_train_batch_size * settings.gradient_accumulation_steps * ranks.world_size
+    if settings.loss_type == ("kto",) and rows < 2:
+        raise ValueError("KTO compares a step's rows with each other. Raise batch size × accumulation to 2 or more.")
+    if not isinstance(task := settings.task_settings, GRPOSettings):
+        return
+    if rows % task.num_generations:
+        raise ValueError(
+            f"A step has {rows} completions (batch size × accumulation × ranks), which must be a multiple of "
+            f"--num-generations {task.num_generations}."
+        )
+    for name in ("epsilon", "epsilon_high", "importance_sampling_level"):
+        if task.num_iterations == 1 and getattr(task, name) != getattr(GRPOSettings, name):
+            ranks.say(f"Note: {flag(name)} matters only with --num-iterations above 1. With 1, every ratio is 1.")

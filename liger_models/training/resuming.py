@@ -11,7 +11,6 @@ from liger_models.training import small_models
 from liger_models.training.job import Job
 from liger_models.training.output import checkpoint, directory
 from liger_models.training.settings import IN_PYTHON, TrainSettings
-from liger_models.training.tasks.planning import has_reference
 from liger_models.weights import runs
 
 DEFAULTS = TrainSettings("").to_dict()
@@ -78,7 +77,7 @@ def model_source(settings: TrainSettings, state: Mapping[str, Any], start: Path)
     named = absolute_paths(settings)["model"], settings.model_revision
     if _is_family(settings) or named != (stored["model"], stored["model_revision"]):
         return {}
-    needs_first_weights = has_reference(settings) and not (settings.ref_model or settings.from_scratch)
+    needs_first_weights = settings.has_reference and not (settings.ref_model or settings.from_scratch)
     if "base" in frozen and settings.lora and not frozen["base"]["had_adapter"]:
         source = frozen["base"]
     elif not needs_first_weights:

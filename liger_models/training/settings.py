@@ -7,13 +7,11 @@ from typing import Any, ClassVar
 from liger_models.options import Options, flag, option
 from liger_models.training.memory.settings import MemorySettings
 from liger_models.training.output.settings import OutputSettings
-from liger_models.training.tasks.flags import FLAGS, ON_POLICY, tasks_with
-from liger_models.training.tasks.settings import TaskFlags
+from liger_models.training.tasks.flags import TaskFlags
 
 Rows = Iterable[Mapping[str, Any]]
 ROW_LENGTH = 1024  # without --max-length, plain text is split and packed rows are filled at this many tokens
 IN_PYTHON = _ROWS, _FUNCTION = "<rows given in Python>", "<function given in Python>"  # as they are recorded
-_NEED_ADAPTER = ("lora_alpha", "lora_dropout", "lora_target_modules", "merge_lora")
 _NEED_EVALUATION = ("load_best_model_at_end", "metric_for_best_model", "greater_is_better", "early_stopping_patience")
 
 
@@ -93,13 +91,7 @@ class OptimizerSettings(Options):
 
 @dataclass(frozen=True)
 class PeftSettings(Options):
-    use_peft: bool = option(
-        False,
-        "train a LoRA adapter; --lora-r and --load-in-4bit imply it; --no-use-peft overrides this group in --config",
-        implied_by=("lora_r", "load_in_4bit"),
-        needed_by=_NEED_ADAPTER,
-        group="LoRA",
-    )
+    use_peft: bool = option(False, "train an adapter; implied by --lora-r, --load-in-4bit", group="LoRA", resume="free")
     lora_r: int | None = option(None, "the adapter's rank; default: 16", least=1, most=2**17, resume="error")
     lora_alpha: float | None = option(None, "the update is scaled by alpha / rank", least=0, resume="error")
     lora_dropout: float = option(0.0, "dropout on the adapter's input", least=0, below=1)
@@ -113,7 +105,9 @@ class PeftSettings(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.lora:
-            self.refuse(_NEED_ADAPTER, "needs an adapter: add --use-peft")
+            self.refuse(
+                ("lora_alpha", "lora_dropout", "lora_target_modules", "merge_lora"), "needs an adapter: add --use-peft"
+            )
 
     @property
     def lora(self) -> bool:
@@ -135,18 +129,9 @@ class TrainSettings(
         if self.eval_dataset is None:
             epochs = ["eval_strategy"] if self.eval_strategy == "epoch" else []
             self.refuse([*self.NEED_EVAL_DATASET, *epochs], "needs data to evaluate on: add --eval-dataset")
-        if self.dataset_text_field and self.variant not in ("sft", "distill"):
-            raise ValueError(f"--dataset-text-field does not apply to --task {self.variant}. It is for sft, distill.")
-        if self.lmbda not in (None, 0, 1):
-            raise ValueError(f"--lmbda takes 0 (the data's tokens) or 1 (the student's answers), not {self.lmbda}.")
-        for name, value in vars(self).items():
-            if (tasks := tasks_with(name)) and name not in FLAGS[self.variant] and value not in (None, ()):
-                raise ValueError(f"{flag(name)} does not apply to --task {self.variant}. It is for {', '.join(tasks)}.")
-
-    @property
-    def variant(self) -> str:
-        """The task's key in `FLAGS`."""
-        return ON_POLICY if self.task == "distill" and self.lmbda else self.task
+        if self.task_settings.ROWS:
+            reason = f"does not apply to --task {self.variant}. It is for sft, distill"
+            self.refuse(["packing", "dataset_text_field"], reason)
 
     def with_defaults(self, **preferred: Any) -> "TrainSettings":
         """Fills the fields left at None from `preferred`, or else with the defaults of fine-tuning."""
@@ -157,15 +142,17 @@ class TrainSettings(
             defaults["learning_rate"] = 1e-5 if self.lora else 1e-6
         if self.from_scratch:
             defaults["learning_rate"] = 3e-4
-        defaults |= FLAGS[self.variant]
-        if "packing" in defaults:
+        task = self.task_settings
+        defaults |= {name: value for name, value in vars(task).items() if name not in task.unused()}
+        if not task.ROWS:
             defaults["packing"] = self.from_scratch
-        defaults |= {name: value for name, value in preferred.items() if name in defaults or not tasks_with(name)}
+        defaults |= preferred
         if self.num_train_epochs is not None:
             defaults.pop("max_steps", None)
         if self.max_steps or "max_steps" in defaults:
             del defaults["num_train_epochs"]
-        return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) in (None, ())})
+        missing = {name: value for name, value in defaults.items() if getattr(self, name) in (None, ())}
+        return replace(self, use_peft=self.lora, **missing)
 
     def to_dict(self) -> dict[str, Any]:
         """The settings as JSON holds them, and as `--config` reads them."""

@@ -1,4 +1,4 @@
-"""What `--model FAMILY` trains: a model of that architecture that learns something in a minute on two cores."""
+"""What `--model FAMILY` trains: a model of that architecture, small enough for a minute on two cores."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,7 +10,7 @@ from liger_models.images.processor import Processor
 from liger_models.images.tiles import image_processor_for
 from liger_models.options import suggest
 from liger_models.tokenizer import train_tokenizer
-from liger_models.training.settings import OptimizerSettings
+from liger_models.training.settings import TrainSettings
 
 ROW_LENGTH = 128  # short rows give more steps in the same minute
 
@@ -36,7 +36,7 @@ WINDOW = {"sliding_window": 32, "layer_types": ["sliding_attention", "full_atten
 GEMMA3 = WINDOW | {"query_pre_attn_scalar": 64}
 
 
-class Small(NamedTuple):
+class SmallModel(NamedTuple):
     model_type: str  # of the decoder
     published: str  # a checkpoint to fine-tune instead
     keys: dict[str, Any] = {}  # on top of DECODER  # noqa: RUF012
@@ -44,40 +44,40 @@ class Small(NamedTuple):
 
 
 SMALL = {
-    "gemma3": Small("gemma3_text", "google/gemma-3-1b-it", GEMMA3),
-    "llama": Small("llama", "meta-llama/Llama-3.2-1B-Instruct"),
-    "qwen2": Small("qwen2", "Qwen/Qwen2.5-0.5B-Instruct"),
-    "qwen3": Small("qwen3", "Qwen/Qwen3-0.6B"),
-    "qwen3_moe": Small(
+    "gemma3": SmallModel("gemma3_text", "google/gemma-3-1b-it", GEMMA3),
+    "llama": SmallModel("llama", "meta-llama/Llama-3.2-1B-Instruct"),
+    "qwen2": SmallModel("qwen2", "Qwen/Qwen2.5-0.5B-Instruct"),
+    "qwen3": SmallModel("qwen3", "Qwen/Qwen3-0.6B"),
+    "qwen3_moe": SmallModel(
         "qwen3_moe",
         "Qwen/Qwen3-30B-A3B",
         {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "norm_topk_prob": True},
     ),
-    "olmo2": Small("olmo2", "allenai/OLMo-2-0425-1B"),
-    "olmo3": Small("olmo3", "allenai/Olmo-3-1025-7B", WINDOW),
-    "gpt_oss": Small(
+    "olmo2": SmallModel("olmo2", "allenai/OLMo-2-0425-1B"),
+    "olmo3": SmallModel("olmo3", "allenai/Olmo-3-1025-7B", WINDOW),
+    "gpt_oss": SmallModel(
         "gpt_oss",
         "openai/gpt-oss-20b",
         WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 128},
     ),
-    "hunyuan": Small("hunyuan_v1_dense", "tencent/Hunyuan-1.8B-Instruct"),
-    "hunyuan_moe": Small(
+    "hunyuan": SmallModel("hunyuan_v1_dense", "tencent/Hunyuan-1.8B-Instruct"),
+    "hunyuan_moe": SmallModel(
         "hunyuan_v1_moe", "tencent/Hunyuan-A13B-Instruct", {"num_experts": 4, "moe_topk": 2, "intermediate_size": 64}
     ),
-    "phi3": Small("phi3", "microsoft/Phi-3.5-mini-instruct"),
-    "granite": Small(
+    "phi3": SmallModel("phi3", "microsoft/Phi-3.5-mini-instruct"),
+    "granite": SmallModel(
         "granite",
         "ibm-granite/granite-3.3-2b-instruct",
         {"embedding_multiplier": 2.0, "attention_multiplier": 0.0625, "residual_multiplier": 0.5},
     ),
-    "glm4": Small("glm4", "zai-org/GLM-4-9B-0414"),
-    "gemma3_vision": Small(
+    "glm4": SmallModel("glm4", "zai-org/GLM-4-9B-0414"),
+    "gemma3_vision": SmallModel(
         "gemma3_text",
         "google/gemma-3-4b-it",
         GEMMA3,
         {"model_type": "gemma3", "mm_tokens_per_image": 4, "vision_config": TOWER | {"vision_use_head": False}},
     ),
-    "internvl": Small(
+    "internvl": SmallModel(
         "qwen2",
         "OpenGVLab/InternVL3-1B-hf",
         {},
@@ -86,11 +86,11 @@ SMALL = {
 }
 
 
-def families() -> dict[str, Small]:
+def families() -> dict[str, SmallModel]:
     """The table, and under its `model_type` every registered decoder that has no such entry."""
     listed = {small.model_type: small for small in reversed(SMALL.values())}
     decoders = (name for name, family in FAMILIES.items() if hasattr(family.config_class, "num_key_value_heads"))
-    return {name: listed.get(name, Small(name, "HUB_ID")) for name in decoders} | SMALL
+    return {name: listed.get(name, SmallModel(name, "HUB_ID")) for name in decoders} | SMALL
 
 
 def family_named(model: str) -> str | None:
@@ -108,19 +108,20 @@ def family_named(model: str) -> str | None:
     )
 
 
-def introduction(family: str, lender: str | None = None) -> str:
-    tokenizer = f"the tokenizer of {lender}" if lender else "a new tokenizer, no download"
+def introduction(family: str, tokenizer_source: str | None = None) -> str:
+    tokenizer = f"the tokenizer of {tokenizer_source}" if tokenizer_source else "a new tokenizer, no download"
     return (
         f"Training a small {family} from scratch: random weights, {tokenizer}. "
         f"To fine-tune a published one instead: --model {families()[family].published}"
     )
 
 
-def defaults(family: str, settings: OptimizerSettings) -> dict[str, Any]:
+def defaults(family: str, settings: TrainSettings) -> dict[str, Any]:
     """The settings that differ from fine-tuning's."""
     steps, rate, warmup = (400, 1e-3, 0.05) if families()[family].outer else (600, 2.5e-3, 0.2)
     warmup *= settings.max_steps != 1  # a first warm-up step changes nothing
-    return {"max_completion_length": 32, "max_steps": steps, "learning_rate": rate, "warmup_steps": warmup}
+    sampling = {"max_completion_length": 32} if settings.task_settings.ROWS == "prompts" else {}
+    return {"max_steps": steps, "learning_rate": rate, "warmup_steps": warmup, **sampling}
 
 
 def config(family: str, decoder_keys: dict[str, Any] | None = None, **outer_keys: Any) -> Config:

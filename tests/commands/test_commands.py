@@ -6,20 +6,23 @@ import shlex
 import signal
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
-from liger_models.commands import flags, generate
-from liger_models.commands.main import COMMANDS, main
+from liger_models.commands import flags, generate, train
+from liger_models.commands.main import COMMANDS, main, settings_class
+from liger_models.options import option
+from liger_models.training.output import checkpoint
 from liger_models.training.settings import TrainSettings
-from tests.training.runs import metrics, sentences, write_rows
+from tests.training.runs import assert_same_run, metrics, run, sentences, write_rows
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "train.py"
 
 
 def parse(line):
-    return flags.parse(TrainSettings, line.split(), prog="train", description=None)
+    return flags.parse(TrainSettings, line.split(), prog="train", description=None, merge=train.merge)
 
 
 @pytest.fixture(autouse=True)
@@ -41,8 +44,7 @@ def own_environment(monkeypatch, tmp_path):
         ("--gradient-checkpointing", dict(gradient_checkpointing=True)),
         ("--gradient-checkpointing 1", dict(gradient_checkpointing=1)),
         ("--gradient-checkpointing auto", {}),
-        ("--resume-from-checkpoint", dict(resume_from_checkpoint=True)),
-        ("--resume-from-checkpoint runs/a", dict(resume_from_checkpoint="runs/a")),
+        ("--output-dir a --resume-from-checkpoint", dict(output_dir="a", resume_from_checkpoint=True)),
     ],
 )
 def test_flags(line, expected):
@@ -61,33 +63,32 @@ JSON = dict(model="a/b", learning_rate=2e-5, packing=False, report_to="wandb", m
 @pytest.mark.parametrize("text", [YAML, YAML.replace("\n", "\r\n"), json.dumps(JSON), json.dumps(JSON, indent="\t")])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_file_as_people_save_it_and_flags_over_it(text, encoding):
-    Path("run.yaml").write_bytes(text.encode(encoding))
-    assert parse("--max-steps 9 --config run.yaml") == TrainSettings(**JSON | dict(max_steps=9))
+    name = "run.json" if text.startswith("{") else "run.yaml"
+    Path(name).write_bytes(text.encode(encoding))
+    assert parse(f"--max-steps 9 --config {name}") == TrainSettings(**JSON | dict(max_steps=9))
 
 
-def generating(config, *line):
-    Path("c.yaml").write_bytes(config.encode())
-    return flags.parse(
-        generate.GenerateSettings, ["--model=a", "--config=c.yaml", *line], prog="generate", description=None
-    )
+def generating(config, *line, name="c.yaml"):
+    Path(name).write_bytes(config.encode())
+    kind = settings_class(generate)
+    return flags.parse(kind, ["--model=a", f"--config={name}", *line], prog="generate", description=None)
 
 
 def test_template_variables_are_taken_as_written():
     texts = ["007", "12:30", "2024-01-01T10:00:00Z"]
-    config = (
-        f"chat_template_kwargs:\n  a: &a {{no: [{', '.join(texts)}]}}\n  010: {{<<: *a, b: [0, -0.50, '7', no, ~]}}"
-    )
-    expected = {"a": {"no": texts}, "010": {"no": texts, "b": [0, -0.5, "7", False, None]}}
+    config = f"chat_template_kwargs:\n  no: [{', '.join(texts)}]\n  010: {{b: [&z 0, -0.50, '7', no, ~, *z]}}"
+    expected = {"no": texts, "010": {"b": [0, -0.5, "7", False, None, 0]}}
     assert repr(json.loads(generating(config).chat_template_kwargs)) == repr(expected)
-    from_json = generating('{"chat_template_kwargs": {"a": [1.10, 1e3]}}')
-    assert json.loads(from_json.chat_template_kwargs) == {"a": [1.1, 1000]}
 
 
 @pytest.mark.parametrize("word", ["auto", "None", "none"])
-def test_none_and_auto_unset_a_setting_but_are_words_in_a_prompt(word):
-    assert generating("system: Hi", "--system", word, "--prompt", word) == generate.GenerateSettings(
-        "a", prompt=(word,)
-    )
+def test_none_and_auto_unset_a_setting_but_are_words_in_free_text(word):
+    @dataclass
+    class Chat:
+        system: str | None = option(None, "a system message", verbatim=True)
+        prompt: tuple[str, ...] = option((), "prompts", verbatim=True)
+
+    assert flags.parse(Chat, ["--system", word, "--prompt", word], prog="", description=None) == Chat(word, (word,))
     Path("c.yaml").write_text(f"output_dir: {word}\ndtype: {word}\nmax_steps: 3\neval_dataset: b")
     line = f"--model a --config c.yaml --device {word} --max-steps {word} --eval-dataset {word}"
     assert parse(line) == TrainSettings("a")
@@ -95,11 +96,9 @@ def test_none_and_auto_unset_a_setting_but_are_words_in_a_prompt(word):
 
 def test_json_is_read_as_json():
     text = 'a \x85 b \u2028 c\u2029\x7f\x9f\uffff\ufeff 🙂 \\\x85 " : \t'
-    config = json.dumps(dict(system=text, prompt=[text]), ensure_ascii=False, separators=(",\n\t", "\n\t:"))
-    assert generating(config) == generate.GenerateSettings("a", system=text, prompt=(text,))
-    with pytest.raises(ValueError, match="line 5: sed is not a setting"):
-        generating(config[:-1] + ',\n"sed": 1}')
-    assert generating(r'{"prompt_file": "caf\udce9"}').prompt_file == "caf\udce9"  # as a run records such a name
+    values = dict(system=text, prompt=[text], chat_template_kwargs=dict(a=[1.1, "7"]))
+    read = generating(json.dumps(values, ensure_ascii=False, indent="\t"), name="c.json")
+    assert (read.system, read.prompt, read.chat_template_kwargs) == (text, (text,), '{"a": [1.1, "7"]}')
 
 
 def test_config_files_are_merged_in_order():
@@ -112,41 +111,42 @@ def test_config_files_are_merged_in_order():
 LORA = dict(lora_r=8, lora_alpha=4, lora_target_modules=("q_proj",), load_in_4bit=True, merge_lora=True)
 
 
-@pytest.mark.parametrize(
-    ("in_file", "line", "expected", "note"),
-    [
-        ({}, "--no-use-peft", {}, "overrides lora_r, load_in_4bit, lora_alpha, lora_target_modules, merge_lora from"),
-        (dict(use_peft=True), "--use_peft false", {}, "--no-use-peft overrides lora_r"),
-        (dict(use_peft=False), "", LORA, "To turn it off, remove lora_r and load_in_4bit, or pass --no-use-peft."),
-        ({}, "--no-use-peft --lora-r 8", LORA, "--no-use-peft has no effect beside --lora-r"),
-        (dict(use_peft=None), "", LORA, ""),
-        ({}, "--use-peft None", LORA, ""),
-    ],
-)
-def test_turning_lora_off(in_file, line, expected, note, capsys):
-    Path("c.json").write_text(json.dumps(LORA | in_file))
-    assert parse(f"--model a/b --config c.json {line}") == TrainSettings("a/b", **expected)
-    printed = capsys.readouterr().err
-    assert note in printed and bool(printed) == bool(note)
-
-
-def test_a_runs_record_of_lora_repeats_it_without_a_note(capsys):
-    settings = TrainSettings("a/b", lora_r=8).with_defaults()
-    assert settings.to_dict()["use_peft"] is False
-    Path("settings.json").write_text(json.dumps(settings.to_dict()))
-    assert parse("--config settings.json") == settings and not capsys.readouterr().err
+def test_turning_lora_off_overrides_earlier_files_and_yields_to_later_ones():
+    Path("lora.json").write_text(json.dumps(LORA))
     Path("full.yaml").write_text("use_peft: false")
-    assert parse("--config settings.json --config full.yaml").lora and "no effect" in capsys.readouterr().err
-    assert not parse("--config settings.json --no-use-peft").lora
+    for off in ("--no-use-peft", "--use_peft false", "--config full.yaml"):
+        assert parse(f"--model a/b --config lora.json {off}") == TrainSettings("a/b")
+    assert parse("--model a/b --config full.yaml --config lora.json") == TrainSettings("a/b", **LORA)
 
 
-def test_a_repeated_dataset_gets_a_note(capsys):
-    settings = parse("--model a/b --dataset a --dataset_name b --eval-dataset c --eval-dataset c")
-    assert (settings.dataset, settings.eval_dataset) == ("b", "c")
-    (note,) = capsys.readouterr().err.splitlines()
-    assert "--dataset is repeated, so only the last is used: b, not a." in note and "'data/*.jsonl'" in note
-    assert parse("--model a/b --eval-dataset c --eval-dataset d").eval_dataset == "d"
-    assert "--eval-dataset is repeated" in capsys.readouterr().err
+@pytest.mark.parametrize("recorded", [True, False])
+@pytest.mark.parametrize("name", ["settings.json", "copy.json"])
+def test_a_runs_record_of_lora_repeats_it(name, recorded):
+    """Version 0.1.0 recorded `use_peft: false` beside the rank."""
+    settings = TrainSettings("a/b", lora_r=8).with_defaults()
+    assert settings.to_dict()["use_peft"] is True
+    Path(name).write_text(json.dumps(settings.to_dict() | dict(use_peft=recorded)))
+    assert parse(f"--config {name}") == settings
+    assert not parse(f"--config {name} --no-use-peft").lora
+
+
+def test_a_checkpoint_that_records_lora_as_false_resumes_with_its_adapter(capsys):
+    base = run("llama", "base", max_steps=1, save_steps=0).output_dir
+    run(base, "whole", dataset=write_rows(Path("rows.jsonl"), sentences()), lora_r=2, max_steps=2, save_steps=1)
+    file = Path("whole/checkpoint-1", checkpoint.STATE_FILE)
+    state = json.loads(file.read_text())
+    state["settings"]["use_peft"] = False
+    file.write_text(json.dumps(state))
+    assert main(["train", "--resume-from-checkpoint", str(file.parent), "--output-dir", "resumed"]) == 0
+    assert_same_run("resumed", "whole")
+    assert json.loads(Path("resumed/settings.json").read_text())["use_peft"] is True
+    assert "differs from an unbroken" not in capsys.readouterr().out
+
+
+def test_a_repeated_dataset_gets_a_warning():
+    with pytest.warns(match="--dataset is repeated, so only b is used") as caught:
+        settings = parse("--model a/b --dataset a --dataset_name b --eval-dataset c --eval-dataset c")
+    assert (settings.dataset, settings.eval_dataset, len(caught)) == ("b", "c", 1)
 
 
 ALIASES = "chat_template_kwargs:\n  a0: &a0 [x]\n" + "".join(
@@ -189,17 +189,20 @@ ALIASES = "chat_template_kwargs:\n  a0: &a0 [x]\n" + "".join(
         ("train --model a/b --dataset=", "", "--dataset takes one name"),
         ("train --model llama --load-best-model-at-end", "", "add --eval-dataset"),
         ("train --model llama --eval-dataset a --eval-strategy no --early-stopping-patience 1", "", "turns off"),
-        pytest.param("train --config c.yaml", ALIASES, "line 1: chat_template_kwargs is too large", id="aliases"),
-        ("train --config c.yaml", "chat_template_kwargs: &a {a: *a}", "is too large with its aliases"),
+        pytest.param("train --config c.yaml", ALIASES, "but not the list or mapping on line 2", id="aliases"),
+        ("train --config c.yaml", "chat_template_kwargs: &a {a: *a}", "an alias (*name) may repeat one value"),
         ("train --config absent.yaml", "", "absent.yaml"),
-        ("train --config c.yaml", "seed: 1\nlora_rank: 8", "line 2: lora_rank is not a setting. Did you mean lora_r?"),
-        ("train --config c.yaml", "seed: 1\nseed: 2", "line 2: seed is set twice"),
-        ("train --config c.yaml", "seed: [1]", "line 1: seed takes a whole number"),
-        ("train --config c.yaml", "1: 2", "line 1: 1 is not a setting"),
+        ("train --config c.yaml", "seed: 1\nlora_rank: 8", "lora_rank is not a setting. Did you mean lora_r?"),
+        ("train --config c.yaml", "seed: 1\nseed: 2", "seed is set again on line 2"),
+        ("train --config c.yaml", "seed: [1]", "c.yaml: seed takes a whole number"),
+        ("train --config c.yaml", "1: 2", "c.yaml: 1 is not a setting"),
         ("train --config c.yaml", "- seed", "must hold names and values"),
-        ("train --config c.yaml", "seed: [", "neither YAML nor JSON"),
-        pytest.param("train --config c.yaml", "seed: " + "[" * 3000, "c.yaml is nested too deeply", id="nested"),
-        ("train --config c.yaml", "seed: !!python/name:math.pi ''", "neither YAML nor JSON"),
+        ("train --config c.yaml", "seed: [", "line 1, column 8"),
+        pytest.param("train --config c.yaml", "seed: " + "[" * 3000, "c.yaml cannot be read", id="nested"),
+        ("train --config c.yaml", "seed: !!python/name:math.pi ''", "seed takes a whole number"),
+        ("train --config c.yaml", "model: a/b\nmodel_name_or_path: c/d", "also set under another spelling"),
+        ("train --config c.yaml", "model: a/b\nuse_peft: false\nlora_r: 8", "c.yaml turns LoRA off, but sets lora_r"),
+        ("train --model a/b --no-use-peft --load-in-4bit", "", "The command turns LoRA off"),
     ],
 )
 def test_a_mistake_gets_a_message_and_no_traceback(line, config, message, capsys):

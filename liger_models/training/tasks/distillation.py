@@ -1,5 +1,7 @@
 """Distillation: the student follows the teacher's distribution, on the data's tokens or on its own answers."""
 
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -12,9 +14,10 @@ from liger_models.training.objective import Batch, Count, Metrics
 from liger_models.training.tasks.base import Task
 from liger_models.training.tasks.sampling import Sampler, answered
 from liger_models.training.tasks.scoring import observe
+from liger_models.training.tasks.settings import DistillSettings, TeacherSettings
 
 
-class Distillation(Task):
+class Distillation(Task[TeacherSettings]):
     def objective(self, model: Any, batch: Batch, num_labels: Count) -> Metrics:
         settings = self.settings
         assert self.reference is not None
@@ -23,17 +26,15 @@ class Distillation(Task):
             teacher_hidden, teacher_head = observe(teacher, batch, lambda hidden, _: teacher.head_operands(hidden))
         tokens = batch.get("num_scored", num_labels)
         options = {
-            "weight_soft_loss": 1.0 if settings.lmbda else settings.weight_soft_loss,
-            "weight_hard_loss": settings.weight_hard_loss or 0.0,
+            "weight_soft_loss": settings.weight_soft_loss if isinstance(settings, DistillSettings) else 1.0,
+            "weight_hard_loss": settings.weight_hard_loss if isinstance(settings, DistillSettings) else 0.0,
             "softcap": model.config.text.logit_softcap,
             "teacher_softcap": teacher.config.text.logit_softcap,
             "num_items_in_batch": tokens,
         }
-        function: Any = linear_cosine_loss
-        if settings.loss_type == ("jsd",):
-            function, options = linear_jsd_loss, options | {"beta": settings.beta, "temperature": settings.temperature}
-        else:
-            options["beta"] = 1.0
+        function: Any = partial(linear_jsd_loss, beta=settings.beta, temperature=settings.temperature)
+        if settings.loss_type == ("cosine",):
+            function = partial(linear_cosine_loss, beta=1.0)
 
         def loss(hidden: Tensor, labels: Tensor) -> LossAndMetrics:
             hidden, head = model.head_operands(hidden)
@@ -54,15 +55,14 @@ class Distillation(Task):
         return self.forward(batch, tokens, loss)
 
 
+@dataclass
 class OnPolicyDistillation(Distillation):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.sampler = Sampler(self.job, self.model, self.ranks)
+    sampler: Sampler
 
     def prepare(self, step: Step, loader: Any, done: int) -> Step:
         assert isinstance(step, SequenceStep)
         prompts = [prompt for (prompt,) in step.rows]
-        answers = self.ranks.gather(self.sampler.answer(prompts[self.sampler.share(len(prompts))], loader, done))
+        answers = self.ranks.gather(self.sampler.answer(prompts[self.sampler.shard(len(prompts))], loader, done))
         rows = [[answered(prompt, answer)] for prompt, answer in zip(prompts, answers, strict=True)]
         return Step(loader.deal(rows), 1, sum(len(row[0].ids) for row in rows), self.sampler.length_metrics(answers))
 

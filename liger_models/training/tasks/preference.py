@@ -1,7 +1,7 @@
 """DPO, ORPO, CPO and SimPO on pairs of answers, and KTO on answers with a label."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -9,26 +9,79 @@ from torch import Tensor
 
 from liger_models.data import Document, Step
 from liger_models.data.sequence_loader import SequenceLoader, SequenceStep
-from liger_models.losses.reductions import LossAndMetrics
+from liger_models.losses import preference
+from liger_models.losses.reductions import LossAndMetrics, partial_mean, result
 from liger_models.training.objective import Batch, Count, Metrics, to_device
 from liger_models.training.tasks.base import Task
-from liger_models.training.tasks.formulas import sequence_loss
 from liger_models.training.tasks.scoring import by_sequence, logprobs, reference_logprobs, token_scores
+from liger_models.training.tasks.settings import (
+    SMOOTHED,
+    CPOSettings,
+    DPOSettings,
+    KTOSettings,
+    PreferenceSettings,
+    SimPOSettings,
+)
+
+P = TypeVar("P", bound=PreferenceSettings)
 
 
-class Preference(Task):
+class Preference(Task[P]):
     def objective(self, model: Any, batch: Batch, num_labels: Count) -> Metrics:
         # The reference goes first, so that its activations are gone before the model's pile up.
         reference = reference_logprobs(self.reference, batch) if self.reference else None
 
         def loss(hidden: Tensor, labels: Tensor) -> LossAndMetrics:
-            values = by_sequence(token_scores(model, hidden, labels), batch)
-            return sequence_loss(self.settings, values, reference, batch)
+            return self.loss(by_sequence(token_scores(model, hidden, labels), batch), reference, batch)
 
         return self.forward(batch, batch["num_scored"], loss)
 
+    def loss(self, values: Tensor, reference: Tensor | None, batch: Batch) -> LossAndMetrics:
+        """From the model's log-probs and the `reference`'s, both [sequences, most labels]."""
+        settings, mask = self.settings, batch["mask"]
+        common = {"beta": settings.beta, "num_pairs": batch["num_rows"], "num_items_in_batch": batch["num_chosen"]}
+        if isinstance(settings, DPOSettings):
+            return _weighted_dpo(settings, values, reference, mask, common)
+        if not isinstance(settings, CPOSettings | SimPOSettings):
+            return preference.orpo(values, mask, nll_mask=batch["scored"], **common)
+        common |= {"alpha": settings.cpo_alpha, "label_smoothing": settings.label_smoothing}
+        if isinstance(settings, SimPOSettings):
+            return preference.simpo(values, mask, gamma=settings.simpo_gamma, **common)
+        return preference.dpo(values, mask, None, loss_type=settings.loss_type[0], **common)
 
-class KTO(Preference):
+
+def _weighted_dpo(
+    settings: DPOSettings, values: Tensor, reference: Tensor | None, mask: Tensor, common: dict[str, Any]
+) -> LossAndMetrics:
+    """The weighted sum of the loss types. The metrics are those of the first that compares a pair."""
+    terms, metrics, pairs = [], dict[str, Tensor](), len(mask) // 2
+    for kind, weight in zip(settings.loss_type, settings.loss_weights or [1.0] * len(settings.loss_type), strict=True):
+        if kind == "sft":
+            loss = partial_mean(-values[:pairs], mask[:pairs], common["num_items_in_batch"])
+            found = {"nll_loss": loss}
+        else:
+            smoothing = settings.label_smoothing * (kind in SMOOTHED)
+            loss, found = preference.dpo(values, mask, reference, loss_type=kind, label_smoothing=smoothing, **common)
+        terms.append(weight * loss)
+        metrics = found | metrics
+    return result(sum(terms[1:], terms[0]), metrics)
+
+
+class KTO(Preference[KTOSettings]):
+    def loss(self, values: Tensor, reference: Tensor | None, batch: Batch) -> LossAndMetrics:
+        return preference.kto(
+            values,
+            batch["mask"],
+            batch["desirable"],
+            reference,
+            kl=batch.get("kl", 0.0),
+            beta=self.settings.beta,
+            desirable_weight=self.settings.desirable_weight,
+            undesirable_weight=self.settings.undesirable_weight,
+            num_sequences=batch["num_rows"],
+            num_desirable=batch["num_desirable"],
+        )
+
     def prepare(self, step: Step, loader: Any, done: int) -> Step:
         assert isinstance(step, SequenceStep)
         labels = [loader.corpus.notes[number] for number in step.numbers]
@@ -66,7 +119,7 @@ def mismatched(documents: list[Document], loader: SequenceLoader) -> list[Docume
     split = [(document, start) for document, start in split if corpus.image_id not in document.ids[start:]]
     prompts = [(document.ids[:start].tobytes(), list(document.images)) for document, start in split]
     found, other = {}, None
-    for index in [*range(len(split))] * 2:  # the second lap serves those before the first change of prompt
+    for index in [*range(len(split))] * 2:  # the second pass covers those before the first change of prompt
         if prompts[index] != prompts[index - 1]:
             other = split[index - 1]
         if other is not None:

@@ -70,6 +70,15 @@ class Rewards:
         return [list(row) for row in zip(*table, strict=True)]
 
 
+def find_rewards(given: Sequence[str | Callable[..., Any]], corpora: Sequence[Any]) -> Rewards:
+    """Checks the functions' arguments against the columns of the training data, and of any evaluation data."""
+    columns = [dict.fromkeys(str(name) for row in corpus.notes for name in row) for corpus in corpora]
+    rewards = Rewards(given, {name: None for names in columns for name in names})
+    for names, which in zip(columns, ("data", "evaluation data"), strict=False):
+        rewards.require(names, which)
+    return rewards
+
+
 def _find(spec: str, files: dict[Path, ModuleType]) -> Any:
     place, _, name = spec.rpartition(":")
     if not place or not name:

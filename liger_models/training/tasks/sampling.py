@@ -3,39 +3,46 @@
 import copy
 import zlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from liger_models.data import Document, collate
+from liger_models.data import Document, Loader, collate
 from liger_models.data.sequence_loader import SequenceLoader
 from liger_models.generation.completion import non_text_ids
-from liger_models.generation.sampling import UNSUPPORTED, Sampling, token_ids
+from liger_models.generation.sampling import UNSUPPORTED, Sampling
+from liger_models.images.processor import Processor
 from liger_models.model import Model
-from liger_models.training.building import empty_model
-from liger_models.training.job import Job
 from liger_models.training.parallel import Ranks, reshard
+from liger_models.training.tasks.settings import SamplingSettings
 from liger_models.weights.filling import is_sharded
 
 Answer = list[int]
 _OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
+@dataclass
 class Sampler:
-    def __init__(self, job: Job, model: Model, ranks: Ranks) -> None:
-        self.job, self.model, self.ranks = job, model, ranks
-        known = job.stop_ids or model.generation_config.get("eos_token_id")
-        self.stops = token_ids(known, job.processor.tokenizer.eos_token_id)
+    settings: SamplingSettings
+    model: Model
+    processor: Processor
+    loader: Loader  # of the training data
+    stops: Sequence[int]
+    seed: int
+    ranks: Ranks
+    skeleton: Model | None  # under FSDP2, the unsharded model on the meta device
+
+    def __post_init__(self) -> None:
         # Only the flags shape the samples. What the checkpoint suggests for chatting would bias the gradient.
         self.options: dict[str, Any] = {name: neutral or 0 for name, neutral in UNSUPPORTED.items()}
-        self.options |= {name: getattr(job.settings, name) for name in _OPTIONS}
-        self.options |= {"max_new_tokens": job.settings.max_completion_length, "eos_token_id": self.stops}
-        self.options["suppress_tokens"] = non_text_ids(model, job.processor.tokenizer)
-        self.skeleton = empty_model(job, Ranks(ranks.device, rank=-1)) if ranks.sharded else None  # no rank, no notes
+        self.options |= {name: getattr(self.settings, name) for name in _OPTIONS}
+        self.options |= {"max_new_tokens": self.settings.max_completion_length, "eos_token_id": self.stops}
+        self.options["suppress_tokens"] = non_text_ids(self.model, self.processor.tokenizer)
 
-    def share(self, count: int) -> slice:
+    def shard(self, count: int) -> slice:
         """Which of a step's `count` prompts this rank answers."""
         rank, size = self.ranks.rank, self.ranks.world_size
         return slice(count * rank // size, count * (rank + 1) // size)
@@ -43,10 +50,10 @@ class Sampler:
     def answer(self, prompts: Sequence[Document], loader: SequenceLoader, done: int) -> list[Answer]:
         """An answer to each of this rank's `prompts`, of which it may have none. Every rank must call this."""
         model, size = self._whole_model(), loader.rows_per_rank
-        occasion = done if loader is self.job.loader else "evaluation"  # each evaluation draws the same numbers
+        occasion = done if loader is self.loader else "evaluation"  # each evaluation draws the same numbers
         answers = []
         for start in range(0, len(prompts), size):
-            seed = zlib.crc32(f"{self.job.settings.seed}:{occasion}:{self.ranks.rank}:{start}:samples".encode())
+            seed = zlib.crc32(f"{self.seed}:{occasion}:{self.ranks.rank}:{start}:samples".encode())
             answers += self.generate(model, prompts[start : start + size], seed)
         return answers
 
@@ -54,7 +61,7 @@ class Sampler:
         rows = [torch.from_numpy(prompt.ids) for prompt in prompts]
         ids = pad_sequence(rows, batch_first=True, padding_side="left")
         mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
-        pixels = collate(prompts, self.job.processor.image_processor).get("pixel_values")
+        pixels = collate(prompts, self.processor.image_processor).get("pixel_values")
         if model.device.type == "cuda":
             # Each call records a CUDA graph in a new pool, and while recording the allocator cannot free its cache.
             torch.cuda.empty_cache()
@@ -63,7 +70,7 @@ class Sampler:
 
     def answer_on_meta(self) -> None:
         """Allocates what `answer` does if every prompt is the longest."""
-        model, loader, options = self.model, self.job.loader, self.options | {"do_sample": True}
+        model, loader, options = self.model, self.loader, self.options | {"do_sample": True}
         assert isinstance(loader, SequenceLoader)
         ids = torch.empty(loader.rows_per_rank, int(loader.corpus.lengths.max()), dtype=torch.int64, device="meta")
         gathered = [torch.empty_like(param) for param in model.parameters() if loader.world_size > 1]

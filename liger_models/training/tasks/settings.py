@@ -1,49 +1,155 @@
-"""The flags of post-training."""
+"""Each task's own settings. The fields of its class are the flags that it takes, with their defaults."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Literal
 
-from liger_models.options import Options, option
-from liger_models.training.tasks.flags import TASKS
+RowKind = Literal["pairs", "labelled", "prompts"]
+SMOOTHED = ("sigmoid", "robust", "exo_pair")  # the pair losses that have label smoothing
+_UNSMOOTHED = ("hinge", "ipo", "nca_pair", "bco_pair", "sppo_hard", "apo_zero", "apo_down", "discopop", "sft")
 
 
 @dataclass(frozen=True)
-class TaskFlags(Options):
-    task: str = option("sft", "what to train for", choices=TASKS, group="post-training", resume="error")
-    beta: float | None = option(None, "preferences: the rewards' scale; grpo: the KL penalty; distill: JSD's", least=0)
-    loss_type: tuple[str, ...] = option((), "dpo (one or several), cpo, kto, grpo, distill: the variant of the loss")
-    loss_weights: tuple[float, ...] = option((), "dpo: a weight for each --loss-type; default: 1")
-    label_smoothing: float | None = option(None, "dpo, cpo, simpo: the share of swapped pairs", least=0, below=0.5)
-    ref_model: str | None = option(None, "dpo, kto, grpo: the reference; default: --model as it starts")
-    cpo_alpha: float | None = option(None, "the weight of the chosen answer's loss; cpo: 1; simpo: 0", least=0)
-    simpo_gamma: float | None = option(None, "simpo: the margin to reach; default: 0.5", least=0)
-    desirable_weight: float | None = option(None, "kto: of answers labelled true; default: 1", least=0)
-    undesirable_weight: float | None = option(None, "kto: of answers labelled false; default: 1", least=0)
+class TaskSettings:
+    """Supervised fine-tuning has no settings of its own."""
 
-    reward: tuple[str | Callable[..., Any], ...] = option(
-        (), "one or several FILE.py:FUNCTION or MODULE:FUNCTION", alias="reward_funcs", verbatim=True, group="GRPO"
-    )
-    reward_weights: tuple[float, ...] = option((), "a weight for each --reward; default: 1")
-    scale_rewards: str | None = option(None, "whose spread divides advantages", choices=("group", "batch", "none"))
-    num_generations: int | None = option(None, "completions of each prompt; default: 8", least=2, resume="error")
-    num_iterations: int | None = option(None, "steps on the same completions; default: 1", least=1, resume="error")
-    epsilon: float | None = option(None, "clip the probability ratio this far from 1; default: 0.2", least=0)
-    epsilon_high: float | None = option(None, "the same above 1; default: --epsilon", least=0)
-    importance_sampling_level: str | None = option(None, "what has a ratio", choices=("token", "sequence"))
-    use_bias_correction_kl: bool | None = option(None, "weigh the KL penalty by the ratio; default: true")
-    mask_truncated_completions: bool | None = option(None, "skip completions that did not end", resume="error")
-    log_completions: bool | None = option(None, "print one prompt's completions at each logged step", resume="free")
+    ROWS: ClassVar[RowKind | None] = None  # None: any that fine-tuning takes
+    LOSS_TYPES: ClassVar[tuple[str, ...]] = ()
 
-    teacher: str | None = option(None, "a Hub id or a folder", alias="teacher_model_name_or_path", group="distillation")
-    teacher_model_revision: str | None = option(None, "a branch, tag or commit on the Hub")
-    lmbda: float | None = option(None, "0: on the data's tokens; 1: on the student's answers", resume="error")
-    weight_soft_loss: float | None = option(None, "of the distance from the teacher; default: 1", least=0)
-    weight_hard_loss: float | None = option(None, "of the cross-entropy with the data; default: 0", least=0)
+    def unused(self) -> dict[str, str]:
+        """The settings that others leave without effect, each with the reason."""
+        return {}
 
-    max_completion_length: int | None = option(None, "default: 512", least=1, group="sampling (grpo and --lmbda 1)")
-    temperature: float | None = option(None, "of the samples and the loss, also in --lmbda 0; default: 1", least=0)
-    top_k: int | None = option(None, "sample among this many tokens; default: 0, which is all", least=0)
-    top_p: float | None = option(None, "sample within this much probability; default: 1", least=0, most=1)
-    min_p: float | None = option(None, "skip tokens below this share of the likeliest; default: 0", least=0, most=1)
-    repetition_penalty: float | None = option(None, "default: 1, which is none", least=0)
+
+@dataclass(frozen=True)
+class PreferenceSettings(TaskSettings):
+    """ORPO has no more than these."""
+
+    ROWS: ClassVar[RowKind] = "pairs"
+    beta: float = 0.1
+
+    def __post_init__(self) -> None:
+        if self.beta == 0:
+            raise ValueError("--beta must be above 0 for a preference task.")
+
+
+@dataclass(frozen=True)
+class DPOSettings(PreferenceSettings):
+    LOSS_TYPES = (*SMOOTHED, *_UNSMOOTHED)
+    ref_model: str | None = None
+    loss_type: tuple[str, ...] = ("sigmoid",)
+    loss_weights: tuple[float, ...] = ()
+    label_smoothing: float = 0.0
+
+
+@dataclass(frozen=True)
+class CPOSettings(PreferenceSettings):
+    LOSS_TYPES = ("sigmoid", "hinge", "ipo")
+    loss_type: tuple[str, ...] = ("sigmoid",)
+    label_smoothing: float = 0.0
+    cpo_alpha: float = 1.0
+
+
+@dataclass(frozen=True)
+class SimPOSettings(PreferenceSettings):
+    simpo_gamma: float = 0.5
+    label_smoothing: float = 0.0
+    cpo_alpha: float = 0.0
+
+
+@dataclass(frozen=True)
+class KTOSettings(PreferenceSettings):
+    ROWS, LOSS_TYPES = "labelled", ("kto", "apo_zero_unpaired")
+    ref_model: str | None = None
+    loss_type: tuple[str, ...] = ("kto",)
+    desirable_weight: float = 1.0
+    undesirable_weight: float = 1.0
+
+
+@dataclass(frozen=True)
+class SamplingSettings(TaskSettings):
+    ROWS = "prompts"
+    max_completion_length: int = 512
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+
+
+@dataclass(frozen=True)
+class GRPOSettings(SamplingSettings):
+    LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo")
+    reward: tuple[str | Callable[..., Any], ...] = ()
+    reward_weights: tuple[float, ...] = ()
+    rewards_see_reasoning: bool = False
+    scale_rewards: str = "group"
+    num_generations: int = 8
+    num_iterations: int = 1
+    loss_type: tuple[str, ...] = ("dapo",)
+    epsilon: float = 0.2
+    epsilon_high: float | None = None  # None: as epsilon
+    importance_sampling_level: str = "token"
+    beta: float = 0.0
+    ref_model: str | None = None
+    use_bias_correction_kl: bool = True
+    mask_truncated_completions: bool = False
+    log_completions: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.reward:
+            raise ValueError("--task grpo needs a reward function: add --reward FILE.py:FUNCTION.")
+
+    def unused(self) -> dict[str, str]:
+        names = () if self.beta else ("ref_model", "use_bias_correction_kl")
+        return dict.fromkeys(names, "is for the KL penalty, which is off: add a --beta above 0")
+
+
+@dataclass(frozen=True)
+class TeacherSettings(TaskSettings):
+    """What both kinds of distillation have."""
+
+    LOSS_TYPES = ("jsd", "cosine")
+    teacher: str | None = None
+    teacher_model_revision: str | None = None
+    lmbda: float = 0
+    loss_type: tuple[str, ...] = ("jsd",)
+    beta: float = 0.5
+    temperature: float = 1.0
+
+    def __post_init__(self) -> None:
+        if self.teacher is None:
+            raise ValueError("--task distill needs a model to learn from: add --teacher.")
+        if self.lmbda not in (0, 1):
+            raise ValueError(f"--lmbda takes 0 (the data's tokens) or 1 (the student's answers), not {self.lmbda}.")
+        if self.beta > 1:
+            raise ValueError(f"--beta of --task distill must be between 0 and 1, not {self.beta}.")
+
+    def unused(self) -> dict[str, str]:
+        names = ["beta"] if self.lmbda else ["beta", "temperature"]
+        return dict.fromkeys(names, "has no effect on --loss-type cosine") if self.loss_type == ("cosine",) else {}
+
+
+@dataclass(frozen=True)
+class DistillSettings(TeacherSettings):
+    weight_soft_loss: float = 1.0
+    weight_hard_loss: float = 0.0
+
+
+@dataclass(frozen=True)
+class OnPolicyDistillSettings(TeacherSettings, SamplingSettings):
+    """Distillation on the student's own answers."""
+
+
+ON_POLICY = "distill --lmbda 1"
+TASKS: dict[str, type[TaskSettings]] = {
+    "sft": TaskSettings,
+    "dpo": DPOSettings,
+    "orpo": PreferenceSettings,
+    "cpo": CPOSettings,
+    "simpo": SimPOSettings,
+    "kto": KTOSettings,
+    "grpo": GRPOSettings,
+    "distill": DistillSettings,
+    ON_POLICY: OnPolicyDistillSettings,
+}

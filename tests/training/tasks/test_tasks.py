@@ -17,9 +17,12 @@ from torch.nn.functional import logsigmoid
 from liger_models import from_config, from_hub, load_tokenizer
 from liger_models.commands.main import main
 from liger_models.data import builtin
+from liger_models.losses.grpo import LOSS_TYPES
+from liger_models.losses.preference import DPO_LOSSES
 from liger_models.training.output import checkpoint
 from liger_models.training.tasks import rewards
 from liger_models.training.tasks.sampling import Sampler
+from liger_models.training.tasks.settings import DPOSettings, GRPOSettings
 from tests.scripted import REASONING, REPLIES, THINKING, dictate, write_checkpoint
 from tests.training.runs import assert_same_run, metrics, run, sentences, start, wait, weights, write_rows
 from tests.training.task_runs import NAMES, assert_close_runs, checksum, pairs, prompts, run_task
@@ -248,6 +251,38 @@ def test_a_reward_gets_the_answer_with_the_reasoning_beside_it(template, tmp_pat
     assert rewarded(tmp_path / "model", [dict(role="user", content="2 + 2?")]) == [[message]] * 4
 
 
+@pytest.mark.parametrize("template", REPLIES)
+def test_a_reward_can_get_the_whole_reply(template, tmp_path, monkeypatch):
+    text, _ = REPLIES[template]
+    dictate(monkeypatch, write_checkpoint(tmp_path / "model", template), text)
+    seen = rewarded(tmp_path / "model", [dict(role="user", content="2 + 2?")], rewards_see_reasoning=True)
+    assert seen == [[{"role": "assistant", "content": text}]] * 4
+
+
+def test_trls_format_reward_works_with_the_whole_reply_and_a_warning_says_so_early(tmp_path, monkeypatch):
+    think_format_reward = pytest.importorskip("trl.rewards").think_format_reward
+    dictate(monkeypatch, write_checkpoint(tmp_path / "model", "qwen3"), THINKING)
+    warned = []
+
+    def varied(completions):
+        warned.append(len(caught))
+        return range(len(completions))
+
+    options = dict(task="grpo", dataset=[dict(prompt=[dict(role="user", content="2 + 2?")])], num_generations=4)
+    options |= dict(reward=[think_format_reward, varied], max_length=None, max_completion_length=80, save_steps=0)
+    with pytest.warns(match="think_format_reward has been 0 for every answer.*--rewards-see-reasoning") as caught:
+        run(tmp_path / "model", tmp_path / "split", max_steps=5, **options)
+    assert [count - warned[0] for count in warned] == [0, 0, 0, 1, 1]
+    dictate(monkeypatch, load_tokenizer(tmp_path / "model"), THINKING)
+    with pytest.warns(match=r"think_format_reward has been 1 .* nothing\.$"):
+        _, (line,) = run(tmp_path / "model", tmp_path / "whole", max_steps=1, rewards_see_reasoning=True, **options)
+    assert line["rewards/think_format_reward/mean"] == 1
+
+
+def test_every_loss_type_has_its_flag_value():
+    assert set(DPOSettings.LOSS_TYPES) == {*DPO_LOSSES, "sft"} and GRPOSettings.LOSS_TYPES == LOSS_TYPES
+
+
 @pytest.mark.parametrize(("template", "expected"), [("gptoss", "4"), ("qwen3", THINKING)])
 def test_a_text_prompts_completion_is_text(template, expected, tmp_path, monkeypatch):
     dictate(monkeypatch, write_checkpoint(tmp_path / "model", template), REPLIES[template][0])
@@ -298,7 +333,7 @@ def test_a_familys_student_takes_the_teachers_tokenizer(other, tmp_path):
 def sample_as_one_process(self, prompts, loader, done):
     """Ranks draw other random numbers than one process does, unless each answers all the prompts, like this."""
     everyone = self.ranks.gather(list(prompts))
-    return self.generate(self._whole_model(), everyone, done)[self.share(len(everyone))]
+    return self.generate(self._whole_model(), everyone, done)[self.shard(len(everyone))]
 
 
 SHARDED = {

@@ -10,7 +10,6 @@ from liger_models.model import Model
 from liger_models.training import small_models
 from liger_models.training.parallel import Ranks
 from liger_models.training.settings import TrainSettings
-from liger_models.training.tasks.planning import has_reference
 
 
 @dataclass(frozen=True)
@@ -28,8 +27,10 @@ class Frozen:
             return None
         if self.source is None:
             return from_config(config, dtype=dtype, device="meta").requires_grad_(False).eval()
-        options = {"revision": self.revision, "dtype": dtype, "load_in_4bit": self.load_in_4bit}
-        return from_hub(self.source, device="meta", **options).requires_grad_(False)  # type: ignore[arg-type]
+        model = from_hub(
+            self.source, revision=self.revision, dtype=dtype, device="meta", load_in_4bit=self.load_in_4bit
+        )
+        return model.requires_grad_(False)
 
 
 def choose(settings: TrainSettings, is_adapter: bool, ranks: Ranks) -> Frozen | None:
@@ -37,11 +38,11 @@ def choose(settings: TrainSettings, is_adapter: bool, ranks: Ranks) -> Frozen | 
     if settings.teacher is not None:
         ranks.say(f"The teacher is {settings.teacher}.")
         return Frozen(settings.teacher, settings.teacher_model_revision)
-    if not has_reference(settings):
+    if not settings.has_reference:
         return None
     if settings.ref_model is not None:
         ranks.say(f"The reference is {settings.ref_model}.")
-        return Frozen(settings.ref_model, None, settings.load_in_4bit or (is_adapter and _has_four_bit_base(settings)))
+        return Frozen(settings.ref_model, None, settings.load_in_4bit)
     if is_adapter:
         ranks.say("The reference is a frozen copy of the adapter's first weights.")
         return Frozen(settings.model, settings.model_revision, adapter_only=True)
@@ -50,12 +51,6 @@ def choose(settings: TrainSettings, is_adapter: bool, ranks: Ranks) -> Frozen | 
         return None
     ranks.say("The reference is a frozen copy of the first weights.")
     return Frozen(None) if settings.from_scratch else Frozen(settings.model, settings.model_revision)
-
-
-def _has_four_bit_base(settings: TrainSettings) -> bool:
-    """A QLoRA adapter brings one, without --load-in-4bit."""
-    model = from_hub(settings.model, revision=settings.model_revision, device="meta")
-    return any(not parameter.is_floating_point() for parameter in model.parameters())
 
 
 def student_of(family: str, teacher: Frozen) -> tuple[Config, Processor]:
