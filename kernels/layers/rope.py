@@ -307,7 +307,8 @@ class _Rope(torch.autograd.Function):
     def backward(ctx: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor | None, ...]:
         q, k, q_weight, k_weight, cos, sin = ctx.saved_tensors
         trained = ctx.needs_input_grad[2] or ctx.needs_input_grad[3]
-        grads = _rope(q, k, dq.contiguous(), dk.contiguous(), q_weight, k_weight, cos, sin, *ctx.options, trained)
+        options: Options = ctx.options
+        grads = _rope(q, k, dq.contiguous(), dk.contiguous(), q_weight, k_weight, cos, sin, *options, trained)
         return *grads, None, None, None
 
 
