@@ -15,6 +15,7 @@ from torch import Tensor
 
 from liger_models.images.processor import Processor
 from liger_models.model import Model
+from liger_models.saving import save_pretrained
 from liger_models.training.optimizer import AdamW
 from liger_models.training.parallel import Ranks
 from liger_models.weights import filling
@@ -57,7 +58,7 @@ def save(run: Path, state: dict[str, Any], optimizer: AdamW, ranks: Ranks, model
     try:
         ranks.on_first(lambda: shutil.rmtree(partial, ignore_errors=True))
         ranks.on_first(lambda: processor.save_pretrained(partial))
-        model.save_pretrained(partial, max_shard_size=FILE_BYTES)
+        save_pretrained(model, partial, max_shard_size=FILE_BYTES)
         numbers = _file_numbers(tensors, ranks)
         writer = dcp.HuggingFaceStorageWriter(str(partial / OPTIMIZER_FOLDER), numbers, save_distributed=True)
         _run(dcp.save, tensors, ranks, storage_writer=writer)

@@ -12,10 +12,12 @@ import torch
 from liger_models.architectures.vision import VisionLanguageConfig
 from liger_models.data import Step, collate
 from liger_models.data.sequences import with_prompt
+from liger_models.generation import generate
 from liger_models.generation.completion import non_text_ids
 from liger_models.generation.sampling import leave_out_unsupported, token_ids
 from liger_models.loading import from_hub
 from liger_models.model import Model
+from liger_models.saving import save_pretrained
 from liger_models.training.building import fill
 from liger_models.training.evaluation import evaluate, require_finite
 from liger_models.training.job import Job
@@ -38,7 +40,7 @@ def write(job: Job, model: Model, run: Path, ranks: Ranks) -> float:
 
 def save_model(job: Job, model: Model, folder: Path, ranks: Ranks) -> None:
     ranks.on_first(lambda: job.processor.save_pretrained(folder))
-    model.save_pretrained(folder)
+    save_pretrained(model, folder)
 
 
 def verify(job: Job, run: Path, trained: float, ranks: Ranks) -> None:
@@ -120,7 +122,7 @@ def _sample(job: Job, model: Model) -> str:
             options["pixel_values"] = pixels[:tiles].to(model.device)
     stops = token_ids(model.generation_config.get("eos_token_id"), tokenizer.eos_token_id)
     torch.manual_seed(job.settings.seed)
-    ids = model.generate(prompt[None], max_new_tokens=SAMPLE_TOKENS, eos_token_id=stops, **options)
+    ids = generate(model, prompt[None], max_new_tokens=SAMPLE_TOKENS, eos_token_id=stops, **options)
     before, after = tokenizer.decode(words, skip_special_tokens=is_text), tokenizer.decode(ids[0, length:])
     shown = f"{'... ' if len(before) > 400 else ''}{before[-400:]}⟦{after}⟧"
     return f"Sample, with the model's own words between ⟦ and ⟧:\n{shown}"

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from liger_models.data import Document, Loader, collate
 from liger_models.data.sequence_loader import SequenceLoader
+from liger_models.generation import generate
 from liger_models.generation.completion import non_text_ids
 from liger_models.generation.sampling import UNSUPPORTED, Sampling
 from liger_models.images.processor import Processor
@@ -65,7 +66,7 @@ class Sampler:
         if model.device.type == "cuda":
             # Each call records a CUDA graph in a new pool, and while recording the allocator cannot free its cache.
             torch.cuda.empty_cache()
-        whole = model.generate(ids, mask, pixel_values=pixels, do_sample=True, seed=seed, **self.options)
+        whole = generate(model, ids, mask, pixel_values=pixels, do_sample=True, seed=seed, **self.options)
         return [self._trim(answer) for answer in whole[:, ids.shape[1] :].tolist()]
 
     def answer_on_meta(self) -> None:

@@ -15,7 +15,6 @@ import torch
 
 import liger_models
 from liger_models.data import Loader
-from liger_models.ecosystem import PretrainedModel
 from liger_models.training import loop
 from liger_models.training.output import checkpoint, export
 from tests.training.output.projects import command, fill, saved, stored_weights
@@ -84,10 +83,8 @@ def closed_pipe(patch):
 
 
 def signal_in_export(patch):
-    real = PretrainedModel.save_pretrained
-    patch.setattr(
-        PretrainedModel, "save_pretrained", lambda *a, **k: (signal.raise_signal(signal.SIGTERM), real(*a, **k))
-    )
+    real = export.save_pretrained
+    patch.setattr(export, "save_pretrained", lambda *a, **k: (signal.raise_signal(signal.SIGTERM), real(*a, **k)))
 
 
 def bad_gradient_once(patch):

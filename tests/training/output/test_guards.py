@@ -133,7 +133,7 @@ def test_a_sampled_answer_stops_at_the_templates_end_of_turn(base, tmp_path, mon
     template.write_text(tokenizer.chat_template.replace("eos_token", "'<|pad|>'"))
     seen, reply = [], [50, tokenizer.pad_token_id, 51]
 
-    def generate(self, ids, *_, **options):
+    def generate(model, ids, *_, **options):
         assert tokenizer.pad_token_id in options["eos_token_id"]
         return torch.cat([ids, torch.tensor([reply] * len(ids))], 1)
 
@@ -141,7 +141,7 @@ def test_a_sampled_answer_stops_at_the_templates_end_of_turn(base, tmp_path, mon
         seen.extend(completion_ids)
         return [0.0] * len(completion_ids)
 
-    monkeypatch.setattr("liger_models.ecosystem.PretrainedModel.generate", generate)
+    monkeypatch.setattr("liger_models.training.tasks.sampling.generate", generate)
     rows = [{"prompt": [{"role": "user", "content": "a"}]}]
     options = dict(task="grpo", reward=reward, num_generations=2, max_completion_length=3)
     run(base, tmp_path / "run", dataset=rows, chat_template_path=template, **options, **ONE_STEP)
