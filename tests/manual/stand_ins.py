@@ -33,6 +33,8 @@ def write_checkpoint(family, folder):
     config, processor = small_models.fit_to_texts(family, [builtin.manual()[0]["text"]])
     model = liger_models.from_config(config, device="cpu")
     model.generation_config["max_new_tokens"] = 4  # a random model would go on to the commands' limit
+    if family == "qwen3":  # its published template has this variable
+        processor.tokenizer.chat_template += "{% if enable_thinking is false %}<think></think>{% endif %}"
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return folder
