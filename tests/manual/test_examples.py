@@ -69,7 +69,6 @@ NOT_RUN = {
     "compute-sanitizer ": ("needs a GPU", None),
     "python scripts/benchmark.py ": ("needs a GPU", only_the_gpu_is_missing),
     "python -m benchmarks.": ("needs a GPU, or minutes", module_takes_its_flags),
-    "python -m tests.training.allocations": ("counts full-size models, for minutes", module_takes_its_flags),
     '"mistral": decoder(': ("one line of a table; tests/parity/test_options.py takes it from the page", None),
 }
 
