@@ -170,7 +170,7 @@ class Encoder:
         if chat.images and not self.image_processor:
             raise ValueError("the row has images, but this model takes none. Use a vision model, or remove them.")
         if (key := repr((bool(chat.tools), chat.template_kwargs))) not in self._maskers:
-            variables = {"strftime_now": self.clock} | self.template_kwargs | chat.template_kwargs
+            variables: dict[str, Any] = {"strftime_now": self.clock} | self.template_kwargs | chat.template_kwargs
             stops, eos = stop_candidates(self.tokenizer), self.tokenizer.eos_token
             self._maskers[key] = Masker(partial(render, self.tokenizer, **variables), bool(chat.tools), stops, eos)
         return self._maskers[key]

@@ -31,7 +31,7 @@ def read_file(
     """(line, row) pairs. A row has the columns of a format, or `column`. With `by_line`, so is each line of a text."""
 
     def fits(value: Any) -> bool:
-        return is_row(value) or (isinstance(value, dict) and column in map(column_name, value))
+        return is_row(value) or (isinstance(value, dict) and column in set(map(column_name, value)))
 
     refuse_lfs_pointer(path)
     suffixes = {suffix.lower() for suffix in path.suffixes[-2:]}
@@ -84,10 +84,10 @@ def _lines(file: TextIO, path: Path) -> Iterator[str]:
 def _read_text(lines: Iterator[str]) -> Iterator[tuple[int, dict[str, str]]]:
     """A file is one row. A large one is several, split at line ends, as the tokenizer needs far more memory."""
     first, size, block = 1, 0, list[str]()
-    for line, following in pairwise(chain(lines, [None])):
+    for line, following in pairwise(chain(filter(None, lines), [""])):
         block.append(line)
         size += len(line)
-        if size > BLOCK or following is None:
+        if size > BLOCK or not following:
             text = "".join(block)
             yield first, {"text": text if following else text.rstrip()}  # editors differ in how they end a file
             first, size, block = first + len(block), 0, []
