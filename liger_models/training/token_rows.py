@@ -30,10 +30,8 @@ def untrained_special_tokens(
     if not candidates:
         return ()
     checkpoint = Checkpoint(Source(model, revision))
-    if dry_run and not checkpoint.source.folder:
-        return ()
     try:
-        tensors = checkpoint.tensors
+        tensors = {} if dry_run and not checkpoint.source.folder else checkpoint.tensors
     except (OSError, ValueError):
         if dry_run:
             return ()
@@ -41,7 +39,7 @@ def untrained_special_tokens(
     embedding = next((tensor for name, tensor in tensors.items() if name.endswith("embed_tokens.weight")), None)
     head, text = tensors.get("lm_head.weight", embedding), checkpoint.config.text
     if head is None or head.shape != (text.vocab_size, text.hidden_size):
-        return ()  # loading the model explains what does not fit
+        return ()  # a dry run; or a damaged checkpoint, which loading will refuse
     return _near_duplicates(head, candidates)
 
 

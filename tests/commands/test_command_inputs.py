@@ -12,7 +12,11 @@ from liger_models.commands.prompts import read_prompts
 from liger_models.commands.responder import Responder
 from liger_models.training import small_models
 from tests.data.helpers import user
-from tests.data.test_files import write
+
+
+def write(path, data):
+    path.write_bytes(data if isinstance(data, bytes) else data.encode())
+    return path
 
 
 def configured(folder, text, settings=generate.GenerateSettings):
