@@ -28,7 +28,7 @@ def test_a_kernel_is_launched_on_its_tensors_device(index, monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: current[-1])
     monkeypatch.setattr(torch.accelerator, "device_index", device_index)
     kernel = SimpleNamespace(run=lambda *_, **__: launched.append(current[-1]))
-    launch(kernel, (1,), SimpleNamespace(device=torch.device("cuda", index), is_cuda=True))
+    launch(kernel, (1,), SimpleNamespace(device=torch.device("cuda", index), is_cuda=True, is_meta=False))
     assert (launched, current) == ([index], [0])
 
 
