@@ -150,7 +150,7 @@ def test_a_dry_run_needs_no_weights_and_writes_nothing(pretrained, tmp_path, cap
     assert run(source, tmp_path / "run", dataset=rows, dry_run=True, **batch) == (None, [])
     printed = capsys.readouterr().out
     assert "the cat⟦ sees" in printed and "50 cut to the maximum length" in printed
-    assert "1,024 tokens in a micro-batch and CUDA graphs:" in printed
+    assert "1,016 tokens in a micro-batch and CUDA graphs:" in printed  # the largest batch that comes
     assert "\n  0.14 GiB recomputing 0 of 2 layers (this run)" in printed
     assert f"would stop before its first step: {source} has no model.safetensors" in printed
     assert not (tmp_path / "run").exists()

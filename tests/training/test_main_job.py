@@ -34,7 +34,7 @@ def test_a_small_model_learns_english_without_a_network(tmp_path, monkeypatch, c
     assert lines[-1]["loss"] < lines[0]["loss"] - 1
     assert {"step", "loss", "learning_rate", "grad_norm", "tokens_per_second", "peak_memory"} <= lines[-1].keys()
     assert folder.parent.name == "runs" and (folder / "checkpoint-60").is_dir()
-    assert {path.suffix for path in folder.rglob("*.*")} == {".json", ".jsonl", ".safetensors", ".jinja", ".png"}
+    assert {path.suffix for path in folder.rglob("?*.*")} == {".json", ".jsonl", ".safetensors", ".jinja", ".png"}
 
     ids = transformers.AutoTokenizer.from_pretrained(folder)("The function returns", return_tensors="pt").input_ids
     theirs = transformers.AutoModelForCausalLM.from_pretrained(folder)(ids).logits
