@@ -10,13 +10,7 @@ from liger_models.lora import quantize_base
 from liger_models.training.memory.activations import Recompute, apply_recompute
 from tests.compare import assert_close, assert_same_step, gradients
 from tests.parity.batches import arrange
-from tests.tiny import IMAGE_TOKEN, TINY
-
-IDS = torch.tensor([[3, 9, 27, 81, 42, 25, 75, 23], [5, 25, 24, 19, 95, 71, 52, 58]])
-
-
-def build(name="qwen3", device="cpu", **keys):
-    return liger_models.from_config(TINY[name] | keys, device=device).eval()
+from tests.tiny import IDS, IMAGE_TOKEN, TINY, build
 
 
 def test_every_way_to_describe_packed_documents_agrees():

@@ -5,6 +5,8 @@ import copy
 import torch
 import transformers
 
+import liger_models
+
 IMAGE_TOKEN = 90
 
 
@@ -120,3 +122,10 @@ def write_checkpoint(name, folder):
     model = random_oracle(TINY[name])
     model.save_pretrained(folder)
     return model
+
+
+IDS = torch.tensor([[3, 9, 27, 81, 42, 25, 75, 23], [5, 25, 24, 19, 95, 71, 52, 58]])
+
+
+def build(name="qwen3", device="cpu", **keys):
+    return liger_models.from_config(TINY[name] | keys, device=device).eval()

@@ -4,7 +4,6 @@ The rest of a model comes from the export beside the checkpoint, or else from wh
 """
 
 import json
-import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -80,12 +79,9 @@ class Format1:
         return path if path.is_file() else located
 
     def needs_its_data(self, what: str) -> FileNotFoundError:
-        folder = self.folder.absolute()
-        flags = ["--config", folder.parent / runs.SETTINGS_FILE, "--resume-from-checkpoint", folder]
-        flags += ["--max-steps", self.state["step"], "--output-dir", "NEW_FOLDER"]
         return FileNotFoundError(
-            f"{self.folder} was trained from scratch, and its format does not hold {what}. Export it once, with its "
-            f"training data in place: liger-models train {shlex.join(map(str, flags))}"
+            f"{self.folder} was trained from scratch, and its format does not hold {what}. Resume the run once to "
+            "export it, with its training data in place."
         )
 
     def _frozen(self, role: str) -> Place | None:

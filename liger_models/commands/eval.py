@@ -41,11 +41,13 @@ class EvalSettings(ModelSettings):
         if not (self.dataset or self.tasks):
             raise ValueError("There is nothing to evaluate on: give --dataset FILE, --tasks NAME, or both.")
         if not self.dataset:
-            self.refuse("dataset_config dataset_text_field dataset_test_split stride", "needs --dataset")
+            self.refuse(["dataset_config", "dataset_text_field", "dataset_test_split", "stride"], "needs --dataset")
         if not self.tasks:
-            self.refuse("include_path num_fewshot limit max_new_tokens apply_chat_template", "needs --tasks")
+            self.refuse(
+                ["include_path", "num_fewshot", "limit", "max_new_tokens", "apply_chat_template"], "needs --tasks"
+            )
         if not (self.dataset or self.apply_chat_template):
-            self.refuse("chat_template_kwargs", "needs --apply-chat-template")
+            self.refuse(["chat_template_kwargs"], "needs --apply-chat-template")
 
 
 def run(settings: EvalSettings) -> None:

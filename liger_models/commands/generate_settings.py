@@ -17,7 +17,7 @@ class GenerateSettings(ModelSettings):
     prompt_file: str | None = option(None, "a prompt on each line; or JSON, CSV, ... with `prompt` or `messages`")
     image: tuple[str, ...] = option((), "images to put before each prompt, or a chat's first message", verbatim=True)
     chat: bool | None = option(None, "use the chat template; default: if the model has one")
-    system: str | None = option(None, "a system message")
+    system: str | None = option(None, "a system message", verbatim=True)
     chat_template_kwargs: str | None = option(None, """the template's variables, as '{"enable_thinking": false}'""")
 
     max_new_tokens: int | None = option(None, "default: the checkpoint's, or 512", least=1, group="decoding")
@@ -35,12 +35,12 @@ class GenerateSettings(ModelSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.interactive:
-            self.refuse("json batch_size", "needs --prompt or --prompt-file")
+            self.refuse(["json", "batch_size"], "needs --prompt or --prompt-file")
         if self.do_sample and self.temperature == 0:
             raise ValueError("--temperature 0 is greedy, so leave out --do-sample.")
         if self.do_sample is False or self.temperature == 0:
             ignored = _NEED_SAMPLING[1:] if self.temperature == 0 else _NEED_SAMPLING
-            self.refuse(" ".join(ignored), "has no effect on greedy decoding")
+            self.refuse(ignored, "has no effect on greedy decoding")
 
     @property
     def interactive(self) -> bool:

@@ -1,17 +1,17 @@
 """The flags that say which checkpoint to load, and how. `eval`, `generate` and `verify` share them."""
 
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass
 from typing import Any
 
-from liger_models.options import check_option, flag, json_object, option
+from liger_models.options import Options, json_object, option
 
 # Arguments of the functions that render a template, so no variable can have these names.
 _NOT_VARIABLES = {"messages", "tools", "tokenize", "template", "tokenizer", "self"}
 
 
 @dataclass(frozen=True)
-class ModelSettings:
+class ModelSettings(Options):
     model: str = option(
         MISSING, "a Hub id or a folder, of a model or an adapter", alias="model_name_or_path", group="model"
     )
@@ -22,8 +22,7 @@ class ModelSettings:
     device: str | None = option(None, "cpu, cuda, cuda:1, ...; default: the GPU if there is one")
 
     def __post_init__(self) -> None:
-        for spec in fields(self):
-            check_option(spec.name, getattr(self, spec.name), spec.metadata)
+        super().__post_init__()
         if self.device == "meta":
             raise ValueError("--device meta holds no weights. Give one such as cpu, cuda or cuda:1.")
 
@@ -31,12 +30,6 @@ class ModelSettings:
     def load_options(self) -> dict[str, Any]:
         """Keywords of `from_hub`."""
         return {"revision": self.model_revision, "dtype": self.dtype, "device": self.device}
-
-    def refuse(self, names: str, reason: str) -> None:
-        """Raises if any of these settings was given, since it would do nothing."""
-        for name in names.split():
-            if getattr(self, name) != getattr(type(self), name):
-                raise ValueError(f"{flag(name)} {reason}.")
 
 
 def template_variables(text: str | None) -> dict[str, Any]:

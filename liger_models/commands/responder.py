@@ -46,7 +46,7 @@ class Responder:
         self.tokenizer, self.variables = self.processor.tokenizer, template_variables(settings.chat_template_kwargs)
         self.chat = self.tokenizer.chat_template is not None if settings.chat is None else settings.chat
         if not self.chat:
-            settings.refuse("system chat_template_kwargs", "needs a chat template")
+            settings.refuse(["system", "chat_template_kwargs"], "needs a chat template")
         chats.require_variables(self.tokenizer, self.variables)
         count = settings.max_new_tokens or defaults.get("max_new_tokens") or DEFAULT_NEW_TOKENS
         self.options: dict[str, Any] = settings.sampling() | {"max_new_tokens": count} | leave_out_unsupported(defaults)

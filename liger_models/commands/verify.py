@@ -8,7 +8,7 @@ from liger_models.options import option
 
 @dataclass(frozen=True)
 class VerifySettings(ModelSettings):
-    text: str | None = option(None, "the prompt; default: from Python's manual", group="input")
+    text: str | None = option(None, "the prompt; default: from Python's manual", group="input", verbatim=True)
     max_length: int | None = option(None, "tokens of the prompt; default: 256 more than any sliding window", least=1)
     max_new_tokens: int = option(16, "tokens of the greedy continuation", least=1)
 

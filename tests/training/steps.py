@@ -1,4 +1,4 @@
-"""Single steps, and their predicted memory."""
+"""Single steps, and a stand-in for CUDA graphs."""
 
 from liger_models.training.memory.plan import StepPlan
 from liger_models.training.objective import next_token_loss
@@ -30,3 +30,7 @@ class EagerRecorder:
 
     def crowds_memory(self):
         return False
+
+
+def tensors(optimizer):
+    return [tensor.detach().clone() for param, state in optimizer.state.items() for tensor in (param, *state.values())]

@@ -18,9 +18,8 @@ from liger_models.training.optimizer import AdamW
 from liger_models.training.step import TrainStep
 from tests.compare import assert_close
 from tests.tiny import TINY
-from tests.training.memory.test_low_memory import tensors
 from tests.training.runs import assert_same_run, metrics, run, sentences
-from tests.training.steps import EagerRecorder
+from tests.training.steps import EagerRecorder, tensors
 from tests.training.task_runs import NAMES, task_options
 
 

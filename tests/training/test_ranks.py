@@ -18,8 +18,8 @@ from liger_models.training.optimizer import AdamW
 from liger_models.training.output import checkpoint
 from liger_models.training.step import TrainStep
 from liger_models.weights.reading import Stored
-from tests.training.memory.test_low_memory import tensors
 from tests.training.runs import assert_same_run, before_step, metrics, run, sentences, start, wait, weights
+from tests.training.steps import tensors
 
 # 13 rows leave a rank without any at the end of an epoch, and 3 to evaluate leave one with a batch fewer.
 COMMON = dict(dataset=sentences(13), eval_dataset=sentences(3, seed=1), packing=False, max_steps=5, save_steps=3)

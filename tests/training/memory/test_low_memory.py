@@ -17,15 +17,11 @@ from liger_models.training.output import checkpoint
 from liger_models.training.parallel import Ranks
 from liger_models.training.settings import TrainSettings
 from tests.compare import assert_close
-from tests.test_model import IDS, build
+from tests.tiny import IDS, build
 from tests.training.runs import assert_same_run, metrics, run
-from tests.training.steps import train_step
+from tests.training.steps import tensors, train_step
 
 BATCHES = [dict(input_ids=row, labels=row) for row in IDS.split(1)]
-
-
-def tensors(optimizer):
-    return [tensor.detach().clone() for param, state in optimizer.state.items() for tensor in (param, *state.values())]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from liger_models.architectures.decoder import checkpointed
 from liger_models.training.memory.activations import Recompute, apply_recompute
 from liger_models.training.optimizer import AdamW
 from tests.compare import assert_close, gradients
-from tests.test_model import IDS, build
+from tests.tiny import IDS, build
 from tests.training.steps import train_step
 
 

@@ -1,7 +1,6 @@
 """Every checkpoint opens as the model that the run exports at that step, in both formats and without the data."""
 
 import json
-import shlex
 import shutil
 from pathlib import Path
 
@@ -150,9 +149,9 @@ def test_a_family_needs_its_data_only_in_format_1_and_only_once():
     assert_same(folder, expected)
     as_format_1(folder)
     assert logits(folder).tolist() == expected["logits"]
-    with pytest.raises(FileNotFoundError, match="does not hold its tokenizer") as error:
+    with pytest.raises(FileNotFoundError, match="does not hold its tokenizer"):
         load_tokenizer(folder)
-    assert main(shlex.split(str(error.value).partition("liger-models")[2])) == 0
+    assert main(["train", "--resume-from-checkpoint", str(folder), "--output-dir", "NEW_FOLDER"]) == 0
     assert_same("NEW_FOLDER", expected)
 
 
