@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from typing import Any, Self, TextIO
 
@@ -27,12 +28,12 @@ class Interrupts(ExitStack):
             numbers.append(signal.SIGHUP)
         if threading.current_thread() is threading.main_thread():  # no other may set a handler
             for number in numbers:
-                self.callback(signal.signal, number, signal.signal(number, self._note))
+                self.callback(signal.signal, number, signal.signal(number, self._handle))
         self.enter_context(redirect_stdout(_SafeStream(sys.stdout, self.received)))
         self.enter_context(redirect_stderr(_SafeStream(sys.stderr, self.received)))
         return self
 
-    def _note(self, number: int, _: object) -> None:
+    def _handle(self, number: int, _: object) -> None:
         if number == signal.SIGINT and number in self.received:
             self.at_once = True
             raise KeyboardInterrupt
@@ -55,21 +56,18 @@ class _SafeStream:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        try:
-            self._stream.write(text)
-        except OSError as error:
-            self._failed(error)
+        self._attempt(self._stream.write, text)
         return len(text)
 
     def flush(self) -> None:
-        try:
-            self._stream.flush()
-        except OSError as error:
-            self._failed(error)
+        self._attempt(self._stream.flush)
 
-    def _failed(self, error: OSError) -> None:
-        if error.errno == errno.EPIPE:
-            self._signals.append(getattr(signal, "SIGPIPE", signal.SIGTERM))
-        if error.errno in (errno.EPIPE, errno.EIO):  # or Python's last flush would fail, and change the exit status
-            with open(os.devnull, "w") as nowhere:  # noqa: PTH123
-                os.dup2(nowhere.fileno(), self._stream.fileno())
+    def _attempt(self, action: Callable[..., object], *args: str) -> None:
+        try:
+            action(*args)
+        except OSError as error:
+            if error.errno == errno.EPIPE:
+                self._signals.append(getattr(signal, "SIGPIPE", signal.SIGTERM))
+            if error.errno in (errno.EPIPE, errno.EIO):  # or Python's last flush would change the exit status
+                with open(os.devnull, "w") as nowhere:  # noqa: PTH123
+                    os.dup2(nowhere.fileno(), self._stream.fileno())

@@ -20,6 +20,7 @@ from liger_models.training.step import TrainStep
 from liger_models.weights.reading import Stored
 from tests.training.runs import assert_same_run, before_step, metrics, run, sentences, start, wait, weights
 from tests.training.steps import tensors
+from tests.training.task_runs import pairs
 
 # 13 rows leave a rank without any at the end of an epoch, and 3 to evaluate leave one with a batch fewer.
 COMMON = dict(dataset=sentences(13), eval_dataset=sentences(3, seed=1), packing=False, max_steps=5, save_steps=3)
@@ -60,6 +61,10 @@ def rank_main(rank, root, bases):
             run(bases[family], root / f"two-{name}", **COMMON | TWO | options)
     (root / f"rows-{rank}.json").write_text(json.dumps(rows_read))
     run(bases["gemma3"], root / "one-to-two", resume_from_checkpoint=root / "one-tied/checkpoint-3", **COMMON | TWO)
+
+    dpo = TWO | dict(task="dpo", dataset=pairs(), save_steps=2)
+    run(root / "two-qlora", root / "dpo", **dpo)
+    run(root / "two-qlora", root / "dpo-resumed", resume_from_checkpoint=root / "dpo/checkpoint-2", **dpo)
 
     in_bf16 = COMMON | TWO | dict(dtype="bfloat16")
     run(bases["hunyuan_moe"], root / "bf16", **in_bf16)
@@ -128,7 +133,7 @@ def stepped(place, steps, ranks, *, load=None, save=None):
     if save:
         no_files = Mock(lora=True, save_pretrained=lambda *_, **__: None)  # for the model and the processor
         checkpoint.save(save, {"step": 1}, optimizer, ranks, no_files, no_files)
-    return tensors(optimizer)
+    return [tensor.detach() for param, state in optimizer.state.items() for tensor in (param, *state.values())]
 
 
 def check_8_bit_shards(rank, root):
@@ -197,6 +202,12 @@ def test_a_checkpoint_of_two_ranks_resumes_in_one_process(name, root, bases, tmp
     family, options = CASES[name]
     run(bases[family], tmp_path, resume_from_checkpoint=root / f"two-{name}/checkpoint-3", **COMMON | ONE | options)
     assert_close_runs(tmp_path, root / f"one-{name}")
+
+
+def test_two_ranks_resume_with_their_copy_of_a_reference_adapter(root):
+    (copy,) = root.glob("dpo-resumed/reference-*")
+    torch.testing.assert_close(weights(copy), weights(root / "two-qlora"), rtol=0, atol=0)
+    assert_same_run(root / "dpo-resumed", root / "dpo")
 
 
 def test_a_signal_to_one_rank_saves_all_and_the_run_resumes_bit_for_bit(root):

@@ -134,7 +134,7 @@ def test_a_resumed_run_renews_its_merged_model():
 
 def test_a_given_setting_displaces_the_stored_ones_that_it_contradicts():
     stored(eval_dataset="held-out.jsonl", eval_steps=2, load_best_model_at_end=True)
-    flags = "--num-train-epochs 0.5 --save-strategy no --eval-dataset none"
+    flags = "--num-train-epochs 0.5 --save-strategy no --eval-dataset none --early-stopping-patience none"
     assert command("train", "--resume-from-checkpoint", "a", *flags.split()) == 0
     assert metrics("a")[-1]["step"] == 5 and saved("a") == [2]
 
