@@ -131,9 +131,10 @@ def stepped(place, steps, ranks, *, load=None, save=None):
             param.grad = place(values[name][step])
         optimizer.step()
     if save:
-        no_files = Mock(lora=True, save_pretrained=lambda *_, **__: None)  # for the model and the processor
-        checkpoint.save(save, {"step": 1}, optimizer, ranks, no_files, no_files)
-    return [tensor.detach() for param, state in optimizer.state.items() for tensor in (param, *state.values())]
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(checkpoint, "save_pretrained", Mock())
+            checkpoint.save(save, {"step": 1}, optimizer, ranks, Mock(lora=True), Mock(save_pretrained=lambda _: None))
+    return tensors(optimizer)
 
 
 def check_8_bit_shards(rank, root):
