@@ -1,12 +1,16 @@
 """The trainer on a GPU, in bf16 on the Triton path."""
 
+import gc
+import json
 import math
+import shutil
 from functools import partial
 
 import pytest
 import torch
 
-from liger_models import from_config
+from benchmarks.workloads import decoder
+from liger_models import from_config, from_hub
 from liger_models.data import Loader, builtin, prepare, texts
 from liger_models.training import small_models
 from liger_models.training.memory.plan import StepPlan
@@ -107,3 +111,54 @@ def test_fsdp2_on_one_gpu_equals_the_plain_run_and_resumes(family, options, pret
                 assert line[key] == pytest.approx(plain[key], rel=2**-7), key
         for key, tensor in weights(tmp_path / name).items():
             assert (tensor - expected[key]).float().norm() <= 2**-7 * expected[key].float().norm(), key
+
+
+@pytest.fixture
+def cap_memory():
+    """Calling it lets this process reserve only that many more bytes."""
+
+    def cap(more):
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + more) / torch.cuda.mem_get_info()[1])
+
+    yield cap
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_a_batch_too_large_for_memory_is_split_and_trains_alike(graphs, pretrained, tmp_path, monkeypatch, cap_memory):
+    folder = shutil.copytree(pretrained("llama"), tmp_path / "model")
+    (folder / "config.json").write_text(json.dumps(decoder("qwen3", 8192, 512, 2048, 8, 4, 2, 128)))
+    rows = [{"prompt": "the", "completion": " bird sees" * (1000 + 100 * n)} for n in range(16)]
+    options = dict(dataset=rows, eval_dataset=rows[:2], from_scratch=True, packing=False, max_steps=3, device="cuda")
+    options |= dict(max_length=None, per_device_train_batch_size=16, cuda_graphs=graphs)
+    whole = run(folder, tmp_path / "whole", **options).metrics
+    cap_memory(2 * 2**30)
+    monkeypatch.setattr("liger_models.training.memory.measure.free_bytes", lambda _: 2 * 2**30)
+    split = run(folder, tmp_path / "split", **options).metrics
+    assert json.loads((tmp_path / "split" / "settings.json").read_text())["max_tokens_per_micro_batch"] == 8192
+    assert split[0]["loss"] == pytest.approx(whole[0]["loss"], rel=1e-3)
+    assert split[0]["grad_norm"] == pytest.approx(whole[0]["grad_norm"], rel=2**-7)
+
+
+def test_a_run_that_runs_out_of_memory_is_saved(pretrained, tmp_path, monkeypatch, cap_memory):
+    base, real, calls = pretrained("llama"), TrainStep.forward_backward, []
+
+    def greedy(*args):
+        calls.append(None)
+        return real(*args) if len(calls) < 3 else torch.empty(2**31, device="cuda")
+
+    monkeypatch.setattr(TrainStep, "forward_backward", greedy)
+    cap_memory(2**30)
+    with pytest.raises(MemoryError, match="GPU ran out of memory"):
+        run(base, tmp_path, device="cuda", cuda_graphs=False)
+    assert (tmp_path / "checkpoint-2" / "model.safetensors").exists()
+
+
+def test_token_rows_and_merging_keep_the_loss(pretrained, tmp_path, monkeypatch):
+    monkeypatch.setattr("liger_models.training.job.untrained_special_tokens", lambda *_, **__: (1, 2))
+    run(pretrained("llama"), tmp_path, device="cuda", load_in_4bit=True, max_steps=20)
+    ids = torch.arange(40, device="cuda")[None]
+    adapter, merged = (from_hub(folder)(ids, labels=ids).loss.item() for folder in (tmp_path, tmp_path / "merged"))
+    assert merged == pytest.approx(adapter, abs=0.01)
