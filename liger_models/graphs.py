@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 import torch
@@ -47,9 +48,13 @@ class Recorder:
         def capture() -> T:
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
-                return run()
-            finally:
-                graph.capture_end()
+                outputs = run()
+            except BaseException:
+                with suppress(RuntimeError):  # a broken capture fails to end, which would hide the cause
+                    graph.capture_end()
+                raise
+            graph.capture_end()
+            return outputs
 
         outputs, self._latest = self.warm_up(capture), graph
 
@@ -72,7 +77,7 @@ class Recorder:
         torch.cuda.synchronize(self.device)
         torch.cuda.empty_cache()
 
-    def crowds_memory(self) -> bool:
+    def pool_exceeds_free_memory(self) -> bool:
         return torch.cuda.mem_get_info(self.device)[0] < self.pool_bytes()
 
     def pool_bytes(self) -> int:

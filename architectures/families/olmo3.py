@@ -3,8 +3,7 @@
 from typing import Any
 
 from liger_models.architectures.config import FULL, SLIDING, WindowedConfig, config_dataclass
-from liger_models.architectures.decoder import Decoder
-from liger_models.architectures.families.olmo2 import Olmo2, Olmo2Layer
+from liger_models.architectures.families.olmo2 import Olmo2
 from liger_models.architectures.rope import Rope
 
 
@@ -36,9 +35,5 @@ class Olmo3Config(WindowedConfig):
         return values
 
 
-class Olmo3(Decoder):
+class Olmo3(Olmo2):
     config_class = Olmo3Config
-    NORM = Olmo2.NORM
-
-    def layer(self, config: Olmo3Config, index: int) -> Olmo2Layer:
-        return Olmo2Layer(config, index, config.attention_bias)

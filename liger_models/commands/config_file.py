@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,16 @@ _NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?")  # as JSON writes
 
 def read_config(path: Path) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:
-            values = json.load(file) if path.suffix == ".json" else _value(yaml.compose(file, yaml.SafeLoader), set())
+        raw = path.read_bytes()
+        text = raw.decode(json.detect_encoding(raw))
+        if path.suffix == ".json":
+            values = json.loads(text, object_pairs_hook=_mapping)
+        else:  # PyYAML takes no tab as a space
+            values = _value(
+                yaml.compose(re.sub(r"(?m)(?<=:)\t+|^\t+|\t+(?=#|\r?$)", " ", text), yaml.SafeLoader), set()
+            )
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise ValueError(f"{path} cannot be read: {error}") from None
     if not isinstance(values, dict):
@@ -38,9 +47,11 @@ def _value(node: yaml.Node | None, seen: set[yaml.Node], typed: bool = False) ->
     seen.add(node)
     if isinstance(node, yaml.SequenceNode):
         return [_value(item, seen, typed) for item in node.value]
-    values = {}
-    for key, value in node.value:
-        if (name := str(_value(key, seen))) in values:
-            raise ValueError(f"{name} is set again on line {key.start_mark.line + 1}.")
-        values[name] = _value(value, seen, typed or name.endswith("kwargs"))
-    return values
+    named = [(str(_value(key, seen)), value) for key, value in node.value]
+    return _mapping([(name, _value(value, seen, typed or name.endswith("kwargs"))) for name, value in named])
+
+
+def _mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if twice := [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]:
+        raise ValueError(f"{twice[0]} is set twice.")
+    return dict(pairs)

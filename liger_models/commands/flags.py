@@ -38,7 +38,8 @@ def parse(
         raise ValueError(f"{error}. See {prog} --help.") from None
     if unknown:
         word = unknown[0].partition("=")[0]
-        raise ValueError(f"{word} is not a flag.{suggest(word.lower(), map(flag, specs))} See {prog} --help.")
+        hint = suggest(word.lower(), map(flag, [*specs, "config"]))
+        raise ValueError(f"{word} is not a flag.{hint} See {prog} --help.")
     flags = vars(known)
     given: Given = [(path, _read(path, specs)) for path in flags.pop("config", ())]
     for name in flags.keys() & _DATA_FLAGS:
@@ -60,7 +61,7 @@ def _read(path: Path, specs: dict[str, Field]) -> dict[str, Any]:
             raise ValueError(f"{path}: {key} is not a setting.{suggest(name, specs)}")
         if specs[name].name in values:
             raise ValueError(f"{path}: {key} is also set under another spelling.")
-        values[specs[name].name] = UNSET if value is None else _convert(value, specs[name], f"{path}: {key}")
+        values[specs[name].name] = UNSET if value in (None, "None") else _convert(value, specs[name], f"{path}: {key}")
     return values
 
 

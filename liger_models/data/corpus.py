@@ -98,6 +98,13 @@ class Corpus:
             found.update(np.unique(stored[stored >= _TRAINED] % _TRAINED).tolist())
         return found
 
+    def image_token_counts(self) -> np.ndarray:
+        """[documents]"""
+        counts, ends, image_id = np.zeros(len(self), np.int64), self._token_ends, self.image_id
+        for index in np.flatnonzero(self.image_counts):
+            counts[index] = np.count_nonzero(self._tokens[ends[index] : ends[index + 1]] == image_id)
+        return counts
+
     def _image(self, number: int) -> Path | bytes:
         record = self._images[self._byte_ends[number] : self._byte_ends[number + 1]].tobytes()
         return record[1:] if record.startswith(_CONTENTS) else Path(os.fsdecode(record[1:]))

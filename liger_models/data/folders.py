@@ -62,6 +62,9 @@ def _split_of(path: Path, folder: Path) -> str | None:
     inside = path.relative_to(folder).as_posix()
     if shard := _SHARD.match(inside):
         return shard[1]
+    parts = re.split("[/.]", inside.lower())  # a folder or a file with just a split's name decides
+    exact = [part for part in parts if any(re.fullmatch(names, part) for names in _SPLITS.values())]
+    inside = "/".join(exact) or inside
     words = " ".join(re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", inside)).lower()
     named = [split for split, names in _SPLITS.items() if re.search(rf"\b({names})(data)?(sets?)?\b", words)]
     if len(named) > 1:

@@ -108,9 +108,9 @@ class Loader:
         limited.token_limit = tokens
         return limited
 
-    def largest_batch(self, steps: int) -> int:
-        """The most tokens that any rank has in a batch of the first `steps`, before it is split."""
-        lengths, most = self.corpus.lengths[self._documents], 0
+    def largest_batch(self, steps: int, counts: np.ndarray | None = None) -> int:
+        """The most tokens, or other `counts` by document, that a rank has in a whole batch of the first `steps`."""
+        lengths, most = (self.corpus.lengths if counts is None else counts)[self._documents], 0
         tokens = np.add.reduceat(lengths, self._row_ends[:-1]).reshape(-1, self.width).sum(1)
         for epoch, start in enumerate(range(0, steps, self.steps_per_epoch)):
             rows = tokens[self._permutation(self.num_rows, stream=1 + epoch)][: (steps - start) * self._step_rows]

@@ -59,7 +59,7 @@ def read_table(lines: Iterator[str], path: Path, header: Header, report: Report)
                 )
             elif any(cell.strip() for cell in cells):
                 surplus = cells[len(names) :]  # a lone column's may be the comma that ends its text
-                if any(names[len(cells) :]) or any(surplus) or (surplus and len(names) == 1):
+                if any(names[len(cells) :]) or "".join(surplus).strip() or (surplus and len(names) == 1):
                     raise csv.Error(f"the header has {len(names)} cells, but this row has {len(cells)}")
                 yield line, {name: c.rstrip() if after else c for name, c in zip(names, cells, strict=False) if name}
             line = header.line + 1 + reader.line_num

@@ -60,7 +60,7 @@ def build_model(job: Job, ranks: Ranks) -> Model:
     torch.manual_seed(settings.seed)
     if not settings.from_scratch:
         return fill(model, settings.model, ranks, settings.model_revision)
-    return _draw(model, job, ranks)
+    return _init_weights(model, job, ranks)
 
 
 def build_optimizer(job: Job, model: Model) -> AdamW:
@@ -83,10 +83,10 @@ def build_frozen(job: Job, ranks: Ranks) -> Model | None:
     if job.frozen.source is not None:
         return fill(model, job.frozen.source, ranks, job.frozen.revision)
     torch.manual_seed(job.settings.seed)
-    return _draw(model, job, ranks)
+    return _init_weights(model, job, ranks)
 
 
-def _draw(model: Model, job: Job, ranks: Ranks) -> Model:
+def _init_weights(model: Model, job: Job, ranks: Ranks) -> Model:
     """Whole, so that the weights do not depend on the number of ranks."""
     # A resumed run draws its reference again, perhaps on another kind of device, which has other random numbers.
     model.materialize("cpu" if job.frozen and job.frozen.source is None else ranks.device).to(ranks.device)

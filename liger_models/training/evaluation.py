@@ -17,20 +17,23 @@ def evaluate(model: nn.Module, steps: Iterable[Step], objective: Objective, rank
     was_training = model.training
     model.eval()
     totals: Metrics = {}
-    num_labels, known = 0, dict[str, float | None]()
+    num_labels, host_metrics = 0, dict[str, float | None]()
     for step in steps:
-        num_labels, known = num_labels + step.num_labels, step.metrics  # a task with metrics of its own has one step
+        num_labels, host_metrics = (
+            num_labels + step.num_labels,
+            step.metrics,
+        )  # a task with metrics of its own has one step
         for batch in step.batches:
             add_metrics(totals, objective(model, to_device(batch, ranks.device), 1))
     model.train(was_training)
     reshard(model)
     sums = ranks.sum(torch.stack([total.float() for total in totals.values()]))
-    return with_known(dict(zip(totals, (sums / max(num_labels, 1)).tolist(), strict=True)), known)
+    return with_host_metrics(dict(zip(totals, (sums / max(num_labels, 1)).tolist(), strict=True)), host_metrics)
 
 
-def with_known(metrics: dict[str, float], known: dict[str, float | None]) -> dict[str, float]:
+def with_host_metrics(metrics: dict[str, float], host_metrics: dict[str, float | None]) -> dict[str, float]:
     """Adds a `Step`'s own metrics to those of the objective."""
-    return {name: value for name, value in (metrics | known).items() if value is not None}
+    return {name: value for name, value in (metrics | host_metrics).items() if value is not None}
 
 
 def require_finite(metrics: dict[str, float], step: int) -> dict[str, float]:

@@ -14,7 +14,6 @@ from liger_models.training.objective import Batch, Metrics
 from liger_models.training.optimizer import AdamW
 
 MOST_GRAPHS = 96
-_SIZED = ("input_ids", "position_ids", "pixel_values")  # a new or larger one takes kernels or memory of its own
 
 
 class Graph(NamedTuple):
@@ -41,22 +40,21 @@ class GraphedMicroBatches:
         self.optimizer, self.plan, self.recorder = optimizer, plan, recorder
         self.graphs: dict[Any, Graph] = {}  # by the inputs' shapes, the least recently used first
         self.sums: dict[Tensor, Tensor] = {}
-        self.warmed_up: dict[str, int] = {}  # the most elements that each of `_SIZED` has had in a warm-up
+        self.warmed_up: dict[str, int] = {}  # the largest `_sizes` that have had a warm-up
 
     def prepare(self, batch: Batch, num_labels: int) -> Graph:
         """The graph for `batch`, with its inputs filled in."""
-        batch = {name: value for name, value in batch.items() if isinstance(value, Tensor | int)}
-        batch["num_labels"] = num_labels
+        batch = {name: value for name, value in batch.items() if name != "row_numbers"} | {"num_labels": num_labels}
         values = pad_to_bucket(batch, self.plan.tokens, self.plan.buckets_per_doubling)
         self._attach_sums()
-        if any(values[name].numel() > self.warmed_up.get(name, 0) for name in _SIZED if name in values):
-            self._start_over(batch, values)
+        if any(size > self.warmed_up.get(name, 0) for name, size in _sizes(values).items()):
+            self._warm_up(batch, values)
         try:
             graph = self._graph(values)
         except torch.OutOfMemoryError:  # the pool is in fragments
             graph = None
         if graph is None:
-            self._start_over(batch, values)
+            self._warm_up(batch, values)
             graph = self._graph(values)
         _fill(graph.inputs, values)
         return graph
@@ -70,14 +68,18 @@ class GraphedMicroBatches:
         return dict(zip(names, values.clone(), strict=True))
 
     def release(self) -> None:
-        """Frees the graphs' memory. They are recorded again when they are needed."""
+        """Between steps: frees the graphs and the gradients' buffers. They are made again when they are needed."""
+        self.sums = {}
+        self._drop_graphs()
+
+    def _drop_graphs(self) -> None:
         if self.warmed_up:
             self.graphs, self.warmed_up = {}, {}
             self.recorder.release()
 
     def make_room(self) -> None:
         """Before other work on the GPU, such as evaluation, which cannot use the graphs' memory."""
-        if self.graphs and self.recorder.crowds_memory():
+        if self.graphs and self.recorder.pool_exceeds_free_memory():
             self.release()
 
     def _attach_sums(self) -> None:
@@ -90,18 +92,18 @@ class GraphedMicroBatches:
             if param.grad is not total:
                 param.grad = total if param.grad is None else total.copy_(param.grad)
 
-    def _start_over(self, batch: Batch, padded: Batch) -> None:
+    def _warm_up(self, batch: Batch, padded: Batch) -> None:
         """Warms up and records the largest size, without changing a gradient. Smaller graphs then fit in its blocks."""
         most, seen, device = self.plan.tokens, self.warmed_up, self.recorder.device
         largest = pad(batch, most, most, most) if batch["input_ids"].numel() < most else padded
         self._take_gradients()
-        self.release()
-        inputs, inert = self._inputs(largest), self.new_updates(inert=True)
+        self._drop_graphs()
+        inputs, updates = self._inputs(largest), self.new_updates(skipped=True)
         with torch.random.fork_rng([device] * (device.type != "cpu")):
-            self.recorder.warm_up(lambda: self._run(inputs, inert, weight=0.0))
+            self.recorder.warm_up(lambda: self._run(inputs, updates, weight=0.0))
         self._take_gradients()
         self.recorder.release()
-        self.warmed_up = seen | {n: max(inputs[n].numel(), seen.get(n, 0)) for n in _SIZED if n in inputs}
+        self.warmed_up = seen | {name: max(size, seen.get(name, 0)) for name, size in _sizes(inputs).items()}
         self._graph(largest)
 
     def _graph(self, values: Batch) -> Graph:
@@ -122,7 +124,11 @@ class GraphedMicroBatches:
             # This comes last, since any later kernel could be given the gradients' memory.
             return list(metrics), values, {p: self.recorder.borrow(x) for p, x in self._take_gradients().items()}
 
-        return Graph(inputs, self.recorder.record(run), updates)
+        try:
+            return Graph(inputs, self.recorder.record(run), updates)
+        except RuntimeError as error:
+            error.add_note("This happened while a CUDA graph was recorded. --no-cuda-graphs trains without them.")
+            raise
 
     def _run(self, inputs: dict[str, Tensor], updates: UpdatesInBackward | None, weight: float = 1.0) -> Metrics:
         batch = dict(inputs)
@@ -141,6 +147,12 @@ class GraphedMicroBatches:
         for param in gradients:
             param.grad = None
         return gradients
+
+
+def _sizes(batch: Batch) -> dict[str, int]:
+    """A new kind of input runs other kernels, as whole rows run cuDNN's, and a larger one needs larger blocks."""
+    sizes = {"documents" if "position_ids" in batch else "whole rows": batch["input_ids"].numel()}
+    return sizes | ({"images": len(batch["pixel_values"])} if "pixel_values" in batch else {})
 
 
 def _fill(inputs: dict[str, Tensor], values: Batch) -> None:

@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 
-import numpy as np
 import torch
 
 from liger_models.architectures.vision import VisionLanguageConfig
@@ -65,15 +64,17 @@ def step_spec(job: Job, ranks: Ranks) -> StepSpec:
     task, rows = start_task(job, model, frozen, quiet), settings.per_device_train_batch_size
 
     lengths = corpus.lengths.reshape(-1, loader.width).sum(1) + (settings.max_completion_length or 0)
-    sampled = settings.max_completion_length is not None
-    batch_tokens = rows * int(lengths.max()) if sampled else loader.largest_batch(job.total_steps)
-    images_per_token = _images_per_token(job)
+    image_tokens = corpus.image_token_counts()
+    if job.settings.max_completion_length:  # a batch may hold answers to one prompt alone
+        batch_tokens, batch_image_tokens = rows * int(lengths.max()), rows * int(image_tokens.max())
+    else:
+        batch_tokens, batch_image_tokens = (loader.largest_batch(job.total_steps, by) for by in (None, image_tokens))
 
     def example(tokens: int) -> Batch:
         batch = to_device(loader.example(tokens), model.device)
-        if images_per_token and isinstance(job.config, VisionLanguageConfig):
-            tower = job.config.vision_config
-            shape = math.ceil(tokens * images_per_token), tower.num_channels, tower.image_size, tower.image_size
+        if batch_image_tokens and isinstance(config := job.config, VisionLanguageConfig):
+            tower, images = config.vision_config, math.ceil(min(tokens, batch_image_tokens) / config.tokens_per_image)
+            shape = images, tower.num_channels, tower.image_size, tower.image_size
             return {**batch, "pixel_values": torch.empty(shape, device=model.device)}
         return batch
 
@@ -94,12 +95,3 @@ def step_spec(job: Job, ranks: Ranks) -> StepSpec:
         world_size=ranks.world_size,
         sharded=ranks.sharded,
     )
-
-
-def _images_per_token(job: Job) -> float:
-    """Entries of `pixel_values`, from a sample of the documents."""
-    corpus = job.loader.corpus
-    if not (isinstance(job.config, VisionLanguageConfig) and corpus.report.images):
-        return 0.0
-    sample = np.concatenate([corpus[index].ids for index in range(0, len(corpus), 1 + len(corpus) // 256)])
-    return float(np.mean(sample == job.config.image_token_id)) / job.config.tokens_per_image

@@ -13,7 +13,7 @@ from liger_models.data import Loader, Step
 from liger_models.model import Model
 from liger_models.training import resuming, schedule
 from liger_models.training.building import build_frozen, build_optimizer
-from liger_models.training.evaluation import evaluate, require_finite, with_known
+from liger_models.training.evaluation import evaluate, require_finite, with_host_metrics
 from liger_models.training.interrupts import Interrupts
 from liger_models.training.job import Job
 from liger_models.training.objective import Metrics
@@ -40,7 +40,7 @@ class PendingStep(NamedTuple):
 
     before: Progress
     metrics: Metrics
-    known: dict[str, float | None]  # what the host knows of it
+    host_metrics: dict[str, float | None]  # what the host knows of it
 
 
 class Trainer:
@@ -154,10 +154,10 @@ class Trainer:
             table[:, names.index("grad_norm")] = 0  # every rank has the whole norm, but only a partial mean of the rest
         pending, self.pending, failures = self.pending, [], []
         in_backward = self.job.plan.update_in_backward  # where a loss that is not finite stops the updates too
-        for (before, _, known), values in zip(pending, self.ranks.sum(table).tolist(), strict=True):
+        for (before, _, host_metrics), values in zip(pending, self.ranks.sum(table).tolist(), strict=True):
             metrics = dict(zip(names, values, strict=True))
             try:
-                self.unlogged.append(require_finite(with_known(metrics, known), before.step + 1))
+                self.unlogged.append(require_finite(with_host_metrics(metrics, host_metrics), before.step + 1))
             except FloatingPointError as error:
                 failures.append(error)
             finite_loss = math.isfinite(metrics["loss"])

@@ -35,7 +35,7 @@ class TrainStep:
     ) -> None:
         self.model, self.optimizer, self.plan = model, optimizer, plan
         self.max_grad_norm, self.objective = max_grad_norm, objective
-        self.gate = torch.ones((), dtype=torch.float32, device=model.device)  # scales every gradient: 1, or NaN
+        self.grad_scale = torch.ones((), dtype=torch.float32, device=model.device)  # scales every gradient: 1, or NaN
         self.offloader = Offloader()
         self.graphs = GraphedMicroBatches(
             self.forward_backward, self.new_updates, optimizer, plan, Recorder(model.device)
@@ -63,11 +63,11 @@ class TrainStep:
                     apply_plan(self.model, self.plan, self.offloader, first=number == 1)
                 add_metrics(totals, self._micro_batch(batch, max(num_labels, 1), last=number == len(batches)))
                 sums.after_backward(number)
-        scale = self.gate
+        scale = self.grad_scale
         if self.max_grad_norm is not None:
             totals["grad_norm"] = norm = self.optimizer.grad_norm(self._updates.norms if self._updates else ())
-            self.gate += norm * 0
-            scale = self.gate * (self.max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
+            self.grad_scale += norm * 0  # NaN from now on, unless the norm is finite
+            scale = self.grad_scale * (self.max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
         self._stepping = True
         self.optimizer.step(grad_scale=scale, skip=self._updates.updated if self._updates else ())
         self.optimizer.zero_grad()
@@ -80,14 +80,14 @@ class TrainStep:
             self._updates = graph.updates
             return self.graphs.replay(graph)
         self._updates = self.new_updates() if last else None
-        return self.forward_backward(to_device(batch, self.gate.device), num_labels, self._updates)
+        return self.forward_backward(to_device(batch, self.grad_scale.device), num_labels, self._updates)
 
-    def new_updates(self, *, recorded: bool = False, inert: bool = False) -> UpdatesInBackward | None:
-        """For the last micro-batch, if the plan updates inside backward. `inert` ones change no weight."""
+    def new_updates(self, *, recorded: bool = False, skipped: bool = False) -> UpdatesInBackward | None:
+        """For the last micro-batch, if the plan updates inside backward. `skipped` ones change no weight."""
         if not self.plan.update_in_backward:
             return None
-        gate = self.gate * math.nan if inert else self.gate
-        return UpdatesInBackward(self.optimizer, gate, self.max_grad_norm, recorded=recorded)
+        grad_scale = self.grad_scale * math.nan if skipped else self.grad_scale
+        return UpdatesInBackward(self.optimizer, grad_scale, self.max_grad_norm, recorded=recorded)
 
     def forward_backward(
         self, batch: Batch, num_labels: Count, updates: UpdatesInBackward | None, weight: float = 1.0
@@ -96,8 +96,8 @@ class TrainStep:
         metrics = self.objective(self.model, batch, num_labels)
         loss = metrics["loss"] if weight == 1 else metrics["loss"] * weight
         if self.plan.update_in_backward:  # no norm comes in time to stop the updates, so the loss does
-            gate = updates.gate if updates else self.gate
-            gate += loss.detach() * 0
+            grad_scale = updates.grad_scale if updates else self.grad_scale
+            grad_scale += loss.detach() * 0
         with updates.active() if updates else nullcontext():
             loss.backward()
         return {name: value.detach() for name, value in metrics.items()}

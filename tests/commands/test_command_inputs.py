@@ -8,6 +8,7 @@ import pytest
 
 import liger_models
 from liger_models.commands import flags, generate
+from liger_models.commands.config_file import read_config
 from liger_models.commands.prompts import read_prompts
 from liger_models.commands.responder import Responder
 from liger_models.training import small_models
@@ -47,7 +48,7 @@ def test_values_in_a_config(text, expected, tmp_path):
     ("text", "cause"),
     [
         ("model: a\nprompt:\n- Q: why", "prompt takes no nested names"),
-        ("model: a\nsystem: café".encode("cp1252"), "unacceptable character #x00e9"),
+        ("model: a\nsystem: café".encode("cp1252"), "Save it as UTF-8"),
         ('model: a\nsystem: "C:\\data"', "unknown escape.*line 2"),
     ],
 )
@@ -107,3 +108,8 @@ def test_nothing_in_a_prompt_file_is_lost_in_silence(prompts, tmp_path):
         prompts(prompt_file=str(plain))
     with pytest.raises(ValueError, match=r"a\.txt, line 2: this is not UTF-8"):
         prompts(prompt_file=str(write(tmp_path / "a.txt", "a\ncafé".encode("cp1252"))))
+
+
+def test_tabs_in_yaml_are_spaces(tmp_path):
+    (tmp_path / "c.yaml").write_text("max_steps:\t3\t# few\nseed: 1\t\nreport_to:\n\t- none\n")
+    assert read_config(tmp_path / "c.yaml") == {"max_steps": "3", "seed": "1", "report_to": ["none"]}

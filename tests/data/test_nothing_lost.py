@@ -162,3 +162,9 @@ def test_what_else_a_message_holds():
     rows = [[user("q") | extra, assistant("a")] for extra in ({"id": "m1", "name": "A B"}, {"context": "A passage"})]
     report = prepare(rows, make_tokenizer(), max_length=64).report
     assert report.places == {"unknown_keys": ["row 2"]} and report.columns == {"unknown_keys": ["context"]}
+
+
+@pytest.mark.parametrize("name", ["train/unit_test_examples.jsonl", "train_test_split/train.jsonl"])
+def test_a_folder_or_file_with_just_a_splits_name_decides(name):
+    name_themselves(f"d/{name}")
+    assert rows_of("d")[0] == [{"text": f"d/{name}"}]

@@ -28,7 +28,7 @@ class EagerRecorder:
     def release(self):
         pass
 
-    def crowds_memory(self):
+    def pool_exceeds_free_memory(self):
         return False
 
 

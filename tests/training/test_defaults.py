@@ -6,8 +6,10 @@ from datetime import date
 import pytest
 import torch
 
+from liger_models.data import builtin
 from liger_models.kernels.runtime import has_bfloat16
 from liger_models.training import job
+from liger_models.training.job_plan import step_spec
 from liger_models.training.parallel import Ranks
 from liger_models.training.settings import TrainSettings
 from tests.training.runs import run, sentences
@@ -86,3 +88,11 @@ def test_memory_is_planned_for_the_largest_batch_that_comes(options, pretrained)
     loader = planned(pretrained("llama"), **dict(dataset=sentences(), per_device_train_batch_size=3) | options).loader
     for steps in (1, 5, 40):
         assert loader.largest_batch(steps) == max(step.num_tokens for step in loader.steps(0, steps))
+
+
+def test_memory_is_planned_for_the_batch_with_the_most_images(pretrained):
+    made = planned(pretrained("internvl"), dataset=builtin.drawings(6, 32) + sentences(60))
+    batches = [batch for step in made.loader.steps(0, made.total_steps) for batch in step.batches]
+    spec = step_spec(made, Ranks(torch.device("cpu")))
+    most = max(len(batch.get("pixel_values", ())) for batch in batches)
+    assert len(spec.example(spec.batch_tokens)["pixel_values"]) == most > 1

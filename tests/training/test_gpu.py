@@ -20,6 +20,7 @@ from liger_models.training.run import train
 from liger_models.training.step import TrainStep
 from tests.training.runs import metrics, run, sentences, weights
 from tests.training.steps import train_step
+from tests.training.task_runs import pairs
 
 pytestmark = pytest.mark.gpu
 
@@ -162,3 +163,24 @@ def test_token_rows_and_merging_keep_the_loss(pretrained, tmp_path, monkeypatch)
     ids = torch.arange(40, device="cuda")[None]
     adapter, merged = (from_hub(folder)(ids, labels=ids).loss.item() for folder in (tmp_path, tmp_path / "merged"))
     assert merged == pytest.approx(adapter, abs=0.01)
+
+
+IN_BF16 = {
+    "rows-after-documents": ("llama", dict(max_length=11, per_device_train_batch_size=1)),
+    "vision": ("internvl", dict(dataset=builtin.drawings(12, 32) + sentences(9), max_length=128)),
+    "qlora": ("qwen3_moe", dict(load_in_4bit=True, gradient_checkpointing=True, gradient_accumulation_steps=10)),
+    "fp8": ("qwen3", dict(fp8=True)),
+    "own-reference": ("llama", dict(task="dpo", dataset=pairs(20))),
+}
+
+
+@pytest.mark.parametrize("name", IN_BF16)
+def test_a_bf16_run_with_graphs_equals_one_without(name, pretrained, tmp_path):
+    (family, options), lines = IN_BF16[name], []
+    base = run(pretrained(family), tmp_path / "lora", lora_r=4).output_dir if "task" in options else pretrained(family)
+    for graphs in (True, False):
+        steps = dict(max_steps=10, learning_rate=1e-5, cuda_graphs=graphs, device="cuda")
+        lines.append(run(base, tmp_path / str(graphs), **steps, **options).metrics)
+    for replayed, plain in zip(*lines, strict=True):
+        for key in ("loss", "grad_norm"):
+            assert replayed[key] == pytest.approx(plain[key], rel=2**-4 if name == "fp8" else 2**-6), key

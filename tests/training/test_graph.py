@@ -154,3 +154,8 @@ def test_a_run_with_graphs_resumes_bit_for_bit(pretrained, device, tmp_path):
     take(tmp_path / "whole")
     take(tmp_path / "resumed", resume_from_checkpoint=tmp_path / "whole" / "checkpoint-3")
     assert_same_run(tmp_path / "resumed", tmp_path / "whole")
+
+
+def test_whole_rows_get_a_warm_up_of_their_own(device):
+    step, *_ = take_steps("llama", device, [[batch_of(9, 4)], [batch_of(24, 24)]], graphs=True)
+    assert step.graphs.warmed_up == {"documents": 48, "whole rows": 48}

@@ -63,8 +63,8 @@ def rank_main(rank, root, bases):
     run(bases["gemma3"], root / "one-to-two", resume_from_checkpoint=root / "one-tied/checkpoint-3", **COMMON | TWO)
 
     dpo = TWO | dict(task="dpo", dataset=pairs(), save_steps=2)
-    run(root / "two-qlora", root / "dpo", **dpo)
-    run(root / "two-qlora", root / "dpo-resumed", resume_from_checkpoint=root / "dpo/checkpoint-2", **dpo)
+    run(root / "two-lora", root / "dpo", **dpo)
+    run(root / "two-lora", root / "dpo-resumed", resume_from_checkpoint=root / "dpo/checkpoint-2", **dpo)
 
     in_bf16 = COMMON | TWO | dict(dtype="bfloat16")
     run(bases["hunyuan_moe"], root / "bf16", **in_bf16)
@@ -207,7 +207,7 @@ def test_a_checkpoint_of_two_ranks_resumes_in_one_process(name, root, bases, tmp
 
 def test_two_ranks_resume_with_their_copy_of_a_reference_adapter(root):
     (copy,) = root.glob("dpo-resumed/reference-*")
-    torch.testing.assert_close(weights(copy), weights(root / "two-qlora"), rtol=0, atol=0)
+    torch.testing.assert_close(weights(copy), weights(root / "two-lora"), rtol=0, atol=0)
     assert_same_run(root / "dpo-resumed", root / "dpo")
 
 

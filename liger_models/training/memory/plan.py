@@ -17,13 +17,17 @@ class StepPlan:
     recompute: Recompute = Recompute()  # noqa: RUF009
     first_recompute: Recompute | None = None  # for the first micro-batch, which finds no gradients in memory
     update_in_backward: bool = False  # see `UpdatesInBackward`
-    small_loss: bool = False  # see `head_loss`
+    low_memory_loss: bool = False  # see `head_loss`
     graphs: bool = False  # whether micro-batches are padded to bucket sizes and replayed as CUDA graphs
     buckets_per_doubling: int = 8  # see `bucket`
     peak_bytes: int | None = None  # as predicted, if it was
+
+    def __post_init__(self) -> None:
+        if self.graphs and self.update_in_backward and self.micro_batches > 1:
+            raise ValueError("A graph that updates weights cannot be replayed for several micro-batches of a step.")
 
 
 def apply_plan(model: Model, plan: StepPlan, offloader: Offloader, *, first: bool = False) -> None:
     """Sets `model` up for a step's `first` micro-batch, or for the others."""
     apply_recompute(model, plan.first_recompute if first and plan.first_recompute else plan.recompute, offloader)
-    model.low_memory_loss = plan.small_loss
+    model.low_memory_loss = plan.low_memory_loss

@@ -93,19 +93,18 @@ class _Planner:
         else:
             whole = self.layers if asked is True else int(asked)
             recompute = Recompute(whole, tiled=whole * effort, offloaded=offloaded)
-        parts = 2 * math.ceil(spec.batch_tokens / (limit or spec.batch_tokens)) - 1  # any two are above the limit
+        # Best-fit packing leaves no two parts that would fit in one, so there are under twice the fewest possible.
+        parts = 2 * math.ceil(spec.batch_tokens / (limit or spec.batch_tokens)) - 1
         plan = StepPlan(
             tokens=tokens,
             token_limit=limit,
             micro_batches=spec.batches * min(parts, spec.examples or parts),
             recompute=recompute,
             update_in_backward=settings.low_memory and not settings.max_grad_norm and not spec.sharded,
-            small_loss=settings.low_memory,
+            low_memory_loss=settings.low_memory,
             buckets_per_doubling=_buckets_per_doubling(spec.steps * spec.batches),
         )
-        # A graph cannot know whether its micro-batch is a step's last.
-        recordable = self.graphs and not (plan.update_in_backward and plan.micro_batches > 1)
-        return replace(plan, graphs=recordable and self._host_bound(plan))
+        return replace(plan, graphs=self._recordable(plan) and self._host_bound(plan))
 
     def fit(self, asked: int | None) -> StepPlan:
         plan = self._split(asked)
@@ -113,7 +112,7 @@ class _Planner:
         if plan.graphs and step + between > USABLE_WITH_GRAPHS * self.budget:
             self.graphs = False
             return self.fit(asked)
-        if self._graphs_are_free(plan) and step + between <= 0.8 * self.budget:
+        if self._needs_no_padding(plan) and step + between <= 0.8 * self.budget:
             plan = replace(plan, graphs=True)
         elif not plan.graphs:
             plan = replace(plan, first_recompute=self._first_recompute(plan))
@@ -122,7 +121,8 @@ class _Planner:
     def _split(self, asked: int | None) -> StepPlan:
         """The whole batch, unless a split saves recomputation or nothing else fits."""
         spec, efforts = self.spec, self.efforts(asked)
-        fitting = self._least(asked, efforts[: 1 + self.layers * (efforts[0] == 0)])  # norms cost less than a split
+        # Recomputing only the norms costs less than a split, so that is tried first.
+        fitting = self._least(asked, efforts[: 1 + self.layers * (efforts[0] == 0)])
         limit = min(self.tokens(asked), max(SATURATING, spec.longest_example))
         if fitting is None and limit < self.tokens(asked) and not spec.balance_loss:  # which a split would change
             split = self._least(limit, self.efforts(limit))
@@ -171,6 +171,10 @@ class _Planner:
         pinned = next_power_of_2(tokens * model.config.text.hidden_size * model.dtype.itemsize)  # as torch rounds it
         return min(self.layers, self.host_budget // pinned)
 
+    def _recordable(self, plan: StepPlan) -> bool:
+        """A graph cannot know whether its micro-batch is a step's last, which alone may update weights."""
+        return self.graphs and not (plan.update_in_backward and plan.micro_batches > 1)
+
     def _host_bound(self, plan: StepPlan) -> bool:
         """Whether a replay saves more than padding costs. Adapters and recomputation each add launches."""
         layer = self.spec.model.blocks()[-1]
@@ -181,15 +185,16 @@ class _Planner:
         launches = 1 + bool(self.spec.model.lora) + bool(plan.recompute.layers or plan.recompute.qkvs)
         return weights * min(plan.tokens, self.spec.fill * self.spec.batch_tokens) < launches * HOST_BOUND
 
-    def _graphs_are_free(self, plan: StepPlan) -> bool:
+    def _needs_no_padding(self, plan: StepPlan) -> bool:
         """Full batches need no padding, and launching them still costs about 3%."""
         full = self.spec.fill >= 0.97 and plan.micro_batches == self.spec.batches
-        return self.graphs and full and plan.micro_batches <= PLAIN_ADDITIONS and not any(plan.recompute)
+        return self._recordable(plan) and full and plan.micro_batches <= PLAIN_ADDITIONS and not any(plan.recompute)
 
 
 def _first_root(excess: Callable[[int], float], efforts: list[int], layers: int) -> int | None:
     """The least of `efforts` with no `excess`, in few calls: within a level, each layer saves about the same."""
-    ends = _level_ends(efforts, layers)
+    all_but_last = layers * LEVELS.index("tiled") - 1  # recomputing the last layer too can raise the peak
+    ends = sorted({*_level_ends(efforts, layers), all_but_last}.intersection(efforts))
     high = next((effort for effort in ends if excess(effort) <= 0), None)
     if high is None or high - 1 not in efforts:
         return high

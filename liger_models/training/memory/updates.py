@@ -20,17 +20,17 @@ def gathered_size(trained: int) -> int:
 class UpdatesInBackward:
     """The updates of one backward pass. Vectors are left to `optimizer.step`.
 
-    `gate` scales every gradient: it is 1, or NaN once anything was not finite. With a `max_norm`, a gradient that is
-    not finite sets it. The whole norm is not known yet, so each matrix is clipped to `max_norm` times the square root
-    of its fraction of the weights. A CUDA graph can record the updates if they are `recorded`.
+    `grad_scale` is 1, or NaN once anything was not finite, which skips all updates. With a `max_norm`, a gradient that
+    is not finite sets it. The whole norm is not known yet, so each matrix is clipped to `max_norm` times the square
+    root of its fraction of the weights. A CUDA graph can record the updates if they are `recorded`.
     """
 
-    def __init__(self, optimizer: AdamW, gate: Tensor, max_norm: float | None, *, recorded: bool = False) -> None:
-        self.optimizer, self.gate, self.max_norm = optimizer, gate, max_norm
+    def __init__(self, optimizer: AdamW, grad_scale: Tensor, max_norm: float | None, *, recorded: bool = False) -> None:
+        self.optimizer, self.grad_scale, self.max_norm = optimizer, grad_scale, max_norm
         groups = optimizer.param_groups
         self.groups = {p: n for n, group in enumerate(groups) for p in group["params"] if p.ndim > 1 and p.numel()}
         self.size = sum(param.numel() for param in optimizer.state)
-        self.tables = [DeviceTable(len(group["params"]), gate.device) for group in groups] if recorded else None
+        self.tables = [DeviceTable(len(group["params"]), grad_scale.device) for group in groups] if recorded else None
         self.updated: set[Tensor] = set()
         self.norms: list[Tensor] = []  # of the freed gradients
         self._gathered: dict[tuple[int, bool], list[Any]] = {}  # by group, and by the kind of their moments
@@ -64,16 +64,16 @@ class UpdatesInBackward:
     @torch.no_grad()
     def _update(self) -> None:
         for (number, _), params in self._gathered.items():
-            scale = self.gate
+            scale = self.grad_scale
             if self.max_norm is not None:
                 norms = torch._foreach_norm([param.grad for param in params], 2, dtype=torch.float32)
                 self.norms += norms
-                self.gate += torch.stack(norms).sum() * 0
+                self.grad_scale += torch.stack(norms).sum() * 0
                 if self.max_norm < math.inf:
                     limits = [self.max_norm * math.sqrt(param.numel() / self.size) for param in params]
-                    scale = self.gate / torch.stack(torch._foreach_div(norms, limits)).clamp(min=1)
+                    scale = self.grad_scale / torch.stack(torch._foreach_div(norms, limits)).clamp(min=1)
             self.updated.update(params)
-            capturing = self.tables and self.gate.is_cuda and torch.cuda.is_current_stream_capturing()
+            capturing = self.tables and self.grad_scale.is_cuda and torch.cuda.is_current_stream_capturing()
             table = self.tables[number] if self.tables and capturing else None
             self.optimizer.update(params, self.optimizer.param_groups[number], scale, table)
             for param in params:

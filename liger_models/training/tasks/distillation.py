@@ -13,7 +13,7 @@ from liger_models.losses.reductions import LossAndMetrics, result
 from liger_models.training.objective import Batch, Count, Metrics
 from liger_models.training.tasks.base import Task
 from liger_models.training.tasks.sampling import Sampler, answered
-from liger_models.training.tasks.scoring import observe
+from liger_models.training.tasks.scoring import map_hidden_states
 from liger_models.training.tasks.settings import DistillSettings, TeacherSettings
 
 
@@ -23,7 +23,9 @@ class Distillation(Task[TeacherSettings]):
         assert self.reference is not None
         # FSDP2 leaves the root's parameters whole after a forward pass, so the teacher's head outlasts this call.
         with self.reference() as teacher:
-            teacher_hidden, teacher_head = observe(teacher, batch, lambda hidden, _: teacher.head_operands(hidden))
+            teacher_hidden, teacher_head = map_hidden_states(
+                teacher, batch, lambda hidden, _: teacher.head_operands(hidden)
+            )
         tokens = batch.get("num_scored", num_labels)
         options = {
             "weight_soft_loss": settings.weight_soft_loss if isinstance(settings, DistillSettings) else 1.0,

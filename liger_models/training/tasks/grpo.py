@@ -45,7 +45,7 @@ class GRPO(Task[GRPOSettings]):
         settings, training = self.settings, loader is self.sampler.loader
         prompts = [prompt for (prompt,) in step.rows for _ in range(settings.num_generations)]
         rows = [loader.corpus.notes[number] for number in step.numbers for _ in range(settings.num_generations)]
-        drawn = self.state if training and self.state else self._draw(prompts, rows, loader, done)
+        drawn = self.state if training and self.state else self._rollout(prompts, rows, loader, done)
         documents = [
             [answered(prompt, answer, self.sampler.ended(answer) or not settings.mask_truncated_completions)]
             for prompt, answer in zip(prompts, drawn["answers"], strict=True)
@@ -88,7 +88,7 @@ class GRPO(Task[GRPOSettings]):
 
         return self.forward(batch, tokens, loss)
 
-    def _draw(self, prompts: list[Document], rows: list[Any], loader: SequenceLoader, done: int) -> dict[str, Any]:
+    def _rollout(self, prompts: list[Document], rows: list[Any], loader: SequenceLoader, done: int) -> dict[str, Any]:
         """Each rank answers and rewards its shard, and all get the whole."""
         settings, functions, own = self.settings, self.functions, self.sampler.shard(len(prompts))
         answers = self.sampler.answer(prompts[own], loader, done)

@@ -62,8 +62,8 @@ def initial_adapter(policy: Model) -> Reference:
             torch._foreach_copy_(shards, initial)
             yield policy
         finally:
-            torch._foreach_copy_(shards, trained)
             reshard(policy)
+            torch._foreach_copy_(_local_shards(parameters), trained)  # FSDP2 may have reallocated uneven shards
 
     return reference
 

@@ -64,7 +64,7 @@ class Sampler:
         mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
         pixels = collate(prompts, self.processor.image_processor).get("pixel_values")
         if model.device.type == "cuda":
-            # Each call records a CUDA graph in a new pool, and while recording the allocator cannot free its cache.
+            # Each call records a CUDA graph, and meanwhile the allocator cannot free its cache.
             torch.cuda.empty_cache()
         whole = generate(model, ids, mask, pixel_values=pixels, do_sample=True, seed=seed, **self.options)
         return [self._trim(answer) for answer in whole[:, ids.shape[1] :].tolist()]

@@ -34,14 +34,18 @@ def by_sequence(values: Tensor, batch: Batch) -> Tensor:
 
 
 @torch.no_grad()
-def observe(model: Model, batch: Batch, look: Callable[[Tensor, Tensor], Any]) -> Any:
-    """What `look` makes of the labelled tokens' hidden states and their labels, without gradients."""
-    return model(**inputs(batch), output_router_logits=False, score=lambda *scored: {"seen": look(*scored)})["seen"]
+def map_hidden_states(model: Model, batch: Batch, function: Callable[[Tensor, Tensor], Any]) -> Any:
+    """What `function` makes of the labelled tokens' hidden states and their labels, without gradients."""
+    return model(**inputs(batch), output_router_logits=False, score=lambda *scored: {"result": function(*scored)})[
+        "result"
+    ]
 
 
 def logprobs(model: Model, batch: Batch, temperature: float = 1.0) -> Tensor:
     """[sequences, most labels], without gradients."""
-    values = observe(model, batch, lambda hidden, labels: token_scores(model, hidden, labels, temperature=temperature))
+    values = map_hidden_states(
+        model, batch, lambda hidden, labels: token_scores(model, hidden, labels, temperature=temperature)
+    )
     return by_sequence(values, batch)
 
 

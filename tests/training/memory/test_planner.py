@@ -63,7 +63,7 @@ def test_predictions_are_near_the_peaks_on_an_h200(name, low_memory, gib):
     assert plan_for(WORKLOADS[name], 78 * GIB, low_memory=low_memory).peak_bytes / GIB == pytest.approx(gib, rel=0.04)
 
 
-@pytest.mark.parametrize("effort", [0, 3, 6, 11, 14])
+@pytest.mark.parametrize("effort", [0, 3, 6, 11, 14, 15])
 def test_the_least_recomputation_that_fits_is_chosen(effort):
     spec = spec_of(shortened("qwen3-8b-lora", length=8192))
     peak = predict_peak(spec, StepPlan(8192, recompute=Recompute.at(effort, 4)))
@@ -124,3 +124,9 @@ def test_every_family_is_counted_at_every_level(name):
     layers, spec = len(build_model(work, "meta").model.decoder.layers), spec_of(work)
     peaks = [predict_peak(spec, StepPlan(16384, recompute=Recompute.at(level * layers, layers))) for level in range(6)]
     assert min(peaks) > WORKSPACE and (layers == 1 or peaks[4] < peaks[0])
+
+
+def test_no_graph_updates_weights_in_a_step_of_several_micro_batches():
+    spec = spec_of(shortened("qwen3-8b-accumulated"), low_memory=True)
+    plan = planned(spec, low_memory=True, gradient_checkpointing=False, activation_offloading=False)
+    assert plan.update_in_backward and plan.micro_batches == 4 and not plan.graphs
