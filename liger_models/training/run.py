@@ -55,6 +55,7 @@ def run(settings: TrainSettings, program: Sequence[str] | None = None) -> Result
         # A resumed run builds its model from another source, but its settings go on naming --model.
         source = resuming.model_source(settings, state, resumed) if state and resumed else {}
         built, spec = with_plan(prepare_job(replace(settings, **source), ranks, day, resumed), ranks)
+        # `built` names where the weights are now. `job` keeps the names that the run was started with.
         job = replace(built, settings=replace(built.settings, **{name: getattr(settings, name) for name in source}))
         if state and start:
             for notice in resuming.compare(state, start, job, built.settings.model == str(start.resolve())):

@@ -147,7 +147,7 @@ def test_a_run_that_runs_out_of_memory_is_saved(pretrained, tmp_path, monkeypatc
     base, real, calls = pretrained("llama"), TrainStep.forward_backward, []
 
     def greedy(*args):
-        calls.append(None)
+        calls.extend([None] * (args[0].model.device.type == "cuda"))  # the planner's calls do not count
         return real(*args) if len(calls) < 3 else torch.empty(2**31, device="cuda")
 
     monkeypatch.setattr(TrainStep, "forward_backward", greedy)

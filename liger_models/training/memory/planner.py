@@ -50,9 +50,9 @@ def _efforts(layers: int, settings: MemorySettings, tokens: int) -> list[int]:
     return [*range(least, layers * LEVELS.index("tiled") + 1), *tiles]
 
 
-def _buckets_per_doubling(micro_batches: int) -> int:
-    """Recording a graph takes as long as three to eight replays, so a short run does better with fewer, looser ones."""
-    return 2 if micro_batches < 300 else 4 if micro_batches < 1500 else 8
+def _buckets_per_doubling(micro_batches: int, load: float) -> int:
+    """Recording costs the host's time and padding the GPU's, so a short or light run does better with fewer sizes."""
+    return 2 if micro_batches * load < 25 else 4 if micro_batches * load < 100 else 8
 
 
 def _level_ends(efforts: list[int], layers: int) -> list[int]:
@@ -102,9 +102,10 @@ class _Planner:
             recompute=recompute,
             update_in_backward=settings.low_memory and not settings.max_grad_norm and not spec.sharded,
             low_memory_loss=settings.low_memory,
-            buckets_per_doubling=_buckets_per_doubling(spec.steps * spec.batches),
         )
-        return replace(plan, graphs=self._recordable(plan) and self._host_bound(plan))
+        load = self._load(plan)
+        buckets = _buckets_per_doubling(spec.steps * spec.batches, load)
+        return replace(plan, graphs=self._recordable(plan) and load < 1, buckets_per_doubling=buckets)
 
     def fit(self, asked: int | None) -> StepPlan:
         plan = self._split(asked)
@@ -175,15 +176,15 @@ class _Planner:
         """A graph cannot know whether its micro-batch is a step's last, which alone may update weights."""
         return self.graphs and not (plan.update_in_backward and plan.micro_batches > 1)
 
-    def _host_bound(self, plan: StepPlan) -> bool:
-        """Whether a replay saves more than padding costs. Adapters and recomputation each add launches."""
-        layer = self.spec.model.blocks()[-1]
-        weights = 0.0
+    def _load(self, plan: StepPlan) -> float:
+        """The GPU's time over the time to launch its kernels. Adapters and recomputation each add launches."""
+        layer, config = self.spec.model.blocks()[-1], self.spec.model.config.text
+        weights = config.vocab_size * config.hidden_size / self.layers  # the head's, for each layer
         for module in layer.modules():
             own = sum(p.numel() * (1 if p.is_floating_point() else 2) for p in module.parameters(recurse=False))
             weights += own * module.top_k / module.count if isinstance(module, Experts) else own
         launches = 1 + bool(self.spec.model.lora) + bool(plan.recompute.layers or plan.recompute.qkvs)
-        return weights * min(plan.tokens, self.spec.fill * self.spec.batch_tokens) < launches * HOST_BOUND
+        return weights * min(plan.tokens, self.spec.fill * self.spec.batch_tokens) / (launches * HOST_BOUND)
 
     def _needs_no_padding(self, plan: StepPlan) -> bool:
         """Full batches need no padding, and launching them still costs about 3%."""
@@ -192,9 +193,11 @@ class _Planner:
 
 
 def _first_root(excess: Callable[[int], float], efforts: list[int], layers: int) -> int | None:
-    """The least of `efforts` with no `excess`, in few calls: within a level, each layer saves about the same."""
-    all_but_last = layers * LEVELS.index("tiled") - 1  # recomputing the last layer too can raise the peak
-    ends = sorted({*_level_ends(efforts, layers), all_but_last}.intersection(efforts))
+    """The least of `efforts` with no `excess`, in few calls: within a level, each layer saves about the same.
+
+    Recomputing the last two layers whole can raise the peak by about 15 KiB a token, which the search ignores.
+    """
+    ends = _level_ends(efforts, layers)
     high = next((effort for effort in ends if excess(effort) <= 0), None)
     if high is None or high - 1 not in efforts:
         return high

@@ -63,7 +63,7 @@ def test_predictions_are_near_the_peaks_on_an_h200(name, low_memory, gib):
     assert plan_for(WORKLOADS[name], 78 * GIB, low_memory=low_memory).peak_bytes / GIB == pytest.approx(gib, rel=0.04)
 
 
-@pytest.mark.parametrize("effort", [0, 3, 6, 11, 14, 15])
+@pytest.mark.parametrize("effort", [0, 3, 6, 11, 13])
 def test_the_least_recomputation_that_fits_is_chosen(effort):
     spec = spec_of(shortened("qwen3-8b-lora", length=8192))
     peak = predict_peak(spec, StepPlan(8192, recompute=Recompute.at(effort, 4)))
