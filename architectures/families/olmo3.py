@@ -3,7 +3,8 @@
 from typing import Any
 
 from liger_models.architectures.config import FULL, SLIDING, WindowedConfig, config_dataclass
-from liger_models.architectures.families.olmo2 import Olmo2
+from liger_models.architectures.decoder import Decoder
+from liger_models.architectures.families.olmo2 import Olmo2, Olmo2Layer
 from liger_models.architectures.rope import Rope
 
 
@@ -35,5 +36,9 @@ class Olmo3Config(WindowedConfig):
         return values
 
 
-class Olmo3(Olmo2):
+class Olmo3(Decoder):
     config_class = Olmo3Config
+    NORM = Olmo2.NORM
+
+    def layer(self, config: Olmo3Config, index: int) -> Olmo2Layer:
+        return Olmo2Layer(config, index, config.attention_bias)

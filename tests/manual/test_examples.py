@@ -184,6 +184,9 @@ def test_the_pages_examples_run(page, reader, checkpoint, monkeypatch, capsys):
             run_python(page, block, names, monkeypatch)
         elif block.language == "json":
             read_rows(block, liger_models.load_processor(checkpoint("gemma3_vision")))
+        elif block.language == "tree":
+            for name in re.findall(r"\w+(?:/|\.py)", block.text):
+                assert any(ROOT.glob(f"[!.]*/**/{name}")) or (ROOT / name).exists(), f"{page} names {name}"
         else:
             pytest.fail(f"{page}:{block.line} neither runs nor is listed in NOT_RUN")
     for span in filter(listed, spans(page)):

@@ -8,6 +8,8 @@ from torch import nn
 from liger_models.training import schedule
 from liger_models.training.optimizer import AdamW
 from liger_models.training.settings import TrainSettings
+from tests.tiny import build
+from tests.training.steps import train_step
 
 
 def parameters(dtype=torch.float32):
@@ -22,6 +24,11 @@ def give_gradients(params, seed):
         param.grad = torch.randn(param.shape, generator=generator).to(param.dtype)
 
 
+def clipped_step(optimizer, max_norm):
+    """On the gradients that are there. Returns their norm."""
+    return train_step(build("llama"), optimizer, [], num_labels=1, max_grad_norm=max_norm)["grad_norm"]
+
+
 def test_equals_torch_with_clipping_and_decays_only_matrices():
     ours, theirs = parameters(), parameters()
     optimizer = AdamW(ours.items(), lr=0.01, weight_decay=0.3)
@@ -30,8 +37,7 @@ def test_equals_torch_with_clipping_and_decays_only_matrices():
     for step, max_norm in enumerate([0.5, 100.0, 2.0]):
         give_gradients(ours, step)
         give_gradients(theirs, step)
-        norm, scale = optimizer.clip(max_norm)
-        optimizer.step(grad_scale=scale)
+        norm = clipped_step(optimizer, max_norm)
         torch.testing.assert_close(norm, nn.utils.clip_grad_norm_(theirs.values(), max_norm))
         oracle.step()
     torch.testing.assert_close(ours, theirs)
@@ -44,7 +50,7 @@ def test_a_gradient_that_is_not_finite_changes_nothing(bad, max_norm):
     optimizer = AdamW(params.items(), weight_decay=0.1)
     give_gradients(params, 0)
     params["proj.bias"].grad[2] = bad
-    optimizer.step(grad_scale=optimizer.clip(max_norm)[1])
+    clipped_step(optimizer, max_norm)
     torch.testing.assert_close(params, parameters(), rtol=0, atol=0)
     assert not any(tensor.any() for state in optimizer.state.values() for tensor in state.values())
 

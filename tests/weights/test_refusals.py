@@ -103,7 +103,7 @@ def assert_refused(model, message, failure):
 def test_a_folder(case, folder, failure, monkeypatch):
     spoil, message = CASES[case]
     spoil(folder)
-    monkeypatch.setattr("liger_models.training.job._training_rows", lambda *_: pytest.fail("the data came first"))
+    monkeypatch.setattr("liger_models.training.loaders.make_loaders", lambda *_: pytest.fail("the data came first"))
     assert_refused(folder, message, failure)
 
 
