@@ -32,7 +32,10 @@ def with_plan(job: Job, ranks: Ranks) -> tuple[Job, StepSpec]:
     if budget is not None and not settings.dry_run:
         _require_fit(spec, plan, budget, asked)
 
-    limit = plan.token_limit or (plan.tokens if spec.balance_loss else None)  # which then is part of the mathematics
+    limit = plan.token_limit
+    if spec.balance_loss and limit is None:  # a split would change that loss, so store a limit that no batch reaches
+        row = job.loader.width * job.loader.corpus.max_length + (settings.max_completion_length or 0)
+        limit = row * settings.per_device_train_batch_size
     if plan.token_limit != asked:
         ranks.say(f"A batch of more than {limit:,} tokens is split, to save memory (--max-tokens-per-micro-batch).")
     # Evaluation keeps neither activations nor gradients, so it has room for more.
@@ -44,8 +47,8 @@ def with_plan(job: Job, ranks: Ranks) -> tuple[Job, StepSpec]:
 def _require_fit(spec: StepSpec, plan: StepPlan, budget: int, asked: int | None) -> None:
     if spec.balance_loss and asked and plan.token_limit != asked:
         raise ValueError(
-            f"Micro-batches of {asked:,} tokens do not fit on this GPU, and smaller ones change the routers' balance "
-            f"loss. To accept that, pass --max-tokens-per-micro-batch {plan.token_limit}."
+            "This run's micro-batches do not fit on this GPU, and smaller ones change the routers' balance loss. "
+            f"To accept that, pass --max-tokens-per-micro-batch {plan.token_limit}."
         )
     # The prediction for sampling takes every prompt for the longest, so it is too high to refuse a run for.
     if (plan.peak_bytes or 0) > budget and (peak := measure.predict_peak(spec, plan)) > budget:

@@ -105,6 +105,6 @@ def test_free_memory_does_not_decide_the_clipping(on_a_gpu):
 def test_with_the_balance_loss_the_limit_is_stored_and_never_lowered(on_a_gpu):
     config, options = GPT_OSS_20B, dict(output_router_logits=True)
     limit = on_a_gpu(config, [30_000] * 8, 2000, **options).settings.max_tokens_per_micro_batch
-    assert limit > 240_000
+    assert limit == 8 * config["max_position_embeddings"]  # so that no later batch is split either
     with pytest.raises(ValueError, match="balance loss"):
         on_a_gpu(config, [30_000] * 8, 32, max_tokens_per_micro_batch=limit, **options)
