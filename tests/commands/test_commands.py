@@ -193,7 +193,7 @@ ALIASES = "chat_template_kwargs:\n  a0: &a0 [x]\n" + "".join(
         ("train --config c.yaml", "chat_template_kwargs: &a {a: *a}", "an alias (*name) may repeat one value"),
         ("train --config absent.yaml", "", "absent.yaml"),
         ("train --config c.yaml", "seed: 1\nlora_rank: 8", "lora_rank is not a setting. Did you mean lora_r?"),
-        ("train --config c.yaml", "seed: 1\nseed: 2", "seed is set again on line 2"),
+        ("train --config c.yaml", "seed: 1\nseed: 2", "seed is set twice"),
         ("train --config c.yaml", "seed: [1]", "c.yaml: seed takes a whole number"),
         ("train --config c.yaml", "1: 2", "c.yaml: 1 is not a setting"),
         ("train --config c.yaml", "- seed", "must hold names and values"),
