@@ -61,17 +61,17 @@ def _require_fit(spec: StepSpec, plan: StepPlan, budget: int, asked: int | None)
 
 def step_spec(job: Job, ranks: Ranks) -> StepSpec:
     settings, loader, corpus = job.settings, job.loader, job.loader.corpus
-    quiet = Ranks(ranks.device, rank=-1)  # no rank, no notes
-    model = building.empty_model(job, quiet).train()
+    model = building.empty_model(job, ranks.quiet).train()
     frozen = job.frozen.empty(job.config, settings.dtype) if job.frozen else None
-    task, rows = start_task(job, model, frozen, quiet), settings.per_device_train_batch_size
+    task, rows = start_task(job, model, frozen, ranks.quiet), settings.per_device_train_batch_size
 
     lengths = corpus.lengths.reshape(-1, loader.width).sum(1) + (settings.max_completion_length or 0)
     image_tokens = corpus.image_token_counts()
     if job.settings.max_completion_length:  # a batch may hold answers to one prompt alone
         batch_tokens, batch_image_tokens = rows * int(lengths.max()), rows * int(image_tokens.max())
     else:
-        batch_tokens, batch_image_tokens = (loader.largest_batch(job.total_steps, by) for by in (None, image_tokens))
+        batch_tokens = loader.largest_batch(job.total_steps)
+        batch_image_tokens = loader.largest_batch(job.total_steps, image_tokens) if image_tokens.any() else 0
 
     def example(tokens: int) -> Batch:
         batch = to_device(loader.example(tokens), model.device)

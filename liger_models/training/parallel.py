@@ -28,6 +28,11 @@ class Ranks:
     def sharded(self) -> bool:
         return self.hosts is not None
 
+    @property
+    def quiet(self) -> "Ranks":
+        """This process alone, and saying nothing: for a copy of the model on the meta device."""
+        return Ranks(self.device, rank=-1)
+
     def say(self, text: str) -> None:
         if self.rank == 0:
             print(text, flush=True)

@@ -37,7 +37,7 @@ def start_task(job: Job, model: Model, frozen: Model | None, ranks: Ranks) -> Ta
 
 def _sampler(settings: kinds.SamplingSettings, job: Job, model: Model, ranks: Ranks) -> Sampler:
     stops = token_ids(job.stop_ids or model.generation_config.get("eos_token_id"), job.processor.tokenizer.eos_token_id)
-    skeleton = empty_model(job, Ranks(ranks.device, rank=-1)) if ranks.sharded else None  # rank -1 prints nothing
+    skeleton = empty_model(job, ranks.quiet) if ranks.sharded else None
     return Sampler(settings, model, job.processor, job.loader, stops, job.settings.seed, ranks, skeleton)
 
 

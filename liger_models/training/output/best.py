@@ -67,16 +67,17 @@ class Best:
 
     def kept(self, run: Path, unsaved: int | None = None) -> tuple[Evaluation, Path] | None:
         """The best evaluation whose weights are on disk, or that is of the step `unsaved`, and its checkpoint."""
-        found = checkpoint.checkpoints(run) | ({unsaved: run / f"checkpoint-{unsaved}"} if unsaved else {})
+        found = checkpoint.checkpoints(run) | ({unsaved: checkpoint.folder_of(run, unsaved)} if unsaved else {})
         return next(((each, found[each["step"]]) for each in self.ranked() if each["step"] in found), None)
 
     def save_if_best(self, run: Path, step: int, save: Callable[[], None], due: bool, ranks: Ranks) -> None:
         """Saves `step` if it is the best. A checkpoint that was not `due` is deleted once a better one is whole."""
         kept = ranks.on_first(lambda: self.kept(run, unsaved=step))
         if kept and kept[0]["step"] == step:
-            beaten, self.extra_step = run / f"checkpoint-{self.extra_step}", None if due else step
+            beaten = None if self.extra_step is None else checkpoint.folder_of(run, self.extra_step)
+            self.extra_step = None if due else step
             save()
-            ranks.on_first(lambda: checkpoint.delete(beaten) if beaten.exists() else None)
+            ranks.on_first(lambda: checkpoint.delete(beaten) if beaten and beaten.exists() else None)
 
     def prune(self, run: Path, limit: int) -> None:
         """Deletes the oldest checkpoints beyond `limit`, but never the latest, nor one that is or was the best."""

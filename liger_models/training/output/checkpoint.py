@@ -7,7 +7,7 @@ import json
 import os
 import shutil
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -35,17 +35,29 @@ _RUN_KEYS = {"step": int, "num_tokens": int, "unlogged": list, "settings": dict,
 _RUN_KEYS |= {"data_fingerprint": str, "rows_per_step": int, "date": str}
 
 
-def size_in_bytes(optimizer: AdamW, model: Model | None = None) -> int:
-    """The size of a checkpoint's tensors over all ranks. `model` adds a frozen tower, or an adapter's second copy."""
-    saved = [param for param in model.parameters() if param.requires_grad or not model.lora] if model else []
-    return sum(tensor.numel() * tensor.element_size() for tensor in (*saved, *_shards(optimizer, model).values()))
+def size_in_bytes(optimizer: AdamW, model: Model) -> int:
+    """The size of a checkpoint's tensors over all ranks."""
+    return export_bytes(model) + _bytes(_shards(optimizer, model).values())
+
+
+def export_bytes(model: Model) -> int:
+    """The size of the model's weights over all ranks, or of its adapter if it has one."""
+    return _bytes(param for param in model.parameters() if param.requires_grad or not model.lora)
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+def folder_of(run: Path, step: int) -> Path:
+    return run / f"checkpoint-{step}"
 
 
 def save(run: Path, state: dict[str, Any], optimizer: AdamW, ranks: Ranks, model: Model, processor: Processor) -> Path:
     """Writes `run/checkpoint-STEP`, which appears whole or not at all."""
     import torch.distributed.checkpoint as dcp  # which takes seconds
 
-    partial, folder = run / PARTIAL, run / f"checkpoint-{state['step']}"
+    partial, folder = run / PARTIAL, folder_of(run, state["step"])
     tensors = _shards(optimizer, model)
 
     def commit() -> None:
@@ -157,9 +169,9 @@ def _shard_folder(folder: Path) -> Path:
     return folder / OPTIMIZER_FOLDER if (folder / OPTIMIZER_FOLDER).is_dir() else folder
 
 
-def _shards(optimizer: AdamW, model: Model | None) -> dict[str, Tensor]:
+def _shards(optimizer: AdamW, model: Model) -> dict[str, Tensor]:
     """What each rank writes its part of. An adapter is small, so it is here too, in its names and shapes in memory."""
-    return _moments(optimizer) | ({} if model and not model.lora else _weights(optimizer))
+    return _moments(optimizer) | (_weights(optimizer) if model.lora else {})
 
 
 def _trained(optimizer: AdamW) -> Iterator[tuple[str, Tensor]]:

@@ -2,10 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterable
 from pathlib import Path
-
-from torch import Tensor
 
 from liger_models.loading import from_config
 from liger_models.training import schedule
@@ -23,9 +20,9 @@ def require_room(trainer: Trainer, run: Path | None, start: Path | None) -> None
     existing = len(set(checkpoint.checkpoints(run).values()) - set(replaced)) if run else 0
     count, each = _new_checkpoints(trainer, existing), checkpoint.size_in_bytes(trainer.optimizer, model) + tokenizer
     parts = {f"{count:,} checkpoint{'s' * (count > 1)} of {_show(each)}": count * each} if count else {}
-    exported = _size(param for param in model.parameters() if param.requires_grad or not model.lora) + tokenizer
+    exported = checkpoint.export_bytes(model) + tokenizer
     parts[f"the export of {_show(exported)}"] = exported
-    whole = _size(from_config(job.config, dtype=job.settings.dtype, device="meta").parameters()) + tokenizer
+    whole = checkpoint.export_bytes(from_config(job.config, dtype=job.settings.dtype, device="meta")) + tokenizer
     if export.merges_adapter(job, model, run if directory.continues(run, start) else None):
         parts[f"the merged model of {_show(whole)}"] = whole
     for role in trainer.frozen_weights.to_copy(run):
@@ -64,10 +61,6 @@ def _new_checkpoints(trainer: Trainer, existing: int) -> int:
     if limit := trainer.settings.save_total_limit:
         count = min(count, max(max(limit, 1 + trainer.saves_best + len(trainer.best.earlier)) + 1 - existing, 1))
     return count
-
-
-def _size(tensors: Iterable[Tensor]) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
 def _size_on_disk(path: Path) -> int:

@@ -11,8 +11,8 @@ from liger_models.architectures.attention import Attention
 from liger_models.lora import adapters_off
 from liger_models.lora.files import factors
 from liger_models.model import Model
+from liger_models.training.optimizer import local
 from liger_models.training.parallel import reshard
-from liger_models.weights.filling import is_sharded
 
 # Inside `with reference() as model`, the model is the reference or the teacher. It may be the policy's own object.
 Reference = Callable[[], AbstractContextManager[Model]]
@@ -69,4 +69,4 @@ def initial_adapter(policy: Model) -> Reference:
 
 
 def _local_shards(parameters: list[nn.Parameter]) -> list[Tensor]:
-    return [p.detach().to_local() if is_sharded(p) else p.detach() for p in parameters]  # type: ignore[attr-defined]
+    return [local(param.detach()) for param in parameters]
