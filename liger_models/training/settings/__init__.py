@@ -1,0 +1,65 @@
+"""The settings of a training run, by owner. Each field is a flag of the command and a keyword of `train`."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar
+
+from liger_models.training.memory.settings import MemorySettings
+from liger_models.training.output.settings import OutputSettings
+from liger_models.training.settings.data import DataSettings
+from liger_models.training.settings.model import PeftSettings, TrainedModelSettings
+from liger_models.training.settings.optimizer import OptimizerSettings
+from liger_models.training.tasks.flags import TaskFlags
+
+ROW_LENGTH = 1024  # without --max-length, plain text is split and packed rows are filled at this many tokens
+IN_PYTHON = _ROWS, _FUNCTION = "<rows given in Python>", "<function given in Python>"  # as they are recorded
+_NEED_EVALUATION = ("load_best_model_at_end", "metric_for_best_model", "greater_is_better", "early_stopping_patience")
+
+
+@dataclass(frozen=True)
+class TrainSettings(
+    OutputSettings, TaskFlags, PeftSettings, MemorySettings, OptimizerSettings, DataSettings, TrainedModelSettings
+):
+    """All of them, under TRL's names. `with_defaults` fills in those that depend on the job."""
+
+    NEED_EVAL_DATASET: ClassVar = ("eval_steps", "dataset_test_split", "per_device_eval_batch_size", *_NEED_EVALUATION)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.num_train_epochs == 0:
+            raise ValueError("--num-train-epochs must be above 0. To look at a run without training, use --dry-run.")
+        if self.eval_dataset is None:
+            epochs = ["eval_strategy"] if self.eval_strategy == "epoch" else []
+            self.refuse([*self.NEED_EVAL_DATASET, *epochs], "needs data to evaluate on: add --eval-dataset")
+        if self.task_settings.ROWS:
+            reason = f"does not apply to --task {self.variant}. It is for sft, distill"
+            self.refuse(["packing", "dataset_text_field"], reason)
+
+    def with_defaults(self, **preferred: Any) -> "TrainSettings":
+        """Fills the fields left at None from `preferred`, or else with the defaults of fine-tuning."""
+        defaults: dict[str, Any] = {"learning_rate": 2e-5, "warmup_steps": 0, "num_train_epochs": 3}
+        if self.lora:
+            defaults |= {"lora_r": 16, "learning_rate": 2e-4}
+        if self.task not in ("sft", "distill"):
+            defaults["learning_rate"] = 1e-5 if self.lora else 1e-6
+        if self.from_scratch:
+            defaults["learning_rate"] = 3e-4
+        task = self.task_settings
+        defaults |= {name: value for name, value in vars(task).items() if name not in task.unused()}
+        if not task.ROWS:
+            defaults["packing"] = self.from_scratch
+        defaults |= preferred
+        if self.num_train_epochs is not None:
+            defaults.pop("max_steps", None)
+        if self.max_steps or "max_steps" in defaults:
+            del defaults["num_train_epochs"]
+        missing = {name: value for name, value in defaults.items() if getattr(self, name) in (None, ())}
+        return replace(self, use_peft=self.lora, **missing)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The settings as JSON holds them, and as `--config` reads them."""
+        values = {spec.name: getattr(self, spec.name) for spec in fields(self)}
+        for name in ("dataset", "eval_dataset"):
+            if not isinstance(values[name], str | None):
+                values[name] = _ROWS
+        values["reward"] = [item if isinstance(item, str) else _FUNCTION for item in self.reward]
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
