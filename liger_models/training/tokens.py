@@ -17,6 +17,8 @@ from liger_models.weights.hub import read_json
 
 
 def adjust_tokenizer(tokenizer: Tokenizer, settings: TrainedModelSettings) -> None:
+    if settings.chat_template:
+        tokenizer.replace_templates({"default": settings.chat_template})
     if settings.chat_template_path:
         with blame("--chat-template-path"):
             tokenizer.replace_templates(_read_templates(settings.chat_template_path))
@@ -24,6 +26,10 @@ def adjust_tokenizer(tokenizer: Tokenizer, settings: TrainedModelSettings) -> No
         if tokenizer.token_to_id(settings.eos_token) is None:
             raise ValueError(f"--eos-token {settings.eos_token} is not a token in the vocabulary of {settings.model}.")
         tokenizer.eos_token = settings.eos_token
+    if settings.pad_token:
+        if tokenizer.token_to_id(settings.pad_token) is None:
+            raise ValueError(f"--pad-token {settings.pad_token} is not a token in the vocabulary of {settings.model}.")
+        tokenizer.pad_token = settings.pad_token
 
 
 def _read_templates(name: str) -> dict[str, str]:

@@ -14,6 +14,7 @@ class TrainedModelSettings(Options):
         group="model",
     )
     model_revision: str | None = option(None, "a branch, tag or commit on the Hub")
+    base_model: str | None = option(None, "the base of an adapter in --model, in place of the one that it names")
     from_scratch: bool = option(False, "take only the config and the tokenizer from --model", resume="error")
     dtype: str | None = option(
         None, "default: bfloat16 on a GPU, float32 on a CPU", choices=("bfloat16", "float32"), resume="error"
@@ -21,11 +22,18 @@ class TrainedModelSettings(Options):
     device: str | None = option(None, "cpu, cuda, cuda:1, ...; default: the GPU if there is one", resume="free")
     freeze_vision_tower: bool = option(False, "leave the vision tower as it is", resume="error")
     output_router_logits: bool | None = option(None, "add the routers' balance loss; default: as the config says")
+    chat_template: str | None = option(None, "a chat template, as Jinja text", verbatim=True, resume="free")
     chat_template_path: str | None = option(None, "a Jinja file, or a model whose template to take", resume="free")
     chat_template_kwargs: str | None = option(None, """the template's variables, as '{"enable_thinking": false}'""")
-    eos_token: str | None = option(None, "a token of the vocabulary that ends texts and replies")
+    eos_token: str | None = option(None, "the token that ends texts and replies; a new one is added")
+    pad_token: str | None = option(None, "a token of the vocabulary, saved as the one that pads", resume="free")
     fp8: bool = option(False, "multiply the decoder's projections in FP8, on Hopper and later GPUs")
     seed: int = option(42, "for new weights, data order, dropout and rounding", least=0, below=2**32, resume="error")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.chat_template and self.chat_template_path:
+            raise ValueError("--chat-template and --chat-template-path both give the template. Leave out one.")
 
 
 @dataclass(frozen=True)
@@ -34,7 +42,12 @@ class PeftSettings(Options):
     lora_r: int | None = option(None, "the adapter's rank; default: 16", least=1, most=2**17, resume="error")
     lora_alpha: float | None = option(None, "the update is scaled by alpha / rank", least=0, resume="error")
     lora_dropout: float = option(0.0, "dropout on the adapter's input", least=0, below=1)
-    lora_target_modules: tuple[str, ...] = option((), "default: all projections and experts", resume="error")
+    lora_target_modules: tuple[str, ...] = option(
+        (), "names, or all-linear; default: the decoder's projections and experts", resume="error"
+    )
+    lora_modules_to_save: tuple[str, ...] = option((), "modules to train whole, such as lm_head", resume="error")
+    use_rslora: bool = option(False, "scale the update by alpha / sqrt(rank)", resume="error")
+    use_dora: bool = option(False, "DoRA: also train the length of each row of an adapted matrix", resume="error")
     train_special_tokens: bool = option(
         True, "also train the rows of special tokens that the head cannot tell apart", resume="error"
     )
@@ -44,9 +57,8 @@ class PeftSettings(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.lora:
-            self.refuse(
-                ("lora_alpha", "lora_dropout", "lora_target_modules", "merge_lora"), "needs an adapter: add --use-peft"
-            )
+            shape = "lora_alpha", "lora_dropout", "lora_target_modules", "lora_modules_to_save"
+            self.refuse((*shape, "use_rslora", "use_dora", "merge_lora"), "needs an adapter: add --use-peft")
 
     @property
     def lora(self) -> bool:
