@@ -16,6 +16,7 @@ from liger_models.training.building import build_frozen, build_optimizer
 from liger_models.training.evaluation import evaluate, require_finite, with_host_metrics
 from liger_models.training.interrupts import Interrupts
 from liger_models.training.job import Job
+from liger_models.training.neftune import with_neftune
 from liger_models.training.objective import Metrics
 from liger_models.training.output import checkpoint, directory, export
 from liger_models.training.output.best import Best
@@ -58,7 +59,8 @@ class Trainer:
         self.optimizer = build_optimizer(job, model)
         self.task = start_task(job, model, build_frozen(job, ranks), ranks)
         norm = settings.max_grad_norm or settings.shared_grad_norm or math.inf  # unclipped, it still guards the weights
-        self.train_step = TrainStep(model, self.optimizer, job.plan, max_grad_norm=norm, objective=self.task.objective)
+        objective = with_neftune(self.task.objective, settings.neftune_noise_alpha)
+        self.train_step = TrainStep(model, self.optimizer, job.plan, max_grad_norm=norm, objective=objective)
         self.frozen_weights = FrozenWeights(job, model, ranks)
         self.paths = resuming.absolute_paths(settings)
         self.best = Best(job)

@@ -1,8 +1,16 @@
 """Single steps, and a stand-in for CUDA graphs."""
 
+import numpy as np
+
+from liger_models.data import Document, collate
 from liger_models.training.memory.plan import StepPlan
 from liger_models.training.objective import next_token_loss
 from liger_models.training.step import TrainStep
+
+
+def batch_of(*lengths, seed=0):
+    draw = np.random.default_rng([seed, *lengths])
+    return collate([Document(draw.integers(5, 40, n), np.arange(n) >= n // 2) for n in lengths])
 
 
 def train_step(model, optimizer, batches, *, num_labels, max_grad_norm, objective=next_token_loss, **plan):

@@ -3,12 +3,11 @@
 import math
 from functools import partial
 
-import numpy as np
 import pytest
 import torch
 
 import liger_models
-from liger_models.data import Document, builtin, collate
+from liger_models.data import builtin
 from liger_models.data.padding import bucket, pad_to_bucket
 from liger_models.training import graphed
 from liger_models.training.memory.activations import Recompute
@@ -19,7 +18,7 @@ from liger_models.training.step import TrainStep
 from tests.compare import assert_close
 from tests.tiny import TINY
 from tests.training.runs import assert_same_run, metrics, run, sentences
-from tests.training.steps import EagerRecorder, tensors
+from tests.training.steps import EagerRecorder, batch_of, tensors
 from tests.training.task_runs import NAMES, task_options
 
 
@@ -28,11 +27,6 @@ def recorder(device, monkeypatch):
     if device == "cpu":
         monkeypatch.setattr("liger_models.training.step.Recorder", EagerRecorder)
         monkeypatch.setattr("liger_models.training.job_plan.can_record", lambda *_: True)
-
-
-def batch_of(*lengths, seed=0):
-    draw = np.random.default_rng([seed, *lengths])
-    return collate([Document(draw.integers(5, 40, n), np.arange(n) >= n // 2) for n in lengths])
 
 
 # A size comes again, a larger one follows a smaller, and whole rows come both at the full size and below it.

@@ -84,10 +84,53 @@ def test_frozen_parameters_get_no_state():
         AdamW([("proj.weight", params["proj.weight"])])
 
 
-@pytest.mark.parametrize("name", ["linear", "cosine", "constant_with_warmup"])
-@pytest.mark.parametrize(("warmup", "steps"), [(0, 0), (3, 3), (0.25, 5)])
+WSD = [dict(warmup_type=ramp, decay_type=ramp, min_lr_ratio=0.2) for ramp in ("linear", "cosine", "1-sqrt")]
+SCHEDULES = {
+    "linear": [{}],
+    "constant_with_warmup": [{}],
+    "cosine": [{}, dict(num_cycles=1.5)],
+    "cosine_with_restarts": [{}, dict(num_cycles=3)],
+    "cosine_with_min_lr": [dict(min_lr=0.02), dict(min_lr_rate=0.1, num_cycles=0.4), dict(min_lr=0)],
+    "cosine_warmup_with_min_lr": [dict(min_lr=0.02), dict(min_lr_rate=0.1, warmup_lr_rate=0.3)],
+    "polynomial": [{}, dict(lr_end=0.01, power=2.5)],
+    "inverse_sqrt": [{}, dict(timescale=7)],
+    "warmup_stable_decay": [
+        dict(num_decay_steps=4, **more) for more in ({}, dict(num_stable_steps=2), dict(num_cycles=1), *WSD)
+    ],
+}
+
+
+@pytest.mark.filterwarnings("ignore:Both num_training_steps")
+@pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.parametrize(("warmup", "steps"), [(0, 0), (1, 1), (3, 3), (0.25, 5), (15, 15)])
 def test_schedules_equal_those_of_transformers(name, warmup, steps):
-    settings = TrainSettings("llama", learning_rate=0.1, lr_scheduler_type=name, warmup_steps=warmup)
-    oracle = transformers.get_scheduler(name, torch.optim.SGD(parameters().values(), 0.1), steps, 17).lr_lambdas[0]
-    for done in range(17):
-        assert schedule.learning_rate(settings, done, 17) == pytest.approx(0.1 * oracle(done))
+    for options in SCHEDULES[name]:
+        settings = TrainSettings(
+            "llama", learning_rate=0.1, lr_scheduler_type=name, warmup_steps=warmup, lr_scheduler_kwargs=options
+        )
+        oracle = transformers.get_scheduler(name, torch.optim.SGD(parameters().values(), 0.1), steps, 17, options)
+        for done in range(17):
+            assert schedule.learning_rate(settings, done, 17) == pytest.approx(0.1 * oracle.lr_lambdas[0](done))
+
+
+def test_each_of_transformers_schedulers_is_compared_or_refused():
+    for name in {each.value for each in transformers.SchedulerType} - {*SCHEDULES, "constant"}:
+        with pytest.raises(ValueError, match="follows a metric"):
+            TrainSettings("llama", lr_scheduler_type=name)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (dict(lr_scheduler_kwargs={"min_lr": 1e-6}), "linear scheduler has no option min_lr"),
+        (dict(lr_scheduler_type="cosine_with_min_lr"), "either min_lr or min_lr_rate"),
+        (dict(lr_scheduler_type="cosine_with_min_lr", lr_scheduler_kwargs='{"min_lr": "1e-2"}'), "above --learning"),
+        (dict(lr_scheduler_type="inverse_sqrt", lr_scheduler_kwargs={"timescale": 0}), "at least 1"),
+        (dict(lr_scheduler_type="warmup_stable_decay"), "needs num_decay_steps"),
+        (dict(optim="adafactor"), "that is AdamW"),
+        (dict(optim="adamw_8bit", master_weights=True), "Choose one"),
+    ],
+)
+def test_bad_optimizer_settings_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        TrainSettings("llama", learning_rate=1e-3, **options)
