@@ -31,8 +31,8 @@ class Options:
             value = getattr(self, spec.name)
             if isinstance(value, os.PathLike):
                 value = os.fspath(value)
-            elif spec.name.endswith("_kwargs") and isinstance(value, Mapping):
-                value = json.dumps(dict(value))
+            elif holds_json(spec.name) and isinstance(value, Mapping | list | tuple):
+                value = json.dumps(dict(value) if isinstance(value, Mapping) else value, default=os.fspath)
             elif isinstance(spec.default, tuple):
                 value = (value,) if isinstance(value, str | float | int) or callable(value) else tuple(value or ())
                 value = _numbers(spec.name, value) if spec.type == tuple[float, ...] else value
@@ -53,6 +53,11 @@ def _numbers(name: str, values: tuple[Any, ...]) -> tuple[float, ...]:
     except (TypeError, ValueError):
         pass
     raise ValueError(f"{flag(name)} takes numbers, not {' '.join(map(str, values))}.")
+
+
+def holds_json(name: str) -> bool:
+    """Whether a setting is nested. Its field holds JSON text, as a flag gives it."""
+    return name.endswith("_kwargs") or name in ("datasets", "dataset_mixture")
 
 
 def flag(name: str) -> str:

@@ -12,7 +12,7 @@ from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
 
 from liger_models.commands.config_file import read_config
-from liger_models.options import flag, suggest
+from liger_models.options import flag, holds_json, suggest
 
 Given = list[tuple[Path | None, dict[str, Any]]]  # each config file with its values, and last None with the flags'
 UNSET = object()  # a file's null: the default again, whatever an earlier file says
@@ -117,7 +117,7 @@ def _convert(value: Any, spec: Field, place: str) -> Any:
     """Reads a flag's text or a config file's value as the field's type."""
     kinds, verbatim, text = _kinds(spec), spec.metadata.get("verbatim"), str(value)
     words = value if isinstance(value, list) else [value]
-    if isinstance(value, dict) and spec.name.endswith("_kwargs"):
+    if isinstance(value, dict | list) and holds_json(spec.name):
         return json.dumps(value)
     if any(isinstance(word, list | dict) for word in words):
         raise ValueError(f"{place} takes no nested names or lists. Put quotes around text that holds `: `.")
