@@ -1,5 +1,6 @@
 """Reads the YAML or JSON file that `--config` names."""
 
+import io
 import json
 import re
 from collections import Counter
@@ -21,17 +22,18 @@ def read_config(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise ValueError(f"{path} cannot be read: {error}") from None
+        raise ValueError(f"{path} cannot be read: {str(error).replace('<file>', path.name)}") from None
     if not isinstance(values, dict):
         raise ValueError(f"{path} must hold names and values, such as `learning_rate: 2e-5`.")
     return values
 
 
 def _compose(text: str) -> yaml.Node | None:
+    """From a stream, because an error in a string quotes its line, which may hold `hub_token`."""
     try:
-        return yaml.compose(text, yaml.SafeLoader)
+        return yaml.compose(io.StringIO(text), yaml.SafeLoader)
     except yaml.YAMLError:  # PyYAML takes no tab as a space. Only now are they replaced, so a template keeps its own.
-        return yaml.compose(re.sub(r"(?m)(?<=:)\t+|^\t+|\t+(?=#|\r?$)", " ", text), yaml.SafeLoader)
+        return yaml.compose(io.StringIO(re.sub(r"(?m)(?<=:)\t+|^\t+|\t+(?=#|\r?$)", " ", text)), yaml.SafeLoader)
 
 
 def _value(node: yaml.Node | None, seen: set[yaml.Node], typed: bool = False) -> Any:

@@ -16,7 +16,7 @@ from liger_models.weights import runs
 DEFAULTS = TrainSettings("").to_dict()
 # These say what one command does, and are never taken from a checkpoint.
 PER_COMMAND = ("output_dir", "overwrite_output_dir", "resume_from_checkpoint", "ignore_data_skip", "dry_run")
-_PATHS = ("model", "teacher", "ref_model", "chat_template_path", "dataset", "eval_dataset", "reward")
+_PATHS = ("model", "base_model", "teacher", "ref_model", "chat_template_path", "dataset", "eval_dataset", "reward")
 _SWITCHED_OFF_BY_NONE = ("eval_dataset", "save_total_limit", "early_stopping_patience", "device")
 _DROPOUTS = ("attention_dropout", "resid_pdrop")
 # A changed setting -> the stored ones that would contradict or override it.
@@ -30,6 +30,8 @@ _DISPLACES = {
     "max_grad_norm": ("shared_grad_norm",),
     "shared_grad_norm": ("max_grad_norm",),
     "low_memory": ("max_grad_norm", "shared_grad_norm"),
+    "chat_template": ("chat_template_path",),
+    "chat_template_path": ("chat_template",),
     "model": ("model_revision",),
     "teacher": ("teacher_model_revision",),
     "metric_for_best_model": ("greater_is_better",),

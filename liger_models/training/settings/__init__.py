@@ -57,7 +57,7 @@ class TrainSettings(
 
     def to_dict(self) -> dict[str, Any]:
         """The settings as JSON holds them, and as `--config` reads them."""
-        values = {spec.name: getattr(self, spec.name) for spec in fields(self)}
+        values = {spec.name: getattr(self, spec.name) for spec in fields(self)} | {"hub_token": None}  # a secret
         for name in ("dataset", "eval_dataset"):
             if not isinstance(values[name], str | None):
                 values[name] = _ROWS
