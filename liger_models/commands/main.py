@@ -45,7 +45,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog, merge = f"liger-models {name}", getattr(command, "merge", flags.merge)
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
-            command.run(flags.parse(settings_class(command), rest, prog=prog, description=command.__doc__, merge=merge))
+            if hasattr(command, "main"):  # it reads its own command line
+                command.main(rest, prog)
+            else:
+                kind = settings_class(command)
+                command.run(flags.parse(kind, rest, prog=prog, description=command.__doc__, merge=merge))
     except KeyboardInterrupt:
         return 130
     except Exception as error:
