@@ -1,5 +1,7 @@
 """Keys and values for generation, allocated once. A layer with a window keeps only that many, in a ring buffer."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -22,6 +24,16 @@ class Cache:
         self.lengths = torch.zeros(batch_size, dtype=torch.int64, device=device)  # each row's real tokens
         self.columns, self.max_length = 0, max_length  # columns count the prompts' padding too
         self.switch_length = config.rope(FULL).switch_length  # a row that grows past it needs a new prefill
+
+    def begin(self, shape: tuple[int, int], mask: Tensor | None, position_ids: Tensor | None) -> "Cache":
+        self.check(shape)
+        if self.columns:
+            self.layout = self.step_layout(mask, position_ids)
+        else:
+            self.layout = Layout.build(shape, self.lengths.device, attention_mask=mask, position_ids=position_ids)
+            valid = (self.layout.begins.sum() == shape[0]) & self.layout.row_lengths.all()
+            require(valid, "with a cache, each row must hold exactly one prompt")
+        return self
 
     def clear(self) -> None:
         """Empties the cache for new prompts, and keeps its memory."""
@@ -64,3 +76,8 @@ class Cache:
         """Counts `layout`'s tokens. Call it after the last layer."""
         self.lengths += 1 if self.columns else layout.row_lengths
         self.columns += layout.shape[1]
+
+
+class RowCache(Cache):
+    def __init__(self, decoder: Any, batch_size: int, max_length: int) -> None:
+        super().__init__(decoder.config, batch_size, max_length, decoder.norm.weight.dtype, decoder.norm.weight.device)
