@@ -71,7 +71,7 @@ def build_optimizer(job: Job, model: Model) -> AdamW:
         eps=settings.adam_epsilon,
         weight_decay=settings.weight_decay,
         master_weights=settings.master_weights,
-        low_memory=settings.low_memory,
+        low_memory=settings.low_memory or settings.has_8bit_optim,
         seed=settings.seed,
     )
 
