@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from liger_models.architectures.adaptable import Adaptable, AdaptedLinear, LoraSettings
-from liger_models.architectures.cache import Cache
+from liger_models.architectures.cache import Cache, RowCache
 from liger_models.architectures.config import TOKEN_IDS, Config
 from liger_models.architectures.context import Context
 from liger_models.architectures.decoder import Block
@@ -156,9 +156,9 @@ class Model(nn.Module):
         logits, rows = self.lm_head(hidden), self._head_rows()
         return self._scale_logits(logits if rows is None else rows.logits(hidden, logits))
 
-    def new_cache(self, batch_size: int, max_length: int) -> Cache:
+    def new_cache(self, batch_size: int, max_length: int) -> RowCache:
         """An empty `past_key_values`, which each call that is given it extends in place."""
-        return Cache(self.config.text, batch_size, max_length, self.dtype, self.device)
+        return RowCache(self.model.decoder, batch_size, max_length)
 
     def token_logprobs(self, input_ids: Tensor, attention_mask: Tensor | None = None, **inputs: Any) -> Tensor:
         """[batch, length - 1]: each next token's log-probability, and 0 at padding and between documents."""
@@ -180,7 +180,7 @@ class Model(nn.Module):
         max_length_q: int | None = None,
         max_length_k: int | None = None,
         past_key_values: Cache | None = None,
-        logits_to_keep: int = 0,
+        logits_to_keep: int | Tensor = 0,
         output_hidden_states: bool | None = None,
         output_router_logits: bool | None = None,
         return_token_accuracy: bool = False,
@@ -194,8 +194,9 @@ class Model(nn.Module):
         documents; `max_length_q/k` are not needed. `labels` are unshifted, `shift_labels` already shifted, and -100 is
         ignored. `label_index`, the flat places where `shift_labels` counts, spares a host sync. The loss and the
         accuracy are sums over `num_items_in_batch`, which defaults to the number of labels. `logits_to_keep` limits
-        the logits to that many last positions. `score` replaces the cross-entropy: it gets the labelled tokens' last
-        hidden states and their labels, while FSDP2 has the head gathered, and returns the output's entries.
+        the logits to that many last positions, or to a tensor of positions. `score` replaces the cross-entropy: it gets
+        the labelled tokens' last hidden states and their labels, while FSDP2 has the head gathered, and returns the
+        output's entries.
         """
         # These two are not in the signature, because Trainer requires every argument there whose name has "label".
         shift_labels, label_index = kwargs.pop("shift_labels", None), kwargs.pop("label_index", None)
@@ -211,20 +212,22 @@ class Model(nn.Module):
             if cu_seq_lens_q is None or cu_seq_lens_q.shape != cu_seq_lens_k.shape:
                 raise ValueError("cu_seq_lens_k must equal cu_seq_lens_q")
             require((cu_seq_lens_q == cu_seq_lens_k).all(), "cu_seq_lens_k must equal cu_seq_lens_q")
-        if not isinstance(logits_to_keep, int) or logits_to_keep < 0:
+        if not (isinstance(logits_to_keep, Tensor) or (isinstance(logits_to_keep, int) and logits_to_keep >= 0)):
             raise ValueError(f"logits_to_keep is a number of last positions, not {logits_to_keep!r}")
         if output_hidden_states is None:
             output_hidden_states = self.config.extras.get("output_hidden_states")
         if output_router_logits is None:
             output_router_logits = getattr(self.config.text, "output_router_logits", False)
 
-        shape, cache = (source.shape[0], source.shape[1]), past_key_values
-        if cache is not None:
-            if not isinstance(cache, Cache) or labels is not None or shift_labels is not None:
-                raise ValueError("past_key_values must come from model.new_cache, and does not go with labels")
-            cache.check(shape)
-        if cache is not None and cache.columns:
-            layout = cache.step_layout(attention_mask, position_ids)
+        shape, cache = (source.shape[0], source.shape[1]), None
+        if past_key_values is not None:
+            for_training = any(x is not None for x in (labels, shift_labels, cu_seq_lens_q))
+            if for_training or not isinstance(past_key_values, Cache):
+                raise ValueError(
+                    "past_key_values must come from model.new_cache, and does not go with labels or packing"
+                )
+            cache = past_key_values.begin(shape, attention_mask, position_ids)
+            layout = cache.layout
         else:
             layout = Layout.build(
                 shape,
@@ -237,9 +240,6 @@ class Model(nn.Module):
                 label_index=label_index,
                 static=torch.compiler.is_compiling(),
             )
-            if cache is not None:
-                valid = (layout.begins.sum() == shape[0]) & layout.row_lengths.all()
-                require(valid, "with a cache, each row must hold exactly one prompt")
         context = Context(
             layout, cache, hidden_states=bool(output_hidden_states), router_logits=bool(output_router_logits)
         )
@@ -253,7 +253,8 @@ class Model(nn.Module):
         if layout.targets is None:
             if score is not None:
                 raise ValueError("score needs labels")
-            logits = self._logits(layout.restore(hidden)[:, -logits_to_keep:])
+            kept = logits_to_keep if isinstance(logits_to_keep, Tensor) else slice(-logits_to_keep, None)
+            logits = self._logits(layout.restore(hidden)[:, kept])
             out["logits"] = soft_cap(logits, self.config.text.logit_softcap)
         else:
             count = (layout.targets != IGNORE).sum()
