@@ -21,9 +21,9 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def write_texts(folder: str | os.PathLike[str], texts: Mapping[str, str]) -> None:
+def write_texts(folder: str | os.PathLike[str], texts: Mapping[str, str | bytes]) -> None:
     """`texts` maps file names to their content. No file is replaced until all are on the disk."""
     with staged(Path(folder).expanduser(), f".{uuid4().hex}.partial") as staging:  # several ranks may be saving
         for name, text in texts.items():
             (staging / name).parent.mkdir(exist_ok=True)
-            (staging / name).write_bytes(text.encode())
+            (staging / name).write_bytes(text if isinstance(text, bytes) else text.encode())
