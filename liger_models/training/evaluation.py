@@ -9,6 +9,7 @@ from torch import nn
 from liger_models.data import Step
 from liger_models.training.objective import Metrics, Objective, add_metrics, to_device
 from liger_models.training.parallel import Ranks, reshard
+from liger_models.training.reducing import over_ranks
 
 
 @torch.no_grad()
@@ -27,7 +28,7 @@ def evaluate(model: nn.Module, steps: Iterable[Step], objective: Objective, rank
             add_metrics(totals, objective(model, to_device(batch, ranks.device), 1))
     model.train(was_training)
     reshard(model)
-    sums = ranks.sum(torch.stack([total.float() for total in totals.values()]))
+    sums = over_ranks(torch.stack([total.float() for total in totals.values()]), list(totals), ranks)
     return with_host_metrics(dict(zip(totals, (sums / max(num_labels, 1)).tolist(), strict=True)), host_metrics)
 
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from liger_models.options import Options, flag, option
-from liger_models.training.tasks.settings import ON_POLICY, SMOOTHED, TASKS, TaskSettings
+from liger_models.training.tasks.settings import ON_POLICY, SAMPLER_WEIGHT_MODES, SMOOTHED, TASKS, TaskSettings
 
 _NAMES = tuple(name for name in TASKS if name != ON_POLICY)
+_POSITIVE = ("temperature", "repetition_penalty", "weight_soft_loss", "sapo_temperature_pos", "sapo_temperature_neg")
 
 
 @dataclass(frozen=True)
@@ -22,9 +23,10 @@ class TaskFlags(Options):
     simpo_gamma: float | None = option(None, "simpo: the margin to reach; default: 0.5", least=0)
     desirable_weight: float | None = option(None, "kto: of answers labelled true; default: 1", least=0)
     undesirable_weight: float | None = option(None, "kto: of answers labelled false; default: 1", least=0)
+    center_rewards_coefficient: float | None = option(None, "reward: pulls scores towards 0; default: 0", least=0)
 
     reward: tuple[str | Callable[..., Any], ...] = option(
-        (), "one or several FILE.py:FUNCTION or MODULE:FUNCTION", alias="reward_funcs", verbatim=True, group="GRPO"
+        (), "FILE.py:FUNCTION, MODULE:FUNCTION or a reward model", alias="reward_funcs", verbatim=True, group="GRPO"
     )
     reward_weights: tuple[float, ...] = option((), "a weight for each --reward; default: 1")
     rewards_see_reasoning: bool = option(False, "give rewards the whole reply as `content`, with its <think> tags")
@@ -32,11 +34,27 @@ class TaskFlags(Options):
     num_generations: int | None = option(None, "completions of each prompt; default: 8", least=2, resume="error")
     num_iterations: int | None = option(None, "steps on the same completions; default: 1", least=1, resume="error")
     epsilon: float | None = option(None, "clip the probability ratio this far from 1; default: 0.2", least=0)
-    epsilon_high: float | None = option(None, "the same above 1; default: --epsilon", least=0)
+    epsilon_high: float | None = option(None, "the same above 1; default: --epsilon; cispo: the cap, 5", least=0)
+    sapo_temperature_pos: float | None = option(None, "sapo: for positive advantages; default: 1", least=0)
+    sapo_temperature_neg: float | None = option(None, "sapo: for the others; default: 1.05", least=0)
     importance_sampling_level: str | None = option(None, "what has a ratio", choices=("token", "sequence"))
+    vllm_importance_sampling_correction: bool | None = option(
+        None, "weigh the loss by the trainer's probability over the sampler's; default: true"
+    )
+    vllm_importance_sampling_mode: str | None = option(
+        None, "what has such a weight, and its fate out of range; default: token_truncate", choices=SAMPLER_WEIGHT_MODES
+    )
+    vllm_importance_sampling_clip_min: float | None = option(None, "the range's lower end; default: 0", least=0)
+    vllm_importance_sampling_clip_max: float | None = option(
+        None, "its upper end; default: 3", least=0, alias="vllm_importance_sampling_cap"
+    )
     use_bias_correction_kl: bool | None = option(None, "weigh the KL penalty by the ratio; default: true")
     mask_truncated_completions: bool | None = option(None, "skip completions that did not end", resume="error")
     log_completions: bool | None = option(None, "print one prompt's completions at each logged step", resume="free")
+    tools: tuple[str | Callable[..., Any], ...] = option(
+        (), "functions that the model may call: FILE.py:FUNCTION or MODULE:FUNCTION", verbatim=True
+    )
+    max_tool_calling_iterations: int | None = option(None, "rounds of calls in a completion; default: any", least=0)
 
     teacher: str | None = option(None, "a Hub id or a folder", alias="teacher_model_name_or_path", group="distillation")
     teacher_model_revision: str | None = option(None, "a branch, tag or commit on the Hub")
@@ -59,7 +77,7 @@ class TaskFlags(Options):
                 self.refuse([spec.name], f"does not apply to --task {self.variant}. It is for {', '.join(tasks)}")
         for name, reason in self.task_settings.unused().items():
             self.refuse([name], reason)
-        for name in ("temperature", "repetition_penalty", "weight_soft_loss"):
+        for name in _POSITIVE:
             if getattr(self, name) == 0:
                 raise ValueError(f"{flag(name)} must be above 0.")
         for name, weighed in ("loss_weights", "loss_type"), ("reward_weights", "reward"):

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 
 RowKind = Literal["pairs", "labelled", "prompts"]
 SMOOTHED = ("sigmoid", "robust", "exo_pair")  # the pair losses that have label smoothing
+SAMPLER_WEIGHT_MODES = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
 _UNSMOOTHED = ("hinge", "ipo", "nca_pair", "bco_pair", "sppo_hard", "apo_zero", "apo_down", "discopop", "sft")
 
 
@@ -67,6 +68,12 @@ class KTOSettings(PreferenceSettings):
 
 
 @dataclass(frozen=True)
+class RewardSettings(TaskSettings):
+    ROWS = "pairs"
+    center_rewards_coefficient: float = 0.0
+
+
+@dataclass(frozen=True)
 class SamplingSettings(TaskSettings):
     ROWS = "prompts"
     max_completion_length: int = 512
@@ -79,7 +86,7 @@ class SamplingSettings(TaskSettings):
 
 @dataclass(frozen=True)
 class GRPOSettings(SamplingSettings):
-    LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo")
+    LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo")
     reward: tuple[str | Callable[..., Any], ...] = ()
     reward_weights: tuple[float, ...] = ()
     rewards_see_reasoning: bool = False
@@ -88,21 +95,46 @@ class GRPOSettings(SamplingSettings):
     num_iterations: int = 1
     loss_type: tuple[str, ...] = ("dapo",)
     epsilon: float = 0.2
-    epsilon_high: float | None = None  # None: as epsilon
+    epsilon_high: float | None = None  # None: as epsilon; for cispo, 5
+    sapo_temperature_pos: float = 1.0
+    sapo_temperature_neg: float = 1.05
     importance_sampling_level: str = "token"
+    vllm_importance_sampling_correction: bool = True
+    # Not TRL's sequence_mask: a sequence's weight multiplies its tokens' rounding errors, so it drops long answers.
+    vllm_importance_sampling_mode: str = "token_truncate"
+    vllm_importance_sampling_clip_min: float = 0.0
+    vllm_importance_sampling_clip_max: float = 3.0
     beta: float = 0.0
     ref_model: str | None = None
     use_bias_correction_kl: bool = True
     mask_truncated_completions: bool = False
     log_completions: bool = False
+    tools: tuple[str | Callable[..., Any], ...] = ()
+    max_tool_calling_iterations: int | None = None  # None: until max_completion_length
 
     def __post_init__(self) -> None:
         if not self.reward:
             raise ValueError("--task grpo needs a reward function: add --reward FILE.py:FUNCTION.")
+        if self.vllm_importance_sampling_clip_min >= self.vllm_importance_sampling_clip_max:
+            raise ValueError("--vllm-importance-sampling-clip-min must be below --vllm-importance-sampling-clip-max.")
+
+    @property
+    def upper_epsilon(self) -> float | None:
+        """None leaves CISPO's cap, which is no distance from 1, to the loss."""
+        return self.epsilon if self.epsilon_high is None and self.loss_type != ("cispo",) else self.epsilon_high
 
     def unused(self) -> dict[str, str]:
-        names = () if self.beta else ("ref_model", "use_bias_correction_kl")
-        return dict.fromkeys(names, "is for the KL penalty, which is off: add a --beta above 0")
+        found, kind = {}, self.loss_type[0]
+        if not self.beta:
+            reason = "is for the KL penalty, which is off: add a --beta above 0"
+            found |= dict.fromkeys(["ref_model", "use_bias_correction_kl"], reason)
+        if not self.vllm_importance_sampling_correction:
+            names = [f"vllm_importance_sampling_{end}" for end in ("mode", "clip_min", "clip_max")]
+            found |= dict.fromkeys(names, "has no effect without --vllm-importance-sampling-correction")
+        if not self.tools:
+            found["max_tool_calling_iterations"] = "needs --tools"
+        names = ["epsilon", "epsilon_high"] if kind == "sapo" else ["sapo_temperature_pos", "sapo_temperature_neg"]
+        return found | dict.fromkeys(names + ["epsilon"] * (kind == "cispo"), f"has no effect on --loss-type {kind}")
 
 
 @dataclass(frozen=True)
@@ -149,6 +181,7 @@ TASKS: dict[str, type[TaskSettings]] = {
     "cpo": CPOSettings,
     "simpo": SimPOSettings,
     "kto": KTOSettings,
+    "reward": RewardSettings,
     "grpo": GRPOSettings,
     "distill": DistillSettings,
     ON_POLICY: OnPolicyDistillSettings,
