@@ -17,8 +17,10 @@ from liger_models.kernels.layers.activation import ACTIVATIONS
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+MAX_LABELS = 2**20
 MAX_INTEGER = 10**18  # JSON has integers of any length, and torch takes none beyond 64 bits
 T = TypeVar("T")
+_CLASSIFIER = "ForSequenceClassification"
 
 # Bookkeeping and decoding defaults that transformers has written into configs over the years.
 BOOKKEEPING = frozenset(
@@ -27,11 +29,11 @@ BOOKKEEPING = frozenset(
     cross_attention_hidden_size decoder_start_token_id diversity_penalty do_sample early_stopping
     encoder_no_repeat_ngram_size exponential_decay_length_penalty finetuning_task forced_bos_token_id
     forced_eos_token_id gradient_checkpointing id2label is_decoder is_llama_config label2id length_penalty max_length
-    min_length model_type no_repeat_ngram_size num_beam_groups num_beams num_return_sequences output_attentions
-    output_hidden_states output_scores prefix pretraining_tp problem_type remove_invalid_values repetition_penalty
-    return_dict return_dict_in_generate suppress_tokens task_specific_params temperature tf_legacy_loss
+    min_length model_type no_repeat_ngram_size num_beam_groups num_beams num_labels num_return_sequences
+    output_attentions output_hidden_states output_scores prefix pretraining_tp problem_type remove_invalid_values
+    repetition_penalty return_dict return_dict_in_generate suppress_tokens task_specific_params temperature
     tie_encoder_decoder tokenizer_class top_k top_p torchscript transformers.js_config transformers_version typical_p
-    unsloth_fixed unsloth_version use_bfloat16 use_cache attn_implementation
+    unsloth_fixed unsloth_version use_bfloat16 use_cache attn_implementation tf_legacy_loss
     """.split()  # noqa: SIM905
 )
 
@@ -164,12 +166,36 @@ class Config(Section):
         """The `model_type` whose tensor names the checkpoint's files use."""
         return self.model_type
 
+    @property
+    def num_labels(self) -> int | None:
+        """How many scores a sequence classifier gives. None for a language model."""
+        if _CLASSIFIER not in str(self.extras.get("architectures")):
+            return None
+        return len(self.extras.get("id2label") or ()) or self.extras.get("num_labels") or 2  # transformers' default
+
+    def as_classifier(self, num_labels: int, pad_token_id: int | None = None) -> Self:
+        """The same backbone under a classifier's head, which scores the last token that is not `pad_token_id`."""
+        if type(num_labels) is not int or not 0 < num_labels <= MAX_LABELS:
+            raise ValueError(f"num_labels must be a whole number from 1 to {MAX_LABELS:,}, not {num_labels!r}")
+        config = dataclasses.replace(copy.deepcopy(self), tie_word_embeddings=True)  # it has no lm_head of its own
+        if num_labels != self.num_labels:
+            labels = {f"LABEL_{index}": index for index in range(num_labels)}
+            config.extras.update(label2id=labels, id2label={str(index): name for name, index in labels.items()})
+            config.extras.update(architectures=[_CLASSIFIER])
+            config.extras.pop("num_labels", None)
+        if pad_token_id is not None:
+            config.text.pad_token_id = pad_token_id  # type: ignore[misc]
+        return config
+
     def get_text_config(self, **_: Any) -> "DecoderConfig":
         """`text`, as transformers' Trainer asks for it."""
         return self.text
 
     def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {"architectures": [self.architecture]}
+        name = self.architecture
+        if self.num_labels:
+            name = name.rpartition("For")[0] + "Text" * self.model_type.endswith("_text") + _CLASSIFIER
+        return super().to_dict() | {"architectures": [name]}
 
     def to_json_string(self) -> str:
         """For Trainer's TensorBoard log."""

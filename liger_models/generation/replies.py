@@ -2,10 +2,11 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from liger_models.generation.tool_calls import TAGS, split_calls, tool_call
 from liger_models.tokenizer import Tokenizer
 
 _THINK, _END_THINK = "<think>", "</think>"
@@ -18,16 +19,20 @@ class ReplyParser:
 
     `think_tags` says whether such a block is reasoning or a part of the answer. By default it is reasoning if the chat
     template has these tags: a model that is only asked for them keeps them in its answer, where format rewards look.
+    With the schemas of `tools`, calls in the answer become `tool_calls`, as GPT-OSS's always do.
     """
 
-    def __init__(self, tokenizer: Tokenizer, think_tags: bool | None = None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, think_tags: bool | None = None, tools: Sequence[Mapping[str, Any]] = ()
+    ) -> None:
         self.tokenizer, self.channels = tokenizer, tokenizer.token_to_id(_CHANNEL) is not None
         if think_tags is None:
             think_tags = any(tag in text for text in tokenizer.templates.values() for tag in (_THINK, _END_THINK))
-        self.think_tags = think_tags
+        self.think_tags, self.tools = think_tags, tools
         markup = (_CHANNEL, _MESSAGE, _START, _END) if self.channels else (_THINK, _END_THINK) if think_tags else ()
         # The special tokens that the text given to `split` must leave out.
-        self.skipped = {tokenizer.token_to_id(token) for token in tokenizer.special_tokens if token not in markup}
+        kept = {*markup, *(TAGS if tools else ())}
+        self.skipped = {tokenizer.token_to_id(token) for token in tokenizer.special_tokens if token not in kept}
 
     def parse(self, reply: Sequence[int], prompt: Sequence[int], held_back: str = "") -> dict[str, Any]:
         """The assistant's message. Its reasoning has the key that the family's chat template and TRL use.
@@ -41,13 +46,17 @@ class ReplyParser:
         """As `parse`, for a reply that is decoded. One that is cut off inside its reasoning has no content."""
         if self.channels:
             return {"role": "assistant", **_split_channels(text)}
-        if not self.think_tags:
-            return {"role": "assistant", "content": text}
-        reasoning = ""
-        if text.lstrip().startswith(_THINK) or self.tokenizer.decode(prompt[-_PROMPT_TAIL:]).rstrip().endswith(_THINK):
-            reasoning, _, text = text.lstrip().removeprefix(_THINK).partition(_END_THINK)
-            text = text.lstrip()
-        return {"role": "assistant", "content": text, "reasoning_content": reasoning.strip()}
+        message: dict[str, Any] = {"role": "assistant", "content": text}
+        if self.think_tags:
+            reasoning, opened = "", self.tokenizer.decode(prompt[-_PROMPT_TAIL:]).rstrip().endswith(_THINK)
+            if opened or text.lstrip().startswith(_THINK):
+                reasoning, _, text = text.lstrip().removeprefix(_THINK).partition(_END_THINK)
+                text = text.lstrip()
+            message |= {"content": text, "reasoning_content": reasoning.strip()}
+        if self.tools:
+            text, calls = split_calls(text, self.tools)
+            message |= {"content": text, "tool_calls": calls} if calls else {}
+        return message
 
 
 def _split_channels(text: str) -> dict[str, Any]:
@@ -60,7 +69,7 @@ def _split_channels(text: str) -> dict[str, Any]:
         elif call := re.search(r"to=(?:functions\.)?([\w.-]+)", header):
             with suppress(ValueError, RecursionError):  # arguments that are not JSON stay text
                 body = json.loads(body)
-            calls.append({"type": "function", "function": {"name": call[1], "arguments": body}})
+            calls.append(tool_call(call[1], body))
         elif _CHANNEL in header and f"{_CHANNEL}final" not in header:
             thoughts.append(body)
         else:

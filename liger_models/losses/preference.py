@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
+from torch.nn.functional import logsigmoid, pad
 
 from liger_models.kernels.runtime import require
 from liger_models.losses.reductions import (
@@ -260,3 +260,18 @@ def kto(
         metrics[f"logps/{name}"] = partial_mean(scores, counted & kind, total)
     metrics["rewards/margins"] = metrics["rewards/chosen"] - metrics["rewards/rejected"]
     return result(partial_mean(losses, counted, num_sequences), metrics)
+
+
+def bradley_terry(
+    scores: Tensor, margins: Tensor | float = 0.0, *, center_rewards_coefficient: float = 0.0, num_pairs: Total = None
+) -> LossAndMetrics:
+    """A reward model's loss. `scores` has those of the chosen answers, then those of the rejected ones."""
+    chosen, rejected = scores.view(2, len(scores) // 2)
+    every = torch.ones_like(chosen, dtype=torch.bool)
+    losses = center_rewards_coefficient * (chosen + rejected).square() - logsigmoid(chosen - rejected - margins)
+    each = {"accuracy": chosen > rejected, "margin": chosen - rejected, "mean_reward": (chosen + rejected) / 2}
+    metrics = partial_means(each, every, num_pairs)
+    # The padding is for a rank without pairs.
+    metrics["min_reward"] = pad(scores.detach(), (0, 1), value=torch.inf).min()
+    metrics["max_reward"] = pad(scores.detach(), (0, 1), value=-torch.inf).max()
+    return LossAndMetrics(partial_mean(losses, every, num_pairs), metrics)

@@ -12,6 +12,7 @@ from liger_models.training.tasks.distillation import Distillation, OnPolicyDisti
 from liger_models.training.tasks.grpo import GRPO
 from liger_models.training.tasks.preference import KTO, Preference
 from liger_models.training.tasks.reference import Reference, base_model, disable_dropout, initial_adapter, second_model
+from liger_models.training.tasks.reward_modeling import RewardModeling
 from liger_models.training.tasks.sampling import Sampler
 
 
@@ -26,6 +27,9 @@ def start_task(job: Job, model: Model, frozen: Model | None, ranks: Ranks) -> Ta
             return KTO(settings, *common)
         case kinds.PreferenceSettings():
             return Preference(settings, *common)
+        case kinds.RewardSettings():
+            model.config = model.config.as_classifier(1, job.config.text.pad_token_id)
+            return RewardModeling(settings, *common)
         case kinds.GRPOSettings() if job.rewards:
             return GRPO(settings, *common, _sampler(settings, job, model, ranks), job.rewards, job.total_steps)
         case kinds.OnPolicyDistillSettings():

@@ -1,30 +1,23 @@
-"""The user's reward functions: finding them, calling them as TRL does, and turning rewards into advantages."""
+"""The user's rewards: calling them as TRL does, and turning them into advantages."""
 
-import asyncio
 import copy
-import functools
-import importlib
-import importlib.util
 import inspect
 import math
-import sys
-import threading
-import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
+import torch
+
+from liger_models.options import json_object
+from liger_models.training.settings import TrainSettings
+from liger_models.training.tasks import user_code
+from liger_models.training.tasks.reward_models import RewardModel, names_a_model
+from liger_models.training.tasks.user_code import RewardError
 
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state")
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 STD_FLOOR = 1e-4
-
-
-class RewardError(ValueError):
-    """A reward function failed. The weights are still those of the last step."""
 
 
 class Rewards:
@@ -33,12 +26,7 @@ class Rewards:
     def __init__(self, given: Sequence[str | Callable[..., Any]], columns: Collection[str]) -> None:
         self.columns = [name for name in columns if name not in ("prompt", *_ALWAYS_GIVEN)]
         self.functions: dict[str, Callable[..., Any]] = {}
-        files: dict[Path, ModuleType] = {}
-        for item in given:
-            function = _find(item, files) if isinstance(item, str) else item
-            if not callable(function):
-                raise ValueError(f"--reward {item} is not a function, but of type {type(function).__name__}.")
-            name = item.rpartition(":")[2] if isinstance(item, str) else getattr(item, "__name__", type(item).__name__)
+        for name, function in (user_code.find_function(item, "--reward") for item in given):
             name += f"_{len(self.functions) + 1}" * (name in self.functions)
             self.functions[name] = function
 
@@ -70,8 +58,16 @@ class Rewards:
         return [list(row) for row in zip(*table, strict=True)]
 
 
-def find_rewards(given: Sequence[str | Callable[..., Any]], corpora: Sequence[Any]) -> Rewards:
-    """Checks the functions' arguments against the columns of the training data, and of any evaluation data."""
+def find_rewards(settings: Any, corpora: Sequence[Any], device: Any = None) -> Rewards:
+    """Checks the functions' arguments against the columns of the training data, and of any evaluation data.
+
+    Reward models are loaded now, so that the step is planned for the memory that they leave.
+    """
+    given = settings
+    if isinstance(settings, TrainSettings):
+        device = torch.device("meta") if settings.dry_run else device
+        variables = json_object("chat_template_kwargs", settings.chat_template_kwargs)
+        given = [RewardModel(x, device, settings.dtype, variables) if names_a_model(x) else x for x in settings.reward]
     columns = [dict.fromkeys(str(name) for row in corpus.notes for name in row) for corpus in corpora]
     rewards = Rewards(given, {name: None for names in columns for name in names})
     for names, which in zip(columns, ("data", "evaluation data"), strict=False):
@@ -79,73 +75,14 @@ def find_rewards(given: Sequence[str | Callable[..., Any]], corpora: Sequence[An
     return rewards
 
 
-def _find(spec: str, files: dict[Path, ModuleType]) -> Any:
-    place, _, name = spec.rpartition(":")
-    if not place or not name:
-        raise ValueError(f"--reward takes FILE.py:FUNCTION or MODULE:FUNCTION, not {spec!r}.")
-    path = Path(place).expanduser().resolve()
-    if path.suffix == ".py" and not path.is_file():
-        raise FileNotFoundError(f"--reward: there is no file {path}.")
-    with _user_code(f"--reward {spec}: importing {place}"):
-        if path.suffix == ".py" and path not in files:
-            files[path] = _run_file(path)
-        module = files.get(path) or importlib.import_module(place)
-    if not hasattr(module, name):
-        own = [key for key, value in vars(module).items() if inspect.isfunction(value)]
-        raise ValueError(f"--reward: {place} has no {name}. Its functions are: {', '.join(own) or 'none'}.")
-    return getattr(module, name)
-
-
-def _run_file(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"_rewards_{path.stem}", path)
-    assert spec is not None and spec.loader is not None
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # like a script, it may import the files beside it
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-@contextmanager
-def _user_code(what: str) -> Iterator[None]:
-    """It may raise anything, and a `sys.exit(0)` in it must not end the run as a success."""
-    try:
-        yield
-    except KeyboardInterrupt:
-        raise
-    except BaseException as error:
-        raise RewardError(f"{what} failed with {_describe(error)}") from error
-
-
-def _describe(error: BaseException) -> str:
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
-    frames = [frame for frame in frames if "importlib" not in frame.filename]
-    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {error}{place}."
-
-
-@functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, since a function's semaphores and clients are bound to it. A notebook's own is busy."""
-    loop = asyncio.new_event_loop()
-
-    def serve() -> None:
-        while True:
-            with suppress(SystemExit, KeyboardInterrupt):  # these stop the loop before it hands them to the caller
-                loop.run_forever()
-
-    threading.Thread(target=serve, daemon=True).start()
-    return loop
-
-
 def _call(name: str, function: Callable[..., Any], given: dict[str, Any], count: int) -> list[float]:
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     keywords = copy.deepcopy({key: value for key, value in given.items() if takes_all or key in parameters})
-    with _user_code(f"The reward function {name}"):
+    with user_code.blaming(f"The reward function {name}"):
         returned = function(**keywords)
         if inspect.iscoroutine(returned):
-            returned = asyncio.run_coroutine_threadsafe(returned, _event_loop()).result()
+            returned = user_code.start(returned).result()
         if isinstance(returned, Iterator):  # a generator's code runs only now
             returned = list(returned)
     try:
@@ -176,6 +113,8 @@ def total_rewards(table: np.ndarray, weights: Sequence[float]) -> np.ndarray:
 def advantages(groups: np.ndarray, scale: str) -> np.ndarray:
     """[prompts, answers] rewards → flat advantages. An answer without a reward has none."""
     mean, std = _mean_and_std(groups)
+    least, most = np.fmin.reduce(groups, 1, keepdims=True), np.fmax.reduce(groups, 1, keepdims=True)
+    mean = np.where(least == most, most, mean)  # the mean of equal numbers may round to another
     spread = _mean_and_std(groups.reshape(1, -1))[1] if scale == "batch" else std
     return np.nan_to_num((groups - mean) / (1.0 if scale == "none" else spread + STD_FLOOR)).flatten()
 

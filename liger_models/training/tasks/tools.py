@@ -1,0 +1,96 @@
+"""The tools that a model may call in a rollout: running its calls, and the tokens that bring the results back."""
+
+import copy
+import inspect
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from liger_models.data import chats
+from liger_models.generation.replies import ReplyParser
+from liger_models.generation.tool_calls import Call, tool_call
+from liger_models.tokenizer import Tokenizer
+from liger_models.training.tasks import user_code
+from liger_models.training.tasks.tool_schemas import tool_schema
+
+Message = dict[str, Any]
+_MARK = "q7probe9z"  # an argument by which to find a call in a rendered chat
+_QUESTION = {"role": "user", "content": "Q"}
+
+
+class Result(NamedTuple):
+    message: Message
+    failed: bool
+
+
+class Tools:
+    def __init__(self, given: Sequence[str | user_code.Function]) -> None:
+        self.functions: dict[str, user_code.Function] = {}
+        for name, function in (user_code.find_function(item, "--tools") for item in given):
+            if self.functions.setdefault(name, function) is not function:
+                raise ValueError(f"--tools has two functions called {name}, and the model calls them by name.")
+        self.schemas = [tool_schema(name, function) for name, function in self.functions.items()]
+
+    def run(self, calls: Sequence[Sequence[Call]]) -> list[list[Result]]:
+        """The results of each reply's calls. Async tools all run at once; the others run in order."""
+        started = [[(call["function"]["name"], self._start(**call["function"])) for call in own] for own in calls]
+        return [[_result(name, future) for name, future in own] for own in started]
+
+    def _start(self, name: str, arguments: Any) -> Future[Any]:
+        future = Future[Any]()
+        try:
+            if name not in self.functions:
+                raise ValueError(f"Tool {name} not found.")
+            returned = self.functions[name](**copy.deepcopy(arguments))  # rewards get the arguments as they were
+            if inspect.iscoroutine(returned):
+                return user_code.start(returned)
+            future.set_result(returned)
+        except (Exception, SystemExit) as error:
+            future.set_exception(error)
+        return future
+
+
+def _result(name: str, future: Future[Any]) -> Result:
+    try:
+        text, failed = str(future.result()), False
+    except (Exception, SystemExit) as error:
+        text, failed = str({"error": str(error) or type(error).__name__}), True
+    # A lone surrogate, which JSON's escapes can spell, has no tokens.
+    return Result({"role": "tool", "name": name, "content": text.encode(errors="replace").decode()}, failed)
+
+
+class ToolFormat:
+    """How a chat template writes calls and their results. Raises if it has no form for them that can be read."""
+
+    def __init__(self, tokenizer: Tokenizer, schemas: list[dict[str, Any]], variables: Mapping[str, Any]) -> None:
+        self.tokenizer, self.schemas, self.variables = tokenizer, schemas, variables
+        self.parser = ReplyParser(tokenizer, tools=schemas)
+        name = schemas[0]["function"]["name"]
+        call, closing, after = self._render([{"role": "tool", "name": name, "content": f"{_MARK}R"}])
+        self.stop_id = tokenizer.token_to_id(closing)  # the token that ends a call, and need not end an answer
+        prompt = chats.render_prompt(tokenizer, [_QUESTION], schemas, **variables)
+        shared = next((i for i, pair in enumerate(zip(prompt, call, strict=False)) if len(set(pair)) > 1), len(prompt))
+        read = self.parser.parse(tokenizer.encode(call[shared:], add_special_tokens=False), [])
+        if read.get("tool_calls") != [tool_call(name, {"x": _MARK})] or f"{_MARK}R" not in after:
+            raise ValueError(
+                "--tools: the chat template leaves out tool calls or their results, or writes calls in an unknown "
+                "form. Give --chat-template-path one that writes them as Qwen's, Llama 3's or GPT-OSS's does."
+            )
+
+    def result_ids(self, results: Sequence[Message]) -> list[int]:
+        """The tokens from the end of a reply with calls to the start of the next reply."""
+        return chats.encode_rendered(self.tokenizer, self._render(results)[2])
+
+    def _render(self, results: Sequence[Message]) -> tuple[str, str, str]:
+        """A made-up chat with these results: its text up to the token that ends the calls, that token, and the rest.
+
+        The real chat is not rendered: templates rewrite earlier turns, and text may not tokenize back to its ids.
+        """
+        calls = [tool_call(result["name"], {}) for result in results]
+        calls[-1]["function"]["arguments"]["x"] = _MARK
+        chat = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}, *results]
+        text = chats.render_prompt(self.tokenizer, chat, self.schemas, **self.variables)
+        start = text.find(_MARK)
+        ends = [(text.find(token, start), token) for token in chats.delimiters(self.tokenizer) if token in text[start:]]
+        place, closing = min(ends, default=(len(text), ""))
+        return text[:place], closing, text[place + len(closing) :]
