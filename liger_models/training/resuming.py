@@ -16,9 +16,20 @@ from liger_models.weights import runs
 DEFAULTS = TrainSettings("").to_dict()
 # These say what one command does, and are never taken from a checkpoint.
 PER_COMMAND = ("output_dir", "overwrite_output_dir", "resume_from_checkpoint", "ignore_data_skip", "dry_run")
-_PATHS = ("model", "base_model", "teacher", "ref_model", "chat_template_path", "dataset", "eval_dataset", "reward")
+_PATHS = (
+    "model",
+    "base_model",
+    "teacher",
+    "ref_model",
+    "chat_template_path",
+    "dataset",
+    "eval_dataset",
+    "reward",
+    "tools",
+)
 _SWITCHED_OFF_BY_NONE = ("eval_dataset", "save_total_limit", "early_stopping_patience", "device")
 _DROPOUTS = ("attention_dropout", "resid_pdrop")
+_CORRECTION = "vllm_importance_sampling_correction"
 # A changed setting -> the stored ones that would contradict or override it.
 _DISPLACES = {
     "max_steps": ("num_train_epochs",),
@@ -34,6 +45,10 @@ _DISPLACES = {
     "chat_template_path": ("chat_template",),
     "model": ("model_revision",),
     "teacher": ("teacher_model_revision",),
+    "dataset_mixture": ("dataset", "datasets", "dataset_config"),
+    "datasets": ("dataset", "dataset_mixture", "dataset_config"),
+    "lr_scheduler_type": ("lr_scheduler_kwargs",),
+    _CORRECTION: tuple(f"vllm_importance_sampling_{end}" for end in ("mode", "clip_min", "clip_max")),
     "metric_for_best_model": ("greater_is_better",),
 }
 
@@ -41,6 +56,7 @@ _DISPLACES = {
 def stored_settings(state: Mapping[str, Any], start: Path) -> dict[str, Any]:
     """Every setting of the run that wrote the checkpoint `start`, with its paths as they are now."""
     implied = {"train_special_tokens": False} if state["format_version"] == 1 else {}  # the flag is newer
+    implied |= {_CORRECTION: False} if state["settings"].get("task") == "grpo" else {}  # as is this one
     paths = {name: _relocated(value, state, start) for name, value in state.get("paths", {}).items()}
     stored = DEFAULTS | implied | state["settings"] | paths
     return {name: value for name, value in stored.items() if name in DEFAULTS}

@@ -39,7 +39,7 @@ class TrainSettings(
         defaults: dict[str, Any] = {"learning_rate": 2e-5, "warmup_steps": 0, "num_train_epochs": 3}
         if self.lora:
             defaults |= {"lora_r": 16, "learning_rate": 2e-4}
-        if self.task not in ("sft", "distill"):
+        if self.task not in ("sft", "distill", "reward"):
             defaults["learning_rate"] = 1e-5 if self.lora else 1e-6
         if self.from_scratch:
             defaults["learning_rate"] = 3e-4
@@ -61,5 +61,6 @@ class TrainSettings(
         for name in ("dataset", "eval_dataset"):
             if not isinstance(values[name], str | None):
                 values[name] = _ROWS
-        values["reward"] = [item if isinstance(item, str) else _FUNCTION for item in self.reward]
+        for name in ("reward", "tools"):
+            values[name] = [item if isinstance(item, str) else _FUNCTION for item in values[name]]
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
