@@ -10,7 +10,7 @@ from torch import Tensor
 from liger_models.architectures.layout import IGNORE
 
 _BY_TOKEN = {"input_ids": 0, "position_ids": 0, "shift_labels": IGNORE}  # padding is one-token documents with no label
-_BY_SEQUENCE = ("scored", "mask", "old_logprobs")
+_BY_SEQUENCE = ("scored", "mask", "old_logprobs", "sampling_logprobs")
 
 
 def bucket(tokens: int, most: int, per_doubling: int) -> int:

@@ -64,6 +64,7 @@ class SequenceLoader(Loader):
         desirable: Sequence[bool] | None = None,
         advantages: Sequence[float] | None = None,
         old_logprobs: Sequence[Sequence[float]] | None = None,
+        sampling_logprobs: Sequence[Sequence[float]] | None = None,
     ) -> Iterator[dict[str, Any]]:
         """This rank's micro-batches of a whole step's `rows`, as `collate` makes them, with more entries.
 
@@ -89,8 +90,9 @@ class SequenceLoader(Loader):
                 arrays["desirable"] = np.array([desirable[i] for i in share], dtype=bool)
             if advantages is not None:
                 arrays["advantages"] = np.array([advantages[i] for i in share], dtype=np.float32)
-            if old_logprobs is not None:
-                arrays["old_logprobs"] = _spread([old_logprobs[i] for i in share], scored, np.float32)
+            for name, values in (("old_logprobs", old_logprobs), ("sampling_logprobs", sampling_logprobs)):
+                if values is not None:
+                    arrays[name] = _spread([values[i] for i in share], scored, np.float32)
             has_images = any(document.images for numbers in shares for i in numbers for document in rows[i])
             documents = self.filled([scored_rows[i][side] for i, side in order], has_images)
             batch = collate(documents, self.corpus.image_processor, end_to_end=True)
