@@ -32,7 +32,7 @@ def is_plain(module: nn.Module, kind: type) -> bool:
 
 def as_projection(module: nn.Module) -> Projection | None:
     if isinstance(module, AdaptedLinear):
-        return module.projection() if is_plain(module, AdaptedLinear) and not module.uses_dropout else None
+        return module.projection() if is_plain(module, AdaptedLinear) and module.is_projection else None
     if isinstance(module, nn.Linear) and is_plain(module, nn.Linear) and type(module.weight) in (nn.Parameter, Tensor):
         return Projection(module.weight, module.bias)
     return None

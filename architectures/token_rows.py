@@ -38,6 +38,11 @@ class TokenRows(nn.Module):
         """The logits of `hidden`, given those from the `frozen` head."""
         return frozen.index_copy(-1, self._index(), (hidden @ self.weight).to(frozen.dtype))
 
+    def add_to_logits(self, hidden: Tensor, logits: Tensor, head: Tensor) -> Tensor:
+        """As `logits`, but it keeps what an adapter has added to those of the frozen `head`."""
+        change = self.weight - head.index_select(0, self._index()).T
+        return logits.index_add(-1, self._index(), (hidden @ change).to(logits.dtype))
+
     def head_columns(self, hidden: Tensor, head: Tensor) -> tuple[Tensor, Tensor]:
         """Columns to append to `hidden` and to `head`, so that their product has these rows' logits.
 

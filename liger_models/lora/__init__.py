@@ -100,7 +100,7 @@ def add_lora(
     for _, module, name in targets.values():
         stored = getattr(module, name)
         dtype = stored.dtype if stored.is_floating_point() else model.dtype
-        adaptable(module).add_adapter(name, r, alpha / r, lora_dropout, dtype)
+        adaptable(module).add_adapter(name, r, alpha / r, lora_dropout, dtype, False)
     if tokens:
         model.get_input_embeddings().token_rows = TokenRows(model.get_input_embeddings(), tokens)
         if not model.config.tie_word_embeddings:

@@ -32,7 +32,7 @@ def attach(model: Model, adapter: adapters.StoredAdapter) -> None:
         if (path, "A") in stored:
             owner = adaptable(module)
             rank, scale = adapter.rank_and_scale(path, stored[path, "A"], model.config.layout)
-            owner.add_adapter(name, rank, scale, dropout, owner.part(name, "lora_A").dtype)
+            owner.add_adapter(name, rank, scale, dropout, owner.part(name, "lora_A").dtype, False)
     tables = token_tables(model)
     for path, (ids, _) in adapter.token_rows(tables, model.config.model_type).items():
         tables[path].token_rows = TokenRows(tables[path], checked_token_indices(model, ids))
