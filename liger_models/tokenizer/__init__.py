@@ -12,6 +12,7 @@ import tokenizers
 from liger_models.tokenizer.chat_template import read_templates, render, with_content_parts
 from liger_models.tokenizer.files import named_tokens, or_base_model, read_tokenizer, set_post_processor
 from liger_models.tokenizer.image_tokens import IMAGE_TOKENS, ImageTokens
+from liger_models.tokenizer.originals import Originals, only_adds_tokens, remove_others
 from liger_models.tokenizer.pipelines import qwen2
 from liger_models.weights.hub import Source
 from liger_models.weights.texts import write_texts
@@ -41,6 +42,7 @@ class Tokenizer:
     """A vocabulary with its special tokens and chat template. `load_tokenizer` and `train_tokenizer` make one."""
 
     chat_template: str | None
+    originals: Originals | None = None  # the files that it was read from
 
     def __init__(self, backend: tokenizers.Tokenizer, settings: dict[str, Any], templates: dict[str, str]) -> None:
         self._backend = backend
@@ -176,7 +178,7 @@ class Tokenizer:
         return self.encode(text, add_special_tokens=False) if tokenize else text  # the template writes its own BOS
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Writes tokenizer.json, tokenizer_config.json and chat_template.jinja, which transformers loads."""
+        """Writes files that transformers loads. Those that it was read from stay byte for byte, unless outdated."""
         settings = {key: value for key, value in self._settings.items() if key not in _UNSAVED}
         # A null keeps transformers from adding a default token; the generic class, from rebuilding the pipeline.
         settings = {"unk_token": None} | settings | {"bos_token": None, "eos_token": None, "pad_token": None}
@@ -188,7 +190,18 @@ class Tokenizer:
             "chat_template.jinja": self.chat_template,
             **{f"additional_chat_templates/{Path(n).name}.jinja": text for n, text in self._other_templates.items()},
         }
-        write_texts(folder, {name: text for name, text in files.items() if text is not None})
+        target, texts = Path(folder).expanduser(), {name: text for name, text in files.items() if text is not None}
+        saved = {name: text.encode() for name, text in texts.items()}
+        if self.originals:
+            same_templates = self.templates == self.originals.templates
+            saved = self.originals.updated(texts, self._backend, self._named_tokens(), same_templates, target)
+        write_texts(target, saved)
+        remove_others(target, saved, bool(self.templates))
+
+    def keep_files_of(self, base: "Tokenizer") -> None:
+        """If this is `base` with at most other added tokens and templates, it is saved as changes to `base`'s files."""
+        if base.originals and base.originals.files and only_adds_tokens(self._backend, base._backend):
+            self.originals = base.originals
 
     def _named_tokens(self) -> dict[str, str]:
         own = {"bos_token": self.bos_token, "eos_token": self.eos_token, "pad_token": self.pad_token}
@@ -208,6 +221,7 @@ def load_tokenizer(
     source = or_base_model(Source(id_or_folder, revision, token), "tokenizer_config.json", "tokenizer.json")
     backend, settings = read_tokenizer(source)
     templates = read_templates(source, settings)
+    originals = Originals.read(source, backend, settings, templates)
     config = source.read_json("config.json") or {}
     if stops := _stop_tokens(backend, source.read_json("generation_config.json") or config):
         settings = settings | {"stop_tokens": stops}  # saved with the tokenizer, as an adapter has neither file
@@ -218,7 +232,9 @@ def load_tokenizer(
         for key, template in templates.items():
             if images.placeholder not in template:
                 templates[key] = with_content_parts(template, images.placeholder + images.after_placeholder)
-    return Tokenizer(backend, settings, templates)
+    tokenizer = Tokenizer(backend, settings, templates)
+    tokenizer.originals = originals
+    return tokenizer
 
 
 def _stop_tokens(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> list[str]:

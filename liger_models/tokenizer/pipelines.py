@@ -69,6 +69,12 @@ _FORCED_CLASS = {"qwen2": "Qwen2Tokenizer"} | dict.fromkeys(["olmo2", "olmo3", "
 
 def choose_pipeline(settings: Mapping[str, Any], model_config: Mapping[str, Any]) -> Pipeline | None:
     """The pipeline that transformers' AutoTokenizer would build, or None where it keeps tokenizer.json's."""
+    return _CLASSES.get(pipeline_class(settings, model_config))
+
+
+def pipeline_class(settings: Mapping[str, Any], model_config: Mapping[str, Any]) -> str:
+    """The name of that pipeline's class, or "" for none."""
     model_type = model_config.get("model_type", "")
     named = settings.get("tokenizer_class") or model_config.get("tokenizer_class") or _DEFAULT_CLASS.get(model_type, "")
-    return _CLASSES.get(_FORCED_CLASS.get(model_type, named).removesuffix("Fast"))
+    name = _FORCED_CLASS.get(model_type, named).removesuffix("Fast")
+    return name if name in _CLASSES else ""

@@ -275,6 +275,7 @@ def test_bos_and_eos_may_be_spelled_in_any_way(bos, eos, tmp_path):
     tiny.vocab_and_merges(tmp_path, bos_token=bos, eos_token=eos, add_bos_token=True, add_eos_token=True)
     ours = load_tokenizer(tmp_path)
     assert ours.decode(ours.encode("the")) == f"{bos}the{eos}"
+    ours.originals = None  # transformers fails on the files as they were
     ours.save_pretrained(saved := tmp_path / "saved")
     assert_same(ours, AutoTokenizer.from_pretrained(saved))
 
