@@ -1,4 +1,4 @@
-"""Our training step beside the peers', on the same card in the same run; or with --kernels, single operations."""
+"""Our training step beside the peers', on the same card in the same run; or single operations, or whole jobs."""
 
 import argparse
 import json
@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from benchmarks.jobs import command as whole_jobs
 from benchmarks.results import cell_text, table
 from benchmarks.workloads import MODES, WORKLOADS
 
@@ -55,10 +56,11 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", choices=CONTENDERS, default=PEERS, help="what to run beside ours")
     parser.add_argument("--kernels", nargs="*", choices=KERNEL_TABLES, help="time these instead")
     parser.add_argument("--only", nargs="+", metavar="OPERATION", help="the rows of --kernels liger that start so")
-    parser.add_argument("--tiny", action="store_true", help="check that --kernels liger runs, even without a GPU")
+    parser.add_argument("--tiny", action="store_true", help="check that --kernels liger or --jobs runs, without a GPU")
     parser.add_argument("--decode", nargs="*", metavar="MODEL", help="time generation instead")
     parser.add_argument("--profile", action="store_true", help="add GPU time by kernel to --output")
     parser.add_argument("--output", type=Path, help="append a line of JSON for each cell")
+    whole_jobs.add_arguments(parser)
     options = parser.parse_args()
     jobs = []
     for workload, _, named in (word.partition(":") for word in options.workloads or WORKLOADS):
@@ -66,10 +68,14 @@ def main() -> None:
         if workload not in WORKLOADS or not set(peers) <= set(CONTENDERS):
             parser.error(f"unknown workload or peer in {workload}:{named}; --help lists them")
         jobs += [(workload, name) for name in ["ours", *peers] if name in MODES or not WORKLOADS[workload].alone]
-    if (options.only or options.tiny) and options.kernels != ["liger"]:
-        parser.error("--only and --tiny go with --kernels liger")
+    if (options.only or (options.tiny and options.jobs is None)) and options.kernels != ["liger"]:
+        parser.error("--only goes with --kernels liger, and --tiny with that or --jobs")
+    if options.jobs is None and (options.baseline or options.unsloth_path or options.steps or options.work_dir):
+        parser.error("--baseline, --unsloth-path, --steps and --work-dir go with --jobs")
     if not (torch.cuda.device_count() or options.tiny):
         parser.error("the benchmark needs a CUDA GPU")
+    if options.jobs is not None:
+        sys.exit(0 if whole_jobs.report(options, parser) else 1)
     if options.kernels is not None:
         os.environ.setdefault("LIGER_FUSED_MOE_AUTOTUNE", "0")
         passed = [kernel_table(name, options, parser) for name in options.kernels or KERNEL_TABLES]

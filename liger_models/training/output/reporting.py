@@ -22,6 +22,8 @@ _SHOWN = {
     "mean_token_accuracy": "accuracy {:.1%}",
     "rewards/margins": "margin {:.4f}",
     "rewards/accuracies": "accuracy {:.1%}",
+    "margin": "margin {:.4f}",
+    "accuracy": "accuracy {:.1%}",
     "reward": "reward {:.4f}",
     "completions/mean_length": "length {:.1f}",
     "kl": "kl {:.4f}",

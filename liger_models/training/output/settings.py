@@ -21,7 +21,7 @@ class OutputSettings(Options):
     save_total_limit: int | None = option(None, "keep this many: the best and the latest", least=1, resume="free")
     save_only_model: bool = option(False, "no optimizer in checkpoints, unless the run is interrupted", resume="free")
     logging_steps: float = option(10, "steps between lines of metrics", least=0, resume="free")
-    eval_strategy: str = option("steps", "when to evaluate on --eval-dataset", choices=_STRATEGIES, resume="free")
+    eval_strategy: str = option("steps", "when to evaluate", choices=_STRATEGIES, resume="free")
     eval_steps: float = option(0.25, "steps between evaluations, or a fraction of the run", least=0, resume="free")
     metric_for_best_model: str | None = option(None, "default: loss; grpo: reward", resume="free")
     greater_is_better: bool | None = option(None, "default: unless the metric's name ends in loss", resume="free")
