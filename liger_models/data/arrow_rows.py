@@ -55,6 +55,8 @@ class Restorer:
         if isinstance(value, list) or _is_array(value):
             listed = value if isinstance(value, list) else value.tolist()
             item_type = getattr(arrow_type, "value_type", None)
+            if str(item_type).startswith(("int", "uint")):  # tokens, which are many, and lose nothing
+                return listed
             return [self._restore(item, (*path, ""), item_type, where) for item in listed]
         keys = list(filter(None, path))
         is_in_schema = not _SCHEMA_KEYS.isdisjoint(path)

@@ -74,8 +74,33 @@ def _encode_open_ended(tokenizer: Tokenizer, text: str) -> tuple[list[int], str]
 def render(tokenizer: Tokenizer, messages: Messages, tools: Tools = None, **template_kwargs: Any) -> str:
     """The text of a chat that went through `escape`."""
     template_kwargs.pop("tokenize", None)
+    if tools and (needs := _tool_needs(tokenizer, tuple(tokenizer.templates.values()))) != (False, False):
+        tools = [_completed_schema(tool, *needs) if isinstance(tool, Mapping) else tool for tool in tools]
     text = tokenizer.apply_chat_template(messages, tools, tokenize=False, **template_kwargs)
     return text.replace(ascii(ESCAPE)[1:-1], ESCAPE)  # as a template prints it inside a dict
+
+
+def _completed_schema(tool: Mapping[str, Any], needs_wrapper: bool, needs_description: bool) -> Mapping[str, Any]:
+    if isinstance(function := tool.get("function"), Mapping):
+        return {**tool, "function": _completed_schema(function, False, needs_description)}
+    if needs_description and tool.get("description") is None:
+        tool = {**tool, "description": ""}
+    return {"type": "function", "function": tool} if needs_wrapper else tool
+
+
+@lru_cache(maxsize=4)
+def _tool_needs(tokenizer: Tokenizer, templates: tuple[str, ...]) -> tuple[bool, bool]:
+    """Whether a schema must have the `function` wrapper, and a description. Most templates print any as it is."""
+
+    def shows(tool: Mapping[str, Any]) -> bool:
+        with suppress(ValueError):
+            return "probe" in tokenizer.apply_chat_template([{"role": "user", "content": "Q"}], [tool], tokenize=False)
+        return False
+
+    bare = {"name": "probe", "parameters": {"type": "object", "properties": {}}}
+    if not shows(_completed_schema(bare, True, True)):
+        return False, False
+    return not shows(_completed_schema(bare, False, True)), not shows(_completed_schema(bare, True, False))
 
 
 def require_variables(tokenizer: Tokenizer, names: Iterable[str]) -> None:

@@ -49,10 +49,10 @@ class Corpus:
             for document in documents:
                 stored = np.where(document.trained, document.ids | _TRAINED, document.ids).astype(np.uint32).tobytes()
                 digest.update(stored)
-                _write(tokens, stored)
+                write_temporary(tokens, stored)
                 for image in document.images:
                     record = _CONTENTS + image if isinstance(image, bytes) else _PATH + os.fsencode(image)
-                    _write(images, record)
+                    write_temporary(images, record)
                     self._byte_ends.append(self._byte_ends[-1] + len(record))
                 self._token_ends.append(self._token_ends[-1] + len(document.ids))
                 self._image_ends.append(len(self._byte_ends) - 1)
@@ -129,7 +129,7 @@ class Corpus:
         return text
 
 
-def _write(file: IO[bytes], data: bytes) -> None:
+def write_temporary(file: IO[bytes], data: bytes) -> None:
     try:
         file.write(data)
     except OSError as error:

@@ -1,6 +1,7 @@
 """Turns examples into documents: token ids, which of them are trained, and images, within a maximum length."""
 
 import datetime
+import os
 import re
 from bisect import bisect_left, bisect_right
 from collections import deque
@@ -9,6 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
+from itertools import groupby
 from operator import itemgetter
 from typing import Any, TypeVar
 
@@ -26,12 +28,13 @@ from liger_models.data.chats import (
     with_bos,
 )
 from liger_models.data.corpus import Document
-from liger_models.data.formats import Chat, Example, PromptCompletion, Text, parse_row
+from liger_models.data.formats import Chat, Example, PromptCompletion, Text, parse_row, refuse_unwanted
 from liger_models.data.images import ImageFile, fallback_images, locate, measure_image
 from liger_models.data.masking import Masker, Span, is_trained, last_words
-from liger_models.data.messages import THOUGHT_KEYS, column_name, plain_keys
+from liger_models.data.messages import THOUGHT_KEYS, column_name, is_blank, plain_keys
 from liger_models.data.report import Report, blame
 from liger_models.data.sources import Row
+from liger_models.data.token_rows import TOKEN_COLUMNS, has_tokens, token_documents
 from liger_models.data.unread import MEDIA_TAG, column_findings, key_findings
 from liger_models.images.tiles import ImageProcessor
 from liger_models.tokenizer import ESCAPE, Tokenizer, checked
@@ -55,6 +58,7 @@ class Draft:
     note: Any = None  # for post-training: the answer's label, or the prompt's row
     files: list[ImageFile] = field(default_factory=list)
     tiles: list[int] = field(default_factory=list)
+    answers_only: bool = True  # else the last trained token need not be the one that ends an answer
 
 
 class Encoder:
@@ -67,7 +71,13 @@ class Encoder:
         report: Report,
         row_length: int | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
+        *,
+        assistant_only_loss: bool | None = None,
+        completion_only_loss: bool | None = None,
     ) -> None:
+        self.completion_only = completion_only_loss is not False
+        # TRL's `assistant_only_loss` defaults to false, so there `completion_only_loss: false` alone trains everything.
+        self.assistant_only = self.completion_only if assistant_only_loss is None else assistant_only_loss
         self.tokenizer, self.image_processor = tokenizer, image_processor
         self.max_length, self.row_length, self.report = max_length, row_length or max_length, report
         self.template_kwargs = dict(template_kwargs or {})
@@ -80,6 +90,27 @@ class Encoder:
         self._maskers: dict[str, Masker] = {}
 
     def documents(self, rows: Iterable[Row]) -> Iterator[Document]:
+        for is_tokenized, run in groupby(rows, lambda row: has_tokens(row.value)):
+            yield from (self._given_documents if is_tokenized else self._tokenized_documents)(run)
+
+    def _given_documents(self, rows: Iterable[Row]) -> Iterator[Document]:
+        for value, where, _ in rows:
+            self.report.rows += 1
+            self.report.formats["tokens"] += 1
+            with blame(where):
+                others = {name: cell for name, cell in plain_keys(value).items() if name not in TOKEN_COLUMNS}
+                refuse_unwanted(others)
+                pieces = token_documents(plain_keys(value), self.completion_only)
+            for name in (name for name, cell in others.items() if not is_blank(cell)):
+                self.report.note("unused_columns", where, name)
+            for ids, trained in pieces:
+                self._check_image_tokens(ids, False, where)
+                if (document := self._cut(Draft(where, Text(""), "", []), ids, trained)).trained.any():
+                    yield document
+                else:
+                    self.report.note("without_label", where)
+
+    def _tokenized_documents(self, rows: Iterable[Row]) -> Iterator[Document]:
         batch: list[Draft] = []
         size = 0
         for (draft,) in self._drafts(rows, lambda row: [self._draft(row)]):
@@ -130,6 +161,7 @@ class Encoder:
         return parser(row.value)
 
     def _draft_of(self, row: Row, example: Example) -> Draft:
+        trains_prompt = not (self.assistant_only if isinstance(example, Chat) else self.completion_only)
         if isinstance(example, Chat) and not (example.needs_template or self.tokenizer.chat_template):
             example = without_template(example)
         if isinstance(example, Text):
@@ -141,18 +173,41 @@ class Encoder:
                 self.report.note("empty_messages", row.where)
             text = example.prompt + example.completion
             self._inspect_prompt(example.prompt, row.where)
-            return Draft(row.where, example, text, [(prompt_end(self.tokenizer, text, len(example.prompt)), len(text))])
-        if not any(message["role"] == "assistant" for message in example.messages):
+            span = (
+                (-1, len(text) + 1)
+                if trains_prompt
+                else (prompt_end(self.tokenizer, text, len(example.prompt)), len(text))
+            )
+            return Draft(row.where, example, text, [span])
+        if not any(message["role"] == "assistant" or trains_prompt for message in example.messages):
             return Draft(row.where, example, "", [])
+        if self.completion_only and (n := example.completion_length):
+            prompt = [{**m, "weight": 0} if m["role"] == "assistant" else m for m in example.messages[:-n]]
+            example = replace(example, messages=prompt + example.messages[-n:])
         self._refuse_closed_answers(example)
         chat = self._escaped(example)
-        text, spans = self._masker(chat).spans(chat)
-        spans = [(prompt_end(self.tokenizer, text, start), end) for start, end in spans]
-        draft = Draft(row.where, chat, text, spans, chat.images)
+        text, spans, context = self._masker(chat).answers(chat)
+        if trains_prompt:
+            if _ends_with_answer(chat):
+                self._note_closing(text[slice(*spans[-1])])
+            spans = _between(context, self._completion_start(chat, text), len(text) + 1)
+        else:
+            spans = [(prompt_end(self.tokenizer, text, start), end) for start, end in spans]
+        draft = Draft(row.where, chat, text, spans, chat.images, answers_only=not trains_prompt)
         if ESCAPE in text:  # the template may refuse its own markup in a message, as GPT-OSS's does
             self._masker(chat).render(move_reasoning(self.tokenizer, example.messages), tools=example.tools)
         self._inspect(chat, draft)
         return draft
+
+    def _completion_start(self, chat: Chat, text: str) -> int:
+        """As in TRL, where the chat parts from its prompt's own rendering. -1 also takes in a token of no width."""
+        if not (self.completion_only and (prompt := chat.messages[: -chat.completion_length])):
+            return -1
+        asked = self._masker(chat).render(prompt, tools=chat.tools, add_generation_prompt=True)
+        return len(os.path.commonprefix([asked, text]))  # noqa: RUF071 (these are no paths)
+
+    def _note_closing(self, answer: str) -> None:
+        self.report.closing_ids.update(self.tokenizer.encode(answer[-200:], add_special_tokens=False)[-1:])
 
     def _refuse_closed_answers(self, chat: Chat) -> None:
         for answer in filter(is_trained, chat.messages):
@@ -245,7 +300,7 @@ class Encoder:
         trained[len(ids) :] = bool(draft.spans)
         trained[:1] = False  # nothing predicts the first token
         whole = np.array(ids + after, dtype=np.int64)
-        if trained.any() and _ends_with_answer(draft.example):
+        if trained.any() and draft.answers_only and _ends_with_answer(draft.example):
             self.report.closing_ids.add(int(whole[np.flatnonzero(trained)[-1]]))
         return whole, trained
 
@@ -273,6 +328,12 @@ class Encoder:
             self.report.note("cut", draft.where)
             self.report.cut_tokens += len(ids) - length
         return Document(ids[:length], trained[:length], images)
+
+
+def _between(gaps: list[Span], start: int, end: int) -> list[Span]:
+    """All from `start` to `end` that is in none of the `gaps`."""
+    edges = [start, *(max(edge, start) for gap in gaps for edge in gap), end]
+    return [(first, last) for first, last in zip(edges[::2], edges[1::2], strict=True) if first < last]
 
 
 def _ends_with_answer(example: Example) -> bool:

@@ -6,16 +6,17 @@ import json
 import lzma
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any, TextIO
 
-from liger_models.data.formats import KNOWN_COLUMNS, is_row
+from liger_models.data.formats import is_row
 from liger_models.data.json_rows import read_json
 from liger_models.data.messages import column_name
 from liger_models.data.report import Report
+from liger_models.data.shapes import usual_columns
 from liger_models.data.tables import TITLE_LINES, find_header, read_table
 
 BLOCK = 1 << 19  # the characters of a text file that make one row
@@ -26,12 +27,12 @@ _ADVICE = "Save text as UTF-8, and a spreadsheet as CSV. A compressed file must 
 
 
 def read_file(
-    path: Path, report: Report, column: str | None = None, by_line: bool = False
+    path: Path, report: Report, columns: Sequence[str] = (), by_line: bool = False
 ) -> Iterator[tuple[int | str, Any]]:
-    """(line, row) pairs. A row has the columns of a format, or `column`. With `by_line`, so is each line of a text."""
+    """(line, row) pairs. A row has a known shape, or one of `columns`. With `by_line`, each line of a text is one."""
 
     def fits(value: Any) -> bool:
-        return is_row(value) or (isinstance(value, dict) and column in set(map(column_name, value)))
+        return is_row(value) or (isinstance(value, dict) and not set(columns).isdisjoint(map(column_name, value)))
 
     refuse_lfs_pointer(path)
     suffixes = {suffix.lower() for suffix in path.suffixes[-2:]}
@@ -44,7 +45,7 @@ def read_file(
         elif header and (suffixes & {".csv", ".tsv"} or header.is_unmistakable):
             yield from read_table(lines, path, header, report)
         elif suffixes & {".csv", ".tsv"} and start:
-            wanted = f"`{column}`" if column else KNOWN_COLUMNS
+            wanted = f"`{columns[0]}`" if columns else usual_columns("examples")
             raise ValueError(f"{path}, line 1: found no header that names {wanted}. It begins {start!r:.100}.")
         elif start.startswith("{\\rtf"):
             raise ValueError(f"{path} is rich text (RTF). Save it as plain text.")

@@ -1,4 +1,4 @@
-"""Recognises a row by its columns. A new format is a function and a line in `_FORMATS`."""
+"""Reads the rows of fine-tuning. A new format is a line in `shapes.py`, and a function in `_PARSERS`."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -21,10 +21,9 @@ from liger_models.data.messages import (
     says_no,
     take_images,
 )
+from liger_models.data.shapes import QUESTIONS, SHAPES, find_shape, unknown_shape, usual_columns
 
-QUESTIONS = ("instruction", "question")  # columns that `generate` can answer as a chat
 ALPACA_COLUMNS = ("input", "context", "history")  # these go with a question
-KNOWN_COLUMNS = "`text`, `messages`, `conversations`, `prompt` and `completion`, or `instruction` and `output`"
 _MESSAGES_AS_TEXT = re.compile(r"""\s*(\[\s*)?\{.*?["'](role|from)["']\s*:""", re.DOTALL | re.IGNORECASE)
 _SURELY_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role["']\s*:\s*["'](system|user|assistant)|content)["']""")
 
@@ -58,6 +57,7 @@ class Chat(_FromColumns):
     images: list[Any] = field(default_factory=list)
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     needs_template: bool = True  # False for a question and its answer, which plain headings can set out
+    completion_length: int = 0  # if the row has a prompt and a completion, how many of the messages are the latter
 
 
 Example = Text | PromptCompletion | Chat
@@ -116,16 +116,25 @@ def image_column(row: Mapping[str, Any]) -> list[Any]:
 
 
 def _text(row: dict[str, Any], column: str) -> Example:
-    if image_column(row):
-        raise ValueError("a `text` row cannot have images. Use `messages`, or `prompt` and `completion`.")
     return Text(as_text(row[column], f"`{column}`"), columns={column})
+
+
+def _caption(row: dict[str, Any], images: str, column: str) -> Example:
+    """The images are the question, and the text is the answer."""
+    if not image_column(row):
+        return _text(row, column)
+    if "<image>" in (caption := as_text(row[column], f"`{column}`")):
+        raise ValueError("a caption cannot place its images. Use `messages`, or `prompt` and `completion`.")
+    chat = as_chat(row, [{"role": "user", "content": ""}, {"role": "assistant", "content": caption}], images, column)
+    chat.messages[-2]["content"].pop()  # the empty text after the images
+    return chat
 
 
 def _conversation(row: dict[str, Any], column: str) -> Example:
     return as_chat(row, parse_messages(row[column], f"`{column}`"), column)
 
 
-def _turns(row: dict[str, Any], column: str, role: str) -> list[Message]:
+def turns(row: dict[str, Any], column: str, role: str) -> list[Message]:
     value = row[column]
     if isinstance(value, list) and len(value) > 1 and all(isinstance(item, str) for item in value):
         raise ValueError(f"`{column}` is a list of {len(value)} texts. Join them, or give each its own row.")
@@ -152,15 +161,15 @@ def prompt_completion(row: dict[str, Any], prompt: str, completion: str) -> Exam
     if not (is_nested or asks_for_chat(row)):
         texts = (as_text(row[column], f"`{column}`") for column in (prompt, completion))
         return PromptCompletion(*texts, columns={prompt, completion})
-    context = [{**m, "weight": 0} if m["role"] == "assistant" else m for m in _turns(row, prompt, "user")]
-    return as_chat(row, context + _turns(row, completion, "assistant"), prompt, completion)
+    context, answer = turns(row, prompt, "user"), turns(row, completion, "assistant")
+    return replace(as_chat(row, context + answer, prompt, completion), completion_length=len(answer))
 
 
 def alpaca(row: dict[str, Any], question: str, answer: str) -> Example:
     if any(has_turns(value) or is_parts(value) for value in (nested(row[question], f"`{question}`"), row[answer])):
         return prompt_completion(row, question, answer)
-    turns = [*alpaca_prompt(row, question), {"role": "assistant", "content": row[answer]}]
-    chat = as_chat(row, parse_messages(turns, "the row"), question, answer, *ALPACA_COLUMNS)
+    messages = [*alpaca_prompt(row, question), {"role": "assistant", "content": row[answer]}]
+    chat = as_chat(row, parse_messages(messages, "the row"), question, answer, *ALPACA_COLUMNS)
     return replace(chat, needs_template=bool(chat.images or chat.tools or chat.template_kwargs))
 
 
@@ -170,46 +179,33 @@ def alpaca_prompt(row: dict[str, Any], question: str) -> list[Message]:
     pairs = as_list(row.get("history"), "`history`")
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise ValueError("`history` should be a list of [question, answer] pairs.")
-    turns = [
+    history = [
         {"role": r, "content": text} for pair in pairs for r, text in zip(("user", "assistant"), pair, strict=True)
     ]
-    return [*turns, {"role": "user", "content": "\n\n".join(filter(None, texts))}]
+    return [*history, {"role": "user", "content": "\n\n".join(filter(None, texts))}]
 
 
-# (name, parser, the columns that it needs, each with its other names). The first that fits wins, because data sets
-# often carry a `text` or a `prompt` beside the columns that it was made from.
-_FORMATS: list[tuple[str, Callable[..., Example], list[list[str]]]] = [
-    ("messages", _conversation, [["messages"]]),
-    ("ShareGPT", _conversation, [["conversations", "conversation"]]),
-    ("prompt/completion", prompt_completion, [["prompt"], ["completion"]]),
-    ("Alpaca", alpaca, [["instruction"], ["output", "response", "answer"]]),
-    ("question/answer", alpaca, [["question", "prompt", "input"], ["answer", "response", "output"]]),
-    ("text", _text, [["text"]]),
-]
-COLUMNS = frozenset({"chosen", "rejected"}.union(*(names for *_, needed in _FORMATS for names in needed)))
+_PARSERS: dict[str, Callable[..., Example]] = {
+    "messages": _conversation,
+    "ShareGPT": _conversation,
+    "prompt/completion": prompt_completion,
+    "Alpaca": alpaca,
+    "question/answer": alpaca,
+    "caption": _caption,
+    "text": _text,
+}
 
 
 def format_of(row: Mapping[Any, Any]) -> tuple[str, Callable[..., Example], list[str]] | None:
-    """(name, parser, the columns found), or None for a row of no known format.
-
-    A table of mixed formats gives each row the others' columns as empty cells, so a format with values goes first.
-    """
-    present, first = {column_name(key): value for key, value in row.items()}, None
-    for name, parser, needed in _FORMATS:
-        columns = [next((column for column in names if column in present), "") for names in needed]
-        if all(columns):
-            if any(not isinstance(present[column], str) or present[column] for column in columns):
-                return name, parser, columns
-            first = first or (name, parser, columns)
-    return first
+    """(name, parser, the columns found), or None for a row of no known format."""
+    found = find_shape("examples", {column_name(key): value for key, value in row.items()})
+    return (found.shape.name, _PARSERS[found.shape.name], found.columns) if found else None
 
 
 def is_row(value: Any) -> bool:
     """Whether it has the columns of a row, for fine-tuning or for any other task."""
-    if not isinstance(value, Mapping):
-        return False
-    present = {column_name(key) for key in value}
-    return bool(format_of(value)) or not present.isdisjoint(["prompt", *QUESTIONS]) or present >= {"chosen", "rejected"}
+    present = set(map(column_name, value)) if isinstance(value, Mapping) else set()
+    return not present.isdisjoint(QUESTIONS) or any(all(map(present.intersection, s.spellings)) for s in SHAPES)
 
 
 def parse_row(value: Any) -> tuple[str, Example]:
@@ -217,12 +213,10 @@ def parse_row(value: Any) -> tuple[str, Example]:
     if isinstance(value, str | list):
         value = {"text" if isinstance(value, str) else "messages": value}
     if not isinstance(value, Mapping):
-        raise ValueError(f"a row should be an object with {KNOWN_COLUMNS}, but this is {value!r:.60}.")
+        raise ValueError(f"a row should be an object with {usual_columns('examples')}, but this is {value!r:.60}.")
     row = plain_keys(value)
     if not (found := format_of(row)):
-        hint = " Preference pairs are for --task dpo, orpo, cpo, simpo or kto." if "chosen" in row else ""
-        hint = hint or " Prompts alone are for --task grpo, or distill with --lmbda 1." * ("prompt" in row)
-        raise ValueError(f"a row needs {KNOWN_COLUMNS}, but this one has values only for {list(row)}.{hint}")
+        raise unknown_shape(row, "examples", "tokens")
     name, parser, columns = found
-    refuse_unwanted(row, TRAIN_FLAGS if parser is _text else [*TRAIN_FLAGS, "label"])
+    refuse_unwanted(row, TRAIN_FLAGS if parser in (_text, _caption) else [*TRAIN_FLAGS, "label"])
     return name, parser(row, *columns)

@@ -47,11 +47,17 @@ class Masker:
 
     def spans(self, chat: Chat) -> tuple[str, list[Span]]:
         """The conversation's text, and the parts of it that are trained. A last answer always ends in a stop token."""
+        return self.answers(chat)[:2]
+
+    def answers(self, chat: Chat) -> tuple[str, list[Span], list[Span]]:
+        """As `spans`, and then the answers that are only context."""
         text = self.render(chat.messages, tools=chat.tools)
         marks = self._find_marks(chat, text)
         if self.has_tools and not self._shows_tools:
             raise ValueError("the chat template leaves out the row's `tools`. Use a template that takes tools.")
-        spans, cursor = [], 0
+        spans: list[Span] = []
+        context: list[Span] = []
+        cursor = 0
         for index, message in enumerate(chat.messages):
             for key in ("function_calls", "functions"):  # Olmo3's own spelling, as text
                 if str(message.get(key, "")) not in text:
@@ -63,14 +69,13 @@ class Masker:
             start = self._start(text, message, cursor, min(own))
             limit = min((mark for mark in marks.values() if mark > max(own)), default=len(text))
             cursor = self._end(text, message, max(own), limit, is_last=index == len(chat.messages) - 1)
-            if is_trained(message):
-                spans.append((start, cursor))
+            (spans if is_trained(message) else context).append((start, cursor))
         if spans:
             self._require_reasoning(chat, spans[-1][0])
         if is_trained(last := chat.messages[-1]) and (ending := self._missing_end(text[:cursor], last)):
             text = text[:cursor] + ending
             spans[-1] = (spans[-1][0], len(text))
-        return text, spans
+        return text, spans, context
 
     def _missing_end(self, text: str, last: Message) -> str:
         """What the last answer needs to end in a stop token: the token that opens the next turn, or else EOS."""

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from liger_models.data.shapes import PART_VALUES
+
 Message = dict[str, Any]
 
 _ROLES = {
@@ -189,7 +191,13 @@ def _parse_message(raw: Any, name: str) -> Message:
 def _raw_parts(content: Any, name: str) -> list[dict[str, Any]]:
     if not isinstance(content, list | Mapping):
         return [] if content in (None, "") else [{"text": as_text(content, f"the content of {name}")}]
-    return [plain_keys(raw) if isinstance(raw, Mapping) else {"text": raw} for raw in as_list(content, name)]
+    parts = [plain_keys(raw) if isinstance(raw, Mapping) else {"text": raw} for raw in as_list(content, name)]
+    for part in parts:
+        own = "image" if column_name(part.get("type")) in _IMAGE_PARTS else "text"
+        other = next((key for key in PART_VALUES if key in part), None)
+        if other and part.keys().isdisjoint([own, "image_url", "url", "path"]):
+            part[own] = part.pop(other)
+    return parts
 
 
 def _is_thought(part: dict[str, Any]) -> bool:

@@ -16,9 +16,11 @@ from liger_models.data.formats import (
     nested,
     prompt_completion,
     refuse_unwanted,
+    turns,
 )
 from liger_models.data.messages import (
     Message,
+    as_list,
     as_parts,
     as_text,
     as_truth,
@@ -28,14 +30,15 @@ from liger_models.data.messages import (
     parse_messages,
     plain_keys,
 )
+from liger_models.data.shapes import CONVERSATIONS, Found, Kind, find_shape, unknown_shape, usual_columns
 
 _QUESTIONS = ("question", "instruction", "problem", "query", "input")  # these are chats, as in fine-tuning
 
 
 def parse_pair(value: Any) -> tuple[str, list[Example]]:
     """The name of the row's format, and its prompt with the chosen answer and with the rejected one."""
-    row = _columns(value, "`chosen` and `rejected`", ("chosen", "rejected"))
-    refuse_unwanted(row)
+    row, (_, spelt) = _recognised(value, "pairs")
+    row = _as_pair(row, *spelt)
     chosen, rejected = answers = [nested(row[column], f"`{column}`") for column in ("chosen", "rejected")]
     if has_turns(chosen) != has_turns(rejected):
         raise ValueError("`chosen` and `rejected` should both be text, or both be messages.")
@@ -47,12 +50,14 @@ def parse_pair(value: Any) -> tuple[str, list[Example]]:
         answers = [as_text(chosen, "`chosen`"), as_text(rejected, "`rejected`")]
         column = column or next(iter(present), None)  # an empty prompt is kept, and reported
     prompt = nested(row[column], f"`{column}`") if column else None
-    read = {"chosen", "rejected", column or "prompt"}
+    read = {*spelt, column or "prompt"}
     if column in ("messages", "conversations"):
         prompt = _without_answer(parse_messages(prompt, f"`{column}`"), answers, column)
     elif column in _QUESTIONS and not has_turns(prompt):
         if not has_turns(chosen):
-            return "preference", [alpaca(row, column, side) for side in ("chosen", "rejected")]
+            examples = [alpaca(row, column, side) for side in ("chosen", "rejected")]
+            examples[0].columns |= read
+            return "preference", examples
         if any(answer[0]["role"] == "assistant" for answer in answers):
             prompt, read = alpaca_prompt(row, column), read.union(ALPACA_COLUMNS)
     # Many data sets give whole conversations, and repeat their start in `prompt`.
@@ -69,6 +74,24 @@ def parse_pair(value: Any) -> tuple[str, list[Example]]:
     examples = [prompt_completion(row, "prompt", side) for side in ("chosen", "rejected")]
     examples[0].columns |= read
     return "preference" if column else "preference with an implicit prompt", examples
+
+
+def _as_pair(row: dict[str, Any], chosen: str, rejected: str) -> dict[str, Any]:
+    """The row with its answers under `chosen` and `rejected`."""
+    if chosen not in CONVERSATIONS:
+        return row | {"chosen": row[chosen], "rejected": row[rejected]}
+    messages = _answered(row, chosen)
+    other = turns({rejected: nested(row[rejected], f"`{rejected}`")}, rejected, "assistant")
+    other = [*messages[:-1], *other] if other and other[0]["role"] == "assistant" else other
+    rest = {name: value for name, value in row.items() if name not in ("prompt", *CONVERSATIONS, *_QUESTIONS)}
+    return rest | {"chosen": messages, "rejected": other}
+
+
+def _answered(row: dict[str, Any], column: str) -> list[Message]:
+    messages = parse_messages(row[column], f"`{column}`")
+    if len(messages) < 2 or messages[-1]["role"] != "assistant":
+        raise ValueError(f"`{column}` should be a prompt and then the assistant's answer, which is the one judged.")
+    return messages
 
 
 def _without_answer(messages: list[Message], answers: list[Any], column: str) -> list[Message]:
@@ -107,36 +130,44 @@ def _words(message: Message) -> str:
 
 def parse_labelled(value: Any) -> tuple[str, list[Example], list[bool]]:
     """As `parse_pair`, with whether each answer is desirable. A pair gives two answers."""
-    if isinstance(value, Mapping) and plain_keys(value).keys() >= {"chosen", "rejected"}:
+    row, (shape, spelt) = _recognised(value, "pairs", "labelled")
+    if shape.kind == "pairs":
         return *parse_pair(value), [True, False]
-    wanted = "`prompt`, `completion` and `label`, or `chosen` and `rejected`"
-    row = _columns(value, wanted, ("prompt", "completion", "label"))
-    refuse_unwanted(row)
-    label = as_truth(row["label"], "`label`")
-    return "unpaired preference", [prompt_completion(row, "prompt", "completion")], [label]
+    if spelt[0] in CONVERSATIONS:
+        *row["prompt"], row["completion"] = _answered(row, spelt[0])
+    example = prompt_completion(row, "prompt", "completion")
+    example.columns.update(spelt)
+    return shape.name, [example], [as_truth(row["label"], "`label`")]
 
 
 def parse_prompt(value: Any) -> tuple[PromptCompletion | Chat, dict[str, Any]]:
     """The prompt, and the row as a reward function gets it: the other columns are as they came."""
-    row = _columns(value, "`prompt`", ("prompt",))
-    prompt = nested(row["prompt"], "`prompt`")
+    row, (_, (column,)) = _recognised(value, "prompts")
+    prompt = nested(row[column], name := f"`{column}`")
+    if column in CONVERSATIONS:  # a row that also serves for fine-tuning ends with an answer
+        roles = [message["role"] for message in parse_messages(prompt, name)]
+        prompt = as_list(prompt, name)[: max((n for n, role in enumerate(roles, 1) if role != "assistant"), default=0)]
+        if not prompt:
+            raise ValueError(f"{name} has nothing to answer.")
     columns = {key: item for key, item in value.items() if column_name(key) != "prompt"} | {"prompt": prompt}
     if not (has_turns(prompt) or asks_for_chat(row)):
-        return PromptCompletion(as_text(prompt, "`prompt`"), "", columns={"prompt"}), columns
-    turns = prompt if has_turns(prompt) else [{"role": "user", "content": prompt}]
-    chat = as_chat(row, parse_messages(turns, "`prompt`"), "prompt")
+        return PromptCompletion(as_text(prompt, name), "", columns={column}), columns
+    chat = as_chat(row, turns({column: prompt}, column, "user"), column)
     if chat.messages[-1]["role"] == "assistant":
         raise ValueError("`prompt` ends with an assistant message, so there is nothing to answer. Remove it.")
     return chat, columns
 
 
-def _columns(value: Any, wanted: str, needed: tuple[str, ...]) -> dict[str, Any]:
+def _recognised(value: Any, *kinds: Kind) -> tuple[dict[str, Any], Found]:
     if not isinstance(value, Mapping):
+        wanted = usual_columns(*kinds)
         raise ValueError(f"for this task a row should be an object with {wanted}, but this is {value!r:.60}.")
     row = plain_keys(value)
-    if not row.keys() >= set(needed):
-        raise ValueError(f"for this task a row needs {wanted}, but this one has values only for {list(row)}.")
-    return row
+    if not (found := next(filter(None, (find_shape(kind, row) for kind in kinds)), None)):
+        raise unknown_shape(row, *reversed(kinds))
+    if found.shape.kind != "prompts":  # whose other columns are the reward functions'
+        refuse_unwanted(row)
+    return row, found
 
 
 def _split_off_prompt(chosen: Any, rejected: Any) -> tuple[Any, list[Any]]:

@@ -14,6 +14,7 @@ from liger_models.data.formats import Chat, Example, Text, parse_row
 from liger_models.data.messages import Message, as_parts, is_parts
 from liger_models.data.report import Report, blame
 from liger_models.data.sources import DataSource, Row, name_of, read_rows
+from liger_models.data.token_rows import has_tokens
 from liger_models.images.tiles import ImageProcessor
 from liger_models.tokenizer import Tokenizer, checked
 
@@ -28,6 +29,8 @@ def prepare(
     split: str = "train",
     date: datetime.date | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
+    assistant_only_loss: bool | None = None,
+    completion_only_loss: bool | None = None,
 ) -> Corpus:
     """Reads, renders and tokenizes every row, in one pass. `corpus.report` says what became of them.
 
@@ -35,13 +38,14 @@ def prepare(
     iterable of rows. `split` applies to folders and the Hub. `date` is the day that chat templates print, by default
     today: pass the first run's to get the same tokens later. Chats and completions are cut at `max_length`. Plain text
     is split, and packed rows are filled, at `row_length`, which defaults to `max_length`. A row's own
-    `chat_template_kwargs` override those given here.
+    `chat_template_kwargs` override those given here. Only answers are trained, unless one of the last two is False.
     """
     if max_length < 2:
         raise ValueError(f"The maximum length is {max_length}, but training needs at least 2 tokens.")
     report = Report()
     date, row_length = date or datetime.date.today(), min(row_length or max_length, max_length)
-    encoder = Encoder(tokenizer, image_processor, max_length, date, report, row_length, chat_template_kwargs)
+    loss = {"assistant_only_loss": assistant_only_loss, "completion_only_loss": completion_only_loss}
+    encoder = Encoder(tokenizer, image_processor, max_length, date, report, row_length, chat_template_kwargs, **loss)
     with progress(read_rows(source, split, report)) as rows:
         corpus = Corpus(encoder.documents(rows), tokenizer, image_processor, max_length, report, row_length)
     require_documents(corpus, source)
@@ -70,9 +74,13 @@ def texts(source: DataSource, split: str = "train") -> Iterator[str]:
     return parsed_texts(source, split, lambda value: [parse_row(value)[1]])
 
 
-def parsed_texts(source: DataSource, split: str, parse: Callable[[Any], Sequence[Example]]) -> Iterator[str]:
-    for row in read_rows(source, split, Report()):
+def parsed_texts(
+    source: DataSource, split: str, parse: Callable[[Any], Sequence[Example]], for_rewards: bool = False
+) -> Iterator[str]:
+    for row in read_rows(source, split, Report(), for_rewards):
         with blame(row.where):
+            if has_tokens(row.value):
+                raise ValueError("rows of `input_ids` need the tokenizer that made them. Give --model its checkpoint.")
             found = [checked(text) for example in parse(row.value) for text in _example_texts(example)]
         yield from found
 

@@ -25,11 +25,14 @@ class Report:
     images: int = 0
     cut_tokens: int = 0
     formats: Counter[str] = field(default_factory=Counter)
+    members: list[str] = field(default_factory=list)  # of a mixture: how many rows each gave
     desirable: int | None = None  # among answers with a label
     closing_ids: set[int] = field(default_factory=set)  # the trained tokens with which rows end
     cut: int = _finding("cut to the maximum length")
+    cut_prompts: int = _finding("whose prompt lost its start, to fit the maximum prompt length")
     without_label: int = _finding("left out, with no token to train on")
     long_prompts: int = _finding("left out, with a prompt longer than the maximum length")
+    long_pairs: int = _finding("left out, with an answer that ends beyond the maximum length")
     same_answers: int = _finding("whose chosen and rejected answers have the same tokens")
     empty_messages: int = _finding("with an empty prompt or answer")
     special_token_text: int = _finding("with special-token text: plain text in a message, the token in a string prompt")
@@ -68,7 +71,7 @@ class Report:
             + (f", and {self.images:,} images" if self.images else "")
             + ("" if self.desirable is None else f". Desirable answers: {self.desirable:,}")
         ]
-        return "\n  ".join(lines + self.findings())
+        return "\n  ".join(lines + self.members + self.findings())
 
     def findings(self) -> list[str]:
         lines = []

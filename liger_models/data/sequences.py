@@ -3,7 +3,7 @@
 import datetime
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -51,11 +51,19 @@ def prepare_sequences(
     split: str = "train",
     date: datetime.date | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
+    max_prompt_length: int | None = None,
+    cut_only_to_fit: bool = False,
+    encoder_class: Callable[..., Any] | None = None,
 ) -> Sequences:
-    """As `prepare`, for preference pairs, labelled answers or prompts."""
+    """As `prepare`, for preference pairs, labelled answers or prompts.
+
+    A prompt keeps its last `max_prompt_length` tokens; with `cut_only_to_fit`, only in a row above `max_length`.
+    """
     report = Report()
     date = date or datetime.date.today()
-    encoder = _SequenceEncoder(tokenizer, image_processor, max_length, date, report, None, chat_template_kwargs)
+    encoder_class = encoder_class or _SequenceEncoder
+    encoder = encoder_class(tokenizer, image_processor, max_length, date, report, None, chat_template_kwargs)
+    encoder.max_prompt_length, encoder.cut_only_to_fit = max_prompt_length, cut_only_to_fit
     notes: list[Any] = []
 
     def documents(rows: Iterable[Row]) -> Iterator[Document]:
@@ -63,7 +71,7 @@ def prepare_sequences(
             notes.append(note)
             yield document
 
-    with progress(read_rows(source, split, report)) as rows:
+    with progress(read_rows(source, split, report, for_rewards=kind == "prompts")) as rows:
         corpus = Sequences(documents(rows), tokenizer, image_processor, max_length, report)
     require_documents(corpus, source)
     report.desirable = sum(notes) if kind == "labelled" else None
@@ -77,7 +85,7 @@ def prepare_sequences(
 def sequence_texts(kind: SequenceKind, source: DataSource, split: str = "train") -> Iterator[str]:
     """As `texts`: the words in `source`, to train a tokenizer on."""
     if kind == "prompts":
-        return parsed_texts(source, split, lambda value: [parse_prompt(value)[0]])
+        return parsed_texts(source, split, lambda value: [parse_prompt(value)[0]], for_rewards=True)
     return parsed_texts(source, split, lambda value: (parse_pair if kind == "pairs" else parse_labelled)(value)[1])
 
 
@@ -89,9 +97,14 @@ def with_prompt(document: Document, corpus: Corpus) -> Document:
 class _SequenceEncoder(Encoder):
     """Has a method for each `SequenceKind`, which gives the rows' documents with their notes."""
 
+    max_prompt_length: int | None = None
+    cut_only_to_fit = False
+
     def pairs(self, rows: Iterable[Row]) -> Iterator[tuple[Document, None]]:
         for drafts in self._drafts(rows, lambda row: self._answers(row, *self._parse(parse_pair, row))):
-            chosen, rejected = documents = [self._cut(*encoded) for encoded in self._encode(drafts)]
+            if not (documents := self._answer_documents(drafts)):
+                continue
+            chosen, rejected = documents
             if not (chosen.trained.any() and rejected.trained.any()):
                 self.report.note("without_label", drafts[0].where)
                 continue
@@ -106,8 +119,8 @@ class _SequenceEncoder(Encoder):
 
     def labelled(self, rows: Iterable[Row]) -> Iterator[tuple[Document, bool]]:
         for drafts in self._drafts(rows, lambda row: self._answers(row, *self._parse(parse_labelled, row))):
-            for draft, ids, trained in self._encode(drafts):
-                if (document := self._cut(draft, ids, trained)).trained.any():
+            for draft, document in zip(drafts, self._answer_documents(drafts), strict=False):
+                if document.trained.any():
                     yield document, draft.note
                 else:
                     self.report.note("without_label", draft.where)
@@ -119,11 +132,34 @@ class _SequenceEncoder(Encoder):
             else:
                 ids = np.array(encode_text_prompt(self.tokenizer, draft.text)[0], dtype=np.int64)
             self._check_image_tokens(ids, bool(draft.files), draft.where)
+            if (lost := self._lost_start(draft, ids, len(ids))) is None:
+                continue
+            ids = np.delete(ids, lost)
             if not draft.text.strip() or len(ids) > self.max_length:
                 self.report.note("long_prompts" if draft.text.strip() else "without_label", draft.where)
                 continue
             images = [file.source for file in draft.files]
             yield Document(ids, np.zeros(len(ids), dtype=bool), images), draft.note
+
+    def _answer_documents(self, drafts: list[Draft]) -> list[Document]:
+        """A document for each of a row's answers, with the same prompt. Empty if the row is left out."""
+        encoded = list(self._encode(drafts))
+        fits = self.cut_only_to_fit and all(len(ids) <= self.max_length for _, ids, _ in encoded)
+        length = 0 if fits else min(int(trained.argmax()) if len(trained) else 0 for *_, trained in encoded)
+        if (lost := self._lost_start(*encoded[0][:2], length)) is None:
+            return []
+        return [self._cut(draft, np.delete(ids, lost), np.delete(trained, lost)) for draft, ids, trained in encoded]
+
+    def _lost_start(self, draft: Draft, ids: np.ndarray, length: int) -> slice | None:
+        """What a prompt of `length` tokens loses to `max_prompt_length`. BOS stays. None if an image would be lost."""
+        if (excess := length - (self.max_prompt_length or length)) <= 0:
+            return slice(0)
+        first = int(ids[0] == self.tokenizer.bos_token_id)
+        if draft.files and (ids[: first + excess + 1] == self.image_id).any():  # one more, for the token that opens it
+            self.report.note("long_prompts", draft.where)
+            return None
+        self.report.note("cut_prompts", draft.where)
+        return slice(first, first + excess)
 
     def _answers(self, row: Row, name: str, examples: list[Example], labels: Sequence[bool] = ()) -> list[Draft]:
         self.report.formats[name] += 1
@@ -147,7 +183,7 @@ class _SequenceEncoder(Encoder):
         chat = self._escaped(example)
         masker, answered = self._masker(chat), [*chat.messages, {"role": "assistant", "content": "A"}]
         text, spans = masker.spans(Chat(answered, chat.tools))  # which raises if the template drops a message or tools
-        self.report.closing_ids.update(self.tokenizer.encode(text[slice(*spans[-1])], add_special_tokens=False)[-1:])
+        self._note_closing(text[slice(*spans[-1])])
         text = masker.render(chat.messages, tools=chat.tools, add_generation_prompt=True)
         draft = Draft(row.where, chat, text, [], chat.images, columns)
         self._inspect(chat, draft)

@@ -6,7 +6,7 @@ import io
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -26,6 +26,8 @@ from liger_models.data.folders import (
 )
 from liger_models.data.formats import refuse_unwanted
 from liger_models.data.messages import column_name, plain_keys
+from liger_models.data.mixture import Member, Mixture
+from liger_models.data.prompting import with_prompt_column, with_system_prompt
 from liger_models.data.report import Report, blame
 from liger_models.weights.hub import Source
 
@@ -34,9 +36,11 @@ from liger_models.weights.hub import Source
 class Selection:
     """A source, narrowed to one configuration of a data set, or to one column that is read as plain text."""
 
-    source: str | os.PathLike[str] | Iterable[Any]
+    source: str | os.PathLike[str] | Iterable[Any] | Mixture
     config: str | None = None
     text_field: str | None = None
+    prompt_columns: Sequence[str] = ()  # the first that a row has is the user's message
+    system_prompt: str | None = None
 
 
 DataSource = str | os.PathLike[str] | Iterable[Any] | Selection
@@ -55,42 +59,95 @@ def name_of(source: DataSource) -> str:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else "The data"
 
 
-def read_rows(source: DataSource, split: str, report: Report) -> Iterator[Row]:
+def read_rows(source: DataSource, split: str, report: Report, for_rewards: bool = False) -> Iterator[Row]:
+    """Rows `for_rewards` are prompts, whose other columns go to reward functions."""
     chosen = source if isinstance(source, Selection) else Selection(source)
-    column = chosen.text_field and column_name(chosen.text_field)
-    for row in _read(chosen.source, split, chosen.config, column, report):
-        yield _as_text_row(row, column) if column else row
+    text = chosen.text_field and column_name(chosen.text_field)
+    columns = [text] if text else list(map(column_name, chosen.prompt_columns))
+    if isinstance(chosen.source, Mixture):
+        rows = chosen.source.rows(split, lambda member, notes: _read_member(member, columns, notes), report)
+    else:
+        rows = _read(chosen.source, split, chosen.config, columns, report)
+    for row in rows:
+        value = row.value
+        with blame(row.where):
+            value = with_prompt_column(value, chosen.prompt_columns, for_rewards) if chosen.prompt_columns else value
+            value = _as_text_row(value, text) if text else value
+            value = with_system_prompt(value, chosen.system_prompt, for_rewards) if chosen.system_prompt else value
+        yield row._replace(value=value)
 
 
-def _as_text_row(row: Row, column: str) -> Row:
-    with blame(row.where):
-        columns = plain_keys(row.value) if isinstance(row.value, Mapping) else {}
-        if column in columns:
-            refuse_unwanted(columns)
-            return row._replace(value={"text": columns[column]})
-        if column != "text":  # TRL's default, which many configs spell out beside chats
-            raise ValueError(f"--dataset-text-field is {column}, but the row has values only for {list(columns)}.")
-    return row
+def has_splits(source: Any) -> bool:
+    """False for what is read whole under any split's name: files, rows, and one split that `datasets` saved."""
+    if isinstance(source, Mixture):
+        return bool(source.test_size)
+    if not isinstance(source, str | os.PathLike):
+        return False
+    if (path := Path(source).expanduser()).exists():
+        return path.is_dir() and not (path / "state.json").exists()
+    return _is_hub_id(source)
 
 
-def _read(source: Any, split: str, config: str | None, column: str | None, report: Report) -> Iterator[Row]:
+def _is_hub_id(name: Any) -> bool:
+    return (
+        isinstance(name, str)
+        and bool(_HUB_ID.fullmatch(name))
+        and not (ROWS_FILE.search(name) or TEXT_FILE.search(name))
+    )
+
+
+def _read_member(member: Member, columns: list[str], report: Report) -> Iterator[Row]:
+    kept = list(map(column_name, member.columns))
+    source, columns = member.source, columns + kept
+    if not member.files:
+        is_local = not isinstance(source, str) or Path(source).is_absolute()
+        config = None if member.config == "default" and is_local else member.config
+        rows = _read(source, member.split, config, columns, report)
+    elif source in ("json", "csv", "parquet") and member.split.isidentifier():  # as any other file of ours
+        files = member.files["data_files"][member.split]
+        rows = (row for file in files for row in _read(Path(file), "train", None, columns, report))
+    else:
+        is_folder = Path(source).is_dir()
+        name = f"{source}:{member.config}" if member.config and not is_folder else source
+        rows = _read_data_set(name, member.split, report, member.config if is_folder else None, **member.files)
+    seen: dict[str, None] = {}
+    for row in rows:
+        if kept and isinstance(row.value, Mapping):
+            seen |= dict.fromkeys(map(column_name, row.value))
+            row = row._replace(value={key: cell for key, cell in row.value.items() if column_name(key) in kept})
+        yield row
+    if missing := [name for name in kept if name not in seen]:
+        raise ValueError(f"`columns` names {missing}, but the columns of {member.name} are {list(seen)}.")
+
+
+def _as_text_row(value: Any, column: str) -> Any:
+    columns = plain_keys(value) if isinstance(value, Mapping) else {}
+    if column in columns:
+        refuse_unwanted(columns)
+        return {"text": columns[column]}
+    if column != "text":  # TRL's default, which many configs spell out beside chats
+        raise ValueError(f"--dataset-text-field is {column}, but the row has values only for {list(columns)}.")
+    return value
+
+
+def _read(source: Any, split: str, config: str | None, columns: Sequence[str], report: Report) -> Iterator[Row]:
     if isinstance(source, Mapping):
         raise ValueError(f"Expected a path or a list of rows, but got a mapping of {list(source)}. Pass one split.")
     if not isinstance(source, str | os.PathLike):
-        yield from _read_iterable(source, split, config, column, report)
+        yield from _read_iterable(source, split, config, columns, report)
         return
     name, path = os.fspath(source), Path(source).expanduser()
     if path.is_dir():
         if files := [] if config else files_of_split(path, split, report):
-            yield from (row._replace(folder=path) for file in files for row in _read_path(file, report, column))
+            yield from (row._replace(folder=path) for file in files for row in _read_path(file, report, columns))
         else:
             yield from _read_data_set(str(path), split, report, config)
     elif path.exists() and not path.is_file():
         raise ValueError(f"{path} is a pipe or a device, and data is read more than once. Save it to a file.")
     elif files := [path] if path.exists() else files_of_pattern(str(path)):
         _require_whole(source, split, config)
-        yield from (row for file in files for row in _read_path(file, report, column))
-    elif isinstance(source, str) and _HUB_ID.fullmatch(name) and not (ROWS_FILE.search(name) or TEXT_FILE.search(name)):
+        yield from (row for file in files for row in _read_path(file, report, columns))
+    elif _is_hub_id(source):
         if config and ":" in name:
             raise ValueError(f"{name} names a configuration already. Leave out --dataset-config.")
         yield from _read_data_set(f"{name}:{config}" if config else name, split, report)
@@ -104,7 +161,9 @@ def _require_whole(source: Any, split: str, config: str | None) -> None:
         raise ValueError(f"{name_of(source)} has no {part}: only a folder or a Hub data set does. Leave it out.")
 
 
-def _read_iterable(source: Any, split: str, config: str | None, column: str | None, report: Report) -> Iterator[Row]:
+def _read_iterable(
+    source: Any, split: str, config: str | None, columns: Sequence[str], report: Report
+) -> Iterator[Row]:
     """Rows, or paths: the first items tell which."""
     if isinstance(source, io.IOBase) and (opened := str(getattr(source, "name", ""))).endswith(JSON_SUFFIXES):
         raise ValueError(f"Each line of an open file is a row of plain text. Pass the path {opened} itself.")
@@ -114,7 +173,7 @@ def _read_iterable(source: Any, split: str, config: str | None, column: str | No
     items = chain(first := list(islice(rest, 16)), rest)
     if first and _are_paths(first):
         for item in sorted(items) if isinstance(source, Set) else items:
-            yield from _read(Path(item), split, config, column, report)
+            yield from _read(Path(item), split, config, columns, report)
     else:
         _require_whole(source, split, config)
         yield from _restored((Row(value, f"row {n}", Path()) for n, value in enumerate(items, 1)), restorer)
@@ -129,10 +188,10 @@ def _are_paths(items: list[Any]) -> bool:
     return all(map(os.path.isdir, items))
 
 
-def _read_path(path: Path, report: Report, column: str | None) -> Iterator[Row]:
+def _read_path(path: Path, report: Report, columns: Sequence[str]) -> Iterator[Row]:
     if path.suffix.lower() == ".parquet":
         return _read_parquet(path, report)
-    return (Row(value, f"{path}, line {line}", path.parent) for line, value in read_file(path, report, column))
+    return (Row(value, f"{path}, line {line}", path.parent) for line, value in read_file(path, report, columns))
 
 
 def _restored(rows: Iterable[Row], restorer: Restorer) -> Iterator[Row]:
@@ -152,8 +211,8 @@ def _read_parquet(path: Path, report: Report) -> Iterator[Row]:
             yield Row(restorer(value, where := f"{path}, row {number}"), where, path.parent)
 
 
-def _read_data_set(name: str, split: str, report: Report, config: str | None = None) -> Iterator[Row]:
-    """`name` is a folder, or `owner/name` or `owner/name:config` on the Hub."""
+def _read_data_set(name: str, split: str, report: Report, config: str | None = None, **chosen: Any) -> Iterator[Row]:
+    """`name` is a folder, or `owner/name` or `owner/name:config` on the Hub. `chosen` names files in it."""
     folder = Path(name)
     purpose = f"Reading the folder {name}" if folder.is_dir() else f"{name} is not a file. Reading it from the Hub"
     datasets = _import_extra("datasets", "datasets", purpose)
@@ -173,15 +232,15 @@ def _read_data_set(name: str, split: str, report: Report, config: str | None = N
                 raise ValueError("it holds one split, which is read whole")
             data = datasets.load_from_disk(name)
         elif folder.is_dir():
-            data = datasets.load_dataset(name, config, split=split)
-            listed = datasets.load_dataset_builder(name, config).config.data_files or {}
+            data = datasets.load_dataset(name, config, split=split, **chosen)
+            listed = datasets.load_dataset_builder(name, config, **chosen).config.data_files or {}
             read = {Path(file).resolve() for file in chain.from_iterable(listed.values())}
             for path in files if listed and not has_configs(folder) else ():
                 if path.resolve() not in read:  # `datasets` reads only the commonest kind of file
                     report.note("skipped_files", str(path))
         else:
             with _without_retries(datasets, name.partition(":")[0]):
-                data = datasets.load_dataset(*name.split(":"), split=split)
+                data = datasets.load_dataset(*name.split(":"), split=split, **chosen)
     except Exception as error:  # datasets has no common base class for its complaints
         what = f"the folder {name}" if folder.is_dir() else f"{name}, which is not a file or folder, from the Hub"
         raise ValueError(f"Cannot load the split {split!r} of {what}: {error.__cause__ or error}") from error

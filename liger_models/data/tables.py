@@ -7,9 +7,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from liger_models.data.formats import COLUMNS
 from liger_models.data.messages import column_name
 from liger_models.data.report import Report
+from liger_models.data.shapes import COLUMNS
 
 TITLE_LINES = 20  # how far down the header is looked for
 

@@ -2,26 +2,29 @@
 
 import datetime
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from liger_models import data
 from liger_models.architectures.registry import Config
 from liger_models.architectures.vision import VisionLanguageConfig
+from liger_models.data.mixture import Member, Mixture
 from liger_models.data.sequence_loader import SequenceLoader
 from liger_models.data.sequences import prepare_sequences, sequence_texts
-from liger_models.data.sources import Selection
+from liger_models.data.sources import Selection, has_splits, name_of, read_rows
 from liger_models.images.processor import Processor
 from liger_models.options import json_object
 from liger_models.training import small_models
 from liger_models.training.parallel import Ranks
 from liger_models.training.settings import ROW_LENGTH, TrainSettings
+from liger_models.training.tasks.rows import encoder_for
 from liger_models.training.tasks.settings import GRPOSettings
 
 _COLUMNS = {"pairs": "`chosen` and `rejected`", "labelled": "`prompt`, `completion` and `label`", "prompts": "`prompt`"}
 
 
 def training_rows(settings: TrainSettings, config: Config, ranks: Ranks) -> Selection:
-    rows = settings.dataset
+    rows: Any = _mixture(settings) if settings.members else settings.dataset
     if rows is None and (kind := settings.task_settings.ROWS):
         raise ValueError(f"--task {settings.variant} needs a --dataset with {_COLUMNS[kind]}.")
     if rows is None and isinstance(config, VisionLanguageConfig):
@@ -30,14 +33,58 @@ def training_rows(settings: TrainSettings, config: Config, ranks: Ranks) -> Sele
     elif rows is None:
         ranks.say("No --dataset was given, so the text is Python's own manual.")
         rows = data.builtin.manual()
-    elif isinstance(rows, Iterator) and small_models.family_named(settings.model):
-        rows = list(rows)  # training a tokenizer reads them too
-    return Selection(rows, settings.dataset_config, settings.dataset_text_field)
+    elif isinstance(rows, Iterator) and (settings.test_split_size or small_models.family_named(settings.model)):
+        rows = list(rows)  # they are read again, to split them or to train a tokenizer
+    name = settings.dataset_config
+    if settings.test_split_size and not settings.members:
+        whole = Member(rows, name, settings.dataset_train_split)
+        rows, name = Mixture([whole], settings.seed, test_size=settings.test_split_size), None
+    chosen = Selection(rows, name, settings.dataset_text_field, settings.dataset_prompt_column, settings.system_prompt)
+    if _evaluates_on_test_split(settings, chosen):
+        _require_test_split(chosen, settings.dataset_test_split)
+    return chosen
+
+
+def _mixture(settings: TrainSettings) -> Mixture:
+    members = [
+        Member(
+            member.get("id") or member["path"],
+            member.get("config") or member.get("name"),
+            files={key: member[key] for key in ("data_dir", "data_files") if key in member},
+            **{key: member[key] for key in ("split", "columns", "weight", "fraction") if key in member},
+        )
+        for member in settings.members
+    ]
+    if not (whole := json_object("dataset_mixture", settings.dataset_mixture)):
+        return Mixture(members, settings.seed, test_size=settings.test_split_size)
+    return Mixture(members, whole["seed"], shuffle=True, test_size=whole["test_split_size"])
+
+
+def _evaluates_on_test_split(settings: TrainSettings, rows: Selection) -> bool:
+    holds_out = isinstance(rows.source, Mixture) and bool(rows.source.test_size)
+    asked = holds_out if settings.do_eval is None else settings.do_eval
+    return asked and settings.eval_dataset is None and settings.eval_strategy != "no"
+
+
+def _require_test_split(rows: Selection, split: str) -> None:
+    """Before the training data is tokenized, which may take minutes."""
+    advice = "To evaluate, add --eval-dataset, or hold rows out with `test_split_size`. Or else give --no-do-eval."
+    if not has_splits(rows.source):
+        raise ValueError(f"{name_of(rows)} has no test split to evaluate on. {advice}")
+    if not isinstance(rows.source, Mixture):
+        try:
+            next(read_rows(rows, split, data.Report()), None)
+        except ValueError as error:
+            raise ValueError(f"{error} {advice}") from error
+
+
+def _train_split(settings: TrainSettings, rows: Selection) -> str:
+    return "train" if isinstance(rows.source, Mixture) else settings.dataset_train_split
 
 
 def texts(settings: TrainSettings, rows: Selection) -> Iterator[str]:
     """The words in the training data, to train a tokenizer on."""
-    kind, split = settings.task_settings.ROWS, settings.dataset_train_split
+    kind, split = settings.task_settings.ROWS, _train_split(settings, rows)
     return sequence_texts(kind, rows, split) if kind else data.texts(rows, split)
 
 
@@ -50,13 +97,19 @@ def make_loaders(
     options: dict[str, Any] = {"image_processor": processor.image_processor, "date": date}
     options["max_length"] = settings.max_length or context
     options["chat_template_kwargs"] = json_object("chat_template_kwargs", settings.chat_template_kwargs)
+    if kind:
+        options["encoder_class"] = encoder_for(settings.task_settings)
+        options["max_prompt_length"] = settings.max_prompt_length
+        options["cut_only_to_fit"] = settings.task in ("orpo", "cpo", "simpo")  # as TRL's trainers of these did
+    else:
+        options["row_length"] = settings.max_length or row_length
+        options |= {name: getattr(settings, name) for name in ("assistant_only_loss", "completion_only_loss")}
 
     def load(name: str, source: Selection, split: str, **order: Any) -> data.Loader:
         if kind:
             corpus: Any = prepare_sequences(kind, source, processor.tokenizer, split=split, **options)
         else:
-            length = settings.max_length or row_length
-            corpus = data.prepare(source, processor.tokenizer, split=split, row_length=length, **options)
+            corpus = data.prepare(source, processor.tokenizer, split=split, **options)
         ranks.say(f"{name}: {corpus.report}")
         corpus.require_vocabulary(config.text.vocab_size)
         if (longest := int(corpus.lengths.max()) + (settings.max_completion_length or 0)) > context:
@@ -73,12 +126,13 @@ def make_loaders(
     order = {"batch_size": size, "accumulate": accumulate, "shuffle": settings.shuffle_dataset, "seed": settings.seed}
     if isinstance(task := settings.task_settings, GRPOSettings):
         order |= {"group": task.num_generations, "repeats": task.num_iterations}
-    loader = load("Data", rows, settings.dataset_train_split, **order)
-    if settings.eval_dataset is None:
+    loader = load("Data", rows, _train_split(settings, rows), **order)
+    if settings.eval_dataset is not None and settings.do_eval is not False:
+        names = settings.dataset, settings.eval_dataset
+        is_same = all(isinstance(name, str) for name in names) and names[0] == names[1]  # two splits of one data set
+        rows = replace(rows, source=settings.eval_dataset, config=settings.dataset_config if is_same else None)
+    elif not _evaluates_on_test_split(settings, rows):
         return loader, None
-    names = settings.dataset, settings.eval_dataset
-    if not (all(isinstance(name, str) for name in names) and names[0] == names[1]):  # else two splits of one data set
-        rows = Selection(settings.eval_dataset, text_field=settings.dataset_text_field)
     order = {"batch_size": settings.per_device_eval_batch_size or size, "shuffle": False}
     order |= {"accumulate": accumulate, "one_step": True} if kind else {}
     return loader, load("Evaluation data", rows, settings.dataset_test_split, **order)

@@ -174,7 +174,7 @@ def test_long_text_is_split_and_every_token_is_trained_once(bos):
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ({"title": "x"}, r"a row needs `text`.* only for \['title'\]"),
+        ({"title": "x"}, r"a row needs `messages`.*`text`.* only for \['title'\]"),
         ({"prompt": "x", "completion": None}, r"only for \['prompt'\]"),
         ({"text": ["a", "b"]}, "`text` should be text"),
         ({"text": "a", "Text": "b"}, "'Text' appears twice"),

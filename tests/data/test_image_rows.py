@@ -101,7 +101,7 @@ def test_spellings_of_an_image(tmp_path):
         chat({"type": "text", "text": "<audio>"}, images=[RED]),
         {"messages": [user("What?") | {"videos": ["a.mp4"]}, assistant("Red.")]},
         {"text": "<image>Red."},
-        {"text": "Red.", "file_name": "a.png"},
+        {"text": "<image>Red.", "file_name": "a.png"},
     ],
 )
 def test_media_that_the_model_is_not_given_are_counted(row):
@@ -219,7 +219,7 @@ def test_an_image_that_vanishes_later_is_named(tmp_path):
         (chat(images=["https://example.invalid/a.png"]), "not downloaded"),
         (chat({"type": "text", "text": "<IMG_CONTEXT>"}), "holds <IMG_CONTEXT>, but the row has no image"),
         (chat({"type": "text", "text": "<IMG_CONTEXT>"}, images=[RED]), "<IMG_CONTEXT> 2 times"),
-        ({"text": "Red.", "image": RED}, "a `text` row cannot have images"),
+        ({"text": "<image> is red.", "image": RED}, "a caption cannot place its images"),
     ],
 )
 def test_bad_rows(row, cause):

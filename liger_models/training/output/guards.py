@@ -15,6 +15,7 @@ from liger_models.weights.texts import read_json
 EXPORT = re.compile(
     r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|tokenizer\.json|special_tokens_map\.json"
     r"|((adapter|generation|tokenizer|(video_)?preprocessor|processor)_)?config\.json|chat_template\.(jinja|json)"
+    r"|tokenizer\.model|vocab\.json|merges\.txt|added_tokens\.json|hy\.tiktoken"
     rf"|additional_chat_templates|{runs.BASE_FILE}|{runs.EXPORT_FILE}|{runs.PLOT_FILE}"
     rf"|{runs.MERGED_FOLDER}|{runs.HALF_APPLIED_FOLDER}"
 )
@@ -70,6 +71,11 @@ def _inputs(settings: TrainSettings) -> Iterator[tuple[str, str, bool]]:
         yield what, given, not name.endswith("dataset")
         if isinstance(base := read_or_empty(path / adapters.CONFIG_FILE).get("base_model_name_or_path"), str) and base:
             yield f"the base model of {given}", base, True
+    for member in settings.members:
+        files = [file for listed in member.get("data_files", {}).values() for file in listed]
+        yield from (
+            ("a part of the run's mixture", name, False) for name in files or [member.get("id") or member["path"]]
+        )
 
 
 def _spare_other_files(run: Path, names: list[str], is_a_run: bool) -> None:
