@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from liger_models.architectures.adaptable import Adaptable, AdaptedLinear, LoraSettings
+from liger_models.architectures.adaptable import Adaptable, AdaptedLinear, LoraSettings, head_logits, head_operands
 from liger_models.architectures.cache import Cache, RowCache
 from liger_models.architectures.config import TOKEN_IDS, Config
 from liger_models.architectures.context import Context
@@ -137,24 +136,16 @@ class Model(nn.Module):
 
         An adapter on the head, or its token rows, become further columns of both, so that they too need no logits.
         """
-        head, hidden = self.lm_head, self._scale_logits(hidden)
-        if isinstance(head, AdaptedLinear) and head.lora_scales:
-            low = F.linear(F.dropout(hidden, head.lora_dropout, head.training), head.part("weight", "lora_A"))
-            columns = low * head.lora_scales["weight"], head.part("weight", "lora_B")
-        elif (rows := self._head_rows()) is not None:
-            columns = rows.head_columns(hidden, head.weight)
-        else:
-            return hidden, head.weight
-        return torch.cat([hidden, columns[0]], 1), torch.cat([head.weight, columns[1]], 1)
+        return head_operands(self._scale_logits(hidden), self.lm_head, self._head_rows())
 
     def _head_rows(self) -> TokenRows | None:
-        """A tied head has no token rows of its own, and follows the embedding's."""
-        return active_rows(self.get_input_embeddings() if self.config.tie_word_embeddings else self.lm_head)
+        """A tied head without token rows of its own follows the embedding's."""
+        tied = active_rows(self.get_input_embeddings()) if self.config.tie_word_embeddings else None
+        return active_rows(self.lm_head) or tied
 
     def _logits(self, hidden: Tensor) -> Tensor:
         """Before any soft cap."""
-        logits, rows = self.lm_head(hidden), self._head_rows()
-        return self._scale_logits(logits if rows is None else rows.logits(hidden, logits))
+        return self._scale_logits(head_logits(hidden, self.lm_head, self._head_rows()))
 
     def new_cache(self, batch_size: int, max_length: int) -> RowCache:
         """An empty `past_key_values`, which each call that is given it extends in place."""

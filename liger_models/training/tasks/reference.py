@@ -50,7 +50,7 @@ def base_model(policy: Model) -> Reference:
 
 def initial_adapter(policy: Model) -> Reference:
     """The policy with the adapter weights that it has now. Under FSDP2, each rank keeps a copy of its own shard."""
-    parameters = list(factors(policy).values())
+    parameters = [param for param in factors(policy).values() if param.requires_grad]
     initial = [shard.clone() for shard in _local_shards(parameters)]
 
     @contextmanager
