@@ -122,7 +122,8 @@ class Ending:
             usable.pop(self.step, None)
         if usable:
             return f"To go on from step {max(usable)}:\n{self.command.resume(usable[max(usable)])}"
-        if self.weights and self.step < self.total and self.command.values["dataset"]:
+        has_data = any(self.command.values[name] for name in ("dataset", "dataset_mixture", "datasets"))
+        if self.weights and self.step < self.total and has_data:
             restart = self.command.restart(self.weights, self.total - self.step)
             return f"To train them for the remaining steps, with a new optimizer and schedule:\n{restart}"
         return "No steps remain." if self.weights and self.step == self.total else "There is no checkpoint."

@@ -14,10 +14,15 @@ from liger_models.weights.runs import latest_checkpoint
 
 
 class NextCommand:
-    """`program` is how a shell starts the train command; None for a run that was started in Python."""
+    """`program` is how a shell starts the train command; None for a run that was started in Python.
 
-    def __init__(self, settings: TrainSettings, run: Path, program: Sequence[str] | None) -> None:
-        self.run, self.program = run.absolute(), program
+    `in_python` are the keywords of `train` that are no settings.
+    """
+
+    def __init__(
+        self, settings: TrainSettings, run: Path, program: Sequence[str] | None, in_python: Sequence[str] = ()
+    ) -> None:
+        self.run, self.program, self.in_python = run.absolute(), program, in_python
         values = settings.to_dict() | resuming.absolute_paths(settings)
         self.values = {name: value for name, value in values.items() if name not in resuming.PER_COMMAND}
         self.ignore_data_skip = settings.ignore_data_skip
@@ -44,7 +49,7 @@ class NextCommand:
 
     def _changes(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         changes = {name: value for name, value in self.values.items() if value not in (stored.get(name), [])}
-        return changes | dict.fromkeys(resuming.given_in_python(self.values), ...)
+        return changes | dict.fromkeys([*resuming.given_in_python(self.values), *self.in_python], ...)
 
     def _write(self, options: dict[str, Any]) -> str:
         if self.program is None:
