@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from liger_models.model import Model as Model
     from liger_models.tokenizer import load_tokenizer as load_tokenizer
     from liger_models.training.fp8 import enable_fp8 as enable_fp8
+    from liger_models.training.optimizer import AdamW as AdamW
+    from liger_models.training.planned_step import PlannedStep as PlannedStep
     from liger_models.training.run import train as train
 
 # Where git makes no symbolic links, as on Windows, a checkout has small text files in place of the three links.
@@ -26,7 +28,9 @@ if Path(__file__).with_name("kernels").is_file():
 
 # Imported on first use, so that a command's `--help` does not wait for torch.
 _MODULES = {
+    "AdamW": "training.optimizer",
     "Model": "model",
+    "PlannedStep": "training.planned_step",
     "PretrainedModel": "ecosystem",
     "add_lora": "lora",
     "enable_fp8": "training.fp8",

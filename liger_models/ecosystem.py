@@ -8,6 +8,7 @@ from torch import nn
 from liger_models.architectures.config import TOKEN_IDS
 from liger_models.architectures.decoder import checkpointed
 from liger_models.generation import generate
+from liger_models.lora.vocabulary import resize_token_embeddings
 from liger_models.model import Model
 from liger_models.saving import save_config, save_pretrained
 from liger_models.saving.pushing import push_to_hub
@@ -34,6 +35,7 @@ class PretrainedModel(Model):
     save_pretrained = save_pretrained
     save_config = save_config
     push_to_hub = push_to_hub
+    resize_token_embeddings = resize_token_embeddings
 
     loss_type = "ForCausalLM"  # tells Trainer to count shifted labels for `num_items_in_batch`
     _tied_weights_keys = (_HEAD,)

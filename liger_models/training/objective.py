@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from liger_models.training.reducing import reducer
+
 Batch = Mapping[str, Any]
 Metrics = dict[str, Tensor]
 Count = Tensor | int  # a tensor in a CUDA graph, which would keep the first value of a number
@@ -24,7 +26,7 @@ def next_token_loss(
 
 def add_metrics(totals: Metrics, metrics: Metrics) -> None:
     for name, value in metrics.items():
-        totals[name] = totals[name] + value.detach() if name in totals else value.detach()
+        totals[name] = reducer(name)(totals[name], value.detach()) if name in totals else value.detach()
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:

@@ -1,7 +1,7 @@
 """One optimizer step, as its `StepPlan` says. Nothing here waits for the GPU."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 
 import torch
@@ -40,6 +40,8 @@ class TrainStep:
         self.graphs = GraphedMicroBatches(
             self.forward_backward, self.new_updates, optimizer, plan, Recorder(model.device)
         )
+        # For callbacks: it is told whether a micro-batch was the last. Whoever sets it also zeroes the gradients.
+        self.after_backward: Callable[[bool], None] | None = None
         self._updates: UpdatesInBackward | None = None
         self._stepping = False
         apply_plan(model, plan, self.offloader)
@@ -63,14 +65,18 @@ class TrainStep:
                     apply_plan(self.model, self.plan, self.offloader, first=number == 1)
                 add_metrics(totals, self._micro_batch(batch, max(num_labels, 1), last=number == len(batches)))
                 sums.after_backward(number)
+                if self.after_backward:
+                    self.after_backward(number == len(batches))
         scale = self.grad_scale
         if self.max_grad_norm is not None:
             totals["grad_norm"] = norm = self.optimizer.grad_norm(self._updates.norms if self._updates else ())
             self.grad_scale += norm * 0  # NaN from now on, unless the norm is finite
             scale = self.grad_scale * (self.max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
         self._stepping = True
-        self.optimizer.step(grad_scale=scale, skip=self._updates.updated if self._updates else ())
-        self.optimizer.zero_grad()
+        # A vision tower has no gradient in a step without images. Under FSDP2 it has zeros, and the two must agree.
+        self.optimizer.step(grad_scale=scale, skip=self._updates.updated if self._updates else (), missing_as_zero=True)
+        if not self.after_backward:
+            self.optimizer.zero_grad()
         self._updates, self._stepping = None, False
         return totals
 

@@ -1,3 +1,5 @@
+import copy
+import io
 import math
 
 import pytest
@@ -82,6 +84,59 @@ def test_frozen_parameters_get_no_state():
     assert len(AdamW(params.items()).state) == 3
     with pytest.raises(ValueError, match="nothing to train"):
         AdamW([("proj.weight", params["proj.weight"])])
+
+
+def test_it_is_torchs_adamw_with_groups_closures_schedulers_and_missing_gradients():
+    results = []
+    for kind in AdamW, torch.optim.AdamW:
+        params = parameters()
+        first, second, late, thawed = params.values()
+        thawed.requires_grad_(False)
+        groups = [{"params": first, "betas": (0.5, 0.9)}, {"params": [second, thawed], "lr": 0.03}]
+        optimizer = kind(groups, 0.01, (0.8, 0.99), 1e-6, 0.3)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+        for step in range(6):
+            if step == 2:
+                optimizer.add_param_group({"params": [late], "weight_decay": 0})
+                thawed.requires_grad_(True)
+
+            def closure(used=[first, late, thawed] + [second] * (step % 2), optimizer=optimizer):
+                optimizer.zero_grad()
+                loss = sum(param.sin().sum() for param in used)
+                loss.backward()
+                return loss
+
+            results.append(optimizer.step(closure).detach())
+            scheduler.step()
+        results += params.values()
+    torch.testing.assert_close(results[:10], results[10:])
+
+
+@pytest.mark.parametrize(
+    ("saving", "loading", "options"),
+    [
+        (AdamW, AdamW, {}),
+        (AdamW, AdamW, dict(low_memory=True)),
+        (torch.optim.AdamW, AdamW, dict(weight_decay=0.1)),
+        (AdamW, torch.optim.AdamW, dict(weight_decay=0.1)),
+    ],
+)
+def test_a_saved_state_continues(saving, loading, options):
+    params = parameters() | {"wide": nn.Parameter(torch.ones(2, 32))}
+    optimizer, file = saving(params.values(), **options), io.BytesIO()
+    for step in range(3):
+        give_gradients(params, step)
+        params["proj.bias"].grad = params["proj.bias"].grad if step else None
+        optimizer.step()
+    torch.save(optimizer.state_dict(), file)
+    copies = copy.deepcopy(params)
+    loaded = loading(copies.values(), lr=5, **options)
+    loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    cloned, clone = copy.deepcopy((params, optimizer))
+    for each, its_params in (optimizer, params), (loaded, copies), (clone, cloned):
+        give_gradients(its_params, 9)
+        each.step()
+    torch.testing.assert_close([copies, cloned], [params, params])
 
 
 WSD = [dict(warmup_type=ramp, decay_type=ramp, min_lr_ratio=0.2) for ramp in ("linear", "cosine", "1-sqrt")]

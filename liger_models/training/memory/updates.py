@@ -28,7 +28,8 @@ class UpdatesInBackward:
     def __init__(self, optimizer: AdamW, grad_scale: Tensor, max_norm: float | None, *, recorded: bool = False) -> None:
         self.optimizer, self.grad_scale, self.max_norm = optimizer, grad_scale, max_norm
         groups = optimizer.param_groups
-        self.groups = {p: n for n, group in enumerate(groups) for p in group["params"] if p.ndim > 1 and p.numel()}
+        matrices = {param for param in optimizer.state if param.ndim > 1 and param.numel()}
+        self.groups = {param: n for n, group in enumerate(groups) for param in group["params"] if param in matrices}
         self.size = sum(param.numel() for param in optimizer.state)
         self.tables = [DeviceTable(len(group["params"]), grad_scale.device) for group in groups] if recorded else None
         self.updated: set[Tensor] = set()

@@ -86,7 +86,7 @@ def test_each_matrix_is_clipped_to_its_share(waiting, backend, device, monkeypat
 def test_missing_gradients_share_their_zeros(monkeypatch):
     seen = []
     monkeypatch.setattr("liger_models.training.optimizer.adamw_8bit_update", lambda updates, **_: seen.extend(updates))
-    AdamW([(str(n), torch.nn.Parameter(torch.ones(2, 32))) for n in range(5)], low_memory=True).step()
+    AdamW([torch.nn.Parameter(torch.ones(2, 32)) for _ in range(5)], low_memory=True).step(missing_as_zero=True)
     assert len(seen) == 5 and len({update.grad.data_ptr() for update in seen}) == 1 and not seen[0].grad.any()
 
 

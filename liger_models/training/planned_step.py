@@ -1,0 +1,170 @@
+"""The step that `train` takes, for a loop of the user's own. See docs/your-own-loop.md."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from liger_models.architectures.layout import IGNORE, Layout
+from liger_models.data.loader import collate, made_up_document
+from liger_models.graphs import can_record
+from liger_models.model import Model
+from liger_models.training import custom_loss
+from liger_models.training.given_model import meta_copy, require_ours, resident_bytes
+from liger_models.training.memory import measure, offload
+from liger_models.training.memory.plan import StepPlan
+from liger_models.training.memory.planner import make_plan
+from liger_models.training.memory.settings import MemorySettings
+from liger_models.training.objective import Batch, Metrics, next_token_loss, to_device
+from liger_models.training.optimizer import AdamW
+from liger_models.training.step import TrainStep
+
+HEADROOM = 1.25  # over the largest batch so far, so that planning again is rare
+_TOKEN_WISE = {"input_ids", "attention_mask", "position_ids", "labels", "token_type_ids"}
+_BOUNDARIES = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
+
+
+class _Size(NamedTuple):
+    tokens: int = 0  # in a micro-batch
+    images: int = 0
+    micro_batches: int = 0
+
+
+class PlannedStep:
+    """Each call runs forward and backward, clips the gradient, updates the weights, and returns without waiting.
+
+    The first call plans what to recompute and whether to replay CUDA graphs, for `max_tokens` in a micro-batch.
+    A larger step, or other trainable parameters, has it plan again. `max_steps` says how much recording graphs is
+    worth. The other keywords are `train`'s.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        optimizer: AdamW,
+        *,
+        max_tokens: int | None = None,
+        max_steps: int = 10_000,
+        max_grad_norm: float = 1.0,
+        compute_loss: custom_loss.ComputeLoss | None = None,
+        gradient_checkpointing: bool | int | None = None,
+        activation_offloading: bool | None = None,
+        cuda_graphs: bool = True,
+    ) -> None:
+        require_ours(model)
+        if not isinstance(optimizer, AdamW):
+            raise TypeError(f"The planned step clips inside liger_models.AdamW, and cannot in {type(optimizer)}.")
+        if dist.is_initialized() and dist.get_world_size() > 1:
+            raise ValueError("The planned step does not sum gradients over ranks. Use liger_models.train for that.")
+        self.model, self.optimizer, self.max_tokens, self.max_steps = model, optimizer, max_tokens, max_steps
+        self.settings = MemorySettings(
+            gradient_checkpointing=gradient_checkpointing,
+            activation_offloading=activation_offloading,
+            cuda_graphs=cuda_graphs and compute_loss is None,
+            max_grad_norm=max_grad_norm,
+        )
+        self.objective = next_token_loss if compute_loss is None else custom_loss.as_objective(compute_loss)
+        self._step: TrainStep | None = None
+        self._size, self._params, self._trainable = _Size(), list(model.parameters()), list[bool]()
+
+    @property
+    def plan(self) -> StepPlan | None:
+        """What the last call followed."""
+        return self._step.plan if self._step else None
+
+    def __call__(self, batches: Batch | Iterable[Batch]) -> Metrics:
+        """Takes a batch, or a step's micro-batches. Returns `loss` and `grad_norm`, as tensors on the device.
+
+        A step whose gradient is not finite changes no weight.
+        """
+        batches = [_unpadded(batch) for batch in ([batches] if isinstance(batches, Mapping) else batches)]
+        if not batches:
+            raise ValueError("A step needs at least one batch.")
+        tokens = max(batch["input_ids"].numel() for batch in batches)
+        size = _Size(tokens, max(len(batch.get("pixel_values", ())) for batch in batches), len(batches))
+        if not self.model.training:
+            self.model.train()
+        changed = self._trainable != [param.requires_grad for param in self._params]
+        if self._step is None or changed or any(new > old for new, old in zip(size, self._size, strict=True)):
+            self._step = self._planned(batches, size)
+        self._step.grad_scale.fill_(1)  # `train` stops after a step that was not finite, but this loop may go on
+        return self._step(batches, sum(len(batch["label_index"]) for batch in batches))
+
+    def release(self) -> None:
+        """Frees the graphs' memory, for evaluating or generating. The next call records them again."""
+        if self._step:
+            self._step.graphs.release()
+
+    def _planned(self, batches: list[Batch], size: _Size) -> TrainStep:
+        self.release()
+        self.optimizer.track(self.model.named_parameters())
+        tokens = size.tokens
+        if tokens <= (known := max(self._size.tokens, self.max_tokens or 0)):
+            tokens = known
+        elif self._step or any("position_ids" in batch for batch in batches):
+            tokens = math.ceil(tokens * HEADROOM)
+        size = _Size(*map(max, size._replace(tokens=tokens), self._size))
+        device, spec = self.model.device, self._spec(batches, size)
+        budget = host_budget = 0
+        if device.type != "cpu":
+            budget = measure.free_bytes(device) + resident_bytes(self.model, self.optimizer)
+            host_budget = offload.host_bytes()
+        graphs = can_record(self.model, device)
+        plan = make_plan(spec, self.settings, budget=budget or None, host_budget=host_budget, graphs=graphs)
+        self._size, self._params = size, list(self.model.parameters())
+        self._trainable = [param.requires_grad for param in self._params]
+        norm = self.settings.max_grad_norm or math.inf
+        return TrainStep(self.model, self.optimizer, plan, max_grad_norm=norm, objective=self.objective)
+
+    def _spec(self, batches: list[Batch], size: _Size) -> measure.StepSpec:
+        model = meta_copy(self.model)
+        twins = dict(zip(self.model.parameters(), model.parameters(), strict=True))
+        groups = [group | {"params": [twins[p] for p in group["params"]]} for group in self.optimizer.param_groups]
+        pixels = next((batch["pixel_values"] for batch in batches if "pixel_values" in batch), None)
+
+        def example(tokens: int) -> Batch:
+            batch = to_device(collate([made_up_document(tokens)], end_to_end=True), model.device)
+            if pixels is None:
+                return batch
+            return {**batch, "pixel_values": pixels.new_empty(size.images, *pixels.shape[1:], device="meta")}
+
+        return measure.StepSpec(
+            model=model,
+            optimizer=AdamW(groups),
+            objective=next_token_loss if self.objective is next_token_loss else custom_loss.with_logits,
+            example=example,
+            batch_tokens=size.tokens,
+            longest_example=size.tokens,  # so that no batch is split
+            batches=size.micro_batches,
+            steps=self.max_steps,
+            fill=sum(batch["input_ids"].numel() for batch in batches) / len(batches) / size.tokens,
+            balance_loss=getattr(model.config.text, "output_router_logits", False),
+        )
+
+
+def _unpadded(batch: Batch) -> Batch:
+    """A batch of transformers' collators in the form of ours, which needs no host sync to find tokens and labels."""
+    if "label_index" in batch:
+        return batch
+    if unknown := batch.keys() - _TOKEN_WISE - _BOUNDARIES - {"pixel_values"}:
+        raise ValueError(f"The planned step does not read a batch's {min(unknown)}. Leave it out.")
+    if missing := {"input_ids", "labels"} - batch.keys():
+        raise ValueError(f"A batch needs {min(missing)}. To train on every token, give input_ids as the labels too.")
+    host: dict[str, Any] = {name: x.cpu() for name, x in batch.items() if name in (*_TOKEN_WISE, "cu_seq_lens_q")}
+    ids, boundaries = host["input_ids"], host.get("cu_seq_lens_q")
+    if ids.ndim != 2:
+        raise ValueError(f"input_ids must be [batch, length], not of shape {tuple(ids.shape)}.")
+    marks = {name: host.get(name) for name in ("attention_mask", "position_ids", "labels")}
+    layout = Layout.build(ids.shape, ids.device, cu_seq_lens=boundaries, **marks)
+    assert layout.targets is not None
+    flat: dict[str, Tensor] = {"input_ids": layout.select(ids), "shift_labels": layout.targets}
+    if not layout.whole_rows:
+        flat["position_ids"] = layout.positions
+        if (layout.begins & (layout.positions > layout.positions.roll(1)))[1:].any():
+            raise ValueError("A batch's position_ids must start again at each row and document.")
+    found = {name: x.view(len(ids) if layout.whole_rows else 1, -1) for name, x in flat.items()}
+    found["label_index"] = torch.nonzero(layout.targets != IGNORE)[:, 0]
+    return found | ({"pixel_values": batch["pixel_values"]} if "pixel_values" in batch else {})
