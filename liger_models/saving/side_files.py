@@ -1,6 +1,7 @@
 """The tokenizer, chat template and image processor, which a saved model takes over from its checkpoint."""
 
 import re
+import shutil
 import tempfile
 import warnings
 from collections.abc import Collection, Mapping
@@ -13,6 +14,7 @@ from liger_models.images.tiles import ImageProcessor, load_image_processor
 from liger_models.model import Model, Origin
 from liger_models.tokenizer import Tokenizer, load_tokenizer
 from liger_models.tokenizer.files import or_base_model
+from liger_models.tokenizer.originals import FILES
 from liger_models.weights.format_1 import Format1
 from liger_models.weights.hub import Source
 
@@ -35,10 +37,12 @@ def copy_missing(model: Model, staging: Path, present: Collection[str]) -> None:
         )
         return
     with tempfile.TemporaryDirectory(dir=staging) as scratch:
+        if (staging / "config.json").exists():  # it has a say in how the tokenizer's files are read
+            shutil.copy(staging / "config.json", scratch)
         for part in parts:
             part.save_pretrained(scratch)
         for path in list(Path(scratch).iterdir()):
-            if path.name not in present:  # such as a chat template of the user's
+            if path.name not in (*present, "config.json"):  # such as a chat template of the user's
                 path.replace(staging / path.name)
 
 
@@ -47,7 +51,7 @@ def superseded_by(present: Collection[str]) -> list[str]:
     templates = ("chat_template.jinja", "additional_chat_templates/*")
     patterns = [name for name in templates if name in present]
     if not set(_TOKENIZER).isdisjoint(present):
-        patterns += [*_TOKENIZER, *templates]
+        patterns += [*FILES, *templates]
     if not set(_IMAGE_PROCESSOR).isdisjoint(present):
         patterns += [*_IMAGE_PROCESSOR, "video_preprocessor_config.json"]
     return patterns
@@ -67,7 +71,7 @@ def learnt_stop_ids(checkpoint: Format1, defaults: Mapping[str, Any]) -> list[in
 
 
 def _read(origin: Origin, present: Collection[str], has_images: bool) -> list[Tokenizer | ImageProcessor]:
-    """They are loaded, not copied, as some checkpoints' own files work only with their remote code."""
+    """They are loaded, and not just copied, as some checkpoints' own files work only with their remote code."""
     where = origin.name, origin.revision, origin.token
     parts: list[Tokenizer | ImageProcessor] = []
     if set(_TOKENIZER).isdisjoint(present):
