@@ -1,12 +1,12 @@
 """A batch as the layers see it: one axis of real tokens, with document boundaries. Padding is removed here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from liger_models.kernels.attention.spans import run_starts
+from liger_models.kernels.attention.spans import Tree, run_starts
 from liger_models.kernels.runtime import require
 
 IGNORE = -100
@@ -16,12 +16,13 @@ IGNORE = -100
 class Layout:
     shape: tuple[int, int]  # the caller's [batch, length]
     positions: Tensor  # [tokens]
-    begins: Tensor  # bool [tokens]: each document's first token
+    begins: Tensor  # bool [tokens]: each document's first token; in a `tree`, the first that it does not share
     whole_rows: bool  # every row is known to be one whole document
     order: Tensor | None = None  # each token's flat index in that shape; None if nothing is padding
     real: Tensor | None = None  # bool [tokens], only where padding had to stay in to keep shapes static
     targets: Tensor | None = None  # [tokens]: the label that each token predicts
     labelled: Tensor | None = None  # the tokens that have a label; None if that is not known
+    tree: Tree | None = None  # where documents share prefixes
 
     @classmethod
     def for_decoding(cls, positions: Tensor) -> Self:
@@ -95,6 +96,10 @@ class Layout:
             targets=None if targets is None else targets[:tokens],
             labelled=torch.nonzero_static(counted, size=count)[:, 0],
         )
+
+    def with_shared_prefixes(self) -> Self:
+        """A document whose positions restart above 0 shares the tokens before them with the document before it."""
+        return replace(self, tree=Tree.from_positions(self.positions))
 
     @property
     def row_lengths(self) -> Tensor:

@@ -114,6 +114,12 @@ class Rope:
         """The length past which every token of a document, the earlier ones too, takes other frequencies."""
         return (self.original_max_position_embeddings or self.max_positions) if self.rope_type == "longrope" else None
 
+    def length_class(self, length: int) -> int:
+        """Documents take the same frequencies, and so can share tokens, if their lengths are of one class."""
+        if self.rope_type == "dynamic" and not self.alpha:
+            return max(length, self.max_positions)
+        return int(self.switch_length is not None and length > self.switch_length)
+
     def tables(self, positions: Tensor, begins: Tensor) -> tuple[Tensor, Tensor]:
         """Float32 cos and sin, [tokens, head_dim / 2]. `begins` marks each document's first token.
 

@@ -170,6 +170,7 @@ class Model(nn.Module):
         cu_seq_lens_k: Tensor | None = None,
         max_length_q: int | None = None,
         max_length_k: int | None = None,
+        shared_prefixes: bool = False,
         past_key_values: Cache | None = None,
         logits_to_keep: int | Tensor = 0,
         output_hidden_states: bool | None = None,
@@ -188,6 +189,9 @@ class Model(nn.Module):
         the logits to that many last positions, or to a tensor of positions. `score` replaces the cross-entropy: it gets
         the labelled tokens' last hidden states and their labels, while FSDP2 has the head gathered, and returns the
         output's entries.
+
+        With `shared_prefixes`, the one row is a tree: a document whose `position_ids` restart at p has left out its
+        first p tokens, which are those of the document before it.
         """
         # These two are not in the signature, because Trainer requires every argument there whose name has "label".
         shift_labels, label_index = kwargs.pop("shift_labels", None), kwargs.pop("label_index", None)
@@ -205,6 +209,10 @@ class Model(nn.Module):
             require((cu_seq_lens_q == cu_seq_lens_k).all(), "cu_seq_lens_k must equal cu_seq_lens_q")
         if not (isinstance(logits_to_keep, Tensor) or (isinstance(logits_to_keep, int) and logits_to_keep >= 0)):
             raise ValueError(f"logits_to_keep is a number of last positions, not {logits_to_keep!r}")
+        if shared_prefixes:
+            others = attention_mask, labels, cu_seq_lens_q, past_key_values
+            if position_ids is None or len(source) > 1 or return_token_logprobs or any(x is not None for x in others):
+                raise ValueError("shared_prefixes takes one row, with position_ids and at most shift_labels")
         if output_hidden_states is None:
             output_hidden_states = self.config.extras.get("output_hidden_states")
         if output_router_logits is None:
@@ -231,6 +239,7 @@ class Model(nn.Module):
                 label_index=label_index,
                 static=torch.compiler.is_compiling(),
             )
+            layout = layout.with_shared_prefixes() if shared_prefixes else layout
         context = Context(
             layout, cache, hidden_states=bool(output_hidden_states), router_logits=bool(output_router_logits)
         )
@@ -260,7 +269,7 @@ class Model(nn.Module):
         if context.hidden_states is not None:
             out["hidden_states"] = tuple(layout.restore(x) for x in (*context.hidden_states, hidden))
         if context.router_logits is not None:
-            self._add_balance_loss(out, context.router_logits, fraction, layout.real)
+            self._add_balance_loss(out, context.router_logits, fraction, layout)
         return out
 
     def _score(
@@ -298,14 +307,15 @@ class Model(nn.Module):
         return results
 
     def _add_balance_loss(
-        self, out: Output, router_logits: dict[nn.Module, Tensor], fraction: Tensor | float, real: Tensor | None
+        self, out: Output, router_logits: dict[nn.Module, Tensor], fraction: Tensor | float, layout: Layout
     ) -> None:
         """Pooled over layers, as in transformers. It counts for this batch's `fraction` of the step's labels."""
         experts, coefficient = next(iter(router_logits), None), getattr(self.config.text, "router_aux_loss_coef", None)
         if not isinstance(experts, Experts) or coefficient is None:
             raise ValueError(f"output_router_logits: this {self.config.text.model_type} model has no balance loss")
         out["router_logits"] = tuple(router_logits.values())
-        counted = None if real is None else real.repeat(len(router_logits))
+        weights = layout.real if layout.tree is None else layout.tree.document_counts()  # as if nothing were shared
+        counted = None if weights is None else weights.repeat(len(router_logits))
         out["aux_loss"] = balance_loss(torch.cat(out["router_logits"]), experts.top_k, counted)
         if "loss" in out:
             out["loss"] = out["loss"] + coefficient * fraction * out["aux_loss"]

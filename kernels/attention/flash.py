@@ -1,4 +1,4 @@
-"""Flash attention over `spans`: packed documents, windows, bidirectional blocks, sinks, grouped queries and dropout."""
+"""Flash attention over `spans`: packed documents, shared prefixes, windows, bidirectional blocks, sinks and dropout."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from torch.autograd.function import once_differentiable
 
 from liger_models.kernels.attention import flash_triton
 from liger_models.kernels.attention.flash_triton import tiled
+from liger_models.kernels.attention.spans import PLAIN_ROWS, TREE_ROWS, WINDOWED_TREE_ROWS
 from liger_models.kernels.runtime import (
     autocast,
     cdiv,
@@ -45,9 +46,10 @@ def attention_reference(
     outputs = []
     for rows in [slice(None)] if whole else [slice(i, i + REFERENCE_ROWS) for i in range(0, tokens, REFERENCE_ROWS)]:
         first, end = spans[0, rows, None], spans[1, rows, None]
-        keys = slice(None) if whole else slice(int(first[0]), int(end[-1]))
+        keys = slice(None) if whole else slice(int(first.min()), int(end[-1]))
         scores = upcast(q[rows]).transpose(0, 1) @ k[:, keys].mT * scale  # [heads, rows, keys]
-        scores = scores.masked_fill((index[keys] < first) | (index[keys] >= end), -torch.inf)
+        hidden = (index[keys] < first) | (index[keys] >= end) | (index[rows, None] >= spans[3, keys])
+        scores = scores.masked_fill(hidden, -torch.inf)
         if sinks is None:
             weights = scores.softmax(-1)
         else:
@@ -59,6 +61,11 @@ def attention_reference(
             weights = weights * (draw >= int(dropout * 2**24)) / (1 - dropout)
         outputs.append((weights @ v[:, keys]).transpose(0, 1).to(q.dtype))
     return torch.cat(outputs)
+
+
+def _variant(spans: Tensor) -> dict[str, bool]:
+    """Trees have kernels of their own, so that plain documents pay nothing for them."""
+    return {"TREE": len(spans) > PLAIN_ROWS, "WINDOWED": len(spans) == WINDOWED_TREE_ROWS}
 
 
 def _run(
@@ -122,6 +129,7 @@ def _attention(
         HEADS=heads,
         GROUP=heads // kv_heads,
         DROPOUT=dropout,
+        **_variant(spans),
     )
     return out, lse
 
@@ -147,7 +155,8 @@ def _attention_backward(
     (tokens, heads, size), kv_heads = q.shape, k.shape[1]
     group, dout = heads // kv_heads, _aligned(dout)
     dq, delta = torch.empty_like(q), torch.zeros_like(lse)
-    shared, constants = (spans, lse, delta, seed, scale), {"HEADS": heads, "GROUP": group, "DROPOUT": dropout}
+    shared = spans, lse, delta, seed, scale
+    constants = {"HEADS": heads, "GROUP": group, "DROPOUT": dropout, **_variant(spans)}
     _run(
         flash_triton.query_grads,
         "attention_dq",
@@ -230,7 +239,7 @@ def attention(
     if q.ndim != 3 or k.shape != v.shape or k.shape[::2] != q.shape[::2] or q.shape[1] % k.shape[1]:
         raise ValueError(f"q {tuple(q.shape)}, k {tuple(k.shape)} and v {tuple(v.shape)} do not fit together")
     tokens, _, size = q.shape
-    if spans.shape != (4, tokens):
+    if spans.shape not in ((PLAIN_ROWS, tokens), (TREE_ROWS, tokens), (WINDOWED_TREE_ROWS, tokens)):
         raise ValueError(f"spans must have shape (4, {tokens}), not {tuple(spans.shape)}")
     scale = size**-0.5 if scale is None else float(scale)
     if scale <= 0 or not 0 <= dropout < 1:

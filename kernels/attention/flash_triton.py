@@ -2,6 +2,8 @@
 
 A program owns ROWS tokens of one head and loops over the tokens that any of them is paired with, STEP at a time.
 Only blocks at the edge of that range are masked. Backward uses no atomics, so it is deterministic.
+In a TREE, a tile of queries loops over each segment of keys that it descends from, and skips the other branches.
+A WINDOWED tree's queries may see earlier keys than the queries before them do.
 `lse` (base 2) and `delta` are [heads, tokens padded to 128]. Descriptors read 0 beyond a tensor, and write nothing.
 """
 
@@ -11,8 +13,11 @@ from typing import Any
 
 from torch import Tensor
 
+from liger_models.kernels.attention.spans import LOOKAHEAD
 from liger_models.kernels.runtime.language import LOG2_E, LOWEST, cast, dot, jit, kernel, tl
 from liger_models.kernels.runtime.noise import scramble
+
+_LOOKAHEAD = tl.constexpr(LOOKAHEAD)
 
 
 def tiled(x: Tensor, rows: int, registers: bool = False) -> Any:
@@ -59,6 +64,61 @@ def _range(
 
 
 @jit
+def _extremes(
+    least_ptr: tl.tensor, start: tl.tensor, n_tokens: tl.tensor, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's least and greatest bound. A reduction would give the same, but not in uniform registers, and spill."""
+    least, greatest = n_tokens, 0
+    for offset in tl.static_range(0, ROWS, _LOOKAHEAD):
+        token_ptr = least_ptr + tl.minimum(start + offset, n_tokens - 1)
+        least, greatest = tl.minimum(least, tl.load(token_ptr)), tl.maximum(greatest, tl.load(token_ptr + n_tokens))
+    return least, greatest
+
+
+@jit
+def _segment(
+    spans_ptr: tl.tensor, stop: tl.tensor, start: tl.tensor, n_tokens: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """For the segment that ends at `stop`: its first key, the first query that it is hidden from, and the next `stop`.
+
+    The walk goes back through all the segments in the tile at `start`, and then through that query's ancestors.
+    """
+    key_ptr = spans_ptr + stop - 1
+    begin, hidden_from = tl.load(key_ptr + 4 * n_tokens), tl.load(key_ptr + 5 * n_tokens)
+    return begin, hidden_from, tl.where(begin > start, begin, tl.load(key_ptr + 6 * n_tokens))
+
+
+@jit
+def _count_segments(
+    spans_ptr: tl.tensor, low: tl.tensor, stop: tl.tensor, start: tl.tensor, n_tokens: tl.tensor
+) -> tl.tensor:
+    count = 0
+    while stop > low:
+        stop, count = _segment(spans_ptr, stop, start, n_tokens)[2], count + 1
+    return count
+
+
+@jit
+def _next_keys(
+    spans_ptr: tl.tensor,
+    low: tl.tensor,
+    stop: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    all_end: tl.tensor,
+    n_tokens: tl.tensor,
+    TREE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Narrows `low`, `end` and `all_end` to the segment that ends at `stop`. Also returns the next `stop`."""
+    if TREE:
+        begin, hidden_from, next_stop = _segment(spans_ptr, stop, start, n_tokens)
+        end = tl.where(start + tl.arange(0, end.shape[0]) < hidden_from, tl.minimum(end, stop), 0)
+        all_end = tl.where(start + end.shape[0] <= hidden_from, tl.minimum(all_end, stop), 0)
+        low, stop = tl.maximum(low, begin), next_stop
+    return low, end, all_end, stop
+
+
+@jit
 def _mask(
     scores: tl.tensor, at: tl.tensor, first: tl.tensor, end: tl.tensor, all_first: tl.tensor, all_end: tl.tensor
 ) -> tl.tensor:
@@ -98,6 +158,8 @@ def forward(
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DROPOUT: tl.constexpr,
+    TREE: tl.constexpr,
+    WINDOWED: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -105,6 +167,8 @@ def forward(
     start, head, kv_head = _query_tile(GROUP, ROWS)
     rows = start + tl.arange(0, ROWS)
     first, end, low, high, all_first, all_end = _range(spans_ptr, start, n_tokens, ROWS)
+    if WINDOWED:
+        low, all_first = _extremes(spans_ptr + 9 * n_tokens, start, n_tokens, ROWS)
     q = _read(q_tiles, start, head, ROWS, WIDTH)
     scale *= LOG2_E
 
@@ -113,14 +177,21 @@ def forward(
     if sinks_ptr is not None:
         running_max = tl.maximum(running_max, tl.load(sinks_ptr + head).to(tl.float32) * LOG2_E)
     out = tl.zeros((ROWS, WIDTH), tl.float32)
-    for at in range(low, high, STEP):
-        scores = _mask(dot(q, _read(k_tiles, at, kv_head, STEP, WIDTH).T), at, first, end, all_first, all_end)
-        new_max = tl.maximum(running_max, tl.max(scores, 1) * scale)
-        weights, rescale = tl.exp2(scores * scale - new_max[:, None]), tl.exp2(running_max - new_max)
-        running_max, total = new_max, total * rescale + tl.sum(weights, 1)
-        if seed_ptr is not None:
-            weights *= _dropout_scale(seed_ptr, rows[:, None] * HEADS + head, at + tl.arange(0, STEP)[None, :], DROPOUT)
-        out = dot(cast(weights, q.dtype), _read(v_tiles, at, kv_head, STEP, WIDTH), out * rescale[:, None])
+    for _ in range(_count_segments(spans_ptr, low, high, start, n_tokens) if TREE else 1):
+        begin, seen_end, all_seen_end, next_high = _next_keys(spans_ptr, low, high, start, end, all_end, n_tokens, TREE)
+        for at in range(begin, high, STEP):
+            scores = _mask(
+                dot(q, _read(k_tiles, at, kv_head, STEP, WIDTH).T), at, first, seen_end, all_first, all_seen_end
+            )
+            new_max = tl.maximum(running_max, tl.max(scores, 1) * scale)
+            weights, rescale = tl.exp2(scores * scale - new_max[:, None]), tl.exp2(running_max - new_max)
+            running_max, total = new_max, total * rescale + tl.sum(weights, 1)
+            if seed_ptr is not None:
+                weights *= _dropout_scale(
+                    seed_ptr, rows[:, None] * HEADS + head, at + tl.arange(0, STEP)[None, :], DROPOUT
+                )
+            out = dot(cast(weights, q.dtype), _read(v_tiles, at, kv_head, STEP, WIDTH), out * rescale[:, None])
+        high = next_high
 
     _write(out_tiles, start, head, out * (1 / total)[:, None])
     tl.store(lse_ptr + head * (tl.cdiv(n_tokens, 128) * 128) + rows, running_max + tl.log2(total))
@@ -143,6 +214,8 @@ def query_grads(
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DROPOUT: tl.constexpr,
+    TREE: tl.constexpr,
+    WINDOWED: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -151,6 +224,8 @@ def query_grads(
     start, head, kv_head = _query_tile(GROUP, ROWS)
     rows = start + tl.arange(0, ROWS)
     first, end, low, high, all_first, all_end = _range(spans_ptr, start, n_tokens, ROWS)
+    if WINDOWED:
+        low, all_first = _extremes(spans_ptr + 9 * n_tokens, start, n_tokens, ROWS)
     dout = _read(dout_tiles, start, head, ROWS, WIDTH)
     delta = tl.sum(_read(out_tiles, start, head, ROWS, WIDTH).to(tl.float32) * dout.to(tl.float32), 1)
     stats = head * (tl.cdiv(n_tokens, 128) * 128) + rows
@@ -158,15 +233,20 @@ def query_grads(
     q, lse = _read(q_tiles, start, head, ROWS, WIDTH), tl.load(lse_ptr + stats, mask=rows < n_tokens, other=0.0)
 
     dq = tl.zeros((ROWS, WIDTH), tl.float32)
-    for at in range(low, high, STEP):
-        k, v = _read(k_tiles, at, kv_head, STEP, WIDTH), _read(v_tiles, at, kv_head, STEP, WIDTH)
-        scores, dweights = dot(q, k.T), dot(dout, v.T)
-        weights = tl.exp2(_mask(scores, at, first, end, all_first, all_end) * (scale * LOG2_E) - lse[:, None])
-        if seed_ptr is not None:
-            dweights *= _dropout_scale(
-                seed_ptr, rows[:, None] * HEADS + head, at + tl.arange(0, STEP)[None, :], DROPOUT
+    for _ in range(_count_segments(spans_ptr, low, high, start, n_tokens) if TREE else 1):
+        begin, seen_end, all_seen_end, next_high = _next_keys(spans_ptr, low, high, start, end, all_end, n_tokens, TREE)
+        for at in range(begin, high, STEP):
+            k, v = _read(k_tiles, at, kv_head, STEP, WIDTH), _read(v_tiles, at, kv_head, STEP, WIDTH)
+            scores, dweights = dot(q, k.T), dot(dout, v.T)
+            weights = tl.exp2(
+                _mask(scores, at, first, seen_end, all_first, all_seen_end) * (scale * LOG2_E) - lse[:, None]
             )
-        dq = dot(cast(weights * (dweights - delta[:, None]), q.dtype), k, dq)
+            if seed_ptr is not None:
+                dweights *= _dropout_scale(
+                    seed_ptr, rows[:, None] * HEADS + head, at + tl.arange(0, STEP)[None, :], DROPOUT
+                )
+            dq = dot(cast(weights * (dweights - delta[:, None]), q.dtype), k, dq)
+        high = next_high
     _write(dq_tiles, start, head, dq * scale)
 
 
@@ -188,6 +268,8 @@ def key_grads(
     GROUP: tl.constexpr,
     SPLITS: tl.constexpr,
     DROPOUT: tl.constexpr,
+    TREE: tl.constexpr,
+    WINDOWED: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -196,6 +278,8 @@ def key_grads(
     start, kv_head = tl.program_id(0) // SPLITS * ROWS, tl.program_id(1)
     split = kv_head * SPLITS + tl.program_id(0) % SPLITS
     first, end, low, high, all_first, all_end = _range(spans_ptr + 2 * n_tokens, start, n_tokens, ROWS)
+    if TREE:
+        all_end, high = _extremes(spans_ptr + 7 * n_tokens, start, n_tokens, ROWS)
     low = low // STEP * STEP  # aligned blocks read `lse` and `delta` in wide loads
     k = _read(k_tiles, start, kv_head, ROWS, WIDTH)
     if dk_tiles is not None:
@@ -211,6 +295,10 @@ def key_grads(
         if dk_tiles is not None:
             dweights = dot(v, dout.T)
         scores = _mask(scores, at, first, end, all_first, all_end)
+        if WINDOWED:  # noqa: SIM102
+            if at + STEP > all_end:  # a key's span has gaps, where a branch has left the window
+                first_keys = tl.load(spans_ptr + tl.minimum(queries, n_tokens - 1)) - start
+                scores = tl.where(tl.arange(0, ROWS)[:, None] >= first_keys[None, :], scores, float("-inf"))
         weights = tl.exp2(scores * (scale * LOG2_E) - tl.load(lse_ptr + stats)[None, :])
         dropout_scale = 1.0
         if seed_ptr is not None:

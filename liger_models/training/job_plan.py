@@ -13,17 +13,20 @@ from liger_models.training.memory import measure, offload
 from liger_models.training.memory.measure import StepSpec
 from liger_models.training.memory.plan import StepPlan
 from liger_models.training.memory.planner import SATURATING, make_plan
-from liger_models.training.objective import Batch, to_device
+from liger_models.training.objective import Batch, Objective, to_device
 from liger_models.training.output.reporting import gibibytes
 from liger_models.training.parallel import Ranks
 from liger_models.training.task_building import start_task
 
 
-def with_plan(job: Job, ranks: Ranks) -> tuple[Job, StepSpec]:
-    """The job with its plan, and with the token limit among the settings that it stores. Raises if it cannot fit."""
+def with_plan(job: Job, ranks: Ranks, *, objective: Objective | None = None, resident: int = 0) -> tuple[Job, StepSpec]:
+    """The job with its plan, and with the token limit among the settings that it stores. Raises if it cannot fit.
+
+    `objective` is planned for in place of the task's. `resident` bytes of the weights are on the GPU already.
+    """
     settings, spec, on_cpu = job.settings, step_spec(job, ranks), ranks.device.type == "cpu"
-    asked = settings.max_tokens_per_micro_batch
-    budget = None if on_cpu else ranks.min(measure.free_bytes(ranks.device))
+    spec, asked = replace(spec, objective=objective or spec.objective), settings.max_tokens_per_micro_batch
+    budget = None if on_cpu else ranks.min(measure.free_bytes(ranks.device) + resident)
     host_budget = 0 if on_cpu and not settings.dry_run else ranks.min(offload.host_bytes())
     if on_cpu and not (asked or settings.dry_run or spec.balance_loss) and spec.batch_tokens > SATURATING:
         settings = replace(settings, max_tokens_per_micro_batch=SATURATING)  # the host's memory is not predicted
