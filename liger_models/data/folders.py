@@ -18,6 +18,10 @@ _SPLITS = {"train": "train(ing)?", "validation": "val|valid|validation|dev", "te
 _SHARD = re.compile(r"data/(\w+)-\d{5}-of-\d{5}")  # the Hub's, whose split may have any name
 
 
+class SplitError(ValueError):
+    """A data set's split cannot be loaded, as opposed to one of its rows being bad."""
+
+
 def files_of_pattern(pattern: str) -> list[Path]:
     """In sorted order, without hidden files, and each once however many linked folders lead to it."""
     matches = map(Path, glob.glob(pattern, recursive=True))  # noqa: PTH207  (`Path.glob` follows no links)
@@ -45,7 +49,7 @@ def files_of_split(folder: Path, split: str, report: Report) -> list[Path]:
     splits = splits if any(splits.values()) else dict.fromkeys(data, "train")
     if data and split not in splits.values():
         names = sorted(set(filter(None, splits.values())))
-        raise ValueError(f"Cannot load the split {split!r} of the folder {folder}: {other_splits(split, names)}.")
+        raise SplitError(f"Cannot load the split {split!r} of the folder {folder}: {other_splits(split, names)}.")
     for path in found if data else ():
         if splits.get(path) != split:
             report.note("skipped_files", str(path))

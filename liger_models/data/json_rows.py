@@ -8,7 +8,7 @@ from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import Any
 
-from liger_models.data.messages import JSON_DECODER, is_message, is_parts, is_turn
+from liger_models.data.messages import JSON_DECODER, column_name, is_message, is_parts, is_turn
 from liger_models.data.report import Report
 
 _SEPARATORS = re.compile(r"[\s,]*")
@@ -63,6 +63,9 @@ def _unwrap(value: dict[str, Any], is_row: Callable[[Any], bool], report: Report
         for key in sorted(value.keys() - lists) if len(lists) == 1 else ():
             report.note("unused_columns", where, key)
         return value[lists[0]] if len(lists) == 1 else value
+    ids = next((cell for key, cell in value.items() if column_name(key) == "input_ids"), None)
+    if isinstance(ids, list) and all(isinstance(item, int | float) for item in ids):  # one row's tokens
+        return value
     columns = [list(c.values()) if isinstance(c, dict) and all(map(str.isdigit, c)) else c for c in value.values()]
     if all(isinstance(c, list) and len(c) == len(columns[0]) and not is_parts(c) for c in columns):
         is_chat = any(all(map(is_message, column)) for column in columns)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from liger_models.data.formats import (
@@ -56,6 +57,7 @@ def parse_pair(value: Any) -> tuple[str, list[Example]]:
     elif column in _QUESTIONS and not has_turns(prompt):
         if not has_turns(chosen):
             examples = [alpaca(row, column, side) for side in ("chosen", "rejected")]
+            examples = [replace(each, completion_length=1) if isinstance(each, Chat) else each for each in examples]
             examples[0].columns |= read
             return "preference", examples
         if any(answer[0]["role"] == "assistant" for answer in answers):

@@ -61,7 +61,7 @@ def prepare_sequences(
     """
     report = Report()
     date = date or datetime.date.today()
-    encoder_class = encoder_class or _SequenceEncoder
+    encoder_class = encoder_class or SequenceEncoder
     encoder = encoder_class(tokenizer, image_processor, max_length, date, report, None, chat_template_kwargs)
     encoder.max_prompt_length, encoder.cut_only_to_fit = max_prompt_length, cut_only_to_fit
     notes: list[Any] = []
@@ -94,7 +94,7 @@ def with_prompt(document: Document, corpus: Corpus) -> Document:
     return document._replace(trained=(np.arange(len(document.ids)) > 0) & (document.ids != corpus.image_id))
 
 
-class _SequenceEncoder(Encoder):
+class SequenceEncoder(Encoder):
     """Has a method for each `SequenceKind`, which gives the rows' documents with their notes."""
 
     max_prompt_length: int | None = None
@@ -188,3 +188,6 @@ class _SequenceEncoder(Encoder):
         draft = Draft(row.where, chat, text, [], chat.images, columns)
         self._inspect(chat, draft)
         return draft
+
+
+_SequenceEncoder = SequenceEncoder

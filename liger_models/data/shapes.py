@@ -82,6 +82,8 @@ def unknown_shape(row: Mapping[str, Any], *kinds: Kind) -> ValueError:
     else:
         advice = usual_columns(*kinds)
     hint = next((f" {use}." for kind, use in _USES.items() if find_shape(kind, row)), "")
+    if "prompts" in kinds:
+        hint += " --dataset-prompt-column names another column."
     task = "" if "examples" in kinds else "for this task "
     return ValueError(f"{task}a row needs {advice}, but this one has values only for {list(row)}.{hint}")
 

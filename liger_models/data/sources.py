@@ -18,6 +18,7 @@ from liger_models.data.files import JSON_SUFFIXES, read_file, refuse_lfs_pointer
 from liger_models.data.folders import (
     ROWS_FILE,
     TEXT_FILE,
+    SplitError,
     files_of_folder,
     files_of_pattern,
     files_of_split,
@@ -243,7 +244,7 @@ def _read_data_set(name: str, split: str, report: Report, config: str | None = N
                 data = datasets.load_dataset(*name.split(":"), split=split, **chosen)
     except Exception as error:  # datasets has no common base class for its complaints
         what = f"the folder {name}" if folder.is_dir() else f"{name}, which is not a file or folder, from the Hub"
-        raise ValueError(f"Cannot load the split {split!r} of {what}: {error.__cause__ or error}") from error
+        raise SplitError(f"Cannot load the split {split!r} of {what}: {error.__cause__ or error}") from error
     for column, feature in data.features.items():  # leave images encoded until they are used
         if isinstance(feature, datasets.Image):
             data = data.cast_column(column, datasets.Image(decode=False))

@@ -8,6 +8,7 @@ from typing import Any
 from liger_models import data
 from liger_models.architectures.registry import Config
 from liger_models.architectures.vision import VisionLanguageConfig
+from liger_models.data.folders import SplitError
 from liger_models.data.mixture import Member, Mixture
 from liger_models.data.sequence_loader import SequenceLoader
 from liger_models.data.sequences import prepare_sequences, sequence_texts
@@ -74,8 +75,8 @@ def _require_test_split(rows: Selection, split: str) -> None:
     if not isinstance(rows.source, Mixture):
         try:
             next(read_rows(rows, split, data.Report()), None)
-        except ValueError as error:
-            raise ValueError(f"{error} {advice}") from error
+        except SplitError as error:
+            raise ValueError(f"{error}\n{advice}") from error
 
 
 def _train_split(settings: TrainSettings, rows: Selection) -> str:
