@@ -12,7 +12,7 @@ from liger_models.data import Document
 from liger_models.data.encoding import Draft
 from liger_models.data.formats import Chat, Example
 from liger_models.data.preferences import parse_pair
-from liger_models.data.sequences import _SequenceEncoder as SequenceEncoder
+from liger_models.data.sequences import SequenceEncoder
 from liger_models.data.sources import Row
 from liger_models.training.tasks.settings import GRPOSettings, RewardSettings, TaskSettings
 from liger_models.training.tasks.tools import Tools
