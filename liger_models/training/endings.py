@@ -83,6 +83,7 @@ class Ending:
             self.lines.append("Its weights give a loss that is not finite, so they are not kept.")
         elif self.step:
             self._save(trainer)
+            self._make_resumable(trainer, checkpoint.folder_of(self.run, self.step))
 
     def _save(self, trainer: Trainer) -> None:
         if self.ranks.on_first(lambda: self.step in checkpoint.checkpoints(self.run)):
@@ -101,6 +102,15 @@ class Ending:
                 self.ranks.on_first(lambda: directory.record_export(self.run, self.step, self.step))
             self.weights = self.run
 
+    def _make_resumable(self, trainer: Trainer, folder: Path) -> None:
+        """--save-only-model leaves the optimizer out of every checkpoint but the one that a run must go on from."""
+        if not self.ranks.on_first(lambda: checkpoint.has_only_model(folder)):
+            return
+        self.weights = folder
+        if not (trainer.half_applied or trainer.finished):
+            checkpoint.add_optimizer(folder, trainer.optimizer, self.ranks, trainer.model)
+            self.weights = None
+
     def _message(self) -> str:
         if self.complete:
             return f"The run was asked to stop as it finished. It is complete, in {self.run}."
@@ -117,9 +127,14 @@ class Ending:
         usable: dict[int, Path] = {}
         if self.start and self.start.is_dir():
             usable[checkpoint.read_state(self.start)["step"]] = self.start
-        usable |= checkpoint.checkpoints(self.run)
+        saved = checkpoint.checkpoints(self.run)
+        usable |= {step: path for step, path in saved.items() if not checkpoint.has_only_model(path)}
         if self.diverged:
             usable.pop(self.step, None)
+        if (
+            self.weights and self.total in saved.keys() - usable.keys()
+        ):  # going back to an earlier checkpoint would delete it
+            usable = {}
         if usable:
             return f"To go on from step {max(usable)}:\n{self.command.resume(usable[max(usable)])}"
         has_data = any(self.command.values[name] for name in ("dataset", "dataset_mixture", "datasets"))

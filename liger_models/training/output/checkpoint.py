@@ -7,24 +7,28 @@ import json
 import os
 import shutil
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from liger_models.images.processor import Processor
+from liger_models.lora import files as lora_files
 from liger_models.model import Model
 from liger_models.saving import save_pretrained
 from liger_models.training.optimizer import AdamW
 from liger_models.training.parallel import Ranks
 from liger_models.weights import filling
+from liger_models.weights.adapters import read_adapter
 from liger_models.weights.atomic import rename_folder
 from liger_models.weights.checkpoint import Checkpoint
 from liger_models.weights.hub import Source
-from liger_models.weights.reading import open_files
+from liger_models.weights.reading import Stored, open_files
 from liger_models.weights.runs import STATE_FILE
 from liger_models.weights.runs import checkpoints as checkpoints
+from liger_models.weights.texts import read_json, write_texts
 
 FORMAT_VERSION = 2
 OPTIMIZER_FOLDER = "optimizer"  # apart, since servers load every safetensors file beside a config
@@ -54,31 +58,64 @@ def folder_of(run: Path, step: int) -> Path:
 
 
 def save(run: Path, state: dict[str, Any], optimizer: AdamW, ranks: Ranks, model: Model, processor: Processor) -> Path:
-    """Writes `run/checkpoint-STEP`, which appears whole or not at all."""
-    import torch.distributed.checkpoint as dcp  # which takes seconds
-
-    partial, folder = run / PARTIAL, folder_of(run, state["step"])
-    tensors = _shards(optimizer, model)
+    """Writes `run/checkpoint-STEP`, which appears whole or not at all. --save-only-model leaves the optimizer out."""
+    folder, only_model = folder_of(run, state["step"]), state.get("settings", {}).get("save_only_model", False)
 
     def commit() -> None:
-        shards = sorted(partial.rglob("*.safetensors"))
-        sizes = {file.relative_to(partial).as_posix(): file.stat().st_size for file in shards}
-        record = {"format_version": FORMAT_VERSION, **state, "files": sizes}
-        (partial / STATE_FILE).write_text(json.dumps(record, indent=2))
+        _write_state(partial, state | {"only_model": only_model})
         rename_folder(partial, folder)
 
-    try:
-        ranks.on_first(lambda: shutil.rmtree(partial, ignore_errors=True))
+    with _writing(folder, ranks) as partial:
         ranks.on_first(lambda: processor.save_pretrained(partial))
         save_pretrained(model, partial, max_shard_size=FILE_BYTES)
-        numbers = _file_numbers(tensors, ranks)
-        writer = dcp.HuggingFaceStorageWriter(str(partial / OPTIMIZER_FOLDER), numbers, save_distributed=True)
-        _run(dcp.save, tensors, ranks, storage_writer=writer)
+        if not only_model:
+            _write_shards(partial / OPTIMIZER_FOLDER, _shards(optimizer, model), ranks)
         ranks.on_first(commit)
+    return folder
+
+
+def add_optimizer(folder: Path, optimizer: AdamW, ranks: Ranks, model: Model) -> None:
+    """Makes a checkpoint that has only the model resumable. The optimizer must still be at its step."""
+
+    def commit() -> None:
+        shutil.rmtree(folder / OPTIMIZER_FOLDER, ignore_errors=True)
+        rename_folder(partial, folder / OPTIMIZER_FOLDER)
+        _write_state(folder, read_json(folder / STATE_FILE) | {"only_model": False})
+
+    with _writing(folder, ranks) as partial:
+        _write_shards(partial, _shards(optimizer, model), ranks)
+        ranks.on_first(commit)
+
+
+@contextmanager
+def _writing(folder: Path, ranks: Ranks) -> Iterator[Path]:
+    partial = folder.with_name(PARTIAL)
+    try:
+        ranks.on_first(lambda: shutil.rmtree(partial, ignore_errors=True))
+        yield partial
     except OSError as error:
         shutil.rmtree(partial, ignore_errors=True)
         raise OSError(f"Could not write {folder}: {error.__cause__ or error}.") from error
-    return folder
+
+
+def _write_shards(folder: Path, tensors: dict[str, Tensor], ranks: Ranks) -> None:
+    import torch.distributed.checkpoint as dcp  # which takes seconds
+
+    writer = dcp.HuggingFaceStorageWriter(str(folder), _file_numbers(tensors, ranks), save_distributed=True)
+    _run(dcp.save, tensors, ranks, storage_writer=writer)
+
+
+def _write_state(folder: Path, state: dict[str, Any]) -> None:
+    shards = sorted(folder.rglob("*.safetensors"))
+    sizes = {file.relative_to(folder).as_posix(): file.stat().st_size for file in shards}
+    write_texts(folder, {STATE_FILE: json.dumps({"format_version": FORMAT_VERSION, **state, "files": sizes}, indent=2)})
+
+
+def has_only_model(folder: Path) -> bool:
+    """A checkpoint that cannot be read is left for `read_state` to explain."""
+    with suppress(OSError, ValueError):
+        return bool(read_json(folder / STATE_FILE).get("only_model"))
+    return False
 
 
 def read_state(folder: Path) -> dict[str, Any]:
@@ -111,6 +148,12 @@ def read_state(folder: Path) -> dict[str, Any]:
 def read_resumable(folder: Path) -> dict[str, Any]:
     """As `read_state`, but also raises unless it has all that a run needs to go on."""
     state = read_state(folder)
+    if state.get("only_model"):
+        whole = [path for path in checkpoints(folder.parent).values() if not has_only_model(path)]
+        raise ValueError(
+            f"{folder} was saved with --save-only-model, so it has no optimizer's state to resume. "
+            f"Start a new run from its weights with --model {folder}{f', or resume {whole[-1]}' if whole else ''}."
+        )
     for key, kind in _RUN_KEYS.items():
         if not isinstance(state.get(key), kind):
             raise _invalid(folder, key)
@@ -135,27 +178,46 @@ def load(folder: Path, step: int, optimizer: AdamW, ranks: Ranks) -> None:
 
     tensors, shards = _weights(optimizer) | _moments(optimizer), _shard_folder(folder)
     if shards != folder and (folder / "config.json").exists():
-        tensors, weights = _moments(optimizer), _weights(optimizer)
-        stored = Checkpoint(Source(folder)).tensors
-        stored = {key: stored[name] for key in weights if (name := key.removeprefix("weight.")) in stored}
-        filling.check_fit(weights, stored, folder)
-        filling.overwrite(weights, stored)
+        tensors = _moments(optimizer)
+        _overwrite_weights(optimizer, Checkpoint(Source(folder)).tensors, folder)
     _run(dcp.load, tensors, ranks, storage_reader=dcp.HuggingFaceStorageReader(str(shards)))
     for group in optimizer.param_groups:
         group["step"] = step
 
 
+def load_weights(folder: Path, step: int, optimizer: AdamW, ranks: Ranks, model: Model) -> None:
+    """As `load`, for a run that trains no further, so that the checkpoint may have only the model."""
+    if not has_only_model(folder):
+        load(folder, step, optimizer, ranks)
+    elif adapter := read_adapter(Source(folder)):
+        _overwrite_weights(optimizer, lora_files.read(model, adapter), folder)
+    else:
+        _overwrite_weights(optimizer, Checkpoint(Source(folder)).tensors, folder)
+
+
+def _overwrite_weights(optimizer: AdamW, stored: Mapping[str, Stored], folder: Path) -> None:
+    weights = _weights(optimizer)
+    found = {key: stored[name] for key in weights if (name := key.removeprefix("weight.")) in stored}
+    filling.check_fit(weights, found, folder)
+    filling.overwrite(weights, found)
+
+
 def copy(folder: Path, run: Path) -> None:
-    """Gives another run the checkpoint. Its files are never rewritten, so hard links do where they are possible."""
-
-    def link(source: str, target: str) -> None:
-        try:
-            os.link(source, target)
-        except OSError:
-            shutil.copy2(source, target)
-
+    """Gives another run the checkpoint."""
     shutil.rmtree(run / PARTIAL, ignore_errors=True)
-    shutil.copytree(folder, run / PARTIAL, copy_function=link).rename(run / folder.name)
+    link(folder, run / PARTIAL)
+    (run / PARTIAL).rename(run / folder.name)
+
+
+def link(source: Path | str, target: Path | str) -> None:
+    """Copies a file or a folder. A run never rewrites a file in place, so hard links do where they are possible."""
+    if Path(source).is_dir():
+        shutil.copytree(source, target, copy_function=link)
+        return
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)
 
 
 def delete(folder: Path) -> None:

@@ -64,7 +64,7 @@ def replaced(run: Path, start: Path | None, step: int) -> list[Path]:
 
 def prepare(run: Path | None, start: Path | None, step: int, settings: TrainSettings, stack: ExitStack) -> Path:
     """Locks the folder until `stack` closes, leaves only this run in it, up to `step`, and records the settings."""
-    run = run or _new_folder(settings.model)
+    run = run or _new_folder(settings.run_name or settings.model)
     run.mkdir(parents=True, exist_ok=True)
     stack.enter_context(_lock(run))
     guards.check(run, start if continues(run, start) else None, settings)  # another run may have come meanwhile
@@ -93,8 +93,8 @@ def _lock(run: Path) -> AbstractContextManager[Any]:
         raise FileExistsError(f"Another run is using {run}. Stop it, or choose another --output-dir.") from None
 
 
-def _new_folder(model: str) -> Path:
-    stem, attempt = f"{Path(model).resolve().name}-{time.strftime('%Y%m%d-%H%M%S')}", 1
+def _new_folder(name: str) -> Path:
+    stem, attempt = f"{Path(name).resolve().name}-{time.strftime('%Y%m%d-%H%M%S')}", 1
     while True:
         with suppress(FileExistsError):
             (run := Path(RUNS_FOLDER, stem if attempt == 1 else f"{stem}-{attempt}")).mkdir(parents=True)

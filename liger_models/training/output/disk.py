@@ -18,9 +18,12 @@ def require_room(trainer: Trainer, run: Path | None, start: Path | None) -> None
         tokenizer = _size_on_disk(Path(temporary))
     replaced = directory.replaced(run, start, trainer.step) if run else []
     existing = len(set(checkpoint.checkpoints(run).values()) - set(replaced)) if run else 0
-    count, each = _new_checkpoints(trainer, existing), checkpoint.size_in_bytes(trainer.optimizer, model) + tokenizer
-    parts = {f"{count:,} checkpoint{'s' * (count > 1)} of {_show(each)}": count * each} if count else {}
     exported = checkpoint.export_bytes(model) + tokenizer
+    each = exported if job.settings.save_only_model else checkpoint.size_in_bytes(trainer.optimizer, model) + tokenizer
+    count = _new_checkpoints(trainer, existing)
+    parts = {f"{count:,} checkpoint{'s' * (count > 1)} of {_show(each)}": count * each} if count else {}
+    if count and job.settings.save_total_limit and job.settings.push_to_hub and job.settings.hub_strategy != "end":
+        parts[f"an upload of {_show(each)}"] = each  # which holds on to the files of a pruned checkpoint
     parts[f"the export of {_show(exported)}"] = exported
     whole = checkpoint.export_bytes(from_config(job.config, dtype=job.settings.dtype, device="meta")) + tokenizer
     if export.merges_adapter(job, model, run if directory.continues(run, start) else None):

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from liger_models.training.output.metrics import as_jsonl, read_metrics
 from liger_models.training.settings import TrainSettings
 from liger_models.weights import runs
-from liger_models.weights.texts import write_texts
+from liger_models.weights.texts import read_json, write_texts
 
 _SHOWN = {
     "loss": "loss {:.4f}",
@@ -34,12 +34,37 @@ _SHOWN = {
 
 
 def require_trackers(settings: TrainSettings) -> None:
-    """Fails before any weights load, not after."""
-    for name in set(settings.report_to) - {"none"}:
+    """Fails before any weights load, not after. A dry run reports to none."""
+    for name in () if settings.dry_run else set(settings.report_to) - {"none"}:
         try:
             importlib.import_module(name)
         except ImportError:
             raise ImportError(f'--report-to {name} needs it installed: pip install ".[{name}]".') from None
+
+
+def wandb_run_of(start: Path | None) -> str | None:
+    """The id of the W&B run that goes on from the checkpoint `start`.
+
+    W&B ignores steps that it has had, so a run that goes back to an earlier checkpoint gets a new one.
+    """
+    is_latest = start and runs.latest_checkpoint(start.parent) in (start, None)
+    return read_json(start / runs.STATE_FILE).get("wandb_id") if start and is_latest else None
+
+
+def _start_wandb(run: Path, settings: TrainSettings, run_id: str | None) -> Any:
+    import wandb
+
+    if settings.hub_token:  # W&B records the command line
+        sys.argv[:] = [word.replace(settings.hub_token, "...") for word in sys.argv]
+    return wandb.init(
+        name=settings.run_name or run.name,
+        project=settings.wandb_project,
+        entity=settings.wandb_entity,
+        group=settings.wandb_run_group,
+        dir=str(run),
+        config=settings.to_dict(),
+        **{"id": run_id, "resume": "allow", "allow_val_change": True} if run_id else {},
+    )
 
 
 class Reporter:
@@ -48,8 +73,10 @@ class Reporter:
     Only rank 0's is `active`; the others write nothing. A file or a tracker that fails draws a warning.
     """
 
-    def __init__(self, run: Path, settings: TrainSettings, step: int, total: int, *, active: bool) -> None:
-        self.run, self.total, self.active = run, total, active
+    def __init__(
+        self, run: Path, settings: TrainSettings, step: int, total: int, *, active: bool, wandb_id: str | None = None
+    ) -> None:
+        self.run, self.total, self.active, self.wandb_id = run, total, active, wandb_id
         self.lines = read_metrics(run) if active else []
         self.failed: set[str] = set()
         self.board: Any = None
@@ -59,9 +86,8 @@ class Reporter:
 
             self.board = SummaryWriter(str(run / runs.TENSORBOARD_FOLDER), purge_step=step + 1)
         if active and "wandb" in settings.report_to:
-            import wandb
-
-            self.wandb = wandb.init(name=run.name, dir=str(run), config=settings.to_dict())
+            self.wandb = _start_wandb(run, settings, wandb_id)
+            self.wandb_id = getattr(self.wandb, "id", None)
         quiet = None if active else True  # None: unless it is a terminal
         self.bar = tqdm(initial=step, total=total, unit="step", leave=False, disable=quiet, file=sys.stdout)
         self._restart_clock()
