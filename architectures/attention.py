@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor, nn
 
 from liger_models.architectures.config import DecoderConfig
 from liger_models.architectures.context import Context
 from liger_models.architectures.fusion import apply_linears, is_plain
 from liger_models.architectures.norms import RMSNorm
-from liger_models.kernels.attention.decode import decode_attention
+from liger_models.architectures.pages import KeyValuePages
 from liger_models.kernels.attention.flash import attention, dense_attention
 from liger_models.kernels.layers.rope import qk_norm_rope, rope
 from liger_models.kernels.runtime import labels
@@ -25,6 +26,7 @@ class Attention(nn.Module):
         self.o_proj = nn.Linear(queries, config.hidden_size, bias=bias if output_bias is None else output_bias)
         self.register_parameter("sinks", None)
         self.index, self.layer_type, self.head_dim = index, config.layer_type(index), config.head_dim
+        self.window = config.window(self.layer_type)
         self.scale, self.dropout = config.head_dim**-0.5, config.attention_dropout
 
     def add_projections(self, hidden_size: int, bias: bool) -> None:
@@ -38,17 +40,19 @@ class Attention(nn.Module):
         """Everything between the projections and attention. `q`, `k`: [tokens, heads, head_dim]."""
         return rope(q, k, cos, sin)
 
+    def new_state(self, dtype: torch.dtype, device: torch.device, page_size: int) -> KeyValuePages:
+        """What this layer keeps of earlier tokens while it generates."""
+        heads, keys, _ = (width // self.head_dim for width in self.widths)
+        return KeyValuePages(heads, keys, self.head_dim, self.window, page_size, dtype, device)
+
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """`x`: [tokens, hidden]."""
         cos, sin, spans = context.attention_inputs[self.layer_type]
         q, k, v = (y.unflatten(1, (-1, self.head_dim)) for y in self.project(x))
         q, k = self.rotate(q, k, cos, sin)
-        cache, dropout = context.cache, self.dropout if self.training else 0.0
-        if cache is not None and not cache.columns:
-            cache.fill(self.index, k, v, context.layout)
-        if cache is not None and cache.columns:
-            stored = cache.keys[self.index], cache.values[self.index], cache.lengths
-            out = decode_attention(q, k, v, *stored, scale=self.scale, sinks=self.sinks)
+        dropout = self.dropout if self.training else 0.0
+        if context.cache is not None:
+            out = context.cache.attend(self, q, k, v, context.bidirectional, scale=self.scale, sinks=self.sinks)
         elif spans is None:
             out = dense_attention(q, k, v, context.layout.shape[0], causal=True, scale=self.scale, dropout=dropout)
         else:

@@ -1,83 +1,209 @@
-"""Keys and values for generation, allocated once. A layer with a window keeps only that many, in a ring buffer."""
+"""Forward passes that read and extend a `PageStore`: by any number of tokens, or by one for each row."""
 
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from liger_models.architectures.config import FULL, DecoderConfig
+from liger_models.architectures.config import FULL
 from liger_models.architectures.layout import Layout
-from liger_models.kernels.runtime import require
+from liger_models.architectures.pages import PAGE_SIZE, BlockTable, PageStore, Window, upload
+from liger_models.kernels.attention import splits
+from liger_models.kernels.attention.decode import DecodePlan, decode_attention, rows_per_split
+from liger_models.kernels.attention.flash import attention
+from liger_models.kernels.attention.spans import attention_spans
+from liger_models.kernels.runtime import require, tiles
 
 
 class Cache:
-    """Takes a batch of prompts in one call, then one token a row in each further call. It holds no padding."""
+    """What `past_key_values` takes."""
 
-    def __init__(
-        self, config: DecoderConfig, batch_size: int, max_length: int, dtype: torch.dtype, device: torch.device
-    ) -> None:
-        windows = [config.window(config.layer_type(index)) or max_length for index in range(config.num_hidden_layers)]
-        shapes = [
-            (batch_size, min(window, max_length), config.num_key_value_heads, config.head_dim) for window in windows
-        ]
-        self.keys, self.values = ([torch.zeros(shape, dtype=dtype, device=device) for shape in shapes] for _ in "kv")
-        self.lengths = torch.zeros(batch_size, dtype=torch.int64, device=device)  # each row's real tokens
-        self.columns, self.max_length = 0, max_length  # columns count the prompts' padding too
-        self.switch_length = config.rope(FULL).switch_length  # a row that grows past it needs a new prefill
+    def begin(self, shape: tuple[int, int], mask: Tensor | None, position_ids: Tensor | None) -> "CachedPass":
+        raise NotImplementedError
 
-    def begin(self, shape: tuple[int, int], mask: Tensor | None, position_ids: Tensor | None) -> "Cache":
-        self.check(shape)
-        if self.columns:
-            self.layout = self.step_layout(mask, position_ids)
-        else:
-            self.layout = Layout.build(shape, self.lengths.device, attention_mask=mask, position_ids=position_ids)
-            valid = (self.layout.begins.sum() == shape[0]) & self.layout.row_lengths.all()
-            require(valid, "with a cache, each row must hold exactly one prompt")
+
+class CachedPass(Cache):
+    layout: Layout
+
+    def begin(self, shape: tuple[int, int], mask: Tensor | None, position_ids: Tensor | None) -> "CachedPass":
         return self
 
-    def clear(self) -> None:
-        """Empties the cache for new prompts, and keeps its memory."""
-        self.lengths.zero_()
-        self.columns = 0
+    def attend(
+        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, two_way: Tensor | None, **options: Any
+    ) -> Tensor:
+        """Attention over `layer`'s cached tokens and the new ones, which it stores."""
+        raise NotImplementedError
 
-    def check(self, shape: tuple[int, int]) -> None:
-        if torch.is_grad_enabled():
-            raise ValueError("a cache carries no gradient; call the model under torch.no_grad()")
-        if shape[0] != len(self.lengths) or self.columns + shape[1] > self.max_length:
-            raise ValueError(
-                f"a cache for {len(self.lengths)} rows of {self.max_length} tokens, {self.columns} of them used, "
-                f"has no room for an input of shape {shape}"
-            )
-        if self.columns and shape[1] != 1:
-            raise ValueError("a cache that holds a prompt takes one token a row; use a new cache for a new prompt")
 
-    def step_layout(self, attention_mask: Tensor | None, position_ids: Tensor | None) -> Layout:
-        """The layout of a decoding step. A mask may cover the earlier tokens too, as in transformers."""
-        if attention_mask is not None:
-            require(attention_mask[:, -1].all(), "a token after the prompt cannot be padding")
-        positions = self.lengths if position_ids is None else position_ids[:, -1].expand_as(self.lengths)
-        if self.switch_length is not None:
-            require(
-                (positions != self.switch_length).all(),
-                f"longrope changes every key once a row exceeds {self.switch_length} tokens; "
-                "pass the whole rows to a new cache, as generate does",
-            )
-        return Layout.for_decoding(positions)
+def _runs(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The ranges of these starts and lengths, one after another."""
+    return np.repeat(starts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
 
-    def fill(self, layer: int, k: Tensor, v: Tensor, layout: Layout) -> None:
-        """Keeps what later tokens will see of the prompts' `k` and `v` [tokens, key heads, d]."""
-        slots = self.keys[layer].shape[1]
-        slot, lengths = torch.arange(min(slots, layout.shape[1]), device=k.device), layout.row_lengths[:, None]
-        position = slot + (lengths - 1 - slot) // slots * slots  # the latest that belongs in the slot; < 0 if none
-        source = lengths.cumsum(0) - lengths + position.clamp(min=0)
-        self.keys[layer][:, : len(slot)], self.values[layer][:, : len(slot)] = k[source], v[source]
 
-    def advance(self, layout: Layout) -> None:
-        """Counts `layout`'s tokens. Call it after the last layer."""
-        self.lengths += 1 if self.columns else layout.row_lengths
-        self.columns += layout.shape[1]
+class Extension(CachedPass):
+    """Appends `counts` tokens to the sequences of `tables`. The input is those tokens as one row.
+
+    The earlier tokens that they see are copied out of their pages, so that training's attention kernel does the work.
+    """
+
+    def __init__(self, store: PageStore, tables: Sequence[BlockTable], counts: Sequence[int]) -> None:
+        self.store, self.tables, self.counts = store, tables, np.array(counts)
+        self.lengths = np.array([table.length for table in tables])
+        positions = _runs(self.lengths, self.counts)
+        begins = positions == np.repeat(self.lengths, self.counts)
+        self.layout = Layout((1, len(begins)), *(upload(x, store.device) for x in (positions, begins)), False)
+        self._indices: dict[Window, tuple[Any, ...]] = {}
+        for table, count in zip(tables, counts, strict=True):
+            table.length += count
+
+    def _slots(self, window: Window, starts: np.ndarray, counts: np.ndarray) -> Tensor:
+        """[2, tokens]: the page and the slot of these runs of tokens, one for each sequence."""
+        positions, size = _runs(starts, counts), self.store.page_size
+        blocks = np.split(positions // size, counts.cumsum()[:-1])
+        pages = np.concatenate([table.pages[window][own] for table, own in zip(self.tables, blocks, strict=True)])
+        return upload(np.stack([pages, positions % size]), self.store.device)
+
+    def _index(self, window: Window, two_way: Tensor | None) -> tuple[Any, ...]:
+        lengths, counts, device = self.lengths, self.counts, self.store.device
+        kept = np.minimum(counts, [table.ring[window] for table in self.tables])  # a ring would overwrite the others
+        written = upload(_runs(counts.cumsum() - kept, kept), device) if (kept < counts).any() else slice(None)
+        targets = self._slots(window, lengths + counts - kept, kept)
+        past = np.minimum(lengths, window - 1) if window else lengths
+        if not past.any():
+            return written, targets, attention_spans(self.layout.begins, window=window, two_way=two_way), None, None
+
+        totals = past + counts
+        starts = totals.cumsum() - totals
+        new, first = upload(_runs(starts + past, counts), device), upload(np.repeat(starts, totals), device)
+        begins = first == torch.arange(len(first), device=device)
+        is_new = torch.zeros_like(begins).index_fill_(0, new, True)
+        two_way = None if two_way is None else torch.zeros_like(begins).index_copy_(0, new, two_way)
+        spans = attention_spans(begins, window=window, two_way=two_way)
+        spans[1] = torch.where(
+            is_new, spans[1], first + 1
+        )  # an earlier token's result is unused: one key will do
+        return written, targets, spans, new, self._slots(window, lengths - past, totals)
+
+    def attend(
+        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, two_way: Tensor | None, **options: Any
+    ) -> Tensor:
+        state = self.store.states[layer]
+        if state.window not in self._indices:
+            self._indices[state.window] = self._index(state.window, two_way)
+        written, (page, slot), spans, new, sources = self._indices[state.window]
+        keys, values = state.pages.unbind(2)
+        if new is None:
+            out = attention(q, k, v, spans, **options)
+        else:
+            seen = (old[sources[0], :, sources[1]].to(x).index_copy_(0, new, x) for old, x in ((keys, k), (values, v)))
+            queries = q.new_zeros(spans.shape[1], *q.shape[1:]).index_copy_(0, new, q)
+            out = attention(queries, *seen, spans, **options)[new]
+        keys[page, :, slot], values[page, :, slot] = k[written].to(keys), v[written].to(values)
+        return out
+
+
+class Decoding(CachedPass):
+    """Appends a token to each of at most `rows` sequences of at most `blocks` pages. The input is [rows, 1].
+
+    Its tensors keep their addresses, so one CUDA graph serves whichever sequences `assign` gives it.
+    """
+
+    def __init__(self, store: PageStore, rows: int, blocks: int) -> None:
+        self.store, self.rows = store, rows
+        self._shapes = {state.window: state for state in store.states.values()}
+        kv_heads = min(state.kv_heads for state in self._shapes.values())
+        self._wanted = max(1, tiles.DECODE_WAVES * tiles.platform(store.device).processors // kv_heads)
+        sizes = [rows, rows, 6 * splits.most_splits(rows, self._wanted), rows * blocks + 1]
+        padded = [-(-size // 4) * 4 for size in [rows, *sizes * len(self._shapes)]]  # so that each part is aligned
+        self._host = np.zeros(sum(padded), dtype=np.int32)
+        self._device = torch.zeros(len(self._host), dtype=torch.int32, device=store.device)
+        self._parts = np.split(self._host, np.cumsum(padded)[:-1])
+        lengths, *rest = self._device.split(padded)
+        self.lengths, self._plans = lengths[:rows], dict[Window, DecodePlan]()
+        for i, window in enumerate(self._shapes):
+            starts, parts, work, tables = (x[:size] for x, size in zip(rest[4 * i : 4 * i + 4], sizes, strict=True))
+            most = splits.most_parts(rows)
+            self._plans[window] = DecodePlan(self.lengths, starts, tables, work.view(-1, 6), parts, most, window)
+        self.layout = Layout.for_decoding(self.lengths)
+
+    def assign(self, tables: Sequence[BlockTable], groups: Sequence[int]) -> None:
+        """Adjacent sequences with one number in `groups` are forks of one parent. The remaining rows are padding."""
+        count, size = len(tables), self.store.page_size
+        lengths = np.array([table.length for table in tables])
+        shared = np.array([table.inherited for table in tables]) // size * size
+        self._host[:] = 0
+        self._parts[0][:count] = lengths
+        for i, (window, state) in enumerate(self._shapes.items()):
+            pages = [table.pages[window] for table in tables]
+            starts = np.cumsum([1, *map(len, pages[:-1])])  # padding's table is the 0 before them
+            options = {
+                "tile": rows_per_split(state.group),
+                "wanted": self._wanted,
+                "parts": splits.most_parts(self.rows),
+            }
+            work, parts = splits.plan_splits(lengths, starts, np.array(groups), shared, window=window, **options)
+            values = starts, parts, work.ravel(), np.concatenate([[0], *pages])
+            for target, value in zip(self._parts[1 + 4 * i : 5 + 4 * i], values, strict=True):
+                target[: len(value)] = value
+        self._device.copy_(upload(self._host, self.store.device))
+
+    def advance(self) -> None:
+        """Counts the pass's tokens on the device, which spares the next pass an `assign`."""
+        self.lengths += self.lengths > 0
+
+    def attend(
+        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, two_way: Tensor | None, **options: Any
+    ) -> Tensor:
+        state = self.store.states[layer]
+        return decode_attention(q, k, v, state.pages, state.address, self._plans[state.window], **options)
 
 
 class RowCache(Cache):
+    """A fixed batch of rows, which each call of the model extends by any number of tokens. It holds no padding."""
+
     def __init__(self, decoder: Any, batch_size: int, max_length: int) -> None:
-        super().__init__(decoder.config, batch_size, max_length, decoder.norm.weight.dtype, decoder.norm.weight.device)
+        weight = decoder.norm.weight
+        self.store, self.max_length = PageStore(decoder, weight.dtype, weight.device, PAGE_SIZE), max_length
+        self.store.grow(Counter({w: batch_size * count for w, count in self.store.pages_for(0, max_length).items()}))
+        self.tables = [self.store.open(max_length) for _ in range(batch_size)]
+        self.switch_length = decoder.config.rope(FULL).switch_length
+
+    def begin(self, shape: tuple[int, int], mask: Tensor | None, position_ids: Tensor | None) -> CachedPass:
+        """As in transformers, the mask and the positions may cover the earlier tokens too."""
+        if torch.is_grad_enabled():
+            raise ValueError("a cache carries no gradient; call the model under torch.no_grad()")
+        (rows, columns), device = shape, self.store.device
+        if rows != len(self.tables):
+            raise ValueError(f"a cache for {len(self.tables)} rows has no room for an input of shape {shape}")
+        mask, position_ids = (None if x is None else x[..., -columns:] for x in (mask, position_ids))
+        lengths = np.array([table.length for table in self.tables])
+        counts = np.full(rows, columns) if mask is None else (mask != 0).sum(1).cpu().numpy()
+        self._check(lengths, counts)
+        if position_ids is None:
+            offsets = torch.arange(columns, device=device) if mask is None else (mask != 0).cumsum(1) - 1
+            position_ids = upload(lengths, device)[:, None] + offsets
+        layout = Layout.build(shape, device, attention_mask=mask, position_ids=position_ids)
+        valid = (layout.begins.sum() == rows) & bool(counts.all())
+        require(valid, "with a cache, each row must hold exactly one prompt, or at least one token to follow it")
+
+        if columns > 1 or not lengths.all():
+            step: CachedPass = Extension(self.store, self.tables, counts.tolist())
+        else:
+            step = Decoding(self.store, rows, -(-self.max_length // PAGE_SIZE))
+            step.assign(self.tables, range(rows))
+            for table in self.tables:
+                table.length += 1
+        step.layout = layout
+        return step
+
+    def _check(self, lengths: np.ndarray, counts: np.ndarray) -> None:
+        if (longest := (lengths + counts).max()) > self.max_length:
+            raise ValueError(f"a cache for rows of {self.max_length} tokens has no room for one of {longest}")
+        if (switch := self.switch_length) and ((lengths > 0) & (lengths <= switch) & (lengths + counts > switch)).any():
+            raise ValueError(
+                f"longrope changes every key once a row exceeds {switch} tokens; "
+                "pass the whole rows to a new cache, as generate does"
+            )

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from liger_models.architectures.cache import Cache
+from liger_models.architectures.cache import CachedPass
 from liger_models.architectures.layout import Layout
 
 
@@ -13,11 +13,11 @@ class AttentionInputs(NamedTuple):
 
     cos: Tensor  # [tokens, head_dim / 2]
     sin: Tensor
-    spans: Tensor | None  # None: whole rows of plain causal attention, or a step of decoding
+    spans: Tensor | None  # None: whole rows of plain causal attention, or a pass with a cache
 
 
 class Context:
-    def __init__(self, layout: Layout, cache: Cache | None, *, hidden_states: bool, router_logits: bool) -> None:
+    def __init__(self, layout: Layout, cache: CachedPass | None, *, hidden_states: bool, router_logits: bool) -> None:
         self.layout, self.cache = layout, cache
         self.attention_inputs: dict[str, AttentionInputs] = {}  # by layer type; the decoder fills it
         self.bidirectional: Tensor | None = None  # bool [tokens]: attention within a run of these is not causal

@@ -107,9 +107,9 @@ class Decoder(Backbone):
     def attention_inputs(self, layer_type: str, x: Tensor, context: Context) -> AttentionInputs:
         layout, window = context.layout, self.config.window(layer_type)
         plain = layout.whole_rows and context.bidirectional is None and (window is None or window >= layout.shape[1])
-        spans, decoding = None, context.cache is not None and context.cache.columns > 0
-        if not decoding and not (plain and not self.has_sinks and suits_dense_attention(x)):
-            spans = attention_spans(layout.begins, window=window, two_way=context.bidirectional)
+        spans = None
+        if context.cache is None and not (plain and not self.has_sinks and suits_dense_attention(x)):
+            spans = attention_spans(layout.begins, window=window, two_way=context.bidirectional, tree=layout.tree)
         return AttentionInputs(*self.ropes[layer_type].tables(layout.positions, layout.begins), spans)
 
     def forward(
@@ -132,6 +132,4 @@ class Decoder(Backbone):
             if context.hidden_states is not None:
                 context.hidden_states.append(x if residual is None else x + residual)
             x, residual = layer(x, residual, context)
-        if context.cache is not None:
-            context.cache.advance(context.layout)
         return add_and_norm(self.norm, x, residual)[0]

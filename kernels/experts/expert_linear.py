@@ -94,7 +94,7 @@ class _ExpertLinear(torch.autograd.Function):
         ctx.save_for_backward(x if weight.requires_grad else None, weight, scales, row, ends)  # one copy of a token
         ctx.from_tokens, ctx.to_tokens = from_tokens, to_tokens
         ctx.transposed = weight.stride(2) != 1
-        out = grouped_matmul(_move_rows(x, row, False) if from_tokens else x, _matrices(weight, scales, x.dtype), ends)
+        out = grouped_matmul(_move_rows(x, row, False) if from_tokens else x, weight, ends, scales)
         return _move_rows(out, row, True) if to_tokens else out
 
     @staticmethod

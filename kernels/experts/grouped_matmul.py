@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from liger_models.kernels.matmul.dequantize import dequantize, levels_of, weight_tile
 from liger_models.kernels.runtime import cdiv, launch, next_power_of_2, operator, tiles
-from liger_models.kernels.runtime.language import dot, kernel, store, tl
+from liger_models.kernels.runtime.language import cast, dot, kernel, store, tl
 
 
 def grouped_matmul_reference(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
@@ -17,6 +18,8 @@ def grouped_matmul_reference(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
 def _rows_times_matrix(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    levels_ptr: tl.tensor,
     ends_ptr: tl.tensor,
     out_ptr: tl.tensor,
     GROUPS: tl.constexpr,
@@ -42,16 +45,23 @@ def _rows_times_matrix(
         return
     first = tl.sum(tl.where(groups == group, starts + (tile - passed + counts) * ROWS, 0))
     rows = first + tl.arange(0, ROWS)[:, None].to(tl.int64)
-    columns, steps = column_tile * COLUMNS + tl.arange(0, COLUMNS)[None, :], tl.arange(0, STEP)
+    outputs, steps = column_tile * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, STEP)
+    columns = outputs[None, :]
     real_rows, real_columns = rows < tl.load(ends_ptr + group), columns < OUT
 
     x_ptr += rows * IN + steps[None, :]
-    weight_ptr += group.to(tl.int64) * GROUP_STRIDE + steps[:, None] * IN_STRIDE + columns * OUT_STRIDE
+    dense_ptr = weight_ptr + group.to(tl.int64) * GROUP_STRIDE + steps[:, None] * IN_STRIDE + columns * OUT_STRIDE
     out = tl.zeros((ROWS, COLUMNS), tl.float32)
     for at in range(0, IN, STEP):
         inside = (at + steps < IN) | (IN % STEP == 0)
         x = tl.load(x_ptr + at, mask=real_rows & inside[None, :], other=0.0)
-        out = dot(x, tl.load(weight_ptr + at * IN_STRIDE, mask=inside[:, None] & real_columns, other=0.0), out)
+        if scales_ptr is None:
+            weights = tl.load(dense_ptr + at * IN_STRIDE, mask=inside[:, None] & real_columns, other=0.0)
+        else:
+            stacked = group.to(tl.int64) * OUT + outputs
+            weights = weight_tile(weight_ptr, scales_ptr, levels_ptr, stacked, outputs < OUT, at, IN, STEP)
+            weights = cast(weights, x.dtype).T
+        out = dot(x, weights, out)
     store(out_ptr + rows * OUT + columns, out, real_rows & real_columns)
 
 
@@ -90,10 +100,15 @@ def _block(size: int, limit: int) -> int:
 
 
 @operator
-def grouped_matmul(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    """`x[run] @ weight[g]` for each run g. `x`: contiguous [rows, in]. `weight`: [groups, in, out], any strides."""
-    groups, inner, outer = weight.shape
+def grouped_matmul(x: Tensor, weight: Tensor, ends: Tensor, scales: Tensor | None = None) -> Tensor:
+    """`x[run] @ weight[g]` for each run g. `x`: contiguous [rows, in]. `weight`: [groups, in, out], any strides.
+
+    With `scales`, `weight` holds the contiguous four-bit codes of [groups, out, in].
+    """
+    groups, inner, outer = len(weight), x.shape[1], weight.shape[2 if scales is None else 1]
     name = "grouped_few" if x.shape[0] <= 8 * groups else "grouped"  # as in decoding, which is bound by memory
+    if scales is not None and name == "grouped":  # many row tiles would each decode the same weights
+        weight, scales = dequantize(weight, scales, x.dtype).mT, None
     if torch_is_faster(name, x, inner, outer):
         return torch.nn.functional.grouped_mm(x, weight, offs=ends)
     out, tile = x.new_empty(x.shape[0], outer), tiles.matmul_tile(name, x)
@@ -104,16 +119,18 @@ def grouped_matmul(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
         x,
         x,
         weight,
+        scales,
+        levels_of(scales),
         ends,
         out,
         groups,
         next_power_of_2(groups),
         inner,
         outer,
-        *weight.stride(),
+        *weight.stride()[:3],
         tile.rows,
         columns,
-        _block(inner, tile.step),
+        _block(inner, tile.step) if scales is None else max(tile.step, 64),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

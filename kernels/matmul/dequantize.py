@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 
 from liger_models.kernels.runtime import backend_name, cdiv, launch, operator, tiles
-from liger_models.kernels.runtime.language import kernel, store, tl
+from liger_models.kernels.runtime.language import jit, kernel, store, tl
 
 NF4_BLOCK = 64
 
@@ -47,6 +47,48 @@ def dequantize_reference(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> T
     return (values * (scales if nf4 else torch.exp2(scales.float() - 127))[..., None]).flatten(-2).to(dtype)
 
 
+def levels_of(scales: Tensor | None) -> Tensor | None:
+    """The table that `weight_tile` needs for weights with these scales."""
+    if scales is None or isinstance(scales, FakeTensor):  # a fake table must not be cached
+        return None
+    return _levels(scales.is_floating_point(), scales.device)
+
+
+@jit
+def _as_float(scales: tl.tensor) -> tl.tensor:
+    if scales.dtype == tl.uint8:  # the exponent goes into a float32's own field; 2^-127 is a subnormal
+        scales = tl.maximum(scales.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+    return scales.to(tl.float32)
+
+
+@jit
+def weight_tile(
+    weight_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    levels_ptr: tl.tensor,
+    rows: tl.tensor,
+    real: tl.tensor,
+    at: tl.tensor,
+    IN: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tl.tensor:
+    """[rows, STEP] of a contiguous [out, IN] matrix, from column `at`. With scales, it is decoded to float32."""
+    rows, real = rows[:, None], real[:, None]
+    if scales_ptr is None:
+        columns = at + tl.arange(0, STEP)[None, :]
+        tile = tl.load(weight_ptr + rows * IN + columns, mask=real & (columns < IN), other=0.0)
+    else:
+        BLOCK: tl.constexpr = 32 if scales_ptr.dtype.element_ty == tl.uint8 else 64
+        pairs = tl.multiple_of(at // 2, STEP // 2) + tl.arange(0, STEP // 2)[None, :]
+        blocks = at // BLOCK + tl.arange(0, STEP // BLOCK)[None, :]
+        codes = tl.load(weight_ptr + rows * (IN // 2) + pairs, mask=real & (pairs < IN // 2), other=0)
+        scales = tl.load(scales_ptr + rows * (IN // BLOCK) + blocks, mask=real & (blocks < IN // BLOCK), other=0)
+        values = tl.load(levels_ptr + tl.interleave(codes & 15, codes >> 4).to(tl.int32))
+        values = values.reshape(rows.shape[0], STEP // BLOCK, BLOCK) * _as_float(scales)[:, :, None]
+        tile = values.reshape(rows.shape[0], STEP)
+    return tile
+
+
 @kernel
 def _decode(
     codes_ptr: tl.tensor,
@@ -60,10 +102,8 @@ def _decode(
     blocks = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     mask = blocks < n_blocks
     codes = tl.load(codes_ptr + blocks * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, :], mask=mask, other=0)
-    scales = tl.load(scales_ptr + blocks, mask=mask, other=0)
-    if scales.dtype == tl.uint8:  # the exponent goes into a float32's own field; 2^-127 is a subnormal
-        scales = tl.maximum(scales.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
-    values = tl.load(levels_ptr + tl.interleave(codes & 15, codes >> 4).to(tl.int32)) * scales.to(tl.float32)
+    scales = _as_float(tl.load(scales_ptr + blocks, mask=mask, other=0))
+    values = tl.load(levels_ptr + tl.interleave(codes & 15, codes >> 4).to(tl.int32)) * scales
     store(out_ptr + blocks * BLOCK + tl.arange(0, BLOCK)[None, :], values, mask)
 
 
@@ -72,12 +112,12 @@ def dequantize(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     """The weight [..., blocks * block] that `codes` and `scales` stand for."""
     block = 2 * codes.shape[-1]
     out = codes.new_empty(*scales.shape[:-1], scales.shape[-1] * block, dtype=dtype)
-    if isinstance(codes, FakeTensor):  # a fake table must not be cached
+    if isinstance(codes, FakeTensor):
         return out
     if backend_name(codes.device) != "triton":
         return dequantize_reference(codes, scales, dtype)
     rows, _, warps = tiles.row_tile("dequantize", block, codes.device)
-    levels, n_blocks = _levels(scales.is_floating_point(), codes.device), scales.numel()
+    levels, n_blocks = levels_of(scales), scales.numel()
     launch(
         _decode,
         (cdiv(n_blocks, rows),),

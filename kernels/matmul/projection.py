@@ -15,6 +15,7 @@ from torch.autograd.function import once_differentiable
 
 from liger_models.kernels.layers.activation import activate_reference, activation_backward, activation_forward
 from liger_models.kernels.layers.column_sums import column_sums
+from liger_models.kernels.matmul import skinny
 from liger_models.kernels.matmul.dequantize import dequantize
 from liger_models.kernels.matmul.matmul_sum import matmul_sum, one_by_one
 from liger_models.kernels.matmul.matvec import matvec
@@ -156,10 +157,13 @@ class _Project(torch.autograd.Function):
         return dx, dup, None, None, *grads
 
 
-def _suits_matvec(x: Tensor, maps: Sequence[Projection]) -> bool:
-    if torch.is_grad_enabled() or torch.compiler.is_compiling() or len(x) != 1:
+def _is_decoding(x: Tensor, maps: Sequence[Projection]) -> bool:
+    """Under plain `no_grad` a reference model must round as its policy does, so only inference mode counts."""
+    if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled() or not 0 < len(x) <= skinny.MAX_ROWS:
         return False
-    return all(p.lora_a is None and p.weight.dtype == x.dtype and p.weight.is_contiguous() for p in maps)
+    dense = [t for p in maps for t in (p.weight if p.scales is None else None, p.lora_a, p.lora_b) if t is not None]
+    fits = all(p.lora_a is None or len(p.lora_a) <= skinny.MAX_RANK for p in maps)
+    return fits and all(t.dtype == x.dtype and t.is_contiguous() for t in dense)
 
 
 def project(
@@ -178,9 +182,11 @@ def project(
         value = x if activation is None else activate_reference(x, up, activation)
         return tuple(project_reference(value, p) for p in maps)
     x, up = autocast(x).contiguous(), None if up is None else autocast(up).contiguous()
-    if _suits_matvec(x, maps):
+    if _is_decoding(x, maps):
         value = x if activation is None else activation_forward(x, up, activation)
-        return matvec(value, [p.weight for p in maps], [p.bias for p in maps])
+        if len(x) == 1 and all(p.lora_a is None for p in maps):
+            return matvec(value, [p.weight for p in maps], [p.bias for p in maps], [p.scales for p in maps])
+        return skinny.skinny_matmul(value, maps)
     arguments = x, up, activation, tuple(p.lora_scale for p in maps), *flatten(maps, x)
     outputs = _Project.apply(*arguments)
     if kind and labels.recomputes(kind):

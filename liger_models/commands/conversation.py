@@ -1,14 +1,18 @@
 """What `generate` does: it prints the replies to its prompts, or chats at the keyboard."""
 
-import json
 import sys
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
+from tqdm import tqdm
+
+from liger_models.commands import results
 from liger_models.commands.generate_settings import GenerateSettings
 from liger_models.commands.prompts import read_prompts
-from liger_models.commands.responder import Responder, user
+from liger_models.commands.responder import Prompt, Responder, user
 from liger_models.generation.replies import ReplyParser
 
 HELP = "/image FILE attaches a picture, /reset forgets the chat, and /exit or Ctrl-D leaves. Ctrl-C stops a reply."
@@ -18,20 +22,40 @@ def run(settings: GenerateSettings) -> None:
     responder = Responder(settings)
     if settings.interactive:
         return chat(responder)
-    prompts, cut = list(read_prompts(responder)), 0
-    if not prompts:
+    if not (prompts := list(read_prompts(responder))):
         raise ValueError(f"{settings.prompt_file} holds no prompt.")
-    streamed = len(prompts) == 1 and not settings.json
-    for start in range(0, len(prompts), settings.batch_size):
-        batch = prompts[start : start + settings.batch_size]
-        replies = responder.reply(batch, show=streamed)
-        for number, (prompt, reply) in enumerate(zip(batch, replies, strict=True), start + 1):
-            cut += not reply.stopped
-            if settings.json:
-                ending = {"tokens": len(reply.ids), "finish_reason": "stop" if reply.stopped else "length"}
-                print(json.dumps({"prompt": prompt.given, "completion": reply.text} | ending, default=repr), flush=True)
-            elif not streamed:
-                print(f"--- {number}: {prompt.given!r:.80} ---\n{reply.text}", flush=True)
+    keys = list(product(range(len(prompts)), range(settings.num_return_sequences)))
+    if settings.output:
+        with results.open_results(settings.output, responder, prompts) as file:
+            if len(missing := [key for key in keys if key not in file.lines]) < len(keys):
+                print(f"{settings.output} has {len(keys) - len(missing):,} of {len(keys):,} replies.", file=sys.stderr)
+            for key, values in _answer(responder, prompts, missing):
+                file.append(key, values)
+                if settings.json:
+                    print(results.as_line(values), end="", flush=True)
+    elif len(keys) == 1 and not settings.json:
+        responder.stream(prompts[0])
+    else:
+        finished, unprinted = {}, deque(keys)
+        for key, values in _answer(responder, prompts, keys):
+            finished[key] = values
+            while unprinted and (values := finished.pop(unprinted[0], {})):
+                text = f"--- {unprinted.popleft()[0] + 1}: {values['prompt']!r:.80} ---\n{values['completion']}\n"
+                tqdm.write(results.as_line(values) if settings.json else text, end="")
+            sys.stdout.flush()
+
+
+def _answer(
+    responder: Responder, prompts: list[Prompt], keys: list[results.Key]
+) -> Iterator[tuple[results.Key, dict[str, Any]]]:
+    """The replies, as they finish."""
+    replies, cut = {responder.new_reply(prompts[key[0]], *key): key for key in keys}, 0
+    with tqdm(total=len(keys), desc="Generating", unit=" replies", delay=2, mininterval=1) as progress:
+        for finished in responder.complete(list(replies)) if replies else ():
+            progress.update(len(finished))
+            for reply in finished:
+                cut += not reply.stopped
+                yield (key := replies[reply]), results.record(prompts[key[0]], reply, key)
     responder.report_truncated(cut)
 
 
@@ -67,9 +91,11 @@ def chat(responder: Responder) -> None:
 
 def _take_turn(responder: Responder, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     prompt = responder.encode(messages, [])
-    (reply,) = responder.reply([prompt], show=True)
-    responder.report_truncated(not reply.stopped)
-    return [*messages, ReplyParser(responder.tokenizer).parse(reply.ids, prompt.ids, prompt.held_back)]
+    reply, parser = responder.stream(prompt, turn=len(messages) // 2), ReplyParser(responder.tokenizer)
+    ids = reply.ids
+    if responder.settings.stop_strings:  # the model remembers what was shown
+        ids = responder.tokenizer.encode(prompt.held_back + reply.text, add_special_tokens=False)
+    return [*messages, parser.parse(ids, prompt.ids, prompt.held_back)]
 
 
 def _typed_lines() -> Iterator[str]:

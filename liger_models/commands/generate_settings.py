@@ -27,20 +27,25 @@ class GenerateSettings(ModelSettings):
     top_p: float | None = option(None, "draw from the likeliest tokens that reach this probability", least=0)
     min_p: float | None = option(None, "leave out tokens below this fraction of the likeliest's probability", least=0)
     repetition_penalty: float | None = option(None, "above 1, discourages tokens that have appeared", least=0)
+    stop_strings: tuple[str, ...] = option((), "a reply ends before any of these", verbatim=True)
+    num_return_sequences: int = option(1, "replies to each prompt; above 1, it turns sampling on", least=1)
     seed: int | None = option(None, "makes sampling repeatable", least=0, below=2**63)
 
-    batch_size: int = option(16, "prompts at once", least=1, group="output")
-    json: bool = option(False, "print a line of JSON for each prompt")
+    batch_size: int = option(256, "the most replies under way at once", least=1, group="output")
+    json: bool = option(False, "print a line of JSON for each reply")
+    output: str | None = option(None, "write those lines to this file; the same command resumes it")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.interactive:
-            self.refuse(["json", "batch_size"], "needs --prompt or --prompt-file")
+            self.refuse(["json", "batch_size", "output", "num_return_sequences"], "needs --prompt or --prompt-file")
+        if not all(self.stop_strings):
+            raise ValueError("--stop-strings has an empty one.")
         if self.do_sample and self.temperature == 0:
             raise ValueError("--temperature 0 is greedy, so leave out --do-sample.")
         if self.do_sample is False or self.temperature == 0:
             ignored = _NEED_SAMPLING[1:] if self.temperature == 0 else _NEED_SAMPLING
-            self.refuse(ignored, "has no effect on greedy decoding")
+            self.refuse([*ignored, "num_return_sequences"], "has no effect on greedy decoding")
 
     @property
     def interactive(self) -> bool:
@@ -49,6 +54,6 @@ class GenerateSettings(ModelSettings):
     def sampling(self) -> dict[str, Any]:
         """Options of `generate`. Those that are None come from the checkpoint."""
         options = {name: getattr(self, name) for name in (*_NEED_SAMPLING, "do_sample", "repetition_penalty")}
-        if any(options[name] is not None for name in _NEED_SAMPLING):
+        if self.num_return_sequences > 1 or any(options[name] is not None for name in _NEED_SAMPLING):
             options["do_sample"] = self.temperature != 0
         return options

@@ -29,7 +29,8 @@ def read_prompts(responder: Responder) -> Iterator[Prompt]:
             images = shared + (image_column(row) or _other_image_column(row, responder))
             row = {key: item for key, item in row.items() if key not in ("image", "images")}
             given, raw = _question(row, responder)
-            yield responder.encode(given, images, folder, {} if raw and not images else row, raw and not images)
+            prompt = responder.encode(given, images, folder, {} if raw and not images else row, raw and not images)
+            yield prompt._replace(columns=value if isinstance(value, Mapping) else {})
 
 
 def _other_image_column(row: dict[str, Any], responder: Responder) -> list[Any]:

@@ -2,7 +2,9 @@
 
 import sys
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Generator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +17,7 @@ from liger_models.data import chats
 from liger_models.data.formats import as_chat, asks_for_chat
 from liger_models.data.images import find_image
 from liger_models.data.messages import parse_messages
+from liger_models.generation import Engine
 from liger_models.generation.completion import Reply, complete
 from liger_models.generation.sampling import Sampling, leave_out_unsupported
 from liger_models.images.processor import load_processor
@@ -32,6 +35,18 @@ class Prompt(NamedTuple):
     images: list[Path | bytes]
     raw: bool  # whether the reply continues its text
     held_back: str  # a last space that `ids` leave to the model
+    columns: Mapping[str, Any] = {}  # of its row in a file
+
+
+@dataclass(frozen=True)
+class _Pixels:
+    """Images that are opened only when their prompt is read, and are equal if their files are."""
+
+    processor: Any
+    images: list[Path | bytes]
+
+    def __call__(self) -> torch.Tensor:
+        return self.processor.pixel_values(map(open_image, self.images))
 
 
 class Responder:
@@ -55,9 +70,12 @@ class Responder:
     @cached_property
     def model(self) -> Model:
         model = from_hub(self.settings.model, load_in_4bit=self.settings.load_in_4bit, **self.settings.load_options)
-        # Once, not for each batch, which would give a repeated prompt the same reply in each.
-        torch.seed() if self.settings.seed is None else torch.manual_seed(self.settings.seed)
+        torch.seed()
         return model
+
+    @cached_property
+    def engine(self) -> Engine:
+        return Engine(self.model, max_rows=self.settings.batch_size, remember=self.settings.interactive)
 
     def encode(
         self, given: Any, images: list[Any], folder: Path = Path(), row: Mapping[str, Any] = {}, raw: bool = False
@@ -111,21 +129,28 @@ class Responder:
         if special := next((token for token in tokens if token in asked), None):
             warnings.warn(f"A prompt holds the text {special}, which the model reads as that token.", stacklevel=1)
 
-    def reply(self, prompts: list[Prompt], *, show: bool) -> list[Reply]:
-        """One batch. With `show`, the first reply is printed as it comes."""
-        model, options, shown = self.model, dict(self.options), 0
-        if max(len(prompt.ids) for prompt in prompts) >= (limit := model.config.text.max_position_embeddings):
+    def new_reply(self, prompt: Prompt, *key: int) -> Reply:
+        """Its seed is made of --seed and `key`."""
+        if len(prompt.ids) >= (limit := self.model.config.text.max_position_embeddings):
             warnings.warn(f"A prompt is longer than the {limit:,} tokens that the model was made for.", stacklevel=1)
-        if self.processor.image_processor and (images := [image for prompt in prompts for image in prompt.images]):
-            options["pixel_values"] = self.processor.image_processor.pixel_values(map(open_image, images))
-        replies = [Reply(self.tokenizer, prompt.ids, prompt.held_back, continues=prompt.raw) for prompt in prompts]
-        for _ in complete(model, replies, **options):
-            if show:
-                print(replies[0].text[shown:], end="", flush=True)
-                shown = len(replies[0].text)
-        if show:
-            print(flush=True)
-        return replies
+        reply = Reply(self.tokenizer, prompt.ids, prompt.held_back, prompt.raw, self.settings.stop_strings)
+        reply.key = key
+        reply.images = _Pixels(self.processor.image_processor, prompt.images) if prompt.images else None
+        return reply
+
+    def complete(self, replies: Sequence[Reply]) -> Generator[list[Reply]]:
+        return complete(self.engine, replies, seed=self.settings.seed, **self.options)
+
+    def stream(self, prompt: Prompt, turn: int = 0) -> Reply:
+        """Prints the reply as it comes."""
+        reply, shown = self.new_reply(prompt, turn, 0), 0
+        with closing(self.complete([reply])) as steps:
+            for _ in steps:
+                print(reply.text[shown:], end="", flush=True)
+                shown = len(reply.text)
+        print(flush=True)
+        self.report_truncated(not reply.stopped)
+        return reply
 
     def report_truncated(self, count: int) -> None:
         if count:

@@ -11,6 +11,7 @@ import torch
 from tqdm import tqdm
 
 from liger_models.data import chats
+from liger_models.generation import Engine
 from liger_models.generation.completion import Reply, complete, left_pad
 from liger_models.generation.replies import ReplyParser
 from liger_models.generation.sampling import Sampling, leave_out_unsupported
@@ -169,8 +170,9 @@ class HarnessModel(TemplateLM):
             else:
                 ids, held_back = chats.encode_text_prompt(self.tokenizer, prompt)
             replies.append(_Answer(self.parser, self._tail(ids, self.max_length - count), held_back, until))
-        for batch in self._batches([reply.prompt for reply in replies], "Generating"):
-            list(complete(self.model, [replies[i] for i in batch], max_new_tokens=count, **options))
+        with tqdm(total=len(replies), desc="Generating", unit=" replies", delay=2, disable=None) as progress:
+            for finished in complete(Engine(self.model), replies, max_new_tokens=count, **options):
+                progress.update(len(finished))
         if unanswered := sum(not (reply.stopped or reply.content) for reply in replies):
             warnings.warn(
                 f"{unanswered} of {len(replies)} replies reached {count} tokens before their answer began, and count "

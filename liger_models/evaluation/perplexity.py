@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from liger_models.data import Corpus, Document, Loader, Report, prepare
 from liger_models.data.sources import DataSource
-from liger_models.generation import eval_mode
+from liger_models.generation.engine import eval_mode
 from liger_models.images.processor import Processor
 from liger_models.model import Model
 from liger_models.tokenizer import Tokenizer

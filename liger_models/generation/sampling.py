@@ -1,13 +1,19 @@
 """Choosing the next token from logits, with transformers' options in transformers' order."""
 
 import dataclasses
+import hashlib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from liger_models.architectures.pages import upload
+from liger_models.kernels.losses.sampling import sample
 
 # Keys of generation_config.json that would change the result, with the value at which each does nothing.
 UNSUPPORTED = {
@@ -65,6 +71,11 @@ def token_ids(*given: int | Iterable[int] | None) -> list[int]:
     return list(dict.fromkeys(token for ids in given for token in ([ids] if isinstance(ids, int) else ids or ())))
 
 
+def request_seed(*parts: int) -> int:
+    """One request's own seed, from the caller's seed and the request's place."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
 @dataclass(frozen=True)
 class Sampling:
     max_new_tokens: int = 20
@@ -113,27 +124,60 @@ class Sampling:
             if not valid:
                 raise ValueError(f"{name} is {getattr(self, name)}; it must be {wanted}")
 
-    @property
+    @cached_property
     def stop_ids(self) -> list[int]:
         return token_ids(self.eos_token_id)
 
-    def candidates(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """The tokens that may be drawn, likeliest first, and their weights. Both are [rows, at most top_k]."""
-        top, tokens = logits.topk(min(self.top_k or logits.shape[1], logits.shape[1]))
-        weights = (top.float() / self.temperature).softmax(-1)
-        dropped = weights < self.min_p * weights[:, :1]
-        if self.top_p < 1:
-            dropped |= weights.cumsum(-1) - weights > self.top_p
-        return tokens, weights.masked_fill(dropped, 0.0)
+    @property
+    def shared(self) -> "Sampling":
+        """The options that the requests of one batch have in common."""
+        return dataclasses.replace(self, max_new_tokens=0, seed=None, eos_token_id=None, pad_token_id=None)
 
-    def choose(self, logits: Tensor, seen: Tensor | None, generator: torch.Generator | None) -> Tensor:
-        """[rows] tokens from `logits` [rows, vocabulary], with no sync. `seen` marks the tokens to penalise."""
-        if seen is not None:
-            logits, penalty = logits.float(), self.repetition_penalty
-            logits = torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
-        if not self.do_sample:
-            return logits.argmax(-1)
-        tokens, weights = self.candidates(logits)
-        # Gumbel-max sampling: argmax(p / Exp(1)) draws from p without a host sync.
-        noise = torch.empty_like(weights).exponential_(generator=generator)
-        return tokens.gather(1, (weights / noise).argmax(-1, keepdim=True))[:, 0]
+    def draw_seed(self) -> int:
+        if self.seed is not None:
+            return self.seed % 2**63
+        return int(torch.randint(2**62, (), device="cpu")) if self.do_sample else 0
+
+
+class Chooser:
+    """Chooses tokens for requests that each hold one of `slots` slots. Nothing here waits for the device."""
+
+    def __init__(self, sampling: Sampling, slots: int, device: torch.device) -> None:
+        self.sampling, self.device = sampling, device
+        self.latest = torch.zeros(slots, dtype=torch.int64, device=device)  # each slot's last token
+        self.seen: Tensor | None = None  # bool [slots, vocabulary], for the repetition penalty
+        self.suppressed: Tensor | None = None
+
+    def admit(self, slot: int, prompt: np.ndarray, vocab_size: int) -> None:
+        """Ids beyond the vocabulary, as an image token's may be, are left out."""
+        if self.suppressed is None:
+            ids = np.array(self.sampling.suppress_tokens, dtype=np.int64)
+            self.suppressed = upload(ids[ids < vocab_size], self.device)
+        if self.sampling.repetition_penalty != 1:
+            if self.seen is None:
+                self.seen = self.latest.new_empty(len(self.latest), vocab_size, dtype=torch.bool)
+            self.seen[slot].zero_().index_fill_(0, upload(prompt[prompt < vocab_size], self.device), True)
+
+    def choose(
+        self, logits: Tensor, slots: Tensor, seeds: Tensor, counters: Tensor, masks: Mapping[int, Tensor | None] = {}
+    ) -> tuple[Tensor, Tensor]:
+        """[rows] tokens and their log-probs. `counters` count each row's new tokens; `masks` limit their rows."""
+        options, scores = self.sampling, logits
+        if self.seen is not None:
+            scores, penalty = logits.float(), options.repetition_penalty
+            scores = torch.where(self.seen[slots], torch.where(scores < 0, scores * penalty, scores / penalty), scores)
+        if self.suppressed is not None and len(self.suppressed):
+            scores = scores.index_fill(1, self.suppressed, -torch.inf)
+        if limited := {row: mask for row, mask in masks.items() if mask is not None}:
+            scores = scores.clone()
+            for row, mask in limited.items():
+                scores[row].masked_fill_(~mask.to(self.device), -torch.inf)
+        filters = {name: getattr(options, name) for name in ("temperature", "top_k", "top_p", "min_p")}
+        if options.do_sample:
+            tokens, logprobs = sample(logits, scores, seeds, counters, **filters)
+        else:
+            tokens, logprobs = sample(logits, scores, None, counters)
+        self.latest.index_copy_(0, slots, tokens)
+        if self.seen is not None:
+            self.seen.view(-1).index_fill_(0, slots * self.seen.shape[1] + tokens, True)
+        return tokens, logprobs

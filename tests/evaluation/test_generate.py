@@ -14,8 +14,9 @@ from liger_models.commands.prompts import read_prompts
 from liger_models.commands.responder import Responder
 from liger_models.data import builtin, prepare
 from liger_models.data.chats import encode_text_prompt
+from liger_models.generation import Engine
 from liger_models.generation.completion import Reply, complete, non_text_ids
-from liger_models.generation.sampling import Sampling
+from liger_models.generation.sampling import Chooser
 from liger_models.tokenizer import load_tokenizer
 from tests import tiny_tokenizers
 from tests.scripted import REPLIES, dictate, write_checkpoint
@@ -61,6 +62,45 @@ def test_uneven_prompts_in_a_batch_get_the_replies_that_they_get_alone(generate,
     assert generate("--prompt", *PROMPTS).out.endswith(f"--- 3: 'if x:  y' ---\n{alone[2]}\n")
     streamed = generate("--prompt", PROMPTS[0])
     assert streamed.out == alone[0] + "\n" and "cut at --max-new-tokens 6" in streamed.err
+
+
+def test_several_samples_keep_their_rows_columns_and_end_at_a_stop_string(generate):
+    rows = [{"id": 7, "prompt": "a", "completion": "gold"}, {"id": 8, "prompt": "b", "completion": "silver"}]
+    line = ["--json", "--prompt-file", write_rows(Path("rows.jsonl"), rows), "--num-return-sequences", 3, "--seed", 1]
+    lines = list(map(json.loads, generate(*line).out.splitlines()))
+    assert [(each["id"], each["sample"], each["input_completion"]) for each in lines] == [
+        (row["id"], sample, row["completion"]) for row in rows for sample in range(3)
+    ]
+    texts = [each["completion"] for each in lines]
+    assert len(set(texts)) == 6 and all(each["logprob"] < 0 for each in lines)
+    assert completions(generate(*line, "--batch-size", 2)) == texts
+    stop = texts[0][3:6]
+    assert completions(generate(*line, "--stop-strings", stop)) == [text.partition(stop)[0] for text in texts]
+
+
+def test_a_stream_never_shows_the_start_of_a_stop_string(checkpoint):
+    tokenizer = load_tokenizer(checkpoint("llama"))
+    reply = Reply(tokenizer, [], stop_strings=["Q: "])
+    for token in tokenizer.encode("A Q. BQ: C", add_special_tokens=False):
+        reply.add(token)
+        assert "A Q. B".startswith(reply.text)
+    assert reply.stopped and reply.text == "A Q. B"
+
+
+def test_an_output_file_resumes_after_a_kill_and_is_never_mixed(generate):
+    line = ["--prompt", *PROMPTS, "--num-return-sequences", 2, "--seed", 1, "--output", "out/replies.jsonl"]
+    generate(*line)
+    whole = (path := Path("out/replies.jsonl")).read_text().splitlines(keepends=True)
+    path.write_text(whole[4] + whole[1] + whole[0][:40])
+    assert "has 2 of 6 replies" in generate(*line).err
+    resumed = path.read_text().splitlines(keepends=True)
+    assert [json.loads(x)["completion"] for x in resumed] == [json.loads(x)["completion"] for x in whole]
+    assert "is no reply to these prompts" in generate(*line, "--temperature", 2, status=1).err
+    assert "is no reply to these prompts" in generate(*line, family="gemma3", status=1).err
+    assert path.read_text() == "".join(resumed) and list(path.parent.iterdir()) == [path]
+    Path("notes.txt").write_text("mine")
+    assert "line 1" in generate("--prompt", "a", "--output", "notes.txt", status=1).err
+    assert Path("notes.txt").read_text() == "mine"
 
 
 def test_a_training_row_becomes_the_prompt_that_was_trained(checkpoint, tmp_path):
@@ -186,10 +226,10 @@ def test_the_first_token_begins_with_the_space_that_was_held_back(first, write, 
     liked = [tokenizer.encode("\0" + text, add_special_tokens=False)[-1] for text in (" ", first)]
     bias = torch.zeros(len(tokenizer), device=model.device)
     bias[liked[0]], bias[liked[1]] = 100, 200
-    choose = Sampling.choose
-    monkeypatch.setattr(Sampling, "choose", lambda self, logits, *rest: choose(self, logits + bias, *rest))
+    choose = Chooser.choose
+    monkeypatch.setattr(Chooser, "choose", lambda self, logits, *rest: choose(self, logits + bias, *rest))
     replies = [Reply(tokenizer, *encode_text_prompt(tokenizer, text), continues=True) for text in ("Year: ", "Year:")]
-    list(complete(model, replies, max_new_tokens=2))
+    list(complete(Engine(model), replies, max_new_tokens=2))
     assert [reply.text for reply in replies] == [{"4": "4", " ": " ", " the": "the the"}[first], first * 2]
 
 
@@ -199,7 +239,7 @@ def test_each_row_ends_at_any_stop_token(checkpoint):
     first, second = (model.generate(torch.tensor([ids]), max_new_tokens=6)[0, -6:].tolist() for ids in prompts)
     model.generation_config["eos_token_id"] = stops = [first[1], second[4]]
     replies = [Reply(tokenizer, ids) for ids in prompts]
-    list(complete(model, replies, max_new_tokens=6))
+    list(complete(Engine(model), replies, max_new_tokens=6))
     assert [len(reply.ids) for reply in replies] == [
         min(row.index(s) for s in stops if s in row) for row in (first, second)
     ]
@@ -215,10 +255,10 @@ def test_a_chat_over_a_pipe_remembers_and_forgets(generate, checkpoint, monkeypa
 
 @pytest.mark.parametrize("template", REPLIES)
 def test_a_chat_remembers_the_answer_without_its_reasoning(template, command, monkeypatch):
-    tokenizer, prompts, reply = write_checkpoint("model", template), [], Responder.reply
+    tokenizer, prompts, reply = write_checkpoint("model", template), [], Responder.stream
     dictate(monkeypatch, tokenizer, REPLIES[template][0])
     monkeypatch.setattr(
-        Responder, "reply", lambda self, batch, show: prompts.extend(batch) or reply(self, batch, show=show)
+        Responder, "stream", lambda self, prompt, turn: prompts.append(prompt) or reply(self, prompt, turn)
     )
     monkeypatch.setattr("sys.stdin", io.StringIO("2 + 2?\nSure?\n"))
     command("generate", "--model", "model")
@@ -230,7 +270,7 @@ def test_rows_that_pad_the_vocabulary_are_never_chosen(tmp_path):
     tokenizer = write_checkpoint(tmp_path, "qwen3", padding=4000)
     model, reply = liger_models.from_hub(tmp_path), Reply(tokenizer, tokenizer.encode("Hi"))
     assert model.generate(torch.tensor([reply.prompt]), max_new_tokens=6).max() >= len(tokenizer)
-    list(complete(model, [reply], max_new_tokens=6))
+    list(complete(Engine(model), [reply], max_new_tokens=6))
     assert len(reply.ids) == 6 and max(reply.ids) < len(tokenizer)
 
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import liger_models
 from liger_models.evaluation import oracle, verification, verify
-from liger_models.generation import DecodeStep
+from liger_models.generation.passes import DecodeStep
 from liger_models.tokenizer import Tokenizer
 from liger_models.training.small_models import SMALL
 
@@ -81,7 +81,7 @@ def test_the_default_prompt_passes_the_window_and_a_failure_exits_non_zero(comma
 def test_faults_in_the_cache_the_tokenizer_and_nan_fail(checkpoint, monkeypatch):
     with monkeypatch.context() as patch:
         step = DecodeStep.__call__
-        patch.setattr(DecodeStep, "__call__", lambda self, tokens: step(self, tokens).roll(1, 1))
+        patch.setattr(DecodeStep, "__call__", lambda self: step(self).roll(1, 1))
         assert verify(checkpoint("llama"), dtype="bfloat16", **QUICK).first_departure == "decoding with the cache"
     with monkeypatch.context() as patch:
         patch.setattr(Tokenizer, "encode", lambda *args, encode=Tokenizer.encode, **kw: encode(*args, **kw)[1:])

@@ -4,6 +4,7 @@ import transformers
 
 import liger_models
 from liger_models.generation.sampling import Sampling
+from liger_models.kernels.losses.sampling import sample
 from tests.tiny import TINY, random_oracle
 
 PROMPTS, MASK = torch.tensor([[0, 0, 0, 0, 5, 9], [7, 8, 3, 4, 11, 12]]), torch.tensor([[0] * 4 + [1] * 2, [1] * 6])
@@ -44,8 +45,9 @@ def test_sampling_draws_from_transformers_distribution(top_k, top_p, min_p):
     warpers = transformers.TopKLogitsWarper(top_k or 60), transformers.TopPLogitsWarper(top_p)
     for warper in (*warpers, transformers.MinPLogitsWarper(min_p)):
         scores = warper(None, scores)
-    sampling = Sampling(do_sample=True, temperature=0.7, top_k=top_k, top_p=top_p, min_p=min_p)
-    shares = sampling.choose(logits.expand(20000, -1), None, None).bincount(minlength=60) / 20000
+    rows, (seeds, counters) = logits.expand(20000, -1), torch.cartesian_prod(torch.arange(200), torch.arange(100)).T
+    tokens, _ = sample(rows, rows, seeds, counters, temperature=0.7, top_k=top_k, top_p=top_p, min_p=min_p)
+    shares = tokens.bincount(minlength=60) / 20000
     assert torch.allclose(shares, scores.softmax(-1)[0], atol=0.012)
     assert not shares[scores[0].isinf()].any()
 
@@ -106,15 +108,12 @@ def test_an_option_takes_effect_or_raises(options, message, models):
 @torch.no_grad()
 def test_a_cache_is_a_ring_and_says_what_it_cannot_take():
     model = liger_models.from_config(TINY["gemma3_text"], device="cpu")
+    assert model.new_cache(1, 6400).store.capacity == {6: 2, None: 100}
     cache = model.new_cache(2, 8)
-    assert [keys.shape[1] for keys in cache.keys] == [6, 8]
     with pytest.raises(ValueError, match="exactly one prompt"):
         model(PROMPTS, position_ids=torch.tensor([[0, 1, 2, 0, 1, 2]]), past_key_values=cache)
     model(PROMPTS, MASK, past_key_values=cache)
-    with pytest.raises(ValueError, match="one token a row"):
-        model(PROMPTS[:, :2], past_key_values=cache)
-    for _ in range(2):
-        model(PROMPTS[:, :1], past_key_values=cache)
+    model(PROMPTS[:, :2], past_key_values=cache)
     with pytest.raises(ValueError, match="no room"):
         model(PROMPTS[:, :1], past_key_values=cache)
 

@@ -19,13 +19,16 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from liger_models.kernels import runtime
-from liger_models.kernels.attention.decode import decode_attention
+from liger_models.kernels.attention.decode import DecodePlan, decode_attention
 from liger_models.kernels.experts.grouped_matmul import grouped_matmul
 from liger_models.kernels.losses.linear_cross_entropy import head_loss
+from liger_models.kernels.losses.sampling import sample
 from liger_models.kernels.matmul.fp8_quantize import E5M2, LoraUpdate, quantize
 from liger_models.kernels.matmul.int2_matmul import int2_matmul
 from liger_models.kernels.matmul.matmul_sum import in_one_pass
 from liger_models.kernels.matmul.matvec import matvec
+from liger_models.kernels.matmul.projection import Projection
+from liger_models.kernels.matmul.skinny import skinny_matmul
 from liger_models.kernels.optim.adamw import Update, adamw_update
 from liger_models.kernels.optim.adamw_8bit import ByteUpdate, adamw_8bit_update
 from liger_models.kernels.optim.compensated_add import compensated_add
@@ -69,6 +72,21 @@ def compile_launches(name, report, once=False):
     torch.Tensor.nonzero = lambda x: x.new_empty(len(x), 1, dtype=torch.int64)  # a meta tensor has no values to count
 
 
+def launch_decoding(x):
+    pages, q, index = x.view(8, 8, 2, 64, 128), x[:8].view(2, 32, 128), x[0, :2].int()
+    plan = DecodePlan(index, index, index, x[:4, :6].int(), index, 32, 128)
+    decode_attention(q, q[:, :8], q[:, :8], pages, index.long(), plan, scale=0.1, sinks=x[0, :32])
+    codes, scales = x[:, :512].byte().view(1024, 16, 32), x[:, :16].float()
+    for weight, scale in (x, None), (codes, scales):
+        matvec(x[:1], [weight, weight[:256]], [x[0], None], [scale, scale])
+        for rows in (1, 64, 128):
+            skinny_matmul(x[:rows], [Projection(weight, x[0], scale, x[:64], x[:, :64])])
+    grouped_matmul(x[:4], x.expand(32, -1, -1), x[0, :32].int())
+    grouped_matmul(x[:4], codes.expand(32, -1, -1, -1), x[0, :32].int(), scales.expand(32, -1, -1))
+    logits = x.new_empty(2, 151936)
+    sample(logits, logits, index.long(), index.long(), top_k=20, top_p=0.9)
+
+
 def launch_everything(names, dtype=torch.bfloat16):
     for name in names or [name for name in CASES if name not in ONLY_BY_NAME]:
         call = build(name, "meta", published=True)
@@ -78,12 +96,9 @@ def launch_everything(names, dtype=torch.bfloat16):
         x = torch.empty(1024, 1024, dtype=dtype, device="meta")
         head_loss(x, x, x[0].long(), predict=True)
         options = dict(step=1, lr=1e-3, betas=(0.9, 0.99), eps=1e-8, weight_decay=0.1, grad_scale=x.float().sum())
-        cache, q = x.view(2, 512, 8, 128), x[:8].view(2, 32, 128)
-        decode_attention(q, cache[:, 0], cache[:, 0], cache, cache, x[0, :2].long(), scale=0.1, sinks=x[0, :32])
+        launch_decoding(x)
         compensated_add(x, x.char(), x)
-        matvec(x[:1], [x, x[:256]], [x[0], None])
         in_one_pass([(x[:, :16], x[:16]), (x, x), (x, x), (x, x)], x[0])
-        grouped_matmul(x[:4], x.expand(32, -1, -1), x[0, :32].int())
         for rows in (1, 1024):
             int2_matmul(x[:rows].char(), x[:256].byte())
         adapters = [LoraUpdate(x[:16], x[:, :16], 2.0), None]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import liger_models
-from liger_models.generation import DecodeStep, stream
+from liger_models.generation import Engine, Request, Sampling, stream
 from liger_models.lora import quantize_base
 from tests.compare import assert_close
 from tests.marks import BACKENDS, slow_where
@@ -15,11 +15,10 @@ STEPS = 5  # windows are 3 or 6, and the shortest prompt has 3 tokens
 
 
 def cached_logits(model, inputs, tokens):
-    """[rows, STEPS, vocabulary], as `generate` computes them: on a GPU, in a CUDA graph."""
+    """[rows, STEPS, vocabulary]: one token, then two at once, and then one at a time."""
     cache = model.new_cache(len(tokens), inputs["input_ids"].shape[1] + STEPS)
     model(**inputs, past_key_values=cache)
-    step = DecodeStep(model, cache)
-    return torch.stack([step(column).clone() for column in tokens.T], dim=1), step
+    return torch.cat([model(part, past_key_values=cache).logits for part in tokens.split([1, 2, 1, 1], 1)], dim=1)
 
 
 def repeats(backend, name):
@@ -38,7 +37,7 @@ def test_cached_steps(backend, name, device):
         model.load_state_dict(oracle.state_dict())
     else:
         oracle = random_oracle(TINY[name])
-    cached, _ = cached_logits(model, inputs, tokens.to(device))
+    cached = cached_logits(model, inputs, tokens.to(device))
 
     for row, (ids, _, pixels) in enumerate(documents(name, UNEVEN)):
         whole = torch.cat([ids, tokens[row]])
@@ -49,10 +48,10 @@ def test_cached_steps(backend, name, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("rows", [1, 20])
 @pytest.mark.parametrize("variant", ["qwen3", "gemma3_text", "qwen3_moe+lora", "gpt_oss+lora+4bit", "hunyuan_v1_moe"])
 @torch.no_grad()
-def test_a_graph_replays_what_plain_steps_compute(variant, rows):
+def test_a_graph_replays_what_plain_steps_compute(variant, rows, monkeypatch):
     sizes = dict(hidden_size=256, intermediate_size=256, head_dim=64, initializer_range=0.05)
     config = TINY[variant.split("+")[0]] | sizes | (dict(moe_intermediate_size=256) if "qwen3_moe" in variant else {})
     model = liger_models.from_config(config, dtype=torch.bfloat16).eval()
@@ -62,18 +61,22 @@ def test_a_graph_replays_what_plain_steps_compute(variant, rows):
         for parameter in liger_models.add_lora(model).parameters():
             if parameter.requires_grad:
                 parameter.normal_(std=0.02)
-    prompt, tokens = torch.randint(100, (rows, 7 + STEPS), device="cuda").split([7, STEPS], dim=1)
-    graphed, step = cached_logits(model, dict(input_ids=prompt), tokens)
-    assert step.replay is not None
-    uncached = model(torch.cat([prompt, tokens], 1)).logits[:, -STEPS:]
-    # The median, because a rounding can send one token to another expert.
-    assert ((graphed - uncached).float().norm(dim=-1) / uncached.float().norm(dim=-1)).median() < 3e-2
+    prompts = torch.randint(100, (3, 150)).tolist()
+    lengths = [(70 + 37 * (row // 4), 9 + row % 7) for row in range(rows)]
+    requests = [Request(prompts[i // 4 % 3][:n], Sampling(new, True, seed=i)) for i, (n, new) in enumerate(lengths)]
+    engine = Engine(model)
+    graphed, errors = engine.generate(requests), []
+    assert all(step.replay for step in engine.steps._steps.values())
+    for request, new in zip(requests, graphed, strict=True):
+        uncached = model.token_logprobs(torch.tensor([request.ids + new.ids], device="cuda"))[0, -len(new.ids) :]
+        errors.append((uncached.cpu() - torch.tensor(new.logprobs)).abs())
+    assert torch.cat(errors).median() < 3e-2  # the median, because a rounding can send one token to another expert
 
-    generated = model.generate(prompt, max_new_tokens=12, eos_token_id=[])
-    model.register_forward_hook(lambda *_: None)
-    plain, step = cached_logits(model, dict(input_ids=prompt), tokens)
-    assert step.replay is None and torch.equal(graphed, plain)
-    assert torch.equal(generated, model.generate(prompt, max_new_tokens=12, eos_token_id=[]))
+    moved = torch.empty(2**24, device="cuda")  # so that the next call's pages lie elsewhere
+    assert [new.logprobs for new in engine.generate(requests)] == [new.logprobs for new in graphed]
+    del moved
+    monkeypatch.setattr("liger_models.generation.passes.can_record", lambda *_: False)
+    assert [new.logprobs for new in Engine(model).generate(requests)] == [new.logprobs for new in graphed]
 
 
 @pytest.mark.gpu

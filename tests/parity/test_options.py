@@ -12,6 +12,7 @@ import transformers
 
 import liger_models
 from liger_models.architectures.registry import FAMILIES, parse_config
+from liger_models.generation import Engine, Request, Sampling
 from liger_models.lora import quantize_base
 from liger_models.training.memory.activations import Recompute, apply_recompute
 from liger_models.training.tasks.scoring import token_scores
@@ -119,15 +120,14 @@ def test_generation_crosses_longropes_original_length(device):
         [16, 13, 19],
         6,
     )
-    mask, seen = torch.arange(19) < torch.tensor(lengths)[:, None], []
-    unhooked = model.to(device).generate(IDS.expand(3, -1), mask, max_new_tokens=steps, eos_token_id=[])
-    model.register_forward_hook(lambda _, args, out: seen.append(out.logits[:, -1].cpu()))
-    new = model.generate(IDS.expand(3, -1), mask, max_new_tokens=steps, eos_token_id=[])[:, 19:]
-    assert torch.equal(new, unhooked[:, 19:])  # which on a GPU replays a graph over the refilled cache
-    for row, length in enumerate(lengths):
+    sampling = Sampling(max_new_tokens=steps)
+    requests = [Request(IDS[0, :length].tolist(), sampling) for length in lengths]
+    for request, new in zip(requests, Engine(model.to(device)).generate(requests), strict=True):
+        assert len(new.ids) == steps
         for step in range(steps):
-            ids = torch.cat([IDS[0, :length], new[row, :step]])[None]
-            assert_close(seen[step][row], oracle(ids, use_cache=False).logits[0, -1], 1e-4)
+            logits = oracle(torch.tensor([request.ids + new.ids[:step]]), use_cache=False).logits[0, -1]
+            assert new.ids[step] == logits.argmax()
+            assert new.logprobs[step] == pytest.approx(logits.log_softmax(-1).max().item(), abs=1e-4)
 
 
 @torch.no_grad()
