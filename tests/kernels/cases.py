@@ -6,6 +6,7 @@ import torch
 
 from liger_models import functional as ops
 from liger_models.kernels.attention.flash import attention_reference
+from liger_models.kernels.attention.spans import Tree, run_starts
 from liger_models.kernels.experts.expert_activation import expert_activation, expert_activation_reference
 from liger_models.kernels.experts.expert_linear import expert_linear, expert_linear_reference
 from liger_models.kernels.experts.routing import route, route_reference, schedule
@@ -72,10 +73,14 @@ def loss(rows, width, classes, *, fused, reduction="mean", softcap=None, bias=Fa
     )
 
 
-def attention(tokens, heads, kv_heads, size, *, window=None, images=False, sinks=False, dropout=0.0):
+def attention(tokens, heads, kv_heads, size, *, window=None, images=False, sinks=False, dropout=0.0, tree=False):
     index = torch.arange(tokens)
     begins = (index == 0) | (index == 1) | (index == tokens // 7) | (index == tokens // 4)
-    spans = ops.attention_spans(begins, window=window, two_way=index * 9 // tokens % 3 == 2 if images else None)
+    two_way, shared = index * 9 // tokens % 3 == 2 if images else None, None
+    if tree:
+        begins |= (index % (tokens // 4) == 5) & (index > tokens // 2)
+        shared = Tree.from_positions(index - run_starts(begins) + 3 * (run_starts(begins) > tokens // 2))
+    spans = ops.attention_spans(begins, window=window, two_way=two_way, tree=shared)
 
     def op(q, k, v, sinks=None):
         torch.manual_seed(5)
@@ -205,6 +210,7 @@ CASES = {
     "attention-sinks": (attention, (70, 4, 2, 16), (2051, 64, 8, 64), dict(window=9, sinks=True)),
     "attention-images": (attention, (70, 2, 1, 256), (2051, 4, 1, 256), dict(window=5, images=True)),
     "attention-images-sinks": (attention, (70, 6, 6, 72), (2051, 16, 16, 72), dict(images=True, sinks=True)),
+    "attention-tree": (attention, (70, 2, 1, 16), (2051, 16, 8, 128), dict(window=30, tree=True)),
     "attention-narrow": (attention, (40, 2, 1, 32), (2051, 8, 4, 32), {}),
     "attention-dropout": (attention, (40, 16, 8, 8), (1027, 32, 8, 128), dict(dropout=0.1)),
     "project": (projections, (9, 25, 14), (1027, 4096, 1024), {}),
