@@ -82,9 +82,7 @@ class Extension(CachedPass):
         is_new = torch.zeros_like(begins).index_fill_(0, new, True)
         two_way = None if two_way is None else torch.zeros_like(begins).index_copy_(0, new, two_way)
         spans = attention_spans(begins, window=window, two_way=two_way)
-        spans[1] = torch.where(
-            is_new, spans[1], first + 1
-        )  # an earlier token's result is unused: one key will do
+        spans[1] = torch.where(is_new, spans[1], first + 1)  # an earlier token's result is unused: one key will do
         return written, targets, spans, new, self._slots(window, lengths - past, totals)
 
     def attend(

@@ -103,7 +103,7 @@ def test_a_chat_reads_only_its_new_tokens(name):
         ids = ids + reply.ids
 
 
-@pytest.mark.parametrize("name", ["gemma3_vision", "internvl"])
+@pytest.mark.parametrize("name", ["gemma3", "internvl"])
 def test_images_stay_whole_under_small_chunks(name):
     config = TINY[name] | dict(text_config=TINY[name]["text_config"] | dict(max_position_embeddings=64))
     model = liger_models.from_config(config, device="cpu").eval()
