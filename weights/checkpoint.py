@@ -16,6 +16,7 @@ from liger_models.weights.hub import Source
 from liger_models.weights.reading import FLOATS, USE_UNQUANTIZED, Stored, explain_absence, open_weights
 
 _IMAGE_TOKEN = "<IMG_CONTEXT>"
+_NAME_A_BASE = "Name the base with --base-model, or base_model= in Python."
 _MODEL_OPTIMIZER_FILE = "hf_quant_config.json"  # config.json beside it often says nothing of the quantisation
 
 
@@ -28,6 +29,8 @@ class Checkpoint:
             self.adapter = read_adapter(source)
         else:
             self.adapter = adapter_of(source, source.format_1) if source.format_1.is_adapter else None
+        if source.base_model is not None and self.adapter is None and source.has("config.json"):
+            raise ValueError(f"{source} is a whole model, and only an adapter takes --base-model. Leave that out.")
         self.trained_on = AdapterBase.read(source) if self.adapter else AdapterBase()
         try:
             if self.adapter:
@@ -38,14 +41,30 @@ class Checkpoint:
         except OSError as error:
             if self.adapter is None:
                 raise
-            raise type(error)(f"{source} is an adapter, and its base_model_name_or_path fails: {error}") from error
+            if source.base_model is not None:
+                raise type(error)(f"--base-model: {error}") from error
+            raise type(error)(
+                f"{source} is an adapter, and its base_model_name_or_path fails: {error} {_NAME_A_BASE}"
+            ) from error
+        self.quantization: dict[str, Any] = raw.get("quantization_config") or {}
+        if self.adapter and self.quantization:
+            try:
+                quantized.check_quantization(self.quantization)
+            except ValueError as error:
+                raise ValueError(
+                    f"The base of the adapter {source}, {self.source}, is quantised in a format that is not read, such "
+                    "as bitsandbytes'. Name its unquantised original with --base-model, or base_model= in Python. "
+                    "--load-in-4bit quantises that to NF4."
+                ) from error
         try:
             self.config = decoded_config(raw)
         except ValueError as error:
             other = "'model_type'" in str(error)
             advice = ". Use a checkpoint of one of these, or add its family (docs/adding-a-family.md)." * other
             raise ValueError(f"Cannot load {self.source}: {error}{advice}") from error
-        self.quantization: dict[str, Any] = raw.get("quantization_config") or {}
+        if self.adapter and (labels := self.adapter.num_labels()):
+            pad = (source.read_json("tokenizer_config.json") or {}).get("pad_token")
+            self.config = self.config.as_classifier(labels, _added_token_id(source, pad) if type(pad) is str else None)
 
     @cached_property
     def tensors(self) -> dict[str, Stored]:
@@ -60,14 +79,19 @@ class Checkpoint:
         return fingerprint(self.tensors if self.source.format_1 else self._on_disk)
 
     def check_base(self) -> None:
-        """Raises if this is an adapter whose base no longer has the weights that it was trained on."""
-        if self.trained_on.fingerprint and not matches(self.trained_on.fingerprint, self.fingerprint):
+        """Raises if this is an adapter whose base no longer has the weights that it was trained on.
+
+        A base that the user has named may differ on purpose, so that only draws a warning.
+        """
+        if not self.trained_on.fingerprint or matches(self.trained_on.fingerprint, self.fingerprint):
+            return
+        change = f"The adapter {self.top} was trained on other weights than {self.source} holds now."
+        if self.top.base_model is None:
             raise ValueError(
-                f"The adapter {self.top} was trained on other weights than {self.source} holds now. Restore them, or "
-                "point base_model_name_or_path in its adapter_config.json to a copy. To apply it to these weights on "
-                f'purpose, write {{"load_in_4bit": {str(self.trained_on.load_in_4bit).lower()}}} into its '
-                f"{runs.BASE_FILE}."
+                f"{change} Restore them, or name a copy with --base-model (base_model= in Python). That also applies "
+                "the adapter to other weights on purpose."
             )
+        warnings.warn(change, stacklevel=2)
 
     def check_export(self, tensors: Mapping[str, Stored]) -> None:
         """A run of format 1 that was extended, and stopped at its very last step, looks finished but for its weights.

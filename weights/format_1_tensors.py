@@ -45,15 +45,16 @@ def adapter_of(source: Source, checkpoint: Format1) -> StoredAdapter:
     settings, config = checkpoint.settings, None
     if checkpoint.export:
         config = read_adapter(Source(checkpoint.export, follow_run=False))
+    named = {"base_model_name_or_path": source.base_model, "revision": None} if source.base_model else {}
     if config is not None:
-        return _Adapter(source, config.options, checkpoint)
+        return _Adapter(source, config.options | named, checkpoint)
     assert checkpoint.base is not None and checkpoint.start is not None
     if checkpoint.continues_an_adapter:  # it may have other ranks and scales for some matrices
         config = read_adapter(Source(*checkpoint.start, source.token, follow_run=False))
     alpha = 2 * settings["lora_r"] if settings["lora_alpha"] is None else settings["lora_alpha"]
     options: dict[str, Any] = {"r": settings["lora_r"], "lora_alpha": alpha, "lora_dropout": settings["lora_dropout"]}
     base = dict(zip(("base_model_name_or_path", "revision"), checkpoint.base, strict=True))
-    return _Adapter(source, (config.options if config else options) | base, checkpoint)
+    return _Adapter(source, (config.options if config else options) | base | named, checkpoint)
 
 
 def _concatenate(pieces: list[Stored]) -> Stored:

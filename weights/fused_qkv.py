@@ -5,6 +5,7 @@ Three adapters of rank r equal one of rank 3r, whose A stacks theirs and whose B
 
 import re
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from liger_models.weights.reading import CPU, Stored
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 _SEPARATE = re.compile(r"(.*\.attn)\.[qkv]_proj\.lora_A\.weight")
+_MAGNITUDE = "lora_magnitude_vector"  # DoRA's, with one value for each output
 _FUSED = re.compile(r"(.*\.attn)\.qkv\.lora_A\.weight")
 
 
@@ -31,6 +33,8 @@ def fuse(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
             blocks = [zeros if part is None else part for part in parts]
             fused = torch.cat(blocks) if letter == "A" else torch.block_diag(*blocks)
             tensors[f"{module}.qkv.lora_{letter}.weight"] = fused
+        if magnitudes := [tensors.pop(key) for x in PROJECTIONS if (key := f"{module}.{x}.{_MAGNITUDE}") in tensors]:
+            tensors[f"{module}.qkv.{_MAGNITUDE}"] = torch.cat(magnitudes)
     return tensors
 
 
@@ -48,8 +52,15 @@ def split(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
             blocks = [third.chunk(3, 1)[index] for index, third in enumerate(b.chunk(3))]
             if torch.equal(torch.block_diag(*blocks), b):
                 factors = list(zip(a.chunk(3), blocks, strict=True))
-        for name, (own_a, own_b) in zip(PROJECTIONS, factors, strict=True):
+        magnitude = tensors.pop(f"{module}.qkv.{_MAGNITUDE}", None)
+        for index, (name, (own_a, own_b)) in enumerate(zip(PROJECTIONS, factors, strict=True)):
+            if magnitude:
+                tensors[f"{module}.{name}.{_MAGNITUDE}"] = magnitude.map(partial(_third, index))
             if own_a.any():
                 for key, factor in zip(keys, (own_a, own_b), strict=True):
                     tensors[key.replace(".qkv.", f".{name}.")] = Stored.computed(key, factor.shape, "F32", factor.clone)
     return tensors
+
+
+def _third(index: int, values: Tensor) -> Tensor:
+    return values.flatten().tensor_split(3)[index]

@@ -24,6 +24,7 @@ class Source:
     commit, so a push in the middle of a load cannot mix two versions. Without a network, the cache serves alone.
 
     A training run's folder stands for its newest weights, which may be a checkpoint in it, unless `follow_run` is off.
+    With `base_model`, an adapter's config reads as if it named that base.
     """
 
     def __init__(
@@ -33,9 +34,11 @@ class Source:
         token: str | bool | None = None,
         *,
         follow_run: bool = True,
+        base_model: str | os.PathLike[str] | None = None,
     ) -> None:
         self.name = os.fspath(id_or_folder)
         self.revision, self.token = revision, token
+        self.base_model = None if base_model is None else os.fspath(base_model)
         self.commit: str | None = None
         path = Path(self.name).expanduser()
         self.folder = path if self.name and path.is_dir() else None
@@ -102,7 +105,9 @@ class Source:
         if (path := self.get(filename)) is None:
             return None
         content, base = read_json(path), "base_model_name_or_path"
-        if self.folder and filename == "adapter_config.json" and isinstance(content.get(base), str) and content[base]:
+        if self.base_model is not None and filename == "adapter_config.json":
+            content |= {base: self.base_model, "revision": None}
+        elif self.folder and filename == "adapter_config.json" and isinstance(content.get(base), str) and content[base]:
             content[base] = content[base] if content.get("revision") else runs.locate_base(content[base], path.parent)
         if self.format_1 and filename in ("tokenizer_config.json", "special_tokens_map.json"):
             content |= {"eos_token": token} if (token := self.format_1.settings["eos_token"]) else {}

@@ -51,11 +51,15 @@ class Processor:
 
 
 def load_processor(
-    id_or_folder: str | os.PathLike[str], revision: str | None = None, token: str | None = None
+    id_or_folder: str | os.PathLike[str],
+    revision: str | None = None,
+    token: str | None = None,
+    *,
+    base_model: str | os.PathLike[str] | None = None,
 ) -> Processor:
     """The tokenizer and image processor of a Hub checkpoint or a folder."""
-    tokenizer = load_tokenizer(id_or_folder, revision, token)
-    image_processor = load_image_processor(id_or_folder, revision, token)
+    tokenizer = load_tokenizer(id_or_folder, revision, token, base_model=base_model)
+    image_processor = load_image_processor(id_or_folder, revision, token, base_model=base_model)
     for special in image_processor.special_tokens if image_processor else ():
         if tokenizer.token_to_id(special) is None:
             raise ValueError(f"The tokenizer of {id_or_folder} lacks {special}. Use the vision model's own tokenizer.")

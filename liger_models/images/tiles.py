@@ -157,10 +157,14 @@ def image_processor_for(config: Any) -> ImageProcessor | None:
 
 
 def load_image_processor(
-    id_or_folder: str | os.PathLike[str], revision: str | None = None, token: str | None = None
+    id_or_folder: str | os.PathLike[str],
+    revision: str | None = None,
+    token: str | None = None,
+    *,
+    base_model: str | os.PathLike[str] | None = None,
 ) -> ImageProcessor | None:
     """The image processor of a Hub checkpoint or a folder. None for a text model."""
-    source = Source(id_or_folder, revision, token)
+    source = Source(id_or_folder, revision, token, base_model=base_model)
     source = or_base_model(source, "config.json", "preprocessor_config.json", "processor_config.json")
     outer = source.read_json("processor_config.json") or {}
     settings = outer.get("image_processor") or source.read_json("preprocessor_config.json") or {}

@@ -1,41 +1,88 @@
 """LoRA adapters and four-bit base weights. Everything here also works on a model on the meta device."""
 
+import dataclasses
 import operator
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from liger_models.architectures.adaptable import Adaptable, AdaptedLinear, LoraSettings
+from liger_models.architectures.adaptable import FACTORS, Adaptable, AdaptedLinear, LoraSettings, lora_scale
 from liger_models.architectures.experts import Experts
 from liger_models.architectures.token_rows import TokenRows
 from liger_models.kernels.matmul.dequantize import NF4_BLOCK, quantize_nf4
+from liger_models.lora import saved
+from liger_models.lora.vocabulary import TableChanges, set_table_changes, table_changes
 from liger_models.model import Model
+from liger_models.weights.adapters import ROUTERS
+from liger_models.weights.fused_qkv import PROJECTIONS
+from liger_models.weights.layouts import MAKERS_INTERNVL
 from liger_models.weights.limits import LIMITS
 
 AnyModel = TypeVar("AnyModel", bound=Model)
+Matrix = tuple[str, nn.Linear | Adaptable, str]
+
+ALL_LINEAR = "all-linear"
+# In transformers 4 these families' experts and routers were nn.Linear, so PEFT's all-linear still takes them.
+_ONCE_LINEAR = ("qwen3_moe", "hunyuan_v1_moe")
 
 
-def matrices(model: Model) -> Iterator[tuple[str, nn.Linear | Experts, str]]:
+def matrices(model: Model) -> Iterator[Matrix]:
     """Every matrix that can be adapted: its path as PEFT names it, its module, and its parameter's name.
 
     The path is a module's for a projection (`...q_proj`), and a parameter's for experts (`...experts.down_proj`).
     """
     for path, module in model.named_modules():
-        if isinstance(module, nn.Linear):
-            yield path, module, "weight"
-        elif isinstance(module, Experts):
+        if isinstance(module, Experts):
             for name in module.MATRICES:
                 yield f"{path}.{name}", module, name
+        elif isinstance(module, nn.Linear | Adaptable):
+            yield path, module, "weight"
 
 
-def decoder_matrices(model: Model) -> Iterator[tuple[str, nn.Linear | Experts, str]]:
+def decoder_matrices(model: Model) -> Iterator[Matrix]:
     """The decoder's projections and experts: not the head, a router or a vision tower."""
     inside = set(model.model.decoder.modules())
     return (found for found in matrices(model) if found[1] in inside and found[0].endswith("_proj"))
+
+
+def find_targets(model: Model, names: Sequence[str]) -> dict[str, Matrix]:
+    """The matrices, by path, that `target_modules` names. No names stand for `decoder_matrices`."""
+    every = list(matrices(model))
+    targets = {} if names else {found[0]: found for found in decoder_matrices(model)}
+    for name in names:
+        matched = {found[0]: found for found in every if _is_named(model, found, name)}
+        if not matched:
+            known = sorted({found[0].rpartition(".")[2] for found in every})
+            raise ValueError(f"LoRA target {name!r} matches nothing; this model has {', '.join(known)}")
+        targets |= matched
+    return targets
+
+
+def _is_named(model: Model, matrix: Matrix, name: str) -> bool:
+    path, module, _ = matrix
+    if name != ALL_LINEAR:
+        return f".{path}".endswith(f".{name}")
+    if _is_parameter_in_peft(matrix):
+        return model.config.model_type in _ONCE_LINEAR
+    return isinstance(module, nn.Linear) and path.startswith("model.")  # which leaves out the heads
+
+
+def _is_parameter_in_peft(matrix: Matrix) -> bool:
+    return isinstance(matrix[1], Experts) or matrix[0].endswith(ROUTERS)
+
+
+def find_modules(model: Model, names: Sequence[str]) -> list[str]:
+    """The paths of the modules that `modules_to_save` names, without those that lie inside another of them."""
+    every = [path for path, module in model.named_modules() if path and list(module.parameters())]
+    for name in names:
+        if not any(f".{path}".endswith(f".{name}") for path in every):
+            raise ValueError(f"modules_to_save has {name!r}, which is the name of no module with weights in this model")
+    found = [path for path in every if any(f".{path}".endswith(f".{name}") for name in names)]
+    return [path for path in found if not path.startswith(tuple(f"{outer}." for outer in found))]
 
 
 def token_tables(model: Model) -> dict[str, nn.Module]:
@@ -51,15 +98,8 @@ def token_rows(model: Model) -> Iterator[tuple[str, nn.Module, TokenRows]]:
             yield path, table, rows
 
 
-def checked_token_indices(model: Model, indices: Iterable[int]) -> tuple[int, ...]:
-    ids, size = tuple(map(operator.index, indices)), model.config.text.vocab_size
-    if len(set(ids)) < len(ids) or not all(0 <= token < size for token in ids):
-        raise ValueError(f"trainable_token_indices must be distinct token ids below {size:,}, not {list(ids)}")
-    return ids
-
-
-def adaptable(module: nn.Linear | Experts) -> Adaptable:
-    return module if isinstance(module, Experts) else AdaptedLinear.convert(module)
+def adaptable(module: nn.Linear | Adaptable) -> Adaptable:
+    return AdaptedLinear.convert(module) if isinstance(module, nn.Linear) else module
 
 
 def add_lora(
@@ -68,13 +108,19 @@ def add_lora(
     lora_alpha: float | None = None,
     lora_dropout: float = 0.0,
     target_modules: Sequence[str] | None = None,
-    trainable_token_indices: Iterable[int] = (),
+    trainable_token_indices: Iterable[int] | Mapping[str, Iterable[int]] | None = None,
+    *,
+    modules_to_save: Sequence[str] | None = None,
+    use_rslora: bool = False,
+    use_dora: bool = False,
+    ensure_weight_tying: bool = False,
 ) -> AnyModel:
     """Freezes `model` and adds adapters of rank `r`, scaled by `lora_alpha / r`; `lora_alpha` defaults to `2 * r`.
 
-    `target_modules` are ends of paths, such as `q_proj` or `experts.down_proj`. By default, or with `all-linear`,
-    every projection and expert of the decoder is adapted. Adapters have the model's dtype. The tokens in
-    `trainable_token_indices` get trainable rows in the embedding and in the head.
+    The arguments are those of PEFT's `LoraConfig`. `target_modules` and `modules_to_save` are ends of paths, such as
+    `q_proj` or `experts.down_proj`. By default every projection and expert of the decoder is adapted. Adapters have
+    the model's dtype. The tokens in `trainable_token_indices`, by default those that `resize_token_embeddings` added,
+    get trainable rows in the embedding and in the head.
     """
     if model.lora is not None:
         raise ValueError("this model already has LoRA adapters; merge them first")
@@ -82,31 +128,88 @@ def add_lora(
         raise ValueError(f"LoRA needs r of at least 1 and lora_dropout in [0, 1), not {r} and {lora_dropout}")
     if r > LIMITS["r"]:
         raise ValueError(f"LoRA needs r of at most {LIMITS['r']:,}, not {r:,}")
-    names = [target_modules] if isinstance(target_modules, str) else list(target_modules or ["all-linear"])
-    targets = {found[0]: found for found in decoder_matrices(model)} if "all-linear" in names else {}
-    every = list(matrices(model))
-    for name in (name for name in names if name != "all-linear"):
-        matched = {found[0]: found for found in every if f".{found[0]}".endswith(f".{name}")}
-        if not matched:
-            known = sorted({found[0].rpartition(".")[2] for found in every})
-            raise ValueError(f"LoRA target {name!r} matches nothing; this model has {', '.join(known)}")
-        targets |= matched
-    tokens = checked_token_indices(model, trainable_token_indices)
-    if tokens and "lm_head" in targets:
-        raise ValueError("trainable_token_indices do not go with an adapter on lm_head, which trains every token's row")
+    names, tables = _listed(target_modules), list(token_tables(model))
+    whole = find_modules(model, [*_listed(modules_to_save), *["score"] * bool(model.config.num_labels)])
+    keep_tie = model.config.tie_word_embeddings and (ensure_weight_tying or bool(model.config.num_labels))
+    if keep_tie and set(whole) & set(tables):
+        whole = find_modules(model, [*whole, *tables])
+    targets = {path: found for path, found in find_targets(model, names).items() if not _is_inside(path, whole)}
+    if not targets:
+        raise ValueError("every LoRA target is among modules_to_save, so nothing is left to adapt")
+    tokens = _tokens_by_table(model, trainable_token_indices, [*targets, *whole])
+    if tables[0] in tokens and model.config.tie_word_embeddings and _is_inside("lm_head", whole):
+        whole = find_modules(model, [*whole, tables[0]])  # PEFT cannot load token rows beside a tied head's copy
+        del tokens[tables[0]]
+    if use_dora:
+        _check_dora(model, targets, tables[0] in tokens)
+    for path, module, name in matrices(model):
+        if _is_inside(path, whole) and not getattr(module, name).is_floating_point():
+            raise ValueError(f"{path} is held in four bits, so it cannot be among modules_to_save")
 
     alpha = 2 * r if lora_alpha is None else lora_alpha
     model.requires_grad_(False)
-    for _, module, name in targets.values():
+    saved.train_whole(model, whole, keep_tie)
+    for path, module, name in targets.values():
         stored = getattr(module, name)
         dtype = stored.dtype if stored.is_floating_point() else model.dtype
-        adaptable(module).add_adapter(name, r, alpha / r, lora_dropout, dtype, False)
-    if tokens:
-        model.get_input_embeddings().token_rows = TokenRows(model.get_input_embeddings(), tokens)
-        if not model.config.tie_word_embeddings:
-            model.lm_head.token_rows = TokenRows(model.lm_head, tokens)
-    model.lora = LoraSettings(r, alpha, lora_dropout, tuple(targets), tokens)
+        # PEFT's all-linear gives the experts' fused gate and up projections the rank of two.
+        fused = 1 + (name == "gate_up_proj" and ALL_LINEAR in names and _is_named(model, targets[path], ALL_LINEAR))
+        scale = lora_scale(fused * r, fused * alpha, use_rslora)
+        adaptable(module).add_adapter(name, fused * r, scale, lora_dropout, dtype, use_dora)
+    for path, ids in tokens.items():
+        table = model.get_submodule(path)
+        table.token_rows = TokenRows(table, ids)
+    every_token = tuple(dict.fromkeys(token for ids in tokens.values() for token in ids))
+    model.lora = LoraSettings(r, alpha, lora_dropout, tuple(targets), every_token, tuple(whole), use_rslora, use_dora)
     return model
+
+
+def _check_dora(model: Model, targets: Mapping[str, Matrix], has_token_rows: bool) -> None:
+    """Refuses what PEFT's format could not hold."""
+    if path := next((path for path, found in targets.items() if _is_parameter_in_peft(found)), None):
+        raise ValueError(
+            f"DoRA does not apply to experts and routers, such as {path}, here or in PEFT. Name the target modules, "
+            "as in q_proj k_proj v_proj o_proj."
+        )
+    if has_token_rows and model.config.tie_word_embeddings and "lm_head" in targets:
+        raise ValueError("trainable token rows do not go with DoRA on a tied lm_head; put it in modules_to_save")
+    in_tower = [path.rpartition(".")[2] for path in targets if ".vision_tower." in path]
+    if model.config.layout == MAKERS_INTERNVL and len({in_tower.count(name) for name in PROJECTIONS}) > 1:
+        raise ValueError("this vision tower stores q_proj, k_proj and v_proj as one matrix, so DoRA needs all three")
+
+
+def _listed(names: Sequence[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())
+
+
+def _is_inside(path: str, modules: Iterable[str]) -> bool:
+    return f"{path}.".startswith(tuple(f"{module}." for module in modules))
+
+
+def _tokens_by_table(
+    model: Model, given: Iterable[int] | Mapping[str, Iterable[int]] | None, trained: Sequence[str]
+) -> dict[str, tuple[int, ...]]:
+    """The path of the embedding or the head -> the tokens that get rows there. A `trained` table needs none."""
+    embedding, head = token_tables(model)
+    free = [path for path in (embedding, head) if not _is_inside(path, trained)]
+    asked: dict[str, Iterable[int]] = {}
+    if isinstance(given, Mapping):
+        for name, ids in given.items():
+            if (path := next((path for path in free if f".{path}".endswith(f".{name}")), None)) is None:
+                raise ValueError(
+                    f"trainable_token_indices names {name!r}, but only embed_tokens and lm_head can have token rows, "
+                    "and only if they are not among target_modules or modules_to_save"
+                )
+            asked[path] = ids
+    else:
+        asked = dict.fromkeys(free, sorted(table_changes(model).new_rows) if given is None else list(given))
+    tokens, size = {path: tuple(map(operator.index, ids)) for path, ids in asked.items()}, model.config.text.vocab_size
+    for ids in tokens.values():
+        if len(set(ids)) < len(ids) or not all(0 <= token < size for token in ids):
+            raise ValueError(f"trainable_token_indices must be distinct token ids below {size:,}, not {list(ids)}")
+    if model.config.num_labels or (model.config.tie_word_embeddings and tokens.get(head) == tokens.get(embedding)):
+        tokens.pop(head, None)  # it follows the embedding's
+    return {path: ids for path, ids in tokens.items() if ids}
 
 
 @contextmanager
@@ -119,7 +222,8 @@ def adapters_off(model: Model) -> Iterator[None]:
     for rows in enabled:
         rows.enabled = False
     try:
-        yield
+        with saved.base_values(model):
+            yield
     finally:
         for module, scales in kept:
             module.lora_scales = scales
@@ -127,11 +231,24 @@ def adapters_off(model: Model) -> Iterator[None]:
             rows.enabled = True
 
 
+def stays_tied(model: Model) -> bool:
+    """Whether the head and the embedding are still one tensor once the adapter is merged."""
+    adapted = any(getattr(table, "lora_scales", None) for table in token_tables(model).values())
+    apart = (adapted or hasattr(model.lm_head, "token_rows")) and not model.config.num_labels  # whose head is unused
+    return model.config.tie_word_embeddings and not apart
+
+
+def rows_to_merge(model: Model) -> list[tuple[nn.Module, TokenRows]]:
+    """Each table with the token rows that it computes with. A tied head follows the embedding's."""
+    found = {table: rows for _, table, rows in token_rows(model)}
+    if model.config.tie_word_embeddings and (rows := found.get(model.get_input_embeddings())):
+        found.setdefault(model.lm_head, rows)
+    return list(found.items())
+
+
 def check_mergeable(model: Model) -> None:
     if model.lora is None:
         raise ValueError("this model has no LoRA adapters to merge")
-    if "lm_head" in model.lora.target_modules and model.config.tie_word_embeddings:
-        raise ValueError("an adapter on a head that is tied to the embedding cannot be merged")
 
 
 @torch.no_grad()
@@ -143,7 +260,7 @@ def merged_parameters(module: nn.Module, path: str, dtype: torch.dtype) -> dict[
             dense = _merged_matrix(module, path, name, dtype)
             if dense is not None:
                 parameters[name] = dense.mT if module.transposed else dense
-            for part in ("scales", "lora_A", "lora_B"):
+            for part in ("scales", *FACTORS):
                 parameters.pop(f"{name}_{part}", None)
     if isinstance(rows := getattr(module, "token_rows", None), TokenRows):
         parameters["weight"] = rows.write_into(parameters["weight"].clone())
@@ -163,17 +280,27 @@ def merge_lora(model: AnyModel) -> AnyModel:
 
     Four-bit weights are dequantised, so the result computes what `model` did. 16-bit weights are rounded
     stochastically, with seeds of their own: on one kind of device, a merge always gives the same weights.
+    A tied head is untied if the adapter treats it otherwise than the embedding.
     """
     check_mergeable(model)
+    embedding, head, token_values = model.get_input_embeddings(), model.lm_head, rows_to_merge(model)
+    if not stays_tied(model):
+        model.config = dataclasses.replace(model.config, tie_word_embeddings=False)
+        if head.weight is embedding.weight:
+            head.weight = nn.Parameter(head.weight.clone())
+    for table, rows in token_values:
+        rows.write_into(table.get_parameter("weight"))
+    for _, table, _ in token_rows(model):
+        del table.token_rows
     for path, module in model.named_modules():
+        saved.drop_base_values(module)
         if isinstance(module, Adaptable):
             for name in module.MATRICES:
                 if (dense := _merged_matrix(module, path, name, model.dtype)) is not None:
                     module.set_matrix(name, dense)
                     module.remove_adapter(name)
-    for _, table, rows in token_rows(model):
-        rows.write_into(table.get_parameter("weight"))
-        del table.token_rows
+    model.tie_weights()
+    set_table_changes(model, TableChanges())
     model.lora = model.name_or_path = model.revision = None  # it is no longer the checkpoint that it came from
     return model.requires_grad_(True)
 

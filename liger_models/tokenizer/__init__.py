@@ -19,6 +19,7 @@ from liger_models.weights.texts import write_texts
 
 Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]] | None
+Token = str | tokenizers.AddedToken
 
 ESCAPE = "\ufdd2"  # a Unicode non-character; see `Tokenizer.for_escaped`
 
@@ -89,6 +90,24 @@ class Tokenizer:
     @property
     def adds_bos(self) -> bool:
         return self.encode("a")[:1] == [self.bos_token_id]
+
+    def add_tokens(self, new_tokens: Token | Iterable[Token], special_tokens: bool = False) -> int:
+        """Adds tokens that are matched whole in any text, and returns how many the vocabulary lacked.
+
+        `decode` can skip `special_tokens`. The model then needs `resize_token_embeddings(len(tokenizer))`.
+        """
+        tokens = [new_tokens] if isinstance(new_tokens, Token) else list(new_tokens)
+        if not all(isinstance(token, Token) and checked(str(token)) for token in tokens):
+            raise ValueError(f"add_tokens takes texts that are not empty, not {tokens!r:.80}")
+        before, known = len(self), set(self.added_tokens.values())
+        add = self._backend.add_special_tokens if special_tokens else self._backend.add_tokens
+        add([token for token in tokens if str(token) not in known])
+        vars(self).pop("_unescaping", None)
+        return len(self) - before
+
+    def added_token(self, text: str) -> tokenizers.AddedToken:
+        """One of `added_tokens` with its options, for another tokenizer's `add_tokens`."""
+        return self._backend.get_added_tokens_decoder()[self._backend.token_to_id(text)]
 
     def for_escaped(self, text: str) -> "Tokenizer":
         """The tokenizer for a text in which an added token with `ESCAPE` inside is plain text, without the `ESCAPE`."""
@@ -215,10 +234,15 @@ _TRANSFORMERS_OPTIONS |= {"sanitize_control_tokens"}
 
 
 def load_tokenizer(
-    id_or_folder: str | os.PathLike[str], revision: str | None = None, token: str | None = None
+    id_or_folder: str | os.PathLike[str],
+    revision: str | None = None,
+    token: str | None = None,
+    *,
+    base_model: str | os.PathLike[str] | None = None,
 ) -> Tokenizer:
     """The tokenizer of a Hub checkpoint or a folder. An adapter that has none takes its base model's."""
-    source = or_base_model(Source(id_or_folder, revision, token), "tokenizer_config.json", "tokenizer.json")
+    source = Source(id_or_folder, revision, token, base_model=base_model)
+    source = or_base_model(source, "tokenizer_config.json", "tokenizer.json")
     backend, settings = read_tokenizer(source)
     templates = read_templates(source, settings)
     originals = Originals.read(source, backend, settings, templates)
