@@ -66,11 +66,11 @@ def _evaluate(settings: EvalSettings) -> Result:
     from liger_models.loading import check_weights, from_hub, load_config
 
     given = template_variables(settings.chat_template_kwargs)
-    models = [(settings.model, settings.model_revision), *([(settings.baseline, None)] if settings.baseline else [])]
-    positions = min(load_config(name, revision=revision).text.max_position_embeddings for name, revision in models)
-    for name, revision in models:
-        check_weights(name, revision=revision)
-    processors = [load_processor(name, revision) for name, revision in models]
+    models = [(settings.model, settings.where), *([(settings.baseline, {})] if settings.baseline else [])]
+    positions = min(load_config(name, **where).text.max_position_embeddings for name, where in models)
+    for name, where in models:
+        check_weights(name, **where)
+    processors = [load_processor(name, **where) for name, where in models]
     # A baseline of another family gets only the variables that its template has.
     variables = [given, {key: x for key, x in given.items() if key in str(processors[-1].tokenizer.templates)}]
     if settings.tasks:
@@ -89,9 +89,10 @@ def _evaluate(settings: EvalSettings) -> Result:
             warnings.warn("The two models tokenize the data differently, so their losses do not compare.", stacklevel=1)
 
     results = []
-    for index, (name, revision) in enumerate(models):
-        load_options: dict[str, Any] = settings.load_options | {"revision": revision}
-        model = from_hub(name, load_in_4bit=settings.load_in_4bit, **load_options)
+    for index, (name, where) in enumerate(models):
+        model = from_hub(
+            name, load_in_4bit=settings.load_in_4bit, dtype=settings.dtype, device=settings.device, **where
+        )
         result: Result = {"model": name, "dtype": str(model.dtype).removeprefix("torch.")}
         print(f"Evaluating {name} in {result['dtype']} on {model.device}.")
         if settings.dataset:

@@ -16,6 +16,7 @@ class ModelSettings(Options):
         MISSING, "a Hub id or a folder, of a model or an adapter", alias="model_name_or_path", group="model"
     )
     model_revision: str | None = option(None, "a branch, tag or commit on the Hub")
+    base_model: str | None = option(None, "the base of an adapter in --model, in place of the one that it names")
     dtype: str | None = option(
         None, "default: the checkpoint's on a GPU, float32 on a CPU", choices=("bfloat16", "float16", "float32")
     )
@@ -27,9 +28,14 @@ class ModelSettings(Options):
             raise ValueError("--device meta holds no weights. Give one such as cpu, cuda or cuda:1.")
 
     @property
+    def where(self) -> dict[str, Any]:
+        """Keywords of `check_weights`, `load_config` and `load_processor`."""
+        return {"revision": self.model_revision, "base_model": self.base_model}
+
+    @property
     def load_options(self) -> dict[str, Any]:
         """Keywords of `from_hub`."""
-        return {"revision": self.model_revision, "dtype": self.dtype, "device": self.device}
+        return self.where | {"dtype": self.dtype, "device": self.device}
 
 
 def template_variables(text: str | None) -> dict[str, Any]:

@@ -85,7 +85,10 @@ class Oracle:
         if checkpoint.adapter:
             import peft
 
-            source = checkpoint.adapter.source
+            source, size = checkpoint.adapter.source, self.config.text.vocab_size
+            tables = [path for path, _ in self.model.named_modules() if path.endswith(("embed_tokens", "lm_head"))]
+            if (resized := checkpoint.adapter.vocab_size(tables, self.config.model_type, size)) != size:
+                self.model.resize_token_embeddings(resized, mean_resizing=False)
             with _load_errors(source):  # it adds the adapter in place
                 where = {"revision": source.commit or source.revision, "token": source.token}
                 peft.PeftModel.from_pretrained(self.model, str(source.folder or source), **where)

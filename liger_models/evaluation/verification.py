@@ -37,6 +37,7 @@ def verify(
     *,
     revision: str | None = None,
     token: Token = None,
+    base_model: Location | None = None,
     dtype: DType = None,
     device: Device = None,
     text: str | None = None,
@@ -52,12 +53,13 @@ def verify(
 
     if max_new_tokens < 1 or (max_length is not None and max_length < 1) or text == "":
         raise ValueError("Verifying needs a prompt of at least 1 token, and at least 1 new token.")
-    source = Source(id_or_folder, revision, token)
+    where: dict[str, Any] = {"revision": revision, "token": token, "base_model": base_model}
+    source = Source(id_or_folder, **where)
     checkpoint, verdict = Checkpoint(source), Verdict("")
     their_config = oracle.open_config(checkpoint, verdict.notes)
-    load_config(id_or_folder, revision=revision, token=token)  # which says best why a folder is no model
-    check_weights(id_or_folder, revision=revision, token=token)
-    processor = load_processor(id_or_folder, revision, token)  # type: ignore[arg-type]
+    load_config(id_or_folder, **where)  # which says best why a folder is no model
+    check_weights(id_or_folder, **where)
+    processor = load_processor(id_or_folder, **where)
     length = _prompt_length(checkpoint.config.text, max_length, max_new_tokens, verdict.notes)
     text = text or _prose(16 * length)
     prompts = {"text": {"input_ids": torch.tensor([processor.tokenizer.encode(text)[:length]])}}
@@ -66,7 +68,7 @@ def verify(
     if processor.image_processor:
         prompts["image"] = _compare_processors(verdict, processor, oracle, files)
 
-    model = from_hub(id_or_folder, revision=revision, token=token, dtype=dtype, device=device, unquantized_base=True)
+    model = from_hub(id_or_folder, dtype=dtype, device=device, unquantized_base=True, **where)
     dtype, device = model.dtype, model.device
     verdict.title = (
         f"{source} ({model.config.model_type}) in {str(dtype).removeprefix('torch.')} on {device}, "

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
+from liger_models.architectures.config import Config
 from liger_models.architectures.vision import VisionLanguageConfig
 from liger_models.model import Model
 from liger_models.weights.filling import is_sharded
@@ -66,11 +67,13 @@ def renew_rows(model: Model, size: int, new_rows: NewRows) -> None:
         head.weight = embedding.weight
     embedding.num_embeddings = head.out_features = size
 
-    text = model.model.decoder.config = dataclasses.replace(model.config.text, vocab_size=size)
-    if isinstance(model.config, VisionLanguageConfig):
-        model.config = dataclasses.replace(model.config, text_config=text)
-    else:
-        model.config = text
+    model.config = with_vocab_size(model.config, size)
+    model.model.decoder.config = model.config.text
     earlier = table_changes(model)
     kept = {row: like for row, like in earlier.new_rows.items() if row < size}
     set_table_changes(model, TableChanges(kept | new_rows, earlier.replaced or size < before))
+
+
+def with_vocab_size(config: Config, size: int) -> Config:
+    text = dataclasses.replace(config.text, vocab_size=size)
+    return dataclasses.replace(config, text_config=text) if isinstance(config, VisionLanguageConfig) else text

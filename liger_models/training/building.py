@@ -7,7 +7,9 @@ import torch
 
 from liger_models.kernels.runtime import backend_name
 from liger_models.loading import from_config, from_hub, load_weights
-from liger_models.lora import add_lora
+from liger_models.lora import ALL_LINEAR, add_lora, find_targets
+from liger_models.lora.saved import BASE
+from liger_models.lora.vocabulary import renew_rows, table_changes
 from liger_models.model import Model
 from liger_models.training import small_models
 from liger_models.training.fp8 import enable_fp8
@@ -16,23 +18,15 @@ from liger_models.training.optimizer import AdamW
 from liger_models.training.parallel import Ranks, shard
 
 
-def empty_model(job: Job, ranks: Ranks) -> Model:
-    """The model on the meta device, with its adapters, and with `requires_grad` on what is to be trained."""
-    settings = job.settings
-    if small_models.family_named(settings.model):
-        model = from_config(job.config, dtype=settings.dtype, device="meta")
-    else:
-        options: dict[str, Any] = {"revision": settings.model_revision, "load_in_4bit": settings.load_in_4bit}
-        model = from_hub(settings.model, dtype=settings.dtype, device="meta", **options)
+def empty_model(job: Job, ranks: Ranks, model: Model | None = None) -> Model:
+    """The model on the meta device, with its new tokens and adapters, and `requires_grad` on what is to be trained.
+
+    A `model` that is passed is given all that instead.
+    """
+    settings, model = job.settings, model or _skeleton(job)
+    renew_rows(model, job.config.text.vocab_size, job.new_rows)
     if settings.lora and not model.lora:
-        assert settings.lora_r is not None
-        shape = settings.lora_r, settings.lora_alpha, settings.lora_dropout, settings.lora_target_modules
-        add_lora(model, *shape, trainable_token_indices=job.trainable_tokens)
-        if names := ", ".join(map(job.processor.tokenizer.decode, job.trainable_tokens)):
-            ranks.say(
-                f"The head cannot tell {names} from other tokens, so their embedding and head rows are trained too. "
-                "--no-train-special-tokens turns that off."
-            )
+        _add_adapter(model, job, ranks)
     if settings.fp8:
         ranks.say(enable_fp8(model, ranks.device))
     if not settings.from_scratch and settings.dtype == "bfloat16" and job.config.dtype in ("float16", "float32"):
@@ -47,8 +41,45 @@ def empty_model(job: Job, ranks: Ranks) -> Model:
     return model
 
 
+def _skeleton(job: Job) -> Model:
+    settings = job.settings
+    if job.given:
+        return job.given.empty()
+    if small_models.family_named(settings.model):
+        return from_config(job.config, dtype=settings.dtype, device="meta")
+    options: dict[str, Any] = {"revision": settings.model_revision, "base_model": settings.base_model}
+    options |= {"load_in_4bit": settings.load_in_4bit, "num_labels": job.config.num_labels}
+    return from_hub(settings.model, dtype=settings.dtype, device="meta", **options)
+
+
+def _add_adapter(model: Model, job: Job, ranks: Ranks) -> None:
+    settings, new = job.settings, table_changes(model).new_rows.keys()
+    assert settings.lora_r is not None
+    targets = settings.lora_target_modules
+    if job.resumed_targets and ALL_LINEAR in targets and find_targets(model, targets).keys() != {*job.resumed_targets}:
+        targets = job.resumed_targets  # in the version that began the run, all-linear took other matrices
+    add_lora(
+        model,
+        settings.lora_r,
+        settings.lora_alpha,
+        settings.lora_dropout,
+        targets,
+        sorted(new | set(job.trainable_tokens)),
+        modules_to_save=settings.lora_modules_to_save,
+        use_rslora=settings.use_rslora,
+        use_dora=settings.use_dora,
+    )
+    if names := ", ".join(job.processor.tokenizer.decode(token) for token in job.trainable_tokens if token not in new):
+        ranks.say(
+            f"The head cannot tell {names} from other tokens, so their embedding and head rows are trained too. "
+            "--no-train-special-tokens turns that off."
+        )
+
+
 def build_model(job: Job, ranks: Ranks) -> Model:
-    settings, model = job.settings, empty_model(job, ranks)
+    settings = job.settings
+    torch.manual_seed(settings.seed)  # for the adapter of a model object
+    model = empty_model(job, ranks, job.given.model if job.given else None)
     ranks.say(describe_size(model))
     where = f"{ranks.world_size} × {ranks.device.type} with FSDP2" if ranks.sharded else str(ranks.device)
     ranks.say(
@@ -58,8 +89,12 @@ def build_model(job: Job, ranks: Ranks) -> Model:
     if job.plan.graphs:
         ranks.say("Micro-batches are replayed as CUDA graphs. --no-cuda-graphs turns that off.")
     torch.manual_seed(settings.seed)
+    if job.given:
+        if ranks.sharded:
+            shard(model, ranks)
+        return model
     if not settings.from_scratch:
-        return fill(model, settings.model, ranks, settings.model_revision)
+        return fill(model, settings.model, ranks, settings.model_revision, settings.base_model)
     return _init_weights(model, job, ranks)
 
 
@@ -95,18 +130,18 @@ def _init_weights(model: Model, job: Job, ranks: Ranks) -> Model:
     return model
 
 
-def fill(model: Model, source: str | Path, ranks: Ranks, revision: str | None = None) -> Model:
+def fill(model: Model, source: str | Path, ranks: Ranks, revision: str | None = None, base: str | None = None) -> Model:
     """Loads a checkpoint into a model on the meta device. Under FSDP2, each rank reads only its own rows."""
     if ranks.sharded:
         shard(model, ranks)
-    load_weights(model, source, device=ranks.device, revision=revision)
+    load_weights(model, source, device=ranks.device, revision=revision, base_model=base)
     return model
 
 
 def describe_size(model: Model) -> str:
     trained = sum(param.numel() for param in model.parameters() if param.requires_grad)
     # A four-bit matrix holds two weights in a byte, and its scales are not parameters of the model.
-    sizes = {name: param.numel() for name, param in model.named_parameters()}
+    sizes = {name: param.numel() for name, param in model.named_parameters() if not name.endswith(BASE)}
     total = sum(
         size * (1 + (f"{name}_scales" in sizes)) for name, size in sizes.items() if not name.endswith("_scales")
     )

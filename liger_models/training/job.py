@@ -3,7 +3,8 @@
 import datetime
 import json
 import math
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,17 +16,23 @@ from liger_models.architectures.vision import VisionLanguageConfig
 from liger_models.images.processor import Processor, load_processor
 from liger_models.kernels.runtime import has_bfloat16
 from liger_models.loading import check_weights, from_config, from_hub, load_config
+from liger_models.lora.vocabulary import with_vocab_size
 from liger_models.model import Model
 from liger_models.options import flag
 from liger_models.training import clipping, frozen, loaders, schedule, small_models, tokens
 from liger_models.training.frozen import Frozen
+from liger_models.training.given_model import GivenModel
 from liger_models.training.memory.plan import StepPlan
+from liger_models.training.new_tokens import NewTokens
 from liger_models.training.parallel import Ranks
 from liger_models.training.settings import TrainSettings
+from liger_models.training.tasks.reward_modeling import config_for_task
 from liger_models.training.tasks.rewards import Rewards, find_rewards
 from liger_models.training.tasks.settings import GRPOSettings
 from liger_models.training.token_rows import untrained_special_tokens
-from liger_models.weights import four_bit
+from liger_models.weights import adapters, four_bit
+from liger_models.weights.hub import Source
+from liger_models.weights.resizing import NewRows
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,10 @@ class Job:
     frozen: Frozen | None = None
     rewards: Rewards | None = None
     stop_ids: list[int] | None = None  # for the export, if the checkpoint's own lack one
-    trainable_tokens: tuple[int, ...] = ()  # those that get trainable rows beside a new adapter
+    new_rows: NewRows = field(default_factory=dict)  # of the tokens that the run adds to the vocabulary
+    trainable_tokens: tuple[int, ...] = ()  # the others that get trainable rows beside a new adapter
+    resumed_targets: tuple[str, ...] = ()  # the matrices that a resumed run's adapter has
+    given: GivenModel | None = None  # a model object to train in place
     plan: StepPlan = StepPlan()  # `with_plan` makes it  # noqa: RUF009
 
     @cached_property
@@ -77,56 +87,88 @@ class Job:
         }
 
 
-def prepare_job(settings: TrainSettings, ranks: Ranks, date: datetime.date, resumed: Path | None = None) -> Job:
+def prepare_job(
+    settings: TrainSettings,
+    ranks: Ranks,
+    date: datetime.date,
+    resumed: Path | None = None,
+    given: GivenModel | None = None,
+) -> Job:
     """Prepares the job, and says what it is. What the data chose for the model comes from a `resumed` checkpoint."""
-    family = small_models.family_named(settings.model)
-    settings, model = _new_model(family, settings, ranks) if family else _stored_model(settings, ranks)
+    if resumed and settings.base_model and settings.lora:
+        settings = _with_moved_base(settings)
+    family = None if given else small_models.family_named(settings.model)
+    settings, model = _new_model(family, settings, ranks) if family else _stored_model(settings, ranks, given)
     bf16 = (ranks.device.type != "cpu" or settings.dry_run) and has_bfloat16(ranks.device)
     settings = clipping.settle(settings.with_defaults(dtype="bfloat16" if bf16 else "float32"), ranks)
     second, config = frozen.choose(settings, model.lora is not None, ranks), model.config
-    _check_model_flags(settings, config, model.lora)
+    is_other_model = bool(settings.teacher or settings.ref_model)
+    if given and second and not is_other_model:
+        second = replace(second, source=None)  # the object's own weights
+    _check_model_flags(settings, config)
     _check_step_flags(settings, ranks)
     rows = loaders.training_rows(settings, config, ranks)
-    if not settings.from_scratch:  # before the data, which may take minutes
-        _check_weights(settings.model, settings.model_revision, settings, ranks)
-    if second and second.source:
-        _check_weights(second.source, second.revision, settings, ranks)
+    if not (settings.from_scratch or given):  # before the data, which may take minutes
+        _check_weights(settings.model, settings.model_revision, settings.base_model, settings, ranks)
+    if second and second.source and is_other_model:
+        _check_weights(second.source, second.revision, None, settings, ranks)
 
-    if not family:
-        processor = load_processor(settings.model, settings.model_revision)
+    if given:
+        processor = given.processor
+    elif not family:
+        processor = load_processor(settings.model, settings.model_revision, base_model=settings.base_model)
     elif resumed:
         config, processor = load_config(resumed), load_processor(resumed)
     elif second and second.source:
         config, processor = frozen.student_of(family, second)
     else:
         config, processor = small_models.fit_to_texts(family, loaders.texts(settings, rows))
-    tokens.adjust_tokenizer(processor.tokenizer, settings)
+    added = tokens.adjust_tokenizer(processor.tokenizer, settings)
+    if added.rows:
+        config = _with_room_for(added, config, processor, settings, model.lora is not None, ranks)
+    config = config_for_task(settings, config, processor.tokenizer)
 
     loader, eval_loader = loaders.make_loaders(settings, rows, config, processor, date, ranks)
     corpora = [each.corpus for each in (loader, eval_loader) if each]
-    if second and (settings.teacher or settings.ref_model):
+    if second and is_other_model:
+        second = frozen.with_tokens(second, added.rows, settings)
         frozen.check_fit(second, config, processor, any(corpus.report.images for corpus in corpora), ranks)
-    rewards = find_rewards(settings.reward, corpora) if settings.reward else None
+    elif second:
+        second = replace(second, new_rows=added.rows)
+    rewards = find_rewards(settings, corpora, ranks.device) if settings.reward else None
     generation = (from_config(config, device="meta") if family else model).generation_config
-    stop_ids = tokens.extended_stop_ids(generation, loader.corpus, settings, ranks)
-    job = Job(settings, config, processor, loader, eval_loader, date, second, rewards, stop_ids)
+    stop_ids = tokens.extended_stop_ids(generation, loader.corpus, added, settings, ranks)
+    job = Job(
+        settings, config, processor, loader, eval_loader, date, second, rewards, stop_ids, added.rows, given=given
+    )
     _require_an_update(settings, job.total_steps)
-    return job if model.lora else replace(job, trainable_tokens=_trainable_tokens(job, resumed, ranks))
+    return _with_adapter_choices(job, model, resumed, ranks) if settings.lora and not model.lora else job
+
+
+def _with_moved_base(settings: TrainSettings) -> TrainSettings:
+    """A run that made its adapter resumes from the base itself, so --base-model says where that is now."""
+    with suppress(OSError):
+        if Source(settings.model, settings.model_revision).has(adapters.CONFIG_FILE):
+            return settings
+    return replace(settings, model=settings.base_model or settings.model, model_revision=None, base_model=None)
 
 
 def _new_model(family: str, settings: TrainSettings, ranks: Ranks) -> tuple[TrainSettings, Model]:
     """A family's small model on the meta device, and the settings with its defaults."""
     if settings.model_revision:
         raise ValueError(f"--model-revision is for a Hub id, and {family} is a family.")
+    if settings.base_model:
+        raise ValueError(f"--base-model is for an adapter, and {family} is a family.")
     ranks.say(small_models.introduction(family, settings.teacher or settings.ref_model))
     settings = replace(settings, model=family, from_scratch=True)
     model = from_config(small_models.config(family), device="meta")
     return settings.with_defaults(**small_models.defaults(family, settings)), model
 
 
-def _stored_model(settings: TrainSettings, ranks: Ranks) -> tuple[TrainSettings, Model]:
+def _stored_model(settings: TrainSettings, ranks: Ranks, given: GivenModel | None) -> tuple[TrainSettings, Model]:
     """The checkpoint on the meta device, and the settings with what it dictates."""
-    model = from_hub(settings.model, revision=settings.model_revision, device="meta")
+    where: dict[str, Any] = {"revision": settings.model_revision, "base_model": settings.base_model}
+    model = given.empty() if given else from_hub(settings.model, device="meta", **where)
     settings = _continue_adapter(settings, model.lora) if model.lora else settings
     settings = replace(settings, load_in_4bit=settings.load_in_4bit or any(four_bit.packed_matrices(model)))
     if settings.from_scratch:
@@ -137,14 +179,37 @@ def _stored_model(settings: TrainSettings, ranks: Ranks) -> tuple[TrainSettings,
     return settings, model
 
 
-def _trainable_tokens(job: Job, resumed: Path | None, ranks: Ranks) -> tuple[int, ...]:
+def _with_room_for(
+    added: NewTokens, config: Config, processor: Processor, settings: TrainSettings, is_adapter: bool, ranks: Ranks
+) -> Config:
+    """New tokens take the rows that pad a vocabulary, if it has any. Otherwise it grows by just as many as needed."""
+    names, size = ", ".join(map(processor.tokenizer.decode, added.rows)), config.text.vocab_size
+    if is_adapter:
+        raise ValueError(
+            f"{settings.model} is an adapter, whose vocabulary cannot gain {names}. Start from its base, or merge it "
+            "first with `liger-models export`."
+        )
+    needed = max(size, max(added.rows) + 1)
+    where = f"The embedding grows from {size:,} to {needed:,} rows" if needed > size else "They take spare rows"
+    ranks.say(f"The vocabulary gains {names}. {where}, and their rows are trained.")
+    return with_vocab_size(config, needed)
+
+
+def _with_adapter_choices(job: Job, model: Model, resumed: Path | None, ranks: Ranks) -> Job:
+    """What the weights and the data decide about a new adapter, or did decide when the run began."""
     settings = job.settings
-    if not (settings.lora and settings.train_special_tokens) or "lm_head" in settings.lora_target_modules:
-        return ()
-    if resumed and (adapter := from_hub(resumed, device="meta").lora):
-        return adapter.trainable_token_indices
-    source = settings.model, settings.model_revision, job.processor.tokenizer, job.loader.corpus.trained_ids()
-    return ranks.on_first(lambda: untrained_special_tokens(*source, dry_run=settings.dry_run))
+    moved = model.name_or_path if model.revision is None else None  # a folder may be elsewhere by now
+    if resumed and (resumed / adapters.CONFIG_FILE).exists():
+        adapter = from_hub(resumed, device="meta", base_model=moved).lora
+        assert adapter is not None
+        return replace(job, trainable_tokens=adapter.trainable_token_indices, resumed_targets=adapter.target_modules)
+    trains_head = "lm_head" in (*settings.lora_target_modules, *settings.lora_modules_to_save)
+    if trains_head or settings.task == "reward" or not (settings.train_special_tokens and model.name_or_path):
+        return job
+    known = [token for token in job.loader.corpus.trained_ids() if token not in job.new_rows]
+    source = settings.model, settings.model_revision, job.processor.tokenizer, known
+    found = ranks.on_first(lambda: untrained_special_tokens(*source, dry_run=settings.dry_run))
+    return replace(job, trainable_tokens=found)
 
 
 def _require_an_update(settings: TrainSettings, total_steps: int) -> None:
@@ -160,32 +225,27 @@ def _require_an_update(settings: TrainSettings, total_steps: int) -> None:
 def _continue_adapter(settings: TrainSettings, adapter: LoraSettings) -> TrainSettings:
     """`--model` is an adapter, which is trained further as it is."""
     kept: dict[str, Any] = {"lora_r": adapter.r, "lora_alpha": adapter.lora_alpha, "lora_dropout": adapter.lora_dropout}
-    for name in (*kept, "lora_target_modules", "from_scratch"):
+    kept |= {"use_rslora": adapter.use_rslora, "use_dora": adapter.use_dora}
+    for name in (*kept, "lora_target_modules", "lora_modules_to_save", "from_scratch"):
         if getattr(settings, name) and getattr(settings, name) != kept.get(name):
             raise ValueError(f"{settings.model} is an adapter, which {flag(name)} cannot change. Start from its base.")
     return replace(settings, **kept)
 
 
-def _check_weights(source: str, revision: str | None, settings: TrainSettings, ranks: Ranks) -> None:
+def _check_weights(source: str, revision: str | None, base: str | None, settings: TrainSettings, ranks: Ranks) -> None:
     """A dry run only notes a folder's faults, since a config and a tokenizer are enough to plan for."""
     if not settings.dry_run:
-        check_weights(source, revision=revision)
+        check_weights(source, revision=revision, base_model=base)
     elif Path(source).expanduser().is_dir():
         try:
-            check_weights(source)
+            check_weights(source, base_model=base)
         except (OSError, ValueError) as error:
             ranks.say(f"Note: a real run would stop before its first step: {error}")
 
 
-def _check_model_flags(settings: TrainSettings, config: Config, adapter: LoraSettings | None) -> None:
+def _check_model_flags(settings: TrainSettings, config: Config) -> None:
     if settings.lora and settings.from_scratch:
         raise ValueError("LoRA adapts trained weights. Give --model a Hub id or a folder, without --from-scratch.")
-    targets = adapter.target_modules if adapter else settings.lora_target_modules
-    if settings.merge_lora and "lm_head" in targets and config.tie_word_embeddings:
-        raise ValueError(
-            f"--merge-lora: the head of {settings.model} is tied to its embedding, so an adapter on lm_head cannot "
-            "be merged. Leave out one of the two."
-        )
     if settings.freeze_vision_tower and not isinstance(config, VisionLanguageConfig):
         raise ValueError(f"--freeze-vision-tower: {settings.model} has no vision tower.")
     if settings.output_router_logits and not getattr(config.text, "router_aux_loss_coef", 0):

@@ -40,7 +40,8 @@ def untrained_special_tokens(
     head, text = tensors.get("lm_head.weight", embedding), checkpoint.config.text
     if head is None or head.shape != (text.vocab_size, text.hidden_size):
         return ()  # a dry run; or a damaged checkpoint, which loading will refuse
-    return _near_duplicates(head, candidates)
+    candidates = [token for token in candidates if token < text.vocab_size]  # a model object may have grown
+    return _near_duplicates(head, candidates) if candidates else ()
 
 
 def _near_duplicates(head: Stored, tokens: list[int]) -> tuple[int, ...]:

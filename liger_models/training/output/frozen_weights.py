@@ -34,7 +34,7 @@ class FrozenWeights:
             base = {"name": model.name_or_path, "revision": model.revision, "fingerprint": model.origin.fingerprint}
             self.record["base"] = base | {"had_adapter": model.origin.name != model.name_or_path}
         if (frozen := job.frozen) and (source := frozen.source):
-            self.record["beside"] = ranks.on_first(lambda: _identify(source, frozen.revision))
+            self.record["beside"] = ranks.on_first(lambda: _identify(source, frozen.revision, frozen.base_model))
         self.reference_is_model = "beside" in self.record and not (job.settings.teacher or job.settings.ref_model)
 
     def compare(self, state: dict[str, Any], start: Path) -> None:
@@ -88,8 +88,8 @@ class FrozenWeights:
         model.origin = replace(model.origin, base=base["name"], fingerprint=base["fingerprint"])
 
 
-def _identify(name: str, revision: str | None = None) -> dict[str, Any]:
-    checkpoint = Checkpoint(source := Source(name, revision))
+def _identify(name: str, revision: str | None = None, base_model: str | None = None) -> dict[str, Any]:
+    checkpoint = Checkpoint(source := Source(name, revision, base_model=base_model))
     if checkpoint.adapter is None:
         found = checkpoint.fingerprint
     elif source.format_1:

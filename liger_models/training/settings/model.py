@@ -26,6 +26,9 @@ class TrainedModelSettings(Options):
     chat_template_path: str | None = option(None, "a Jinja file, or a model whose template to take", resume="free")
     chat_template_kwargs: str | None = option(None, """the template's variables, as '{"enable_thinking": false}'""")
     eos_token: str | None = option(None, "the token that ends texts and replies; a new one is added")
+    add_tokens: bool = option(
+        True, "add and train a given template's delimiters, if the vocabulary lacks them", resume="error"
+    )
     pad_token: str | None = option(None, "a token of the vocabulary, saved as the one that pads", resume="free")
     fp8: bool = option(False, "multiply the decoder's projections in FP8, on Hopper and later GPUs")
     seed: int = option(42, "for new weights, data order, dropout and rounding", least=0, below=2**32, resume="error")
