@@ -30,12 +30,16 @@ class Member:
     files: Mapping[str, Any] = field(default_factory=dict)  # `data_dir` and `data_files`, for `load_dataset`
 
     @property
+    def data_files(self) -> list[str]:
+        return [file for listed in self.files.get("data_files", {}).values() for file in listed]
+
+    @property
     def name(self) -> str:
         """For the report."""
-        files = [file for listed in self.files.get("data_files", {}).values() for file in listed]
-        details = [self.config, self.files.get("data_dir"), *files, self.split != "train" and self.split]
+        split = self.split if self.split != "train" else None
+        details = ", ".join(filter(None, [self.config, self.files.get("data_dir"), *self.data_files, split]))
         name = self.source if isinstance(self.source, str) else "the data"
-        return f"{name} ({', '.join(filter(None, details))})" if any(details) else name  # type: ignore[arg-type]
+        return f"{name} ({details})" if details else name
 
 
 @dataclass

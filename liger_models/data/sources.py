@@ -102,11 +102,10 @@ def _read_member(member: Member, columns: list[str], report: Report) -> Iterator
     source, columns = member.source, columns + kept
     if not member.files:
         is_local = not isinstance(source, str) or Path(source).is_absolute()
-        config = None if member.config == "default" and is_local else member.config
+        config = None if member.config == "default" and is_local else member.config  # as a recipe names the only one
         rows = _read(source, member.split, config, columns, report)
-    elif source in ("json", "csv", "parquet") and member.split.isidentifier():  # as any other file of ours
-        files = member.files["data_files"][member.split]
-        rows = (row for file in files for row in _read(Path(file), "train", None, columns, report))
+    elif source in ("json", "csv", "parquet") and member.split.isidentifier() and "://" not in str(member.data_files):
+        rows = (row for file in member.data_files for row in _read(Path(file), "train", None, columns, report))
     else:
         is_folder = Path(source).is_dir()
         name = f"{source}:{member.config}" if member.config and not is_folder else source
@@ -170,6 +169,8 @@ def _read_iterable(
         raise ValueError(f"Each line of an open file is a row of plain text. Pass the path {opened} itself.")
     records = source.to_dict("records") if hasattr(source, "iterrows") else None  # pandas iterates over column names
     restorer = Restorer(report, getattr(getattr(source, "features", None), "arrow_schema", None), records or ())
+    if hasattr(source, "__len__") and not isinstance(source, Iterable):  # torch's data sets need raise no IndexError
+        source = map(source.__getitem__, range(len(source)))
     rest = (item for item in (source if records is None else records))
     items = chain(first := list(islice(rest, 16)), rest)
     if first and _are_paths(first):
@@ -239,6 +240,8 @@ def _read_data_set(name: str, split: str, report: Report, config: str | None = N
             for path in files if listed and not has_configs(folder) else ():
                 if path.resolve() not in read:  # `datasets` reads only the commonest kind of file
                     report.note("skipped_files", str(path))
+        elif chosen and "/" not in name:  # a builder such as `text`, for which the Hub is not asked
+            data = datasets.load_dataset(*name.split(":"), split=split, **chosen)
         else:
             with _without_retries(datasets, name.partition(":")[0]):
                 data = datasets.load_dataset(*name.split(":"), split=split, **chosen)

@@ -124,6 +124,17 @@ def test_tokens_from_files_and_tables(tmp_path):
     assert contents(read(write_rows(tmp_path / "one.jsonl", rows[:1]))) == contents(read(rows[:1]))
 
 
+def test_a_torch_data_set_is_read_to_its_length():
+    class Endless(torch.utils.data.Dataset):
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, index):
+            return {"input_ids": torch.tensor([5, 6 + index])}
+
+    assert [ids for ids, _ in contents(read(Endless()))] == [[5, 6], [5, 7], [5, 8]]
+
+
 @pytest.mark.parametrize("boundaries", [{"seq_lengths": [2, 3]}, {"position_ids": [0, 1, 0, 1, 2]}])
 def test_a_packed_row_is_several_documents(boundaries):
     corpus = read([{"input_ids": [5, 6, 7, 8, 9], **boundaries}])

@@ -84,7 +84,7 @@ def _with_absolute_paths(member: dict[str, Any], source: str, place: str) -> dic
         return member | {source: _absolute(member[source])}
     folder = member.pop("data_dir", "")
     if files is None:
-        return member | {source: _absolute(folder)}
+        return member | {source: str(Path(folder).expanduser().absolute())}
     return member | {"data_files": {name: [_absolute(file, folder) for file in by_split[name]]}}
 
 
