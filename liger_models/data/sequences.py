@@ -188,6 +188,3 @@ class SequenceEncoder(Encoder):
         draft = Draft(row.where, chat, text, [], chat.images, columns)
         self._inspect(chat, draft)
         return draft
-
-
-_SequenceEncoder = SequenceEncoder

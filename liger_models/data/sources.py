@@ -56,8 +56,8 @@ class Row(NamedTuple):
 
 
 def name_of(source: DataSource) -> str:
-    source = source.source if isinstance(source, Selection) else source
-    return os.fspath(source) if isinstance(source, str | os.PathLike) else "The data"
+    inner = source.source if isinstance(source, Selection) else source
+    return os.fspath(inner) if isinstance(inner, str | os.PathLike) else "The data"
 
 
 def read_rows(source: DataSource, split: str, report: Report, for_rewards: bool = False) -> Iterator[Row]:
