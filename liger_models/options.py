@@ -4,11 +4,14 @@ import difflib
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from decimal import Decimal
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
+UNSET = object()  # a file's null: the default again, whatever an earlier file says
+TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _LARGEST = 2**63 - 1  # of the numbers that torch takes as arguments
 
 
@@ -44,6 +47,24 @@ class Options:
         for name in names:
             if getattr(self, name) != getattr(type(self), name):
                 raise ValueError(f"{flag(name)} {reason}.")
+
+
+class Source(NamedTuple):
+    """What one config file sets, or without a `path`, the flags or keywords."""
+
+    path: Path | None
+    values: dict[str, Any]
+    keys: dict[str, str]  # how each setting was spelt
+
+    def place(self, name: str) -> str:
+        key = self.keys.get(name, name)
+        return f"{self.path}: {key}" if self.path else flag(key)
+
+
+def merge(layers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Later values override earlier ones."""
+    merged = {name: value for values in layers for name, value in values.items()}
+    return {name: value for name, value in merged.items() if value is not UNSET}
 
 
 def _numbers(name: str, values: tuple[Any, ...]) -> tuple[float, ...]:
@@ -91,6 +112,18 @@ def json_object(name: str, text: str | None) -> dict[str, Any]:
 
 
 def suggest(word: str, names: Iterable[str]) -> str:
-    """A sentence to add to the complaint about a misspelt name, if any is near."""
-    nearest = difflib.get_close_matches(word, list(names), n=1)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
+    """A sentence to add to the complaint about an unknown name, if it is likely a typo: a few letters are off."""
+    word, spellings = word.lstrip("-"), {name.lstrip("-"): name for name in names}
+    for name in difflib.get_close_matches(word, spellings, cutoff=0.8):
+        same = sum(block.size for block in difflib.SequenceMatcher(None, word, name).get_matching_blocks())
+        if max(len(word), len(name)) - same <= 3:
+            return f" Did you mean {spellings[name]}?"
+    return ""
+
+
+def raise_all(problems: Sequence[str]) -> None:
+    """Raises one error that lists them, if there are any."""
+    if len(problems) > 1:
+        raise ValueError("\n  ".join([f"the settings have {len(problems)} problems:", *problems]))
+    if problems:
+        raise ValueError(problems[0])

@@ -4,7 +4,7 @@ import argparse
 import json
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import MISSING, Field, fields
 from pathlib import Path
@@ -12,64 +12,97 @@ from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
 
 from liger_models.commands.config_file import read_config
-from liger_models.options import flag, holds_json, suggest
+from liger_models.options import TRUTHS, UNSET, Source, flag, holds_json, merge, raise_all, suggest
 
-Given = list[tuple[Path | None, dict[str, Any]]]  # each config file with its values, and last None with the flags'
-UNSET = object()  # a file's null: the default again, whatever an earlier file says
-_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+Others = Mapping[str, str | None]  # further keys: each is another name of a setting, or with None is left as its text
 _DATA_FLAGS = ("dataset", "eval_dataset")  # people repeat these to add a file, and scripts to replace one
 _WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "one name"}
+_DECISIVE = {"model", "task", "lora_r", "reward", "teacher", "lmbda"}  # without these, other flags would seem wrong
 
 
-def merge(given: Given) -> dict[str, Any]:
-    """Flags override config files, as later files do."""
-    merged = {name: value for _, values in given for name, value in values.items()}
-    return {name: value for name, value in merged.items() if value is not UNSET}
+def parse(settings_class: type, argv: Sequence[str], *, prog: str, description: str | None, merge: Any = merge) -> Any:
+    """Builds `settings_class`, whose fields come from `option`. Flags override config files, as later files do."""
+    sources, problems = read(settings_class, argv, prog, description, {})
+    return build(settings_class, merge(source.values for source in sources), problems, prog)
 
 
-def parse(
-    settings_class: type, argv: Sequence[str], *, prog: str, description: str | None, merge: Callable = merge
-) -> Any:
-    """Builds `settings_class`, whose fields come from `option`. A command may have its own `merge`."""
+def read(
+    settings_class: type, argv: Sequence[str], prog: str, description: str | None, others: Others
+) -> tuple[list[Source], list[str]]:
+    """Each config file and last the flags, and what is wrong with them."""
     specs = {name: spec for spec in fields(settings_class) for name in _names(spec)}
+    keys = {key: specs[name] if name else None for key, name in others.items()} | specs
     try:
-        known, unknown = _parser(settings_class, prog, description).parse_known_args(list(map(_hyphenate, argv)))
+        known, unknown = _parser(settings_class, prog, description, keys).parse_known_args(list(map(_hyphenate, argv)))
     except argparse.ArgumentError as error:
         raise ValueError(f"{error}. See {prog} --help.") from None
-    if unknown:
-        word = unknown[0].partition("=")[0]
-        hint = suggest(word.lower(), map(flag, [*specs, "config"]))
-        raise ValueError(f"{word} is not a flag.{hint} See {prog} --help.")
+    words = [word.partition("=")[0] for word in unknown[:1] + [word for word in unknown[1:] if word.startswith("--")]]
+    hints = [suggest(word.lower(), map(flag, [*specs, "config"])) or suggest(word, map(flag, keys)) for word in words]
+    problems = [f"{word} is not a flag.{hint} See {prog} --help." for word, hint in zip(words, hints, strict=True)]
     flags = vars(known)
-    given: Given = [(path, _read(path, specs)) for path in flags.pop("config", ())]
     for name in flags.keys() & _DATA_FLAGS:
         *earlier, flags[name] = flags[name]
         if set(earlier) - {flags[name]}:
             advice = "For several files, give their folder, or a pattern in quotes: 'data/*.jsonl'."
             warnings.warn(f"{flag(name)} is repeated, so only {flags[name]} is used. {advice}", stacklevel=1)
-    values = merge([*given, (None, {name: _convert(value, specs[name], flag(name)) for name, value in flags.items()})])
+    for key, words in flags.items():
+        if keys.get(key, True) is None and isinstance(words, list) and len(words) < 2:
+            flags[key] = words[0] if words else True
+    given = [*((path, read_config(path)) for path in flags.pop("config", ())), (None, flags)]
+    return [_source(path, values, keys, problems) for path, values in given], problems
+
+
+def build(settings_class: type, values: dict[str, Any], problems: list[str], prog: str) -> Any:
+    """The settings, or one error with the `problems` so far and those of the `values`."""
     for spec in fields(settings_class):
         if spec.default is MISSING and spec.name not in values:
-            raise ValueError(f"{flag(spec.name)} is required: {spec.metadata['help']}. See {prog} --help.")
-    return settings_class(**values)
+            raise_all([*problems, f"{flag(spec.name)} is required: {spec.metadata['help']}. See {prog} --help."])
+    values, problems, left_out = dict(values), list(problems), []
+    while True:
+        try:
+            settings = settings_class(**values)
+        except ValueError as error:
+            # A check stops at the first fault, so try again without the flag that its message begins with.
+            named = [name.replace("-", "_") for name in re.findall(r"--([a-z][\w-]*)", str(error))]
+            if not set(named) & set(left_out):
+                problems.append(str(error))
+            if not named or named[0] not in values.keys() - _DECISIVE:
+                raise_all(problems)
+            del values[named[0]]
+            left_out.append(named[0])
+        else:
+            raise_all(problems)
+            return settings
 
 
-def _read(path: Path, specs: dict[str, Field]) -> dict[str, Any]:
-    values = {}
-    for key, value in read_config(path).items():
-        if (name := key.lstrip("-").replace("-", "_").lower()) not in specs:
-            raise ValueError(f"{path}: {key} is not a setting.{suggest(name, specs)}")
-        if specs[name].name in values:
-            raise ValueError(f"{path}: {key} is also set under another spelling.")
-        values[specs[name].name] = UNSET if value in (None, "None") else _convert(value, specs[name], f"{path}: {key}")
-    return values
+def _source(path: Path | None, given: dict[str, Any], keys: Mapping[str, Field | None], problems: list[str]) -> Source:
+    source = Source(path, {}, {})
+    for written, value in given.items():
+        key, place = written.lstrip("-").replace("-", "_").lower(), f"{path}: {written}" if path else flag(written)
+        if key not in keys:
+            hint = suggest(key, filter(keys.get, keys)) or suggest(key, keys)  # settings first
+            problems.append(f"{place} is not a setting.{hint}")
+            continue
+        name = spec.name if (spec := keys[key]) else key
+        try:
+            value = UNSET if path and value in (None, "None") else _convert(value, spec, place) if spec else value
+        except ValueError as error:
+            problems.append(str(error))
+            continue
+        if (other := source.values.get(name, UNSET)) is UNSET:
+            source.values[name], source.keys[name] = value, key
+        elif value not in (UNSET, other):
+            problems.append(f"{place} is also set under another spelling, {source.keys[name]}.")
+    return source
 
 
 def _names(spec: Field) -> list[str]:
     return [spec.name, spec.metadata["alias"]] if "alias" in spec.metadata else [spec.name]
 
 
-def _parser(settings_class: type, prog: str, description: str | None) -> argparse.ArgumentParser:
+def _parser(
+    settings_class: type, prog: str, description: str | None, keys: Mapping[str, Field | None]
+) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog,
         usage="%(prog)s [--config FILE] [flags]",
@@ -100,6 +133,11 @@ def _parser(settings_class: type, prog: str, description: str | None) -> argpars
             shape |= {"nargs": "?", "const": True}
             group.add_argument(flag("no_" + spec.name), dest=spec.name, action="store_false", help=argparse.SUPPRESS)
         group.add_argument(*map(flag, _names(spec)), help=text, **shape)
+    for key, named in keys.items():
+        if named is None or key not in _names(named):
+            parser.add_argument(flag(key), nargs=None if named else "*", help=argparse.SUPPRESS)
+        if named is None:
+            parser.add_argument(flag("no_" + key), dest=key, action="store_false", help=argparse.SUPPRESS)
     return parser
 
 
@@ -127,8 +165,8 @@ def _convert(value: Any, spec: Field, place: str) -> Any:
         return text.lower()
     if text.lower() in ("auto", "none") and NoneType in kinds and not verbatim:
         return None
-    if bool in kinds and text.lower() in _TRUTHS:
-        return _TRUTHS[text.lower()]
+    if bool in kinds and text.lower() in TRUTHS:
+        return TRUTHS[text.lower()]
     if str in kinds and isinstance(value, str | int) and text:
         return text
     with suppress(ValueError):

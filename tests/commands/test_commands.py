@@ -22,7 +22,7 @@ SCRIPT = Path(__file__).parents[2] / "scripts" / "train.py"
 
 
 def parse(line):
-    return flags.parse(TrainSettings, line.split(), prog="train", description=None, merge=train.merge)
+    return train.parse(line.split(), "train")[0]
 
 
 @pytest.fixture(autouse=True)

@@ -23,6 +23,7 @@ ROWS = {
     "held-out.jsonl": CHATS[:2],
     "questions.jsonl": [{"question": q} for q, _ in SUMS[:2]],
     "sums.jsonl": [{"prompt": q, "answer": a} for q, a in SUMS],
+    "problems.jsonl": [{"prompt": row["messages"][:1]} for row in CHATS],
     "pairs.jsonl": [{"prompt": q, "chosen": f" {a}", "rejected": " 0"} for q, a in SUMS],
     "books.jsonl": [{"text": "It was a dark night. " * 20}],
 }

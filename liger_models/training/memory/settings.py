@@ -20,6 +20,7 @@ class MemorySettings(Options):
         None, "layers to recompute: true (all), false, a number, or auto (the least that fits)", least=0, resume="free"
     )
     cuda_graphs: bool = option(True, "replay micro-batches as CUDA graphs if that is faster and fits", resume="free")
+    share_prefixes: bool = option(True, "compute a prompt once for all of its answers in a batch", resume="free")
     max_grad_norm: float | None = option(
         None,
         "clip the gradient to this norm; 0 does not clip; default: 1, but see --low-memory",

@@ -12,7 +12,8 @@ from liger_models.training.tasks.flags import TaskFlags
 
 ROW_LENGTH = 1024  # without --max-length, plain text is split and packed rows are filled at this many tokens
 IN_PYTHON = _ROWS, _FUNCTION = "<rows given in Python>", "<function given in Python>"  # as they are recorded
-_NEED_EVALUATION = ("load_best_model_at_end", "metric_for_best_model", "greater_is_better", "early_stopping_patience")
+_OF_EVALUATION = ("do_eval", "eval_steps", "dataset_test_split", "per_device_eval_batch_size")
+_OF_THE_BEST = ("load_best_model_at_end", "metric_for_best_model", "greater_is_better", "early_stopping_patience")
 
 
 @dataclass(frozen=True)
@@ -21,18 +22,20 @@ class TrainSettings(
 ):
     """All of them, under TRL's names. `with_defaults` fills in those that depend on the job."""
 
-    NEED_EVAL_DATASET: ClassVar = ("eval_steps", "dataset_test_split", "per_device_eval_batch_size", *_NEED_EVALUATION)
+    NEED_EVAL_DATASET: ClassVar = (*_OF_EVALUATION, *_OF_THE_BEST)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.num_train_epochs == 0:
             raise ValueError("--num-train-epochs must be above 0. To look at a run without training, use --dry-run.")
-        if self.eval_dataset is None:
-            epochs = ["eval_strategy"] if self.eval_strategy == "epoch" else []
-            self.refuse([*self.NEED_EVAL_DATASET, *epochs], "needs data to evaluate on: add --eval-dataset")
+        if self.do_eval is False:
+            needing = "load_best_model_at_end", "early_stopping_patience"
+            self.refuse(needing, "needs evaluations, which --do-eval false turns off")
         if self.task_settings.ROWS:
             reason = f"does not apply to --task {self.variant}. It is for sft, distill"
-            self.refuse(["packing", "dataset_text_field"], reason)
+            self.refuse(["packing", "dataset_text_field", "assistant_only_loss", "completion_only_loss"], reason)
+        if not self.task_settings.ROWS or self.task == "reward":
+            self.refuse(["max_prompt_length"], f"does not apply to --task {self.variant}")
 
     def with_defaults(self, **preferred: Any) -> "TrainSettings":
         """Fills the fields left at None from `preferred`, or else with the defaults of fine-tuning."""

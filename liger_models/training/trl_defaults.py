@@ -1,0 +1,55 @@
+"""The defaults that differ from TRL's. A run from a config file lists those that it takes."""
+
+import json
+from collections.abc import Collection
+from typing import Any
+
+from liger_models.training.job import Job
+
+_RATES = {"sft": 2e-5, "reward": 1e-4}  # TRL's, with or without LoRA; 1e-6 for the other tasks
+
+
+def notice(given: Collection[str], job: Job) -> str:
+    """Each line begins with the YAML that gives TRL's behaviour. The text is empty if there are none."""
+    found = [(key, value, here) for key, value, applies, here in _differences(given, job) if applies]
+    lines = {f"{key}: {json.dumps(value)}": here for key, value, here in found if _SETTING.get(key, key) not in given}
+    if not lines:
+        return ""
+    width = max(map(len, lines))
+    listed = "".join(f"\n  {line:{width}}  # here: {here}" for line, here in lines.items())
+    return f"Note: this run takes defaults that differ from TRL's. For TRL's, add to the config file:{listed}"
+
+
+_SETTING = {"train_sampling_strategy": "shuffle_dataset"}
+
+
+def _differences(given: Collection[str], job: Job) -> list[tuple[str, Any, Any, Any]]:
+    """A key, its default in TRL, whether that would change this run, and what the run does."""
+    ours, task = job.settings, job.settings.task
+    new_adapter = ours.lora and ours.lora_alpha is None  # one that is trained further has its own shape
+    lora = ours.lora and (new_adapter or "lora_alpha" in given)
+    rate, alpha = _RATES.get(task, 1e-6), 2 * (ours.lora_r or 0)
+    float32 = ours.dtype == "bfloat16" and not (ours.lora or ours.low_memory or ours.has_8bit_optim)
+    experts = getattr(job.config.text, "router_aux_loss_coef", 0) and task in ("sft", "dpo", "kto", "grpo")
+    corrects = ours.vllm_importance_sampling_correction
+    by_steps = job.eval_loader and ours.eval_strategy == "steps"
+    return [
+        ("use_peft", False, "lora_r" in given and not ours.load_in_4bit, "lora_r alone turns LoRA on"),
+        ("lora_alpha", 32, new_adapter and alpha != 32, f"{alpha}, twice the rank"),
+        ("lora_dropout", 0.05, lora and task == "sft" and not ours.lora_dropout, 0),
+        ("lora_target_modules", ["q_proj", "v_proj"], lora, "all of the decoder's projections"),
+        ("train_special_tokens", False, job.trainable_tokens, "untrained special tokens get rows to train"),
+        ("learning_rate", rate, ours.learning_rate != rate, ours.learning_rate),
+        ("master_weights", True, float32 and not ours.master_weights, "bf16 weights, rounded stochastically"),
+        ("max_length", 1024, not ours.max_completion_length, "examples are cut at the model's context"),
+        ("assistant_only_loss", False, task == "sft", "of a chat, only the answers are trained"),
+        ("output_router_logits", True, experts and not job.has_balance_loss, "no balance loss"),
+        ("train_sampling_strategy", "sequential", task == "kto", "a random order"),
+        ("cpo_alpha", 1.0, task == "simpo", 0),
+        ("rewards_see_reasoning", True, task == "grpo", "rewards get the answer and the reasoning apart"),
+        ("vllm_importance_sampling_correction", False, corrects and "use_vllm" not in given, "also without vLLM"),
+        ("vllm_importance_sampling_mode", "sequence_mask", corrects and "use_vllm" in given, "token_truncate"),
+        ("lmbda", 1, task == "distill", "0, the data's tokens"),
+        ("beta", 1.0, task == "distill" and "lmbda" not in given, ours.beta),
+        ("eval_steps", ours.logging_steps, by_steps, "four evaluations in a run"),
+    ]
