@@ -1,27 +1,35 @@
 """A whole run, from its settings to its export."""
 
+import copy
 import gc
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
+import os
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import replace
 from datetime import date
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from liger_models.model import Model
 from liger_models.options import flag
 from liger_models.training import out_of_memory, resuming, small_models
-from liger_models.training.building import build_model
+from liger_models.training.building import build_frozen, build_model
+from liger_models.training.callbacks import checked
+from liger_models.training.custom_loss import with_logits
 from liger_models.training.dry_run import dry_run
 from liger_models.training.endings import Ending
+from liger_models.training.given_model import GivenModel, resident_bytes
 from liger_models.training.interrupts import Interrupts
 from liger_models.training.job import Job, prepare_job
 from liger_models.training.job_plan import with_plan
-from liger_models.training.loop import Trainer
+from liger_models.training.loop import Extensions, Trainer
+from liger_models.training.memory.measure import StepSpec
 from liger_models.training.output import checkpoint, directory, disk, export, reporting
 from liger_models.training.output.next_command import NextCommand
-from liger_models.training.parallel import Ranks, join_ranks
+from liger_models.training.parallel import Ranks, join_ranks, shard
 from liger_models.training.settings import TrainSettings
+from liger_models.training.settings.evaluation import imply_do_eval
 
 
 class Result(NamedTuple):
@@ -29,46 +37,98 @@ class Result(NamedTuple):
     metrics: list[dict[str, Any]]  # the lines of metrics.jsonl
 
 
-def train(model: str | Path | None = None, **options: Any) -> Result:
-    """Does what `liger-models train` does. The keywords are its flags, which are the fields of `TrainSettings`.
+def train(
+    model: str | Path | Model | None = None,
+    *,
+    processing_class: Any = None,
+    compute_loss: Callable[..., Any] | None = None,
+    callbacks: Any = None,
+    **options: Any,
+) -> Result:
+    """Does what `liger-models train` does. The `options` are its flags, which are the fields of `TrainSettings`.
 
-    `model` is a Hub id, a folder or a family's name. `dataset` and `eval_dataset` may also be lists of rows.
-    A resumed run takes what is left out from its checkpoint.
+    `model` is a Hub id, a folder, a family's name, or a model to train in place, whose tokenizer is its checkpoint's or
+    `processing_class`. `dataset` and `eval_dataset` may also be lists of rows. See docs/your-own-loop.md for
+    `compute_loss` and `callbacks`. A resumed run takes the options that are left out from its checkpoint.
     """
-    given: dict[str, Any] = {"model": model, **options}
+    loaded = None if isinstance(model, str | os.PathLike | None) else GivenModel(model, processing_class)
+    if processing_class is not None and not loaded:
+        raise ValueError("processing_class goes with a model object. A model that is named brings its own tokenizer.")
+    extensions = Extensions(loaded, compute_loss, checked(callbacks or ()))
+    given: dict[str, Any] = {"model": None if loaded else model, **options}
+    imply_do_eval([given])
+    given = loaded.settings(given) if loaded else given
     if given.get("resume_from_checkpoint"):
         given = resuming.complete(given)
+    if loaded and given.get("model") is None:
+        given |= loaded.names()
     if given.get("model") is None:
-        raise ValueError("train needs a model: a Hub id, a folder or a family's name.")
-    return run(TrainSettings(**given))
+        raise ValueError("train needs a model: a Hub id, a folder, a family's name or a model object.")
+    settings = TrainSettings(**given)
+    if compute_loss and settings.task != "sft":
+        raise ValueError(f"compute_loss replaces the loss of --task sft, but this run's task is {settings.variant}.")
+    return run(replace(settings, cuda_graphs=False) if compute_loss else settings, extensions=extensions)
 
 
-def run(settings: TrainSettings, program: Sequence[str] | None = None) -> Result:
-    """`program` is how a shell starts the train command, if one did."""
+def run(
+    settings: TrainSettings,
+    program: Sequence[str] | None = None,
+    *,
+    notice: Callable[[Job], str] | None = None,
+    extensions: Extensions = Extensions(),  # noqa: B008 (a tuple)
+) -> Result:
+    """`program` is how a shell starts the train command, if one did. `notice` gives more to say about the job."""
+    given = extensions.model
     with join_ranks(settings.device) as ranks:
         reporting.require_trackers(settings)
         output_dir, start = ranks.on_first(lambda: directory.locate(settings))
         state = checkpoint.read_resumable(start) if start else None
+        if state:
+            _require_extensions(state.get("in_python", []), extensions.names(), ranks)
         _require_data(settings, resumed=start is not None)
         day = date.fromisoformat(state["date"]) if state else ranks.on_first(date.today)
         resumed = start if state and state["format_version"] > 1 else None  # format 1 holds no tokenizer
         # A resumed run builds its model from another source, but its settings go on naming --model.
-        source = resuming.model_source(settings, state, resumed) if state and resumed else {}
-        built, spec = with_plan(prepare_job(replace(settings, **source), ranks, day, resumed), ranks)
+        source = resuming.model_source(settings, state, resumed) if state and resumed and not given else {}
+        built = prepare_job(replace(settings, **source), ranks, day, resumed, *filter(None, [given]))
+        built, spec = _planned(built, ranks, extensions)
         # `built` names where the weights are now. `job` keeps the names that the run was started with.
         job = replace(built, settings=replace(built.settings, **{name: getattr(settings, name) for name in source}))
+        if notice and (text := notice(job)):
+            ranks.say(text)
         if state and start:
-            for notice in resuming.compare(state, start, job, built.settings.model == str(start.resolve())):
-                ranks.say(notice)
+            for change in resuming.compare(state, start, job, built.settings.model == str(start.resolve())):
+                ranks.say(change)
         if settings.dry_run:
             dry_run(built, spec, ranks)
             return Result(None, [])
         try:
-            return _train(job, built, ranks, output_dir, start, program)
+            with given.training(ranks.device, lora=job.settings.lora) if given else nullcontext():
+                return _train(job, built, ranks, output_dir, start, program, extensions)
         except RuntimeError as error:
             if message := out_of_memory.explain(error, "train"):
                 raise MemoryError(message) from error
             raise
+
+
+def _require_extensions(before: list[str], now: list[str], ranks: Ranks) -> None:
+    if needed := [f"{name}=" for name in before if name not in (*now, "callbacks")]:
+        raise ValueError(
+            f"The run was given {' and '.join(needed)} in Python, which no checkpoint holds. "
+            "Resume it with liger_models.train, and pass the same again."
+        )
+    if "model" in now and "model" not in before:
+        raise ValueError("The run loaded its model by name. Resume it without a model object.")
+    for name in sorted({*before} ^ {*now}):
+        ranks.say(f"Note: the run {'now has' if name in now else 'no longer has'} {name}, so it may differ.")
+
+
+def _planned(job: Job, ranks: Ranks, extensions: Extensions) -> tuple[Job, StepSpec]:
+    resident = resident_bytes(extensions.model.model) if extensions.model else 0
+    if extensions.compute_loss:
+        with suppress(MemoryError):  # the loss may well build no logits, so the run gets its chance
+            return with_plan(job, ranks, objective=with_logits, resident=resident)
+    return with_plan(job, ranks, resident=resident)
 
 
 def _require_data(settings: TrainSettings, *, resumed: bool) -> None:
@@ -78,16 +138,33 @@ def _require_data(settings: TrainSettings, *, resumed: bool) -> None:
             f"Pass {name}= to liger_models.train again, or give {flag(name)} a file."
         )
     # Built-in data is for random weights. Other tasks have none, and say which columns they need.
-    if settings.dataset is not None or resumed or settings.dry_run or settings.variant not in ("sft", "distill"):
+    if settings.has_data or resumed or settings.dry_run or settings.variant not in ("sft", "distill"):
         return
     if not (settings.from_scratch or small_models.family_named(settings.model)):
         raise ValueError(f"Fine-tuning {settings.model} needs a --dataset, and it is missing or empty.")
 
 
+def _models(job: Job, ranks: Ranks, given: GivenModel | None) -> tuple[Model, Model | None]:
+    """The trained model, and its teacher or reference."""
+    if not (given and job.frozen and job.frozen.source is None and not job.frozen.adapter_only):
+        return build_model(job, ranks), build_frozen(job, ranks)
+    reference = copy.deepcopy(given.model).requires_grad_(False).eval()  # before the model is sharded
+    if ranks.sharded:
+        shard(reference, ranks)
+    return build_model(job, ranks), reference
+
+
 def _train(
-    job: Job, built: Job, ranks: Ranks, output_dir: Path | None, start: Path | None, program: Sequence[str] | None
+    job: Job,
+    built: Job,
+    ranks: Ranks,
+    output_dir: Path | None,
+    start: Path | None,
+    program: Sequence[str] | None,
+    extensions: Extensions,
 ) -> Result:
-    trainer = Trainer(job, build_model(built, ranks), ranks)
+    given = extensions.model
+    trainer = Trainer(job, *_models(built, ranks, given), ranks, extensions)
     if start:
         trainer.resume(start)
         ranks.say(f"Resuming from {start}.")
@@ -104,7 +181,8 @@ def _train(
         ranks.say(f"{job.describe_steps()} Writing to {run}")
         interrupts = stack.enter_context(Interrupts(ranks))
         reporter = reporting.Reporter(run, job.settings, step, job.total_steps, active=ranks.rank == 0)
-        with Ending(trainer, run, start, interrupts, NextCommand(job.settings, run, program)) as ending:
+        command = NextCommand(job.settings, run, program, extensions.names())
+        with Ending(trainer, run, start, interrupts, command) as ending:
             with closing(reporter):
                 trainer.train(run, reporter, interrupts)
             loss = trainer.export()
@@ -112,7 +190,10 @@ def _train(
             ending.release()
             del trainer
             gc.collect()  # the trained model and its optimizer make room for the reloaded one
-            export.verify(job, run, loss, ranks)
+            if given:
+                given.exported(run)
+            with given.making_room() if given else nullcontext():
+                export.verify(job, run, loss, ranks)
             reporter.plot()
             if named := best.describe(run):
                 ranks.say(named)

@@ -34,6 +34,10 @@ class Task(Generic[S]):
         """Completes one of `loader`'s steps with what depends on the weights after `done` steps of training."""
         return step
 
+    def stored_state(self, state: Any) -> Any:
+        """What a checkpoint keeps of a step's `state`. Every rank calls this."""
+        return state
+
     def prepare_on_meta(self, batch: Batch) -> None:
         """Allocates what `prepare` does at most, on the meta device. `batch` is the largest micro-batch."""
 
