@@ -1,17 +1,17 @@
 """Tiny checkpoints with published chat templates, and a way to dictate what they say."""
 
-import itertools
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
 from liger_models import from_config
-from liger_models.generation.sampling import Sampling
+from liger_models.generation.sampling import Chooser
 from liger_models.tokenizer import train_tokenizer
 from tests.tiny import TINY
 
 HARMONY = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|return|>", "<|call|>", "<|constrain|>"]
+LLAMA = ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
 CHANNELS = "<|channel|>analysis<|message|>maybe 5.\n\nNo.<|end|><|start|>assistant<|channel|>final<|message|>4"
 THINKING = "<think>\nmaybe 5.\n\nNo.\n</think>\n\n4"
 REASONING = "maybe 5.\n\nNo."
@@ -24,9 +24,9 @@ REPLIES = {
 
 
 def make_tokenizer(template):
-    special = HARMONY if template == "gptoss" else ["<|im_start|>", "<|im_end|>"]
+    special = {"gptoss": HARMONY, "llama3_1": LLAMA}.get(template, ["<|im_start|>", "<|im_end|>"])
     tokenizer = train_tokenizer(["Answer: yes, maybe no.\n\nThe final analysis."] * 4, 320, special)
-    tokenizer.eos_token = "<|return|>" if template == "gptoss" else "<|im_end|>"
+    tokenizer.eos_token = {"gptoss": "<|return|>", "llama3_1": "<|eot_id|>"}.get(template, "<|im_end|>")
     tokenizer.chat_template = (
         Path(find_spec("trl").origin).with_name("chat_templates").joinpath(f"{template}.jinja").read_text()
     )
@@ -44,11 +44,12 @@ def write_checkpoint(folder, template, padding=0):
 
 def dictate(monkeypatch, tokenizer, text):
     """Every row of every generation is `text` and an end token. Returns the list of the tokens drawn so far."""
-    script, drawn = itertools.cycle([*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id]), []
+    script, drawn = [*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id], []
 
-    def choose(self, logits, seen, generator):
-        drawn.append(next(script))
-        return torch.full([len(logits)], drawn[-1], device=logits.device)
+    def choose(self, logits, slots, seeds, counters, masks=None):
+        tokens = self.latest[slots] = torch.tensor(script, device=logits.device)[counters % len(script)]
+        drawn.append(int(tokens[0]))
+        return tokens, logits.float().log_softmax(-1).gather(1, tokens[:, None])[:, 0]
 
-    monkeypatch.setattr(Sampling, "choose", choose)
+    monkeypatch.setattr(Chooser, "choose", choose)
     return drawn

@@ -1,13 +1,14 @@
 """The tool calls in a reply's text, in the forms that chat templates teach."""
 
+import ast
 import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-TAGS = ("<tool_call>", "</tool_call>")
-_BLOCK = re.compile("(.*?)".join(TAGS), re.DOTALL)
+TAGS = ("<tool_call>", "</tool_call>", "<function_calls>", "</function_calls>")
+_BLOCK = re.compile(r"<(tool_call|function_calls)>(.*?)</\1>", re.DOTALL)
 _XML_FUNCTION = re.compile(r"\s*<function=([^>]+)>(.*)</function>\s*", re.DOTALL)
 _XML_PARAMETER = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 
@@ -21,14 +22,15 @@ def tool_call(name: str, arguments: Any) -> Call:
 def split_calls(content: str, tools: Sequence[Mapping[str, Any]]) -> tuple[str, list[Call]]:
     """The text beside the calls, and the calls. One that is malformed stays text.
 
-    A call is JSON in `<tool_call>` tags (Qwen, Hermes), XML in them (Qwen3-Coder), or the whole reply's JSON (Llama 3).
+    A call is JSON in `<tool_call>` tags (Qwen, Hermes), XML in them (Qwen3-Coder), Python in
+    `<function_calls>` tags (OLMo 3), or the whole reply's JSON (Llama 3).
     """
     calls = _from_json(content)
     if calls:
         return "", calls
 
     def take(block: re.Match[str]) -> str:
-        found = _from_json(block[1]) or _from_xml(block[1], tools)
+        found = _from_json(block[2]) or _from_xml(block[2], tools) or _from_python(block[2])
         calls.extend(found)
         return "" if found else block[0]
 
@@ -38,11 +40,21 @@ def split_calls(content: str, tools: Sequence[Mapping[str, Any]]) -> tuple[str, 
 
 def _from_json(text: str) -> list[Call]:
     calls = []
-    with suppress(ValueError, RecursionError, LookupError, TypeError):
+    with suppress(ValueError, RecursionError, LookupError, TypeError, AttributeError):
         value = json.loads(text)
-        for item in value if isinstance(value, list) else [value]:
+        for each in value if isinstance(value, list) else [value]:
+            item = each.get("function", each)
             calls.append(tool_call(str(item["name"]), item["arguments" if "arguments" in item else "parameters"]))
         return calls
+    return []
+
+
+def _from_python(text: str) -> list[Call]:
+    """One call a line, with literals by keyword. Nothing is run."""
+    with suppress(SyntaxError, ValueError, RecursionError, MemoryError, AttributeError, TypeError):
+        calls: list[Any] = [line.value for line in ast.parse(text.strip()).body]  # type: ignore[attr-defined]
+        if not any(call.args for call in calls):
+            return [tool_call(c.func.id, {k.arg: ast.literal_eval(k.value) for k in c.keywords}) for c in calls]
     return []
 
 

@@ -2,6 +2,7 @@
 
 from liger_models.generation.sampling import token_ids
 from liger_models.model import Model
+from liger_models.options import json_object
 from liger_models.training.building import empty_model
 from liger_models.training.fp8 import enable_fp8
 from liger_models.training.job import Job
@@ -14,6 +15,7 @@ from liger_models.training.tasks.preference import KTO, Preference
 from liger_models.training.tasks.reference import Reference, base_model, disable_dropout, initial_adapter, second_model
 from liger_models.training.tasks.reward_modeling import RewardModeling
 from liger_models.training.tasks.sampling import Sampler
+from liger_models.training.tasks.tools import ToolUse
 
 
 def start_task(job: Job, model: Model, frozen: Model | None, ranks: Ranks) -> Task:
@@ -42,7 +44,11 @@ def start_task(job: Job, model: Model, frozen: Model | None, ranks: Ranks) -> Ta
 def _sampler(settings: kinds.SamplingSettings, job: Job, model: Model, ranks: Ranks) -> Sampler:
     stops = token_ids(job.stop_ids or model.generation_config.get("eos_token_id"), job.processor.tokenizer.eos_token_id)
     skeleton = empty_model(job, ranks.quiet) if ranks.sharded else None
-    return Sampler(settings, model, job.processor, job.loader, stops, job.settings.seed, ranks, skeleton)
+    tools = None
+    if isinstance(settings, kinds.GRPOSettings) and settings.tools:
+        variables = json_object("chat_template_kwargs", job.settings.chat_template_kwargs)
+        tools = ToolUse(settings.tools, settings.max_tool_calling_iterations, job.processor.tokenizer, variables)
+    return Sampler(settings, model, job.processor, job.loader, stops, job.settings.seed, ranks, skeleton, tools)
 
 
 def _reference(job: Job, model: Model, frozen: Model | None, ranks: Ranks) -> Reference | None:

@@ -34,12 +34,19 @@ def checksum(completion_ids):
     return [sum(ids) / 1000 for ids in completion_ids]
 
 
+def fading(completion_ids, prompts, trainer_state):
+    """Nothing tells the answers to some prompts apart, and in the second step to any."""
+    teaches = [len(prompt) % 2 and trainer_state.global_step != 1 for prompt in prompts]
+    return [score if varied else 0.1 for score, varied in zip(checksum(completion_ids), teaches, strict=True)]
+
+
 def task_options(name, teacher):
     """Every task, and the variants that take another path. All have a short last step in an epoch."""
     paired = dict(task=name, dataset=pairs(), eval_dataset=pairs(3, seed=1))
     sampled = dict(dataset=prompts(), eval_dataset=prompts(3, seed=1), max_completion_length=4)
     special = {
         "grpo": sampled | dict(task="grpo", reward=checksum, num_generations=2, num_iterations=2, beta=0.1),
+        "lean-grpo": sampled | dict(task="grpo", reward=fading, num_generations=2, weight_decay=0.1),
         "distill": dict(task=name, teacher=teacher, dataset=sentences(14), eval_dataset=sentences(3, seed=1)),
         "on-policy": sampled | dict(task="distill", teacher=teacher, lmbda=1),
     }
@@ -47,7 +54,7 @@ def task_options(name, teacher):
     return special.get(name, paired) | dict(max_steps=3, eval_steps=0, save_steps=0, adam_epsilon=1e-4)
 
 
-NAMES = ["dpo", "orpo", "cpo", "simpo", "kto", "grpo", "distill", "on-policy"]
+NAMES = ["dpo", "orpo", "cpo", "simpo", "kto", "reward", "grpo", "distill", "on-policy"]
 
 
 def run_task(name, model, teacher, folder, **options):

@@ -64,9 +64,9 @@ class OnPolicyDistillation(Distillation):
     def prepare(self, step: Step, loader: Any, done: int) -> Step:
         assert isinstance(step, SequenceStep)
         prompts = [prompt for (prompt,) in step.rows]
-        answers = self.ranks.gather(self.sampler.answer(prompts[self.sampler.shard(len(prompts))], loader, done))
-        rows = [[answered(prompt, answer)] for prompt, answer in zip(prompts, answers, strict=True)]
-        return Step(loader.deal(rows), 1, sum(len(row[0].ids) for row in rows), self.sampler.length_metrics(answers))
+        answers = self.ranks.gather(self.sampler.answer(prompts, loader, done))
+        rows = [[answered(prompt, answer.ids)] for prompt, answer in zip(prompts, answers, strict=True)]
+        return Step(loader.deal(rows), 1, sum(len(row[0].ids) for row in rows), self.sampler.metrics(answers))
 
     def prepare_on_meta(self, batch: Batch) -> None:
         self.sampler.answer_on_meta()

@@ -58,16 +58,14 @@ class Rewards:
         return [list(row) for row in zip(*table, strict=True)]
 
 
-def find_rewards(settings: Any, corpora: Sequence[Any], device: Any = None) -> Rewards:
+def find_rewards(settings: TrainSettings, corpora: Sequence[Any], device: torch.device) -> Rewards:
     """Checks the functions' arguments against the columns of the training data, and of any evaluation data.
 
     Reward models are loaded now, so that the step is planned for the memory that they leave.
     """
-    given = settings
-    if isinstance(settings, TrainSettings):
-        device = torch.device("meta") if settings.dry_run else device
-        variables = json_object("chat_template_kwargs", settings.chat_template_kwargs)
-        given = [RewardModel(x, device, settings.dtype, variables) if names_a_model(x) else x for x in settings.reward]
+    device = torch.device("meta") if settings.dry_run else device
+    variables = json_object("chat_template_kwargs", settings.chat_template_kwargs)
+    given = [RewardModel(x, device, settings.dtype, variables) if names_a_model(x) else x for x in settings.reward]
     columns = [dict.fromkeys(str(name) for row in corpus.notes for name in row) for corpus in corpora]
     rewards = Rewards(given, {name: None for names in columns for name in names})
     for names, which in zip(columns, ("data", "evaluation data"), strict=False):

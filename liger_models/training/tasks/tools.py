@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from liger_models.data import chats
+from liger_models.data.messages import as_object
 from liger_models.generation.replies import ReplyParser
 from liger_models.generation.tool_calls import Call, tool_call
 from liger_models.tokenizer import Tokenizer
@@ -59,29 +60,38 @@ def _result(name: str, future: Future[Any]) -> Result:
     return Result({"role": "tool", "name": name, "content": text.encode(errors="replace").decode()}, failed)
 
 
-class ToolFormat:
-    """How a chat template writes calls and their results. Raises if it has no form for them that can be read."""
+class ToolUse(Tools):
+    """Tools under a chat template, which gets the `variables`. Raises if its calls cannot be read back."""
 
-    def __init__(self, tokenizer: Tokenizer, schemas: list[dict[str, Any]], variables: Mapping[str, Any]) -> None:
-        self.tokenizer, self.schemas, self.variables = tokenizer, schemas, variables
-        self.parser = ReplyParser(tokenizer, tools=schemas)
-        name = schemas[0]["function"]["name"]
-        call, closing, after = self._render([{"role": "tool", "name": name, "content": f"{_MARK}R"}])
+    def __init__(
+        self,
+        given: Sequence[str | user_code.Function],
+        max_rounds: int | None,
+        tokenizer: Tokenizer,
+        variables: Mapping[str, Any],
+    ) -> None:
+        super().__init__(given)
+        self.max_rounds, self.tokenizer, self.variables = max_rounds, tokenizer, variables
+        self.parser, name = ReplyParser(tokenizer, tools=self.schemas), next(iter(self.functions))
+        call, closing, after = self._render([{"role": "tool", "name": name, "content": f"{_MARK}R"}], {})
         self.stop_id = tokenizer.token_to_id(closing)  # the token that ends a call, and need not end an answer
-        prompt = chats.render_prompt(tokenizer, [_QUESTION], schemas, **variables)
-        shared = next((i for i, pair in enumerate(zip(prompt, call, strict=False)) if len(set(pair)) > 1), len(prompt))
-        read = self.parser.parse(tokenizer.encode(call[shared:], add_special_tokens=False), [])
+        prompt = chats.render_prompt(tokenizer, [_QUESTION], self.schemas, **variables)
+        while not call.startswith(prompt):  # its last lines may open a <think> block, which the call lacks
+            prompt = prompt[: prompt.rfind("\n", 0, -1) + 1]
+        reply, before = (tokenizer.encode(text, add_special_tokens=False) for text in (call[len(prompt) :], prompt))
+        read = self.parser.parse(reply, before)
         if read.get("tool_calls") != [tool_call(name, {"x": _MARK})] or f"{_MARK}R" not in after:
             raise ValueError(
                 "--tools: the chat template leaves out tool calls or their results, or writes calls in an unknown "
                 "form. Give --chat-template-path one that writes them as Qwen's, Llama 3's or GPT-OSS's does."
             )
 
-    def result_ids(self, results: Sequence[Message]) -> list[int]:
+    def result_ids(self, results: Sequence[Result], row: Mapping[str, Any]) -> list[int]:
         """The tokens from the end of a reply with calls to the start of the next reply."""
-        return chats.encode_rendered(self.tokenizer, self._render(results)[2])
+        own = as_object(row.get("chat_template_kwargs"), "`chat_template_kwargs`")
+        return chats.encode_rendered(self.tokenizer, self._render([result.message for result in results], own)[2])
 
-    def _render(self, results: Sequence[Message]) -> tuple[str, str, str]:
+    def _render(self, results: Sequence[Message], row_variables: Mapping[str, Any]) -> tuple[str, str, str]:
         """A made-up chat with these results: its text up to the token that ends the calls, that token, and the rest.
 
         The real chat is not rendered: templates rewrite earlier turns, and text may not tokenize back to its ids.
@@ -89,7 +99,7 @@ class ToolFormat:
         calls = [tool_call(result["name"], {}) for result in results]
         calls[-1]["function"]["arguments"]["x"] = _MARK
         chat = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}, *results]
-        text = chats.render_prompt(self.tokenizer, chat, self.schemas, **self.variables)
+        text = chats.render_prompt(self.tokenizer, chat, self.schemas, **{**self.variables, **row_variables})
         start = text.find(_MARK)
         ends = [(text.find(token, start), token) for token in chats.delimiters(self.tokenizer) if token in text[start:]]
         place, closing = min(ends, default=(len(text), ""))

@@ -21,7 +21,6 @@ from liger_models.losses.grpo import LOSS_TYPES
 from liger_models.losses.preference import DPO_LOSSES
 from liger_models.training.output import checkpoint
 from liger_models.training.tasks import rewards
-from liger_models.training.tasks.sampling import Sampler
 from liger_models.training.tasks.settings import DPOSettings, GRPOSettings
 from tests.scripted import REASONING, REPLIES, THINKING, dictate, write_checkpoint
 from tests.training.runs import assert_same_run, metrics, run, sentences, start, wait, weights, write_rows
@@ -156,7 +155,7 @@ def test_accumulation_changes_nothing(name, whole, base, other, tmp_path):
     assert all(line["grad_norm"] > 0 for line in metrics(tmp_path)[:-1])
 
 
-@pytest.mark.parametrize("name", ["kto", "grpo", "on-policy"])
+@pytest.mark.parametrize("name", ["kto", "reward", "grpo", "on-policy"])
 def test_a_resumed_run_is_the_unbroken_one(name, whole, base, other, tmp_path):
     """GRPO stops between two steps on the same completions."""
     run_task(name, base, other, tmp_path, resume_from_checkpoint=whole(name) / "checkpoint-1")
@@ -330,16 +329,12 @@ def test_a_familys_student_takes_the_teachers_tokenizer(other, tmp_path):
     assert 0.5 < lines[1]["soft_loss"] < lines[0]["soft_loss"] < 1.5
 
 
-def sample_as_one_process(self, prompts, loader, done):
-    """Ranks draw other random numbers than one process does, unless each answers all the prompts, like this."""
-    everyone = self.ranks.gather(list(prompts))
-    return self.generate(self._whole_model(), everyone, done)[self.shard(len(everyone))]
-
-
 SHARDED = {
     "dpo": dict(lora_r=2, lora_target_modules=["all-linear", "lm_head"]),
     "kto": {},
     "grpo": {},
+    "lean-grpo": {},
+    "reward": {},
     "distill": {},
 }
 
@@ -347,20 +342,18 @@ SHARDED = {
 def rank_main(rank, root, base, other):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
     dist.init_process_group("gloo", init_method=(root / "store").as_uri(), rank=rank, world_size=2)
-    Sampler.answer, split = sample_as_one_process, dict(per_device_train_batch_size=1, gradient_accumulation_steps=2)
+    split = dict(per_device_train_batch_size=1, gradient_accumulation_steps=2)
     for name, options in SHARDED.items():
         run_task(name, base, other, root / f"two-{name}", **split, **options)
     dist.destroy_process_group()
 
 
-def test_two_ranks_equal_one_process(whole, base, other, tmp_path, monkeypatch):
+def test_two_ranks_equal_one_process(whole, base, other, tmp_path):
     assert [wait(process) for process in [start(rank_main, rank, tmp_path, base, other) for rank in range(2)]] == [0, 0]
-    for name in ("kto", "distill"):
+    for name in ("kto", "grpo", "lean-grpo", "reward", "distill"):
         assert_close_runs(tmp_path / f"two-{name}", whole(name))
-    monkeypatch.setattr(Sampler, "answer", sample_as_one_process)
-    for name in ("dpo", "grpo"):
-        run_task(name, base, other, tmp_path / name, **SHARDED[name])
-        assert_close_runs(tmp_path / f"two-{name}", tmp_path / name)
+    run_task("dpo", base, other, tmp_path / "dpo", **SHARDED["dpo"])
+    assert_close_runs(tmp_path / "two-dpo", tmp_path / "dpo")
 
 
 @pytest.mark.parametrize(
@@ -395,6 +388,10 @@ def test_a_dry_run_shows_the_data_and_writes_nothing(name, shown, base, other, t
         ("--task grpo --dataset rows.jsonl --reward absent.py:f", "there is no file"),
         ("--task grpo --dataset rows.jsonl --reward toy.py:g", "has no g. Its functions are: f"),
         ("--task grpo --dataset rows.jsonl --reward toy.py:f", "needs `answer`, which is not a column"),
+        ("--task grpo --reward toy.py:f --loss-type sapo --epsilon 0.1", "no effect on --loss-type sapo"),
+        ("--task grpo --reward toy.py:f --max-tool-calling-iterations 1", "needs --tools"),
+        ("--task grpo --reward toy.py:f --vllm-importance-sampling-clip-min 3", "must be below"),
+        ("--task grpo --dataset rows.jsonl --reward toy.py:f --tools toy.py:f", "needs a docstring"),
         ("--task distill --dataset rows.jsonl", "add --teacher"),
         ("--task distill --teacher x --lmbda 0.5", "--lmbda takes 0"),
         (
