@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from liger_models.architectures.adaptable import AdaptedEmbedding
 from liger_models.architectures.attention import Attention
 from liger_models.architectures.config import Config, DecoderConfig
 from liger_models.architectures.context import AttentionInputs, Context
 from liger_models.architectures.norms import RMSNorm, add_and_norm
-from liger_models.architectures.token_rows import active_rows
 from liger_models.kernels.attention.flash import suits_dense_attention
 from liger_models.kernels.attention.spans import attention_spans
 from liger_models.kernels.layers.embedding import embedding
@@ -57,7 +57,7 @@ class DecoderLayer(Block):
         return self.mlp(x, context), residual
 
 
-class TokenEmbedding(nn.Embedding):
+class TokenEmbedding(AdaptedEmbedding):
     def reset_parameters(self) -> None:
         if not self.weight.is_meta:  # on meta, normal_ imports torch's compiler, which takes seconds
             super().reset_parameters()
@@ -68,8 +68,7 @@ class TokenEmbedding(nn.Embedding):
             embeds = embedding(input_ids, self.weight, self.padding_idx)
         else:
             embeds = super().forward(input_ids)
-        rows = active_rows(self)
-        return embeds if rows is None else rows.embed(input_ids, embeds)
+        return self.adapt(input_ids, embeds)
 
 
 class Backbone(nn.Module):

@@ -85,11 +85,13 @@ class StoredAdapter:
             if match := _KEY.fullmatch(key.removeprefix(PREFIX)):
                 path = parameter_name(f"{match[1]}.", model_type).removesuffix(".")
                 path = self._which_stack(key, path, shapes) if path.endswith(".experts") else path
-            if not match or path is None or path not in shapes:
+            if not match or path is None or path not in shapes or (match[3] and not self.options.get("use_dora")):
                 raise self._misfit(key)
             if (path, part := match[2] or match[3]) in factors:
                 raise ValueError(f"{self.source} adapts {path} twice, the second time as {key}.")
             factors[path, part] = _unflatten(tensor, part, shapes[path][0]) if len(shapes[path]) == 3 else tensor
+        if self.options.get("use_dora") and not any(part == "magnitude" for _, part in factors):
+            raise ValueError(f"{self.source} sets use_dora, but {WEIGHTS_FILE} has no lora_magnitude_vector.")
         return factors
 
     def token_rows(self, tables: Iterable[str], model_type: str) -> dict[str, tuple[list[int], Stored]]:
@@ -97,6 +99,8 @@ class StoredAdapter:
         embedding, head = tables
         asked = self.options.get("trainable_token_indices") or {}
         asked = asked if isinstance(asked, dict) else {embedding: asked}
+        if len(asked) == 1:  # a tied head may repeat the embedding's rows
+            asked = asked | {head: next(iter(asked.values()))}
         found = {}
         for key, tensor in self._tensors.items():
             if key.endswith(_TOKEN_ROWS):
@@ -136,6 +140,9 @@ class StoredAdapter:
             if not names or name not in parameters:
                 raise self._misfit(tensor.key)
             paths.append(path)
+        for name in self.options.get("modules_to_save") or []:
+            if any(f".{name}." in f".{x}" for x in parameters) and not any(f".{name}." in f".{x}." for x in paths):
+                raise ValueError(f"{self.source} has {name} in modules_to_save, but {WEIGHTS_FILE} lacks its weights.")
         return paths
 
     def vocab_size(self, tables: Sequence[str], model_type: str, of_base: int) -> int:
@@ -152,7 +159,7 @@ class StoredAdapter:
         if self.options.get("task_type") != "SEQ_CLS":
             return None
         if not ((score := self._tensors.get(f"{PREFIX}score.weight")) and score.shape):
-            raise ValueError(f"{self.source} adapts a sequence classifier, but its head, score.weight, was not saved.")
+            raise ValueError(f"{self.source} has the task_type SEQ_CLS, but its head, score.weight, was not saved.")
         return score.shape[0]
 
     def _misfit(self, key: str) -> ValueError:

@@ -55,10 +55,11 @@ def test_a_changed_base_is_refused(change, checkpoint, tmp_path):
     trained.data += 1e-4
     model.save_pretrained(base)
     for load in from_hub, check_weights:
-        with pytest.raises(ValueError, match="was trained on other weights than") as error:
+        with pytest.raises(ValueError, match="was trained on other weights than .* --base-model"):
             load(adapter)
-    (adapter / "adapter_base.json").write_text(str(error.value).partition("write ")[2].partition(" into")[0])
-    assert not torch.equal(logits(adapter), expected)
+    with pytest.warns(UserWarning, match="was trained on other weights than"):
+        on_purpose = from_hub(adapter, base_model=base, device="cpu")
+    assert torch.equal(on_purpose.get_input_embeddings().weight, model.get_input_embeddings().weight)
 
 
 def test_the_base_is_recorded_as_it_was_loaded(checkpoint, tmp_path):

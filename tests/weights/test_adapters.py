@@ -135,9 +135,8 @@ def test_options_are_refused_only_where_they_took_effect(written, adapter, tmp_p
     saved_by_peft(written("qwen2")[0], tmp_path / "biased", target_modules=["q_proj"], bias="all")
     with pytest.raises(ValueError, match="sets bias to 'all'"):
         from_hub(tmp_path / "biased")
-    saved_by_peft(written("qwen3")[0], tmp_path / "tied", target_modules=["lm_head"], ensure_weight_tying=True)
-    with pytest.raises(ValueError, match=r"embed_tokens.* is not a LoRA factor"):
-        from_hub(tmp_path / "tied")
+    tied = saved_by_peft(written("qwen3")[0], tmp_path / "tied", target_modules=["lm_head"], ensure_weight_tying=True)
+    assert_same_logits(from_hub(tmp_path / "tied"), tied)
 
 
 def test_module_paths_of_older_transformers(written, tmp_path):
@@ -236,8 +235,8 @@ def test_a_wrong_key_prefix(adapter, prefix, message):
         (f"{QUERY}.lora_B.weight", None, r"missing: .*q_proj\.weight_lora_B"),
         (f"{QUERY}.lora_A.weight", torch.ones(3, 48), r"q_proj\.lora_A\.weight is \[3, 48\], not \[2, 48\]"),
         (f"{QUERY}.lora_magnitude_vector", torch.ones(80), "lora_magnitude_vector .* is not a LoRA factor"),
-        ("base_model.model.lm_head.base_layer.weight", torch.ones(101, 48), r"base_layer\.weight differs"),
-        ("base_model.model.model.embed_tokens.weight", torch.ones(101, 48), "is not a LoRA factor"),
+        ("base_model.model.lm_head.base_layer.weight", torch.ones(101, 7), r"weight is \[101, 7\], not \[101, 48\]"),
+        ("base_model.model.model.norm.weight", torch.ones(48), "nor a weight of its modules_to_save"),
     ],
 )
 def test_tensors_that_do_not_fit(adapter, key, tensor, message):

@@ -159,12 +159,9 @@ def test_rows_that_are_refused(written, tmp_path):
     for tokens in ([101], [-1], [4, 4]):
         with pytest.raises(ValueError, match="distinct token ids below 101"):
             with_rows(from_hub(base, device="meta"), tokens)
-    with pytest.raises(ValueError, match="do not go with an adapter on lm_head"):
-        add_lora(from_hub(base, device="meta"), target_modules=["lm_head"], trainable_token_indices=[4])
+    with pytest.raises(ValueError, match="not among target_modules or modules_to_save"):
+        add_lora(from_hub(base, device="meta"), target_modules=["lm_head"], trainable_token_indices={"lm_head": [4]})
 
-    saved_by_peft(base, tmp_path, target_modules=["q_proj"], trainable_token_indices={"lm_head": [4]})
-    with pytest.raises(ValueError, match="a tied head other rows than the embedding"):
-        from_hub(tmp_path)
     with_rows(from_hub(base)).save_pretrained(tmp_path)
     for tokens, message in [(None, "must list that module's token ids"), ([4], r"is \[48, 3\], not \[48, 1\]")]:
         with edit_json(tmp_path / CONFIG) as options:

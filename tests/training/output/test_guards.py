@@ -169,10 +169,8 @@ def test_data_and_options_are_checked_against_the_model_before_training(base, tm
     edit(base / "config.json", max_position_embeddings=8, tie_word_embeddings=True)
     run(base, None, dry_run=True)
     assert "but the model was made for 8" in capsys.readouterr().out
-    with pytest.raises(ValueError, match="an adapter on lm_head cannot be merged"):
-        run(base, target, lora_r=2, lora_target_modules=["q_proj", "lm_head"], merge_lora=True)
     with pytest.raises(ValueError, match="is not a token in the vocabulary"):
-        run(base, target, eos_token="<|absent|>")
+        run(base, target, eos_token="absent")
     edit(base / "config.json", vocab_size=100)
     from_config(base, device="cpu").save_pretrained(base)
     for command in (
