@@ -43,7 +43,7 @@ def fused_loss(classes: int) -> Call:
 
 def one_row(outputs: int, inputs: int) -> Call:
     x, weights = random(1, inputs).detach(), [random(outputs, inputs).detach() for _ in range(8)]  # more than L2 holds
-    return lambda: [matvec(x, [weight], [None], [None]) for weight in weights]
+    return lambda: [matvec(x, [weight], [None]) for weight in weights]
 
 
 def grouped(product: str, rows: int, experts: int, inputs: int, outputs: int) -> Call:

@@ -13,9 +13,14 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 
 from liger_models.kernels.runtime import backend_name, cdiv, launch, operator, tiles
-from liger_models.kernels.runtime.language import jit, kernel, store, tl
+from liger_models.kernels.runtime.language import INTERPRETED, jit, kernel, store, tl
 
 NF4_BLOCK = 64
+_LANE_LEVEL = tl.constexpr(
+    "{ .reg .b32 lane; .reg .b64 at; mov.u32 lane, %laneid; and.b32 lane, lane, 15;"
+    "mad.wide.u32 at, lane, 4, $1; ld.global.nc.f32 $0, [at]; }"
+)
+_SHUFFLE = tl.constexpr("shfl.sync.idx.b32 $0, $1, $2, 31, -1;")
 
 
 @functools.cache
@@ -62,6 +67,17 @@ def _as_float(scales: tl.tensor) -> tl.tensor:
 
 
 @jit
+def _look_up(levels_ptr: tl.tensor, codes: tl.tensor) -> tl.tensor:
+    """In a matmul's loop, Triton would pipeline a load of the table through shared memory, one for each weight."""
+    if not INTERPRETED and tl.target_info.is_cuda():  # each lane holds one level, and a shuffle fetches it
+        level = tl.inline_asm_elementwise(_LANE_LEVEL, "=f,l", [levels_ptr.to(tl.int64)], tl.float32, True, 1)
+        values = tl.inline_asm_elementwise(_SHUFFLE, "=f,f,r", [level, codes], tl.float32, False, 1)
+    else:
+        values = tl.gather(tl.load(levels_ptr + tl.arange(0, 16))[None, :].broadcast_to(codes.shape[0], 16), codes, 1)
+    return values
+
+
+@jit
 def weight_tile(
     weight_ptr: tl.tensor,
     scales_ptr: tl.tensor,
@@ -83,7 +99,7 @@ def weight_tile(
         blocks = at // BLOCK + tl.arange(0, STEP // BLOCK)[None, :]
         codes = tl.load(weight_ptr + rows * (IN // 2) + pairs, mask=real & (pairs < IN // 2), other=0)
         scales = tl.load(scales_ptr + rows * (IN // BLOCK) + blocks, mask=real & (blocks < IN // BLOCK), other=0)
-        values = tl.load(levels_ptr + tl.interleave(codes & 15, codes >> 4).to(tl.int32))
+        values = _look_up(levels_ptr, tl.interleave(codes & 15, codes >> 4).to(tl.int32))
         values = values.reshape(rows.shape[0], STEP // BLOCK, BLOCK) * _as_float(scales)[:, :, None]
         tile = values.reshape(rows.shape[0], STEP)
     return tile

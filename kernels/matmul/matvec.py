@@ -9,7 +9,6 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from liger_models.kernels.matmul.dequantize import levels_of, weight_tile
 from liger_models.kernels.runtime import cdiv, launch, next_power_of_2, tiles
 from liger_models.kernels.runtime.language import jit, kernel, load, store, tl
 
@@ -18,8 +17,6 @@ from liger_models.kernels.runtime.language import jit, kernel, load, store, tl
 def _outputs(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
-    scales_ptr: tl.tensor,
-    levels_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     out_ptr: tl.tensor,
     tile: tl.tensor,
@@ -32,8 +29,9 @@ def _outputs(
     rows, steps = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, STEP)[None, :]
     total = tl.zeros((ROWS, STEP), tl.float32)
     for at in tl.range(0, IN, STEP, num_stages=STAGES):
-        weights = weight_tile(weight_ptr, scales_ptr, levels_ptr, rows, rows < OUT, at, IN, STEP)
-        total += weights.to(tl.float32) * load(x_ptr + at + steps, at + steps < IN)
+        inside = at + steps < IN
+        weights = load(weight_ptr + rows[:, None] * IN + at + steps, (rows[:, None] < OUT) & inside)
+        total += weights * load(x_ptr + at + steps, inside)
     out = tl.sum(total, 1)
     if bias_ptr is not None:
         out += load(bias_ptr + rows, rows < OUT)
@@ -44,8 +42,6 @@ def _outputs(
 def _matvec(
     x_ptr: tl.tensor,
     weights: tl.tensor,
-    scales: tl.tensor,
-    levels: tl.tensor,
     biases: tl.tensor,
     outs: tl.tensor,
     OUTS: tl.constexpr,
@@ -54,23 +50,17 @@ def _matvec(
     STEP: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """The arguments from `weights` to OUTS are tuples. The matrices' tiles are numbered one after another."""
+    """`weights`, `biases`, `outs` and OUTS are tuples. The matrices' tiles are numbered one after another."""
     tile = tl.program_id(0)
     for i in tl.static_range(len(OUTS)):
         if (tile >= 0) & (tile < tl.cdiv(OUTS[i], ROWS)):
-            _outputs(x_ptr, weights[i], scales[i], levels[i], biases[i], outs[i], tile, OUTS[i], IN, ROWS, STEP, STAGES)
+            _outputs(x_ptr, weights[i], biases[i], outs[i], tile, OUTS[i], IN, ROWS, STEP, STAGES)
         tile -= tl.cdiv(OUTS[i], ROWS)
 
 
-def matvec(
-    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], scales: Sequence[Tensor | None]
-) -> tuple[Tensor, ...]:
-    """`x` [1, in] times each `weight` [out, in], plus its bias. All are contiguous, and there is no gradient.
-
-    A weight with `scales` holds four-bit codes.
-    """
-    tile = tiles.matmul_tile("matvec" if scales[0] is None else "matvec_4bit", x)
-    sizes = tuple(weight.shape[0] for weight in weights)
+def matvec(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
+    """`x` [1, in] times each `weight` [out, in], plus its bias. All are contiguous, and there is no gradient."""
+    tile, sizes = tiles.matmul_tile("matvec", x), tuple(weight.shape[0] for weight in weights)
     outs = tuple(x.new_empty(1, size) for size in sizes)
     launch(
         _matvec,
@@ -78,8 +68,6 @@ def matvec(
         x,
         x,
         tuple(weights),
-        tuple(scales),
-        tuple(map(levels_of, scales)),
         tuple(biases),
         outs,
         sizes,

@@ -184,8 +184,8 @@ def project(
     x, up = autocast(x).contiguous(), None if up is None else autocast(up).contiguous()
     if _is_decoding(x, maps):
         value = x if activation is None else activation_forward(x, up, activation)
-        if len(x) == 1 and all(p.lora_a is None for p in maps):
-            return matvec(value, [p.weight for p in maps], [p.bias for p in maps], [p.scales for p in maps])
+        if len(x) == 1 and all(p.lora_a is None and p.scales is None for p in maps):
+            return matvec(value, [p.weight for p in maps], [p.bias for p in maps])
         return skinny.skinny_matmul(value, maps)
     arguments = x, up, activation, tuple(p.lora_scale for p in maps), *flatten(maps, x)
     outputs = _Project.apply(*arguments)

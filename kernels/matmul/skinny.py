@@ -43,7 +43,8 @@ def _product(
 ) -> tl.tensor:
     """One tile's product over this program's part of the depth."""
     DEPTH: tl.constexpr = (IN + SPLITS * STEP - 1) // (SPLITS * STEP) * STEP
-    dtype, ranks = x_ptr.dtype.element_ty, tl.arange(0, RANKS)
+    dtype: tl.constexpr = x_ptr.dtype.element_ty
+    ranks = tl.arange(0, RANKS)
     out = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
     if a_ptr is not None:
         low = tl.zeros((rows.shape[0], RANKS), tl.float32)

@@ -80,7 +80,6 @@ HOPPER_TILES = {
     ("decode", 128): MatmulTile(16, 64, 4, 3),
     ("decode", 256): MatmulTile(16, 32, 4, 3),
     ("matvec", 0): MatmulTile(4, 1024, 4, 1),
-    ("matvec_4bit", 0): MatmulTile(8, 1024, 4, 1),
     ("skinny", 16): MatmulTile(16, 128, 4, 4, columns=32),
     ("skinny", 64): MatmulTile(64, 128, 4, 4, columns=64),
     ("skinny", 128): MatmulTile(128, 64, 4, 4, columns=64),
@@ -137,7 +136,7 @@ def warps(name: str, elements: int, device: torch.device) -> int:
 
 def matmul_tile(name: str, like: torch.Tensor, head: int = 0) -> MatmulTile:
     measured = platform(like.device).name == "hopper" and like.element_size() == 2 and head <= 256
-    if measured or name.startswith("matvec"):  # which needs no shared memory
+    if measured or name == "matvec":  # which needs no shared memory
         return HOPPER_TILES[name, head and max(head, 64)]
     # Everything else gets tiles that fit 64 KiB of shared memory.
     row_bytes = (head or 64) * like.element_size()

@@ -54,10 +54,10 @@ class Responder:
 
     def __init__(self, settings: GenerateSettings) -> None:
         self.settings = settings
-        check_weights(settings.model, revision=settings.model_revision)
-        empty = from_hub(settings.model, revision=settings.model_revision, device="meta")
+        check_weights(settings.model, **settings.where)
+        empty = from_hub(settings.model, **settings.where, device="meta")
         defaults, self.vocab_size = empty.generation_config, empty.config.text.vocab_size
-        self.processor = load_processor(settings.model, settings.model_revision)
+        self.processor = load_processor(settings.model, **settings.where)
         self.tokenizer, self.variables = self.processor.tokenizer, template_variables(settings.chat_template_kwargs)
         self.chat = self.tokenizer.chat_template is not None if settings.chat is None else settings.chat
         if not self.chat:

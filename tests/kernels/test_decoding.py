@@ -105,8 +105,8 @@ def test_projections(rows, inputs, outputs, kind, rank, dtype, device, monkeypat
         maps.append(Projection(weight, bias, scales, *(adapter if rank and index != 1 else ())))
         matrix = matrix + adapter[1].double() @ adapter[0].double() * 0.3 * (index != 1)
         exact.append(x.double() @ matrix.T + (0 if index else bias))
-    one_row = rows == 1 and not rank
-    runs = [matvec(x, *list(zip(*maps, strict=True))[:3]) if one_row else skinny.skinny_matmul(x, maps) for _ in "12"]
+    one_row = rows == 1 and not rank and kind == "dense"
+    runs = [matvec(x, *list(zip(*maps, strict=True))[:2]) if one_row else skinny.skinny_matmul(x, maps) for _ in "12"]
     for first, second, expected in zip(*runs, exact, strict=True):
         assert_close(first, expected, TOLERANCES[dtype])
         assert torch.equal(first, second)
