@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +24,22 @@ def save_pretrained(
     *,
     state_dict: Mapping[str, Tensor] | None = None,
     max_shard_size: int | str = "5GB",
+    is_main_process: bool = True,
+    safe_serialization: bool = True,
+    save_function: Callable[..., Any] | None = None,
 ) -> None:
     """Writes the model as transformers loads it, or if it has LoRA, the adapter as PEFT loads it.
 
     The tokenizer and image processor of the model's checkpoint go with it, unless the folder has its own.
     A save that fails leaves the folder's earlier checkpoint whole. `state_dict` stands in for the model's own, with
     the same names. Under torch.distributed rank 0 writes; if the tensors are sharded, every rank must call this.
+    The last three arguments are for accelerate's scripts. As in transformers, `save_function` is never called.
     """
+    if not safe_serialization:
+        raise ValueError("safe_serialization=False: weights are saved as safetensors, never a pickle. Leave it out.")
+    tensors = model.parameters() if state_dict is None else state_dict.values()
+    if not (is_main_process or any(map(filling.is_sharded, tensors))):  # shards are gathered by all ranks
+        return
     target, config, shard_size = Path(folder).expanduser(), model.config, writing.parse_size(max_shard_size)
     state = _state_to_save(model, model.state_dict(keep_vars=True) if state_dict is None else state_dict)
 

@@ -56,8 +56,8 @@ class GivenModel:
         return found | {"device": options.get("device") or device}
 
     def names(self) -> dict[str, Any]:
-        """What a new run records as its model."""
-        name = self.model.name_or_path or f"{self.model.config.model_type}-from-python"
+        """What a new run records as its model. Without a checkpoint, that is a name which nothing can load."""
+        name = self.model.name_or_path or f"<given in Python>/{self.model.config.model_type}"
         return {"model": name, "model_revision": self.model.revision}
 
     @contextmanager

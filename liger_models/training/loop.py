@@ -27,6 +27,7 @@ from liger_models.training.output.best import Best
 from liger_models.training.output.frozen_weights import FrozenWeights
 from liger_models.training.output.given_weights import GivenWeights
 from liger_models.training.output.metrics import means
+from liger_models.training.output.publishing import Publisher
 from liger_models.training.output.reporting import Reporter, peak_memory
 from liger_models.training.parallel import Ranks
 from liger_models.training.reducing import over_ranks
@@ -68,6 +69,7 @@ class Trainer:
     run: Path
     reporter: Reporter
     interrupts: Interrupts
+    publisher: Publisher
 
     def __init__(self, job: Job, model: Model, frozen: Model | None, ranks: Ranks, extensions: Extensions) -> None:
         settings = self.settings = job.settings
@@ -82,8 +84,7 @@ class Trainer:
         norm = settings.max_grad_norm or settings.shared_grad_norm or math.inf  # unclipped, it still guards the weights
         objective = with_neftune(self.objective, settings.neftune_noise_alpha)
         self.train_step = TrainStep(model, self.optimizer, job.plan, max_grad_norm=norm, objective=objective)
-        given = extensions.model
-        self.frozen_weights = GivenWeights(job, model, ranks, given) if given else FrozenWeights(job, model, ranks)
+        self.frozen_weights = (GivenWeights if job.given else FrozenWeights)(job, model, ranks)
         self.paths = resuming.absolute_paths(settings)
         self.best = Best(job)
         self.save_steps = self._interval(settings.save_strategy, settings.save_steps)
@@ -94,7 +95,7 @@ class Trainer:
         self.pending: list[PendingStep] = []
         self.unlogged: list[dict[str, float]] = []  # one for each step, read and found finite
         self.needs_pruning = True  # whether the run's folder may hold too many checkpoints
-        self.exported = False
+        self.finished = self.exported = False
         self.diverged_in_backward = False  # after some weights had been updated
         self.rate = 0.0  # of the last step
         self.callbacks = Callbacks(extensions.callbacks, job, self._state(), self.best, ranks)
@@ -123,8 +124,8 @@ class Trainer:
         self.task.state = None if stale else state.get("task")  # it may hold the reference's log-probs of the data
         self.progress, self.unlogged = Progress(state["step"], state["num_tokens"], self.task.state), state["unlogged"]
 
-    def train(self, run: Path, reporter: Reporter, interrupts: Interrupts) -> None:
-        self.run, self.reporter, self.interrupts = run, reporter, interrupts
+    def train(self, run: Path, reporter: Reporter, interrupts: Interrupts, publisher: Publisher) -> None:
+        self.run, self.reporter, self.interrupts, self.publisher = run, reporter, interrupts, publisher
         self.model.train()
         self._update_state()
         self.callbacks.begin(run, reporter.lines)
@@ -146,13 +147,14 @@ class Trainer:
             )
         if self.save_steps or self.settings.load_best_model_at_end:
             self._save_and_tell()
+        self.finished = True
 
     def export(self) -> float:
         """Writes the last weights, or the best. Returns the loss that they should give when read back."""
         step = self.step
         if self.settings.load_best_model_at_end and (kept := self.ranks.on_first(lambda: self.best.kept(self.run))):
             step = kept[0]["step"]
-            checkpoint.load(kept[1], step, self.optimizer, self.ranks)
+            checkpoint.load_weights(kept[1], step, self.optimizer, self.ranks, self.model)
             self.reporter.say(f"Exporting the best weights, from step {step}.")
         self.callbacks.fire("on_train_end")
         loss = export.write(self.job, self.model, self.run, self.ranks)
@@ -170,6 +172,7 @@ class Trainer:
         state = {"step": step, "num_tokens": num_tokens, "unlogged": self.unlogged, **self.job.record()}
         state |= {"task": self.task.stored_state(task_state), "frozen_weights": self.frozen_weights.record}
         state |= {"folder": str(self.run.resolve()), "paths": self.paths, "best": self.best.record()}
+        state |= {"wandb_id": self.reporter.wandb_id}
         state |= {"in_python": names} if (names := self.extensions.names()) else {}
         with self.reporter.paused(), self.ranks.sharing(OSError):
             saved = checkpoint.save(self.run, state, self.optimizer, self.ranks, self.model, self.job.processor)
@@ -267,8 +270,10 @@ class Trainer:
             self._save_and_tell()
 
     def _save_and_tell(self) -> None:
-        """Callbacks hear of each checkpoint once, and not of the one that an error or an interrupt leaves."""
+        """The Hub and callbacks hear of each checkpoint once, but not of one that an early ending leaves."""
         if self.save():
+            with self.reporter.paused():
+                self.publisher.saved(checkpoint.folder_of(self.run, self.step), self.step)
             self.callbacks.fire("on_save")
 
     def _state(self) -> TrainerState:

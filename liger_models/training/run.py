@@ -27,9 +27,9 @@ from liger_models.training.loop import Extensions, Trainer
 from liger_models.training.memory.measure import StepSpec
 from liger_models.training.output import checkpoint, directory, disk, export, reporting
 from liger_models.training.output.next_command import NextCommand
+from liger_models.training.output.publishing import Publisher
 from liger_models.training.parallel import Ranks, join_ranks, shard
-from liger_models.training.settings import TrainSettings
-from liger_models.training.settings.evaluation import imply_do_eval
+from liger_models.training.settings import TrainSettings, recipe
 
 
 class Result(NamedTuple):
@@ -55,8 +55,7 @@ def train(
     if processing_class is not None and not loaded:
         raise ValueError("processing_class goes with a model object. A model that is named brings its own tokenizer.")
     extensions = Extensions(loaded, compute_loss, checked(callbacks or ()))
-    given: dict[str, Any] = {"model": None if loaded else model, **options}
-    imply_do_eval([given])
+    given = recipe.keywords({"model": None if loaded else model, **options})
     given = loaded.settings(given) if loaded else given
     if given.get("resume_from_checkpoint"):
         given = resuming.complete(given)
@@ -78,7 +77,6 @@ def run(
     extensions: Extensions = Extensions(),  # noqa: B008 (a tuple)
 ) -> Result:
     """`program` is how a shell starts the train command, if one did. `notice` gives more to say about the job."""
-    given = extensions.model
     with join_ranks(settings.device) as ranks:
         reporting.require_trackers(settings)
         output_dir, start = ranks.on_first(lambda: directory.locate(settings))
@@ -89,8 +87,8 @@ def run(
         day = date.fromisoformat(state["date"]) if state else ranks.on_first(date.today)
         resumed = start if state and state["format_version"] > 1 else None  # format 1 holds no tokenizer
         # A resumed run builds its model from another source, but its settings go on naming --model.
-        source = resuming.model_source(settings, state, resumed) if state and resumed and not given else {}
-        built = prepare_job(replace(settings, **source), ranks, day, resumed, *filter(None, [given]))
+        source = resuming.model_source(settings, state, resumed) if state and resumed and not extensions.model else {}
+        built = prepare_job(replace(settings, **source), ranks, day, resumed, extensions.model)
         built, spec = _planned(built, ranks, extensions)
         # `built` names where the weights are now. `job` keeps the names that the run was started with.
         job = replace(built, settings=replace(built.settings, **{name: getattr(settings, name) for name in source}))
@@ -99,16 +97,20 @@ def run(
         if state and start:
             for change in resuming.compare(state, start, job, built.settings.model == str(start.resolve())):
                 ranks.say(change)
+        publisher = Publisher(job, output_dir, ranks)  # which checks its access, before any weight is loaded
         if settings.dry_run:
             dry_run(built, spec, ranks)
             return Result(None, [])
         try:
-            with given.training(ranks.device, lora=job.settings.lora) if given else nullcontext():
-                return _train(job, built, ranks, output_dir, start, program, extensions)
+            with job.given.training(ranks.device, lora=job.settings.lora) if job.given else nullcontext():
+                result = _train(job, built, ranks, output_dir, start, program, extensions, publisher)
         except RuntimeError as error:
             if message := out_of_memory.explain(error, "train"):
                 raise MemoryError(message) from error
             raise
+    assert result.output_dir
+    publisher.finish(result.output_dir)
+    return result
 
 
 def _require_extensions(before: list[str], now: list[str], ranks: Ranks) -> None:
@@ -124,7 +126,7 @@ def _require_extensions(before: list[str], now: list[str], ranks: Ranks) -> None
 
 
 def _planned(job: Job, ranks: Ranks, extensions: Extensions) -> tuple[Job, StepSpec]:
-    resident = resident_bytes(extensions.model.model) if extensions.model else 0
+    resident = resident_bytes(job.given.model) if job.given else 0
     if extensions.compute_loss:
         with suppress(MemoryError):  # the loss may well build no logits, so the run gets its chance
             return with_plan(job, ranks, objective=with_logits, resident=resident)
@@ -144,11 +146,11 @@ def _require_data(settings: TrainSettings, *, resumed: bool) -> None:
         raise ValueError(f"Fine-tuning {settings.model} needs a --dataset, and it is missing or empty.")
 
 
-def _models(job: Job, ranks: Ranks, given: GivenModel | None) -> tuple[Model, Model | None]:
+def _models(job: Job, ranks: Ranks) -> tuple[Model, Model | None]:
     """The trained model, and its teacher or reference."""
-    if not (given and job.frozen and job.frozen.source is None and not job.frozen.adapter_only):
+    if not (job.given and job.frozen and job.frozen.source is None and not job.frozen.adapter_only):
         return build_model(job, ranks), build_frozen(job, ranks)
-    reference = copy.deepcopy(given.model).requires_grad_(False).eval()  # before the model is sharded
+    reference = copy.deepcopy(job.given.model).requires_grad_(False).eval()  # before the model is sharded
     if ranks.sharded:
         shard(reference, ranks)
     return build_model(job, ranks), reference
@@ -162,9 +164,9 @@ def _train(
     start: Path | None,
     program: Sequence[str] | None,
     extensions: Extensions,
+    publisher: Publisher,
 ) -> Result:
-    given = extensions.model
-    trainer = Trainer(job, *_models(built, ranks, given), ranks, extensions)
+    trainer = Trainer(job, *_models(built, ranks), ranks, extensions)
     if start:
         trainer.resume(start)
         ranks.say(f"Resuming from {start}.")
@@ -172,6 +174,7 @@ def _train(
         ranks.say(f"{output_dir} has no checkpoint yet, so the run starts at its first step.")
     ranks.on_first(partial(disk.require_room, trainer, output_dir, start))
     step, best = trainer.step, trainer.best
+    wandb_id = ranks.on_first(lambda: reporting.wandb_run_of(start))  # before later checkpoints are deleted
     with ExitStack() as stack:
         # Only now, when nothing is left that could refuse to start, does the folder change.
         run = ranks.on_first(lambda: directory.prepare(output_dir, start, step, job.settings, stack))
@@ -180,19 +183,21 @@ def _train(
             ranks.on_first(lambda: checkpoint.copy(kept[1], run))
         ranks.say(f"{job.describe_steps()} Writing to {run}")
         interrupts = stack.enter_context(Interrupts(ranks))
-        reporter = reporting.Reporter(run, job.settings, step, job.total_steps, active=ranks.rank == 0)
+        reporter = reporting.Reporter(
+            run, job.settings, step, job.total_steps, active=ranks.rank == 0, wandb_id=wandb_id
+        )
         command = NextCommand(job.settings, run, program, extensions.names())
         with Ending(trainer, run, start, interrupts, command) as ending:
             with closing(reporter):
-                trainer.train(run, reporter, interrupts)
+                trainer.train(run, reporter, interrupts, publisher)
             loss = trainer.export()
             interrupts.check()  # while there is still an optimizer to save
             ending.release()
             del trainer
             gc.collect()  # the trained model and its optimizer make room for the reloaded one
-            if given:
-                given.exported(run)
-            with given.making_room() if given else nullcontext():
+            if job.given:
+                job.given.exported(run)
+            with job.given.making_room() if job.given else nullcontext():
                 export.verify(job, run, loss, ranks)
             reporter.plot()
             if named := best.describe(run):

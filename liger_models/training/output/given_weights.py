@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from liger_models.loading import from_config
+from liger_models.lora import saved
 from liger_models.model import Model, Origin
 from liger_models.saving import save_pretrained
-from liger_models.training.given_model import GivenModel
 from liger_models.training.job import Job
 from liger_models.training.output.frozen_weights import FrozenWeights
 from liger_models.training.parallel import Ranks
@@ -22,12 +22,13 @@ from liger_models.weights.hub import Source
 class GivenWeights(FrozenWeights):
     """`record` also has what was "given": which tensors are trained, and the values of those that no checkpoint has."""
 
-    def __init__(self, job: Job, model: Model, ranks: Ranks, given: GivenModel) -> None:
+    def __init__(self, job: Job, model: Model, ranks: Ranks) -> None:
         super().__init__(job, model, ranks)
+        assert job.given is not None
         trained = {name for name, param in model.named_parameters() if param.requires_grad}
-        frozen = [value for name, value in given.fingerprints.items() if name not in trained]
+        frozen = [value for name, value in job.given.fingerprints.items() if name not in trained]
         is_reference = job.settings.has_reference and not job.settings.ref_model
-        first = _hash(given.fingerprints.values()) if is_reference else None
+        first = _hash(job.given.fingerprints.values()) if is_reference else None
         self.record["given"] = {"trained": _hash(sorted(trained)), "frozen": _hash(frozen), "reference": first}
         self.lacks_base = bool(model.lora and not model.name_or_path)
         if self.lacks_base and any(four_bit.packed_matrices(model)):
@@ -58,7 +59,8 @@ class GivenWeights(FrozenWeights):
         dense, params = from_config(model.config, dtype=model.dtype, device="meta"), dict(model.named_parameters())
         dense.generation_config = model.generation_config
         self.ranks.on_first(lambda: self.job.processor.save_pretrained(copy))
-        save_pretrained(dense, copy, state_dict={name: params[name] for name, _ in dense.named_parameters()})
+        state = {name: params.get(name + saved.BASE, params[name]) for name, _ in dense.named_parameters()}
+        save_pretrained(dense, copy, state_dict=state)
         self.ranks.say(f"Saved the adapter's base to {copy}, since no checkpoint has these weights.")
         fingerprint = self.ranks.on_first(lambda: Checkpoint(Source(copy)).fingerprint)
         self.record["base"] = {"name": str(copy), "revision": None, "fingerprint": fingerprint, "had_adapter": False}
