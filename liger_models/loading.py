@@ -145,11 +145,21 @@ class Merged(NamedTuple):
 
 
 def open_merged(
-    id_or_folder: Location, *, revision: str | None = None, token: Token = None, base_model: Location | None = None
+    id_or_folder: Location,
+    *,
+    revision: str | None = None,
+    token: Token = None,
+    base_model: Location | None = None,
+    dtype: DType = None,
 ) -> Merged:
-    """A checkpoint with any adapter merged in, as tensors that are computed when their rows are read."""
+    """A checkpoint with any adapter merged in, as tensors that are computed when their rows are read.
+
+    `dtype` is the one that a four-bit adapter was trained in, on which its base's codes depend.
+    """
     checkpoint = _open(id_or_folder, revision, token, base_model)
-    dtype = _resolve_dtype("auto", checkpoint.config.dtype or checkpoint.stored_dtype(), CPU, checkpoint.source)
+    dtype = _resolve_dtype(
+        dtype or "auto", checkpoint.config.dtype or checkpoint.stored_dtype(), CPU, checkpoint.source
+    )
     model = from_hub(id_or_folder, revision=revision, token=token, base_model=base_model, dtype=dtype, device="meta")
     base, merged = merge_stored(model, _stored_parameters(model, checkpoint))
     dense = _empty(dataclasses.replace(model.config, tie_word_embeddings=stays_tied(model)), dtype).eval()

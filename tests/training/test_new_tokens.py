@@ -54,6 +54,10 @@ def bases(tmp_path_factory):
     return folders
 
 
+def resume(folder, step, **options):
+    run(None, folder, resume_from_checkpoint=folder / f"checkpoint-{step}", overwrite_output_dir=True, **options)
+
+
 def gained(base, **settings):
     tokenizer = load_tokenizer(base)
     added = adjust_tokenizer(tokenizer, TrainSettings("a/b", **settings))
@@ -107,7 +111,7 @@ def test_dpo_starts_from_its_reference_and_resumes_exactly(bases, tmp_path, meth
     losses = [line["loss"] for line in metrics(tmp_path / "whole") if "loss" in line]
     assert losses[0] == pytest.approx(0.693147) and losses[2] < 0.69
     shutil.copytree(tmp_path / "whole", tmp_path / "resumed")
-    run(bases["untied"], tmp_path / "resumed", resume_from_checkpoint=tmp_path / "resumed" / "checkpoint-2", **options)
+    resume(tmp_path / "resumed", 2, **options)
     assert_same_run(tmp_path / "resumed", tmp_path / "whole")
 
 
@@ -128,7 +132,7 @@ def test_a_run_from_before_tokens_were_added_goes_on_without_them(bases, tmp_pat
     state = json.loads(file.read_text())
     del state["settings"]["add_tokens"]
     file.write_text(json.dumps(state))
-    run(bases["untied"], tmp_path, resume_from_checkpoint=file.parent, **options)
+    resume(tmp_path, 1, **options)
     assert load_tokenizer(tmp_path).token_to_id("<|im_end|>") is None
 
 
@@ -142,9 +146,9 @@ def test_base_model_finds_a_base_that_has_moved(bases, tmp_path):
         run(tmp_path / "whole", None, dry_run=True, **options)
     further = options | dict(task="dpo", dataset=PAIRS)
     run(tmp_path / "whole", tmp_path / "further", base_model=moved, **further)
-    run(None, tmp_path / "further", resume_from_checkpoint=tmp_path / "further" / "checkpoint-1", **further)
+    resume(tmp_path / "further", 1, **further)
     assert from_hub(tmp_path / "further", device="meta").name_or_path == str(moved)
-    run(None, tmp_path / "run", resume_from_checkpoint=tmp_path / "run" / "checkpoint-1", base_model=moved, **options)
+    resume(tmp_path / "run", 1, base_model=moved, **options)
     assert_same_run(tmp_path / "run", tmp_path / "whole")
 
 

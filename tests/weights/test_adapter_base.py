@@ -55,7 +55,7 @@ def test_a_changed_base_is_refused(change, checkpoint, tmp_path):
     trained.data += 1e-4
     model.save_pretrained(base)
     for load in from_hub, check_weights:
-        with pytest.raises(ValueError, match="was trained on other weights than .* --base-model"):
+        with pytest.raises(ValueError, match=r"was trained on other weights than .* --base-model"):
             load(adapter)
     with pytest.warns(UserWarning, match="was trained on other weights than"):
         on_purpose = from_hub(adapter, base_model=base, device="cpu")

@@ -202,7 +202,7 @@ def test_base_model_opens_an_adapter_made_on_bitsandbytes_weights(checkpoint, wr
     model.save_pretrained(tmp_path / "adapter")
     with edit_json(packed / "config.json") as config:
         config["quantization_config"] = {"quant_method": "bitsandbytes", "load_in_4bit": True}
-    with pytest.raises(ValueError, match="bitsandbytes.* --base-model"):
+    with pytest.raises(ValueError, match=r"bitsandbytes.* --base-model"):
         from_hub(tmp_path / "adapter")
     opened = from_hub(tmp_path / "adapter", base_model=original, device="cpu")
     assert torch.equal(logits(opened), logits(model))
