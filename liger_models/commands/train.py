@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -69,9 +70,10 @@ def _resolve_use_peft(source: Source, problems: list[str]) -> None:
 
 def run(settings: TrainSettings, given: set[str] | None = None) -> None:
     """With the names that were `given`, the run lists the defaults that it takes and that differ from TRL's."""
+    from liger_models.training import trl_defaults
     from liger_models.training.run import run
 
-    run(settings, _program())
+    run(settings, _program(), notice=partial(trl_defaults.notice, given) if given else None)
 
 
 def _program() -> list[str]:

@@ -1,26 +1,28 @@
 """The defaults that differ from TRL's. A run from a config file lists those that it takes."""
 
-import json
 from collections.abc import Collection
 from typing import Any
+
+import yaml
 
 from liger_models.training.job import Job
 
 _RATES = {"sft": 2e-5, "reward": 1e-4}  # TRL's, with or without LoRA; 1e-6 for the other tasks
+_SETTING = {"train_sampling_strategy": "shuffle_dataset"}  # where the key is not itself a setting
 
 
 def notice(given: Collection[str], job: Job) -> str:
     """Each line begins with the YAML that gives TRL's behaviour. The text is empty if there are none."""
-    found = [(key, value, here) for key, value, applies, here in _differences(given, job) if applies]
-    lines = {f"{key}: {json.dumps(value)}": here for key, value, here in found if _SETTING.get(key, key) not in given}
+    lines = {
+        yaml.safe_dump({key: value}, default_flow_style=True).strip("{}\n"): here
+        for key, value, applies, here in _differences(given, job)
+        if applies and _SETTING.get(key, key) not in given
+    }
     if not lines:
         return ""
     width = max(map(len, lines))
     listed = "".join(f"\n  {line:{width}}  # here: {here}" for line, here in lines.items())
     return f"Note: this run takes defaults that differ from TRL's. For TRL's, add to the config file:{listed}"
-
-
-_SETTING = {"train_sampling_strategy": "shuffle_dataset"}
 
 
 def _differences(given: Collection[str], job: Job) -> list[tuple[str, Any, Any, Any]]:
@@ -34,11 +36,12 @@ def _differences(given: Collection[str], job: Job) -> list[tuple[str, Any, Any, 
     corrects = ours.vllm_importance_sampling_correction
     by_steps = job.eval_loader and ours.eval_strategy == "steps"
     return [
-        ("use_peft", False, "lora_r" in given and not ours.load_in_4bit, "lora_r alone turns LoRA on"),
+        ("use_peft", False, not ours.load_in_4bit, "lora_r alone turns LoRA on"),
         ("lora_alpha", 32, new_adapter and alpha != 32, f"{alpha}, twice the rank"),
         ("lora_dropout", 0.05, lora and task == "sft" and not ours.lora_dropout, 0),
         ("lora_target_modules", ["q_proj", "v_proj"], lora, "all of the decoder's projections"),
         ("train_special_tokens", False, job.trainable_tokens, "untrained special tokens get rows to train"),
+        ("add_tokens", False, job.new_rows and ours.chat_template, "the template's delimiters become new tokens"),
         ("learning_rate", rate, ours.learning_rate != rate, ours.learning_rate),
         ("master_weights", True, float32 and not ours.master_weights, "bf16 weights, rounded stochastically"),
         ("max_length", 1024, not ours.max_completion_length, "examples are cut at the model's context"),

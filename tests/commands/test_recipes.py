@@ -133,6 +133,7 @@ def test_a_key_means_the_same_in_a_file_as_a_flag_and_as_a_keyword(keys, meaning
         (dict(eval_strategy="no"), dict(eval_steps=100, per_device_eval_batch_size=2)),
         (dict(use_peft=False), dict(lora_r=8, lora_alpha=4)),
         (dict(lr_scheduler_type="constant"), dict(warmup_ratio=0.1)),
+        (dict(datasets=[dict(path="a/b")]), dict(dataset_name="c/d", dataset_config="all")),
         (dict(task="orpo"), dict(max_completion_length=64)),
         (GRPO, dict(use_bias_correction_kl=True, sapo_temperature_neg=1.05)),
     ],

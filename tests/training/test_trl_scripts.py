@@ -17,6 +17,7 @@ TEXTS = [row["text"] for row in sentences(42)]
 TRIPLES = list(zip(TEXTS[::3], TEXTS[1::3], TEXTS[2::3], strict=True))  # 14, so that an epoch's last step is short
 ROWS = {
     "chats": [dict(messages=[user(a), assistant(b)]) for a, b, _ in TRIPLES],
+    "completions": [dict(prompt=[user(a)], completion=[assistant(b)]) for a, b, _ in TRIPLES],
     "pairs": [dict(prompt=[user(a)], chosen=[assistant(b)], rejected=[assistant(c)]) for a, b, c in TRIPLES],
 }
 COMMON = dict(
@@ -64,7 +65,8 @@ def module_of(name):
     [
         ("sft", "chats", LORA | COSINE),
         ("dpo", "pairs", LORA | dict(beta=0.5, lr_scheduler_type="constant")),
-        pytest.param("sft", "chats", dict(max_length=24, lr_scheduler_type="cosine"), marks=pytest.mark.slow),
+        pytest.param("sft", "chats", dict(max_length=80, lr_scheduler_type="cosine"), marks=pytest.mark.slow),
+        pytest.param("sft", "completions", dict(shuffle_dataset=False), marks=pytest.mark.slow),
         pytest.param("dpo", "pairs", dict(learning_rate=1e-4, loss_type="apo_zero"), marks=pytest.mark.slow),
     ],
 )

@@ -96,7 +96,7 @@ class Recipe:
         """The settings that are not left to our defaults, and `use_vllm` if it is on, since TRL's depend on that."""
         uncut = self.origins.keys() & {"max_length"}  # null cuts nothing in TRL either
         vllm = "use_vllm" in self.inert and _scalar(self.origins["use_vllm"].values["use_vllm"])
-        return {*self.values, *uncut, *["use_vllm"] * bool(vllm)}
+        return {*self.values, *uncut, *["use_vllm"] * bool(vllm), *["use_peft"] * (not self._borrowed("lora_r"))}
 
     def announce(self) -> None:
         inert = [f"these cannot change the result here: {', '.join(sorted(self.inert))}"] * bool(self.inert)
@@ -221,6 +221,7 @@ class Recipe:
             "per_device_eval_batch_size dataset_test_split metric_for_best_model greater_is_better eval_steps "
             "eval_delay num_generations_eval": get("eval_strategy") == "no" or get("do_eval") is False,
             "eval_steps": get("eval_strategy") == "epoch",
+            "dataset dataset_config": get("dataset_mixture") or _scalar(get("datasets")),
             "save_steps": get("save_strategy", "steps") != "steps",
             " ".join(name for name in _LORA if name.startswith(("lora_", "use_dora", "use_rslora"))): not lora,
             "bnb_4bit_quant_type use_bnb_nested_quant": not get("load_in_4bit"),
