@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from liger_models.model import Model
+from liger_models.weights.filling import is_sharded
 
 BASE = "_base"
 
@@ -43,7 +44,9 @@ class _BaseValues(dict[str, Any]):
     """A module's parameters, with NAME read as NAME_base. FSDP2 can still swap in the gathered ones."""
 
     def __getitem__(self, name: str) -> Any:
-        return super().__getitem__(name + BASE if name + BASE in self else name)
+        value = super().__getitem__(name)
+        # Nothing computes with a shard, and FSDP2's first forward pass adopts whichever it finds under the name.
+        return value if is_sharded(value) else self.get(name + BASE, value)
 
 
 @contextmanager
