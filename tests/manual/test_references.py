@@ -10,9 +10,11 @@ import pytest
 import liger_models
 from liger_models.commands.main import COMMANDS, settings_class
 from liger_models.options import flag
+from liger_models.training.settings.recipe import OTHER_KEYS
 from tests.manual.pages import PAGES, ROOT, prose, read, spans
 
-TRAINING, USING = ["docs/fine-tuning.md", "docs/post-training.md"], ["docs/evaluation.md"]
+# The pages that describe a command's flags; for the other commands, docs/evaluation.md.
+DESCRIBED_IN = {"train": ["docs/fine-tuning.md", "docs/post-training.md"], "export": ["docs/deploy.md"]}
 FOLDERS = "architectures|benchmarks|docs|kernels|liger_models|scripts|tests|weights"
 TO_BE_WRITTEN = {"architectures/families/mistral.py"}
 
@@ -48,7 +50,12 @@ def test_named_files_exist():
 def test_named_flags_exist():
     names = {name for command in COMMANDS for spec in settings(command) for name in (spec.name, *_other_names(spec))}
     benchmarks = "".join(map(read, ROOT.glob("benchmarks/*.py")))
-    known = {*map(flag, names), "--config", "--help", *re.findall(r'add_argument\(\s*"(--[\w-]+)"', benchmarks)}
+    known = {
+        *map(flag, names | OTHER_KEYS.keys()),
+        "--config",
+        "--help",
+        *re.findall(r'add_argument\(\s*"(--[\w-]+)"', benchmarks),
+    }
     ours = [span for page in PAGES for span in spans(page) if span.startswith(("--", "liger-models", *COMMANDS))]
     assert set(re.findall(r"--[a-z][\w-]*", " ".join(ours))) - known == set()
 
@@ -59,7 +66,8 @@ def _other_names(spec):
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_flag_is_described(command):
-    described = {span.split()[0] for page in (TRAINING if command == "train" else USING) for span in spans(page)}
+    pages = DESCRIBED_IN.get(command, ["docs/evaluation.md"])
+    described = {span.split()[0] for page in pages for span in spans(page)}
     assert {flag(spec.name) for spec in settings(command)} - described == set()
 
 
