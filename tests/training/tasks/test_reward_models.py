@@ -13,6 +13,7 @@ from tests.training.runs import run
 from tests.training.task_runs import pairs, prompts
 
 Classifier = transformers.AutoModelForSequenceClassification
+EAGER = dict(attn_implementation="eager", experts_implementation="eager")
 
 
 def chats(count):
@@ -39,19 +40,19 @@ def trained(pretrained, tmp_path_factory):
 def test_a_classifier_of_transformers_loads_and_saves_with_its_scores(family, tmp_path):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**TINY[family] | dict(num_labels=3))
-    theirs = Classifier.from_config(config, attn_implementation="eager").eval()
+    theirs = Classifier.from_config(config, **EAGER).eval()
     theirs.save_pretrained(tmp_path / "theirs")
     ours = from_hub(tmp_path / "theirs", device="cpu")
     ours.save_pretrained(tmp_path / "ours")
-    again, report = Classifier.from_pretrained(tmp_path / "ours", output_loading_info=True)
+    again, report = Classifier.from_pretrained(tmp_path / "ours", output_loading_info=True, **EAGER)
     assert not any(report.values()) and again.config.architectures == [type(theirs).__name__]
 
     ids = torch.randint(3, 80, (3, 9))
     ids[0, 5:], ids[1, 7:] = 0, 0
     mask = torch.ones_like(ids)
     mask[0, 5:] = 0  # the second row's pad tokens are not masked
-    for model in (ours, again):
-        torch.testing.assert_close(model(ids, mask).logits, theirs(ids, mask).logits, rtol=1e-4, atol=1e-5)
+    expected, *found = (model(input_ids=ids, attention_mask=mask).logits for model in (theirs, ours, again))
+    torch.testing.assert_close(found, [expected] * 2, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("kind", ["text", "chat"])
