@@ -6,8 +6,7 @@ import json
 import pytest
 import torch
 
-from liger_models.commands import flags
-from liger_models.commands.train import merge
+from liger_models.commands.train import parse
 from liger_models.data import Report
 from liger_models.data.sources import read_rows
 from liger_models.training import loaders, small_models
@@ -130,7 +129,7 @@ def test_a_mixture_resumes_from_another_directory(tmp_path, monkeypatch):
 
 
 def evaluated_rows(line):
-    settings = flags.parse(TrainSettings, f"--model llama {line}".split(), prog="train", description="", merge=merge)
+    settings, _ = parse(f"--model llama {line}".split(), "train")
     loader = prepare_job(settings, RANKS, datetime.date(2025, 1, 1)).eval_loader
     return loader.corpus.report.rows if loader else 0
 
