@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -64,6 +64,18 @@ class Step:
     metrics: dict[str, float | None] = field(default_factory=dict)
 
 
+class BatchSizes(NamedTuple):
+    """What memory is planned for, on one rank."""
+
+    tokens: int  # the most in a batch that is not split
+    image_tokens: int  # likewise
+    mean_tokens: float
+    longest_example: int
+    rows: int  # in a batch
+    batches: int  # in a step
+    split_tokens: int | None = None  # the most in all the parts of a batch, if they may each repeat a prompt
+
+
 class Loader:
     """An epoch holds each document once. A step has `batch_size * accumulate * world_size` rows, or what is left.
 
@@ -107,6 +119,24 @@ class Loader:
         limited = copy.copy(self)
         limited.token_limit = tokens
         return limited
+
+    def sizes(self, steps: int) -> BatchSizes:
+        """Of the first `steps`."""
+        lengths, image_tokens = self._token_counts()
+        examples, rows = lengths.reshape(-1, self.width).sum(1), self._micro_rows // self.world_size
+        tokens = self.largest_batch(steps, lengths)
+        return BatchSizes(
+            tokens=tokens,
+            image_tokens=self.largest_batch(steps, image_tokens) if image_tokens.any() else 0,
+            mean_tokens=int(examples.sum()) / self.num_rows * rows,
+            longest_example=min(int(examples.max()), tokens),
+            rows=rows,
+            batches=self._step_rows // self._micro_rows,
+        )
+
+    def _token_counts(self) -> tuple[np.ndarray, np.ndarray]:
+        """The most tokens, and image tokens, that each document adds to a batch."""
+        return self.corpus.lengths, self.corpus.image_token_counts()
 
     def largest_batch(self, steps: int, counts: np.ndarray | None = None) -> int:
         """The most tokens, or other `counts` by document, that a rank has in a whole batch of the first `steps`."""

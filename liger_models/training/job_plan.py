@@ -6,7 +6,9 @@ from dataclasses import replace
 import torch
 
 from liger_models.architectures.vision import VisionLanguageConfig
+from liger_models.data.sequence_loader import SequenceLoader
 from liger_models.graphs import can_record
+from liger_models.loading import load_config
 from liger_models.training import building
 from liger_models.training.job import Job
 from liger_models.training.memory import measure, offload
@@ -24,6 +26,7 @@ def with_plan(job: Job, ranks: Ranks, *, objective: Objective | None = None, res
 
     `objective` is planned for in place of the task's. `resident` bytes of the weights are on the GPU already.
     """
+    job = _with_shared_prefixes(job)
     settings, spec, on_cpu = job.settings, step_spec(job, ranks), ranks.device.type == "cpu"
     spec, asked = replace(spec, objective=objective or spec.objective), settings.max_tokens_per_micro_batch
     budget = None if on_cpu else ranks.min(measure.free_bytes(ranks.device) + resident)
@@ -47,6 +50,26 @@ def with_plan(job: Job, ranks: Ranks, *, objective: Objective | None = None, res
     return replace(job, settings=settings, loader=loader, eval_loader=eval_loader, plan=plan), spec
 
 
+def _with_shared_prefixes(job: Job) -> Job:
+    settings, loader, eval_loader = job.settings, job.loader, job.eval_loader
+    if not (settings.share_prefixes and isinstance(loader, SequenceLoader)):
+        return job
+    configs = [job.config.text]
+    if job.frozen and job.frozen.source and (settings.teacher or settings.ref_model):
+        configs.append(load_config(job.frozen.source, revision=job.frozen.revision).text)
+    ropes = dict.fromkeys(text.rope(text.layer_type(i)) for text in configs for i in range(text.num_hidden_layers))
+
+    def length_class(length: int) -> tuple[int, ...]:
+        return tuple(rope.length_class(length) for rope in ropes)
+
+    loader = loader.with_sharing(length_class)
+    if settings.max_completion_length and not job.has_balance_loss:  # which depends on the rows that a batch holds
+        loader = loader.with_whole_groups(settings.max_completion_length, SATURATING)
+    if isinstance(eval_loader, SequenceLoader):
+        eval_loader = eval_loader.with_sharing(length_class)
+    return replace(job, loader=loader, eval_loader=eval_loader)
+
+
 def _require_fit(spec: StepSpec, plan: StepPlan, budget: int, asked: int | None) -> None:
     if spec.balance_loss and asked and plan.token_limit != asked:
         raise ValueError(
@@ -63,23 +86,18 @@ def _require_fit(spec: StepSpec, plan: StepPlan, budget: int, asked: int | None)
 
 
 def step_spec(job: Job, ranks: Ranks) -> StepSpec:
-    settings, loader, corpus = job.settings, job.loader, job.loader.corpus
+    settings, loader = job.settings, job.loader
     model = building.empty_model(job, ranks.quiet).train()
     frozen = job.frozen.empty(job.config, settings.dtype) if job.frozen else None
-    task, rows = start_task(job, model, frozen, ranks.quiet), settings.per_device_train_batch_size
-
-    lengths = corpus.lengths.reshape(-1, loader.width).sum(1) + (settings.max_completion_length or 0)
-    image_tokens = corpus.image_token_counts()
-    if job.settings.max_completion_length:  # a batch may hold answers to one prompt alone
-        batch_tokens, batch_image_tokens = rows * int(lengths.max()), rows * int(image_tokens.max())
-    else:
-        batch_tokens = loader.largest_batch(job.total_steps)
-        batch_image_tokens = loader.largest_batch(job.total_steps, image_tokens) if image_tokens.any() else 0
+    task, answer = start_task(job, model, frozen, ranks.quiet), settings.max_completion_length
+    sizes = (
+        loader.sampled_sizes(answer) if answer and isinstance(loader, SequenceLoader) else loader.sizes(job.total_steps)
+    )
 
     def example(tokens: int) -> Batch:
         batch = to_device(loader.example(tokens), model.device)
-        if batch_image_tokens and isinstance(config := job.config, VisionLanguageConfig):
-            tower, images = config.vision_config, math.ceil(min(tokens, batch_image_tokens) / config.tokens_per_image)
+        if sizes.image_tokens and isinstance(config := job.config, VisionLanguageConfig):
+            tower, images = config.vision_config, math.ceil(min(tokens, sizes.image_tokens) / config.tokens_per_image)
             shape = images, tower.num_channels, tower.image_size, tower.image_size
             return {**batch, "pixel_values": torch.empty(shape, device=model.device)}
         return batch
@@ -89,12 +107,13 @@ def step_spec(job: Job, ranks: Ranks) -> StepSpec:
         optimizer=building.build_optimizer(job, model),
         objective=task.objective,
         example=example,
-        batch_tokens=batch_tokens,
-        longest_example=min(int(lengths.max()), batch_tokens),
-        examples=None if settings.packing else rows,
-        batches=settings.gradient_accumulation_steps,
+        batch_tokens=sizes.tokens,
+        longest_example=sizes.longest_example,
+        split_tokens=sizes.split_tokens,
+        examples=None if settings.packing else sizes.rows,
+        batches=sizes.batches,
         steps=job.total_steps,
-        fill=min(1.0, int(lengths.sum()) / loader.num_rows * rows / batch_tokens),
+        fill=min(1.0, sizes.mean_tokens / sizes.tokens),
         frozen=frozen,
         prepare=task.prepare_on_meta,
         balance_loss=job.has_balance_loss,

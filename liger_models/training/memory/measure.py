@@ -28,6 +28,7 @@ class StepSpec:
     example: Callable[[int], Batch]  # a micro-batch of that many tokens
     batch_tokens: int  # the most in a batch that is not split
     longest_example: int
+    split_tokens: int | None = None  # the most in all the parts of a batch, if they may each repeat a prompt
     examples: int | None = None  # in a batch, unless it is packed
     batches: int = 1  # in a step
     steps: int = 10_000

@@ -94,7 +94,8 @@ class _Planner:
             whole = self.layers if asked is True else int(asked)
             recompute = Recompute(whole, tiled=whole * effort, offloaded=offloaded)
         # Best-fit packing leaves no two parts that would fit in one, so there are under twice the fewest possible.
-        parts = 2 * math.ceil(spec.batch_tokens / (limit or spec.batch_tokens)) - 1
+        total = spec.split_tokens or spec.batch_tokens
+        parts = 2 * math.ceil(total / limit) - 1 if limit and limit < spec.batch_tokens else 1
         plan = StepPlan(
             tokens=tokens,
             token_limit=limit,

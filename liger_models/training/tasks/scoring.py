@@ -16,7 +16,8 @@ _INPUTS = ("input_ids", "position_ids", "pixel_values", "shift_labels", "label_i
 
 def inputs(batch: Batch) -> dict[str, Any]:
     """The part of a batch that is the model's keywords."""
-    return {name: batch[name] for name in _INPUTS if name in batch}
+    tree = {"shared_prefixes": True} if "shared_prefixes" in batch else {}  # a CUDA graph makes a tensor of its value
+    return {name: batch[name] for name in _INPUTS if name in batch} | tree
 
 
 def token_scores(model: Model, hidden: Tensor, labels: Tensor, **options: Any) -> Any:
