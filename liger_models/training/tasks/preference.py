@@ -13,6 +13,7 @@ from liger_models.losses import preference
 from liger_models.losses.reductions import LossAndMetrics, partial_mean, result
 from liger_models.training.objective import Batch, Count, Metrics, to_device
 from liger_models.training.tasks.base import Task
+from liger_models.training.tasks.reference_cache import ReferenceCache
 from liger_models.training.tasks.scoring import by_sequence, logprobs, reference_logprobs, token_scores
 from liger_models.training.tasks.settings import (
     SMOOTHED,
@@ -27,9 +28,31 @@ P = TypeVar("P", bound=PreferenceSettings)
 
 
 class Preference(Task[P]):
+    """`state` has what a checkpoint kept of the `caches`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.caches: dict[str, ReferenceCache] = {}  # for the training data, and for the evaluation data
+        self.cache: ReferenceCache | None = None  # that of the step which was prepared last
+
+    def prepare(self, step: Step, loader: Any, done: int) -> Step:
+        assert isinstance(step, SequenceStep)
+        if self.reference is None:
+            return step
+        name = f"{'eval' if loader.one_step else 'train'}-reference-{loader.corpus.fingerprint}"
+        if name not in self.caches:
+            self.caches[name] = ReferenceCache(loader, self.ranks, (self.state or {}).get(name))
+        self.cache = self.caches[name]
+        # A run that diverged is saved at an earlier step, and may already know some of the first epoch's later ones.
+        return self.cache.prepare(step, reuse=loader.one_step or done >= loader.steps_per_epoch)
+
+    def stored_state(self, state: Any) -> Any:
+        return (state or {}) | {name: cache.stored() for name, cache in self.caches.items()} or None
+
     def objective(self, model: Any, batch: Batch, num_labels: Count) -> Metrics:
         # The reference goes first, so that its activations are gone before the model's pile up.
-        reference = reference_logprobs(self.reference, batch) if self.reference else None
+        compute = self.cache.logprobs if self.cache else reference_logprobs
+        reference = compute(self.reference, batch) if self.reference else None
 
         def loss(hidden: Tensor, labels: Tensor) -> LossAndMetrics:
             return self.loss(by_sequence(token_scores(model, hidden, labels), batch), reference, batch)
@@ -83,6 +106,7 @@ class KTO(Preference[KTOSettings]):
         )
 
     def prepare(self, step: Step, loader: Any, done: int) -> Step:
+        step = super().prepare(step, loader, done)
         assert isinstance(step, SequenceStep)
         labels = [loader.corpus.notes[number] for number in step.numbers]
         absent = [name for name, label in (("chosen", True), ("rejected", False)) if label not in labels]

@@ -11,7 +11,9 @@ import torch.distributed as dist
 
 from liger_models import add_lora, from_hub
 from liger_models.lora.files import factors
+from liger_models.training.tasks import reference_cache
 from tests.training.runs import assert_same_run, metrics, start, wait
+from tests.training.steps import EagerRecorder
 from tests.training.task_runs import assert_close_runs, run_task
 
 FIRST_STEP = {
@@ -92,3 +94,50 @@ def test_an_adapter_stays_its_own_reference_through_training_resuming_and_shardi
     assert_same_run(tmp_path / "resumed", own)
     assert [wait(process) for process in ranks] == [0, 0]
     assert_close_runs(tmp_path / "sharded", own)
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """The number of answers in each batch that the reference has scored."""
+    real, counts = reference_cache.reference_logprobs, []
+
+    def counting(reference, batch):
+        counts.append(len(batch["mask"]))
+        return real(reference, batch)
+
+    monkeypatch.setattr(reference_cache, "reference_logprobs", counting)
+    return counts
+
+
+def test_the_reference_scores_each_answer_once(computed, pretrained, tmp_path, monkeypatch):
+    options = dict(max_steps=5, eval_steps=2, loss_type=["sigmoid", "ipo"])
+    run_task("dpo", pretrained("llama"), None, tmp_path / "cached", **options)
+    assert sum(computed) == 2 * (7 + 3)
+    monkeypatch.setattr("liger_models.training.tasks.preference.Preference.prepare", lambda _, step, *__: step)
+    run_task("dpo", pretrained("llama"), None, tmp_path / "recomputed", **options)
+    assert_close_runs(tmp_path / "cached", tmp_path / "recomputed")
+
+
+@pytest.mark.parametrize(("step", "left"), [(1, 3), (3, 0)])
+def test_the_kept_logprobs_resume_bit_for_bit_in_graphs(
+    step, left, computed, pretrained, device, tmp_path, monkeypatch
+):
+    if device == "cpu":
+        monkeypatch.setattr("liger_models.training.step.Recorder", EagerRecorder)
+        monkeypatch.setattr("liger_models.training.job_plan.can_record", lambda *_: True)
+    options = dict(max_steps=5, eval_steps=1, save_steps=1, lora_r=2, dtype="bfloat16", device=device)
+    run_task("dpo", pretrained("llama"), None, tmp_path / "whole", **options)
+    computed.clear()
+    options |= dict(resume_from_checkpoint=tmp_path / "whole" / f"checkpoint-{step}")
+    run_task("dpo", pretrained("llama"), None, tmp_path / "resumed", **options)
+    assert set(computed) == {2 * left} - {0}  # a graph's warm-up scores a batch again
+    assert_same_run(tmp_path / "resumed", tmp_path / "whole")
+
+
+def test_another_reference_scores_the_answers_anew(computed, pretrained, tmp_path):
+    base, options = pretrained("llama"), dict(max_steps=3, save_steps=2, eval_dataset=None, eval_steps=0.25)
+    run_task("dpo", base, None, tmp_path / "first", ref_model=base, **options)
+    computed.clear()
+    options |= dict(ref_model=tmp_path / "first", resume_from_checkpoint=tmp_path / "first" / "checkpoint-2")
+    run_task("dpo", base, None, tmp_path / "second", **options)
+    assert computed == [8]
