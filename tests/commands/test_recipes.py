@@ -16,6 +16,7 @@ from liger_models.commands import train
 from liger_models.commands.main import main
 from liger_models.training.settings import TrainSettings
 from liger_models.training.settings.trl_keys import KEYS, Effect, Inert, Refused
+from tests.data.helpers import assistant, user
 from tests.manual import stand_ins
 from tests.training.runs import write_rows
 
@@ -210,9 +211,8 @@ def test_the_notice_lists_the_defaults_that_a_run_takes(checkpoint, capsys):
 @pytest.mark.parametrize("path", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)
 def test_a_published_recipe_passes_a_dry_run_or_fails_for_its_own_scripts_keys(path, checkpoint, capsys):
     task, keys = path.name.partition("--")[0], yaml.safe_load(path.read_text(encoding="utf-8"))
-    pairs = [dict(chosen=row["messages"], rejected=[row["messages"][0], dict(role="assistant", content="0")])
-             for row in stand_ins.CHATS]  # fmt: skip
-    prompts = [dict(prompt=f"{number} + 3 =") for number in range(64)]
+    pairs = [dict(chosen=[user(q), assistant(a)], rejected=[user(q), assistant("0")]) for q, a in stand_ins.SUMS]
+    prompts = [dict(prompt=q) for q, _ in stand_ins.SUMS]
     write_rows(Path("rows.jsonl"), dict(sft=stand_ins.CHATS, grpo=prompts).get(task, pairs))
     line = ["train", "--config", "r.yaml", "--task", task, "--model", checkpoint, "--dataset", "rows.jsonl"]
     line += ["--dry-run", *["--reward", "rewards.py:one"] * (task == "grpo")]
