@@ -1,0 +1,143 @@
+"""--push-to-hub publishes nothing unasked, sends only the model, and costs nothing when it fails."""
+
+import json
+import os
+import signal
+import threading
+from pathlib import Path
+
+import pytest
+
+import liger_models
+from liger_models.training.output.publishing import Publisher
+from tests.training.output.projects import command, fill
+from tests.training.runs import assert_same_run, before_step, run, weights
+from tests.weights.hub_server import download, serving
+
+TOKEN = "may-write"
+
+
+@pytest.fixture(autouse=True)
+def hub(pretrained, tmp_path, monkeypatch):
+    fill(tmp_path, pretrained)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "")
+    with serving(monkeypatch) as server:
+        yield server
+
+
+def push(folder="model", **options):
+    return run("base", folder, **dict(push_to_hub=True, hub_token=TOKEN, dataset="rows.jsonl") | options)
+
+
+def exported(folder):
+    left_out = "settings.json", "metrics.jsonl", "export.json", ".lock"
+    return {
+        path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file() and path.name not in left_out
+    }
+
+
+def test_a_new_repository_is_private_and_gets_the_model_alone(hub, monkeypatch, capsys):
+    said = []
+    before_step(monkeypatch, 1, lambda _: said.append(capsys.readouterr().out))
+    push(save_steps=2)
+    assert "will be pushed to the private repository me/model" in said[0]
+    files = hub.branches["main"]
+    assert hub.private and len(hub.commits) == 2
+    assert files.pop("README.md").startswith(b"---") and files == exported("model")
+    assert not list(Path("model").glob("*.partial"))
+
+
+def test_an_adapter_names_no_local_path_and_replaces_only_an_earlier_model(hub, tmp_path):
+    hub.private, hub.branches["main"] = True, {"README.md": b"mine", "notes.txt": b"mine", "vocab.json": b"stale"}
+    push(
+        "run", hub_model_id="me/model", hub_revision="next", hub_strategy="end", save_steps=2, lora_r=2, merge_lora=True
+    )
+    files = hub.branches["next"]
+    assert len(hub.commits) == 1 and len(hub.branches["main"]) == 3
+    assert files["README.md"] == files["notes.txt"] == b"mine" and "vocab.json" not in files
+    assert {"adapter_model.safetensors", "merged/model.safetensors"} <= files.keys()
+    assert [name for name, content in files.items() if os.fsencode(tmp_path) in content] == []
+    assert json.loads(Path("run/adapter_config.json").read_text())["base_model_name_or_path"] == str(tmp_path / "base")
+
+
+@pytest.mark.parametrize(
+    ("private", "files", "failing", "options", "reason"),
+    [
+        (False, {}, {}, {}, "is public. Only --hub-private-repo false"),
+        (False, {}, {}, {"hub_private_repo": True}, "is public"),
+        (True, {}, {}, {"hub_token": "expired"}, "write token"),
+        (True, {}, {"preupload": 403}, {}, "write token"),
+        (True, {"model.safetensors": b""}, {}, {"lora_r": 2}, "holds a whole model"),
+    ],
+)
+def test_a_refusal_comes_before_the_run_starts(hub, private, files, failing, options, reason):
+    hub.private, hub.branches["main"], hub.failing = private, files, failing
+    with pytest.raises((ValueError, OSError), match=f"{reason}.*--no-push-to-hub"):
+        push(**options)
+    assert not hub.commits and not Path("model").exists()
+
+
+def test_a_public_repository_is_made_only_if_asked_for(hub, capsys):
+    push(hub_private_repo=False, max_steps=1)
+    assert not hub.private and hub.commits and "PUBLIC" in capsys.readouterr().out
+
+
+def test_a_repository_that_is_made_public_meanwhile_gets_nothing(hub, monkeypatch):
+    before_step(monkeypatch, 1, lambda _: setattr(hub, "private", False))
+    with pytest.raises(ConnectionError, match="is public"):
+        push(save_steps=2)
+    assert not hub.commits
+
+
+def test_a_dry_run_needs_no_login_and_creates_nothing(hub, capsys):
+    push(dry_run=True, hub_token=None)
+    assert "would be pushed to the private repository model" in capsys.readouterr().out
+    assert not hub.branches and not Path("model").exists()
+    with pytest.raises(ValueError, match="add --hub-model-id"):
+        push(None, dry_run=True)
+
+
+def test_failed_pushes_lose_nothing_and_the_printed_call_pushes(hub, monkeypatch, capsys):
+    hub.failing["commit"] = 400
+    with pytest.raises(ConnectionError, match="The run is complete") as failure:
+        push(save_steps=2)
+    assert "step 2 was not pushed" in capsys.readouterr().err
+    assert_same_run("model", push("unpushed", push_to_hub=False).output_dir)
+    hub.failing.clear()
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    eval(str(failure.value).splitlines()[-1], {"liger_models": liger_models})
+    assert hub.branches["main"]["model.safetensors"] == Path("model/model.safetensors").read_bytes()
+
+
+def test_a_slow_upload_neither_holds_the_run_up_nor_loses_its_pruned_checkpoint(hub, monkeypatch):
+    real, released = Publisher._push, threading.Event()
+    monkeypatch.setattr(Publisher, "_push", lambda *args: released.wait(300) and real(*args))
+    before_step(monkeypatch, 4, lambda _: Path("model/checkpoint-1").exists() or released.set())
+    push(save_steps=1, save_total_limit=1)
+    assert released.is_set() and len(hub.commits) == 2
+
+
+@pytest.mark.parametrize(
+    ("strategy", "folders"),
+    [("checkpoint", ["last-checkpoint"]), ("all_checkpoints", ["checkpoint-2", "checkpoint-4"])],
+)
+def test_pushed_checkpoints_resume(hub, strategy, folders, tmp_path):
+    options = dict(save_steps=2, lr_scheduler_type="constant", push_to_hub=False, max_steps=5)
+    push(**options | dict(push_to_hub=True, max_steps=4), hub_strategy=strategy)
+    assert sorted({name.split("/")[0] for name in hub.branches["main"] if "/" in name}) == folders
+    start = download(hub.branches["main"], tmp_path / "copy") / folders[-1]
+    resumed, unbroken = push("resumed", resume_from_checkpoint=start, **options), push("unbroken", **options)
+    assert all(value.equal(weights(unbroken.output_dir)[name]) for name, value in weights(resumed.output_dir).items())
+
+
+def test_the_token_is_written_nowhere(hub, monkeypatch, capsys):
+    line = "train --model base --dataset rows.jsonl --max-steps 3 --max-length 32 --device cpu --output-dir model"
+    line += f" --push-to-hub --hub-strategy all_checkpoints --hub-token {TOKEN}"
+    before_step(monkeypatch, 2, lambda _: signal.raise_signal(signal.SIGTERM))
+    assert command(*line.split()) != 0
+    assert command(*line.split(), "--resume-from-checkpoint") == 0
+    printed = "".join(capsys.readouterr())
+    assert "liger-models train --resume-from-checkpoint" in printed and TOKEN not in printed
+    files = [path.read_bytes() for path in Path("model").rglob("*") if path.is_file()]
+    assert hub.commits and not any(TOKEN.encode() in content for content in [*files, *hub.branches["main"].values()])
