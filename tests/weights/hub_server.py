@@ -29,6 +29,8 @@ class Handler(BaseHTTPRequestHandler):
         match path:
             case ["models", "me", "model", call, _] if call in hub.failing:
                 return hub.failing[call], {}
+            case ["validate-yaml"]:
+                return 200, {}
             case ["repos", "create"] if hub.branches:
                 return 409, {"url": url}
             case ["repos", "create"]:

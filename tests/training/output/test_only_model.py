@@ -22,7 +22,7 @@ def test_the_best_is_exported_and_resuming_is_refused(kind, pretrained, tmp_path
 
 
 @both_kinds
-@pytest.mark.parametrize("step", [2, 3], ids=["at a checkpoint", "between two"])
+@pytest.mark.parametrize("step", [2, pytest.param(3, marks=pytest.mark.slow)], ids=["at a checkpoint", "between two"])
 def test_an_interrupted_run_goes_on_exactly(step, kind, pretrained, tmp_path, monkeypatch, capsys):
     def train(name, **options):
         return run(pretrained("llama"), tmp_path / name, save_only_model=True, save_steps=2, **kind, **options)
