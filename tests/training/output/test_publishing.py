@@ -7,11 +7,13 @@ import threading
 from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed as dist
 
 import liger_models
 from liger_models.training.output.publishing import Publisher
 from tests.training.output.projects import command, fill
-from tests.training.runs import assert_same_run, before_step, run, weights
+from tests.training.runs import assert_same_run, before_step, run, start, wait, weights
 from tests.weights.hub_server import download, serving
 
 TOKEN = "may-write"
@@ -126,9 +128,9 @@ def test_pushed_checkpoints_resume(hub, strategy, folders, tmp_path):
     options = dict(save_steps=2, lr_scheduler_type="constant", push_to_hub=False, max_steps=5)
     push(**options | dict(push_to_hub=True, max_steps=4), hub_strategy=strategy)
     assert sorted({name.split("/")[0] for name in hub.branches["main"] if "/" in name}) == folders
-    start = download(hub.branches["main"], tmp_path / "copy") / folders[-1]
-    resumed, unbroken = push("resumed", resume_from_checkpoint=start, **options), push("unbroken", **options)
-    assert all(value.equal(weights(unbroken.output_dir)[name]) for name, value in weights(resumed.output_dir).items())
+    copy = download(hub.branches["main"], tmp_path / "copy") / folders[-1]
+    resumed, unbroken = push("resumed", resume_from_checkpoint=copy, **options), push("unbroken", **options)
+    torch.testing.assert_close(weights(resumed.output_dir), weights(unbroken.output_dir), rtol=0, atol=0)
 
 
 def test_the_token_is_written_nowhere(hub, monkeypatch, capsys):
@@ -141,3 +143,26 @@ def test_the_token_is_written_nowhere(hub, monkeypatch, capsys):
     assert "liger-models train --resume-from-checkpoint" in printed and TOKEN not in printed
     files = [path.read_bytes() for path in Path("model").rglob("*") if path.is_file()]
     assert hub.commits and not any(TOKEN.encode() in content for content in [*files, *hub.branches["main"].values()])
+
+
+def rank_main(rank, root):
+    os.chdir(root)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
+    dist.init_process_group("gloo", init_method=(root / "store").as_uri(), rank=rank, world_size=2)
+    options = dict(lora_r=2, save_steps=1, save_only_model=True, hub_always_push=True)
+    options |= dict(eval_dataset="held-out.jsonl", load_best_model_at_end=True, greater_is_better=True)
+    with pytest.MonkeyPatch.context() as patch, serving(patch) as hub:
+        before_step(patch, 2, lambda _: rank and signal.raise_signal(signal.SIGTERM))
+        with pytest.raises(SystemExit):
+            push(**options)
+        push(resume_from_checkpoint=True, **options)
+    assert bool(hub.branches) == (rank == 0)  # each rank has a stand-in of its own
+    if rank == 0:
+        download(hub.branches["main"], root / "pushed")
+    dist.destroy_process_group()
+
+
+@pytest.mark.slow
+def test_two_ranks_that_save_only_the_model_go_on_after_a_signal_and_push_the_best(tmp_path):
+    assert [wait(process) for process in [start(rank_main, rank, tmp_path) for rank in (0, 1)]] == [0, 0]
+    torch.testing.assert_close(weights("pushed"), weights("model/checkpoint-1"), rtol=0, atol=0)
