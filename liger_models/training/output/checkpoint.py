@@ -190,7 +190,8 @@ def load_weights(folder: Path, step: int, optimizer: AdamW, ranks: Ranks, model:
     if not has_only_model(folder):
         load(folder, step, optimizer, ranks)
     elif adapter := read_adapter(Source(folder)):
-        _overwrite_weights(optimizer, lora_files.read(model, adapter), folder)
+        trained, _ = lora_files.read(model, adapter)
+        _overwrite_weights(optimizer, trained, folder)
     else:
         _overwrite_weights(optimizer, Checkpoint(Source(folder)).tensors, folder)
 

@@ -93,7 +93,7 @@ class Publisher:
         where += f" (branch {self.branch})" * bool(self.branch)
         when = "at the end" if settings.hub_strategy == "end" else "at each save and at the end"
         text = f"The {what} {'would' if settings.dry_run else 'will'} be pushed to {where}, {when}."
-        if settings.lora and Path(settings.model).expanduser().exists():
+        if settings.lora and Path(settings.base_model or settings.model).expanduser().exists():
             text += " It will not name a base that is a local folder, so load it with --base-model."
         text += " It replaces the weights that are there." * has_weights
         return text + " Checkpoints go too, with the run's state, settings and local paths." * self.with_checkpoints

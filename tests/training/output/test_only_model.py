@@ -7,7 +7,8 @@ import torch
 
 from tests.training.runs import assert_same_run, before_step, run, sentences, weights
 
-both_kinds = pytest.mark.parametrize("kind", [{}, {"lora_r": 2}], ids=["whole", "lora"])
+ADAPTER = {"lora_r": 2, "use_dora": True, "lora_modules_to_save": "lm_head"}
+both_kinds = pytest.mark.parametrize("kind", [{}, ADAPTER], ids=["whole", "adapter"])
 
 
 @both_kinds

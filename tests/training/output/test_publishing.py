@@ -61,6 +61,7 @@ def test_an_adapter_names_no_local_path_and_replaces_only_an_earlier_model(hub, 
     assert {"adapter_model.safetensors", "merged/model.safetensors"} <= files.keys()
     assert [name for name, content in files.items() if os.fsencode(tmp_path) in content] == []
     assert json.loads(Path("run/adapter_config.json").read_text())["base_model_name_or_path"] == str(tmp_path / "base")
+    assert liger_models.from_hub(download(files, tmp_path / "copy"), base_model="base").lora.r == 2
 
 
 @pytest.mark.parametrize(
