@@ -16,7 +16,7 @@ PEERS = {"transformers", "peft", "trl", "accelerate", "liger_kernel"}
 # The folders and files of the package, lowest first. Each may import only those before it.
 LAYERS = """
 kernels architectures weights options losses functional nn model graphs lora tokenizer images
-generation data saving ecosystem classifier loading training evaluation commands
+generation data saving ecosystem classifier loading export training evaluation commands
 """.split()  # noqa: SIM905
 
 

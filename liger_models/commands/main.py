@@ -17,6 +17,7 @@ COMMANDS = {
     "train": "train a small model from scratch, or fine-tune a checkpoint",
     "eval": "score a model on your data, or on lm-evaluation-harness's tasks",
     "generate": "continue prompts, or chat",
+    "export": "merge an adapter, and write safetensors, FP8, MXFP4 or GGUF for a server",
     "verify": "check that a checkpoint gives transformers' results",
 }
 USER_ERRORS = (ValueError, OSError, ImportError, MemoryError, FloatingPointError)  # any other is a bug, and is shown
@@ -42,14 +43,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         if name not in COMMANDS:
             raise ValueError(f"{name} is not a command.{suggest(name.lower(), COMMANDS)} See liger-models --help.")
         command = importlib.import_module(f"liger_models.commands.{name}")
-        prog, merge = f"liger-models {name}", getattr(command, "merge", flags.merge)
+        prog = f"liger-models {name}"
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
             if hasattr(command, "main"):  # it reads its own command line
                 command.main(rest, prog)
             else:
-                kind = settings_class(command)
-                command.run(flags.parse(kind, rest, prog=prog, description=command.__doc__, merge=merge))
+                command.run(flags.parse(settings_class(command), rest, prog=prog, description=command.__doc__))
     except KeyboardInterrupt:
         return 130
     except Exception as error:

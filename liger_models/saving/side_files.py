@@ -73,12 +73,17 @@ def learnt_stop_ids(checkpoint: Format1, defaults: Mapping[str, Any]) -> list[in
 def _read(origin: Origin, present: Collection[str], has_images: bool) -> list[Tokenizer | ImageProcessor]:
     """They are loaded, and not just copied, as some checkpoints' own files work only with their remote code."""
     where = origin.name, origin.revision, origin.token
+    base = origin.base if origin.base != origin.name else None  # an adapter's, which may be another
     parts: list[Tokenizer | ImageProcessor] = []
     if set(_TOKENIZER).isdisjoint(present):
-        source = or_base_model(Source(*where), *_TOKENIZER)
+        source = or_base_model(Source(*where, base_model=base), *_TOKENIZER)
         if not any(map(source.get, _TOKENIZER)) and (source.folder or not source.offline):
             return []  # the checkpoint is weights alone
-        parts.append(load_tokenizer(*where))
-    if has_images and set(_IMAGE_PROCESSOR).isdisjoint(present) and (images := load_image_processor(*where)):
+        parts.append(load_tokenizer(*where, base_model=base))
+    if (
+        has_images
+        and set(_IMAGE_PROCESSOR).isdisjoint(present)
+        and (images := load_image_processor(*where, base_model=base))
+    ):
         parts.append(images)
     return parts

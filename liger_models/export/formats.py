@@ -1,0 +1,131 @@
+"""The tensors and the `quantization_config` of a model in each safetensors format."""
+
+import zlib
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from liger_models.architectures.experts import Experts
+from liger_models.export import rounding
+from liger_models.export.pieces import Piece, map_pieces
+from liger_models.loading import Merged, from_config
+from liger_models.lora import decoder_matrices
+from liger_models.weights import layouts
+from liger_models.weights.reading import CPU, FLOATS
+
+
+class Dense:
+    """Every tensor in floating point. The subclasses store those in `quantized` as several, named by `SUFFIXES`."""
+
+    SUFFIXES: tuple[str, ...] = ()
+
+    def __init__(self, merged: Merged, dtype: torch.dtype) -> None:
+        self.merged, self.model = merged, from_config(merged.model.config, dtype=dtype, device="meta")
+        self.types = self.model.config.model_type, self.model.config.text.model_type
+        self.dtypes = {name: value.dtype for name, value in self.model.named_parameters()}  # a router may be float32
+        self.quantized: set[str] = set()
+
+    def quantization_config(self) -> dict[str, Any] | None:
+        return None
+
+    def quantize(self, piece: Piece) -> tuple[Tensor, ...]:
+        raise NotImplementedError
+
+    def on_disk(self) -> Iterator[tuple[str, Tensor]]:
+        """The files' keys and tensors, one parameter in memory at a time."""
+        encoded = map_pieces(self._encode, self.merged.tensors, "Writing")
+        for name, pieces in groupby(encoded, lambda pair: pair[0].name):
+            parts = list(map(torch.cat, zip(*(parts for _, parts in pieces), strict=True)))
+            for suffix, part in zip(self.SUFFIXES if name in self.quantized else [""], parts, strict=True):
+                yield from ((key + suffix, tensor) for key, tensor in layouts.to_disk(name, part, *self.types))
+
+    def _encode(self, piece: Piece) -> tuple[Tensor, ...]:
+        if piece.name in self.quantized:
+            return self.quantize(piece)
+        stored, dtype = self.merged.tensors[piece.name], self.dtypes[piece.name]
+        if stored is self.merged.base[piece.name] and (self.merged.checkpoint.adapter or FLOATS[stored.dtype] == dtype):
+            return (piece.read(self.merged.tensors, dtype),)  # there is no update to keep, or nothing to round
+        exact, generator = self._read(piece)
+        return (rounding.to_float(exact, dtype, generator),)
+
+    def _read(self, piece: Piece) -> tuple[Tensor, torch.Generator]:
+        """The piece's values, and its own random numbers, which are then the same on any number of cores.
+
+        The values are part of the seed, so that a fine-tune of an export is not rounded with the export's draws.
+        """
+        exact = piece.read(self.merged.tensors)
+        seed = zlib.crc32(f"{piece} {exact.view(torch.int32).sum(dtype=torch.int32).item()}".encode())
+        return exact, torch.Generator().manual_seed(seed)
+
+    def _other_projections(self) -> list[str]:
+        """The modules that a server would quantise unless it is told not to, as the files name them."""
+        paths = (path for path, module in self.model.named_modules() if isinstance(module, nn.Linear))
+        names = (f"{path}.weight" for path in paths if f"{path}.weight" not in self.quantized)
+        keys = (key for name in names for key, _ in layouts.to_disk(name, torch.empty(0), *self.types))
+        return sorted({"lm_head", *(key.removesuffix(".weight") for key in keys)})
+
+
+class Fp8(Dense):
+    """Qwen's layout: the decoder's projections and experts in E4M3, with a scale for each block."""
+
+    SUFFIXES = ("", "_scale_inv")
+
+    def __init__(self, merged: Merged, dtype: torch.dtype) -> None:
+        super().__init__(merged, dtype)
+        if self.types[1] == "gpt_oss":
+            raise ValueError("GPT-OSS's stacked experts have no block-scaled FP8 layout. Use --format mxfp4.")
+        found = decoder_matrices(self.model)
+        self.quantized = {path if isinstance(module, Experts) else f"{path}.weight" for path, module, _ in found}
+        # transformers takes a matrix's blocks to be of equal size, and vLLM fuses only projections of whole blocks.
+        sizes = {
+            size for name in self.quantized for size in self._halves(self.model.get_parameter(name), name).shape[-2:]
+        }
+        self.block = rounding.FP8_BLOCK
+        while any(size > self.block and size % self.block for size in sizes):
+            self.block //= 2
+
+    def quantization_config(self) -> dict[str, Any]:
+        config = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
+        return config | {"weight_block_size": [self.block] * 2, "modules_to_not_convert": self._other_projections()}
+
+    def quantize(self, piece: Piece) -> tuple[Tensor, ...]:
+        exact, generator = self._read(piece)
+        parts = rounding.to_fp8(self._halves(exact, piece.name), self.block, generator)
+        return tuple(part.flatten(1, -2) if part.ndim == 4 else part for part in parts)
+
+    @staticmethod
+    def _halves(tensor: Tensor, name: str) -> Tensor:
+        """An expert's gate and up projections are two matrices on disk, so no block may span both."""
+        return tensor.unflatten(1, (2, -1)) if name.endswith(".experts.gate_up_proj") else tensor
+
+
+class Mxfp4(Dense):
+    """GPT-OSS's layout: the experts in four bits, with a power of two as the scale of every 32."""
+
+    SUFFIXES = ("_blocks", "_scales")
+
+    def __init__(self, merged: Merged, dtype: torch.dtype) -> None:
+        super().__init__(merged, dtype)
+        if self.types != ("gpt_oss", "gpt_oss"):
+            raise ValueError(f"--format mxfp4 is for GPT-OSS's experts, and this is {self.types[0]}. Try --format fp8.")
+        self.quantized = {path for path, module, _ in decoder_matrices(self.model) if isinstance(module, Experts)}
+        for name in sorted(self.quantized):
+            if (inputs := merged.tensors[name].shape[1]) % rounding.MXFP4_BLOCK:
+                raise ValueError(f"{name} has {inputs} inputs, and MXFP4 needs a multiple of {rounding.MXFP4_BLOCK}.")
+
+    def quantization_config(self) -> dict[str, Any]:
+        kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+        return {"quant_method": "mxfp4", "modules_to_not_convert": kept}
+
+    def quantize(self, piece: Piece) -> tuple[Tensor, ...]:
+        stored = self.merged.tensors[piece.name]
+        if stored.mxfp4 and stored is self.merged.base[piece.name]:
+            return tuple(part.read(CPU, torch.uint8, piece.start, piece.stop) for part in stored.mxfp4)
+        exact, generator = self._read(piece)
+        return rounding.to_mxfp4(exact.mT, generator)
+
+
+FORMATS = {"safetensors": Dense, "fp8": Fp8, "mxfp4": Mxfp4, "gguf": Dense}  # the last is the converter's input

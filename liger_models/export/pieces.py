@@ -1,0 +1,50 @@
+"""Works through stored tensors a few rows at a time, on all cores."""
+
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
+
+import torch
+from tqdm.auto import tqdm
+
+from liger_models.export.rounding import FP8_BLOCK
+from liger_models.weights.reading import CPU, Stored
+
+T = TypeVar("T")
+ELEMENTS = 2**19  # of a piece, so that its temporaries stay in the cache; at least one block of rows, or one expert
+
+
+class Piece(NamedTuple):
+    name: str
+    start: int
+    stop: int
+
+    def read(self, tensors: Mapping[str, Stored], dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return tensors[self.name].read(CPU, dtype, self.start, self.stop)
+
+
+def map_pieces(work: Callable[[Piece], T], tensors: Mapping[str, Stored], title: str) -> Iterator[tuple[Piece, T]]:
+    """Each piece with its result, in order. Only a few results are ever waiting to be taken."""
+    pieces = [piece for name, tensor in tensors.items() for piece in _split(name, tensor.shape)]
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    threads, waiting = torch.get_num_threads(), deque[tuple[Piece, Future[T]]]()
+    try:
+        # Whole pieces run side by side, since torch draws random numbers and indexes on one core.
+        with ThreadPoolExecutor(cores, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+            for piece in tqdm(pieces, title, delay=2, leave=False, disable=None):
+                waiting.append((piece, pool.submit(work, piece)))
+                if len(waiting) > 2 * cores:
+                    done, future = waiting.popleft()
+                    yield done, future.result()
+            yield from ((done, future.result()) for done, future in waiting)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _split(name: str, shape: tuple[int, ...]) -> list[Piece]:
+    unit = FP8_BLOCK if len(shape) == 2 else 1
+    rows = unit * max(1, ELEMENTS // (unit * math.prod(shape[1:])))
+    return [Piece(name, start, min(start + rows, shape[0])) for start in range(0, shape[0], rows)]
