@@ -25,6 +25,7 @@ from liger_models.training.objective import next_token_loss
 from liger_models.training.output.merged import layer_by_layer, write_merged
 from liger_models.training.parallel import Ranks
 from liger_models.training.settings import ROW_LENGTH
+from liger_models.training.tasks.reward_modeling import score_loss
 from liger_models.weights.runs import MERGED_FOLDER
 
 SAMPLE_TOKENS = 48
@@ -41,6 +42,8 @@ def write(job: Job, model: Model, run: Path, ranks: Ranks) -> float:
 def save_model(job: Job, model: Model, folder: Path, ranks: Ranks) -> None:
     ranks.on_first(lambda: job.processor.save_pretrained(folder))
     save_pretrained(model, folder)
+    if not model.lora:  # beside a config.json, some families' tokenizers need no change to their class
+        ranks.on_first(lambda: job.processor.save_pretrained(folder))
 
 
 def verify(job: Job, run: Path, trained: float, ranks: Ranks) -> None:
@@ -49,11 +52,8 @@ def verify(job: Job, run: Path, trained: float, ranks: Ranks) -> None:
     model = fill(from_hub(run, dtype=settings.dtype, device="meta", load_in_4bit=settings.load_in_4bit), run, ranks)
     change = _change(trained, first_row_loss(job, model, ranks))
     ranks.say(f"Wrote the {'adapter' if model.lora else 'model'} to {run}. {change}")
-    has_token_rows, dtype = bool(model.lora and model.lora.trainable_token_indices), model.dtype
-    if merges := merges_adapter(job, model, run):
-        write_merged(model, target, ranks)
-        ranks.on_first(lambda: job.processor.save_pretrained(target))
-    if not ranks.sharded:
+    refused, dtype, merges = _refused_by_servers(model), model.dtype, merges_adapter(job, model, run)
+    if not (ranks.sharded or model.config.num_labels):
         ranks.say(_or_note(partial(_sample, job, model), "Note: there is no sample"))
     del model
     gc.collect()
@@ -62,11 +62,13 @@ def verify(job: Job, run: Path, trained: float, ranks: Ranks) -> None:
         return _change(trained, first_row_loss(job, layer_by_layer(target, dtype, ranks.device), Ranks(ranks.device)))
 
     if merges:
+        facts = write_merged(run, target, settings.dtype, ranks)
         result = ranks.on_first(lambda: _or_note(read_back, "It was not read back"))
-        ranks.say(f"Wrote the merged model to {target}. {result}")
-    if has_token_rows:
+        ranks.say(f"Wrote the merged model to {target}. {result} {facts[-1]}")
+    if refused:
+        served = target if merges else f"what `liger-models export --model {run} --output-dir DIR` writes"
         ranks.say(
-            f"Serve {target} with vLLM or llama.cpp: the adapter has trainable token rows, which they refuse. "
+            f"Serve {served} with vLLM or llama.cpp: the adapter has {refused}, which they refuse. "
             "PEFT and liger-models load either."
         )
 
@@ -75,6 +77,14 @@ def merges_adapter(job: Job, model: Model, run: Path | None) -> bool:
     """If it was asked for, if servers need it, or if the folder has a merged model from before a resume."""
     stale = run is not None and (run / MERGED_FOLDER).exists()
     return bool(model.lora and (job.settings.merge_lora or model.lora.trainable_token_indices or stale))
+
+
+def _refused_by_servers(model: Model) -> str:
+    if (lora := model.lora) is None:
+        return ""
+    whole = set(lora.modules_to_save) - {"score"}  # vLLM takes a classifier's head
+    parts = {"trainable token rows": lora.trainable_token_indices, "modules_to_save": whole, "DoRA": lora.use_dora}
+    return " and ".join(name for name, used in parts.items() if used)
 
 
 def _or_note(extra: Callable[[], str], note: str) -> str:
@@ -100,7 +110,7 @@ def first_row_loss(job: Job, model: Model, ranks: Ranks) -> float:
     documents = [corpus[index] for index in range(max(count, 1))]
     batch = collate([d if d.trained.any() else with_prompt(d, corpus) for d in documents], corpus.image_processor)
     step = Step([batch], len(batch["label_index"]) * ranks.world_size, batch["input_ids"].numel())
-    return evaluate(model, [step], next_token_loss, ranks)["loss"]
+    return evaluate(model, [step], score_loss if model.config.num_labels else next_token_loss, ranks)["loss"]
 
 
 def _sample(job: Job, model: Model) -> str:

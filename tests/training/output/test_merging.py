@@ -9,7 +9,6 @@ import torch.distributed as dist
 
 from liger_models import add_lora, from_config, from_hub, merge_lora
 from liger_models.architectures import adaptable
-from liger_models.training.building import fill
 from liger_models.training.output import export, merged
 from liger_models.training.parallel import join_ranks
 from tests.tiny import TINY
@@ -61,22 +60,27 @@ def test_a_qlora_run_merges_into_its_four_bit_weights(family, dtype, pretrained,
     change = re.search(r"merged model .*(the same loss|goes from .* \((\S+)\))", printed)[2]
     assert abs(float(change or 0)) < (1e-5 if dtype == "float32" else 0.01)
     adapted = from_hub(tmp_path, dtype=dtype, device="cpu", load_in_4bit=True)
-    assert_same_weights(from_hub(tmp_path / "merged", dtype=dtype), merge_lora(adapted))
+    weights, expected = from_hub(tmp_path / "merged", dtype=dtype, device="cpu"), merge_lora(adapted)
+    # In bfloat16 each rounds up or down at random, so the two may be one step apart.
+    steps = {"float32": dict(rtol=0, atol=1e-7), "bfloat16": dict(rtol=2**-6, atol=2**-12)}[dtype]
+    torch.testing.assert_close(weights.state_dict(), expected.state_dict(), **steps)
+    assert float(re.search(r"keep (\S+)% of the trained update", printed)[1]) == pytest.approx(100, abs=1)
 
 
 def on_two_ranks(rank, scratch):
     dist.init_process_group("gloo", init_method=(scratch / "store").as_uri(), rank=rank, world_size=2)
     with join_ranks("cpu") as ranks:
-        model = fill(from_hub(scratch / "adapter", dtype="auto", device="meta"), scratch / "adapter", ranks)
+        merged.POLL_SECONDS = 0.01
         with pytest.raises(OSError, match="Could not save"):  # on both ranks, and neither hangs
-            merged.write_merged(model, scratch / "base" / "config.json", ranks)
-        merged.write_merged(model, scratch / "merged", ranks)
+            merged.write_merged(scratch / "adapter", scratch / "base" / "config.json", None, ranks)
+        merged.write_merged(scratch / "adapter", scratch / "merged", None, ranks)
+        assert (scratch / "merged" / "model.safetensors").exists()
     dist.destroy_process_group()
 
 
 def test_two_ranks_write_what_merge_lora_gives(tmp_path):
     config = TINY["hunyuan_v1_moe"] | {"tie_word_embeddings": True}
-    from_config(config, dtype="bfloat16", device="cpu").save_pretrained(tmp_path / "base")
+    from_config(config, device="cpu").save_pretrained(tmp_path / "base")
     model = add_lora(from_hub(tmp_path / "base", dtype="auto", device="cpu"), r=2, trainable_token_indices=[7])
     for factor in (value for value in model.parameters() if value.requires_grad):
         torch.nn.init.normal_(factor, std=0.02)
