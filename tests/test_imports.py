@@ -16,7 +16,7 @@ PEERS = {"transformers", "peft", "trl", "accelerate", "liger_kernel"}
 # The folders and files of the package, lowest first. Each may import only those before it.
 LAYERS = """
 kernels architectures weights options losses functional nn model graphs lora tokenizer images
-generation data saving ecosystem classifier loading export training evaluation commands
+generation data saving ecosystem classifier loading export training evaluation commands trl
 """.split()  # noqa: SIM905
 
 
@@ -110,11 +110,11 @@ def test_the_package_imports_only_what_is_installed_with_it():
             assert name.partition(".")[0] not in (*LINKED, "scripts", "tests", "benchmarks"), f"{module} imports {name}"
 
 
-def test_only_verify_imports_a_peer_and_only_when_it_runs():
+def test_only_verify_and_the_adapter_for_trl_import_a_peer():
     oracle = "liger_models.evaluation.oracle"
     for module, path in modules(ROOT).items():
         for name, lazy in imports(path):
             if name.partition(".")[0] in PEERS:
-                assert module == oracle, f"{module} imports {name}"
+                assert module in (oracle, "liger_models.trl"), f"{module} imports {name}"
             elif name.startswith(oracle):
                 assert lazy and path.name == "verification.py", f"{module} imports {name}, and so transformers"
