@@ -65,7 +65,10 @@ class PretrainedModel(Model):
 
     def train(self, mode: bool = True) -> Self:
         if mode and hasattr(self.get_input_embeddings(), "neftune_noise_alpha"):
-            raise ValueError("NEFTune needs padded embeddings, which are never built. Unset neftune_noise_alpha.")
+            raise ValueError(
+                "NEFTune needs padded embeddings, which are never built. Unset neftune_noise_alpha, or wrap the model "
+                "in liger_models.trl.TrlModel."
+            )
         return super().train(mode)
 
     def _get_name(self) -> str:

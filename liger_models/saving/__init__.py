@@ -60,13 +60,16 @@ def save_pretrained(
     writing.save(target, state, write)
 
 
-def save_config(model: Model, folder: str | os.PathLike[str]) -> None:
-    """Writes all that `save_pretrained` does but the weights. This completes a folder that Trainer has saved."""
+def save_config(model: Model, folder: str | os.PathLike[str], *, for_trainer: bool = False) -> None:
+    """Writes all that `save_pretrained` does but the weights. This completes a folder that Trainer has saved.
+
+    `for_trainer` is for a checkpoint that Trainer is still writing, and will resume from.
+    """
     if model.lora or any(four_bit.packed_matrices(model)):
         raise ValueError("A state dict with add_lora's adapters or four-bit weights is no model. Call save_pretrained.")
     if writing.is_writer():
         folder = Path(folder).expanduser()
-        config = _config(model, model.dtype, for_trainer=(folder / "trainer_state.json").exists())
+        config = _config(model, model.dtype, for_trainer or (folder / "trainer_state.json").exists())
         files = {"config.json": config, "generation_config.json": model.generation_config}
         write_texts(folder, {name: writing.to_json(content) for name, content in files.items()})
         side_files.copy_missing(model, folder, [path.name for path in folder.iterdir()])
