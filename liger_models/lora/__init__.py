@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from liger_models.architectures.adaptable import FACTORS, Adaptable, AdaptedLinear, LoraSettings, lora_scale
+from liger_models.architectures.adaptable import Adaptable, AdaptedLinear, LoraSettings, lora_scale
 from liger_models.architectures.experts import Experts
 from liger_models.architectures.token_rows import TokenRows
 from liger_models.kernels.matmul.dequantize import NF4_BLOCK, quantize_nf4
@@ -246,27 +246,6 @@ def rows_to_merge(model: Model) -> list[tuple[nn.Module, TokenRows]]:
     return list(found.items())
 
 
-def check_mergeable(model: Model) -> None:
-    if model.lora is None:
-        raise ValueError("this model has no LoRA adapters to merge")
-
-
-@torch.no_grad()
-def merged_parameters(module: nn.Module, path: str, dtype: torch.dtype) -> dict[str, Tensor]:
-    """The parameters of the module at `path`, without its children's, as `merge_lora` would leave them."""
-    parameters: dict[str, Tensor] = {name: value.detach() for name, value in module.named_parameters(recurse=False)}
-    if isinstance(module, Adaptable):
-        for name in module.MATRICES:
-            dense = _merged_matrix(module, path, name, dtype)
-            if dense is not None:
-                parameters[name] = dense.mT if module.transposed else dense
-            for part in ("scales", *FACTORS):
-                parameters.pop(f"{name}_{part}", None)
-    if isinstance(rows := getattr(module, "token_rows", None), TokenRows):
-        parameters["weight"] = rows.write_into(parameters["weight"].clone())
-    return parameters
-
-
 def _merged_matrix(module: Adaptable, path: str, name: str, dtype: torch.dtype) -> Tensor | None:
     """None for a matrix that merging does not change."""
     if name in module.lora_scales:
@@ -282,7 +261,8 @@ def merge_lora(model: AnyModel) -> AnyModel:
     stochastically, with seeds of their own: on one kind of device, a merge always gives the same weights.
     A tied head is untied if the adapter treats it otherwise than the embedding.
     """
-    check_mergeable(model)
+    if model.lora is None:
+        raise ValueError("this model has no LoRA adapters to merge")
     embedding, head, token_values = model.get_input_embeddings(), model.lm_head, rows_to_merge(model)
     if not stays_tied(model):
         model.config = dataclasses.replace(model.config, tie_word_embeddings=False)

@@ -24,6 +24,7 @@ from liger_models.training.frozen import Frozen
 from liger_models.training.given_model import GivenModel
 from liger_models.training.memory.plan import StepPlan
 from liger_models.training.new_tokens import NewTokens
+from liger_models.training.output.directory import find_checkpoint
 from liger_models.training.parallel import Ranks
 from liger_models.training.settings import TrainSettings
 from liger_models.training.tasks.reward_modeling import config_for_task
@@ -148,9 +149,14 @@ def prepare_job(
 def _with_moved_base(settings: TrainSettings) -> TrainSettings:
     """A run that made its adapter resumes from the base itself, so --base-model says where that is now."""
     with suppress(OSError):
-        if Source(settings.model, settings.model_revision).has(adapters.CONFIG_FILE):
+        if _is_adapter(settings.model, settings.model_revision):
             return settings
     return replace(settings, model=settings.base_model or settings.model, model_revision=None, base_model=None)
+
+
+def _is_adapter(name: str | Path, revision: str | None = None) -> bool:
+    source = Source(name, revision)
+    return source.format_1.is_adapter if source.format_1 else source.has(adapters.CONFIG_FILE)
 
 
 def _new_model(family: str, settings: TrainSettings, ranks: Ranks) -> tuple[TrainSettings, Model]:
@@ -199,9 +205,8 @@ def _with_adapter_choices(job: Job, model: Model, resumed: Path | None, ranks: R
     """What the weights and the data decide about a new adapter, or did decide when the run began."""
     settings = job.settings
     moved = model.name_or_path if model.revision is None else None  # a folder may be elsewhere by now
-    if resumed and (resumed / adapters.CONFIG_FILE).exists():
-        adapter = from_hub(resumed, device="meta", base_model=moved).lora
-        assert adapter is not None
+    start = resumed or find_checkpoint(settings.resume_from_checkpoint or False, settings.output_dir)  # of format 1
+    if start and _is_adapter(start) and (adapter := from_hub(start, device="meta", base_model=moved).lora):
         return replace(job, trainable_tokens=adapter.trainable_token_indices, resumed_targets=adapter.target_modules)
     trains_head = "lm_head" in (*settings.lora_target_modules, *settings.lora_modules_to_save)
     if trains_head or settings.task == "reward" or not (settings.train_special_tokens and model.name_or_path):

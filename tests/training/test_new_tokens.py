@@ -174,3 +174,16 @@ def test_two_ranks_train_as_one_process_does(bases, tmp_path):
     for name, (base, options) in SHARDED_CASES.items():
         run(bases[base], tmp_path / f"{name}-alone", **SHARDED | options)
         assert_close_runs(tmp_path / name, tmp_path / f"{name}-alone")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["variants", "tables"])
+def test_variants_train_alike_with_and_without_graphs(bases, tmp_path, case):
+    base, options = SHARDED_CASES[case]
+    options = SHARDED | options | dict(device="cuda", max_steps=8)
+    losses = []
+    for graphs in False, True:
+        run(bases[base], tmp_path / str(graphs), cuda_graphs=graphs, **options)
+        losses.append([line["loss"] for line in metrics(tmp_path / str(graphs)) if "loss" in line])
+    assert losses[0][0] == pytest.approx(0.693, abs=0.02) and losses[0][-1] < 0.67
+    assert losses[1] == pytest.approx(losses[0], abs=0.03)
