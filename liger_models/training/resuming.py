@@ -57,6 +57,7 @@ def stored_settings(state: Mapping[str, Any], start: Path) -> dict[str, Any]:
     """Every setting of the run that wrote the checkpoint `start`, with its paths as they are now."""
     implied = {"train_special_tokens": False} if state["format_version"] == 1 else {}  # the flag is newer
     implied |= {_CORRECTION: False} if state["settings"].get("task") == "grpo" else {}  # as is this one
+    implied |= {"add_tokens": False}  # older runs read a template's unknown tags as text
     paths = {name: _relocated(value, state, start) for name, value in state.get("paths", {}).items()}
     stored = DEFAULTS | implied | state["settings"] | paths
     return {name: value for name, value in stored.items() if name in DEFAULTS}
