@@ -20,7 +20,7 @@ _WANTED = {bool: "true or false", int: "a whole number", float: "a number", str:
 _DECISIVE = {"model", "task", "lora_r", "reward", "teacher", "lmbda"}  # without these, other flags would seem wrong
 
 
-def parse(settings_class: type, argv: Sequence[str], *, prog: str, description: str | None, merge: Any = merge) -> Any:
+def parse(settings_class: type, argv: Sequence[str], *, prog: str, description: str | None) -> Any:
     """Builds `settings_class`, whose fields come from `option`. Flags override config files, as later files do."""
     sources, problems = read(settings_class, argv, prog, description, {})
     return build(settings_class, merge(source.values for source in sources), problems, prog)
