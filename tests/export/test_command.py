@@ -1,17 +1,20 @@
 """What the export command takes, what it writes beside the weights, and what it leaves alone."""
 
+import json
 import re
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
+from transformers import AutoTokenizer
 
-from liger_models import from_config, from_hub, load_tokenizer
+from liger_models import add_lora, from_config, from_hub, load_tokenizer
 from liger_models.saving.card import model_card
 from liger_models.training.output import export as ending
 from tests import tiny_tokenizers
-from tests.tiny import TINY
+from tests.tiny import IDS, TINY
 from tests.training.runs import run, sentences, write_rows
 from tests.weights.files import assert_same_weights
 
@@ -46,6 +49,29 @@ def test_a_run_or_a_checkpoint_is_exported_with_its_bases_tokenizer(name, runs, 
     assert "keep 100.0% of the trained update" in printed and "keeps 100.0% of the gain in loss" in printed
     card = (tmp_path / "README.md").read_text()
     assert "keeps 100.0% of the gain" in card and "| `learning_rate` | 0.001 |" in card and str(runs) not in card
+
+
+def test_new_tokens_reach_the_export_beside_the_sentencepiece_model(runs, export, tmp_path):
+    model, tokenizer = from_hub(runs / "base", device="cpu"), load_tokenizer(runs / "base")
+    tokenizer.add_tokens(["<tool>"], special_tokens=True)
+    model.resize_token_embeddings(len(tokenizer))
+    tokenizer.save_pretrained(tmp_path / "adapter")
+    add_lora(model, r=2).save_pretrained(tmp_path / "adapter")
+    export(tmp_path / "adapter", out := tmp_path / "out")
+    assert (out / "tokenizer.model").read_bytes() == (runs / "base/tokenizer.model").read_bytes()
+    config, size = json.loads((out / "tokenizer_config.json").read_text()), from_hub(out).config.vocab_size
+    assert config["tokenizer_class"] == "LlamaTokenizer"
+    assert config["added_tokens_decoder"][str(size - 1)]["content"] == "<tool>"  # where llama.cpp looks for it
+    assert AutoTokenizer.from_pretrained(out).encode("a<tool>") == tokenizer.encode("a<tool>")
+
+
+def test_a_classifiers_adapter_is_merged_with_its_head(runs, export, tmp_path):
+    model = add_lora(from_hub(runs / "base", device="cpu", num_labels=1), r=2)
+    model.save_pretrained(tmp_path / "adapter")
+    export(tmp_path / "adapter", tmp_path / "out")
+    assert torch.equal(from_hub(tmp_path / "out", device="cpu")(IDS).logits, model(IDS).logits)
+    with pytest.raises(ValueError, match="is a classifier"):
+        export(tmp_path / "adapter", tmp_path / "other", "--dataset", runs / "rows.jsonl")
 
 
 def test_merge_lora_is_this_export(runs, export, tmp_path):

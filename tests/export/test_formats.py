@@ -134,10 +134,18 @@ def test_a_weight_that_is_not_finite_is_an_error(value, message, export, tmp_pat
         export(tmp_path / "model", tmp_path / "out", "--dtype", "float16")
 
 
-@pytest.mark.parametrize("family", ["phi3", "hunyuan_v1_moe", "internvl-gpt_oss"])
-def test_an_export_gives_the_adapters_logits(family, export, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("hunyuan_v1_moe", dict(trainable_token_indices=[9])),
+        ("internvl-gpt_oss", dict(use_rslora=True)),
+        ("phi3", dict(use_dora=True)),
+        ("qwen3", dict(modules_to_save=["lm_head"])),  # which unties the head
+    ],
+)
+def test_an_export_gives_the_adapters_logits(family, options, export, tmp_path):
     from_config(TINY[family], device="cpu").save_pretrained(tmp_path / "base")
-    model = add_lora(from_hub(tmp_path / "base", device="cpu"), r=2, trainable_token_indices=[9])
+    model = add_lora(from_hub(tmp_path / "base", device="cpu"), r=2, **options)
     for factor in (value for value in model.parameters() if value.requires_grad):
         torch.nn.init.normal_(factor, std=0.05)
     model.save_pretrained(tmp_path / "adapter")
