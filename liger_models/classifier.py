@@ -16,6 +16,7 @@ from liger_models.weights.checkpoint import Checkpoint
 from liger_models.weights.reading import Stored
 
 _SCORE = "score.weight"
+_NO_TEXT = "This model is a sequence classifier, such as a reward model. It scores text and predicts none."
 
 
 class SequenceClassifier(PretrainedModel):
@@ -31,6 +32,8 @@ class SequenceClassifier(PretrainedModel):
 
         With a `score` function, this is `Model.forward`.
         """
+        if inputs.get("past_key_values") is not None:
+            raise ValueError(_NO_TEXT)
         if "score" in inputs:
             return super().forward(input_ids, attention_mask, **inputs)
         if inputs.pop("labels", None) is not None or "shift_labels" in inputs:
@@ -48,8 +51,8 @@ class SequenceClassifier(PretrainedModel):
     def _logits_at(self, hidden: Tensor, _: Tensor) -> dict[str, Tensor]:
         return {"logits": self.score(hidden)}
 
-    def generate(self, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
-        raise ValueError("This model is a sequence classifier, such as a reward model. It scores text and writes none.")
+    def head_operands(self, hidden: Tensor) -> NoReturn:
+        raise ValueError(_NO_TEXT)
 
 
 def classifier_config(checkpoint: Checkpoint, num_labels: int | None) -> Config:

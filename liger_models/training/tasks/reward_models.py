@@ -55,9 +55,10 @@ class RewardModel:
     def _encode(self, prompt: Any, completion: Any) -> list[int]:
         """As --task reward encodes the rows that it trains on."""
         tokenizer = self.tokenizer
-        if isinstance(prompt, str):
+        if isinstance(completion, str):
             ids = chats.with_bos(tokenizer, tokenizer.encode(prompt + completion, add_special_tokens=False))
             return ids if tokenizer.eos_token_id in (None, *ids[-1:]) else [*ids, tokenizer.eos_token_id or 0]
-        chat = [*parse_messages(prompt, "`prompt`"), *completion]
+        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        chat = [*parse_messages(turns, "`prompt`"), *completion]
         text = chats.render_prompt(tokenizer, chat, **{**self.variables, "add_generation_prompt": False})
         return tokenizer.for_escaped(text).encode(text, add_special_tokens=False)

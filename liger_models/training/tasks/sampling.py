@@ -31,7 +31,7 @@ class Answer:
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)  # the sampler's, of the replies' tokens
     replies: list[tuple[int, int]] = field(default_factory=list)  # where each starts and ends in `ids`
-    results: list[list[Result]] = field(default_factory=list)  # of each reply; the last one's were never shown
+    results: list[list[Result]] = field(default_factory=list)  # of each reply; the model has not seen the last one's
 
     @property
     def sampled(self) -> list[bool]:
@@ -111,9 +111,9 @@ class Sampler:
         for (i, answer), results in zip(answers.items(), self.tools.run(calls), strict=True):
             if results:
                 answer.results.append(results)
-                ids = [t for t in self.tools.result_ids(results, rows[i]) if t not in self.sampling.suppress_tokens]
-                if len(ids) < self._room(answer):
-                    answer.ids += ids
+                if (ids := self.tools.result_ids(results, rows[i], self._room(answer))) is not None:
+                    # A result may spell the image token, for which there is no image.
+                    answer.ids += [token for token in ids if token not in self.sampling.suppress_tokens]
                     waiting.append(i)
         return waiting
 

@@ -16,6 +16,7 @@ from liger_models.training.tasks.tool_schemas import tool_schema
 
 Message = dict[str, Any]
 _MARK = "q7probe9z"  # an argument by which to find a call in a rendered chat
+_LONGEST_TOKEN = 128  # characters
 _QUESTION = {"role": "user", "content": "Q"}
 
 
@@ -86,18 +87,20 @@ class ToolUse(Tools):
                 "form. Give --chat-template-path one that writes them as Qwen's, Llama 3's or GPT-OSS's does."
             )
 
-    def result_ids(self, results: Sequence[Result], row: Mapping[str, Any]) -> list[int]:
-        """The tokens from the end of a reply with calls to the start of the next reply."""
+    def result_ids(self, results: Sequence[Result], row: Mapping[str, Any], room: int) -> list[int] | None:
+        """The tokens from the end of a reply with calls to the start of the next. None if they fill all the `room`."""
+        if sum(len(result.message["content"]) for result in results) > room * _LONGEST_TOKEN:
+            return None  # before it overruns the template's sandbox
         own = as_object(row.get("chat_template_kwargs"), "`chat_template_kwargs`")
-        return chats.encode_rendered(self.tokenizer, self._render([result.message for result in results], own)[2])
+        ids = chats.encode_rendered(self.tokenizer, self._render([result.message for result in results], own)[2])
+        return ids if len(ids) < room else None
 
     def _render(self, results: Sequence[Message], row_variables: Mapping[str, Any]) -> tuple[str, str, str]:
         """A made-up chat with these results: its text up to the token that ends the calls, that token, and the rest.
 
         The real chat is not rendered: templates rewrite earlier turns, and text may not tokenize back to its ids.
         """
-        calls = [tool_call(result["name"], {}) for result in results]
-        calls[-1]["function"]["arguments"]["x"] = _MARK
+        calls = [tool_call(results[0]["name"], {"x": _MARK})]  # one, as some templates refuse more
         chat = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}, *results]
         text = chats.render_prompt(self.tokenizer, chat, self.schemas, **{**self.variables, **row_variables})
         start = text.find(_MARK)

@@ -146,5 +146,7 @@ def test_a_model_of_the_wrong_kind_is_named(trained, pretrained, tmp_path):
         run(judge, tmp_path)
     with pytest.raises(ValueError, match=r"is a language model\. A reward model has one label"):
         run(base, tmp_path, task="grpo", dataset=prompts(), reward=str(base), num_generations=2)
-    with pytest.raises(ValueError, match="It scores text and writes none"):
+    with pytest.raises(ValueError, match="It scores text and predicts none"):
+        run(base, tmp_path, task="distill", teacher=judge)
+    with pytest.raises(ValueError, match="It scores text and predicts none"):
         from_hub(judge, device="cpu").generate(torch.tensor([[1]]))

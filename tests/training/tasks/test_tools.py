@@ -74,10 +74,12 @@ def test_a_templates_calls_are_read_and_its_results_written(template):
     tools, calls = ToolUse([divide], None, tokenizer, {}), [tool_call("divide", {"a": 6, "b": 3})]
     (results,) = tools.run([calls])
     chat = [*QUESTION, dict(role="assistant", content="", tool_calls=calls), results[0].message]
-    text, after = render_prompt(tokenizer, chat, tools.schemas), tools.result_ids(results, {})
+    text, after = render_prompt(tokenizer, chat, tools.schemas), tools.result_ids(results, {}, 999)
     assert text.endswith(tokenizer.decode([tools.stop_id, *after])) and "2.0" in tokenizer.decode(after)
     reply = text.removesuffix(tokenizer.decode(after)).rpartition("assistant")[2].removeprefix("<|end_header_id|>")
     assert tools.parser.parse(tokenizer.encode(reply, add_special_tokens=False), [])["tool_calls"] == calls
+    assert tokenizer.decode(tools.result_ids(results * 2, {}, 999)).count("2.0") == 2
+    assert tools.result_ids(results, {}, len(after)) is None
 
 
 @pytest.mark.parametrize("template", ["smollm2", "glm4moe"])
