@@ -30,6 +30,8 @@ def start_task(job: Job, model: Model, frozen: Model | None, ranks: Ranks) -> Ta
         case kinds.PreferenceSettings():
             return Preference(settings, *common)
         case kinds.RewardSettings():
+            if not model.config.num_labels:
+                raise ValueError("--task reward trains a classifier. Load the model with from_hub(..., num_labels=1).")
             model.config = model.config.as_classifier(1, job.config.text.pad_token_id)
             return RewardModeling(settings, *common)
         case kinds.GRPOSettings() if job.rewards:

@@ -60,6 +60,7 @@ def _spare_inputs(run: Path, settings: TrainSettings) -> None:
 
 def _inputs(settings: TrainSettings) -> Iterator[tuple[str, str, bool]]:
     """What each is, its path or Hub id, and whether it is a model."""
+    yield from (("the run's --reward", item, True) for item in settings.reward if isinstance(item, str))
     for name in ("model", "teacher", "ref_model", "chat_template_path", "dataset", "eval_dataset"):
         if not isinstance(given := getattr(settings, name), str):
             continue

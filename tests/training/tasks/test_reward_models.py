@@ -146,6 +146,12 @@ def test_a_model_of_the_wrong_kind_is_named(trained, pretrained, tmp_path):
         run(judge, tmp_path)
     with pytest.raises(ValueError, match=r"is a language model\. A reward model has one label"):
         run(base, tmp_path, task="grpo", dataset=prompts(), reward=str(base), num_generations=2)
+    with pytest.raises(ValueError, match="is the run's --reward"):
+        run(
+            base, judge, task="grpo", dataset=prompts(), reward=str(judge), num_generations=2, overwrite_output_dir=True
+        )
+    with pytest.raises(ValueError, match="num_labels=1"):
+        run(from_hub(base, device="cpu"), tmp_path, task="reward", dataset=pairs())
     with pytest.raises(ValueError, match="It scores text and predicts none"):
         run(base, tmp_path, task="distill", teacher=judge)
     with pytest.raises(ValueError, match="It scores text and predicts none"):
