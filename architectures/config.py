@@ -187,6 +187,12 @@ class Config(Section):
             config.text.pad_token_id = pad_token_id  # type: ignore[misc]
         return config
 
+    if not typing.TYPE_CHECKING:  # a type checker would then accept any attribute
+
+        def __getattr__(self, name: str) -> typing.NoReturn:
+            hint = ". For TRL's trainers, wrap the model in liger_models.trl.TrlModel" * (name == "sub_configs")
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}{hint}", name=name)
+
     def get_text_config(self, **_: Any) -> "DecoderConfig":
         """`text`, as transformers' Trainer asks for it."""
         return self.text

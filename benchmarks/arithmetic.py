@@ -1,8 +1,9 @@
 """GRPO on sums of two-digit numbers: `python -m benchmarks.arithmetic [plain] [calculator]`. Prints JSON lines.
 
-A completion is right if its last number is the sum. The held-out sums are never trained on, in either order, and are
-sampled at temperature 1 before and after GRPO. The model has never seen a tool, so `calculator` starts with a short
-fine-tuning in which only a third of the answers call it: GRPO has to find out that calling it pays.
+A completion is right if the first number of its last reply is the sum. The held-out sums are never trained on, in either order, and are
+sampled at temperature 1 before and after GRPO.
+`plain` continues the text "23 + 45 =". `calculator` gets it as a chat, and since the model has never seen a tool,
+starts with a short fine-tuning in which a third of the answers call it: GRPO has to find out that calling it pays.
 """
 
 import argparse
@@ -39,12 +40,13 @@ def add(a: int, b: int) -> int:
 
 
 def correct(completions: list[Any], answer: list[int]) -> list[float]:
-    numbers = [re.findall(r"\d+", completion[-1]["content"]) for completion in completions]
-    return [float(found[-1:] == [str(wanted)]) for found, wanted in zip(numbers, answer, strict=True)]
+    replies = [each if isinstance(each, str) else each[-1]["content"] for each in completions]
+    return [float(re.findall(r"\d+", text)[:1] == [str(wanted)]) for text, wanted in zip(replies, answer, strict=True)]
 
 
-def question(a: int, b: int) -> dict[str, Any]:
-    return {"prompt": [{"role": "user", "content": f"What is {a} + {b}?"}], "answer": a + b}
+def question(a: int, b: int, chat: bool = True) -> dict[str, Any]:
+    text = f"{a} + {b} ="
+    return {"prompt": [{"role": "user", "content": text}] if chat else text, "answer": a + b}
 
 
 def demonstration(a: int, b: int, calls: bool) -> dict[str, Any]:
@@ -55,13 +57,13 @@ def demonstration(a: int, b: int, calls: bool) -> dict[str, Any]:
 
 
 def measure(variant: str, model: str | Path, steps: int, seed: int, folder: Path) -> dict[str, Any]:
-    draw = random.Random(seed)
+    draw, chat = random.Random(seed), variant == "calculator"
     sums = [draw.sample(pair, 2) for pair in itertools.combinations(range(10, 100), 2)]
     draw.shuffle(sums)
     held_out, shown, trained = sums[:HELD_OUT], sums[HELD_OUT:1000], sums[1000:]
-    options = COMMON | {"task": "grpo", "reward": correct, "seed": seed, "max_completion_length": 16}
-    options |= {"dataset": [question(*pair) for pair in trained], "per_device_train_batch_size": 16}
-    if variant == "calculator":
+    options = COMMON | {"task": "grpo", "reward": correct, "seed": seed, "max_completion_length": 5}
+    options |= {"dataset": [question(a, b, chat) for a, b in trained], "per_device_train_batch_size": 32}
+    if chat:
         rows = [demonstration(a, b, calls=index % 3 == 0) for index, (a, b) in enumerate(shown)]
         warm_up = {"max_steps": WARM_UP_STEPS, "per_device_train_batch_size": 4, "learning_rate": 1e-3, "seed": seed}
         model = liger_models.train(
@@ -69,15 +71,19 @@ def measure(variant: str, model: str | Path, steps: int, seed: int, folder: Path
         ).output_dir
         options |= {"tools": [add], "max_tool_calling_iterations": 1, "max_completion_length": 48}
 
+    first = options["dataset"][:1]
+
     def held_out_scores(name: str, start: str | Path) -> dict[str, float]:
         """The trainer evaluates after a step, so this takes one that is too small to change a weight."""
-        idle = {"max_steps": 1, "learning_rate": 1e-30, "num_generations": 2, "output_dir": folder / name}
-        scores = liger_models.train(start, eval_dataset=[question(*x) for x in held_out], **options, **idle).metrics[-1]
+        idle: dict[str, Any] = {"max_steps": 1, "learning_rate": 1e-30, "num_generations": 2, "dataset": first}
+        idle["output_dir"] = folder / name
+        idle["eval_dataset"] = [question(a, b, chat) for a, b in held_out]
+        scores = liger_models.train(start, **options | idle).metrics[-1]
         keys = {"eval_reward": f"reward_{name}", "eval_tools/call_frequency": f"calls_{name}"}
         return {shown: round(scores[key], 3) for key, shown in keys.items() if key in scores}
 
     before = held_out_scores("before", model)
-    grpo = {"max_steps": steps, "learning_rate": 2e-4, "num_generations": 8, "gradient_accumulation_steps": 2}
+    grpo = {"max_steps": steps, "learning_rate": 2e-4, "num_generations": 8}
     tuned = liger_models.train(model, output_dir=folder / "grpo", **options, **grpo).output_dir
     return {"variant": variant, "steps": steps, "seed": seed} | before | held_out_scores("after", tuned)
 
