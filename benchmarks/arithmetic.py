@@ -1,7 +1,8 @@
 """GRPO on sums of two-digit numbers: `python -m benchmarks.arithmetic [plain] [calculator]`. Prints JSON lines.
 
-A completion is right if the first number of its last reply is the sum. The held-out sums are never trained on, in either order, and are
-sampled at temperature 1 before and after GRPO.
+A completion is right if the first number of its last reply is the sum. The held-out sums are never trained on, in
+either order, and are sampled at temperature 1 before and after GRPO.
+
 `plain` continues the text "23 + 45 =". `calculator` gets it as a chat, and since the model has never seen a tool,
 starts with a short fine-tuning in which a third of the answers call it: GRPO has to find out that calling it pays.
 """

@@ -36,7 +36,7 @@ def checksum(completion_ids):
 
 def fading(completion_ids, prompts, trainer_state):
     """Nothing tells the answers to some prompts apart, and in the second step to any."""
-    teaches = [len(prompt) % 2 and trainer_state.global_step != 1 for prompt in prompts]
+    teaches = [len(prompt) % 4 and trainer_state.global_step != 1 for prompt in prompts]
     return [score if varied else 0.1 for score, varied in zip(checksum(completion_ids), teaches, strict=True)]
 
 

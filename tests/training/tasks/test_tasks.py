@@ -352,6 +352,7 @@ def test_two_ranks_equal_one_process(whole, base, other, tmp_path):
     assert [wait(process) for process in [start(rank_main, rank, tmp_path, base, other) for rank in range(2)]] == [0, 0]
     for name in ("kto", "grpo", "lean-grpo", "reward", "distill"):
         assert_close_runs(tmp_path / f"two-{name}", whole(name))
+    assert [line["grad_norm"] > 0 for line in metrics(whole("lean-grpo"))[:2]] == [True, False]
     run_task("dpo", base, other, tmp_path / "dpo", **SHARDED["dpo"])
     assert_close_runs(tmp_path / "two-dpo", tmp_path / "dpo")
 
