@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 import liger_models
-from benchmarks.workloads import QWEN3_8B, WORKLOADS, decoder
+from benchmarks.workloads import GPT_OSS_20B, QWEN3_8B, WORKLOADS, decoder
 from liger_models.generation import Engine, Request, Sampling
 from liger_models.lora import quantize_base
 from liger_models.model import Model
@@ -72,7 +72,7 @@ def uneven_requests() -> None:
 
 
 def one_row() -> None:
-    for name, config in ("Qwen3-1.7B", QWEN3_1_7B), ("Qwen3-8B", QWEN3_8B):
+    for name, config in ("Qwen3-1.7B", QWEN3_1_7B), ("Qwen3-8B", QWEN3_8B), ("gpt-oss-20b", GPT_OSS_20B):
         model, prompt = build(config), [tokens(128)]
         dense = step_ms(model, prompt, 128)
         quantize_base(model)

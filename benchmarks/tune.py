@@ -19,6 +19,7 @@ from benchmarks.operations import ATTENTION, ROW_WISE, Operation, milliseconds, 
 from liger_models.kernels.experts import grouped_matmul
 from liger_models.kernels.losses.cross_entropy import launch_rows
 from liger_models.kernels.matmul.matvec import matvec
+from liger_models.kernels.matmul.projection import Projection
 from liger_models.kernels.runtime import tiles
 from liger_models.kernels.runtime.tiles import MatmulTile, RowTile
 
@@ -43,7 +44,7 @@ def fused_loss(classes: int) -> Call:
 
 def one_row(outputs: int, inputs: int) -> Call:
     x, weights = random(1, inputs).detach(), [random(outputs, inputs).detach() for _ in range(8)]  # more than L2 holds
-    return lambda: [matvec(x, [weight], [None]) for weight in weights]
+    return lambda: [matvec(x, [Projection(weight)]) for weight in weights]
 
 
 def grouped(product: str, rows: int, experts: int, inputs: int, outputs: int) -> Call:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from liger_models.kernels.runtime import launch, next_power_of_2, tiles, upcast, use_triton
-from liger_models.kernels.runtime.language import LOG2_E, LOWEST, cast, dot, kernel, load, store, tl
+from liger_models.kernels.runtime import launch, next_power_of_2, overlapping, tiles, upcast, use_triton
+from liger_models.kernels.runtime.language import LOG2_E, LOWEST, cast, dot, kernel, load, store, tl, wait_for_inputs
 
 SPLIT_FIELDS = tl.constexpr(6)  # first row, rows, the start of a block table, first key, past-the-last key, part
 
@@ -70,6 +70,7 @@ def _attend_to_split(
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
     WIDTH: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """One split, for the query heads of one key head."""
     split, kv_head = splits_ptr + tl.program_id(0) // KV_HEADS * SPLIT_FIELDS, tl.program_id(0) % KV_HEADS
@@ -81,11 +82,12 @@ def _attend_to_split(
     members, columns, steps = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :], tl.arange(0, STEP)
     rows, real = row + members // GROUP, members < count * GROUP
     heads, mask = (rows * KV_HEADS + kv_head) * GROUP + members % GROUP, real[:, None] & (columns < SIZE)
-    q = tl.load(q_ptr + heads[:, None] * SIZE + columns, mask=mask, other=0.0)
     high = tl.minimum(high, tl.load(lengths_ptr + row))
     if WINDOW is not None:
         first = tl.load(lengths_ptr + rows, mask=real, other=1 << 30) - (WINDOW - 1)
         low = tl.maximum(low, tl.min(first))
+    wait_for_inputs(OVERLAP)
+    q = tl.load(q_ptr + heads[:, None] * SIZE + columns, mask=mask, other=0.0)
 
     running_max, total = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
     out = tl.zeros((ROWS, WIDTH), tl.float32)
@@ -131,14 +133,16 @@ def _join_splits(
     PAGE: tl.constexpr,
     PARTS: tl.constexpr,
     WIDTH: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """One query head: combines the splits, the new token and the sink, and writes the new token into the cache."""
     head, columns, parts = tl.program_id(0), tl.arange(0, WIDTH), tl.arange(0, PARTS)
     row, mask, new = head // (KV_HEADS * GROUP), columns < SIZE, head // GROUP * SIZE + columns
     pages_ptr = tl.multiple_of(tl.load(address_ptr).to(pages_ptr.dtype), 16)
     used, length, table = parts < tl.load(counts_ptr + row), tl.load(lengths_ptr + row), tl.load(starts_ptr + row)
-    q, k, v = load(q_ptr + head * SIZE + columns, mask), load(k_ptr + new, mask), load(v_ptr + new, mask)
     page = tl.load(tables_ptr + table + length // PAGE).to(tl.int64)
+    wait_for_inputs(OVERLAP)
+    q, k, v = load(q_ptr + head * SIZE + columns, mask), load(k_ptr + new, mask), load(v_ptr + new, mask)
     lse, sink = tl.load(lse_ptr + head * PARTS + parts, mask=used, other=LOWEST), LOWEST
     outs = load(parts_ptr + (head * PARTS + parts[:, None]) * SIZE + columns[None, :], used[:, None] & mask[None, :])
     if sinks_ptr is not None:
@@ -200,6 +204,7 @@ def decode_attention(
         width,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        **overlapping(q),
     )
     launch(
         _join_splits,
@@ -223,5 +228,6 @@ def decode_attention(
         plan.most_parts,
         width,
         num_warps=min(4, max(1, plan.most_parts * width // 1024)),
+        **overlapping(q),
     )
     return out

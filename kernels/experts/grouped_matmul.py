@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from liger_models.kernels.matmul.dequantize import dequantize, levels_of, weight_tile
+from liger_models.kernels.matmul.dequantize import dequantize, levels_of, vector_times_codes, weight_tile
 from liger_models.kernels.runtime import cdiv, launch, next_power_of_2, operator, tiles
 from liger_models.kernels.runtime.language import cast, dot, kernel, store, tl
 
@@ -66,6 +66,30 @@ def _rows_times_matrix(
 
 
 @kernel
+def _row_times_codes(
+    x_ptr: tl.tensor,
+    codes_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    levels_ptr: tl.tensor,
+    ends_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    GROUPS: tl.constexpr,
+    PADDED_GROUPS: tl.constexpr,
+    IN: tl.constexpr,
+    OUT: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """Each row alone, for so few that they seldom share a matrix."""
+    row, groups = tl.program_id(1), tl.arange(0, PADDED_GROUPS)
+    group = tl.sum((tl.load(ends_ptr + groups, mask=groups < GROUPS, other=row + 1) <= row).to(tl.int64))
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    real, stacked = columns < OUT, group * OUT + columns
+    out = vector_times_codes(x_ptr + row * IN, codes_ptr, scales_ptr, levels_ptr, stacked, real, IN, STEP)
+    store(out_ptr + row * OUT + columns, out, real)
+
+
+@kernel
 def _rows_times_rows(
     a_ptr: tl.tensor,
     b_ptr: tl.tensor,
@@ -99,6 +123,14 @@ def _block(size: int, limit: int) -> int:
     return max(16, min(limit, next_power_of_2(size)))
 
 
+def _row_by_row(x: Tensor, codes: Tensor, scales: Tensor, ends: Tensor) -> Tensor:
+    tile, (rows, inner), (groups, outer) = tiles.matmul_tile("matvec_4bit", x), x.shape, codes.shape[:2]
+    out, grid = x.new_empty(rows, outer), (cdiv(outer, tile.rows), rows)
+    shape = groups, next_power_of_2(groups), inner, outer, tile.rows, _block(inner, tile.step)
+    launch(_row_times_codes, grid, x, x, codes, scales, levels_of(scales), ends, out, *shape, num_warps=tile.warps)
+    return out
+
+
 @operator
 def grouped_matmul(x: Tensor, weight: Tensor, ends: Tensor, scales: Tensor | None = None) -> Tensor:
     """`x[run] @ weight[g]` for each run g. `x`: contiguous [rows, in]. `weight`: [groups, in, out], any strides.
@@ -107,6 +139,8 @@ def grouped_matmul(x: Tensor, weight: Tensor, ends: Tensor, scales: Tensor | Non
     """
     groups, inner, outer = len(weight), x.shape[1], weight.shape[2 if scales is None else 1]
     name = "grouped_few" if x.shape[0] <= 8 * groups else "grouped"  # as in decoding, which is bound by memory
+    if scales is not None and len(x) <= min(groups, 16):
+        return _row_by_row(x, weight, scales, ends)
     if scales is not None and name == "grouped":  # many row tiles would each decode the same weights
         weight, scales = dequantize(weight, scales, x.dtype).mT, None
     if torch_is_faster(name, x, inner, outer):

@@ -9,8 +9,18 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from liger_models.kernels.runtime import cdiv, launch, operator, tiles, use_triton
-from liger_models.kernels.runtime.language import LOG2_E, jit, kernel, load, rounded, sigmoid, store, tl
+from liger_models.kernels.runtime import cdiv, launch, operator, overlapping, tiles, use_triton
+from liger_models.kernels.runtime.language import (
+    LOG2_E,
+    jit,
+    kernel,
+    load,
+    rounded,
+    sigmoid,
+    store,
+    tl,
+    wait_for_inputs,
+)
 
 ACTIVATIONS = ("silu", "gelu", "gelu_pytorch_tanh")  # as configs name them
 
@@ -50,10 +60,12 @@ def _activate(
     NAME: tl.constexpr,
     VECTOR: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Writes whichever of the output and the gradients has a pointer."""
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     mask = at < n_vectors.to(tl.int64) * VECTOR  # a bound known to be a multiple of VECTOR allows wide loads
+    wait_for_inputs(OVERLAP)
     value, slope = value_and_slope(load(gate_ptr + at, mask), NAME)
     y = value
     if up_ptr is not None:
@@ -82,6 +94,7 @@ def _launch(name: str, gate: Tensor, *others: Tensor | None) -> None:
         vector,
         block,
         num_warps=tiles.warps("activation", block, gate.device),
+        **overlapping(gate),
     )
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from liger_models.kernels.layers.column_sums import column_sums
-from liger_models.kernels.runtime import cdiv, labels, launch, operator, tiles, upcast, use_triton
-from liger_models.kernels.runtime.language import kernel, load, rounded, store, tl
+from liger_models.kernels.runtime import cdiv, labels, launch, operator, overlapping, tiles, upcast, use_triton
+from liger_models.kernels.runtime.language import kernel, load, rounded, store, tl, wait_for_inputs
 
 Casting = Literal["llama", "gemma", "none"]
 Options = tuple[float, float, str, bool]  # eps, offset, casting and center
@@ -43,12 +43,14 @@ def _forward(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     dtype: tl.constexpr = y_ptr.dtype.element_ty
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, BLOCK)[None, :]
     at, mask = rows * WIDTH + columns, (rows < n_rows) & (columns < WIDTH)
 
+    wait_for_inputs(OVERLAP)
     x = load(x_ptr + at, mask)
     if residual_ptr is not None:
         x = rounded(x + load(residual_ptr + at, mask), dtype)  # the norm sees the sum as it is stored
@@ -156,6 +158,7 @@ def _norm(
         rows,
         block,
         num_warps=warps,
+        **overlapping(x),
     )
     return y, total, rstd
 

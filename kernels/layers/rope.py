@@ -10,8 +10,18 @@ from torch.autograd.function import once_differentiable
 
 from liger_models.kernels.layers.column_sums import column_sums
 from liger_models.kernels.layers.rms_norm import Casting, check_shapes, rms_norm_reference
-from liger_models.kernels.runtime import cdiv, labels, launch, next_power_of_2, operator, tiles, upcast, use_triton
-from liger_models.kernels.runtime.language import jit, kernel, load, rounded, store, tl
+from liger_models.kernels.runtime import (
+    cdiv,
+    labels,
+    launch,
+    next_power_of_2,
+    operator,
+    overlapping,
+    tiles,
+    upcast,
+    use_triton,
+)
+from liger_models.kernels.runtime.language import jit, kernel, load, rounded, store, tl, wait_for_inputs
 
 Options = tuple[float, float, bool, bool]  # the norm's eps, offset, round_first and norm_first
 NO_NORM: Options = (0.0, 0.0, False, True)
@@ -177,9 +187,11 @@ def _queries_and_keys(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     TILES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """A program takes TILES tiles. Those for the same tokens' queries and keys are neighbours, and share the tables."""
     group, member = tl.program_id(0) // (Q_HEADS + K_HEADS), tl.program_id(0) % (Q_HEADS + K_HEADS)
+    wait_for_inputs(OVERLAP)
     if member < Q_HEADS:
         sum_a, sum_b = _tiles(
             q_ptr,
@@ -278,6 +290,7 @@ def _rope(
         next_power_of_2(half),
         tile.turns,
         num_warps=warps,
+        **overlapping(q),
     )
     if partial is None:
         return q_out, k_out, None, None

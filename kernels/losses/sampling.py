@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from liger_models.kernels.runtime import launch, next_power_of_2, tiles, upcast, use_triton
-from liger_models.kernels.runtime.language import LOG2_E, LOWEST, jit, kernel, tl
+from liger_models.kernels.runtime.language import INTERPRETED, LOG2_E, LOWEST, jit, kernel, tl
 from liger_models.kernels.runtime.noise import scramble, scramble_reference
 
 _UNIT = tl.constexpr(2.0**-32)
@@ -51,11 +51,21 @@ def sample_reference(
 
 
 @jit
+def _log2(x: tl.tensor) -> tl.tensor:
+    """The hardware's approximation is within 2^-22, and several times faster."""
+    if not INTERPRETED and tl.target_info.is_cuda():
+        y = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    else:
+        y = tl.log2(x)
+    return y
+
+
+@jit
 def _gumbel(tokens: tl.tensor, first: tl.tensor, second: tl.tensor) -> tl.tensor:
     """In base 2, and up to a constant. Unlikely tokens win only with a tiny `uniform`, which keeps its precision."""
     uniform = (scramble(scramble(tokens.to(tl.uint32) ^ first) + second).to(tl.float32) + 0.5) * _UNIT
     series = uniform * (1 + uniform * (0.5 + uniform * (1 / 3))) * LOG2_E
-    return -tl.log2(tl.where(uniform < 0.01, series, -tl.log2(1 - tl.minimum(uniform, 0.99999994))))
+    return -_log2(tl.where(uniform < 0.01, series, -_log2(1 - tl.minimum(uniform, 0.99999994))))
 
 
 @jit

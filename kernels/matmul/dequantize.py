@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 
 from liger_models.kernels.runtime import backend_name, cdiv, launch, operator, tiles
-from liger_models.kernels.runtime.language import INTERPRETED, jit, kernel, store, tl
+from liger_models.kernels.runtime.language import INTERPRETED, jit, kernel, load, store, tl
 
 NF4_BLOCK = 64
 _LANE_LEVEL = tl.constexpr(
@@ -68,12 +68,13 @@ def _as_float(scales: tl.tensor) -> tl.tensor:
 
 @jit
 def _look_up(levels_ptr: tl.tensor, codes: tl.tensor) -> tl.tensor:
-    """In a matmul's loop, Triton would pipeline a load of the table through shared memory, one for each weight."""
+    """The levels of the low four bits of `codes`. A load for each would be pipelined through shared memory."""
     if not INTERPRETED and tl.target_info.is_cuda():  # each lane holds one level, and a shuffle fetches it
         level = tl.inline_asm_elementwise(_LANE_LEVEL, "=f,l", [levels_ptr.to(tl.int64)], tl.float32, True, 1)
-        values = tl.inline_asm_elementwise(_SHUFFLE, "=f,f,r", [level, codes], tl.float32, False, 1)
+        values = tl.inline_asm_elementwise(_SHUFFLE, "=f,f,r", [level, codes], tl.float32, True, 1)
     else:
-        values = tl.gather(tl.load(levels_ptr + tl.arange(0, 16))[None, :].broadcast_to(codes.shape[0], 16), codes, 1)
+        values = tl.gather(tl.load(levels_ptr + tl.arange(0, 16)), (codes & 15).reshape(codes.numel), 0)
+        values = values.reshape(codes.shape)
     return values
 
 
@@ -99,10 +100,36 @@ def weight_tile(
         blocks = at // BLOCK + tl.arange(0, STEP // BLOCK)[None, :]
         codes = tl.load(weight_ptr + rows * (IN // 2) + pairs, mask=real & (pairs < IN // 2), other=0)
         scales = tl.load(scales_ptr + rows * (IN // BLOCK) + blocks, mask=real & (blocks < IN // BLOCK), other=0)
-        values = _look_up(levels_ptr, tl.interleave(codes & 15, codes >> 4).to(tl.int32))
+        values = _look_up(levels_ptr, tl.interleave(codes.to(tl.int32), codes.to(tl.int32) >> 4))
         values = values.reshape(rows.shape[0], STEP // BLOCK, BLOCK) * _as_float(scales)[:, :, None]
         tile = values.reshape(rows.shape[0], STEP)
     return tile
+
+
+@jit
+def vector_times_codes(
+    x_ptr: tl.tensor,
+    codes_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    levels_ptr: tl.tensor,
+    rows: tl.tensor,
+    real: tl.tensor,
+    IN: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tl.tensor:
+    """[rows]: a vector times these rows of a four-bit matrix. A thread takes a word of eight codes from each row."""
+    BLOCK: tl.constexpr = 32 if scales_ptr.dtype.element_ty == tl.uint8 else 64
+    words_ptr = codes_ptr.to(tl.pointer_type(tl.int32))
+    rows, eight = rows[None, :], tl.arange(0, 8)[None, None, :]
+    total = tl.zeros((STEP // 8, rows.shape[1]), tl.float32)
+    for at in tl.range(0, IN // 8, STEP // 8, num_stages=1):
+        words = tl.max_contiguous(at + tl.arange(0, STEP // 8), 1)[:, None]
+        inside = (words < IN // 8) & real[None, :]
+        codes = tl.load(words_ptr + rows * (IN // 8) + words, mask=inside, other=0)
+        scales = tl.load(scales_ptr + rows * (IN // BLOCK) + words // (BLOCK // 8), mask=inside, other=0)
+        x = load(x_ptr + words[:, :, None] * 8 + eight, words[:, :, None] < IN // 8)
+        total += tl.sum(_look_up(levels_ptr, codes[:, :, None] >> (4 * eight)) * x, 2) * _as_float(scales)
+    return tl.sum(total, 0)
 
 
 @kernel

@@ -15,10 +15,10 @@ from torch.autograd.function import once_differentiable
 
 from liger_models.kernels.layers.activation import activate_reference, activation_backward, activation_forward
 from liger_models.kernels.layers.column_sums import column_sums
-from liger_models.kernels.matmul import skinny
 from liger_models.kernels.matmul.dequantize import dequantize
 from liger_models.kernels.matmul.matmul_sum import matmul_sum, one_by_one
 from liger_models.kernels.matmul.matvec import matvec
+from liger_models.kernels.matmul.skinny import skinny_matmul, suits_skinny
 from liger_models.kernels.runtime import autocast, labels, use_triton
 
 
@@ -159,11 +159,10 @@ class _Project(torch.autograd.Function):
 
 def _is_decoding(x: Tensor, maps: Sequence[Projection]) -> bool:
     """Under plain `no_grad` a reference model must round as its policy does, so only inference mode counts."""
-    if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled() or not 0 < len(x) <= skinny.MAX_ROWS:
+    if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled() or not len(x):
         return False
     dense = [t for p in maps for t in (p.weight if p.scales is None else None, p.lora_a, p.lora_b) if t is not None]
-    fits = all(p.lora_a is None or len(p.lora_a) <= skinny.MAX_RANK for p in maps)
-    return fits and all(t.dtype == x.dtype and t.is_contiguous() for t in dense)
+    return (len(x) == 1 or suits_skinny(x, maps)) and all(t.dtype == x.dtype and t.is_contiguous() for t in dense)
 
 
 def project(
@@ -184,9 +183,7 @@ def project(
     x, up = autocast(x).contiguous(), None if up is None else autocast(up).contiguous()
     if _is_decoding(x, maps):
         value = x if activation is None else activation_forward(x, up, activation)
-        if len(x) == 1 and all(p.lora_a is None and p.scales is None for p in maps):
-            return matvec(value, [p.weight for p in maps], [p.bias for p in maps])
-        return skinny.skinny_matmul(value, maps)
+        return matvec(value, maps) if len(x) == 1 else skinny_matmul(value, maps)
     arguments = x, up, activation, tuple(p.lora_scale for p in maps), *flatten(maps, x)
     outputs = _Project.apply(*arguments)
     if kind and labels.recomputes(kind):

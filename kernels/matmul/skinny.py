@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 
 from liger_models.kernels.matmul.dequantize import levels_of, weight_tile
-from liger_models.kernels.runtime import cdiv, launch, next_power_of_2, tiles
-from liger_models.kernels.runtime.language import cast, dot, jit, kernel, load, store, tl
+from liger_models.kernels.runtime import cdiv, launch, next_power_of_2, overlapping, tiles
+from liger_models.kernels.runtime.language import cast, dot, jit, kernel, load, prefetch, store, tl, wait_for_inputs
 
-MAX_ROWS, MAX_RANK = 256, 64
+_MOST_ROWS, _MOST_RANK = 256, 64
 _MOST_SPLITS = 8
+PREFETCH = tl.constexpr(1024)  # bytes of each weight row, fetched while the previous kernel runs
 
 
 @jit
@@ -40,12 +41,16 @@ def _product(
     RANKS: tl.constexpr,
     SPLITS: tl.constexpr,
     STEP: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> tl.tensor:
     """One tile's product over this program's part of the depth."""
     DEPTH: tl.constexpr = (IN + SPLITS * STEP - 1) // (SPLITS * STEP) * STEP
     dtype: tl.constexpr = x_ptr.dtype.element_ty
     ranks = tl.arange(0, RANKS)
     out = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
+    if OVERLAP and scales_ptr is None:
+        prefetch(weight_ptr, tl.minimum(columns, OUT - 1), tl.program_id(1) * DEPTH, IN, PREFETCH)
+    wait_for_inputs(OVERLAP)
     if a_ptr is not None:
         low = tl.zeros((rows.shape[0], RANKS), tl.float32)
         b = weight_tile(b_ptr, None, None, columns, columns < OUT, 0, RANK, RANKS)
@@ -114,6 +119,7 @@ def _skinny(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """The plural arguments are tuples. The matrices' tiles are numbered one after another."""
     row_tiles = tl.cdiv(n_rows, ROWS)
@@ -138,6 +144,7 @@ def _skinny(
                 PADDED_RANK,
                 SPLITS,
                 STEP,
+                OVERLAP,
             )
             _finish(out, biases[i], outs[i], parts_ptr, arrivals_ptr, rows, columns, n_rows, OUTS[i], SPLITS)
         tile -= tl.cdiv(OUTS[i], COLUMNS)
@@ -146,22 +153,33 @@ def _skinny(
 @functools.cache
 def _arrivals(device: torch.device, stream: Any) -> Tensor:
     """A counter for each tile of a split product, which every launch leaves at 0."""
-    return torch.zeros(1024, dtype=torch.int32, device=device)
+    return torch.zeros(4096, dtype=torch.int32, device=device)
 
 
-def depth_splits(count: int, steps: int, processors: int) -> int:
+def depth_splits(count: int, steps: int, programs: int) -> int:
     """For `count` tiles that are `steps` deep."""
-    return max(1, min(_MOST_SPLITS, steps // 4, processors // count))
+    return max(1, min(_MOST_SPLITS, steps // 4, programs // count))
+
+
+def suits_skinny(x: Tensor, maps: Sequence[Any]) -> bool:
+    """Past one tile of rows, cuBLAS is faster on plain weights, unless these are several small ones."""
+    if len(x) > _MOST_ROWS or any(p.lora_a is not None and len(p.lora_a) > _MOST_RANK for p in maps):
+        return False
+    if any(p.lora_a is not None or p.scales is not None for p in maps):
+        return True
+    small = len(maps) > 1 and sum(p.weight.numel() for p in maps) <= 2**23
+    return tiles.platform(x.device).name == "hopper" and (len(x) <= 64 or small)
 
 
 def skinny_matmul(x: Tensor, maps: Sequence[Any]) -> tuple[Tensor, ...]:
     """`x` [rows, in] through each `Projection` of `maps`. All tensors are contiguous, and there is no gradient."""
-    tile, (rows, depth) = tiles.skinny_tile(x), x.shape
+    (rows, depth), processors = x.shape, tiles.platform(x.device).processors
     weights, biases, scales, lora_as, lora_bs, lora_scales = zip(*maps, strict=True)
     sizes, ranks = tuple(map(len, weights)), tuple(0 if a is None else len(a) for a in lora_as)
+    tile = tiles.skinny_tile(x, sum(sizes), four_bit=scales[0] is not None)
     outs = tuple(x.new_empty(rows, size) for size in sizes)
     count = cdiv(rows, tile.rows) * sum(cdiv(size, tile.columns) for size in sizes)
-    splits = depth_splits(count, cdiv(depth, tile.step), tiles.platform(x.device).processors)
+    splits = depth_splits(count, cdiv(depth, tile.step), processors * (4 if tile.rows == 16 else 1))
     launch(
         _skinny,
         (count, splits),
@@ -188,5 +206,6 @@ def skinny_matmul(x: Tensor, maps: Sequence[Any]) -> tuple[Tensor, ...]:
         tile.step,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        **overlapping(x),
     )
     return outs

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
+from liger_models.kernels.runtime import tiles
 from liger_models.kernels.runtime.language import HAS_TRITON, INTERPRETED
-from liger_models.kernels.runtime.tiles import LAUNCH_OPTIONS
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -73,12 +73,23 @@ def launch(kernel: Any, grid: tuple[int, ...], on: Tensor, *args: Any, **options
     index = on.device.index
     options["enable_fp_fusion"] = True  # Triton's default depends on its version
     if not on.is_cuda:
-        options |= LAUNCH_OPTIONS.get(on.device.type, {})
+        options |= tiles.LAUNCH_OPTIONS.get(on.device.type, {})
     if index is None or index == torch.accelerator.current_device_index():
         kernel.run(*args, grid=grid, warmup=False, **options)
     else:
         with torch.accelerator.device_index(index):
             kernel.run(*args, grid=grid, warmup=False, **options)
+
+
+def overlapping(on: Tensor) -> dict[str, bool]:
+    """Launch options for a kernel that calls `wait_for_inputs`.
+
+    A decoding step's kernels take a few microseconds each. With programmatic dependent launch, each starts while the
+    one before it runs.
+    """
+    if torch.is_inference_mode_enabled() and tiles.platform(on.device).name == "hopper":
+        return {"OVERLAP": True, "launch_pdl": True}
+    return {"OVERLAP": False}
 
 
 def operator(function: Callable[P, R]) -> Callable[P, R]:

@@ -23,6 +23,7 @@ else:  # On macOS and Windows kernels stay plain functions that nothing calls, a
         return function
 
 
+_WAIT = tl.constexpr("griddepcontrol.wait; griddepcontrol.launch_dependents; // $0")
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-1e30)  # Starts a running maximum. With -inf, a masked first block would give inf - inf.
 
@@ -77,3 +78,19 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
 def sigmoid(x: tl.tensor) -> tl.tensor:
     # The cap keeps the divisor finite, as the fast division needs.
     return tl.fdiv(tl.full(x.shape, 1.0, tl.float32), 1.0 + tl.exp2(tl.minimum(x * -LOG2_E, 120.0)))
+
+
+@jit
+def wait_for_inputs(OVERLAP: tl.constexpr) -> None:
+    """In a kernel launched with `overlapping`: waits for the previous kernel's results, and lets the next one start."""
+    if OVERLAP:
+        tl.inline_asm_elementwise(_WAIT, "=r", [], tl.int32, False, 1)
+
+
+@jit
+def prefetch(matrix_ptr: tl.tensor, rows: tl.tensor, at: tl.tensor, WIDTH: tl.constexpr, MOST: tl.constexpr) -> None:
+    """Starts to bring up to MOST bytes of each of `rows` into the L2 cache, from column `at`. For Hopper only."""
+    SIZE: tl.constexpr = matrix_ptr.dtype.element_ty.primitive_bitwidth // 8
+    columns = tl.minimum(at + tl.arange(0, MOST // 128) * (128 // SIZE), WIDTH - 1)
+    addresses = (matrix_ptr + rows[:, None] * WIDTH + columns[None, :]).to(tl.int64)
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [addresses], tl.int32, False, 1)

@@ -77,12 +77,14 @@ HOPPER_TILES = {
     ("attention_dkv", 128): MatmulTile(64, 64, 4, 2),
     ("attention_dkv", 256): MatmulTile(128, 32, 8, 3),
     ("decode", 64): MatmulTile(16, 64, 4, 3),
-    ("decode", 128): MatmulTile(16, 64, 4, 3),
+    ("decode", 128): MatmulTile(16, 32, 2, 5),
     ("decode", 256): MatmulTile(16, 32, 4, 3),
     ("matvec", 0): MatmulTile(4, 1024, 4, 1),
-    ("skinny", 16): MatmulTile(16, 128, 4, 4, columns=32),
-    ("skinny", 64): MatmulTile(64, 128, 4, 4, columns=64),
-    ("skinny", 128): MatmulTile(128, 64, 4, 4, columns=64),
+    ("matvec_thin", 0): MatmulTile(1, 4096, 8, 1),
+    ("matvec_4bit", 0): MatmulTile(8, 1024, 4, 1),
+    ("skinny", 0): MatmulTile(64, 64, 4, 6, columns=64),
+    ("skinny_wide", 0): MatmulTile(64, 64, 4, 4, columns=128),
+    ("skinny_4bit", 0): MatmulTile(16, 128, 4, 4, columns=64),
     ("matmul_sum", 0): MatmulTile(128, 64, 8, 3, columns=256),
     ("grouped", 0): MatmulTile(128, 64, 8, 4, columns=256),
     ("grouped_few", 0): MatmulTile(16, 128, 4, 4, columns=64),
@@ -95,7 +97,7 @@ INT8_TILES = {
 }
 # Added to every launch on a type of device. An XPU's compiler then picks the large register file where it helps.
 LAUNCH_OPTIONS = {"xpu": {"grf_mode": "auto"}}
-DECODE_WAVES = 3  # decoding divides its keys among about this many programs for each processor
+DECODE_WAVES = 6  # decoding divides its keys among about this many programs for each processor
 KEY_PROGRAMS = 8  # at least this many programs share each tile of keys in backward, if there are heads enough
 TORCH_GROUPED_MM = {"grouped", "grouped_weight"}  # the products that go to torch's own kernel on Hopper
 
@@ -136,7 +138,7 @@ def warps(name: str, elements: int, device: torch.device) -> int:
 
 def matmul_tile(name: str, like: torch.Tensor, head: int = 0) -> MatmulTile:
     measured = platform(like.device).name == "hopper" and like.element_size() == 2 and head <= 256
-    if measured or name == "matvec":  # which needs no shared memory
+    if measured or name.startswith("matvec"):  # which needs no shared memory
         return HOPPER_TILES[name, head and max(head, 64)]
     # Everything else gets tiles that fit 64 KiB of shared memory.
     row_bytes = (head or 64) * like.element_size()
@@ -144,8 +146,12 @@ def matmul_tile(name: str, like: torch.Tensor, head: int = 0) -> MatmulTile:
     return MatmulTile(rows, min(rows, 32), 4, 2 if row_bytes <= 256 else 1, columns=rows)
 
 
-def skinny_tile(x: torch.Tensor) -> MatmulTile:
+def skinny_tile(x: torch.Tensor, columns: int, *, four_bit: bool) -> MatmulTile:
     """For the few rows of a decoding step."""
-    if platform(x.device).name == "hopper" and x.element_size() == 2:
-        return HOPPER_TILES["skinny", 16 if len(x) <= 16 else 64 if len(x) <= 64 else 128]
-    return MatmulTile(16 if len(x) <= 16 else 32, 64, 4, 2, columns=32)
+    card = platform(x.device)
+    if card.name != "hopper" or x.element_size() != 2:
+        return MatmulTile(16 if len(x) <= 16 else 32, 64, 4, 2, columns=32)
+    if four_bit and len(x) <= 32:
+        return HOPPER_TILES["skinny_4bit", 0]
+    fills = -(-len(x) // 64) * columns >= 128 * card.processors  # wider tiles read the rows less often
+    return HOPPER_TILES["skinny_wide" if fills else "skinny", 0]

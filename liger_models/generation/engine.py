@@ -16,7 +16,7 @@ from liger_models.generation.sampling import Chooser
 from liger_models.generation.scheduler import Row, Scheduler
 from liger_models.model import Model
 
-MAX_ROWS, CHUNK_TOKENS = 256, 8192
+_CHUNK_ELEMENTS = 2**25  # tokens × hidden size in one pass over prompts, on a GPU
 _REPLAN_STEPS = 64  # a plan's last splits grow with their rows
 _HOST_BYTES = 4 * 2**30  # the default budget, off a GPU
 
@@ -59,14 +59,16 @@ class Engine:
         model: Model,
         max_bytes: int | None = None,
         *,
-        max_rows: int = MAX_ROWS,
+        max_rows: int = 256,
         remember: bool = False,
-        chunk_tokens: int = CHUNK_TOKENS,
+        chunk_tokens: int | None = None,
         page_size: int = PAGE_SIZE,
     ) -> None:
         if max_rows < 1:
             raise ValueError(f"max_rows is {max_rows}; it must be at least 1")
-        self.model, self.max_bytes, self.remember, self.chunk_tokens = model, max_bytes, remember, chunk_tokens
+        self.model, self.max_bytes, self.remember = model, max_bytes, remember
+        on_cpu, hidden_size = model.device.type == "cpu", model.config.text.hidden_size
+        self.chunk_tokens = chunk_tokens or (4096 if on_cpu else _CHUNK_ELEMENTS // max(hidden_size, 1024))
         self.store = PageStore(model.model.decoder, model.dtype, model.device, page_size)
         self.scheduler, self.steps = Scheduler(self.store, model.config, max_rows), DecodeSteps(model, self.store)
         self.lookahead = int(model.device.type == "cuda")  # steps that are queued before a token is waited for

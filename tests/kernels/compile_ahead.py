@@ -74,17 +74,20 @@ def compile_launches(name, report, once=False):
     torch.Tensor.nonzero = lambda x: x.new_empty(len(x), 1, dtype=torch.int64)  # a meta tensor has no values to count
 
 
+@torch.inference_mode()
 def launch_decoding(x):
     pages, q, index = x.view(8, 8, 2, 64, 128), x[:8].view(2, 32, 128), x[0, :2].int()
     plan = DecodePlan(index, index, index, x[:4, :6].int(), index, 32, 128)
     decode_attention(q, q[:, :8], q[:, :8], pages, index.long(), plan, scale=0.1, sinks=x[0, :32])
-    matvec(x[:1], [x, x[:256]], [x[0], None])
     codes, scales = x[:, :512].byte().view(1024, 16, 32), x[:, :16].float()
     for weight, scale in (x, None), (codes, scales):
-        for rows in (1, 64, 128):
-            skinny_matmul(x[:rows], [Projection(weight, x[0], scale, x[:64], x[:, :64]), Projection(x[:256])])
+        maps = [Projection(weight, x[0], scale, x[:64], x[:, :64]), Projection(x[:256])]
+        matvec(x[:1], maps)
+        for rows in (16, 64):
+            skinny_matmul(x[:rows], maps)
     grouped_matmul(x[:4], x.expand(32, -1, -1), x[0, :32].int())
-    grouped_matmul(x[:4], codes.expand(32, -1, -1, -1), x[0, :32].int(), scales.expand(32, -1, -1))
+    for rows in (4, 64):
+        grouped_matmul(x[:rows], codes.expand(32, -1, -1, -1), x[0, :32].int(), scales.expand(32, -1, -1))
     logits = x.new_empty(2, 151936)
     sample(logits, logits, index.long(), index.long(), top_k=20, top_p=0.9)
 

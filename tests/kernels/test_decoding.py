@@ -80,13 +80,14 @@ def random_weight(shape, kind, dtype, device):
     [
         (1, 1100, [9, 4, 6], "dense", 0, torch.float32),
         (1, 25, [7], "dense", 0, torch.bfloat16),
-        (1, 192, [9, 4], "nf4", 0, torch.float32),
+        (1, 192, [9, 4, 3], "nf4", 5, torch.float32),
         (3, 1100, [40, 6], "dense", 5, torch.float32),
         (35, 192, [9], "nf4", 20, torch.bfloat16),
         (2, 64, [9], "mxfp4", 0, torch.float16),
         published(1, 4096, [4096, 1024, 1024], "dense", 0),
         published(1, 12288, [4096], "nf4", 0),
         published(1, 4096, [4096, 1024, 1024], "nf4", 16),
+        published(9, 4096, [4096], "nf4", 16),
         published(64, 6144, [2048], "dense", 16),
         published(40, 2880, [4096, 512, 512], "nf4", 64),
         published(200, 1024, [3072, 3072], "dense", 8),
@@ -105,8 +106,8 @@ def test_projections(rows, inputs, outputs, kind, rank, dtype, device, monkeypat
         maps.append(Projection(weight, bias, scales, *(adapter if rank and index != 1 else ())))
         matrix = matrix + adapter[1].double() @ adapter[0].double() * 0.3 * (index != 1)
         exact.append(x.double() @ matrix.T + (0 if index else bias))
-    one_row = rows == 1 and not rank and kind == "dense"
-    runs = [matvec(x, *list(zip(*maps, strict=True))[:2]) if one_row else skinny.skinny_matmul(x, maps) for _ in "12"]
+    with torch.inference_mode():  # where launches overlap
+        runs = [(matvec if rows == 1 else skinny.skinny_matmul)(x, maps) for _ in range(2)]
     for first, second, expected in zip(*runs, exact, strict=True):
         assert_close(first, expected, TOLERANCES[dtype])
         assert torch.equal(first, second)
@@ -116,9 +117,11 @@ def test_projections(rows, inputs, outputs, kind, rank, dtype, device, monkeypat
     ("rows", "inputs", "outputs", "kind", "dtype"),
     [
         (4, 50, 70, "dense", torch.float32),
-        (4, 192, 70, "nf4", torch.float32),
+        (3, 192, 10, "mxfp4", torch.float32),
+        (17, 192, 10, "nf4", torch.float32),
         published(128, 2880, 5760, "dense"),
         published(4, 2880, 2880, "mxfp4"),
+        published(64, 2048, 1536, "nf4"),
     ],
 )
 def test_a_few_rows_among_many_experts(rows, inputs, outputs, kind, dtype, device):
