@@ -114,12 +114,12 @@ class Publisher:
                 warn(error)
 
         try:
-            self.upload = threading.Thread(
-                target=upload, args=[self._stage(folder.parent, folder, folder)], daemon=True
-            )
-            self.upload.start()
-        except OSError as error:
+            staging = self._stage(folder.parent, folder, folder)
+        except (OSError, ValueError) as error:
             warn(error)
+            return
+        self.upload = threading.Thread(target=upload, args=[staging], daemon=True)  # an interrupt does not wait for it
+        self.upload.start()
 
     def _stage(self, run: Path, model: Path, saved: Path | None) -> Path:
         """Lays the repository's files out as hard links, which outlast the pruning of their checkpoint."""
