@@ -57,19 +57,19 @@ def build(settings_class: type, values: dict[str, Any], problems: list[str], pro
     for spec in fields(settings_class):
         if spec.default is MISSING and spec.name not in values:
             raise_all([*problems, f"{flag(spec.name)} is required: {spec.metadata['help']}. See {prog} --help."])
-    values, problems, left_out = dict(values), list(problems), []
+    values, problems, left_out = dict(values), list(problems), set[str]()
     while True:
         try:
             settings = settings_class(**values)
         except ValueError as error:
             # A check stops at the first fault, so try again without the flag that its message begins with.
             named = [name.replace("-", "_") for name in re.findall(r"--([a-z][\w-]*)", str(error))]
-            if not set(named) & set(left_out):
+            if left_out.isdisjoint(named):
                 problems.append(str(error))
             if not named or named[0] not in values.keys() - _DECISIVE:
                 raise_all(problems)
             del values[named[0]]
-            left_out.append(named[0])
+            left_out.add(named[0])
         else:
             raise_all(problems)
             return settings

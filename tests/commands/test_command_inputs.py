@@ -113,3 +113,13 @@ def test_nothing_in_a_prompt_file_is_lost_in_silence(prompts, tmp_path):
 def test_tabs_in_yaml_are_spaces(tmp_path):
     (tmp_path / "c.yaml").write_text("max_steps:\t3\t# few\nseed: 1\t\nreport_to:\n\t- none\n")
     assert read_config(tmp_path / "c.yaml") == {"max_steps": "3", "seed": "1", "report_to": ["none"]}
+
+
+def test_a_template_keeps_its_tabs(tmp_path):
+    assert read_config(write(tmp_path / "c.yaml", "chat_template: |\n  a:\tb\t\n")) == {"chat_template": "a:\tb\t\n"}
+
+
+def test_a_syntax_error_does_not_quote_a_token(tmp_path):
+    with pytest.raises(ValueError, match="line 1") as caught:
+        read_config(write(tmp_path / "c.yaml", 'hub_token: "hf_abc'))
+    assert "hf_abc" not in str(caught.value)

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import sys
 from dataclasses import MISSING, fields
 from importlib import import_module
 from pathlib import Path
@@ -18,7 +19,7 @@ from liger_models.training.settings import TrainSettings
 from liger_models.training.settings.trl_keys import KEYS, Effect, Inert, Refused
 from tests.data.helpers import assistant, user
 from tests.manual import stand_ins
-from tests.training.runs import write_rows
+from tests.training.runs import assert_same_run, metrics, write_rows
 
 RECIPES = Path(os.environ.get("LIGER_MODELS_RECIPES", Path(__file__).parents[3] / "shared" / "recipes"))
 OWN_SCRIPTS = re.compile(r"benchmarks|callbacks|code_language|code_eval_\w+|dataset_mixer|dataset_splits")
@@ -206,6 +207,27 @@ def test_the_notice_lists_the_defaults_that_a_run_takes(checkpoint, capsys):
     assert listed("lora_target_modules: null") == lora | dict(max_length=1024, assistant_only_loss=False)
     assert listed("max_length: null\nassistant_only_loss: true") == lora
     assert listed("") is None
+
+
+def test_a_recipe_resumes_with_its_own_command_and_repeats_from_its_record(checkpoint, monkeypatch, capsys):
+    monkeypatch.setattr("liger_models.training.output.export.SAMPLE_TOKENS", 1)
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    write_rows(Path("chats.jsonl"), stand_ins.CHATS)
+    keys = dict(
+        model_name_or_path=checkpoint, dataset_mixture=dict(datasets=[dict(id="chats.jsonl")], test_split_size=2)
+    )
+    keys |= dict(use_cpu=True, bf16=False, max_steps=-1, num_train_epochs=1, warmup_ratio=0.3, shuffle_dataset=False)
+    keys |= dict(per_device_train_batch_size=2, save_steps=1, eval_strategy="epoch", eval_steps=9, logging_steps=1)
+    Path("r.yaml").write_text(yaml.safe_dump(keys))
+    commands = dict(
+        whole="--config r.yaml",
+        resumed="--config r.yaml --resume-from-checkpoint whole/checkpoint-1",
+        repeated="--config whole/settings.json",
+    )
+    for folder, line in commands.items():
+        assert main(["train", *line.split(), "--output-dir", folder]) == 0
+        assert_same_run(folder, "whole")
+    assert "eval_loss" in metrics("whole")[-1] and "differs from an unbroken" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("path", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)

@@ -65,5 +65,5 @@ class TrainSettings(
             if not isinstance(values[name], str | None):
                 values[name] = _ROWS
         for name in ("reward", "tools"):
-            values[name] = [item if isinstance(item, str) else _FUNCTION for item in values[name]]
+            values[name] = [item if isinstance(item, str) else _FUNCTION for item in getattr(self, name)]
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
