@@ -62,14 +62,14 @@ def measure(variant: str, model: str | Path, steps: int, seed: int, folder: Path
     sums = [draw.sample(pair, 2) for pair in itertools.combinations(range(10, 100), 2)]
     draw.shuffle(sums)
     held_out, shown, trained = sums[:HELD_OUT], sums[HELD_OUT:1000], sums[1000:]
-    options = COMMON | {"task": "grpo", "reward": correct, "seed": seed, "max_completion_length": 5}
+    options: dict[str, Any] = COMMON | {"task": "grpo", "reward": correct, "seed": seed, "max_completion_length": 5}
     options |= {"dataset": [question(a, b, chat) for a, b in trained], "per_device_train_batch_size": 32}
     if chat:
         rows = [demonstration(a, b, calls=index % 3 == 0) for index, (a, b) in enumerate(shown)]
-        warm_up = {"max_steps": WARM_UP_STEPS, "per_device_train_batch_size": 4, "learning_rate": 1e-3, "seed": seed}
-        model = liger_models.train(
-            model, dataset=rows, chat_template=TOOL_TEMPLATE, output_dir=folder / "sft", **COMMON, **warm_up
-        ).output_dir
+        warm_up = COMMON | {"max_steps": WARM_UP_STEPS, "per_device_train_batch_size": 4, "learning_rate": 1e-3}
+        warm_up |= {"chat_template": TOOL_TEMPLATE, "seed": seed}
+        liger_models.train(model, dataset=rows, output_dir=folder / "sft", **warm_up)
+        model = folder / "sft"
         options |= {"tools": [add], "max_tool_calling_iterations": 1, "max_completion_length": 48}
 
     first = options["dataset"][:1]
@@ -84,9 +84,9 @@ def measure(variant: str, model: str | Path, steps: int, seed: int, folder: Path
         return {shown: round(scores[key], 3) for key, shown in keys.items() if key in scores}
 
     before = held_out_scores("before", model)
-    grpo = {"max_steps": steps, "learning_rate": 2e-4, "num_generations": 8}
-    tuned = liger_models.train(model, output_dir=folder / "grpo", **options, **grpo).output_dir
-    return {"variant": variant, "steps": steps, "seed": seed} | before | held_out_scores("after", tuned)
+    grpo = options | {"max_steps": steps, "learning_rate": 2e-4, "num_generations": 8}
+    liger_models.train(model, output_dir=folder / "grpo", **grpo)
+    return {"variant": variant, "steps": steps, "seed": seed} | before | held_out_scores("after", folder / "grpo")
 
 
 def main() -> None:

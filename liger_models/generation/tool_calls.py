@@ -61,7 +61,7 @@ def _from_python(text: str) -> list[Call]:
 def _from_xml(text: str, tools: Sequence[Mapping[str, Any]]) -> list[Call]:
     if not (call := _XML_FUNCTION.fullmatch(text)):
         return []
-    known = next((t["function"]["parameters"]["properties"] for t in tools if t["function"]["name"] == call[1]), {})
+    known = {tool["function"]["name"]: tool["function"]["parameters"]["properties"] for tool in tools}.get(call[1], {})
     arguments = dict(_XML_PARAMETER.findall(call[2]))
     for name, value in arguments.items():
         if known.get(name, {}).get("type") != "string":  # strings have no quotes, so only the schema tells "1" from 1

@@ -74,7 +74,7 @@ class GRPO(Task[GRPOSettings]):
         if balanced is None:
             balanced = getattr(self.model.config.text, "output_router_logits", False)
         groups = np.reshape(advantages, (-1, self.settings.num_generations))
-        needed = groups.any(1) | bool(self.settings.beta or balanced or not training)
+        needed: Any = groups.any(1) | bool(self.settings.beta or balanced or not training)
         needed[0] |= not needed.any()  # the optimizer still steps, on its momentum, and the step has its metrics
         return np.flatnonzero(needed.repeat(groups.shape[1])).tolist()
 

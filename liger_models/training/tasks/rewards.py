@@ -65,7 +65,7 @@ def find_rewards(settings: TrainSettings, corpora: Sequence[Any], device: torch.
     """
     device = torch.device("meta") if settings.dry_run else device
     variables = json_object("chat_template_kwargs", settings.chat_template_kwargs)
-    given = [RewardModel(x, device, settings.dtype, variables) if names_a_model(x) else x for x in settings.reward]
+    given = [RewardModel(str(x), device, settings.dtype, variables) if names_a_model(x) else x for x in settings.reward]
     columns = [dict.fromkeys(str(name) for row in corpus.notes for name in row) for corpus in corpora]
     rewards = Rewards(given, {name: None for names in columns for name in names})
     for names, which in zip(columns, ("data", "evaluation data"), strict=False):

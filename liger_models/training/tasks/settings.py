@@ -124,7 +124,7 @@ class GRPOSettings(SamplingSettings):
         return self.epsilon if self.epsilon_high is None and self.loss_type != ("cispo",) else self.epsilon_high
 
     def unused(self) -> dict[str, str]:
-        found, kind = {}, self.loss_type[0]
+        found, kind = dict[str, str](), self.loss_type[0]
         if not self.beta:
             reason = "is for the KL penalty, which is off: add a --beta above 0"
             found |= dict.fromkeys(["ref_model", "use_bias_correction_kl"], reason)

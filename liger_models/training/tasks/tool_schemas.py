@@ -32,7 +32,7 @@ def tool_schema(name: str, function: Function) -> dict[str, Any]:
     parameters = {"type": "object", "properties": properties}
     if required := [key for key, parameter in signature.parameters.items() if parameter.default is parameter.empty]:
         parameters["required"] = required
-    schema = {"name": name, "description": summary.strip(), "parameters": parameters}
+    schema: dict[str, Any] = {"name": name, "description": summary.strip(), "parameters": parameters}
     if signature.return_annotation is not signature.empty:
         schema["return"] = _schema(signature.return_annotation)
         schema["return"] |= {"description": sections["Returns"].strip()} if "Returns" in sections else {}

@@ -101,7 +101,7 @@ class ToolUse(Tools):
         The real chat is not rendered: templates rewrite earlier turns, and text may not tokenize back to its ids.
         """
         calls = [tool_call(results[0]["name"], {"x": _MARK})]  # one, as some templates refuse more
-        chat = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}, *results]
+        chat: list[Any] = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}, *results]
         text = chats.render_prompt(self.tokenizer, chat, self.schemas, **{**self.variables, **row_variables})
         start = text.find(_MARK)
         ends = [(text.find(token, start), token) for token in chats.delimiters(self.tokenizer) if token in text[start:]]

@@ -70,7 +70,7 @@ def blaming(what: str) -> Iterator[None]:
 
 
 def _describe(error: BaseException) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
+    frames = list(traceback.extract_tb(error.__traceback__))
     ours = str(Path(__file__).parent)
     frames = [frame for frame in frames if not frame.filename.startswith(ours) and "importlib" not in frame.filename]
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
