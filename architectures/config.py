@@ -190,7 +190,8 @@ class Config(Section):
     if not typing.TYPE_CHECKING:  # a type checker would then accept any attribute
 
         def __getattr__(self, name: str) -> typing.NoReturn:
-            hint = ". For TRL's trainers, wrap the model in liger_models.trl.TrlModel" * (name == "sub_configs")
+            for_trl = name in ("sub_configs", "_attn_implementation")
+            hint = ". For TRL's trainers, wrap the model in liger_models.trl.TrlModel" * for_trl
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}{hint}", name=name)
 
     def get_text_config(self, **_: Any) -> "DecoderConfig":

@@ -1,9 +1,9 @@
-"""GRPO on sums of two-digit numbers: `python -m benchmarks.arithmetic [plain] [calculator]`. Prints JSON lines.
+"""GRPO on sums of numbers from 10 to 59: `python -m benchmarks.arithmetic [plain] [calculator]`. Prints JSON lines.
 
 A completion is right if the first number of its last reply is the sum. The held-out sums are never trained on, in
 either order, and are sampled at temperature 1 before and after GRPO.
 
-`plain` continues the text "23 + 45 =". `calculator` gets it as a chat, and since the model has never seen a tool,
+`plain` continues a text up to "=". `calculator` gets the question as a chat, and as the model has never seen a tool,
 starts with a short fine-tuning in which a third of the answers call it: GRPO has to find out that calling it pays.
 """
 
@@ -46,8 +46,8 @@ def correct(completions: list[Any], answer: list[int]) -> list[float]:
 
 
 def question(a: int, b: int, chat: bool = True) -> dict[str, Any]:
-    text = f"{a} + {b} ="
-    return {"prompt": [{"role": "user", "content": text}] if chat else text, "answer": a + b}
+    text = f"What is {a} + {b}?"
+    return {"prompt": [{"role": "user", "content": text}] if chat else f"Q: {text}\nA: {a} + {b} =", "answer": a + b}
 
 
 def demonstration(a: int, b: int, calls: bool) -> dict[str, Any]:
@@ -59,10 +59,10 @@ def demonstration(a: int, b: int, calls: bool) -> dict[str, Any]:
 
 def measure(variant: str, model: str | Path, steps: int, seed: int, folder: Path) -> dict[str, Any]:
     draw, chat = random.Random(seed), variant == "calculator"
-    sums = [draw.sample(pair, 2) for pair in itertools.combinations(range(10, 100), 2)]
+    sums = [draw.sample(pair, 2) for pair in itertools.combinations(range(10, 60), 2)]
     draw.shuffle(sums)
-    held_out, shown, trained = sums[:HELD_OUT], sums[HELD_OUT:1000], sums[1000:]
-    options: dict[str, Any] = COMMON | {"task": "grpo", "reward": correct, "seed": seed, "max_completion_length": 5}
+    held_out, shown, trained = sums[:HELD_OUT], sums[HELD_OUT:400], sums[400:]
+    options: dict[str, Any] = COMMON | {"task": "grpo", "reward": correct, "seed": seed, "max_completion_length": 4}
     options |= {"dataset": [question(a, b, chat) for a, b in trained], "per_device_train_batch_size": 32}
     if chat:
         rows = [demonstration(a, b, calls=index % 3 == 0) for index, (a, b) in enumerate(shown)]
