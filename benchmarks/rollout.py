@@ -32,12 +32,12 @@ def seconds(engine: Engine, requests: Sequence[Request]) -> float:
 
 
 def step_ms(model: Model, prompts: Sequence[list[int]], new: int, **options: float) -> float:
-    """The mean time of a decoding step: a whole call, less one that only reads the prompts."""
+    """The mean time of a decoding step: a whole call, less one that only reads the prompts. Best of two."""
     engine = Engine(model)
 
     def timed(count: int) -> float:
         sampling = Sampling(count, do_sample=bool(options), **{"top_k": 0, **options})  # type: ignore[arg-type]
-        return seconds(engine, [Request(ids, sampling) for ids in prompts])
+        return min(seconds(engine, [Request(ids, sampling) for ids in prompts]) for _ in range(2))
 
     timed(4)
     return (timed(new) - timed(1)) / (new - 1) * 1000

@@ -67,11 +67,14 @@ def _as_float(scales: tl.tensor) -> tl.tensor:
 
 
 @jit
-def _look_up(levels_ptr: tl.tensor, codes: tl.tensor) -> tl.tensor:
-    """The levels of the low four bits of `codes`. A load for each would be pipelined through shared memory."""
+def _look_up(levels_ptr: tl.tensor, codes: tl.tensor, MOVABLE: tl.constexpr) -> tl.tensor:
+    """The levels of the low four bits of `codes`. A load for each would be pipelined through shared memory.
+
+    MOVABLE lets the compiler choose the layout, which helps a reduction and slows a matmul.
+    """
     if not INTERPRETED and tl.target_info.is_cuda():  # each lane holds one level, and a shuffle fetches it
         level = tl.inline_asm_elementwise(_LANE_LEVEL, "=f,l", [levels_ptr.to(tl.int64)], tl.float32, True, 1)
-        values = tl.inline_asm_elementwise(_SHUFFLE, "=f,f,r", [level, codes], tl.float32, True, 1)
+        values = tl.inline_asm_elementwise(_SHUFFLE, "=f,f,r", [level, codes], tl.float32, MOVABLE, 1)
     else:
         values = tl.gather(tl.load(levels_ptr + tl.arange(0, 16)), (codes & 15).reshape(codes.numel), 0)
         values = values.reshape(codes.shape)
@@ -100,7 +103,7 @@ def weight_tile(
         blocks = at // BLOCK + tl.arange(0, STEP // BLOCK)[None, :]
         codes = tl.load(weight_ptr + rows * (IN // 2) + pairs, mask=real & (pairs < IN // 2), other=0)
         scales = tl.load(scales_ptr + rows * (IN // BLOCK) + blocks, mask=real & (blocks < IN // BLOCK), other=0)
-        values = _look_up(levels_ptr, tl.interleave(codes.to(tl.int32), codes.to(tl.int32) >> 4))
+        values = _look_up(levels_ptr, tl.interleave(codes.to(tl.int32), codes.to(tl.int32) >> 4), False)
         values = values.reshape(rows.shape[0], STEP // BLOCK, BLOCK) * _as_float(scales)[:, :, None]
         tile = values.reshape(rows.shape[0], STEP)
     return tile
@@ -128,7 +131,7 @@ def vector_times_codes(
         codes = tl.load(words_ptr + rows * (IN // 8) + words, mask=inside, other=0)
         scales = tl.load(scales_ptr + rows * (IN // BLOCK) + words // (BLOCK // 8), mask=inside, other=0)
         x = load(x_ptr + words[:, :, None] * 8 + eight, words[:, :, None] < IN // 8)
-        total += tl.sum(_look_up(levels_ptr, codes[:, :, None] >> (4 * eight)) * x, 2) * _as_float(scales)
+        total += tl.sum(_look_up(levels_ptr, codes[:, :, None] >> (4 * eight), True) * x, 2) * _as_float(scales)
     return tl.sum(total, 0)
 
 

@@ -50,10 +50,12 @@ def _product(
     out = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
     if OVERLAP and scales_ptr is None:
         prefetch(weight_ptr, tl.minimum(columns, OUT - 1), tl.program_id(1) * DEPTH, IN, PREFETCH)
-    wait_for_inputs(OVERLAP)
     if a_ptr is not None:
         low = tl.zeros((rows.shape[0], RANKS), tl.float32)
         b = weight_tile(b_ptr, None, None, columns, columns < OUT, 0, RANK, RANKS)
+        if OVERLAP:
+            prefetch(a_ptr, tl.minimum(ranks, RANK - 1), tl.program_id(1) * DEPTH, IN, PREFETCH)
+    wait_for_inputs(OVERLAP)
     for step in range(0, DEPTH, STEP):
         at = tl.program_id(1) * DEPTH + step
         x = weight_tile(x_ptr, None, None, rows, rows < n_rows, at, IN, STEP)

@@ -81,7 +81,7 @@ HOPPER_TILES = {
     ("decode", 256): MatmulTile(16, 32, 4, 3),
     ("matvec", 0): MatmulTile(4, 1024, 4, 1),
     ("matvec_thin", 0): MatmulTile(1, 4096, 8, 1),
-    ("matvec_4bit", 0): MatmulTile(8, 1024, 4, 1),
+    ("matvec_4bit", 0): MatmulTile(4, 1024, 4, 1),
     ("skinny", 0): MatmulTile(64, 64, 4, 6, columns=64),
     ("skinny_wide", 0): MatmulTile(64, 64, 4, 4, columns=128),
     ("skinny_4bit", 0): MatmulTile(16, 128, 4, 4, columns=64),
@@ -153,5 +153,5 @@ def skinny_tile(x: torch.Tensor, columns: int, *, four_bit: bool) -> MatmulTile:
         return MatmulTile(16 if len(x) <= 16 else 32, 64, 4, 2, columns=32)
     if four_bit and len(x) <= 32:
         return HOPPER_TILES["skinny_4bit", 0]
-    fills = -(-len(x) // 64) * columns >= 128 * card.processors  # wider tiles read the rows less often
+    fills = len(x) > 64 and -(-len(x) // 64) * columns >= 128 * card.processors  # wide tiles reread the rows less
     return HOPPER_TILES["skinny_wide" if fills else "skinny", 0]
