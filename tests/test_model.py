@@ -109,15 +109,19 @@ def test_a_partly_frozen_model_trains_the_rest(trained, backend, device):
 
 
 @pytest.mark.parametrize("four_bit", [False, True])
-@pytest.mark.parametrize("name", ["qwen3", "gpt_oss"])
-def test_fused_lora_equals_the_reference_and_its_own_merge(name, four_bit, device, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "more", "use_dora"),
+    [("qwen3", [], False), ("gpt_oss", ["gate_up_proj", "down_proj"], False), ("qwen2", ["embed_tokens"], True)],
+)
+def test_fused_lora_equals_the_reference_and_its_own_merge(name, more, use_dora, four_bit, device, monkeypatch):
     model, ids = (
         build(name, device, hidden_size=64, intermediate_size=64, head_dim=16, tie_word_embeddings=False),
         IDS.to(device),
     )
-    liger_models.add_lora(quantize_base(model) if four_bit else model, 3, target_modules=["all-linear", "lm_head"])
-    for parameter in model.parameters():
-        if parameter.requires_grad:
+    targets = ["all-linear", "lm_head", *more]
+    liger_models.add_lora(quantize_base(model) if four_bit else model, 3, target_modules=targets, use_dora=use_dora)
+    for key, parameter in model.named_parameters():
+        if parameter.requires_grad and not key.endswith("magnitude"):
             nn.init.normal_(parameter, std=0.05)
     losses = []
     for backend in ("triton", "reference"):

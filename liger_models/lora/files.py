@@ -47,7 +47,7 @@ def attach(model: Model, adapter: adapters.StoredAdapter) -> None:
     renew_rows(model, adapter.vocab_size(tables, kind, model.config.text.vocab_size), {})
     stored = adapter.factors(_shapes(model), kind)
     shape = options["r"], options["lora_alpha"], options["lora_dropout"], list(dict.fromkeys(x for x, _ in stored))
-    variant = {name: bool(options.get(name)) for name in ("use_rslora", "use_dora", "ensure_weight_tying")}
+    variant: dict[str, Any] = {x: bool(options.get(x)) for x in ("use_rslora", "use_dora", "ensure_weight_tying")}
     whole = adapter.saved_modules(tables, kind, dict(model.named_parameters(remove_duplicate=False)))
     add_lora(model, *shape, tokens, modules_to_save=whole, **variant)
     for path, module, name in matrices(model):

@@ -78,7 +78,7 @@ def _adapted(matrix: Stored, a: Stored, b: Stored, magnitude: Stored | None, sca
         rows = _read(matrix, start, stop)
         return merged_rows(rows, _read(a), _read(b, start, stop), scale, gain(rows, start, stop))
 
-    whole_gain = cache(lambda: magnitude and gain(_read(matrix).T))  # its norms run over every token
+    whole_gain = cache(lambda: gain(_read(matrix).T) if magnitude else None)  # its norms run over every token
 
     def inputs(start: int, stop: int) -> Tensor:
         return merged_rows(_read(matrix, start, stop).T, _read(a)[:, start:stop], _read(b), scale, whole_gain()).T

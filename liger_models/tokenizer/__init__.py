@@ -105,9 +105,9 @@ class Tokenizer:
         vars(self).pop("_unescaping", None)
         return len(self) - before
 
-    def added_token(self, text: str) -> tokenizers.AddedToken:
+    def added_token(self, token_id: int) -> tokenizers.AddedToken:
         """One of `added_tokens` with its options, for another tokenizer's `add_tokens`."""
-        return self._backend.get_added_tokens_decoder()[self._backend.token_to_id(text)]
+        return self._backend.get_added_tokens_decoder()[token_id]
 
     def for_escaped(self, text: str) -> "Tokenizer":
         """The tokenizer for a text in which an added token with `ESCAPE` inside is plain text, without the `ESCAPE`."""

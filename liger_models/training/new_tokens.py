@@ -30,8 +30,8 @@ def lacking_tokens(tokenizer: Tokenizer, source: Tokenizer | None) -> list[Token
     if source is None:
         found = [tag for tag in dict.fromkeys(_DELIMITER.findall(text)) if tag not in _ROLE_HEADINGS]
     else:
-        used = [tag for _, tag in sorted(source.added_tokens.items()) if is_tag(tag) and tag in text]
-        found = [source.added_token(tag) for tag in used]
+        used = [token for token, tag in sorted(source.added_tokens.items()) if is_tag(tag) and tag in text]
+        found = list(map(source.added_token, used))
     return [token for token in found if tokenizer.token_to_id(str(token)) is None]
 
 

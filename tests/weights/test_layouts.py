@@ -207,6 +207,16 @@ def test_an_adapter_on_native_internvl_has_the_makers_names(native, tmp_path, ta
     assert_peft_merges_alike(model, peft.PeftModel.from_pretrained(with_the_makers_names(native), adapter), native)
 
 
+@pytest.mark.filterwarnings("error:Found missing adapter keys")
+def test_dora_and_a_whole_projector_have_the_makers_names(native, tmp_path):
+    options = dict(target_modules="all-linear", use_dora=True, use_rslora=True)
+    model = trained(add_lora(from_hub(native), r=2, modules_to_save=["multi_modal_projector"], **options))
+    model.model.multi_modal_projector.layer_norm.weight.data += 0.3
+    model.save_pretrained(adapter := tmp_path / "adapter")
+    assert_same_logits(from_hub(adapter), model)
+    assert_peft_merges_alike(model, peft.PeftModel.from_pretrained(with_the_makers_names(native), adapter), native)
+
+
 def test_pefts_adapter_on_the_makers_fused_projection(native, tmp_path):
     config = peft.LoraConfig(r=3, target_modules=["qkv", "o_proj"], alpha_pattern={"layers.0.attn.qkv": 20})
     theirs = trained(peft.get_peft_model(with_the_makers_names(native), config))
