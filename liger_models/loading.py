@@ -15,8 +15,9 @@ from liger_models.classifier import SequenceClassifier, classifier_config, with_
 from liger_models.ecosystem import PretrainedModel
 from liger_models.kernels.runtime import has_bfloat16
 from liger_models.lora import files as lora_files
-from liger_models.lora import quantize_base, saved, stays_tied, token_tables
+from liger_models.lora import quantize_base, saved, stays_tied
 from liger_models.lora.merging import merge_stored
+from liger_models.lora.targets import token_tables
 from liger_models.lora.vocabulary import TableChanges, set_table_changes, table_changes
 from liger_models.model import Model, Origin
 from liger_models.saving import embedding_name

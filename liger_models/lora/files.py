@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from liger_models.architectures.adaptable import FACTORS, Adaptable, row_norms
 from liger_models.architectures.token_rows import TokenRows
 from liger_models.kernels.matmul.dequantize import dequantize
-from liger_models.lora import adaptable, add_lora, matrices, saved, token_rows, token_tables
+from liger_models.lora import adaptable, add_lora, saved, token_rows
+from liger_models.lora.targets import matrices, token_tables
 from liger_models.lora.vocabulary import renew_rows, table_changes
 from liger_models.model import Model
 from liger_models.weights import adapters, writing

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from liger_models.architectures.adaptable import FACTORS, Adaptable, dora_gain, merged_rows
 from liger_models.kernels.matmul.dequantize import dequantize, quantize_nf4
-from liger_models.lora import matrices, rows_to_merge
+from liger_models.lora import rows_to_merge
 from liger_models.lora.saved import BASE
+from liger_models.lora.targets import matrices
 from liger_models.model import Model
 from liger_models.weights import four_bit
 from liger_models.weights.reading import CPU, FLOATS, Stored

@@ -7,8 +7,9 @@ import torch
 
 from liger_models.kernels.runtime import backend_name
 from liger_models.loading import from_config, from_hub, load_weights
-from liger_models.lora import ALL_LINEAR, add_lora, find_targets
+from liger_models.lora import add_lora
 from liger_models.lora.saved import BASE
+from liger_models.lora.targets import ALL_LINEAR, find_targets
 from liger_models.lora.vocabulary import renew_rows, table_changes
 from liger_models.model import Model
 from liger_models.training import small_models

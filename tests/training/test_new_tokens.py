@@ -1,6 +1,5 @@
 """A template or an EOS whose tokens the base model lacks, and runs with PEFT's variants of LoRA."""
 
-import json
 import shutil
 
 import peft
@@ -17,6 +16,7 @@ from tests.chatml_base import CHATML
 from tests.tiny import decoder
 from tests.training.runs import WORDS, assert_same_run, metrics, run, sentences, start, wait
 from tests.training.task_runs import assert_close_runs
+from tests.weights.files import edit_json
 
 ZEPHYR = "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content + eos_token }}\n{% endfor %}"
 ZEPHYR += "{% if add_generation_prompt %}<|assistant|>\n{% endif %}"
@@ -128,12 +128,19 @@ def test_other_models_gain_the_tokens_or_are_refused(bases, tmp_path):
 def test_a_run_from_before_tokens_were_added_goes_on_without_them(bases, tmp_path):
     options = NEW | dict(lora_r=2, max_length=128, max_steps=2)
     run(bases["untied"], tmp_path, add_tokens=False, save_steps=1, **options)
-    file = tmp_path / "checkpoint-1" / "trainer_state.json"
-    state = json.loads(file.read_text())
-    del state["settings"]["add_tokens"]
-    file.write_text(json.dumps(state))
+    with edit_json(tmp_path / "checkpoint-1" / "trainer_state.json") as state:
+        del state["settings"]["add_tokens"]
     resume(tmp_path, 1, **options)
     assert load_tokenizer(tmp_path).token_to_id("<|im_end|>") is None
+
+
+def test_a_run_from_when_all_linear_meant_the_default_keeps_its_matrices(pretrained, tmp_path):
+    run(pretrained("qwen3_moe"), tmp_path / "whole", lora_r=2, save_steps=3)
+    shutil.copytree(tmp_path / "whole", tmp_path / "resumed")
+    with edit_json(tmp_path / "resumed" / "checkpoint-3" / "trainer_state.json") as state:
+        state["settings"]["lora_target_modules"] = ["all-linear"]
+    resume(tmp_path / "resumed", 3)
+    assert_same_run(tmp_path / "resumed", tmp_path / "whole")
 
 
 def test_base_model_finds_a_base_that_has_moved(bases, tmp_path):
