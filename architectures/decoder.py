@@ -76,6 +76,11 @@ class Backbone(nn.Module):
 
     config_class: ClassVar[type[Config]]
 
+    @classmethod
+    def unused_weights(cls, config: Any) -> tuple[str, ...]:
+        """Patterns for the starts of keys on disk that no layer reads. Saves and exports carry those tensors."""
+        return ()
+
     @property
     def decoder(self) -> "Decoder":
         raise NotImplementedError

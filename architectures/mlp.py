@@ -14,10 +14,11 @@ class MLP(nn.Module):
 
     tile_tokens: int | None = None  # if set, it runs on this many at a time, and backward recomputes each tile
 
-    def __init__(self, config: DecoderConfig, *, bias: bool = False) -> None:
+    def __init__(self, config: DecoderConfig, *, bias: bool = False, width: int | None = None) -> None:
         super().__init__()
-        self.add_projections(config.hidden_size, config.intermediate_size, bias)
-        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=bias)
+        width = width or config.intermediate_size
+        self.add_projections(config.hidden_size, width, bias)
+        self.down_proj = nn.Linear(width, config.hidden_size, bias=bias)
         self.activation = config.hidden_act
 
     def add_projections(self, hidden_size: int, width: int, bias: bool) -> None:

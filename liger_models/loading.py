@@ -22,7 +22,7 @@ from liger_models.lora.vocabulary import TableChanges, set_table_changes, table_
 from liger_models.model import Model, Origin
 from liger_models.saving import embedding_name
 from liger_models.saving.side_files import learnt_stop_ids
-from liger_models.weights import filling, four_bit, limits
+from liger_models.weights import carried, filling, four_bit, limits, writing
 from liger_models.weights.checkpoint import Checkpoint, decoded_config, with_internvl_defaults
 from liger_models.weights.hub import Source, read_json
 from liger_models.weights.reading import CPU, FLOATS, Stored, weight_files
@@ -215,6 +215,8 @@ def _change_tables(model: Model, tensors: dict[str, Stored], copies: dict[str, S
 def _load(model: Model, checkpoint: Checkpoint, device: torch.device) -> None:
     tensors = _stored_parameters(model, checkpoint)
     filling.fill(dict(model.named_parameters()), four_bit.pack(model, tensors, model.dtype), device)
+    if writing.is_writer():  # read now, since a run deletes old checkpoints and a save may replace these files
+        model.carried = dict(carried.read(checkpoint.carried))
     # A sharded model that is trained whole gets no adapter later, so no rank reads beyond its own rows.
     unneeded = all(filling.is_sharded(parameter) and parameter.requires_grad for parameter in model.parameters())
     _record_origin(model, checkpoint, None if unneeded else checkpoint.fingerprint)

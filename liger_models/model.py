@@ -66,6 +66,7 @@ class Model(nn.Module):
         self.revision: str | None = None
         self.origin: Origin | None = None
         self.lora: LoraSettings | None = None
+        self.carried: dict[str, Tensor] = {}  # its checkpoint's unused weights, in host memory, for saving
 
     @property
     def device(self) -> torch.device:
@@ -101,7 +102,7 @@ class Model(nn.Module):
     def materialize(self, device: torch.device | str) -> Self:
         """Allocates the parameters on `device`, and initialises them at random."""
         self.to_empty(device=device)
-        self.name_or_path = self.revision = None
+        self.name_or_path, self.revision, self.carried = None, None, {}
         for name, parameter in self.named_parameters():
             if not parameter.is_floating_point():
                 raise ValueError(f"{name} is quantised; initialise the weights before quantising them")

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from liger_models.architectures.registry import Config, parse_config
-from liger_models.weights import layouts, limits, quantized, runs
+from liger_models.weights import carried, layouts, limits, quantized, runs
 from liger_models.weights.adapter_base import AdapterBase
 from liger_models.weights.adapters import read_adapter
 from liger_models.weights.fingerprint import fingerprint, matches
@@ -71,7 +71,13 @@ class Checkpoint:
         """The base model's tensors, by the names of its parameters. This downloads them."""
         if self.source.format_1:
             return self._with_frozen(self.source.format_1)
-        return layouts.from_disk(quantized.decode(self._on_disk, self.quantization), self.config.model_type)
+        used = {key: tensor for key, tensor in self._decoded.items() if key not in self.carried}
+        return layouts.from_disk(used, self.config.model_type)
+
+    @cached_property
+    def carried(self) -> dict[str, Stored]:
+        """The base model's tensors that no layer uses, by their keys on disk. This downloads them."""
+        return {} if self.source.format_1 else carried.select(self._decoded, self.config)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -138,6 +144,10 @@ class Checkpoint:
     @cached_property
     def _on_disk(self) -> dict[str, Stored]:
         return open_weights(self.source)
+
+    @cached_property
+    def _decoded(self) -> dict[str, Stored]:
+        return quantized.decode(self._on_disk, self.quantization)
 
     def _with_frozen(self, checkpoint: Format1) -> dict[str, Stored]:
         """Format 1 leaves out a frozen vision tower."""

@@ -50,8 +50,8 @@ class Stored:
 
     def read(self, device: torch.device, dtype: torch.dtype, start: int = 0, stop: int | None = None) -> Tensor:
         """Rows `start:stop`, in new memory that does not depend on the file."""
-        stop = self.shape[0] if stop is None else min(stop, self.shape[0])
-        out = torch.empty(stop - start, *self.shape[1:], device=device, dtype=dtype)
+        rows = [(count if stop is None else min(stop, count)) - start for count in self.shape[:1]]  # none in a scalar
+        out = torch.empty((*rows, *self.shape[1:]), device=device, dtype=dtype)
         if out.numel():
             self.copy_to(out, start)
         return out
@@ -84,7 +84,8 @@ def open_files(paths: list[Path]) -> dict[str, Stored]:
     mapped = lru_cache(maxsize=1)(_open)  # leaving a file unmaps it, which holds host memory near one shard
 
     def copy_to(path: Path, key: str, out: Tensor, start: int) -> None:
-        out.copy_(mapped(path).get_slice(key)[start : start + len(out)])
+        file = mapped(path)
+        out.copy_(file.get_slice(key)[start : start + len(out)] if out.ndim else file.get_tensor(key))
 
     tensors: dict[str, Stored] = {}
     for path in paths:
