@@ -4,7 +4,7 @@ import torch
 
 from liger_models import from_config, load_tokenizer
 from tests import tiny_tokenizers
-from tests.tiny import decoder
+from tests.families import decoder
 
 UNUSED = ["<|im_start|>", "<|im_end|>", *(f"<|unused_{number}|>" for number in range(18))]
 CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

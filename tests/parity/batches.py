@@ -6,9 +6,10 @@ import tempfile
 import torch
 import torch.nn.functional as F
 
-from tests.tiny import IMAGE_TOKEN, TINY, write_checkpoint
+from tests.tiny import IMAGE_TOKEN, TINY, images, write_checkpoint
 
 UNEVEN, EVEN = (19, 3, 11), (13, 13)
+IMAGE_STARTS = (1, 7), (), (5,)  # in each document; they also number the images
 
 
 @functools.cache
@@ -19,28 +20,21 @@ def checkpoint(name):
 
 
 def documents(name, lengths):
-    """Each document's ids, labels and images. In vision models the first has two images, and the third has one."""
+    """Each document's ids, labels and image inputs. In vision models the first has two images, and the third one."""
     generator = torch.Generator().manual_seed(1)
-    for length, starts in zip(lengths, [(1, 7), (), (5,)], strict=False):
+    for length, starts in zip(lengths, IMAGE_STARTS, strict=False):
         ids = torch.randint(0, IMAGE_TOKEN, (length,), generator=generator)
         starts = starts if "vision_config" in TINY[name] else ()
         for start in starts:
             ids[start : start + 4] = IMAGE_TOKEN
         labels = ids.masked_fill((ids == IMAGE_TOKEN) | (ids % 4 == 0), -100)
-        yield ids, labels, torch.randn(len(starts), 3, 12, 12, generator=generator)
-
-
-def oracle_logits(oracle, ids, pixels):
-    images = dict(pixel_values=pixels) if len(pixels) else {}
-    if oracle.config.model_type == "gemma3":
-        images["token_type_ids"] = (ids == IMAGE_TOKEN).long()[None]
-    return oracle(input_ids=ids[None], use_cache=False, **images).logits[0]
+        yield ids, labels, images(TINY[name], starts)
 
 
 def arrange(name, layout):
     """The inputs and labels of one batch, and where its real tokens are."""
-    ids, labels, pixels = zip(*documents(name, EVEN if layout == "plain" else UNEVEN), strict=True)
-    inputs = dict(pixel_values=torch.cat(pixels)) if "vision_config" in TINY[name] else {}
+    ids, labels, _ = zip(*documents(name, EVEN if layout == "plain" else UNEVEN), strict=True)
+    inputs = images(TINY[name], sum(IMAGE_STARTS[: len(ids)], ()))
     if layout == "packed":
         inputs["position_ids"] = torch.cat([torch.arange(len(row)) for row in ids])[None]
         ids, labels = torch.cat(ids)[None], torch.cat(labels)[None]

@@ -12,7 +12,9 @@ from liger_models.data.builtin import manual
 from liger_models.tokenizer import train_tokenizer
 from liger_models.training.optimizer import AdamW
 from tests.compare import relative_error
-from tests.tiny import ALPHA, MIXED, TINY, auto_class, random_oracle
+from tests.families import MIXED
+from tests.families.llama_like import ALPHA
+from tests.tiny import TINY, auto_class, random_oracle
 from tests.training.steps import train_step
 
 pytestmark = pytest.mark.gpu

@@ -8,8 +8,8 @@ from liger_models.generation import Engine, Request, Sampling, stream
 from liger_models.lora import quantize_base
 from tests.compare import assert_close
 from tests.marks import BACKENDS, slow_where
-from tests.parity.batches import UNEVEN, arrange, checkpoint, documents, oracle_logits
-from tests.tiny import TINY, random_oracle
+from tests.parity.batches import UNEVEN, arrange, checkpoint, documents
+from tests.tiny import TINY, oracle_logits, random_oracle
 
 STEPS = 5  # windows are 3 or 6, and the shortest prompt has 3 tokens
 
@@ -39,11 +39,11 @@ def test_cached_steps(backend, name, device):
         oracle = random_oracle(TINY[name])
     cached = cached_logits(model, inputs, tokens.to(device))
 
-    for row, (ids, _, pixels) in enumerate(documents(name, UNEVEN)):
+    for row, (ids, _, images) in enumerate(documents(name, UNEVEN)):
         whole = torch.cat([ids, tokens[row]])
-        assert_close(cached[row], oracle_logits(oracle, whole, pixels)[-STEPS:], 1e-4, "transformers")
+        assert_close(cached[row], oracle_logits(oracle, whole, images)[-STEPS:], 1e-4, "transformers")
         if backend == "reference":
-            ours = model(whole[None].to(device), pixel_values=pixels.to(device) if len(pixels) else None)
+            ours = model(whole[None].to(device), **{key: x.to(device) for key, x in images.items()})
             assert_close(cached[row], ours.logits[0, -STEPS:], 1e-4, "uncached")
 
 

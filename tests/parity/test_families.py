@@ -12,8 +12,8 @@ import torch.nn.functional as F
 import liger_models
 from tests.compare import assert_close
 from tests.marks import BACKENDS, slow_where
-from tests.parity.batches import EVEN, UNEVEN, arrange, checkpoint, documents, oracle_logits
-from tests.tiny import TINY, auto_class, random_oracle
+from tests.parity.batches import EVEN, UNEVEN, arrange, checkpoint, documents
+from tests.tiny import TINY, auto_class, oracle_logits, random_oracle
 
 TOLERANCE = 1e-4
 
@@ -22,9 +22,9 @@ TOLERANCE = 1e-4
 def expected(name, lengths):
     logits, gradients, total = [], {}, 0.0
     count = sum((labels[1:] != -100).sum() for _, labels, _ in documents(name, lengths))
-    for ids, labels, pixels in documents(name, lengths):
+    for ids, labels, images in documents(name, lengths):
         oracle = random_oracle(TINY[name])  # a new one, since its dynamic rope remembers earlier calls
-        logits.append(oracle_logits(oracle, ids, pixels))
+        logits.append(oracle_logits(oracle, ids, images))
         loss = F.cross_entropy(logits[-1][:-1], labels[1:], reduction="sum") / count
         loss.backward()
         total += loss.detach()
@@ -72,9 +72,9 @@ def test_transformers_loads_what_we_save(name, tmp_path):
         tmp_path, attn_implementation="eager", experts_implementation="eager", output_loading_info=True
     )
     assert not any(report.values())
-    ids, _, pixels = next(documents(name, UNEVEN))
-    ours = model(ids[None], pixel_values=pixels if len(pixels) else None).logits[0]
-    assert_close(ours, oracle_logits(oracle, ids, pixels), TOLERANCE)
+    ids, _, images = next(documents(name, UNEVEN))
+    ours = model(ids[None], **images).logits[0]
+    assert_close(ours, oracle_logits(oracle, ids, images), TOLERANCE)
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
@@ -106,8 +106,8 @@ def test_gemma3_caps_its_logits_with_images_too():
     config = TINY["gemma3"] | dict(text_config=TINY["gemma3"]["text_config"] | dict(final_logit_softcapping=2.0))
     oracle, model = random_oracle(config), liger_models.from_config(config, device="cpu")
     model.load_state_dict(oracle.state_dict())
-    ids, labels, pixels = next(documents("gemma3", UNEVEN))
-    capped = 2 * torch.tanh(oracle_logits(oracle, ids, pixels) / 2)
-    assert_close(model(ids[None], pixel_values=pixels).logits[0], capped, TOLERANCE)
-    loss = model(ids[None], pixel_values=pixels, labels=labels[None]).loss
+    ids, labels, images = next(documents("gemma3", UNEVEN))
+    capped = 2 * torch.tanh(oracle_logits(oracle, ids, images) / 2)
+    assert_close(model(ids[None], **images).logits[0], capped, TOLERANCE)
+    loss = model(ids[None], **images, labels=labels[None]).loss
     assert_close(loss, F.cross_entropy(capped[:-1], labels[1:]), TOLERANCE)

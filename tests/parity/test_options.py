@@ -17,7 +17,9 @@ from liger_models.lora import quantize_base
 from liger_models.training.memory.activations import Recompute, apply_recompute
 from liger_models.training.tasks.scoring import token_scores
 from tests.compare import assert_close, assert_same_step
-from tests.tiny import LONGROPE, PHI3, TINY, YARN, decoder, random_oracle
+from tests.families import YARN, decoder
+from tests.families.llama_like import LONGROPE, PHI3
+from tests.tiny import TINY, random_oracle
 
 IDS = torch.randint(3, 100, (1, 19), generator=torch.Generator().manual_seed(0))
 ORIGINAL = dict(original_max_position_embeddings=16)

@@ -2,14 +2,15 @@
 
 import json
 import warnings
+from collections import ChainMap
 
 import pytest
 import torch
 
 import liger_models
 from tests.compare import assert_close
-from tests.parity.batches import UNEVEN, documents, oracle_logits
-from tests.tiny import IMAGE_TOKEN, random_oracle
+from tests.parity.batches import UNEVEN, documents
+from tests.tiny import GROUPS, IMAGE_TOKEN, oracle_logits, random_oracle
 
 NAMES = """
     allenai--Olmo-3-1025-7B allenai--Olmo-3-32B-Think google--gemma-3-1b-it google--gemma-3-270m-it
@@ -22,12 +23,13 @@ NAMES = """
 LAYERS = 6  # the longest pattern of layer types
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NAMES + [name for group in GROUPS for name in getattr(group, "PUBLISHED", ())])
 def test_parameter_count(name, published):
     with warnings.catch_warnings(action="error", category=UserWarning):  # every key is known
         warnings.filterwarnings("ignore", "No tokenizer file")
         model = liger_models.from_config(published / name / "config.json", device="meta")
-    assert sum(p.numel() for p in model.parameters()) == json.loads((published / "parameters.json").read_text())[name]
+    counts = ChainMap(*(json.loads(file.read_text()) for file in published.glob("parameters*.json")))
+    assert sum(p.numel() for p in model.parameters()) == counts[name]
 
 
 def cut_down(raw):
@@ -77,11 +79,11 @@ def test_cut_down_it_matches_transformers(name, published):
         if "self_attn" in key and parameter.ndim == 2:
             parameter.normal_(std=parameter.shape[1] ** -0.5)
     model.load_state_dict(oracle.state_dict())
-    ids, _, pixels = next(documents("gemma3" if "vision_config" in raw else "llama", UNEVEN))
-    ours = model(ids[None], pixel_values=pixels if len(pixels) else None).logits[0]
-    assert_close(ours, oracle_logits(oracle, ids, pixels), 1e-4)
+    ids, _, images = next(documents("gemma3" if "vision_config" in raw else "llama", UNEVEN))
+    ours = model(ids[None], **images).logits[0]
+    assert_close(ours, oracle_logits(oracle, ids, images), 1e-4)
 
     far = torch.arange(0, 4096, 216)[None]  # slow frequencies show only over long distances
-    if not len(pixels):
+    if not images:
         theirs = oracle(ids[None], attention_mask=torch.ones_like(far), position_ids=far).logits
         assert_close(model(ids[None], position_ids=far).logits, theirs, 1e-4)

@@ -13,7 +13,7 @@ from liger_models.tokenizer import train_tokenizer
 from liger_models.training.settings import TrainSettings
 from liger_models.training.tokens import adjust_tokenizer
 from tests.chatml_base import CHATML
-from tests.tiny import decoder
+from tests.families import decoder
 from tests.training.runs import WORDS, assert_same_run, metrics, run, sentences, start, wait
 from tests.training.task_runs import assert_close_runs
 from tests.weights.files import edit_json

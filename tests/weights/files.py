@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.tiny import IMAGE_TOKEN, auto_class
+from tests.tiny import IMAGE_TOKEN, auto_class, images, oracle_inputs
 
 
 @contextmanager
@@ -45,13 +45,11 @@ def assert_same_weights(model, expected):
 @torch.no_grad()
 def logits(model):
     """On a fixed row, with one image if the model takes them."""
-    generator = torch.Generator().manual_seed(0)
-    inputs = {"input_ids": torch.randint(3, IMAGE_TOKEN, (1, 11), generator=generator)}
-    if hasattr(model.config, "vision_config"):
-        inputs["input_ids"][0, 2:6] = IMAGE_TOKEN
-        inputs["pixel_values"] = torch.randn(1, 3, 12, 12, generator=generator)
-        if model.config.model_type == "gemma3":
-            inputs["token_type_ids"] = (inputs["input_ids"] == IMAGE_TOKEN).long()
+    ids = torch.randint(3, IMAGE_TOKEN, (1, 11), generator=torch.Generator().manual_seed(0))
+    inputs = {"input_ids": ids} | images(model.config.to_dict(), [0])
+    if "pixel_values" in inputs:
+        ids[0, 2:6] = IMAGE_TOKEN
+        inputs |= oracle_inputs(model, ids)
     return model(**{name: tensor.to(model.device) for name, tensor in inputs.items()}).logits.cpu()
 
 
