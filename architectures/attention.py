@@ -45,10 +45,10 @@ class Attention(nn.Module):
         heads, keys, _ = (width // self.head_dim for width in self.widths)
         return KeyValuePages(heads, keys, self.head_dim, self.window, page_size, dtype, device)
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        """`x`: [tokens, hidden]."""
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
+        """From the projections to the input of `o_proj`: [tokens, heads × head_dim]."""
         cos, sin, spans = context.attention_inputs[self.layer_type]
-        q, k, v = (y.unflatten(1, (-1, self.head_dim)) for y in self.project(x))
+        q, k, v = (y.unflatten(1, (-1, self.head_dim)) for y in (q, k, v))
         q, k = self.rotate(q, k, cos, sin)
         dropout = self.dropout if self.training else 0.0
         if context.cache is not None:
@@ -57,7 +57,12 @@ class Attention(nn.Module):
             out = dense_attention(q, k, v, context.layout.shape[0], causal=True, scale=self.scale, dropout=dropout)
         else:
             out = attention(q, k, v, spans, scale=self.scale, sinks=self.sinks, dropout=dropout)
-        return apply_linears(out.flatten(1), self.o_proj)[0]
+        return out.flatten(1)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        """`x`: [tokens, hidden]."""
+        q, k, v = self.project(x)
+        return apply_linears(self.attend(q, k, v, context), self.o_proj)[0]
 
 
 def pair_and_rotate(
