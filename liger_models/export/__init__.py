@@ -3,7 +3,7 @@
 import os
 import shutil
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from liger_models.tokenizer import load_tokenizer
 from liger_models.tokenizer.originals import FILES as TOKENIZER_FILES
 from liger_models.weights import runs, writing
 from liger_models.weights.hub import Source, read_json
-from liger_models.weights.reading import Stored, require_utf8
+from liger_models.weights.reading import require_utf8
 
 SHARD_BYTES = 2 * 10**9  # one shard at a time waits in host memory
 _REPLACED = {*TOKENIZER_FILES, llama_cpp.GGUF_FILE, ollama.MODELFILE, "config.json", "generation_config.json"}
@@ -50,9 +50,10 @@ class Export:
         if self.converter and self.merged.model.config.num_labels:
             raise ValueError(f"{model} is a classifier, and --format gguf is for models that generate text.")
         self.dtype = _choose_dtype(dtype, self.merged, format)
-        self.layout: Dense = FORMATS[format](self.merged, self.dtype)
         self.named_base = base_model
         self.base = self.merged if is_adapter else self._open_base(base_model)
+        self.base_tensors = self.merged.base if is_adapter else self.base.tensors if self.base else None
+        self.layout: Dense = FORMATS[format](self.merged, self.base_tensors or {}, self.dtype)
 
     def write(self, folder: Path, measure: Callable[[Path], list[str]] | None = None) -> list[str]:
         """Returns sentences about the export. `measure` may add some, given a folder with its safetensors.
@@ -68,7 +69,7 @@ class Export:
             self._write_side_files(weights)
             modelfile = self._modelfile(weights) if self.converter else ""  # which fails at once without a tokenizer
             writing.write_shards(weights, self.layout.on_disk(), SHARD_BYTES)
-            facts.extend(read_back.compare(weights, self.merged.tensors, self._base_tensors()))
+            facts.extend(read_back.compare(weights, self.merged.tensors, self.base_tensors))
             name = folder.resolve().name
             if self.converter:
                 llama_cpp.convert(self.converter, weights, staging / llama_cpp.GGUF_FILE, name, self.dtype)
@@ -97,9 +98,6 @@ class Export:
             if isinstance(name, str) and (found := _at_hand(name, self.settings.get("model_revision"), self.folder)):
                 return _same_shapes(open_merged(found), self.merged, name)
         return None
-
-    def _base_tensors(self) -> Mapping[str, Stored] | None:
-        return self.merged.base if self.base is self.merged else self.base and self.base.tensors
 
     def _write_side_files(self, folder: Path) -> None:
         self.merged.model.save_config(folder)

@@ -1,7 +1,7 @@
 """The tensors and the `quantization_config` of a model in each safetensors format."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
@@ -14,7 +14,7 @@ from liger_models.export.pieces import Piece, map_pieces
 from liger_models.loading import Merged, from_config
 from liger_models.lora import decoder_matrices
 from liger_models.weights import layouts
-from liger_models.weights.reading import CPU, FLOATS
+from liger_models.weights.reading import CPU, FLOATS, Stored
 
 
 class Dense:
@@ -22,8 +22,9 @@ class Dense:
 
     SUFFIXES: tuple[str, ...] = ()
 
-    def __init__(self, merged: Merged, dtype: torch.dtype) -> None:
-        self.merged, self.model = merged, from_config(merged.model.config, dtype=dtype, device="meta")
+    def __init__(self, merged: Merged, base: Mapping[str, Stored], dtype: torch.dtype) -> None:
+        self.merged, self.base = merged, base
+        self.model = from_config(merged.model.config, dtype=dtype, device="meta")
         self.types = self.model.config.model_type, self.model.config.text.model_type
         self.dtypes = {name: value.dtype for name, value in self.model.named_parameters()}  # a router may be float32
         self.quantized: set[str] = set()
@@ -48,17 +49,17 @@ class Dense:
         stored, dtype = self.merged.tensors[piece.name], self.dtypes[piece.name]
         if stored is self.merged.base[piece.name] and (self.merged.checkpoint.adapter or FLOATS[stored.dtype] == dtype):
             return (piece.read(self.merged.tensors, dtype),)  # there is no update to keep, or nothing to round
-        exact, generator = self._read(piece)
-        return (rounding.to_float(exact, dtype, generator),)
+        exact, update, generator = self._read(piece)
+        return (rounding.to_float(exact, update, dtype, generator),)
 
-    def _read(self, piece: Piece) -> tuple[Tensor, torch.Generator]:
-        """The piece's values, and its own random numbers, which are then the same on any number of cores.
+    def _read(self, piece: Piece) -> tuple[Tensor, Tensor, torch.Generator]:
+        """The piece's values, their update, and its own random numbers, which are the same on any number of cores.
 
         The values are part of the seed, so that a fine-tune of an export is not rounded with the export's draws.
         """
         exact = piece.read(self.merged.tensors)
         seed = zlib.crc32(f"{piece} {exact.view(torch.int32).sum(dtype=torch.int32).item()}".encode())
-        return exact, torch.Generator().manual_seed(seed)
+        return exact, piece.update(exact, self.base), torch.Generator().manual_seed(seed)
 
     def _other_projections(self) -> list[str]:
         """The modules that a server would quantise unless it is told not to, as the files name them."""
@@ -73,8 +74,8 @@ class Fp8(Dense):
 
     SUFFIXES = ("", "_scale_inv")
 
-    def __init__(self, merged: Merged, dtype: torch.dtype) -> None:
-        super().__init__(merged, dtype)
+    def __init__(self, merged: Merged, base: Mapping[str, Stored], dtype: torch.dtype) -> None:
+        super().__init__(merged, base, dtype)
         if self.types[1] == "gpt_oss":
             raise ValueError("GPT-OSS's stacked experts have no block-scaled FP8 layout. Use --format mxfp4.")
         found = decoder_matrices(self.model)
@@ -92,8 +93,10 @@ class Fp8(Dense):
         return config | {"weight_block_size": [self.block] * 2, "modules_to_not_convert": self._other_projections()}
 
     def quantize(self, piece: Piece) -> tuple[Tensor, ...]:
-        exact, generator = self._read(piece)
-        parts = rounding.to_fp8(self._halves(exact, piece.name), self.block, generator)
+        exact, update, generator = self._read(piece)
+        parts = rounding.to_fp8(
+            self._halves(exact, piece.name), self._halves(update, piece.name), self.block, generator
+        )
         return tuple(part.flatten(1, -2) if part.ndim == 4 else part for part in parts)
 
     @staticmethod
@@ -107,8 +110,8 @@ class Mxfp4(Dense):
 
     SUFFIXES = ("_blocks", "_scales")
 
-    def __init__(self, merged: Merged, dtype: torch.dtype) -> None:
-        super().__init__(merged, dtype)
+    def __init__(self, merged: Merged, base: Mapping[str, Stored], dtype: torch.dtype) -> None:
+        super().__init__(merged, base, dtype)
         if self.types != ("gpt_oss", "gpt_oss"):
             raise ValueError(f"--format mxfp4 is for GPT-OSS's experts, and this is {self.types[0]}. Try --format fp8.")
         self.quantized = {path for path, module, _ in decoder_matrices(self.model) if isinstance(module, Experts)}
@@ -124,8 +127,8 @@ class Mxfp4(Dense):
         stored = self.merged.tensors[piece.name]
         if stored.mxfp4 and stored is self.merged.base[piece.name]:
             return tuple(part.read(CPU, torch.uint8, piece.start, piece.stop) for part in stored.mxfp4)
-        exact, generator = self._read(piece)
-        return rounding.to_mxfp4(exact.mT, generator)
+        exact, update, generator = self._read(piece)
+        return rounding.to_mxfp4(exact.mT, update.mT, generator)
 
 
 FORMATS = {"safetensors": Dense, "fp8": Fp8, "mxfp4": Mxfp4, "gguf": Dense}  # the last is the converter's input

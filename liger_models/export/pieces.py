@@ -25,6 +25,14 @@ class Piece(NamedTuple):
     def read(self, tensors: Mapping[str, Stored], dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return tensors[self.name].read(CPU, dtype, self.start, self.stop)
 
+    def update(self, exact: torch.Tensor, base: Mapping[str, Stored]) -> torch.Tensor:
+        """How these `exact` rows differ from the base's. Those that it lacks, such as new tokens', count as zero."""
+        update = torch.zeros_like(exact)
+        if self.name in base and self.start < base[self.name].shape[0]:
+            rows = self.read(base)
+            torch.sub(exact[: len(rows)], rows, out=update[: len(rows)])
+        return update
+
 
 def map_pieces(work: Callable[[Piece], T], tensors: Mapping[str, Stored], title: str) -> Iterator[tuple[Piece, T]]:
     """Each piece with its result, in order. Only a few results are ever waiting to be taken."""

@@ -23,14 +23,9 @@ def compare(folder: Path, trained: Mapping[str, Stored], base: Mapping[str, Stor
     def sums(piece: Piece) -> Tensor:
         exact = piece.read(trained)
         error = piece.read(written).sub_(exact)
-        pairs = [(error, error), (exact, exact)]
-        before = (base or {}).get(piece.name)
-        if base and before and before is not trained[piece.name] and piece.start < before.shape[0]:
-            rows = piece.read(base)  # fewer, if the vocabulary has grown
-            update = exact[: len(rows)] - rows
-            pairs += [(error[: len(rows)], update), (update, update)]
-        totals = torch.zeros(4, dtype=torch.float64)
-        totals[: len(pairs)] = torch.stack([a.flatten().dot(b.flatten()) for a, b in pairs])
+        update = piece.update(exact, base or {})
+        pairs = (error, error), (exact, exact), (error, update), (update, update)
+        totals = torch.stack([a.flatten().dot(b.flatten()) for a, b in pairs]).double()
         if not totals.isfinite().all():
             cause = "does not fit the export's dtype" if exact.isfinite().all() else "holds NaN or infinity"
             raise ValueError(f"{piece.name} {cause}, so nothing was exported.")

@@ -57,6 +57,7 @@ def test_a_format_keeps_nine_tenths_of_the_gain_in_loss(format, on_grid, export,
 def test_rounding_to_nearest_would_undo_it_and_that_is_an_error(format, export, tmp_path, monkeypatch):
     fine_tune(format, tmp_path)
     monkeypatch.setattr(rounding, "_EVENLY_SPREAD", -1)
+    monkeypatch.setattr(rounding, "_balance", lambda *_: None)
     with pytest.raises(ValueError, match=r"would keep only \S+% of the trained update"):
         export(tmp_path / "adapter", tmp_path / "out", "--format", format)
     assert list((tmp_path / "out").iterdir()) == []
@@ -65,14 +66,35 @@ def test_rounding_to_nearest_would_undo_it_and_that_is_an_error(format, export, 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn])
 def test_values_off_the_grid_go_to_the_nearest(dtype):
     exact = torch.randn(200_000) * torch.logspace(-2, 1, 200_000)
-    assert torch.equal(rounding.to_float(exact, dtype, torch.Generator()).float(), exact.to(dtype).float())
+    assert torch.equal(rounding.to_float(exact, 0 * exact, dtype, torch.Generator()).float(), exact.to(dtype).float())
+
+
+@pytest.mark.parametrize("size", [0.003, 0.03, 0.3])
+def test_mxfp4_is_unbiased_without_knowing_the_update(size):
+    def rounded(exact):
+        return dequantize_reference(*rounding.to_mxfp4(exact, 0 * exact, torch.default_generator), torch.float32)
+
+    base = rounded(torch.randn(1024, 1024))
+    update = size * torch.randn_like(base)
+    assert ((rounded(base + update) - base) * update).sum() / update.square().sum() == pytest.approx(1, abs=0.03)
+
+
+def test_a_small_update_is_not_lost_to_chance_and_that_adds_no_noise():
+    """Rounding to nearest leaves it at 100% ± 40% here."""
+    for _ in range(5):
+        exact, update = torch.randn(128, 128), 5e-4 * torch.randn(128, 128)
+        error = rounding.to_float(exact, update, torch.float8_e4m3fn, torch.Generator()).float() - exact
+        assert abs((error * update).sum() / update.square().sum()) < 0.05
+        assert error.norm() < 1.001 * (exact.to(torch.float8_e4m3fn).float() - exact).norm()
 
 
 def test_mxfp4_gives_back_what_is_on_its_grid():
     codes = torch.randint(256, (64, 8, 16), dtype=torch.uint8)
     codes[:32] &= torch.randint(256, (32, 8, 1), dtype=torch.uint8)  # blocks that do not use their whole range
     values = dequantize_reference(codes, torch.randint(110, 130, (64, 8), dtype=torch.uint8), torch.float32)
-    assert torch.equal(dequantize_reference(*rounding.to_mxfp4(values, torch.Generator()), torch.float32), values)
+    assert torch.equal(
+        dequantize_reference(*rounding.to_mxfp4(values, values, torch.Generator()), torch.float32), values
+    )
 
 
 @pytest.mark.parametrize(
