@@ -13,7 +13,7 @@ from liger_models.export import rounding
 from liger_models.export.pieces import Piece, map_pieces
 from liger_models.loading import Merged, from_config
 from liger_models.lora import decoder_matrices
-from liger_models.weights import layouts
+from liger_models.weights import carried, layouts
 from liger_models.weights.reading import CPU, FLOATS, Stored
 
 
@@ -42,6 +42,7 @@ class Dense:
             parts = list(map(torch.cat, zip(*(parts for _, parts in pieces), strict=True)))
             for suffix, part in zip(self.SUFFIXES if name in self.quantized else [""], parts, strict=True):
                 yield from ((key + suffix, tensor) for key, tensor in layouts.to_disk(name, part, *self.types))
+        yield from carried.read(self.merged.checkpoint.carried)
 
     def _encode(self, piece: Piece) -> tuple[Tensor, ...]:
         if piece.name in self.quantized:
@@ -66,7 +67,8 @@ class Dense:
         paths = (path for path, module in self.model.named_modules() if isinstance(module, nn.Linear))
         names = (f"{path}.weight" for path in paths if f"{path}.weight" not in self.quantized)
         keys = (key for name in names for key, _ in layouts.to_disk(name, torch.empty(0), *self.types))
-        return sorted({"lm_head", *(key.removesuffix(".weight") for key in keys)})
+        unused = (key for key, tensor in self.merged.checkpoint.carried.items() if len(tensor.shape) > 1)
+        return sorted({"lm_head", *(key.removesuffix(".weight") for key in (*keys, *unused))})
 
 
 class Fp8(Dense):
