@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from liger_models.architectures.fusion import is_plain
+from liger_models.kernels.delta.gated_norm import gated_rms_norm
 from liger_models.kernels.layers.layer_norm import add_layer_norm
 from liger_models.kernels.layers.rms_norm import Casting, add_rms_norm
 
@@ -27,6 +28,23 @@ class RMSNorm(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.weight.shape[0]}, eps={self.eps}, offset={self.offset}, casting={self.casting!r}"
+
+
+class GatedRMSNorm(nn.Module):
+    """`functional.gated_rms_norm`. The weight starts at 1."""
+
+    def __init__(self, hidden_size: int, eps: float = 1e-6) -> None:
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.ones(hidden_size)), eps
+
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.weight)
+
+    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
+        return gated_rms_norm(x, gate, self.weight, self.eps)
+
+    def extra_repr(self) -> str:
+        return f"{self.weight.shape[0]}, eps={self.eps}"
 
 
 class LayerNorm(nn.LayerNorm):

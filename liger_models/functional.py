@@ -2,6 +2,10 @@
 
 from liger_models.kernels.attention.flash import attention
 from liger_models.kernels.attention.spans import attention_spans
+from liger_models.kernels.delta.convolution import causal_conv
+from liger_models.kernels.delta.gated_norm import gated_rms_norm
+from liger_models.kernels.delta.rule import gated_delta_rule
+from liger_models.kernels.delta.spans import delta_spans
 from liger_models.kernels.layers.activation import geglu, gelu, swiglu
 from liger_models.kernels.layers.dyt import dyt
 from liger_models.kernels.layers.embedding import embedding
@@ -38,9 +42,13 @@ __all__ = [
     "add_rms_norm",
     "attention",
     "attention_spans",
+    "causal_conv",
     "cross_entropy",
+    "delta_spans",
     "dyt",
     "embedding",
+    "gated_delta_rule",
+    "gated_rms_norm",
     "geglu",
     "gelu",
     "group_norm",

@@ -1,6 +1,6 @@
 """The kernels as modules."""
 
-from liger_models.architectures.norms import LayerNorm, RMSNorm
+from liger_models.architectures.norms import GatedRMSNorm, LayerNorm, RMSNorm
 from liger_models.losses.modules import (
     CrossEntropyLoss,
     GRPOLoss,
@@ -19,8 +19,10 @@ from liger_models.losses.modules import (
 )
 from liger_models.nn.layers import (
     AddRMSNorm,
+    CausalConv1d,
     DyT,
     Embedding,
+    GatedDeltaRule,
     GeGLUMLP,
     GroupNorm,
     PolyNorm,
@@ -31,10 +33,13 @@ from liger_models.nn.layers import (
 
 __all__ = [
     "AddRMSNorm",
+    "CausalConv1d",
     "CrossEntropyLoss",
     "DyT",
     "Embedding",
     "GRPOLoss",
+    "GatedDeltaRule",
+    "GatedRMSNorm",
     "GeGLUMLP",
     "GroupNorm",
     "JSDLoss",

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from liger_models import functional as ops
 from liger_models.architectures.fusion import apply_linears
 from liger_models.architectures.norms import RMSNorm
+from liger_models.kernels.delta.spans import DeltaSpans
 
 
 class AddRMSNorm(RMSNorm):
@@ -105,6 +106,52 @@ class Embedding(nn.Embedding):
         if self.max_norm is not None or self.scale_grad_by_freq or self.sparse:
             raise ValueError("max_norm, scale_grad_by_freq and sparse are not supported; torch.nn.Embedding has them")
         return ops.embedding(indices, self.weight, self.padding_idx)
+
+
+class CausalConv1d(nn.Conv1d):
+    """`functional.causal_conv`, with the weight of a depthwise `torch.nn.Conv1d`."""
+
+    def __init__(self, channels: int, kernel_size: int = 4) -> None:
+        super().__init__(channels, channels, kernel_size, groups=channels, bias=False)
+
+    def forward(  # type: ignore[override]
+        self, x: Tensor, spans: DeltaSpans, initial_state: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        return ops.causal_conv(x, self.weight, spans, initial_state=initial_state)
+
+
+class GatedDeltaRule(nn.Module):
+    """`functional.gated_delta_rule`. `exp(A_log)` starts between 1 and 16, and `softplus(dt_bias)` at 0.01."""
+
+    def __init__(self, heads: int, key_dim: int, value_dim: int, *, max_beta: float = 1.0) -> None:
+        super().__init__()
+        self.A_log, self.dt_bias = nn.Parameter(torch.empty(heads)), nn.Parameter(torch.empty(heads))
+        self.key_dim, self.value_dim, self.max_beta = key_dim, value_dim, max_beta
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        self.A_log.uniform_(1, 16).log_()
+        self.dt_bias.fill_(0.01).expm1_().log_()
+
+    def forward(
+        self, qkv: Tensor, a: Tensor, b: Tensor, spans: DeltaSpans, initial_state: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        return ops.gated_delta_rule(
+            qkv,
+            a,
+            b,
+            self.A_log,
+            self.dt_bias,
+            spans,
+            key_dim=self.key_dim,
+            value_dim=self.value_dim,
+            max_beta=self.max_beta,
+            initial_state=initial_state,
+        )
+
+    def extra_repr(self) -> str:
+        return f"{len(self.A_log)}, {self.key_dim}, {self.value_dim}, max_beta={self.max_beta}"
 
 
 class SwiGLUMLP(nn.Module):
