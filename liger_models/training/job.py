@@ -142,7 +142,7 @@ def prepare_job(
     job = Job(
         settings, config, processor, loader, eval_loader, date, second, rewards, stop_ids, added.rows, given=given
     )
-    _require_an_update(settings, job.total_steps)
+    _require_an_update(settings, job.total_steps, ranks)
     return _with_adapter_choices(job, model, resumed, ranks) if settings.lora and not model.lora else job
 
 
@@ -217,11 +217,14 @@ def _with_adapter_choices(job: Job, model: Model, resumed: Path | None, ranks: R
     return replace(job, trainable_tokens=found)
 
 
-def _require_an_update(settings: TrainSettings, total_steps: int) -> None:
+def _require_an_update(settings: TrainSettings, total_steps: int, ranks: Ranks) -> None:
     if settings.learning_rate == 0 or settings.lora_alpha == 0:
         cause = f"{flag('lora_alpha' if settings.learning_rate else 'learning_rate')} is 0. Raise it"
     elif total_steps == 1 and not schedule.learning_rate(settings, 0, 1):
         cause = "its only step is a warm-up step, with a learning rate of 0. Take more steps, or --warmup-steps 0"
+        if settings.dry_run:  # which is often given a sample of the data
+            ranks.say(f"Note: on this data the run would be refused, because {cause}.")
+            return
     else:
         return
     raise ValueError(f"This run could not change any weight: {cause}.")
