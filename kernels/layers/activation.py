@@ -1,4 +1,4 @@
-"""SwiGLU, GeGLU and plain GELU: `activation(gate)`, times `up` where there is one."""
+"""SwiGLU, GeGLU, plain GELU and a sigmoid gate: `activation(gate)`, times `up` where there is one."""
 
 from __future__ import annotations
 
@@ -26,14 +26,17 @@ ACTIVATIONS = ("silu", "gelu", "gelu_pytorch_tanh")  # as configs name them
 
 
 def activate_reference(gate: Tensor, up: Tensor | None, name: str) -> Tensor:
-    value = F.silu(gate) if name == "silu" else F.gelu(gate, approximate="none" if name == "gelu" else "tanh")
+    if name in ("silu", "sigmoid"):
+        value = F.silu(gate) if name == "silu" else gate.sigmoid()
+    else:
+        value = F.gelu(gate, approximate="none" if name == "gelu" else "tanh")
     return value if up is None else value * up
 
 
 @jit
 def value_and_slope(x: tl.tensor, NAME: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Each activation is x times a cumulative distribution function."""
-    if NAME == "silu":
+    """Each activation is x times a cumulative distribution function. A gate is that function alone."""
+    if NAME == "silu" or NAME == "sigmoid":
         cdf = sigmoid(x)
         density = cdf * (1 - cdf)
     elif NAME == "gelu":
@@ -45,7 +48,11 @@ def value_and_slope(x: tl.tensor, NAME: tl.constexpr) -> tuple[tl.tensor, tl.ten
     else:  # (1 + tanh(z)) / 2 is sigmoid(2z)
         cdf = sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
         density = cdf * (1 - cdf) * (1.5957691216057308 + 0.21406444881780073 * x * x)
-    return x * cdf, cdf + x * density
+    if NAME == "sigmoid":
+        value, slope = cdf, density
+    else:
+        value, slope = x * cdf, cdf + x * density
+    return value, slope
 
 
 @kernel
