@@ -114,6 +114,10 @@ class PretrainedModel(Model):
         """PEFT requires the name, but only transformers' own decoding loop would call it."""
         raise NotImplementedError("This model has its own decoding loop. Call generate.")
 
+    def add_model_tags(self, tags: Any) -> None:
+        """TRL's trainers call this before they train."""
+        raise TypeError("TRL's trainers need a class of transformers. Wrap the model in liger_models.trl.TrlModel.")
+
     def num_parameters(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
         skipped = self.get_input_embeddings().weight if exclude_embeddings else None
         return sum(p.numel() for p in self.parameters() if p is not skipped and (p.requires_grad or not only_trainable))

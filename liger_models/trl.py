@@ -50,7 +50,7 @@ class TrlModel(transformers.PreTrainedModel):
         for path, module in model.named_modules():
             if type(module) is nn.Linear and path.endswith((".mlp.gate", ".mlp.router")):
                 module.__class__ = Router  # type: ignore[assignment]
-        vars(self).update(liger_model=model, _modules=model._modules, training=model.training)
+        self.__dict__.update(liger_model=model, _modules=model._modules, training=model.training)
         self.generation_config, self.loss_type = model.generation_config, model.loss_type
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -61,15 +61,13 @@ class TrlModel(transformers.PreTrainedModel):
     @functools.wraps(Model.forward)  # Trainer reads the signature
     def forward(self, input_ids: Tensor | None = None, attention_mask: Tensor | None = None, **inputs: Any) -> Any:
         embedding = self.get_input_embeddings()
-        if (
-            hasattr(embedding, "neftune_noise_alpha") and input_ids is not None
-        ):  # its hook needs [batch, length, hidden]
+        if hasattr(embedding, "neftune_noise_alpha") and input_ids is not None:  # the hook needs padded rows
             input_ids, inputs["inputs_embeds"] = None, embedding(input_ids)
         inputs.pop("seq_idx", None)  # position_ids mark the same documents
         return self.liger_model(input_ids, attention_mask, **inputs)
 
     @property
-    def base_model(self) -> Callable[..., MoeModelOutputWithPast]:  # type: ignore[override]
+    def base_model(self) -> Callable[..., MoeModelOutputWithPast]:
         """TRL calls this, and applies the head itself."""
         return self._hidden_states
 
@@ -83,9 +81,9 @@ class TrlModel(transformers.PreTrainedModel):
             return x.new_zeros(*real.shape, x.shape[-1]).masked_scatter(real[..., None], x)
 
         router_logits: Any = out.router_logits and tuple(padded(x).flatten(0, 1) for x in out.router_logits)
-        return MoeModelOutputWithPast(padded(out["hidden"]), router_logits=router_logits)  # type: ignore[arg-type]
+        return MoeModelOutputWithPast(padded(out["hidden"]), router_logits=router_logits)
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:  # type: ignore[override]
+    def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:
         """In one file, as transformers would, since `load_state_dict` needs all of a layer's experts at once."""
         model, text = self.liger_model, self.config.get_text_config()
         for name in TOKEN_IDS:  # which TRL and Trainer align with the tokenizer

@@ -10,7 +10,7 @@ import transformers
 import trl
 from datasets import Dataset
 
-from liger_models import from_hub
+from liger_models import add_lora, from_hub
 from liger_models.tokenizer import train_tokenizer
 from liger_models.trl import TrlModel
 from tests.tiny import TINY, build, random_oracle
@@ -69,7 +69,7 @@ ALL_LINEAR = dict(lora=dict(target_modules="all-linear"))
         ("sft", "qwen3_moe", {}),
         ("sft", "qwen3", ALL_LINEAR | dict(neftune_noise_alpha=5)),
         ("dpo", "gemma3_text", {}),
-        ("dpo", "granite", ALL_LINEAR),
+        pytest.param("dpo", "granite", ALL_LINEAR, marks=SLOW),
         pytest.param("sft", "llama", dict(packing=True, max_length=48), marks=SLOW),
         pytest.param("sft", "gemma3", {}, marks=SLOW),
         pytest.param(
@@ -95,6 +95,16 @@ def test_trl_trains_saves_and_resumes(task, name, options, tmp_path):
     assert results(trainer(ours, "again"), resume_from_checkpoint=str(tmp_path / "ours/checkpoint-2")) == found
     trained.save_model(tmp_path / "final")
     assert_same_logits(from_hub(tmp_path / "final", device="cpu"), oracle.model.eval())
+
+
+def test_a_bare_model_is_told_of_the_wrapper_in_which_our_adapters_train(tmp_path):
+    write("qwen3", tmp_path)
+    with pytest.raises((AttributeError, TypeError), match="TrlModel"):
+        trainer_for("sft", from_hub(tmp_path, device="cpu"), tmp_path, tmp_path / "bare")
+    model = add_lora(from_hub(tmp_path, device="cpu"), 2)
+    trainer_for("sft", TrlModel(model), tmp_path, tmp_path / "out", max_steps=1).train()
+    assert_same_logits(from_hub(tmp_path / "out/checkpoint-1", device="cpu"), model)
+    assert model.model.layers[0].mlp.up_proj.weight_lora_B.any()
 
 
 def test_save_pretrained_takes_the_arguments_of_accelerate(tmp_path):

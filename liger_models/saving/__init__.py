@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,7 @@ def save_pretrained(
         else:
             types = config.model_type, config.text.model_type
             on_disk = (entry for name, tensor in tensors for entry in layouts.to_disk(name, tensor, *types))
-            writing.write_shards(staging, on_disk, shard_size)
+            writing.write_shards(staging, chain(on_disk, model.carried.items()), shard_size)
             writing.write_json(staging / "config.json", _config(model, state[embedding_name(model)].dtype))
         writing.write_json(staging / "generation_config.json", model.generation_config)
         side_files.copy_missing(model, staging, [path.name for path in target.iterdir()])

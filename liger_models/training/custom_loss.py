@@ -33,15 +33,17 @@ def as_objective(compute_loss: ComputeLoss) -> Objective:
     def objective(model: Any, batch: Batch, num_labels: Count) -> Metrics:
         if not (count := len(batch["label_index"])):  # a mean over nothing is NaN
             zero = next_token_loss(model, batch, num_labels)["loss"]
-            return {name: zero if name == "loss" else zero.detach() for name in names}
+            return {name: zero if name == "loss" else zero.detach() for name in names or ["loss"]}
         result = compute_loss(model, _inputs(batch), **{"num_items_in_batch": count} if takes_count else {})
         metrics = _metrics(result)
         if metrics["loss"].grad_fn is None and model.training:
             raise ValueError("compute_loss returned a loss that has no gradient. Do not detach it, or call .item().")
-        names[:] = metrics
+        names[:] = names or metrics
+        if metrics.keys() != set(names):
+            raise ValueError(f"compute_loss must always return the same keys, not {names} and then {list(metrics)}.")
         return {name: x * (count / num_labels) if reducer(name) is torch.add else x for name, x in metrics.items()}
 
-    names = ["loss"]
+    names: list[str] = []
     return objective
 
 
@@ -59,7 +61,7 @@ def _inputs(batch: Batch) -> dict[str, Any]:
 
 
 def _metrics(result: Any) -> Metrics:
-    """The loss, and any other numbers of a dict or of the model's output, in one order on all ranks."""
+    """The loss, and any other numbers of a dict or of the model's output."""
     values = result if isinstance(result, Mapping) else {"loss": result}
     if not isinstance(loss := values.get("loss"), Tensor) or loss.ndim:
         found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"

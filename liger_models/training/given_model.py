@@ -12,9 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from liger_models.architectures.config import Config
 from liger_models.architectures.fusion import has_hooks
 from liger_models.images.processor import Processor, load_processor
 from liger_models.images.tiles import load_image_processor
+from liger_models.loading import from_config
+from liger_models.lora.files import factors
 from liger_models.model import Model, Origin
 from liger_models.options import flag
 from liger_models.tokenizer import Tokenizer
@@ -31,7 +34,8 @@ class GivenModel:
     def __init__(self, model: Any, processing_class: Any = None) -> None:
         require_ours(model)
         self.model: Model = model
-        self.processor = _processor(model, processing_class)
+        _require_savable(model)
+        self.processor = copy.deepcopy(_processor(model, processing_class))  # a run may add tokens
         self._skeleton = meta_copy(model)
         self.fingerprints = {name: _fingerprint(param) for name, param in model.named_parameters()}
 
@@ -44,6 +48,8 @@ class GivenModel:
         model, dtype = self.model, str(self.model.dtype).removeprefix("torch.")
         if dtype not in ("bfloat16", "float32"):
             raise ValueError(f"This model is {dtype}, but train takes bfloat16 or float32. Load it with that dtype.")
+        if options.get("task") == "reward" and not model.config.num_labels:
+            raise ValueError("--task reward trains a model with a score head. Load it with from_hub(num_labels=1).")
         own = {"dtype": dtype, "load_in_4bit": any(four_bit.packed_matrices(model))}
         for name in (*own, "from_scratch", "model_revision", "base_model"):
             if options.get(name) and options[name] != own.get(name):
@@ -61,11 +67,13 @@ class GivenModel:
         return {"model": name, "model_revision": self.model.revision}
 
     @contextmanager
-    def training(self, device: torch.device, *, lora: bool) -> Iterator[None]:
+    def training(self, config: Config, device: torch.device, *, lora: bool) -> Iterator[None]:
         """Afterwards the model is as it came, but for its weights and any new adapter."""
         model = self.model.to(device)
         if not lora or (model.name_or_path and not _holds_its_checkpoint(model)):
             model.name_or_path = model.revision = None  # no adapter may cite that checkpoint as its base
+        if config.num_labels:  # it scores the last token that is not this one
+            model.config.pad_token_id = model.config.text.pad_token_id = config.text.pad_token_id  # type: ignore[misc]
         mode, low_memory_loss = model.training, model.low_memory_loss
         wrappers = {block: block.wrapper for block in model.blocks()}
         trainable = [] if lora else [param for param in model.parameters() if param.requires_grad]
@@ -112,7 +120,7 @@ def meta_copy(model: Model) -> Model:
     twins: dict[int, Any] = {id(buffer): buffer.to("meta") for buffer in model.buffers()}
     twins |= {id(param): nn.Parameter(param.detach().to("meta"), param.requires_grad) for param in model.parameters()}
     twins |= {id(hooks := getattr(module, name)): type(hooks)() for module in model.modules() for name in _HOOKS}
-    twins |= {id(block.wrapper): None for block in model.blocks()}
+    twins |= {id(block.wrapper): None for block in model.blocks()} | {id(model.carried): {}}
     return copy.deepcopy(model, twins).train()
 
 
@@ -120,6 +128,17 @@ def resident_bytes(model: Model, optimizer: torch.optim.Optimizer | None = None)
     """What these take on a GPU already. A plan counts them as still to be allocated."""
     states = (tensor for state in (optimizer.state.values() if optimizer else ()) for tensor in state.values())
     return sum(tensor.nbytes for tensor in (*model.parameters(), *states) if not tensor.is_cpu)
+
+
+def _require_savable(model: Model) -> None:
+    """Now, and not at the first checkpoint."""
+    known = dict(from_config(model.config, device="meta").named_parameters(remove_duplicate=False))
+    known = factors(model) if model.lora else known
+    if lost := [name for name, param in model.named_parameters() if param.requires_grad and name not in known]:
+        holder, way_out = ("the model's checkpoints", "train it in a loop of your own")
+        if model.lora:
+            holder, way_out = "an adapter", "name its module in add_lora's modules_to_save"
+        raise ValueError(f"{lost[0]} is trainable, but has no place in {holder}. Freeze it, or {way_out}.")
 
 
 def _processor(model: Model, given: Any) -> Processor:
@@ -150,7 +169,7 @@ def _holds_its_checkpoint(model: Model) -> bool:
     """Whether the weights under an adapter are still those that were loaded. Four-bit ones cannot have been trained."""
     assert model.name_or_path
     try:
-        stored = Checkpoint(Source(model.name_or_path, model.revision, model.origin and model.origin.token)).tensors
+        stored = Checkpoint(Source(model.name_or_path, model.revision, getattr(model.origin, "token", None))).tensors
     except OSError:
         return False
     return all(

@@ -172,7 +172,7 @@ class Trainer:
         state = {"step": step, "num_tokens": num_tokens, "unlogged": self.unlogged, **self.job.record()}
         state |= {"task": self.task.stored_state(task_state), "frozen_weights": self.frozen_weights.record}
         state |= {"folder": str(self.run.resolve()), "paths": self.paths, "best": self.best.record()}
-        state |= {"wandb_id": self.reporter.wandb_id}
+        state |= {"wandb_id": self.reporter.wandb_id} if self.reporter.wandb_id else {}
         state |= {"in_python": names} if (names := self.extensions.names()) else {}
         with self.reporter.paused(), self.ranks.sharing(OSError):
             saved = checkpoint.save(self.run, state, self.optimizer, self.ranks, self.model, self.job.processor)
@@ -191,9 +191,8 @@ class Trainer:
             table[:, names.index("grad_norm")] = 0  # every rank has the whole norm, but only a partial mean of the rest
         pending, self.pending, failures = self.pending, [], []
         in_backward = self.job.plan.update_in_backward  # where a loss that is not finite stops the updates too
-        for (before, _, host_metrics), values in zip(
-            pending, over_ranks(table, names, self.ranks).tolist(), strict=True
-        ):
+        rows = over_ranks(table, names, self.ranks).tolist()
+        for (before, _, host_metrics), values in zip(pending, rows, strict=True):
             metrics = dict(zip(names, values, strict=True))
             try:
                 self.unlogged.append(require_finite(with_host_metrics(metrics, host_metrics), before.step + 1))
@@ -278,12 +277,13 @@ class Trainer:
 
     def _state(self) -> TrainerState:
         total, settings = self.job.total_steps, self.settings
-        intervals = settings.logging_steps, self.eval_steps, self.save_steps
         return TrainerState(
-            total,
-            math.ceil(total / self.job.loader.steps_per_epoch),
-            settings.per_device_train_batch_size,
-            *(schedule.count_steps(every, total) for every in intervals),
+            max_steps=total,
+            num_train_epochs=math.ceil(total / self.job.loader.steps_per_epoch),
+            train_batch_size=settings.per_device_train_batch_size,
+            logging_steps=schedule.count_steps(settings.logging_steps, total),
+            eval_steps=schedule.count_steps(self.eval_steps, total),
+            save_steps=schedule.count_steps(self.save_steps, total),
             is_world_process_zero=self.ranks.rank == 0,
             is_local_process_zero=int(os.environ.get("LOCAL_RANK", self.ranks.rank)) == 0,
         )

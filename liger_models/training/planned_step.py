@@ -157,7 +157,7 @@ def _unpadded(batch: Batch) -> Batch:
     ids, boundaries = host["input_ids"], host.get("cu_seq_lens_q")
     if ids.ndim != 2:
         raise ValueError(f"input_ids must be [batch, length], not of shape {tuple(ids.shape)}.")
-    marks = {name: host.get(name) for name in ("attention_mask", "position_ids", "labels")}
+    marks: dict[str, Any] = {name: host.get(name) for name in ("attention_mask", "position_ids", "labels")}
     layout = Layout.build(ids.shape, ids.device, cu_seq_lens=boundaries, **marks)
     assert layout.targets is not None
     flat: dict[str, Tensor] = {"input_ids": layout.select(ids), "shift_labels": layout.targets}

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from liger_models.lora.vocabulary import renew_rows
 from liger_models.model import Model
 from liger_models.options import flag
 from liger_models.training import out_of_memory, resuming, small_models
@@ -87,7 +88,7 @@ def run(
         day = date.fromisoformat(state["date"]) if state else ranks.on_first(date.today)
         resumed = start if state and state["format_version"] > 1 else None  # format 1 holds no tokenizer
         # A resumed run builds its model from another source, but its settings go on naming --model.
-        source = resuming.model_source(settings, state, resumed) if state and resumed and not extensions.model else {}
+        source = _source(settings, state, resumed, extensions.model) if state and resumed else {}
         built = prepare_job(replace(settings, **source), ranks, day, resumed, extensions.model)
         built, spec = _planned(built, ranks, extensions)
         # `built` names where the weights are now. `job` keeps the names that the run was started with.
@@ -102,7 +103,7 @@ def run(
             dry_run(built, spec, ranks)
             return Result(None, [])
         try:
-            with job.given.training(ranks.device, lora=job.settings.lora) if job.given else nullcontext():
+            with job.given.training(job.config, ranks.device, lora=job.settings.lora) if job.given else nullcontext():
                 result = _train(job, built, ranks, output_dir, start, program, extensions, publisher)
         except RuntimeError as error:
             if message := out_of_memory.explain(error, "train"):
@@ -123,6 +124,15 @@ def _require_extensions(before: list[str], now: list[str], ranks: Ranks) -> None
         raise ValueError("The run loaded its model by name. Resume it without a model object.")
     for name in sorted({*before} ^ {*now}):
         ranks.say(f"Note: the run {'now has' if name in now else 'no longer has'} {name}, so it may differ.")
+
+
+def _source(settings: TrainSettings, state: dict[str, Any], start: Path, given: GivenModel | None) -> dict[str, Any]:
+    if given is None:
+        return resuming.model_source(settings, state, start)
+    if given.model.lora is None:
+        return {}
+    # The object may be the one that the run gave its adapter to.
+    return {"lora_target_modules": (), "lora_modules_to_save": (), "lora_alpha": settings.lora_alpha}
 
 
 def _planned(job: Job, ranks: Ranks, extensions: Extensions) -> tuple[Job, StepSpec]:
@@ -151,6 +161,7 @@ def _models(job: Job, ranks: Ranks) -> tuple[Model, Model | None]:
     if not (job.given and job.frozen and job.frozen.source is None and not job.frozen.adapter_only):
         return build_model(job, ranks), build_frozen(job, ranks)
     reference = copy.deepcopy(job.given.model).requires_grad_(False).eval()  # before the model is sharded
+    renew_rows(reference, job.config.text.vocab_size, job.new_rows)
     if ranks.sharded:
         shard(reference, ranks)
     return build_model(job, ranks), reference

@@ -1,16 +1,19 @@
 import copy
 import io
+import json
 import math
 
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch import nn
 
 from liger_models.training import schedule
 from liger_models.training.optimizer import AdamW
 from liger_models.training.settings import TrainSettings
 from tests.tiny import build
+from tests.training.runs import run
 from tests.training.steps import train_step
 
 
@@ -189,3 +192,11 @@ def test_each_of_transformers_schedulers_is_compared_or_refused():
 def test_bad_optimizer_settings_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         TrainSettings("llama", learning_rate=1e-3, **options)
+
+
+def test_an_8_bit_optim_changes_the_moments_and_nothing_else(pretrained, tmp_path):
+    run(pretrained("llama"), tmp_path, optim="paged_adamw_8bit", max_steps=1)
+    (file,) = tmp_path.glob("checkpoint-1/optimizer/*.safetensors")
+    assert load_file(file)["exp_avg_codes.model.layers.0.mlp.up_proj.weight"].any()
+    settings = json.loads((tmp_path / "settings.json").read_text())
+    assert (settings["low_memory"], settings["max_grad_norm"]) == (False, 1)

@@ -11,7 +11,9 @@ import transformers
 from liger_models import add_lora, from_config, from_hub, load_tokenizer, train
 from liger_models.training.callbacks import EVENTS
 from tests.training.runs import assert_same_run, metrics, run, sentences, weights
+from tests.training.task_runs import pairs
 
+DPO = dict(task="dpo", dataset=pairs(), max_length=64, eos_token="<|new|>")
 EVALUATED = dict(eval_dataset=sentences(4, 1), eval_steps=2)
 
 
@@ -112,6 +114,7 @@ def test_a_loss_of_ones_own_is_weighted_by_its_labels_and_needed_to_resume(base,
         (dict(compute_loss=lambda outputs, labels, more: 0), r"function of \(model, inputs\)"),
         (dict(compute_loss=lambda model, inputs: model(**inputs).loss.item()), "0-dim tensor"),
         (dict(compute_loss=lambda model, inputs: model(**inputs).loss.detach()), "no gradient"),
+        (dict(compute_loss=lambda m, x: m(**x, return_token_accuracy=m.training), **EVALUATED), "the same keys"),
         (dict(compute_loss=fused_loss, task="dpo"), "replaces the loss of --task sft"),
         (dict(processing_class="name"), "goes with a model object"),
     ],
@@ -121,20 +124,13 @@ def test_what_cannot_work_is_named(base, tmp_path, options, message):
         run(base, tmp_path, **options)
 
 
-def pairs():
-    return [
-        dict(prompt="the", chosen=f" {a['text']}", rejected=f" {b['text']}")
-        for a, b in zip(sentences(8), sentences(8, 1), strict=True)
-    ]
-
-
 def edited(folder):
     model = from_hub(folder, device="cpu")
     model.model.layers[0].mlp.down_proj.weight.data[-1, -1] += 1
     return model
 
 
-@pytest.mark.parametrize("options", [{}, dict(task="dpo", dataset=pairs(), max_length=64)])
+@pytest.mark.parametrize("options", [pytest.param({}, marks=pytest.mark.slow), DPO])
 def test_a_model_object_trains_in_place_as_its_checkpoint_would(base, tmp_path, options):
     model, options = edited(base), options | dict(max_steps=2, save_steps=1)
     model.save_pretrained(tmp_path / "edited")
@@ -154,13 +150,13 @@ def test_a_model_object_trains_in_place_as_its_checkpoint_would(base, tmp_path, 
     assert_same_run(tmp_path / "resumed", tmp_path / "named")
 
 
-@pytest.mark.parametrize("kind", ["loaded", "edited", "random"])
+@pytest.mark.parametrize("kind", ["loaded", pytest.param("edited", marks=pytest.mark.slow), "random"])
 def test_an_adapter_cites_the_weights_that_it_was_trained_on(base, tmp_path, kind):
     config, options = json.loads((base / "config.json").read_text()), dict(max_steps=2, save_steps=1)
     if kind == "random":
         model, options = (
             from_config(config, device="cpu"),
-            options | dict(processing_class=load_tokenizer(base), lora_r=2),
+            options | dict(processing_class=load_tokenizer(base), lora_r=2, lora_target_modules=["v_proj"]),
         )
     else:
         model = add_lora(edited(base) if kind == "edited" else from_hub(base, device="cpu"), 2)
@@ -175,7 +171,7 @@ def test_an_adapter_cites_the_weights_that_it_was_trained_on(base, tmp_path, kin
     other.model.norm.weight.data += 1
     with pytest.raises(ValueError, match="frozen weights are not those"):
         run(other, tmp_path / "resumed", **options)
-    run(first, tmp_path / "resumed", **options)
+    run(model if kind == "random" else first, tmp_path / "resumed", **options)
     assert_same_run(tmp_path / "resumed", tmp_path / "run")
 
 
@@ -190,5 +186,21 @@ def test_a_model_object_keeps_its_hooks_and_what_is_frozen(base, tmp_path):
     assert json.loads((tmp_path / "settings.json").read_text())["cuda_graphs"] is False and metrics(tmp_path)
     with pytest.raises(ValueError, match="--dtype says how to load"):
         train(model, dtype="bfloat16")
+    add_lora(model, 2).model.norm.requires_grad_(True)
+    with pytest.raises(ValueError, match="no place in an adapter"):
+        train(model)
     with pytest.raises(TypeError, match="not a LlamaForCausalLM"):
         train(transformers.AutoModelForCausalLM.from_pretrained(base))
+
+
+@pytest.mark.gpu
+def test_a_model_object_trains_in_graphs_and_callbacks_see_its_gradients(base, tmp_path, capsys, monkeypatch):
+    class Norms(list):
+        def on_pre_optimizer_step(self, args, state, control, optimizer, **_):
+            self.append(optimizer.grad_norm().item())
+
+    monkeypatch.setattr("liger_models.training.given_model.free_bytes", lambda _: 0)  # so it waits on the host
+    model, norms = from_hub(base, device="cuda", dtype="bfloat16"), Norms()
+    lines = run(model, tmp_path, device="cuda", callbacks=[norms], neftune_noise_alpha=5, optim="adamw_8bit").metrics
+    assert "CUDA graphs" in capsys.readouterr().out and model.device.type == "cuda"
+    assert norms == pytest.approx([line["grad_norm"] for line in lines])

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from liger_models import from_config, load_tokenizer
+from liger_models import from_config, from_hub, load_tokenizer
 from liger_models.data import Loader, builtin
 from liger_models.training import loop, parallel
 from liger_models.training.optimizer import AdamW
@@ -99,6 +99,13 @@ def rank_main(rank, root, bases):
     run(bases["gemma3"], root / "lean", **lean)
     run(bases["gemma3"], root / "lean-resumed", resume_from_checkpoint=root / "lean/checkpoint-3", **lean)
 
+    class Saving:
+        def on_step_end(self, args, state, control, **_):
+            control.should_save |= state.global_step == 2 and not state.is_world_process_zero
+
+    own = dict(callbacks=[Saving()], compute_loss=lambda model, inputs: model(**inputs))
+    run(from_hub(bases["gemma3"], device="cpu"), root / "object", **COMMON | TWO | own)
+
     check_rounding()
     check_8_bit_shards(rank, root)
     dist.destroy_process_group()
@@ -183,6 +190,11 @@ def test_two_ranks_equal_one_process(name, root):
     torch.testing.assert_close(
         weights(root / f"two-{name}/checkpoint-5"), weights(root / f"two-{name}"), rtol=0, atol=0
     )
+
+
+def test_a_model_object_is_sharded_and_one_ranks_callback_steers_all(root):
+    torch.testing.assert_close(weights(root / "object"), weights(root / "one-tied"))
+    assert list(checkpoint.checkpoints(root / "object")) == [2, 3, 5]
 
 
 def test_two_ranks_export_the_same_merged_model(root):

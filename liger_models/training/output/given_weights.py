@@ -57,7 +57,7 @@ class GivenWeights(FrozenWeights):
             return super().copy_to(run, reference)
         model, copy = self.model, run.absolute() / f"base-{self.record['given']['frozen'][:8]}"
         dense, params = from_config(model.config, dtype=model.dtype, device="meta"), dict(model.named_parameters())
-        dense.generation_config = model.generation_config
+        dense.generation_config, dense.carried = model.generation_config, model.carried
         self.ranks.on_first(lambda: self.job.processor.save_pretrained(copy))
         state = {name: params.get(name + saved.BASE, params[name]) for name, _ in dense.named_parameters()}
         save_pretrained(dense, copy, state_dict=state)

@@ -8,8 +8,10 @@ from liger_models.options import Options, json_object, option, suggest
 
 # transformers' names. They differ in their kernels and in paging, not in their mathematics, so all run our AdamW.
 ADAMW_8BIT = ("adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit", "paged_adamw_8bit")
-ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_torch_xla", "adamw_torch_npu_fused", "adamw_apex_fused")
-ADAMW += ("adamw_hf", "adamw_anyprecision", "paged_adamw_32bit")
+ADAMW = (
+    *("adamw_torch", "adamw_torch_fused", "adamw_torch_xla", "adamw_torch_npu_fused"),
+    *("adamw_apex_fused", "adamw_hf", "adamw_anyprecision", "paged_adamw_32bit"),
+)
 
 _FLOOR = {"num_cycles": 0.5, "min_lr": None, "min_lr_rate": None}
 # transformers' schedulers that follow the step, with the keys of `lr_scheduler_kwargs` and their defaults.
