@@ -33,7 +33,7 @@ def _differences(given: Collection[str], job: Job) -> list[tuple[str, Any, Any, 
     rate, alpha = _RATES.get(task, 1e-6), 2 * (ours.lora_r or 0)
     float32 = ours.dtype == "bfloat16" and not (ours.lora or ours.low_memory or ours.has_8bit_optim)
     experts = getattr(job.config.text, "router_aux_loss_coef", 0) and task in ("sft", "dpo", "kto", "grpo")
-    chats = task in ("sft", "distill") and job.loader.corpus.report.formats.keys() & {"messages", "ShareGPT"}
+    chats = not ours.task_settings.ROWS and job.loader.corpus.report.formats.keys() & {"messages", "ShareGPT"}
     corrects = ours.vllm_importance_sampling_correction
     by_steps = job.eval_loader and ours.eval_strategy == "steps"
     return [
@@ -46,7 +46,7 @@ def _differences(given: Collection[str], job: Job) -> list[tuple[str, Any, Any, 
         ("learning_rate", rate, ours.learning_rate != rate, ours.learning_rate),
         ("master_weights", True, float32 and not ours.master_weights, "bf16 weights, rounded stochastically"),
         ("max_length", 1024, not ours.max_completion_length, "examples are cut at the model's context"),
-        ("assistant_only_loss", False, chats and not ours.max_completion_length, "of a chat, only the answers are trained"),
+        ("assistant_only_loss", False, chats, "of a chat, only the answers are trained"),
         ("output_router_logits", True, experts and not job.has_balance_loss, "no balance loss"),
         ("train_sampling_strategy", "sequential", task == "kto", "a random order"),
         ("cpo_alpha", 1.0, task == "simpo", 0),
