@@ -71,7 +71,8 @@ def grpo(
     if importance_sampling_level == "sequence":
         log_ratio = per_sequence(log_ratio, mask, average=True)[:, None]
     advantages = selected(advantages[:, None].expand_as(mask), mask)
-    ratio, each = log_ratio.detach().exp(), dict[str, Tensor]()
+    ratio = log_ratio.detach().exp()
+    each: dict[str, Tensor] = {}
     if loss_type == "cispo":
         each["cispo_clip_ratio"] = (ratio > epsilon_high) & (advantages > 0)
         gains = ratio.clamp(max=epsilon_high) * logprobs

@@ -45,6 +45,7 @@ def test_a_task_trains_and_its_steps_never_wait_for_the_gpu(name, options, pretr
         assert lines[0]["loss"] == pytest.approx(math.log(2) if name == "dpo" else 0.5, abs=0.01)
     if name == "grpo":
         assert lines[0]["clip_ratio"] == 0 and lines[0]["kl"] < 1e-3
+        assert all(line["sampling/sampling_logp_difference/mean"] < 0.05 for line in lines)  # bf16's rounding
 
 
 @needs_fp8
