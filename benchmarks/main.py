@@ -52,7 +52,9 @@ def kernel_table(name: str, options: argparse.Namespace, parser: argparse.Argume
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD[:PEER,...]", help=f"default: {', '.join(WORKLOADS)}")
+    usual = [name for name, work in WORKLOADS.items() if not work.by_name]
+    names = f"default: {', '.join(usual)}; also: {', '.join(name for name in WORKLOADS if name not in usual)}"
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD[:PEER,...]", help=names)
     parser.add_argument("--peers", nargs="*", choices=CONTENDERS, default=PEERS, help="what to run beside ours")
     parser.add_argument("--kernels", nargs="*", choices=KERNEL_TABLES, help="time these instead")
     parser.add_argument("--only", nargs="+", metavar="OPERATION", help="the rows of --kernels liger that start so")
@@ -63,7 +65,7 @@ def main() -> None:
     whole_jobs.add_arguments(parser)
     options = parser.parse_args()
     jobs = []
-    for workload, _, named in (word.partition(":") for word in options.workloads or WORKLOADS):
+    for workload, _, named in (word.partition(":") for word in options.workloads or usual):
         peers = named.split(",") if named else options.peers
         if workload not in WORKLOADS or not set(peers) <= set(CONTENDERS):
             parser.error(f"unknown workload or peer in {workload}:{named}; --help lists them")

@@ -5,6 +5,7 @@ layer with Liger's tuned loss. The last two get the fastest attention that torch
 more layers than they must. All get FlashAttention-2 for packed documents. `graphed` is `compiled` with CUDA graphs.
 """
 
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -57,6 +58,10 @@ class PeerStep:
         self.work, self.notes = work, dict[str, Any]()
         self.compiled, tuned = peer in ("compiled", "graphed"), peer not in ("transformers", "liger")
         config = transformers.AutoConfig.for_model(**work.config)
+        if "linear_attention" in (getattr(config.get_text_config(), "layer_types", None) or ()):
+            import fla  # without it, transformers would silently run its slow reference of the delta rule
+
+            self.notes |= {"fla": fla.__version__, "causal_conv1d": find_spec("causal_conv1d") is not None}
         if peer != "transformers":
             self._patch(config.model_type)
         transformers.AttentionInterface.register("fastest", fastest_attention)
@@ -74,7 +79,7 @@ class PeerStep:
         if work.lora_rank:
             import peft
 
-            lora = peft.LoraConfig(r=work.lora_rank, target_modules="all-linear")
+            lora = peft.LoraConfig(r=work.lora_rank, target_modules=list(work.lora_targets) or "all-linear")
             model = peft.get_peft_model(model, lora, autocast_adapter_dtype=not tuned)
         for layer in model.modules() if self.compiled else []:
             if type(layer).__name__.endswith(("DecoderLayer", "VisionLayer")):

@@ -22,11 +22,13 @@ class Workload:
     kept_layers: int = 0  # how many layers the tuned peers then have room to leave out of it
     accumulate: int = 1
     lora_rank: int = 0
+    lora_targets: tuple[str, ...] = ()  # our default's, for the peers, where PEFT's all-linear would take more
     tiles_per_row: int = 0
     documents: int = 0  # packed documents in the row, cut at new random places in every step
     four_bit: bool = False
     alone: bool = False  # no peer is run: four bits need bitsandbytes, and the long row would take them minutes
     memory: int = MEMORY_CAP  # the free memory that our step plans for
+    by_name: bool = False  # it runs only when it is named
 
     @property
     def tokens(self) -> int:
@@ -54,6 +56,13 @@ LLAMA_1B = decoder("llama", 128256, 2048, 8192, 16, 32, 8, 64, tie_word_embeddin
 QWEN3_8B = decoder("qwen3", 151936, 4096, 12288, 36, 32, 8, 128, tie_word_embeddings=False)
 GPT_OSS_20B = decoder(
     "gpt_oss", 201088, 2880, 2880, 24, 64, 8, 64, num_local_experts=32, num_experts_per_tok=4, sliding_window=128
+)
+QWEN3_5_9B = decoder("qwen3_5_text", 248320, 4096, 12288, 32, 16, 4, 256)
+QWEN3_5_35B = decoder("qwen3_5_moe_text", 248320, 2048, 512, 40, 16, 2, 256, num_experts=256, num_experts_per_tok=8)
+QWEN3_5_LORA: dict[str, Any] = dict(
+    lora_rank=16,
+    lora_targets=(*(f"{name}_proj" for name in "q k v o out gate up down".split()), "in_proj_qkv", "in_proj_z"),  # noqa: SIM905
+    by_name=True,
 )
 INTERNVL3_2B = dict(
     model_type="internvl",
@@ -106,6 +115,9 @@ WORKLOADS = {
     "qwen3-8b-qlora": Workload(QWEN3_8B, 1, 4096, lora_rank=16, four_bit=True, alone=True, memory=11 * 2**30),
     "qwen3-8b-lora-128k": Workload(QWEN3_8B, 1, 131072, lora_rank=16, alone=True),
     "gpt-oss-20b-qlora": Workload(GPT_OSS_20B, 1, 4096, lora_rank=16, four_bit=True, alone=True, memory=20 * 2**30),
+    "qwen3.5-9b-lora": Workload(QWEN3_5_9B, 1, 4096, **QWEN3_5_LORA),
+    "qwen3.5-9b-lora-packed": Workload(QWEN3_5_9B, 1, 4096, documents=6, **QWEN3_5_LORA),
+    "qwen3.5-35b-a3b-4l-packed": Workload(QWEN3_5_35B | {"num_hidden_layers": 4}, 1, 16384, documents=24, by_name=True),
 }
 
 
