@@ -35,7 +35,8 @@ WITH_TOOLS = [
 ]
 JSON_CALL = '{"name": "weather", "arguments": {"city": "Oslo"}}'
 QWEN_CALL = f"<tool_call>\n{JSON_CALL}\n</tool_call><|im_end|>"
-THINK, FINAL = "<think>\n\n</think>\n\n", "<|channel|>final<|message|>"
+XML_CALL = "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call><|im_end|>"
+THINK, END_THINK, FINAL = "<think>\n\n</think>\n\n", "\n</think>\n\n", "<|channel|>final<|message|>"
 
 # name: (file, an earlier answer, the last answer, a tool call or None if the template has none)
 TEMPLATES = {
@@ -68,6 +69,13 @@ TEMPLATES = {
         '<function_calls>weather(city="Oslo")</function_calls><|im_end|>',
     ),
     "olmo3-think": ("olmo3_think.jinja", "{}<|im_end|>", "{}<|eos|>", None),
+    "qwen3-next": ("qwen3_instruct_2507.jinja", "{}<|im_end|>", "{}<|im_end|>", QWEN_CALL),
+    "qwen3-coder-next": ("qwen3_coder_next.jinja", "{}<|im_end|>", "{}<|im_end|>", XML_CALL),
+    # These generation prompts supply all of an empty think block, or its start.
+    "qwen3.5-nothink": ("qwen3_5_nothink.jinja", "{}<|im_end|>", "{}<|im_end|>", XML_CALL),
+    "qwen3.5": ("qwen3_5_think.jinja", "{}<|im_end|>", END_THINK + "{}<|im_end|>", XML_CALL),
+    "qwen3.6": ("qwen3_6.jinja", "{}<|im_end|>", END_THINK + "{}<|im_end|>", XML_CALL),
+    "qwen3.8": ("qwen3_8.jinja", *[END_THINK + "{}<|im_end|>"] * 2, END_THINK + XML_CALL),
 }
 
 
