@@ -13,11 +13,14 @@ from liger_models.architectures.families.granite import Granite
 from liger_models.architectures.families.hunyuan import Hunyuan, HunyuanMoe
 from liger_models.architectures.families.internvl import InternVL
 from liger_models.architectures.families.llama import Llama
+from liger_models.architectures.families.mistral import Ministral, Ministral3, Mistral
+from liger_models.architectures.families.mixtral import Mixtral
 from liger_models.architectures.families.olmo2 import Olmo2
 from liger_models.architectures.families.olmo3 import Olmo3
 from liger_models.architectures.families.phi3 import Phi3
 from liger_models.architectures.families.qwen2 import Qwen2
 from liger_models.architectures.families.qwen3 import Qwen3, Qwen3Moe
+from liger_models.architectures.families.smollm3 import SmolLM3
 
 __all__ = ["FAMILIES", "Config", "parse_config"]
 
@@ -39,6 +42,11 @@ FAMILIES: dict[str, type[Backbone]] = {
         Phi3,
         Granite,
         Glm4,
+        Mistral,
+        Ministral,
+        Ministral3,
+        Mixtral,
+        SmolLM3,
     )
 }
 
@@ -50,6 +58,8 @@ def parse_config(raw: dict[str, Any]) -> Config:
         kind, raw = "internvl", internvl_native.translate(raw)
     elif kind == "hunyuan":
         kind = "hunyuan_v1_dense" if raw.get("num_experts") in (None, 1) else "hunyuan_v1_moe"
+    elif kind == "mistral" and raw.get("layer_types"):  # as Ministral-8B was first published
+        kind = "ministral"
     if not isinstance(kind, str) or kind not in FAMILIES:
         raise ValueError(f"config key 'model_type' is {kind!r}; supported: {', '.join(FAMILIES)}")
     return FAMILIES[kind].config_class.from_dict(raw)

@@ -14,6 +14,7 @@ from torch import Tensor
 from liger_models.weights.reading import Stored
 
 Rules = list[tuple[str, str]]  # patterns and their replacements, applied in order
+Stacks = dict[str, tuple[str, ...]]  # a stack of experts -> the matrices that each expert has in it on disk
 
 _VISION_PREFIXES: Rules = [
     (r"^language_model\.lm_head\.", "lm_head."),
@@ -36,6 +37,7 @@ _NATIVE_INTERNVL: Rules = [
     (r"^vision_model\.", "vision_tower."),
 ]
 _READ: dict[str, Rules] = {
+    "mixtral": [(r"\.block_sparse_moe\.", ".mlp.")],
     "gemma3": [*_VISION_PREFIXES, (r"^(model\.vision_tower)\.vision_model\.", r"\1.")],
     "internvl": [*_NATIVE_INTERNVL, *_VISION_PREFIXES],
 }
@@ -46,6 +48,7 @@ _VISION_PREFIXES_ON_DISK: Rules = [
     (r"^model\.", ""),
 ]
 _WRITE: dict[str, Rules] = {
+    "mixtral": [(r"\.mlp\.", ".block_sparse_moe.")],
     # The Hub's spelling, since transformers 4 and 5 both read it.
     "gemma3": [*_VISION_PREFIXES_ON_DISK, (r"^vision_tower\.", "vision_tower.vision_model.")],
     "internvl": _VISION_PREFIXES_ON_DISK,
@@ -68,14 +71,15 @@ _ADAPTER: dict[str, Rules] = {
 _STACKED_ON_DISK = {"gpt_oss"}  # the other families' files hold three matrices for each expert
 
 _DERIVED = re.compile(r"\.(rotary_emb\.inv_freq|embeddings\.position_ids)$")  # tables that old versions saved
-_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
-_STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate_proj|up_proj|down_proj|w[123])\.weight")
+_STACKS: Stacks = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_OTHER_STACKS: dict[str, Stacks] = {"mixtral": {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}}
 
 
 def from_disk(tensors: dict[str, Stored], model_type: str) -> dict[str, Stored]:
     """A checkpoint's tensors by the names, and in the shapes, of the model's parameters."""
     named: dict[str, Stored] = {}
-    for key, tensor in _stack_experts(tensors):
+    for key, tensor in _stack_experts(tensors, _OTHER_STACKS.get(model_type, _STACKS)):
         if _DERIVED.search(key):
             continue
         for name, part in _split_qkv(parameter_name(key, model_type), tensor):
@@ -102,8 +106,9 @@ def to_disk(name: str, tensor: Tensor, model_type: str, text_model_type: str) ->
     if not prefix.endswith(".experts") or text_model_type in _STACKED_ON_DISK:
         yield key, tensor
         return
+    projections = _OTHER_STACKS.get(model_type, _STACKS)[leaf]
     for index, expert in enumerate(tensor):
-        for projection, matrix in zip(_STACKS[leaf], expert.chunk(len(_STACKS[leaf])), strict=True):
+        for projection, matrix in zip(projections, expert.chunk(len(projections)), strict=True):
             yield f"{prefix}.{index}.{projection}.weight", matrix
 
 
@@ -132,7 +137,7 @@ def _split_qkv(name: str, tensor: Stored) -> Iterator[tuple[str, Stored]]:
         yield name.replace(".qkv.", f".{projection}."), third(index * rows)
 
 
-def _stack_experts(tensors: dict[str, Stored]) -> Iterator[tuple[str, Stored]]:
+def _stack_experts(tensors: dict[str, Stored], stacks: Stacks) -> Iterator[tuple[str, Stored]]:
     """Per-expert matrices as gate_up_proj [experts, 2 × inner, hidden] and down_proj [experts, hidden, inner]."""
     layers = defaultdict(set)
     for key, tensor in tensors.items():
@@ -141,7 +146,7 @@ def _stack_experts(tensors: dict[str, Stored]) -> Iterator[tuple[str, Stored]]:
         else:
             yield key, tensor
     for prefix, experts in layers.items():
-        for leaf, projections in _STACKS.items():
+        for leaf, projections in stacks.items():
             keys = [f"{prefix}.{index}.{name}.weight" for index in range(len(experts)) for name in projections]
             pattern = f"{prefix}.*.{'/'.join(projections)}.weight"
             yield f"{prefix}.{leaf}", _stack(pattern, _alike(tensors, keys), len(projections))

@@ -65,6 +65,7 @@ _CLASSES = {
 _DEFAULT_CLASS = dict.fromkeys(["qwen3", "qwen3_moe", "internvl", "internvl_chat"], "Qwen2Tokenizer")
 _DEFAULT_CLASS |= dict.fromkeys(["gemma3", "gemma3_text"], "GemmaTokenizer")
 _FORCED_CLASS = {"qwen2": "Qwen2Tokenizer"} | dict.fromkeys(["olmo2", "olmo3", "granite", "glm4", "phi3"], "")
+_FORCED_CLASS |= dict.fromkeys(["mistral", "ministral", "ministral3", "mistral3", "mixtral"], "")
 
 
 def choose_pipeline(settings: Mapping[str, Any], model_config: Mapping[str, Any]) -> Pipeline | None:

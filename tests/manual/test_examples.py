@@ -73,7 +73,8 @@ NOT_RUN = {
     "ollama ": ("needs Ollama's server", None),
     "python scripts/benchmark.py ": ("needs a GPU", only_the_gpu_is_missing),
     "python -m benchmarks.": ("needs a GPU, or minutes", module_takes_its_flags),
-    '"mistral": decoder(': ("one line of a table; tests/parity/test_options.py takes it from the page", None),
+    '"ernie4_5": decoder(': ("one line of a table; tests/parity/test_options.py takes it from the page", None),
+    '"mistral": decoder(': ("that line in the released manual, which tests/families now has", None),
 }
 
 

@@ -88,8 +88,8 @@ def test_the_manuals_new_family_matches_transformers(tmp_path, monkeypatch):
     source, line = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     names = {"__name__": __name__, "decoder": decoder}
     exec(f"{source}\ntiny = {{{line}}}", names)
-    monkeypatch.setitem(FAMILIES, "mistral", names["Mistral"])
-    check(names["tiny"]["mistral"], tmp_path)
+    monkeypatch.setitem(FAMILIES, "ernie4_5", names["Ernie"])
+    check(names["tiny"]["ernie4_5"], tmp_path)
 
 
 @pytest.mark.parametrize(

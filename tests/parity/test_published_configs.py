@@ -18,7 +18,7 @@ NAMES = """
     meta-llama--Llama-3.1-8B meta-llama--Llama-3.2-1B-Instruct meta-llama--Llama-3.2-3B-Instruct openai--gpt-oss-120b
     openai--gpt-oss-20b OpenGVLab--InternVL3-38B OpenGVLab--InternVL3-8B Qwen--Qwen3-0.6B Qwen--Qwen3-30B-A3B
     Qwen--Qwen3-30B-A3B-FP8 Qwen--Qwen3-32B-FP8 Qwen--Qwen3-4B Qwen--Qwen3-8B tencent--Hunyuan-A13B-Instruct
-    tencent--Hy-MT2-7B
+    tencent--Hy-MT2-7B mistralai--Mistral-7B-v0.1 HuggingFaceTB--SmolLM3-3B-Base
 """.split()  # noqa: SIM905
 LAYERS = 6  # the longest pattern of layer types
 
