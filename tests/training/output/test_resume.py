@@ -177,7 +177,7 @@ def test_a_damaged_line_of_metrics_is_named_and_nothing_changes(pretrained, unbr
 def test_a_damaged_or_newer_checkpoint_is_named(pretrained, unbroken, tmp_path):
     folder = shutil.copytree(unbroken / "checkpoint-2", tmp_path / "checkpoint-2")
     state = checkpoint.read_state(folder)
-    for key in state.keys() - {"format_version", "task", "frozen_weights", "folder", "paths", "best"}:
+    for key in state.keys() - {"format_version", "task", "frozen_weights", "folder", "paths", "best", "only_model"}:
         for damaged in {name: state[name] for name in state if name != key}, state | {key: 1.5}:
             (folder / checkpoint.STATE_FILE).write_text(json.dumps(damaged))
             with pytest.raises(ValueError, match=f"trainer_state.json has no valid `{key}`. Resume from an earlier"):
