@@ -35,7 +35,8 @@ def find_converter(place: str | None) -> Path:
 
 def convert(script: Path, folder: Path, file: Path, name: str, dtype: torch.dtype) -> None:
     """The file has the folder's own dtype, so that nothing is rounded a second time."""
-    command = [sys.executable, script, folder, "--outfile", file, "--outtype", _OUTTYPES[dtype], f"--model-name={name}"]
+    command = [sys.executable, str(script), str(folder), f"--outfile={file}", f"--outtype={_OUTTYPES[dtype]}"]
+    command += [f"--model-name={name}"]
     env = os.environ | {"HF_HUB_OFFLINE": "1"}
     done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     if done.returncode or not file.is_file():

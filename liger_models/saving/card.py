@@ -30,7 +30,7 @@ def model_card(
     dataset = _hub_id(settings.get("dataset"), source)
     library = "gguf" if format == "gguf" else "peft" if adapter and not format else "transformers"
     tags = ["liger_models", settings.get("task"), library == "peft" and "lora", format != "safetensors" and format]
-    header = {"library_name": library, "base_model": base, "datasets": dataset and [dataset]}
+    header: dict[str, Any] = {"library_name": library, "base_model": base, "datasets": dataset and [dataset]}
     header = {key: value for key, value in header.items() if value} | {"tags": list(filter(None, tags))}
 
     what = "A LoRA adapter" if library == "peft" else "A model"
