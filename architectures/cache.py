@@ -31,6 +31,13 @@ class CachedPass(Cache):
     def begin(self, shape: tuple[int, int], mask: Tensor | None, position_ids: Tensor | None) -> "CachedPass":
         return self
 
+    def lags(self) -> Tensor:
+        """[tokens]: the `BlockTable.lag` of each token's sequence, before this pass."""
+        raise NotImplementedError
+
+    def add_lags(self, lags: Tensor) -> None:
+        """`lags`: [tokens], what this pass's images have added by the end of each token. One token adds nothing."""
+
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, two_way: Tensor | None, **options: Any
     ) -> Tensor:
@@ -58,6 +65,13 @@ class Extension(CachedPass):
         self._indices: dict[Window, tuple[Any, ...]] = {}
         for table, count in zip(tables, counts, strict=True):
             table.length += count
+
+    def lags(self) -> Tensor:
+        return upload(np.repeat([table.lag for table in self.tables], self.counts), self.store.device)
+
+    def add_lags(self, lags: Tensor) -> None:
+        for table, lag in zip(self.tables, lags.cpu().numpy()[self.counts.cumsum() - 1], strict=True):
+            table.lag += int(lag)
 
     def _slots(self, window: Window, starts: np.ndarray, counts: np.ndarray) -> Tensor:
         """[2, tokens]: the page and the slot of these runs of tokens, one for each sequence."""
@@ -115,7 +129,9 @@ class Decoding(CachedPass):
         kv_heads = min(state.kv_heads for state in self._shapes.values())
         self._wanted = max(1, tiles.DECODE_WAVES * tiles.platform(store.device).processors // kv_heads)
         sizes = [rows, rows, 6 * splits.most_splits(rows, self._wanted), rows * blocks + 1]
-        padded = [-(-size // 4) * 4 for size in [rows, *sizes * len(self._shapes)]]  # so that each part is aligned
+        padded = [
+            -(-size // 4) * 4 for size in [rows, *sizes * len(self._shapes), rows]
+        ]  # so that each part is aligned
         self._host = np.zeros(sum(padded), dtype=np.int32)
         self._device = torch.zeros(len(self._host), dtype=torch.int32, device=store.device)
         self._parts = np.split(self._host, np.cumsum(padded)[:-1])
@@ -125,7 +141,7 @@ class Decoding(CachedPass):
             starts, parts, work, tables = (x[:size] for x, size in zip(rest[4 * i : 4 * i + 4], sizes, strict=True))
             most = splits.most_parts(rows)
             self._plans[window] = DecodePlan(self.lengths, starts, tables, work.view(-1, 6), parts, most, window)
-        self.layout = Layout.for_decoding(self.lengths)
+        self.layout, self._lags = Layout.for_decoding(self.lengths), rest[-1][:rows]
 
     def assign(self, tables: Sequence[BlockTable], groups: Sequence[int]) -> None:
         """Adjacent sequences with one number in `groups` are forks of one parent. The remaining rows are padding."""
@@ -133,7 +149,7 @@ class Decoding(CachedPass):
         lengths = np.array([table.length for table in tables])
         shared = np.array([table.inherited for table in tables]) // size * size
         self._host[:] = 0
-        self._parts[0][:count] = lengths
+        self._parts[0][:count], self._parts[-1][:count] = lengths, [table.lag for table in tables]
         for i, (window, state) in enumerate(self._shapes.items()):
             pages = [table.pages[window] for table in tables]
             starts = np.cumsum([1, *map(len, pages[:-1])])  # padding's table is the 0 before them
@@ -147,6 +163,9 @@ class Decoding(CachedPass):
             for target, value in zip(self._parts[1 + 4 * i : 5 + 4 * i], values, strict=True):
                 target[: len(value)] = value
         self._device.copy_(upload(self._host, self.store.device))
+
+    def lags(self) -> Tensor:
+        return self._lags
 
     def advance(self) -> None:
         """Counts the pass's tokens on the device, which spares the next pass an `assign`."""

@@ -1,6 +1,7 @@
 """What the layers of one forward pass share."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -21,6 +22,10 @@ class Context:
         self.layout, self.cache = layout, cache
         self.attention_inputs: dict[str, AttentionInputs] = {}  # by layer type; the decoder fills it
         self.bidirectional: Tensor | None = None  # bool [tokens]: attention within a run of these is not causal
+        self.segments: Any = None  # where recurrent layers restart and fork; a decoder that has them fills it
+        self.rope_positions: Tensor | None = None  # see `by_pair` of `Rope.tables`
+        self.query_scales: Tensor | None = None  # [tokens, 1]; a decoder that scales queries by position fills it
+        self.after_layer: dict[int, Callable[[Tensor], Tensor]] = {}  # by its index: what changes a layer's output
         self.hidden_states: list[Tensor] | None = [] if hidden_states else None
         # By module, so that a layer which is recomputed in backward neither counts twice nor has its graph kept.
         self.router_logits: dict[nn.Module, Tensor] | None = {} if router_logits else None

@@ -114,7 +114,8 @@ class Decoder(Backbone):
         spans = None
         if context.cache is None and not (plain and not self.has_sinks and suits_dense_attention(x)):
             spans = attention_spans(layout.begins, window=window, two_way=context.bidirectional, tree=layout.tree)
-        return AttentionInputs(*self.ropes[layer_type].tables(layout.positions, layout.begins), spans)
+        cos, sin = self.ropes[layer_type].tables(layout.positions, layout.begins, context.rope_positions)
+        return AttentionInputs(cos, sin, spans)
 
     def forward(
         self,
@@ -132,8 +133,10 @@ class Decoder(Backbone):
     def run_layers(self, x: Tensor, context: Context) -> Tensor:
         context.attention_inputs = {kind: self.attention_inputs(kind, x, context) for kind in self.ropes}
         residual = None
-        for layer in self.layers:
+        for index, layer in enumerate(self.layers):
             if context.hidden_states is not None:
                 context.hidden_states.append(x if residual is None else x + residual)
             x, residual = layer(x, residual, context)
+            if index in context.after_layer:
+                x = context.after_layer.pop(index)(x)
         return add_and_norm(self.norm, x, residual)[0]

@@ -60,6 +60,7 @@ class BlockTable:
     inherited: int  # of those, the ones that came from its parent
     ring: dict[Window, int]  # the tokens that its own pages hold
     oldest_inherited: dict[Window, int]
+    lag: int = 0  # under M-RoPE, how far its next position is behind `length`
 
 
 class PageStore:
@@ -121,7 +122,7 @@ class PageStore:
 
         `parent` must write no more, and `copy_forked_pages` must run before this one does.
         """
-        size, table = self.page_size, BlockTable({}, length, length, {}, {})
+        size, table = self.page_size, BlockTable({}, length, length, {}, {}, parent.lag if parent else 0)
         for window, count in self.pages_for(length, end).items():
             users, shared = self._users[window], length // size
             own = np.flatnonzero(users[1:] == 0)[:count] + 1

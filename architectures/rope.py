@@ -23,7 +23,6 @@ REQUIRED = {
 # Keys that change the angles or the scores in models that read them. Any other unknown key is ignored.
 _UNSUPPORTED = (
     "partial_rotary_factor",
-    "mrope_section",
     "xdrope_section",
     "short_mscale",
     "long_mscale",
@@ -36,6 +35,8 @@ _POSITIVE = ("rope_theta", "factor", "beta_fast", "beta_slow")
 def _is_valid(key: str, value: Any) -> bool:
     if key in REQUIRED["longrope"]:
         return isinstance(value, list | tuple) and all(isinstance(x, int | float) and x > 0 for x in value)
+    if key == "mrope_section":
+        return isinstance(value, list | tuple) and len(value) == 3 and all(type(x) is int and x >= 0 for x in value)
     return key == "rope_type" or (isinstance(value, int | float) and value >= 0)
 
 
@@ -59,6 +60,8 @@ class Rope:
     short_factor: tuple[float, ...] = ()  # longrope: each pair's divisor, up to the original length and beyond it
     long_factor: tuple[float, ...] = ()
     partial_rotary_factor: float = 1.0
+    mrope_section: tuple[int, ...] = ()  # these two matter only with images, since text has three equal positions
+    mrope_interleaved: bool = True
 
     @classmethod
     def parse(
@@ -91,7 +94,7 @@ class Rope:
         for key in REQUIRED[kind]:
             if key not in values:
                 raise ValueError(f"rope type {kind!r} needs the config key {key!r}")
-        values |= {key: tuple(values[key]) for key in REQUIRED["longrope"] if key in values}
+        values |= {key: tuple(values[key]) for key in (*REQUIRED["longrope"], "mrope_section") if key in values}
         return cls(head_dim, max_positions, values.pop("rope_theta"), **values)
 
     def __post_init__(self) -> None:
@@ -120,10 +123,11 @@ class Rope:
             return max(length, self.max_positions)
         return int(self.switch_length is not None and length > self.switch_length)
 
-    def tables(self, positions: Tensor, begins: Tensor) -> tuple[Tensor, Tensor]:
+    def tables(self, positions: Tensor, begins: Tensor, by_pair: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Float32 cos and sin, [tokens, head_dim / 2]. `begins` marks each document's first token.
 
-        The unrotated pairs come last, with a cos of 1 and a sin of 0.
+        The unrotated pairs come last, with a cos of 1 and a sin of 0. `by_pair`, [tokens, rotated pairs or 1], gives
+        the angles other positions than the tokens' own, as M-RoPE does.
         """
         theta: Tensor | float = self.theta
         original = self.original_max_position_embeddings or self.max_positions
@@ -157,7 +161,7 @@ class Rope:
             frequencies = frequencies / torch.where(_lengths(positions, begins) > original, long, short)
             magnitude = self.attention_factor or math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original, 2)))
 
-        angles = positions[:, None].float() * frequencies
+        angles = (positions[:, None] if by_pair is None else by_pair).float() * frequencies
         cos, sin = (
             (angles.cos(), angles.sin()) if magnitude == 1 else (angles.cos() * magnitude, angles.sin() * magnitude)
         )

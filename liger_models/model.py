@@ -18,7 +18,7 @@ from liger_models.architectures.layout import IGNORE, Layout
 from liger_models.architectures.output import Output
 from liger_models.architectures.registry import FAMILIES
 from liger_models.architectures.token_rows import TokenRows, active_rows
-from liger_models.architectures.vision import VisionLanguageModel
+from liger_models.architectures.vision import VisionLanguageModel, images_in
 from liger_models.kernels.experts.routing import balance_loss
 from liger_models.kernels.losses.cross_entropy import checked_target, cross_entropy, soft_cap
 from liger_models.kernels.losses.linear_cross_entropy import head_loss
@@ -125,7 +125,7 @@ class Model(nn.Module):
         return [module for module in self.modules() if isinstance(module, Block)]
 
     def vision_modules(self) -> list[nn.Module]:
-        return [self.model.vision_tower] if isinstance(self.model, VisionLanguageModel) else []
+        return self.model.tower_modules() if isinstance(self.model, VisionLanguageModel) else []
 
     def _scale_logits(self, x: Tensor) -> Tensor:
         """Divides logits, or the head's input or bias, by the config's `logit_divisor`."""
@@ -166,7 +166,11 @@ class Model(nn.Module):
         num_items_in_batch: Tensor | int | None = None,
         inputs_embeds: Tensor | None = None,
         pixel_values: Tensor | None = None,
+        image_grid_thw: Tensor | None = None,
+        image_position_ids: Tensor | None = None,
+        image_sizes: Tensor | None = None,
         token_type_ids: Tensor | None = None,
+        mm_token_type_ids: Tensor | None = None,
         cu_seq_lens_q: Tensor | None = None,
         cu_seq_lens_k: Tensor | None = None,
         max_length_q: int | None = None,
@@ -214,6 +218,11 @@ class Model(nn.Module):
             others = attention_mask, labels, cu_seq_lens_q, past_key_values
             if position_ids is None or len(source) > 1 or return_token_logprobs or any(x is not None for x in others):
                 raise ValueError("shared_prefixes takes one row, with position_ids and at most shift_labels")
+        sizes = images_in(
+            {"image_grid_thw": image_grid_thw, "image_position_ids": image_position_ids, "image_sizes": image_sizes}
+        )
+        if sizes and (pixel_values is None or not isinstance(self.model, VisionLanguageModel)):
+            raise ValueError(f"{min(sizes)} needs pixel_values, and a model with a vision tower")
         if output_hidden_states is None:
             output_hidden_states = self.config.extras.get("output_hidden_states")
         if output_router_logits is None:
@@ -244,10 +253,9 @@ class Model(nn.Module):
         context = Context(
             layout, cache, hidden_states=bool(output_hidden_states), router_logits=bool(output_router_logits)
         )
-        ids, embeds, types = (
-            None if x is None else layout.select(x) for x in (input_ids, inputs_embeds, token_type_ids)
-        )
-        hidden = self.model(ids, embeds, context, pixel_values, types)
+        types = token_type_ids if mm_token_type_ids is None else mm_token_type_ids
+        ids, embeds, types = (None if x is None else layout.select(x) for x in (input_ids, inputs_embeds, types))
+        hidden = self.model(ids, embeds, context, pixel_values, types, **sizes)
 
         out = Output()
         fraction: Tensor | float = 1.0

@@ -46,6 +46,7 @@ class Gemma3Config(VisionLanguageConfig):
     ALIASES: ClassVar[dict[str, str]] = {"image_token_index": "image_token_id"}
     INERT = frozenset({"boi_token_index", "eoi_token_index"})
 
+    vision_config: SiglipConfig
     image_token_id: int = 262144
     mm_tokens_per_image: int = 256
 

@@ -20,8 +20,8 @@ from liger_models.data.messages import parse_messages
 from liger_models.generation import Engine
 from liger_models.generation.completion import Reply, complete
 from liger_models.generation.sampling import Sampling, leave_out_unsupported
+from liger_models.images.files import open_image
 from liger_models.images.processor import load_processor
-from liger_models.images.tiles import open_image
 from liger_models.loading import check_weights, from_hub
 from liger_models.model import Model
 
@@ -45,8 +45,8 @@ class _Pixels:
     processor: Any
     images: list[Path | bytes]
 
-    def __call__(self) -> torch.Tensor:
-        return self.processor.pixel_values(map(open_image, self.images))
+    def __call__(self) -> dict[str, torch.Tensor]:
+        return self.processor.inputs(map(open_image, self.images))
 
 
 class Responder:
@@ -96,7 +96,7 @@ class Responder:
             text, images = self._render([user(given)] if isinstance(given, str) else given, images, row)
         pictures = [find_image(image, folder) for image in images]
         if processor:
-            text = processor.expand(text, [processor.count_tiles(p.width, p.height) for p in pictures])
+            text = processor.expand(text, [(p.width, p.height) for p in pictures])
         elif pictures:
             raise ValueError(NO_IMAGES)
         if raw:

@@ -12,7 +12,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from liger_models.data.report import Report
-from liger_models.images.tiles import ImageProcessor
+from liger_models.images.base import ImageProcessor
 from liger_models.tokenizer import Tokenizer
 
 _TRAINED = 1 << 31  # a token takes four bytes, and the top bit says whether it is trained

@@ -36,7 +36,7 @@ from liger_models.data.report import Report, blame
 from liger_models.data.sources import Row
 from liger_models.data.token_rows import TOKEN_COLUMNS, has_tokens, token_documents
 from liger_models.data.unread import MEDIA_TAG, column_findings, key_findings
-from liger_models.images.tiles import ImageProcessor
+from liger_models.images.base import ImageProcessor
 from liger_models.tokenizer import ESCAPE, Tokenizer, checked
 
 _BATCH_BYTES = 1 << 20  # tokenized together, on all cores
@@ -57,7 +57,7 @@ class Draft:
     images: list[Any] = field(default_factory=list)  # as the row gives them
     note: Any = None  # for post-training: the answer's label, or the prompt's row
     files: list[ImageFile] = field(default_factory=list)
-    tiles: list[int] = field(default_factory=list)
+    image_tokens: list[int] = field(default_factory=list)
     answers_only: bool = True  # else the last trained token need not be the one that ends an answer
 
 
@@ -316,9 +316,9 @@ class Encoder:
         """Keeps the start, and whole images only. A cut answer gets no end of turn: that teaches stopping early."""
         length, images = min(len(ids), self.max_length), []
         places = np.flatnonzero(ids == self.image_id) if draft.files else np.array([])
-        ends = np.cumsum(draft.tiles) * (len(places) // max(sum(draft.tiles), 1))
+        ends, opened = np.cumsum(draft.image_tokens), bool(self.image_processor and self.image_processor.tokens.start)
         for file, own in zip(draft.files, np.split(places, ends[:-1]), strict=False):
-            first, stop = int(own[0]) - 1, int(own[-1]) + 2  # with the tokens that open and close it
+            first, stop = int(own[0]) - opened, int(own[-1]) + 2  # with the tokens that open and close it
             trained[first:stop] = False
             if stop <= length:
                 images.append(file.source)
@@ -349,13 +349,14 @@ def _expand_images(draft: Draft, processor: ImageProcessor) -> None:
             f"the row has {len(draft.files)} images, but its text has {processor.placeholder} {len(places)} "
             "times. Remove that text from the messages, and use a chat template that takes images."
         )
-    draft.tiles = [processor.count_tiles(file.width, file.height) for file in draft.files]
-    growth = [len(processor.expand(processor.placeholder, [n])) - len(processor.placeholder) for n in draft.tiles]
+    sizes = [(file.width, file.height) for file in draft.files]
+    draft.image_tokens = [processor.count_tokens(*size) for size in sizes]
+    growth = [len(processor.expand(processor.placeholder, [size])) - len(processor.placeholder) for size in sizes]
 
     def moved(position: int) -> int:
         return position + sum(growth[: bisect_left(places, position)])
 
-    draft.text = processor.expand(draft.text, draft.tiles)
+    draft.text = processor.expand(draft.text, sizes)
     draft.spans = [(moved(start), moved(end)) for start, end in draft.spans]
 
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 from liger_models.data.formats import image_column
 from liger_models.data.messages import as_images, plain_keys
-from liger_models.images.tiles import open_image
+from liger_models.images.files import open_image
 
 MEDIA_COLUMN = re.compile(r"(image|img|file|photo|video|audio)(_?(path|file|file_?name|url))?s?")
 _IMAGE_NAME = re.compile(r"data:image/|(?!https?://).*\.(jpe?g|png|webp|gif|bmp|tiff?|avif|heic)$", re.IGNORECASE)

@@ -17,7 +17,8 @@ from PIL import Image
 from liger_models.architectures.layout import IGNORE
 from liger_models.data.corpus import Corpus, Document
 from liger_models.data.packing import pack
-from liger_models.images.tiles import ImageProcessor, open_image
+from liger_models.images.base import ImageProcessor
+from liger_models.images.files import open_image
 
 _IMAGE_THREADS = 4  # pillow decodes and resizes outside the GIL
 
@@ -35,7 +36,7 @@ def collate(
 
     Documents of one length become `input_ids [documents, length]`. Others are laid end to end as `[1, tokens]`, with
     `position_ids` that restart at each. `shift_labels` has the same shape and holds each position's next token, or
-    -100; `label_index` lists the flat positions that have one. `pixel_values` is `[images or tiles, 3, H, W]`.
+    -100; `label_index` lists the flat positions that have one. Images add `pixel_values` and any sizes.
     `end_to_end` lays out documents of one length that way too, as cuDNN would plan anew for each such length.
     """
     lengths = [len(document.ids) for document in documents]
@@ -51,7 +52,7 @@ def collate(
     if images := [open_image(image) for document in documents for image in document.images]:
         if image_processor is None:
             raise ValueError("These documents have images, so collate needs the model's image processor.")
-        batch["pixel_values"] = image_processor.pixel_values(images)
+        batch |= image_processor.inputs(images)
     return batch
 
 
@@ -229,7 +230,7 @@ class Loader:
         assert processor is not None
         buffer = io.BytesIO()
         Image.new("RGB", (8, 8)).save(buffer, "PNG")
-        text = processor.expand(processor.placeholder, [processor.count_tiles(8, 8)])
+        text = processor.expand(processor.placeholder, [(8, 8)])
         return self._unlabelled(text, [buffer.getvalue()])
 
 

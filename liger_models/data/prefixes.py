@@ -10,7 +10,7 @@ import torch
 
 from liger_models.data.corpus import Document
 from liger_models.data.loader import collate
-from liger_models.images.tiles import ImageProcessor
+from liger_models.images.base import ImageProcessor
 
 Row = Sequence[Document]
 
@@ -23,6 +23,7 @@ LONG_PREFIX = 128
 class Sharing:
     image_id: int | None
     length_class: Callable[[int], Hashable]  # see `Rope.length_class`
+    row_end_id: int | None = None  # see `ImageTokens.row_end`
 
     def order(self, rows: Sequence[Row], numbers: Iterable[int]) -> list[int]:
         """The `numbers` of some `rows`, so that those with a common start are neighbours."""
@@ -60,7 +61,9 @@ class Sharing:
         """[images, 2]: each one's first and past-the-last token."""
         if not document.images:
             return np.empty((0, 2), np.int64)
-        return np.flatnonzero(np.diff(document.ids == self.image_id, prepend=False, append=False)).reshape(-1, 2)
+        is_image = document.ids == self.image_id
+        is_image[1:] |= is_image[:-1] & (document.ids[1:] == self.row_end_id)
+        return np.flatnonzero(np.diff(is_image, prepend=False, append=False)).reshape(-1, 2)
 
     def without_prefix(self, document: Document, length: int) -> Document:
         shared_images = int((self._image_places(document)[:, 0] < length).sum())

@@ -15,7 +15,7 @@ from liger_models.data.messages import Message, as_parts, is_parts
 from liger_models.data.report import Report, blame
 from liger_models.data.sources import DataSource, Row, name_of, read_rows
 from liger_models.data.token_rows import has_tokens
-from liger_models.images.tiles import ImageProcessor
+from liger_models.images.base import ImageProcessor
 from liger_models.tokenizer import Tokenizer, checked
 
 

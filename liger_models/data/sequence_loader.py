@@ -54,7 +54,9 @@ class SequenceLoader(Loader):
     def with_sharing(self, length_class: Callable[[int], Hashable]) -> Self:
         """The same batches, each with its documents' common starts laid out once."""
         shared = copy.copy(self)
-        shared.sharing = Sharing(self.corpus.image_id, length_class)
+        row_end = images.tokens.row_end if (images := self.corpus.image_processor) else ""
+        row_end_id = self.corpus.tokenizer.token_to_id(row_end) if row_end else None
+        shared.sharing = Sharing(self.corpus.image_id, length_class, row_end_id)
         return shared
 
     def with_whole_groups(self, answer: int, enough: int) -> Self:

@@ -18,7 +18,7 @@ from liger_models.data.preparation import parsed_texts, progress, require_docume
 from liger_models.data.report import Report
 from liger_models.data.sources import DataSource, Row, read_rows
 from liger_models.data.unread import column_findings
-from liger_models.images.tiles import ImageProcessor
+from liger_models.images.base import ImageProcessor
 from liger_models.tokenizer import Tokenizer
 
 SequenceKind = Literal["pairs", "labelled", "prompts"]

@@ -114,6 +114,8 @@ class Oracle:
         inputs = sample.on(self.device)
         if self.config.model_type == "gemma3":  # without these, its image tokens see only those before them
             inputs["token_type_ids"] = (inputs["input_ids"] == self.model.config.image_token_id).long()
+        elif getattr(self.config, "size_argument", None) in ("image_grid_thw", "image_position_ids"):  # or positions
+            inputs["mm_token_type_ids"] = (inputs["input_ids"] == self.model.config.image_token_id).long()
         # cuDNN would run a tower's float32 convolution in TF32.
         with recording(self.model, layers, split_residual=False) as states, torch.backends.cudnn.flags(enabled=False):
             logits = self.model(**inputs, use_cache=False).logits

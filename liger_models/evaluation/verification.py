@@ -139,8 +139,9 @@ def _compare_processors(verdict: Verdict, processor: Processor, oracle: Any, fil
     images, picture = processor.image_processor, builtin.drawings(1, size=300)[0]["images"][0]
     assert images is not None
     text = f"{images.placeholder}\nThe colour and the shape of the figure in this picture are"
-    ids = processor.tokenizer.encode(images.expand(text, [images.count_tiles(*picture.size)]))
-    pixels = images.pixel_values([picture])
+    ids = processor.tokenizer.encode(images.expand(text, [picture.size]))
+    inputs = images.inputs([picture])
+    pixels = inputs["pixel_values"]
     try:
         theirs = oracle.load("AutoProcessor", files, backend="pil")(text=text, images=[picture], return_tensors="pt")
     except (ImportError, ValueError) as error:  # InternVL's needs torchvision, for videos
@@ -151,7 +152,7 @@ def _compare_processors(verdict: Verdict, processor: Processor, oracle: Any, fil
         error_size = (pixels - theirs.pixel_values).abs().max().item() if same_shape else torch.inf
         verdict.checks.append(_compare_ids("image token ids", ids, theirs.input_ids[0].tolist()))
         verdict.checks.append(Check("pixels", error_size, PIXEL_TOLERANCE, " × ".join(map(str, pixels.shape))))
-    return {"input_ids": torch.tensor([ids]), "pixel_values": pixels}
+    return {"input_ids": torch.tensor([ids]), **inputs}
 
 
 def _continue(model: Model, name: str, inputs: dict[str, Any], count: int) -> Sample:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from liger_models.architectures.vision import VisionLanguageConfig
+from liger_models.architectures.vision import IMAGE_ARGUMENTS, Images, VisionLanguageConfig, images_in, join_images
 from liger_models.generation.engine import Engine
 from liger_models.generation.requests import Generation, Request
 from liger_models.generation.sampling import Sampling, request_seed
@@ -16,15 +17,18 @@ from liger_models.model import Model
 __all__ = ["Engine", "Generation", "Request", "Sampling", "generate", "stream"]
 
 
-def _images_by_row(model: Model, input_ids: Tensor, pixel_values: Tensor | None) -> list[Tensor | None]:
-    if pixel_values is None or not len(pixel_values):
+def _images_by_row(model: Model, input_ids: Tensor, images: Images) -> list[Images | None]:
+    if not any(map(len, images.values())):
         return [None] * len(input_ids)
     if not isinstance(config := model.config, VisionLanguageConfig):
         raise ValueError(f"a {config.model_type} model has no vision tower, so it takes no pixel_values")
-    tokens = (input_ids == config.image_token_id).sum(1)
-    if (tokens % config.tokens_per_image).any() or tokens.sum() != len(pixel_values) * config.tokens_per_image:
-        raise ValueError(f"input_ids must hold {config.tokens_per_image} image tokens for each entry of pixel_values")
-    return [own if len(own) else None for own in pixel_values.split((tokens // config.tokens_per_image).tolist())]
+    config.check_images(images)
+    ends = [0, *config.count_image_tokens(images).cumsum(0).tolist()]
+    row_ends = [0, *(input_ids == config.image_token_id).sum(1).cumsum(0).tolist()]
+    if row_ends[-1] != ends[-1] or not set(row_ends) <= set(ends):
+        raise ValueError(config.image_token_rule)
+    each = config.split_images(images)
+    return [join_images(each[first:stop]) or None for first, stop in pairwise(map(ends.index, row_ends))]
 
 
 def stream(
@@ -32,18 +36,19 @@ def stream(
     input_ids: Tensor,
     attention_mask: Tensor | None = None,
     *,
-    pixel_values: Tensor | None = None,
     token_type_ids: Tensor | None = None,
+    mm_token_type_ids: Tensor | None = None,
     **options: Any,
 ) -> Iterator[Tensor]:
     """Yields each step's [rows] new tokens, on the CPU. Image tokens are known by their id, not by their type."""
+    given = images_in({name: options.pop(name, None) for name in IMAGE_ARGUMENTS})
     sampling, input_ids = Sampling.resolve(model.generation_config, options, input_ids.shape[-1]), input_ids.cpu()
     mask = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask.cpu() != 0
     if input_ids.ndim != 2 or mask.shape != input_ids.shape or not mask.any(1).all():
         raise ValueError("input_ids must be [rows, length], as must attention_mask, with a real token in every row")
-    if pixel_values is None and token_type_ids is not None and token_type_ids.any():
+    if not given and any(types is not None and types.any() for types in (token_type_ids, mm_token_type_ids)):
         raise ValueError("token_type_ids mark image tokens, but there are no pixel_values")
-    images, seed = _images_by_row(model, input_ids.masked_fill(~mask, -1), pixel_values), sampling.draw_seed()
+    images, seed = _images_by_row(model, input_ids.masked_fill(~mask, -1), given), sampling.draw_seed()
     requests = [
         Request(ids[real].tolist(), replace(sampling, seed=request_seed(seed, row, 0)), own)
         for row, (ids, real, own) in enumerate(zip(input_ids, mask, images, strict=True))
@@ -64,7 +69,7 @@ def generate(
 ) -> Tensor:
     """The prompts [rows, length], padded on either side, followed by the new tokens.
 
-    `options` are `pixel_values`, `max_length` and the fields of `Sampling`, over `model.generation_config`.
+    `options` are the images, `max_length` and the fields of `Sampling`, over `model.generation_config`.
     A row that has stopped is filled with the pad token. A `streamer` has `put` and `end`, as in transformers.
     """
     steps = []

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from liger_models.architectures.cache import Decoding, Extension
 from liger_models.architectures.fusion import has_hooks
 from liger_models.architectures.pages import BlockTable, PageStore, upload
+from liger_models.architectures.vision import join_images
 from liger_models.generation.scheduler import Prompt
 from liger_models.graphs import Recorder, can_record
 from liger_models.model import Model
@@ -44,11 +45,12 @@ def prefill(model: Model, store: PageStore, prompts: Iterable[Prompt], chunk_tok
     for chunk in _chunks(prompts, chunk_tokens):
         ids = np.concatenate([prompt.ids[table.length :][:count] for prompt, table, count in chunk])
         images = [prompt.images for prompt, table, _ in chunk if prompt.images is not None and not table.length]
-        pixels = [(image if isinstance(image, Tensor) else image()).to(store.device) for image in images]
+        pixels = [image() if callable(image) else image for image in images]
+        named = [{"pixel_values": each} if isinstance(each, Tensor) else each for each in pixels]
         _, tables, counts = zip(*chunk, strict=True)
         logits = model(
             upload(ids, store.device)[None],
-            pixel_values=torch.cat(pixels) if pixels else None,
+            **join_images([{name: x.to(store.device) for name, x in each.items()} for each in named]),
             past_key_values=Extension(store, tables, counts),
             logits_to_keep=upload(np.cumsum(counts) - 1, store.device),
             output_router_logits=False,

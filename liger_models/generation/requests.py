@@ -8,7 +8,9 @@ from torch import Tensor
 
 from liger_models.generation.sampling import Sampling
 
-Images = Tensor | Callable[[], Tensor] | None  # a function is called only when its prompt is read
+# `pixel_values`, or a dict of it and the images' sizes. A function is called only when its prompt is read.
+Pixels = Tensor | dict[str, Tensor]
+Images = Pixels | Callable[[], Pixels] | None
 
 
 @dataclass(frozen=True)

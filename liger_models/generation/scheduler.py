@@ -44,6 +44,8 @@ class Prompt:
 
 
 def _same_images(a: Images, b: Images) -> bool:
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(_same_images(a[name], b[name]) for name in a)
     if isinstance(a, Tensor) or isinstance(b, Tensor):
         return a is b or (isinstance(a, Tensor) and isinstance(b, Tensor) and torch.equal(a, b))
     return a == b

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from liger_models.images.base import ImageProcessor
 from liger_models.images.files import ImageInput, open_image
-from liger_models.images.tiles import ImageProcessor, load_image_processor
+from liger_models.images.loading import load_image_processor
 from liger_models.tokenizer import Messages, Tokenizer, Tools, load_tokenizer
 
 
@@ -22,7 +23,7 @@ class Processor:
     def apply_chat_template(
         self, messages: Messages, tools: Tools = None, *, images: Sequence[ImageInput] = (), **template_kwargs: Any
     ) -> dict[str, torch.Tensor]:
-        """`input_ids` [1, length] and, with images, `pixel_values` [tiles, 3, height, width], on the CPU.
+        """`input_ids` [1, length] and, with images, `pixel_values` and any sizes, on the CPU.
 
         An image is a content part, {"type": "image", "image": path_or_bytes_or_PIL}. Parts that are only
         {"type": "image"} take `images` in turn. Other keywords, such as `add_generation_prompt`, go to the template.
@@ -30,17 +31,14 @@ class Processor:
         messages, sources = _take_images(messages, images)
         if self.image_processor is None:
             if sources:
-                raise ValueError("This model takes no images. Leave them out, or use Gemma3 (4B and up) or InternVL.")
+                raise ValueError("This model takes no images. Leave them out, or use a vision model.")
             messages = [_join_text(message) for message in messages]
         text = self.tokenizer.apply_chat_template(messages, tools, tokenize=False, **template_kwargs)
         inputs = {}
         if self.image_processor:
             opened = [open_image(source) for source in sources]
-            text = self.image_processor.expand(
-                text, [self.image_processor.count_tiles(*image.size) for image in opened]
-            )
-            if opened:
-                inputs["pixel_values"] = self.image_processor.pixel_values(opened)
+            text = self.image_processor.expand(text, [image.size for image in opened])
+            inputs = self.image_processor.inputs(opened) if opened else {}
         return {"input_ids": torch.tensor([self.tokenizer.encode(text, add_special_tokens=False)]), **inputs}
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:

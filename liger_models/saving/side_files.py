@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from liger_models.generation.sampling import token_ids
-from liger_models.images.tiles import ImageProcessor, load_image_processor
+from liger_models.images.base import ImageProcessor
+from liger_models.images.loading import load_image_processor
 from liger_models.model import Model, Origin
 from liger_models.tokenizer import Tokenizer, load_tokenizer
 from liger_models.tokenizer.files import or_base_model

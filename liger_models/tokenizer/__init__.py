@@ -273,7 +273,7 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int, extra_special_tokens:
     With an image processor's `special_tokens` as `extra_special_tokens`, the template takes that family's images.
     """
     special = list(dict.fromkeys([*_TRAINED_TOKENS.values(), *extra_special_tokens]))
-    images = next((family for family in IMAGE_TOKENS.values() if set(family.named.values()) <= set(special)), None)
+    images = next((family for family in IMAGE_TOKENS.values() if set(family.special) <= set(special)), None)
     if images is IMAGE_TOKENS["internvl"] and "<video>" not in special:
         special.append("<video>")
     alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()

@@ -11,10 +11,16 @@ class ImageTokens(NamedTuple):
     after_placeholder: str
     margin: str  # on both sides of the block that replaces the placeholder
     keys: tuple[str, str, str]  # tokenizer_config.json's names for the first three, which transformers' processors need
+    row_end: str = ""  # between the rows of an image
 
     @property
     def named(self) -> dict[str, str]:
-        return dict(zip(self.keys, (self.start, self.image, self.end), strict=True))
+        pairs = zip(self.keys, (self.start, self.image, self.end), strict=True)
+        return {key: token for key, token in pairs if key and token}
+
+    @property
+    def special(self) -> list[str]:
+        return [token for token in (self.start, self.image, self.end, self.row_end) if token]
 
 
 IMAGE_TOKENS = {

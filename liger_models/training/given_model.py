@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from liger_models.architectures.config import Config
 from liger_models.architectures.fusion import has_hooks
+from liger_models.images.loading import load_image_processor
 from liger_models.images.processor import Processor, load_processor
-from liger_models.images.tiles import load_image_processor
 from liger_models.loading import from_config
 from liger_models.lora.files import factors
 from liger_models.model import Model, Origin

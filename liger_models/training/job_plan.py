@@ -1,9 +1,6 @@
 """A job's `StepPlan`, settled before any weight is loaded."""
 
-import math
 from dataclasses import replace
-
-import torch
 
 from liger_models.architectures.vision import VisionLanguageConfig
 from liger_models.data.sequence_loader import SequenceLoader
@@ -34,6 +31,8 @@ def with_plan(job: Job, ranks: Ranks, *, objective: Objective | None = None, res
     if on_cpu and not (asked or settings.dry_run or spec.balance_loss) and spec.batch_tokens > SATURATING:
         settings = replace(settings, max_tokens_per_micro_batch=SATURATING)  # the host's memory is not predicted
     graphs = can_record(spec.model, ranks.device) or (on_cpu and settings.dry_run)
+    if job.loader.corpus.report.images and isinstance(job.config, VisionLanguageConfig):
+        graphs &= job.config.fixed_image_shape  # or each batch would be recorded anew
     plan = make_plan(spec, settings, budget=budget, host_budget=host_budget, graphs=graphs)
     if budget is not None and not settings.dry_run:
         _require_fit(spec, plan, budget, asked)
@@ -97,9 +96,7 @@ def step_spec(job: Job, ranks: Ranks) -> StepSpec:
     def example(tokens: int) -> Batch:
         batch = to_device(loader.example(tokens), model.device)
         if sizes.image_tokens and isinstance(config := job.config, VisionLanguageConfig):
-            tower, images = config.vision_config, math.ceil(min(tokens, sizes.image_tokens) / config.tokens_per_image)
-            shape = images, tower.num_channels, tower.image_size, tower.image_size
-            return {**batch, "pixel_values": torch.empty(shape, device=model.device)}
+            return {**batch, **config.example_images(min(tokens, sizes.image_tokens))}
         return batch
 
     return StepSpec(

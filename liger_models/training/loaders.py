@@ -30,7 +30,7 @@ def training_rows(settings: TrainSettings, config: Config, ranks: Ranks) -> Sele
         raise ValueError(f"--task {settings.variant} needs a --dataset with {_COLUMNS[kind]}.")
     if rows is None and isinstance(config, VisionLanguageConfig):
         ranks.say("No --dataset was given, so the pictures are drawn here: coloured shapes, each with a caption.")
-        rows = data.builtin.drawings(1024, size=min(64, config.vision_config.image_size), seed=0)
+        rows = data.builtin.drawings(1024, size=min(64, getattr(config.vision_config, "image_size", 64)), seed=0)
     elif rows is None:
         ranks.say("No --dataset was given, so the text is Python's own manual.")
         rows = data.builtin.manual()

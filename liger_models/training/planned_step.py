@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from liger_models.architectures.layout import IGNORE, Layout
+from liger_models.architectures.vision import IMAGE_ARGUMENTS, Images, images_in
 from liger_models.data.loader import collate, made_up_document
 from liger_models.graphs import can_record
 from liger_models.model import Model
@@ -23,13 +24,13 @@ from liger_models.training.optimizer import AdamW
 from liger_models.training.step import TrainStep
 
 HEADROOM = 1.25  # over the largest batch so far, so that planning again is rare
-_TOKEN_WISE = {"input_ids", "attention_mask", "position_ids", "labels", "token_type_ids"}
+_TOKEN_WISE = {"input_ids", "attention_mask", "position_ids", "labels", "token_type_ids", "mm_token_type_ids"}
 _BOUNDARIES = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
 
 
 class _Size(NamedTuple):
     tokens: int = 0  # in a micro-batch
-    images: int = 0
+    pixels: int = 0
     micro_batches: int = 0
 
 
@@ -68,6 +69,7 @@ class PlannedStep:
         )
         self.objective = next_token_loss if compute_loss is None else custom_loss.as_objective(compute_loss)
         self._step: TrainStep | None = None
+        self._images: Images = {}  # the largest so far, on the meta device
         self._size, self._params, self._trainable = _Size(), list(model.parameters()), list[bool]()
 
     @property
@@ -84,7 +86,7 @@ class PlannedStep:
         if not batches:
             raise ValueError("A step needs at least one batch.")
         tokens = max(batch["input_ids"].numel() for batch in batches)
-        size = _Size(tokens, max(len(batch.get("pixel_values", ())) for batch in batches), len(batches))
+        size = _Size(tokens, max(map(_count_pixels, batches)), len(batches))
         if not self.model.training:
             self.model.train()
         changed = self._trainable != [param.requires_grad for param in self._params]
@@ -107,12 +109,15 @@ class PlannedStep:
         elif self._step or any("position_ids" in batch for batch in batches):
             tokens = math.ceil(tokens * HEADROOM)
         size = _Size(*map(max, size._replace(tokens=tokens), self._size))
+        largest = max(self._images, *batches, key=_count_pixels)
+        self._images = {name: x.to("meta") for name, x in images_in(largest).items()}
         device, spec = self.model.device, self._spec(batches, size)
         budget = host_budget = 0
         if device.type != "cpu":
             budget = measure.free_bytes(device) + resident_bytes(self.model, self.optimizer)
             host_budget = offload.host_bytes()
         graphs = can_record(self.model, device)
+        graphs &= not self._images or getattr(self.model.config, "fixed_image_shape", True)
         plan = make_plan(spec, self.settings, budget=budget or None, host_budget=host_budget, graphs=graphs)
         self._size, self._params = size, list(self.model.parameters())
         self._trainable = [param.requires_grad for param in self._params]
@@ -120,16 +125,12 @@ class PlannedStep:
         return TrainStep(self.model, self.optimizer, plan, max_grad_norm=norm, objective=self.objective)
 
     def _spec(self, batches: list[Batch], size: _Size) -> measure.StepSpec:
-        model = meta_copy(self.model)
+        model, images = meta_copy(self.model), self._images
         twins = dict(zip(self.model.parameters(), model.parameters(), strict=True))
         groups = [group | {"params": [twins[p] for p in group["params"]]} for group in self.optimizer.param_groups]
-        pixels = next((batch["pixel_values"] for batch in batches if "pixel_values" in batch), None)
 
         def example(tokens: int) -> Batch:
-            batch = to_device(collate([made_up_document(tokens)], end_to_end=True), model.device)
-            if pixels is None:
-                return batch
-            return {**batch, "pixel_values": pixels.new_empty(size.images, *pixels.shape[1:], device="meta")}
+            return {**to_device(collate([made_up_document(tokens)], end_to_end=True), model.device), **images}
 
         return measure.StepSpec(
             model=model,
@@ -145,11 +146,15 @@ class PlannedStep:
         )
 
 
+def _count_pixels(batch: Batch) -> int:
+    return batch["pixel_values"].numel() if "pixel_values" in batch else 0
+
+
 def _unpadded(batch: Batch) -> Batch:
     """A batch of transformers' collators in the form of ours, which needs no host sync to find tokens and labels."""
     if "label_index" in batch:
         return batch
-    if unknown := batch.keys() - _TOKEN_WISE - _BOUNDARIES - {"pixel_values"}:
+    if unknown := batch.keys() - _TOKEN_WISE - _BOUNDARIES - set(IMAGE_ARGUMENTS):
         raise ValueError(f"The planned step does not read a batch's {min(unknown)}. Leave it out.")
     if missing := {"input_ids", "labels"} - batch.keys():
         raise ValueError(f"A batch needs {min(missing)}. To train on every token, give input_ids as the labels too.")
@@ -167,4 +172,4 @@ def _unpadded(batch: Batch) -> Batch:
             raise ValueError("A batch's position_ids must start again at each row and document.")
     found = {name: x.view(len(ids) if layout.whole_rows else 1, -1) for name, x in flat.items()}
     found["label_index"] = torch.nonzero(layout.targets != IGNORE)[:, 0]
-    return found | ({"pixel_values": batch["pixel_values"]} if "pixel_values" in batch else {})
+    return found | images_in(batch)

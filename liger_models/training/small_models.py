@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from liger_models.architectures.config import TOKEN_IDS
 from liger_models.architectures.registry import FAMILIES, Config, parse_config
+from liger_models.images.loading import image_processor_for
 from liger_models.images.processor import Processor
-from liger_models.images.tiles import image_processor_for
 from liger_models.options import suggest
 from liger_models.tokenizer import train_tokenizer
 from liger_models.training.settings import TrainSettings

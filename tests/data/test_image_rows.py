@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -12,7 +13,8 @@ from PIL import ExifTags, Image
 from liger_models.data import Loader, builtin, collate, prepare
 from liger_models.data.images import find_image
 from liger_models.data.sequences import prepare_sequences
-from liger_models.images.tiles import ImageProcessor, open_image
+from liger_models.images.files import open_image
+from liger_models.images.loading import PUBLISHED
 from tests.data.helpers import assistant, make_tokenizer, trained_texts, user
 
 IMAGE = {"type": "image"}
@@ -23,7 +25,15 @@ WIDE = Image.linear_gradient("L").resize((32, 8)).convert("RGB")  # four tiles a
 
 def processor(family="internvl", tokens=4):
     tiles = 4 if family == "internvl" else 1
-    return ImageProcessor(family, (8, 8), tokens, (0.5,) * 3, (0.5,) * 3, Image.Resampling.BICUBIC, max_patches=tiles)
+    return replace(
+        PUBLISHED[family],
+        size=(8, 8),
+        image_seq_length=tokens,
+        image_mean=(0.5,) * 3,
+        image_std=(0.5,) * 3,
+        resample=Image.Resampling.BICUBIC,
+        max_patches=tiles,
+    )
 
 
 def read(source, images=None, max_length=4096):

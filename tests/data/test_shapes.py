@@ -1,6 +1,7 @@
 """Other tools' row shapes, the message for an unknown one, and the settings that change a row's prompt."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from PIL import Image
@@ -8,7 +9,7 @@ from PIL import Image
 from liger_models.data import prepare
 from liger_models.data.sequences import prepare_sequences
 from liger_models.data.sources import Selection
-from liger_models.images.tiles import ImageProcessor
+from liger_models.images.loading import PUBLISHED
 from tests.data.helpers import (
     CALL,
     TOOL,
@@ -24,7 +25,7 @@ from tests.data.helpers import (
 ASKED = [user("Q"), assistant("Earlier"), user("R")]
 PAIR = {"prompt": ASKED, "chosen": [assistant("A")], "rejected": [assistant("B")]}
 GOOD, BAD = [*ASKED, assistant("A")], [*ASKED, assistant("B")]
-IMAGES = ImageProcessor("internvl", (8, 8), 4, (0.5,) * 3, (0.5,) * 3, Image.Resampling.BICUBIC, max_patches=1)
+IMAGES = replace(PUBLISHED["internvl"], size=(8, 8), image_seq_length=4, max_patches=1)
 VISION = {"tokenizer": make_tokenizer(special=IMAGES.special_tokens), "image_processor": IMAGES}
 
 

@@ -27,7 +27,7 @@ def tiny(name):
 @torch.no_grad()
 def assert_greedy(model, request, generation):
     ids = torch.tensor([[*request.ids, *generation.ids]], device=model.device)
-    logits = model(ids, pixel_values=request.pixel_values).logits[0, len(request.ids) - 1 : -1]
+    logits = model(ids, **request.pixel_values or {}).logits[0, len(request.ids) - 1 : -1]
     best, stops = logits.log_softmax(-1).max(-1), request.sampling.stop_ids
     assert generation.ids == best.indices.tolist() and not set(generation.ids[:-1]) & set(stops)
     assert generation.logprobs == pytest.approx(best.values.tolist(), abs=1e-4)
@@ -103,15 +103,20 @@ def test_a_chat_reads_only_its_new_tokens(name):
         ids = ids + reply.ids
 
 
-@pytest.mark.parametrize("name", ["gemma3", "internvl"])
+@pytest.mark.parametrize("name", [name for name, config in TINY.items() if "vision_config" in config])
 def test_images_stay_whole_under_small_chunks(name):
     config = TINY[name] | dict(text_config=TINY[name]["text_config"] | dict(max_position_embeddings=64))
     model = liger_models.from_config(config, device="cpu").eval()
     model.load_state_dict(liger_models.from_hub(checkpoint(name).name, device="cpu").state_dict())
     sampling = Sampling(3, suppress_tokens=(model.config.image_token_id,))
-    rows = [(ids.tolist() + TEXT[0][:9], pixels if len(pixels) else None) for ids, _, pixels in documents(name, UNEVEN)]
     requests = [
-        Request(ids, sampling, each) for ids, pixels in rows for each in (pixels, pixels if pixels is None else -pixels)
+        Request(
+            ids.tolist() + TEXT[0][:9],
+            sampling,
+            images | {"pixel_values": sign * images["pixel_values"]} if images else None,
+        )
+        for ids, _, images in documents(name, UNEVEN)
+        for sign in (1, -1)
     ]
     for request, reply in zip(requests, Engine(model, chunk_tokens=2, page_size=4).generate(requests), strict=True):
         assert_greedy(model, request, reply)

@@ -14,8 +14,9 @@ from transformers import AutoProcessor, AutoTokenizer, GotOcr2ImageProcessorPil,
 from transformers.image_utils import load_image
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
+from liger_models.images.files import open_image
+from liger_models.images.loading import image_processor_for, load_image_processor
 from liger_models.images.processor import Processor, load_processor
-from liger_models.images.tiles import image_processor_for, load_image_processor, open_image
 from liger_models.loading import load_config
 from liger_models.tokenizer import train_tokenizer
 from tests import tiny_tokenizers as tiny

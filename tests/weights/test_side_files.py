@@ -5,7 +5,7 @@ import transformers
 from huggingface_hub import constants
 
 from liger_models import add_lora, from_config, from_hub, load_processor, load_tokenizer, merge_lora
-from liger_models.images.tiles import image_processor_for
+from liger_models.images.loading import image_processor_for
 from liger_models.loading import load_config
 from liger_models.tokenizer import train_tokenizer
 

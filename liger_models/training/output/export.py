@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from liger_models.architectures.vision import VisionLanguageConfig
+from liger_models.architectures.vision import VisionLanguageConfig, images_in, join_images
 from liger_models.data import Step, collate
 from liger_models.data.sequences import with_prompt
 from liger_models.generation import generate
@@ -127,9 +127,10 @@ def _sample(job: Job, model: Model) -> str:
     options |= leave_out_unsupported(model.generation_config) | {"suppress_tokens": non_text_ids(model, tokenizer)}
     if isinstance(model.config, VisionLanguageConfig):
         words = prompt[prompt != model.config.image_token_id]
-        if tiles := (len(prompt) - len(words)) // model.config.tokens_per_image:
-            pixels = collate([document], corpus.image_processor)["pixel_values"]
-            options["pixel_values"] = pixels[:tiles].to(model.device)
+        if count := len(prompt) - len(words):  # later turns may have more images
+            images = images_in(collate([document], corpus.image_processor))
+            shown_images = int((model.config.count_image_tokens(images).cumsum(0) <= count).sum())
+            options |= join_images(model.config.split_images(images)[:shown_images])
     stops = token_ids(model.generation_config.get("eos_token_id"), tokenizer.eos_token_id)
     torch.manual_seed(job.settings.seed)
     ids = generate(model, prompt[None], max_new_tokens=SAMPLE_TOKENS, eos_token_id=stops, **options)

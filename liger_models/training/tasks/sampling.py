@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from liger_models.architectures.vision import images_in
 from liger_models.data import Document, Loader, collate
 from liger_models.data.sequence_loader import SequenceLoader
 from liger_models.generation import Engine, Request
@@ -78,7 +79,7 @@ class Sampler:
         occasion = done + 1 if loader is self.loader else 0  # each evaluation draws the same numbers
         answers, waiting = {i: Answer() for i in own}, list(own)
         with_images = {id(prompts[i]): prompts[i] for i in own if prompts[i].images}  # a group has one object
-        pixels = {key: collate([x], self.processor.image_processor)["pixel_values"] for key, x in with_images.items()}
+        pixels = {key: images_in(collate([x], self.processor.image_processor)) for key, x in with_images.items()}
 
         def request(i: int, turn: int) -> Request:
             seed = request_seed(self.seed, occasion, i, turn)

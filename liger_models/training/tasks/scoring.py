@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from liger_models.architectures.vision import IMAGE_ARGUMENTS
 from liger_models.kernels.losses.logprobs import linear_token_logprobs
 from liger_models.model import Model
 from liger_models.training.objective import Batch
 from liger_models.training.tasks.reference import Reference
 
-_INPUTS = ("input_ids", "position_ids", "pixel_values", "shift_labels", "label_index")
+_INPUTS = ("input_ids", "position_ids", "shift_labels", "label_index", *IMAGE_ARGUMENTS)
 
 
 def inputs(batch: Batch) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from liger_models.training.settings import TrainSettings
 from liger_models.training.tasks.scoring import inputs
 from tests.compare import assert_close, gradients
 from tests.marks import BACKENDS, slow_where
-from tests.tiny import IMAGE_TOKEN, TINY, build
+from tests.tiny import IMAGE_TOKEN, TINY, build, images
 from tests.training.task_runs import NAMES, assert_close_runs, checksum, run_task, words
 
 CPU = Ranks(torch.device("cpu"))
@@ -33,14 +33,10 @@ def answers(prompt, lengths, images=(), seed=0):
 
 
 @pytest.fixture
-def processor(monkeypatch):
+def processor(monkeypatch, name):
     """Makes an image of its one byte."""
     monkeypatch.setattr("liger_models.data.loader.open_image", lambda image: image)
-
-    def pixels(image):
-        return torch.randn(3, 12, 12, generator=torch.Generator().manual_seed(image[0]))
-
-    return SimpleNamespace(pixel_values=lambda images: torch.stack(list(map(pixels, images))))
+    return SimpleNamespace(inputs=lambda given: images(TINY[name], [image[0] for image in given]))
 
 
 @pytest.mark.parametrize(("name", "back_end"), slow_where(lambda _, back_end: back_end == "triton", TINY, BACKENDS))
@@ -57,7 +53,7 @@ def test_every_family_gives_the_same_loss_and_gradients(name, back_end, processo
     shared = sharing.collate([rows[i] for i in order], order, processor)
     plain = collate([document for (document,) in rows], processor, end_to_end=True)
     assert shared["input_ids"].numel() <= plain["input_ids"].numel() - 4 * (len(prompt) - 1)
-    assert not sees or len(shared["pixel_values"]) <= 4 < len(plain["pixel_values"])
+    assert not sees or 2 * len(shared["pixel_values"]) <= len(plain["pixel_values"])
 
     def step(batch, balance):
         def score(hidden, labels):  # a weight for each place, so that the labels' order counts

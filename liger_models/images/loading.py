@@ -1,0 +1,114 @@
+"""Each family's published image processor, and reading a checkpoint's own settings over it."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from PIL import Image
+
+from liger_models.images.base import ImageProcessor, read_keys, refuse
+from liger_models.images.tiles import TileProcessor
+from liger_models.tokenizer.files import or_base_model
+from liger_models.weights import limits
+from liger_models.weights.checkpoint import Checkpoint
+from liger_models.weights.hub import Source
+
+PUBLISHED: dict[str, ImageProcessor] = {
+    "gemma3": TileProcessor(
+        model_type="gemma3",
+        processor_class="Gemma3Processor",
+        size=(896, 896),
+        image_seq_length=256,
+        image_mean=(0.5, 0.5, 0.5),
+        image_std=(0.5, 0.5, 0.5),
+        resample=Image.Resampling.BILINEAR,
+    ),
+    "internvl": TileProcessor(
+        model_type="internvl",
+        processor_class="InternVLProcessor",
+        size=(448, 448),
+        image_seq_length=256,
+        image_mean=(0.485, 0.456, 0.406),
+        image_std=(0.229, 0.224, 0.225),
+        resample=Image.Resampling.BICUBIC,
+        max_patches=12,
+    ),
+}
+
+
+def image_processor_for(config: Any) -> ImageProcessor | None:
+    """The family's published preprocessing, at the sizes of a model's `config`. None for a text model."""
+    return PUBLISHED[config.model_type].for_config(config) if config.model_type in PUBLISHED else None
+
+
+def load_image_processor(
+    id_or_folder: str | os.PathLike[str],
+    revision: str | None = None,
+    token: str | None = None,
+    *,
+    base_model: str | os.PathLike[str] | None = None,
+) -> ImageProcessor | None:
+    """The image processor of a Hub checkpoint or a folder. None for a text model."""
+    source = Source(id_or_folder, revision, token, base_model=base_model)
+    source = or_base_model(source, "config.json", "preprocessor_config.json", "processor_config.json")
+    outer = source.read_json("processor_config.json") or {}
+    settings = outer.get("image_processor") or source.read_json("preprocessor_config.json") or {}
+    settings = outer | settings | {"image_seq_length": outer.get("image_seq_length")}
+    config = source.read_json("config.json")
+    if config is None:  # saved beside an adapter, or alone
+        named = outer.get("processor_class") or settings.get("processor_class")
+        published = next((each for each in PUBLISHED.values() if each.processor_class == named), None)
+        return published and _configure(published, settings, source)
+    if config.get("model_type") == "internvl_chat":
+        settings = _native_settings(config, source)
+    elif config.get("model_type") not in PUBLISHED:
+        return None
+
+    expected = image_processor_for(Checkpoint(source).config)
+    assert expected is not None
+    processor = _configure(expected, settings, source)
+    for key in expected.MODEL_KEYS:
+        if getattr(processor, key) != getattr(expected, key):
+            raise ValueError(
+                f"The processor files of {source} set {key} to {getattr(processor, key)}, but its model takes "
+                f"{getattr(expected, key)}. Correct them, or delete them to follow config.json."
+            )
+    return processor
+
+
+def _native_settings(config: dict[str, Any], source: Source) -> dict[str, Any]:
+    """InternVL's own layout keeps its tiling in config.json. Its code never reads the preprocessor file beside it."""
+    tiled = config.get("dynamic_image_size", True)
+    with _naming(source):
+        refuse(config, pad2square=True, **({"use_thumbnail": False} if tiled else {}))
+    if not tiled:
+        return {"max_patches": 1}
+    return {"min_patches": config.get("min_dynamic_patch"), "max_patches": config.get("max_dynamic_patch")}
+
+
+def _configure(defaults: ImageProcessor, settings: dict[str, Any], source: Source) -> ImageProcessor:
+    """`defaults` with a preprocessor file's values."""
+    limits.check(settings)
+    if settings.get("do_rescale") is False:
+        settings = settings | {"rescale_factor": 1}
+    if settings.get("do_normalize") is False:
+        settings = settings | {"image_mean": 0, "image_std": 1}
+    with _naming(source):
+        refuse(settings, do_center_crop=True, do_resize=False)
+        values = read_keys(settings, image_mean=_per_channel, image_std=_per_channel)
+        values |= read_keys(settings, resample=Image.Resampling, rescale_factor=float) | defaults.read(settings)
+    return replace(defaults, **values)
+
+
+@contextmanager
+def _naming(source: Source) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{source} {error}") from None
+
+
+def _per_channel(value: Any) -> tuple[float, ...]:
+    return tuple(map(float, value if isinstance(value, list) else [value] * 3))
