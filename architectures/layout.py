@@ -23,6 +23,7 @@ class Layout:
     targets: Tensor | None = None  # [tokens]: the label that each token predicts
     labelled: Tensor | None = None  # the tokens that have a label; None if that is not known
     tree: Tree | None = None  # where documents share prefixes
+    forks: int | None = None  # at least the number of documents that share a prefix, if the host knows it
 
     @classmethod
     def for_decoding(cls, positions: Tensor) -> Self:
@@ -97,9 +98,9 @@ class Layout:
             labelled=torch.nonzero_static(counted, size=count)[:, 0],
         )
 
-    def with_shared_prefixes(self) -> Self:
+    def with_shared_prefixes(self, forks: int | None = None) -> Self:
         """A document whose positions restart above 0 shares the tokens before them with the document before it."""
-        return replace(self, tree=Tree.from_positions(self.positions))
+        return replace(self, tree=Tree.from_positions(self.positions), forks=forks)
 
     @property
     def row_lengths(self) -> Tensor:

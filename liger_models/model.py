@@ -176,6 +176,7 @@ class Model(nn.Module):
         max_length_q: int | None = None,
         max_length_k: int | None = None,
         shared_prefixes: bool = False,
+        max_forks: int | None = None,
         past_key_values: Cache | None = None,
         logits_to_keep: int | Tensor = 0,
         output_hidden_states: bool | None = None,
@@ -196,7 +197,8 @@ class Model(nn.Module):
         output's entries.
 
         With `shared_prefixes`, the one row is a tree: a document whose `position_ids` restart at p has left out its
-        first p tokens, which are those of the document before it.
+        first p tokens, which are those of the document before it. `max_forks`, a bound on the number of such documents,
+        spares recurrent layers a host sync.
         """
         # These two are not in the signature, because Trainer requires every argument there whose name has "label".
         shift_labels, label_index = kwargs.pop("shift_labels", None), kwargs.pop("label_index", None)
@@ -249,7 +251,7 @@ class Model(nn.Module):
                 label_index=label_index,
                 static=torch.compiler.is_compiling(),
             )
-            layout = layout.with_shared_prefixes() if shared_prefixes else layout
+            layout = layout.with_shared_prefixes(max_forks) if shared_prefixes else layout
         context = Context(
             layout, cache, hidden_states=bool(output_hidden_states), router_logits=bool(output_router_logits)
         )

@@ -17,7 +17,9 @@ _INPUTS = ("input_ids", "position_ids", "shift_labels", "label_index", *IMAGE_AR
 
 def inputs(batch: Batch) -> dict[str, Any]:
     """The part of a batch that is the model's keywords."""
-    tree = {"shared_prefixes": True} if "shared_prefixes" in batch else {}  # a CUDA graph makes a tensor of its value
+    tree: dict[str, Any] = {}
+    if "shared_prefixes" in batch:  # a CUDA graph makes a tensor of every value, so the host knows only keys and shapes
+        tree = {"shared_prefixes": True, "max_forks": len(batch["scored"]) - 1 if "scored" in batch else None}
     return {name: batch[name] for name in _INPUTS if name in batch} | tree
 
 
