@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,12 @@ from torch import Tensor, nn
 
 from liger_models.architectures.config import FULL
 from liger_models.architectures.layout import Layout
-from liger_models.architectures.pages import PAGE_SIZE, BlockTable, PageStore, Window, upload
+from liger_models.architectures.pages import PAGE_SIZE, RECURRENT, BlockTable, PageStore, Window, upload
 from liger_models.kernels.attention import splits
 from liger_models.kernels.attention.decode import DecodePlan, decode_attention, rows_per_split
 from liger_models.kernels.attention.flash import attention
 from liger_models.kernels.attention.spans import attention_spans
+from liger_models.kernels.delta.spans import DeltaSpans, delta_spans
 from liger_models.kernels.runtime import require, tiles
 
 
@@ -42,6 +44,10 @@ class CachedPass(Cache):
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, two_way: Tensor | None, **options: Any
     ) -> Tensor:
         """Attention over `layer`'s cached tokens and the new ones, which it stores."""
+        raise NotImplementedError
+
+    def recur(self, layer: Any, *inputs: Tensor) -> Tensor:
+        """A recurrent `layer`'s `scan` or `step` over the new tokens, which updates its state."""
         raise NotImplementedError
 
 
@@ -116,6 +122,19 @@ class Extension(CachedPass):
         keys[page, :, slot], values[page, :, slot] = k[written].to(keys), v[written].to(values)
         return out
 
+    @cached_property
+    def _recurrence(self) -> tuple[DeltaSpans, Tensor, Tensor]:
+        """The spans, each sequence's page, and the new sequences, whose pages still have others' states."""
+        pages = np.concatenate([table.pages[RECURRENT] for table in self.tables])
+        uploads = (upload(x, self.store.device) for x in (pages, np.flatnonzero(self.lengths == 0)))
+        return delta_spans(self.layout.begins, sequences=len(pages)), *uploads  # type: ignore[return-value]
+
+    def recur(self, layer: Any, *inputs: Tensor) -> Tensor:
+        state, (spans, pages, new) = self.store.states[layer], self._recurrence
+        out, final = layer.scan(*inputs, spans, [rows.index_fill_(0, new, 0) for rows in state.read(pages)])
+        state.write(pages, final)
+        return out
+
 
 class Decoding(CachedPass):
     """Appends a token to each of at most `rows` sequences of at most `blocks` pages. The input is [rows, 1].
@@ -126,12 +145,12 @@ class Decoding(CachedPass):
     def __init__(self, store: PageStore, rows: int, blocks: int) -> None:
         self.store, self.rows = store, rows
         self._shapes = {state.window: state for state in store.states.values()}
-        kv_heads = min(state.kv_heads for state in self._shapes.values())
+        self._recurrent = self._shapes.pop(RECURRENT, None) is not None
+        kv_heads = min((state.kv_heads for state in self._shapes.values()), default=1)
         self._wanted = max(1, tiles.DECODE_WAVES * tiles.platform(store.device).processors // kv_heads)
         sizes = [rows, rows, 6 * splits.most_splits(rows, self._wanted), rows * blocks + 1]
-        padded = [
-            -(-size // 4) * 4 for size in [rows, *sizes * len(self._shapes), rows]
-        ]  # so that each part is aligned
+        every = [rows, *sizes * len(self._shapes), *[rows] * self._recurrent, rows]
+        padded = [-(-size // 4) * 4 for size in every]  # so that each part is aligned
         self._host = np.zeros(sum(padded), dtype=np.int32)
         self._device = torch.zeros(len(self._host), dtype=torch.int32, device=store.device)
         self._parts = np.split(self._host, np.cumsum(padded)[:-1])
@@ -141,6 +160,7 @@ class Decoding(CachedPass):
             starts, parts, work, tables = (x[:size] for x, size in zip(rest[4 * i : 4 * i + 4], sizes, strict=True))
             most = splits.most_parts(rows)
             self._plans[window] = DecodePlan(self.lengths, starts, tables, work.view(-1, 6), parts, most, window)
+        self._state_pages = rest[-2][:rows]  # only if there are recurrent layers
         self.layout, self._lags = Layout.for_decoding(self.lengths), rest[-1][:rows]
 
     def assign(self, tables: Sequence[BlockTable], groups: Sequence[int]) -> None:
@@ -162,6 +182,8 @@ class Decoding(CachedPass):
             values = starts, parts, work.ravel(), np.concatenate([[0], *pages])
             for target, value in zip(self._parts[1 + 4 * i : 5 + 4 * i], values, strict=True):
                 target[: len(value)] = value
+        if self._recurrent:
+            self._parts[-2][:count] = np.concatenate([table.pages[RECURRENT] for table in tables])
         self._device.copy_(upload(self._host, self.store.device))
 
     def lags(self) -> Tensor:
@@ -176,6 +198,9 @@ class Decoding(CachedPass):
     ) -> Tensor:
         state = self.store.states[layer]
         return decode_attention(q, k, v, state.pages, state.address, self._plans[state.window], **options)
+
+    def recur(self, layer: Any, *inputs: Tensor) -> Tensor:
+        return layer.step(*inputs, self.store.states[layer], self._state_pages)
 
 
 class RowCache(Cache):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from liger_models.architectures.config import Config
-from liger_models.architectures.pages import BlockTable, PageStore, Window
+from liger_models.architectures.pages import RECURRENT, BlockTable, PageStore, Window
 from liger_models.generation.requests import Generation, Images, Request
 
 _REFILL_AFTER = 1 / 8  # of the running rows have finished, since every prefill stalls the rest
@@ -39,6 +39,7 @@ class Prompt:
     images: Images
     indivisible: int  # how many of its first tokens must go through the model together
     waiting: deque[Row] = field(default_factory=deque)
+    last: Row | None = None  # which takes over its recurrent state, where the others take copies
     table: BlockTable | None = None
     logits: Tensor | None = None  # after its last token
 
@@ -79,6 +80,7 @@ class Scheduler:
         if self.switch_length and len(ids) <= self.switch_length:  # there LongRoPE changes every key, so it starts anew
             row.limit = min(row.limit, len(made) + self.switch_length + 1 - len(ids))
         row.prompt.waiting.append(row)
+        row.prompt.last = row
 
     def longest(self) -> int:
         return max(len(row.request.ids) + row.request.sampling.max_new_tokens for row in self._waiting_rows())
@@ -120,12 +122,12 @@ class Scheduler:
 
     def start(self, rows: Sequence[Row]) -> None:
         for row in rows:
-            row.table = self.store.open(self._end(row), row.prompt.table, len(row.prompt.ids))
+            row.table = self.store.open(self._end(row), row.prompt.table, len(row.prompt.ids), row is row.prompt.last)
         self.store.copy_forked_pages()
         for prompt in {row.prompt for row in rows if not row.prompt.waiting}:
             assert prompt.table is not None
             self.store.close(prompt.table)
-            prompt.table = prompt.logits = None
+            prompt.table = prompt.logits = prompt.last = None
         self.running += rows
 
     def finish(self, row: Row, remember: bool) -> None:
@@ -157,4 +159,7 @@ class Scheduler:
         return len(row.request.ids) + row.limit
 
     def _answer_pages(self, row: Row) -> Counter[Window]:
-        return self.store.pages_for(len(row.prompt.ids), self._end(row))
+        pages = self.store.pages_for(len(row.prompt.ids), self._end(row))
+        if row is row.prompt.last:
+            del pages[RECURRENT]
+        return pages
