@@ -17,9 +17,12 @@ from liger_models.architectures.families.mistral import Ministral, Ministral3, M
 from liger_models.architectures.families.mixtral import Mixtral
 from liger_models.architectures.families.olmo2 import Olmo2
 from liger_models.architectures.families.olmo3 import Olmo3
+from liger_models.architectures.families.olmo_hybrid import OlmoHybrid
 from liger_models.architectures.families.phi3 import Phi3
 from liger_models.architectures.families.qwen2 import Qwen2
 from liger_models.architectures.families.qwen3 import Qwen3, Qwen3Moe
+from liger_models.architectures.families.qwen3_5 import Qwen3_5MoeText, Qwen3_5Text
+from liger_models.architectures.families.qwen3_next import Qwen3Next
 from liger_models.architectures.families.smollm3 import SmolLM3
 
 __all__ = ["FAMILIES", "Config", "parse_config"]
@@ -31,10 +34,14 @@ FAMILIES: dict[str, type[Backbone]] = {
         Qwen2,
         Qwen3,
         Qwen3Moe,
+        Qwen3Next,
+        Qwen3_5Text,
+        Qwen3_5MoeText,
         Gemma3Text,
         Gemma3,
         Olmo2,
         Olmo3,
+        OlmoHybrid,
         GptOss,
         Hunyuan,
         HunyuanMoe,

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
+from liger_models.architectures.config import TOKEN_IDS
 from liger_models.architectures.registry import Config, parse_config
 from liger_models.weights import carried, layouts, limits, quantized, runs
 from liger_models.weights.adapter_base import AdapterBase
@@ -132,6 +133,9 @@ class Checkpoint:
             given = value if isinstance(value, list) and key != "pad_token_id" else [value]
             if value is not None and not all(type(token_id) is int for token_id in given):
                 raise ValueError(f"generation_config.json of {self.source} has {key} {value!r}. Give one token id.")
+        if not found and self.config.text.model_type.startswith("qwen3_5"):  # whose config ends texts, but not chats
+            stated = {key: getattr(self.config.text, key) for key in TOKEN_IDS}
+            found = {key: value for key, value in stated.items() if value is not None} | {"eos_token_id": None}
         if found and found.get("eos_token_id") is None:  # InternVL3's has none, and its chats end on the tokenizer's
             token = (self.source.read_json("tokenizer_config.json") or {}).get("eos_token")
             own = self.config.eos_token_id or self.config.text.eos_token_id

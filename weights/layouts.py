@@ -11,6 +11,8 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from liger_models.architectures.config import Config
+from liger_models.weights import split_conv
 from liger_models.weights.reading import Stored
 
 Rules = list[tuple[str, str]]  # patterns and their replacements, applied in order
@@ -37,6 +39,12 @@ _NATIVE_INTERNVL: Rules = [
     (r"^vision_model\.", "vision_tower."),
 ]
 _READ: dict[str, Rules] = {
+    # transformers keeps a vision model's prefix when it saves that model's decoder alone.
+    **{name: [(r"^model\.language_model\.", "model.")] for name in ("qwen3_5_text", "qwen3_5_moe_text")},
+    "olmo_hybrid": [
+        (r"\.attention_layer_norm\.", ".input_layernorm."),
+        (r"\.feedforward_layer_norm\.", ".post_attention_layernorm."),
+    ],
     "mixtral": [(r"\.block_sparse_moe\.", ".mlp.")],
     "gemma3": [*_VISION_PREFIXES, (r"^(model\.vision_tower)\.vision_model\.", r"\1.")],
     "internvl": [*_NATIVE_INTERNVL, *_VISION_PREFIXES],
@@ -79,7 +87,7 @@ _OTHER_STACKS: dict[str, Stacks] = {"mixtral": {"gate_up_proj": ("w1", "w3"), "d
 def from_disk(tensors: dict[str, Stored], model_type: str) -> dict[str, Stored]:
     """A checkpoint's tensors by the names, and in the shapes, of the model's parameters."""
     named: dict[str, Stored] = {}
-    for key, tensor in _stack_experts(tensors, _OTHER_STACKS.get(model_type, _STACKS)):
+    for key, tensor in _stack_experts(split_conv.join(tensors), _OTHER_STACKS.get(model_type, _STACKS)):
         if _DERIVED.search(key):
             continue
         for name, part in _split_qkv(parameter_name(key, model_type), tensor):
@@ -99,8 +107,12 @@ def module_in_adapter(path: str, layout: str) -> str:
     return _rename(f"{path}.", _ADAPTER.get(layout, [])).removesuffix(".")
 
 
-def to_disk(name: str, tensor: Tensor, model_type: str, text_model_type: str) -> Iterator[tuple[str, Tensor]]:
+def to_disk(name: str, tensor: Tensor, config: Config) -> Iterator[tuple[str, Tensor]]:
     """The keys and tensors that stand for one parameter in transformers' files."""
+    model_type, text_model_type = config.model_type, config.text.model_type
+    if model_type == "olmo_hybrid" and name.endswith(split_conv.JOINED):
+        yield from split_conv.split(name, tensor, config)
+        return
     key = _rename(name, _WRITE.get(model_type, []))
     prefix, _, leaf = key.rpartition(".")
     if not prefix.endswith(".experts") or text_model_type in _STACKED_ON_DISK:

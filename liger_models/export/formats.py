@@ -41,7 +41,7 @@ class Dense:
         for name, pieces in groupby(encoded, lambda pair: pair[0].name):
             parts = list(map(torch.cat, zip(*(parts for _, parts in pieces), strict=True)))
             for suffix, part in zip(self.SUFFIXES if name in self.quantized else [""], parts, strict=True):
-                yield from ((key + suffix, tensor) for key, tensor in layouts.to_disk(name, part, *self.types))
+                yield from ((key + suffix, tensor) for key, tensor in layouts.to_disk(name, part, self.model.config))
         yield from carried.read(self.merged.checkpoint.carried)
 
     def _encode(self, piece: Piece) -> tuple[Tensor, ...]:
@@ -66,7 +66,7 @@ class Dense:
         """The modules that a server would quantise unless it is told not to, as the files name them."""
         paths = (path for path, module in self.model.named_modules() if isinstance(module, nn.Linear))
         names = (f"{path}.weight" for path in paths if f"{path}.weight" not in self.quantized)
-        keys = (key for name in names for key, _ in layouts.to_disk(name, torch.empty(0), *self.types))
+        keys = (key for name in names for key, _ in layouts.to_disk(name, torch.empty(0), self.model.config))
         unused = (key for key, tensor in self.merged.checkpoint.carried.items() if len(tensor.shape) > 1)
         return sorted({"lm_head", *(key.removesuffix(".weight") for key in (*keys, *unused))})
 

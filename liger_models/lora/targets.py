@@ -20,7 +20,7 @@ ALL_LINEAR = "all-linear"
 # In transformers 4 these families' experts and routers were nn.Linear, so PEFT's all-linear still takes them.
 _ONCE_LINEAR = ("qwen3_moe", "qwen3_next", "hunyuan_v1_moe", "mixtral")
 # A delta-rule layer's `a` and `b` are left out. They are thin, and set how much it forgets, so servers keep them exact.
-_PROJECTION = re.compile(r"((?<!\.[ab])_proj|\.in_proj_(qkv|z|qkvz))$")
+PROJECTION = re.compile(r"((?<!\.[ab])_proj|\.in_proj_(qkv|z|qkvz))$")
 
 
 def matrices(model: Model) -> Iterator[Matrix]:
@@ -39,7 +39,7 @@ def matrices(model: Model) -> Iterator[Matrix]:
 def decoder_matrices(model: Model) -> Iterator[Matrix]:
     """The decoder's projections and experts: not the head, a router, a scalar gate or a vision tower."""
     inside = set(model.model.decoder.modules())
-    return (found for found in matrices(model) if found[1] in inside and _PROJECTION.search(found[0]))
+    return (found for found in matrices(model) if found[1] in inside and PROJECTION.search(found[0]))
 
 
 def find_targets(model: Model, names: Sequence[str]) -> dict[str, Matrix]:

@@ -49,8 +49,7 @@ def save_pretrained(
             lora_files.write(model, staging, tensors)
             writing.write_json(staging / runs.BASE_FILE, dataclasses.asdict(_adapter_base(model)))
         else:
-            types = config.model_type, config.text.model_type
-            on_disk = (entry for name, tensor in tensors for entry in layouts.to_disk(name, tensor, *types))
+            on_disk = (entry for name, tensor in tensors for entry in layouts.to_disk(name, tensor, config))
             writing.write_shards(staging, chain(on_disk, model.carried.items()), shard_size)
             writing.write_json(staging / "config.json", _config(model, state[embedding_name(model)].dtype))
         writing.write_json(staging / "generation_config.json", model.generation_config)

@@ -8,6 +8,7 @@ from liger_models.kernels.matmul.fp8_projection import ScaleCache
 from liger_models.kernels.matmul.fp8_quantize import ALIGNMENT
 from liger_models.kernels.runtime import backend_name
 from liger_models.lora import decoder_matrices
+from liger_models.lora.targets import PROJECTION
 from liger_models.model import Model
 
 
@@ -36,8 +37,10 @@ def enable_fp8(model: Model, device: torch.device | str | None = None) -> str:
         raise ValueError(f"FP8 training needs a bfloat16 model, but this one is {dtype}.")
     found = list(decoder_matrices(model))
     linears = {path: module for path, module, _ in found if isinstance(module, nn.Linear)}
-    layers = model.model.decoder.layers.named_modules()
-    if wrapped := [name for name, m in layers if name.endswith("_proj") and type(m) not in (nn.Linear, AdaptedLinear)]:
+    others = (
+        name for name, m in model.model.decoder.layers.named_modules() if type(m) not in (nn.Linear, AdaptedLinear)
+    )
+    if wrapped := list(filter(PROJECTION.search, others)):
         raise ValueError(f"layers.{wrapped[0]} has been wrapped or replaced. Turn FP8 on before doing that.")
     for path, linear in linears.items():
         if linear.in_features % ALIGNMENT or linear.out_features % ALIGNMENT:

@@ -34,6 +34,10 @@ TOWER = {
 }
 WINDOW = {"sliding_window": 32, "layer_types": ["sliding_attention", "full_attention"]}
 GEMMA3 = WINDOW | {"query_pre_attn_scalar": 64}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+HYBRID |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
+SHARED_EXPERT = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+SHARED_EXPERT |= {"shared_expert_intermediate_size": 64}
 
 
 class SmallModel(NamedTuple):
@@ -53,8 +57,12 @@ SMALL = {
         "Qwen/Qwen3-30B-A3B",
         {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "norm_topk_prob": True},
     ),
+    "qwen3_next": SmallModel("qwen3_next", "Qwen/Qwen3-Next-80B-A3B-Instruct", HYBRID | SHARED_EXPERT),
+    "qwen3_5": SmallModel("qwen3_5_text", "Qwen/Qwen3.5-0.8B", HYBRID),
+    "qwen3_5_moe": SmallModel("qwen3_5_moe_text", "Qwen/Qwen3.5-35B-A3B", HYBRID | SHARED_EXPERT),
     "olmo2": SmallModel("olmo2", "allenai/OLMo-2-0425-1B"),
     "olmo3": SmallModel("olmo3", "allenai/Olmo-3-1025-7B", WINDOW),
+    "olmo_hybrid": SmallModel("olmo_hybrid", "allenai/Olmo-Hybrid-7B", HYBRID),
     "gpt_oss": SmallModel(
         "gpt_oss",
         "openai/gpt-oss-20b",

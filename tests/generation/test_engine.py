@@ -44,7 +44,7 @@ def counting(model):
 groups = st.tuples(st.integers(0, 3), st.integers(1, 40), st.lists(st.integers(1, 14), min_size=1, max_size=3))
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3_text", "gpt_oss"])
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", "gpt_oss", "qwen3_5_text"])
 @settings(max_examples=15, derandomize=True, deadline=None)
 @given(st.lists(groups, min_size=1, max_size=4), st.integers(1, 5), st.integers(1, 50), st.booleans(), st.booleans())
 def test_greedy_tokens_equal_the_uncached_models(name, drawn, max_rows, chunk_tokens, tight, lookahead):
@@ -122,10 +122,11 @@ def test_images_stay_whole_under_small_chunks(name):
         assert_greedy(model, request, reply)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "gpt_oss"])
+@pytest.mark.parametrize("name", ["qwen3", "gpt_oss", "qwen3_5_text"])
 def test_the_triton_kernels_with_lora_on_four_bit_weights(name, device, triton_backend):
     sizes = dict(hidden_size=64, intermediate_size=64, head_dim=16, num_attention_heads=4, num_hidden_layers=1)
     sizes |= dict(num_key_value_heads=2, layer_types=None, sliding_window=20 if name == "gpt_oss" else None)
+    sizes |= dict(linear_value_head_dim=16) if name == "qwen3_5_text" else {}  # its one layer is recurrent
     model = liger_models.from_config(TINY[name] | sizes | dict(initializer_range=0.2), device=device, dtype="float32")
     quantize_base(model)
     for parameter in liger_models.add_lora(model, 4).parameters():
@@ -134,6 +135,35 @@ def test_the_triton_kernels_with_lora_on_four_bit_weights(name, device, triton_b
     requests = [Request(TEXT[0][:35], Sampling(count)) for count in (3, 2)]
     for request, reply in zip(requests, Engine(model, chunk_tokens=20, page_size=16).generate(requests), strict=True):
         assert_greedy(model, request, reply)
+
+
+@pytest.mark.parametrize("lookahead", [0, 1])
+@pytest.mark.parametrize("stops", [False, True])
+def test_a_chat_reuses_a_recurrent_state_only_from_its_end(lookahead, stops):
+    """With lookahead, the state has also taken in the token that stopped the reply."""
+    model, ids = tiny("qwen3_5_text"), TEXT[0][:9]
+    engine = Engine(model, remember=True, page_size=4)
+    engine.lookahead = lookahead
+    for turn, dropped in enumerate([0, 0, 1, 2, 0]):
+        ids = [*ids[: len(ids) - dropped], (ids[-dropped] + 1) % 100, *TEXT[1][:3]]  # which differs from what it drops
+        stop = Engine(model).generate([Request(ids, Sampling(3))])[0].ids[-1:] if stops else []
+        counts, hook = counting(model)
+        (reply,) = engine.generate([request := Request(ids, Sampling(6, eos_token_id=stop))])
+        hook.remove()
+        assert_greedy(model, request, reply)
+        unread = 1 - (stops and lookahead)
+        assert counts[0] == (4 + unread - dropped if turn and dropped <= unread else len(ids))
+        ids = ids + reply.ids
+
+
+def test_recurrent_states_count_against_the_budget_and_a_lone_answer_takes_its_prompts():
+    model, requests = tiny("qwen3_5_text"), [Request(text[:8], Sampling(4)) for text in TEXT]
+    state = 4 * (4 * 12 * 10 + 3 * (2 * 2 * 12 + 4 * 10))  # the rule's, and the convolution's last inputs
+    one = 3 * Engine(model, page_size=4).store.page_bytes[None] + state
+    for room in (1, 2, 4):
+        assert max(map(len, Engine(model, room * one, page_size=4).run(requests))) == room
+    with pytest.raises(ValueError, match=f"needs {one:,} bytes"):
+        Engine(model, one - 1, page_size=4).generate(requests)
 
 
 def test_a_request_that_can_never_fit_is_refused():

@@ -45,6 +45,9 @@ def test_transformers_files_are_read_and_written_back(written, tmp_path, name):
     theirs = load_file(folder / "model.safetensors")
     if name == "gemma3":
         theirs = {hub_spelling(key): tensor for key, tensor in theirs.items()}
+    if name.startswith("olmo_hybrid"):  # vLLM reads neither transformers' names of norms nor its convolution in thirds
+        theirs, conv = dict(oracle.state_dict()), "model.layers.0.linear_attn.{}conv1d.weight".format
+        theirs |= zip(map(conv, ["q_", "k_", "v_"]), theirs.pop(conv("")).split([24, 24, 40]), strict=True)
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), theirs, rtol=0, atol=0)
 
 
