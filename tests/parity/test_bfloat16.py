@@ -51,6 +51,13 @@ WIDE = {
     "qwen2": QWEN2,
     "qwen3": workload("qwen3-8b"),
     "qwen3_moe": workload("qwen3-30b-a3b-6l"),
+    "qwen3_5_text": workload("qwen3.5-9b-lora", full_attention_interval=2),
+    "qwen3_next": workload(
+        "qwen3.5-35b-a3b-4l-packed", model_type="qwen3_next", full_attention_interval=2, num_experts=64
+    ),
+    "olmo_hybrid": shallow(
+        decoder("olmo_hybrid", 100352, 3840, 11008, 32, 30, 30, 128), pad_token_id=0, eos_token_id=2
+    ),
     "gemma3_text": workload("gemma3-1b", layer_types=MIXED),
     "gemma3": dict(
         model_type="gemma3",

@@ -49,10 +49,13 @@ def test_cached_steps(backend, name, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 20])
-@pytest.mark.parametrize("variant", ["qwen3", "gemma3_text", "qwen3_moe+lora", "gpt_oss+lora+4bit", "hunyuan_v1_moe"])
+@pytest.mark.parametrize(
+    "variant", ["qwen3", "gemma3_text", "qwen3_moe+lora", "gpt_oss+lora+4bit", "hunyuan_v1_moe", "qwen3_5_text+lora"]
+)
 @torch.no_grad()
 def test_a_graph_replays_what_plain_steps_compute(variant, rows, monkeypatch):
     sizes = dict(hidden_size=256, intermediate_size=256, head_dim=64, initializer_range=0.05)
+    sizes |= dict(linear_key_head_dim=128, linear_value_head_dim=128) if "qwen3_5" in variant else {}
     config = TINY[variant.split("+")[0]] | sizes | (dict(moe_intermediate_size=256) if "qwen3_moe" in variant else {})
     model = liger_models.from_config(config, dtype=torch.bfloat16).eval()
     if "4bit" in variant:
