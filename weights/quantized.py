@@ -1,4 +1,4 @@
-"""The quantised formats that checkpoints are published in: MXFP4 (GPT-OSS) and block-scaled FP8 (Qwen3)."""
+"""The quantised formats that checkpoints are published in: MXFP4, and FP8 with scales by block or by tensor."""
 
 from typing import Any
 
@@ -13,7 +13,9 @@ def check_quantization(quantization: Any) -> None:
     """Refuses a `quantization_config` that `decode` cannot serve."""
     method = quantization.get("quant_method") if isinstance(quantization, dict) else None
     if method == "fp8":
-        match quantization.get("weight_block_size"):
+        match quantization.get("weight_block_size", ()):
+            case None:  # one scale for each tensor
+                return
             case [int(height), int(width)] if height > 0 and width > 0:
                 return
         method = "fp8 without a weight_block_size"
@@ -35,8 +37,9 @@ def decode(tensors: dict[str, Stored], quantization: dict[str, Any]) -> dict[str
             scales = _take_scales(decoded, f"{name}_scales", tensor.shape[:-1])
             decoded[name] = _mxfp4(decoded.pop(key), scales)
         elif method == "fp8" and tensor.dtype == "F8_E4M3" and len(tensor.shape) == 2:
-            height, width = quantization["weight_block_size"]
-            grid = (-(-tensor.shape[0] // height), -(-tensor.shape[1] // width))
+            height, width = (blocks := quantization["weight_block_size"]) or tensor.shape
+            grid = (-(-tensor.shape[0] // height), -(-tensor.shape[1] // width)) if blocks else ()
+            decoded.pop(f"{key.removesuffix('weight')}activation_scale", None)  # activations are not quantised here
             decoded[key] = _fp8(tensor, _take_scales(decoded, f"{key}_scale_inv", grid), height, width)
     return decoded
 
@@ -67,7 +70,7 @@ def _fp8(weight: Stored, scales: Stored, height: int, width: int) -> Stored:
     """A matrix with one scale for each height × width block. Blocks at the edges may be smaller."""
 
     def copy_to(out: Tensor, start: int) -> None:
-        grid = scales.read(out.device, torch.float32)
+        grid = torch.atleast_2d(scales.read(out.device, torch.float32))
         rows = torch.arange(start, start + len(out), device=out.device) // height
         columns = torch.arange(out.shape[1], device=out.device) // width
         values = weight.read(out.device, torch.float8_e4m3fn, start, start + len(out)).float()

@@ -7,7 +7,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from liger_models import from_hub
-from liger_models.weights.quantized import decode
+from liger_models.weights.quantized import check_quantization, decode
 from liger_models.weights.reading import open_files
 
 MXFP4 = {"quant_method": "mxfp4"}
@@ -100,3 +100,13 @@ def test_a_quantisers_own_file_is_refused_before_any_weights_are_downloaded(file
     with pytest.raises((ValueError, OSError), match=f"quantised with {maker}.*Load the unquantised original"):
         from_hub("maker/model")
     assert not [name for name in hub.downloads if name.endswith(".safetensors")]
+
+
+def test_fp8_with_one_scale_for_a_tensor(decoded):
+    """As Ministral 3 and Devstral are published."""
+    quantization = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    check_quantization(quantization)
+    weight, scale = torch.randn(5, 3).to(torch.float8_e4m3fn), torch.tensor(0.25, dtype=torch.bfloat16)
+    stored = decoded({"w.weight": weight, "w.weight_scale_inv": scale, "w.activation_scale": 2 * scale}, quantization)
+    assert list(stored) == ["w.weight"]
+    assert torch.equal(stored["w.weight"].read("cpu", torch.float32, 1, 4), weight[1:4].float() / 4)
