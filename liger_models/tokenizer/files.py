@@ -119,10 +119,27 @@ def _text(token: Any) -> Any:
     return token["content"] if isinstance(token, dict) else token
 
 
+def tokenizer_json(path: Path, source: Source) -> bytes:
+    """The content of tokenizer.json.
+
+    Some of Mistral's were converted with a pattern that the model was not trained on. tekken.json has the right one.
+    """
+    content = path.read_bytes()
+    if b'"[INST]"' not in content or not source.has("tekken.json"):
+        return content
+    pattern = ((source.read_json("tekken.json") or {}).get("config") or {}).get("pattern")
+    match stored := json.loads(content):
+        case {"pre_tokenizer": {"pretokenizers": [{"pattern": {"Regex": str()} as split}, *_]}}:
+            if pattern and split["Regex"] != pattern:
+                split["Regex"] = pattern
+                return json.dumps(stored, ensure_ascii=False).encode()
+    return content
+
+
 def _read_vocabulary(source: Source) -> Tokenizer:
     if path := source.get("tokenizer.json"):
         with _reading(path):
-            return Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+            return Tokenizer.from_str(tokenizer_json(path, source).decode("utf-8-sig"))
     if path := source.get("vocab.json"):
         merges = source.require("merges.txt")
         with _reading(path, merges):

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from tokenizers import Tokenizer
 
-from liger_models.tokenizer.files import named_tokens
+from liger_models.tokenizer.files import named_tokens, tokenizer_json
 from liger_models.tokenizer.pipelines import pipeline_class
 from liger_models.weights.hub import Source, read_json
 
@@ -39,7 +39,7 @@ class Originals:
         for name in () if source.format_1 else FILES:  # format 1 overrides them with its settings
             with suppress(OSError):  # the tokenizer has loaded without this one
                 if path := source.get(name):
-                    files[name] = path.read_bytes()
+                    files[name] = tokenizer_json(path, source) if name == _FAST else path.read_bytes()
         pipeline = pipeline_class(settings, source.read_json("config.json") or {})
         return cls(files, pipeline, named_tokens(settings), _added_tokens(backend), dict(templates))
 
