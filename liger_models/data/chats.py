@@ -13,7 +13,8 @@ from typing import Any
 from liger_models.data.messages import THOUGHT_KEYS
 from liger_models.tokenizer import ESCAPE, Messages, Tokenizer, Tools
 
-_REASONING_TAGS = {"<think>", "</think>"}  # some templates write them in each turn, but they belong to the answer
+# Some templates write these in each turn, but they belong to the answer.
+_REASONING_TAGS = {"<think>", "</think>", "[THINK]", "[/THINK]"}
 _INLINE_REASONING = re.compile(r"\s*(?:<think>)?((?:(?!<think>).)*?)</think>\s*(.*)", re.DOTALL)
 _PROBE = "\ufdd0"
 PROBE_CALL = {"id": "call12345", "type": "function", "function": {"name": "probe", "arguments": {"x": "y"}}}
@@ -76,8 +77,39 @@ def render(tokenizer: Tokenizer, messages: Messages, tools: Tools = None, **temp
     template_kwargs.pop("tokenize", None)
     if tools and (needs := _tool_needs(tokenizer, tuple(tokenizer.templates.values()))) != (False, False):
         tools = [_completed_schema(tool, *needs) if isinstance(tool, Mapping) else tool for tool in tools]
+    if messages and messages[0].get("role") == "system" and messages[-1].get("role") != "user":
+        messages = _keep_system(tokenizer, messages)
     text = tokenizer.apply_chat_template(messages, tools, tokenize=False, **template_kwargs)
     return text.replace(ascii(ESCAPE)[1:-1], ESCAPE)  # as a template prints it inside a dict
+
+
+def _keep_system(tokenizer: Tokenizer, messages: Messages) -> Messages:
+    """Some of Mistral's templates put the system message before the last question, but only if the chat ends there.
+
+    It is put there for them, so that an answer is trained after the prompt that it will be generated from.
+    """
+    system, *rest = messages
+    questions = [index for index, message in enumerate(rest) if message.get("role") == "user"]
+    if not questions or (joint := _system_joint(tokenizer, tokenizer.chat_template)) is None:
+        return messages
+    texts = system.get("content"), (question := rest[questions[-1]]).get("content")
+    if not all(isinstance(text, str) for text in texts):
+        return messages
+    rest[questions[-1]] = {**question, "content": joint.join(texts)}
+    return rest
+
+
+@lru_cache(maxsize=4)
+def _system_joint(tokenizer: Tokenizer, template: str | None) -> str | None:
+    """For such a template, the text between the system message and the question."""
+    mark = f"S{_PROBE}"
+    chat = [{"role": "system", "content": mark}, {"role": "user", "content": _PROBE}]
+    with suppress(ValueError):
+        asked = tokenizer.apply_chat_template(chat, tokenize=False)
+        answered = tokenizer.apply_chat_template([*chat, {"role": "assistant", "content": "A"}], tokenize=False)
+        if mark not in answered and (found := re.search(rf"{mark}(\s*){_PROBE}", asked)):
+            return found[1]
+    return None
 
 
 def _completed_schema(tool: Mapping[str, Any], needs_wrapper: bool, needs_description: bool) -> Mapping[str, Any]:

@@ -139,7 +139,9 @@ class Masker:
     def _start(self, text: str, message: Message, cursor: int, mark: int) -> int:
         header, prefill = self._opening
         found = text.find(header, cursor, mark) if header else -1
-        if found < 0:  # no header, as after a tool's result in some templates: begin with the message's own words
+        if found < 0 and self._result_closing:  # in Mistral's templates, no header follows a tool's result
+            header, found = self._result_closing, text.find(self._result_closing, cursor, mark)
+        if found < 0:  # begin with the message's own words
             words = message["tool_calls"][0]["function"]["name"] if "tool_calls" in message else last_words(message)
             return max(cursor, mark - len(words))
         start = found + len(header)
@@ -206,6 +208,16 @@ class Masker:
             answered = self.render([*_CALLING, {"role": "tool", "content": "R"}], tools=tools)
             if answered.startswith(call) and (tag := _TAG.match(answered, len(call))):
                 return tag.group()
+        return None
+
+    @cached_property
+    def _result_closing(self) -> str | None:
+        """The tag that ends a prompt whose last message is a tool's result."""
+        result = {"role": "tool", "content": "R", "tool_call_id": PROBE_CALL["id"]}
+        tools = [_TOOL] if self.has_tools else None
+        with suppress(ValueError):
+            text = self.render([*_CALLING, result], tools=tools, add_generation_prompt=True)
+            return last if len(last := _ATOM.findall(text)[-1]) > 1 else None
         return None
 
 

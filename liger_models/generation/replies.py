@@ -9,13 +9,13 @@ from typing import Any
 from liger_models.generation.tool_calls import TAGS, split_calls, tool_call
 from liger_models.tokenizer import Tokenizer
 
-_THINK, _END_THINK = "<think>", "</think>"
+_THINK, _MISTRAL_THINK = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
 _CHANNEL, _MESSAGE, _START, _END = "<|channel|>", "<|message|>", "<|start|>", "<|end|>"  # GPT-OSS's markup
 _PROMPT_TAIL = 16  # tokens; enough to see whether a prompt ends on <think>
 
 
 class ReplyParser:
-    """Reads GPT-OSS's channels if the vocabulary has them, and otherwise `<think>` blocks.
+    """Reads GPT-OSS's channels if the vocabulary has them, and otherwise `<think>` or Mistral's `[THINK]` blocks.
 
     `think_tags` says whether such a block is reasoning or a part of the answer. By default it is reasoning if the chat
     template has these tags: a model that is only asked for them keeps them in its answer, where format rewards look.
@@ -26,10 +26,12 @@ class ReplyParser:
         self, tokenizer: Tokenizer, think_tags: bool | None = None, tools: Sequence[Mapping[str, Any]] = ()
     ) -> None:
         self.tokenizer, self.channels = tokenizer, tokenizer.token_to_id(_CHANNEL) is not None
+        templates = " ".join(tokenizer.templates.values())
+        self.think = _MISTRAL_THINK if _MISTRAL_THINK[0] in templates else _THINK
         if think_tags is None:
-            think_tags = any(tag in text for text in tokenizer.templates.values() for tag in (_THINK, _END_THINK))
+            think_tags = any(tag in templates for tag in self.think)
         self.think_tags, self.tools = think_tags, tools
-        markup = (_CHANNEL, _MESSAGE, _START, _END) if self.channels else (_THINK, _END_THINK) if think_tags else ()
+        markup = (_CHANNEL, _MESSAGE, _START, _END) if self.channels else self.think if think_tags else ()
         # The special tokens that the text given to `split` must leave out.
         kept = {*markup, *(TAGS if tools else ())}
         self.skipped = {tokenizer.token_to_id(token) for token in tokenizer.special_tokens if token not in kept}
@@ -48,9 +50,10 @@ class ReplyParser:
             return {"role": "assistant", **_split_channels(text)}
         message: dict[str, Any] = {"role": "assistant", "content": text}
         if self.think_tags:
-            reasoning, opened = "", self.tokenizer.decode(prompt[-_PROMPT_TAIL:]).rstrip().endswith(_THINK)
-            if opened or text.lstrip().startswith(_THINK):
-                reasoning, _, text = text.lstrip().removeprefix(_THINK).partition(_END_THINK)
+            begin, end = self.think
+            reasoning, opened = "", self.tokenizer.decode(prompt[-_PROMPT_TAIL:]).rstrip().endswith(begin)
+            if opened or text.lstrip().startswith(begin):
+                reasoning, _, text = text.lstrip().removeprefix(begin).partition(end)
                 text = text.lstrip()
             message |= {"content": text, "reasoning_content": reasoning.strip()}
         if self.tools:

@@ -7,34 +7,39 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-TAGS = ("<tool_call>", "</tool_call>", "<function_calls>", "</function_calls>")
+TAGS = ("<tool_call>", "</tool_call>", "<function_calls>", "</function_calls>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
 _BLOCK = re.compile(r"<(tool_call|function_calls)>(.*?)</\1>", re.DOTALL)
+_MISTRAL_BLOCK = re.compile(r"\[TOOL_CALLS\](.*?)(?=\[TOOL_CALLS\]|\Z)", re.DOTALL)
+_MISTRAL_CALL = re.compile(r"\s*([\w.-]+)(?:\[CALL_ID\](\w*))?\[ARGS\](.*)", re.DOTALL)
 _XML_FUNCTION = re.compile(r"\s*<function=([^>]+)>(.*)</function>\s*", re.DOTALL)
 _XML_PARAMETER = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 
 Call = dict[str, Any]
 
 
-def tool_call(name: str, arguments: Any) -> Call:
-    return {"type": "function", "function": {"name": name, "arguments": arguments}}
+def tool_call(name: str, arguments: Any, call_id: Any = None) -> Call:
+    """An id is kept if it has the form that Mistral's templates demand of the result that repeats it."""
+    named = {"id": call_id} if isinstance(call_id, str) and len(call_id) == 9 and call_id.isalnum() else {}
+    return {"type": "function", "function": {"name": name, "arguments": arguments}} | named
 
 
 def split_calls(content: str, tools: Sequence[Mapping[str, Any]]) -> tuple[str, list[Call]]:
     """The text beside the calls, and the calls. One that is malformed stays text.
 
     A call is JSON in `<tool_call>` tags (Qwen, Hermes), XML in them (Qwen3-Coder), Python in
-    `<function_calls>` tags (OLMo 3), or the whole reply's JSON (Llama 3).
+    `<function_calls>` tags (OLMo 3), what follows `[TOOL_CALLS]` (Mistral), or the whole reply's JSON (Llama 3).
     """
     calls = _from_json(content)
     if calls:
         return "", calls
 
     def take(block: re.Match[str]) -> str:
-        found = _from_json(block[2]) or _from_xml(block[2], tools) or _from_python(block[2])
+        body = block.groups()[-1]
+        found = _from_json(body) or _from_xml(body, tools) or _from_name_and_json(body) or _from_python(body)
         calls.extend(found)
         return "" if found else block[0]
 
-    rest = _BLOCK.sub(take, content)
+    rest = _MISTRAL_BLOCK.sub(take, _BLOCK.sub(take, content))
     return rest.strip() if calls else content, calls
 
 
@@ -44,8 +49,16 @@ def _from_json(text: str) -> list[Call]:
         value = json.loads(text)
         for each in value if isinstance(value, list) else [value]:
             item = each.get("function", each)
-            calls.append(tool_call(str(item["name"]), item["arguments" if "arguments" in item else "parameters"]))
+            arguments = item["arguments" if "arguments" in item else "parameters"]
+            calls.append(tool_call(str(item["name"]), arguments, each.get("id")))
         return calls
+    return []
+
+
+def _from_name_and_json(text: str) -> list[Call]:
+    with suppress(ValueError, RecursionError):
+        if call := _MISTRAL_CALL.fullmatch(text):
+            return [tool_call(call[1], json.loads(call[3]), call[2])]
     return []
 
 

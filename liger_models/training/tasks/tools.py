@@ -35,8 +35,8 @@ class Tools:
 
     def run(self, calls: Sequence[Sequence[Call]]) -> list[list[Result]]:
         """The results of each reply's calls. Async tools all run at once; the others run in order."""
-        started = [[(call["function"]["name"], self._start(**call["function"])) for call in own] for own in calls]
-        return [[_result(name, future) for name, future in own] for own in started]
+        started = [[(call, self._start(**call["function"])) for call in own] for own in calls]
+        return [[_result(call, future) for call, future in own] for own in started]
 
     def _start(self, name: str, arguments: Any) -> Future[Any]:
         future = Future[Any]()
@@ -52,13 +52,14 @@ class Tools:
         return future
 
 
-def _result(name: str, future: Future[Any]) -> Result:
+def _result(call: Call, future: Future[Any]) -> Result:
     try:
         text, failed = str(future.result()), False
     except (Exception, SystemExit) as error:
         text, failed = str({"error": str(error) or type(error).__name__}), True
     # A lone surrogate, which JSON's escapes can spell, has no tokens.
-    return Result({"role": "tool", "name": name, "content": text.encode(errors="replace").decode()}, failed)
+    message = {"role": "tool", "name": call["function"]["name"], "content": text.encode(errors="replace").decode()}
+    return Result(message | ({"tool_call_id": call["id"]} if "id" in call else {}), failed)
 
 
 class ToolUse(Tools):
@@ -81,10 +82,11 @@ class ToolUse(Tools):
             prompt = prompt[: prompt.rfind("\n", 0, -1) + 1]
         reply, before = (tokenizer.encode(text, add_special_tokens=False) for text in (call[len(prompt) :], prompt))
         read = self.parser.parse(reply, before)
-        if read.get("tool_calls") != [tool_call(name, {"x": _MARK})] or f"{_MARK}R" not in after:
+        functions = [each["function"] for each in read.get("tool_calls", [])]
+        if functions != [{"name": name, "arguments": {"x": _MARK}}] or f"{_MARK}R" not in after:
             raise ValueError(
                 "--tools: the chat template leaves out tool calls or their results, or writes calls in an unknown "
-                "form. Give --chat-template-path one that writes them as Qwen's, Llama 3's or GPT-OSS's does."
+                "form. Give --chat-template-path one that writes them as Qwen's, Llama 3's or Mistral's does."
             )
 
     def result_ids(self, results: Sequence[Result], row: Mapping[str, Any], room: int) -> list[int] | None:
@@ -100,7 +102,9 @@ class ToolUse(Tools):
 
         The real chat is not rendered: templates rewrite earlier turns, and text may not tokenize back to its ids.
         """
-        calls = [tool_call(results[0]["name"], {"x": _MARK})]  # one, as some templates refuse more
+        results = [{"tool_call_id": chats.PROBE_CALL["id"]} | result for result in results]
+        first = results[0]
+        calls = [tool_call(first["name"], {"x": _MARK}, first["tool_call_id"])]  # one, as some templates refuse more
         chat: list[Any] = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}, *results]
         text = chats.render_prompt(self.tokenizer, chat, self.schemas, **{**self.variables, **row_variables})
         start = text.find(_MARK)
