@@ -14,6 +14,7 @@ from liger_models.architectures.families.hunyuan import Hunyuan, HunyuanMoe
 from liger_models.architectures.families.internvl import InternVL
 from liger_models.architectures.families.llama import Llama
 from liger_models.architectures.families.mistral import Ministral, Ministral3, Mistral
+from liger_models.architectures.families.mistral3 import Mistral3
 from liger_models.architectures.families.mixtral import Mixtral
 from liger_models.architectures.families.olmo2 import Olmo2
 from liger_models.architectures.families.olmo3 import Olmo3
@@ -52,6 +53,7 @@ FAMILIES: dict[str, type[Backbone]] = {
         Mistral,
         Ministral,
         Ministral3,
+        Mistral3,
         Mixtral,
         SmolLM3,
     )

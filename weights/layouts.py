@@ -48,6 +48,7 @@ _READ: dict[str, Rules] = {
     "mixtral": [(r"\.block_sparse_moe\.", ".mlp.")],
     "gemma3": [*_VISION_PREFIXES, (r"^(model\.vision_tower)\.vision_model\.", r"\1.")],
     "internvl": [*_NATIVE_INTERNVL, *_VISION_PREFIXES],
+    "mistral3": _VISION_PREFIXES,
 }
 
 _VISION_PREFIXES_ON_DISK: Rules = [
@@ -60,6 +61,7 @@ _WRITE: dict[str, Rules] = {
     # The Hub's spelling, since transformers 4 and 5 both read it.
     "gemma3": [*_VISION_PREFIXES_ON_DISK, (r"^vision_tower\.", "vision_tower.vision_model.")],
     "internvl": _VISION_PREFIXES_ON_DISK,
+    "mistral3": _VISION_PREFIXES_ON_DISK,
 }
 MAKERS_INTERNVL = "internvl_chat"
 _DECODER_ON_DISK = _VISION_PREFIXES_ON_DISK[1:2]
@@ -67,6 +69,7 @@ _DECODER_ON_DISK = _VISION_PREFIXES_ON_DISK[1:2]
 _ADAPTER: dict[str, Rules] = {
     "gemma3": _DECODER_ON_DISK,
     "internvl": _DECODER_ON_DISK,
+    "mistral3": _DECODER_ON_DISK,
     MAKERS_INTERNVL: [
         *_VISION_PREFIXES_ON_DISK,
         (r"^multi_modal_projector\.linear_1\.", "mlp1.1."),

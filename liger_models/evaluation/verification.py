@@ -64,7 +64,8 @@ def verify(
     text = text or _prose(16 * length)
     prompts = {"text": {"input_ids": torch.tensor([processor.tokenizer.encode(text)[:length]])}}
     files = or_base_model(source, "tokenizer_config.json", "tokenizer.json")
-    _compare_tokenizers(verdict, processor, oracle.load("AutoTokenizer", files), text)
+    corrected = {"fix_mistral_regex": True} if files.has("tekken.json") else {}  # as ours is
+    _compare_tokenizers(verdict, processor, oracle.load("AutoTokenizer", files, **corrected), text)
     if processor.image_processor:
         prompts["image"] = _compare_processors(verdict, processor, oracle, files)
 

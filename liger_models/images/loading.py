@@ -9,6 +9,7 @@ from typing import Any
 from PIL import Image
 
 from liger_models.images.base import ImageProcessor, read_keys, refuse
+from liger_models.images.pixtral import PixtralProcessor
 from liger_models.images.tiles import TileProcessor
 from liger_models.tokenizer.files import or_base_model
 from liger_models.weights import limits
@@ -34,6 +35,16 @@ PUBLISHED: dict[str, ImageProcessor] = {
         image_std=(0.229, 0.224, 0.225),
         resample=Image.Resampling.BICUBIC,
         max_patches=12,
+    ),
+    "mistral3": PixtralProcessor(
+        model_type="mistral3",
+        processor_class="PixtralProcessor",
+        longest_edge=1540,
+        patch_size=14,
+        spatial_merge_size=2,
+        image_mean=(0.48145466, 0.4578275, 0.40821073),
+        image_std=(0.26862954, 0.26130258, 0.27577711),
+        resample=Image.Resampling.BICUBIC,
     ),
 }
 

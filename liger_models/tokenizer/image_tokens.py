@@ -33,6 +33,16 @@ IMAGE_TOKENS = {
         margin="\n\n",
         keys=("boi_token", "image_token", "eoi_token"),
     ),
+    "mistral3": ImageTokens(
+        start="",
+        image="[IMG]",
+        end="[IMG_END]",
+        placeholder="[IMG]",
+        after_placeholder="",
+        margin="",
+        keys=("", "", ""),
+        row_end="[IMG_BREAK]",
+    ),
     "internvl": ImageTokens(
         start="<img>",
         image="<IMG_CONTEXT>",

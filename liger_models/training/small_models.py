@@ -79,6 +79,16 @@ SMALL = {
         {"embedding_multiplier": 2.0, "attention_multiplier": 0.0625, "residual_multiplier": 0.5},
     ),
     "glm4": SmallModel("glm4", "zai-org/GLM-4-9B-0414"),
+    "mistral": SmallModel("mistral", "mistralai/Mistral-7B-Instruct-v0.3", {"sliding_window": 32}),
+    "ministral": SmallModel("ministral", "mistralai/Ministral-8B-Instruct-2410", WINDOW),
+    "ministral3": SmallModel("ministral3", "mistralai/Devstral-2-123B-Instruct-2512"),
+    "mixtral": SmallModel(
+        "mixtral", "mistralai/Mixtral-8x7B-Instruct-v0.1", {"num_local_experts": 4, "intermediate_size": 128}
+    ),
+    "smollm3": SmallModel("smollm3", "HuggingFaceTB/SmolLM3-3B", {"no_rope_layer_interval": 2}),
+    "mistral3": SmallModel(
+        "ministral3", "mistralai/Ministral-3-3B-Instruct-2512", {}, {"model_type": "mistral3", "vision_config": TOWER}
+    ),
     "gemma3_vision": SmallModel(
         "gemma3_text",
         "google/gemma-3-4b-it",

@@ -32,6 +32,13 @@ def test_parameter_count(name, published):
     assert sum(p.numel() for p in model.parameters()) == counts[name]
 
 
+@pytest.mark.parametrize("name", ["Mistral-Small-3.1-24B-Base-2503", "Devstral-Small-2-24B-Instruct-2512"])
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_mistral_small_has_a_head_of_its_own_whether_its_config_says_so_or_not(name, published):
+    model = liger_models.from_config(published / f"mistralai--{name}" / "config.json", device="meta")
+    assert sum(p.numel() for p in model.parameters()) == 24_011_361_280
+
+
 def cut_down(raw):
     """Only sizes change, and only those that the file states."""
     text = raw.get("text_config") or raw.get("llm_config") or raw
