@@ -24,6 +24,7 @@ from liger_models.architectures.families.qwen2 import Qwen2
 from liger_models.architectures.families.qwen3 import Qwen3, Qwen3Moe
 from liger_models.architectures.families.qwen3_5 import Qwen3_5MoeText, Qwen3_5Text
 from liger_models.architectures.families.qwen3_next import Qwen3Next
+from liger_models.architectures.families.qwen3_vl import Qwen3VL, Qwen3VLMoe
 from liger_models.architectures.families.smollm3 import SmolLM3
 
 __all__ = ["FAMILIES", "Config", "parse_config"]
@@ -38,6 +39,8 @@ FAMILIES: dict[str, type[Backbone]] = {
         Qwen3Next,
         Qwen3_5Text,
         Qwen3_5MoeText,
+        Qwen3VL,
+        Qwen3VLMoe,
         Gemma3Text,
         Gemma3,
         Olmo2,

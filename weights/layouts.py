@@ -80,6 +80,7 @@ _ADAPTER: dict[str, Rules] = {
     ],
 }
 _STACKED_ON_DISK = {"gpt_oss"}  # the other families' files hold three matrices for each expert
+_TRANSPOSED_ON_DISK = {"qwen3_vl_moe"}  # stacked as [experts, in, out], which transformers tells by their shapes
 
 _DERIVED = re.compile(r"\.(rotary_emb\.inv_freq|embeddings\.position_ids)$")  # tables that old versions saved
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate_proj|up_proj|down_proj|w[123])\.weight")
@@ -97,7 +98,7 @@ def from_disk(tensors: dict[str, Stored], model_type: str) -> dict[str, Stored]:
             if name in named:
                 raise ValueError(f"The checkpoint holds {name} twice, as {named[name].key} and {part.key}. Remove one.")
             named[name] = part
-    return named
+    return named | dict(_transposed_experts(named)) if model_type in _TRANSPOSED_ON_DISK else named
 
 
 def parameter_name(key: str, model_type: str) -> str:
@@ -118,6 +119,9 @@ def to_disk(name: str, tensor: Tensor, config: Config) -> Iterator[tuple[str, Te
         return
     key = _rename(name, _WRITE.get(model_type, []))
     prefix, _, leaf = key.rpartition(".")
+    if prefix.endswith(".experts") and model_type in _TRANSPOSED_ON_DISK:
+        yield key, tensor if tensor.shape[1] == tensor.shape[2] else tensor.mT.contiguous()
+        return
     if not prefix.endswith(".experts") or text_model_type in _STACKED_ON_DISK:
         yield key, tensor
         return
@@ -165,6 +169,22 @@ def _stack_experts(tensors: dict[str, Stored], stacks: Stacks) -> Iterator[tuple
             keys = [f"{prefix}.{index}.{name}.weight" for index in range(len(experts)) for name in projections]
             pattern = f"{prefix}.*.{'/'.join(projections)}.weight"
             yield f"{prefix}.{leaf}", _stack(pattern, _alike(tensors, keys), len(projections))
+
+
+def _transposed_experts(named: dict[str, Stored]) -> Iterator[tuple[str, Stored]]:
+    """Those whose hidden axis, known by the router's, is not where the model has it."""
+
+    def transposed(tensor: Stored) -> Stored:
+        def copy_to(out: Tensor, start: int) -> None:
+            out.copy_(tensor.read(out.device, out.dtype, start, start + len(out)).mT)
+
+        return replace(tensor, shape=(tensor.shape[0], *tensor.shape[:0:-1]), copy_to=copy_to)
+
+    for name, tensor in named.items():
+        layer, _, leaf = name.partition(".experts.")
+        router = named.get(f"{layer}.gate.weight") if leaf in _STACKS and len(tensor.shape) == 3 else None
+        if router and tensor.shape[2 if leaf == "gate_up_proj" else 1] != router.shape[-1]:
+            yield name, transposed(tensor)
 
 
 def _alike(tensors: dict[str, Stored], keys: list[str]) -> list[Stored]:

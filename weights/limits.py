@@ -10,12 +10,12 @@ from liger_models.architectures.config import MAX_INTEGER
 LIMITS = {
     key: limit
     for limit, keys in {
-        2**6: "num_channels",
-        2**10: "num_hidden_layers patch_size min_dynamic_patch max_dynamic_patch min_patches max_patches",
-        2**12: "num_attention_heads num_key_value_heads head_dim",
+        2**6: "num_channels in_channels temporal_patch_size spatial_merge_size merge_size",
+        2**10: "num_hidden_layers depth patch_size min_dynamic_patch max_dynamic_patch min_patches max_patches",
+        2**12: "num_attention_heads num_heads num_key_value_heads head_dim",
         2**14: "num_experts num_local_experts image_size",
         2**17: "hidden_size mm_tokens_per_image image_seq_length r",
-        2**20: "intermediate_size moe_intermediate_size",
+        2**20: "intermediate_size moe_intermediate_size num_position_embeddings",
         2**24: "vocab_size",
         2**27: "max_position_embeddings original_max_position_embeddings sliding_window",
     }.items()

@@ -10,6 +10,7 @@ from PIL import Image
 
 from liger_models.images.base import ImageProcessor, read_keys, refuse
 from liger_models.images.pixtral import PixtralProcessor
+from liger_models.images.patches import PatchProcessor
 from liger_models.images.tiles import TileProcessor
 from liger_models.tokenizer.files import or_base_model
 from liger_models.weights import limits
@@ -47,6 +48,21 @@ PUBLISHED: dict[str, ImageProcessor] = {
         resample=Image.Resampling.BICUBIC,
     ),
 }
+PUBLISHED |= dict.fromkeys(
+    ["qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"],
+    PatchProcessor(
+        model_type="qwen3_vl",
+        processor_class="Qwen3VLProcessor",
+        min_pixels=256**2,
+        max_pixels=4096**2,
+        patch_size=16,
+        temporal_patch_size=2,
+        merge_size=2,
+        image_mean=(0.5, 0.5, 0.5),
+        image_std=(0.5, 0.5, 0.5),
+        resample=Image.Resampling.BICUBIC,
+    ),
+)
 
 
 def image_processor_for(config: Any) -> ImageProcessor | None:

@@ -24,6 +24,15 @@ class ImageTokens(NamedTuple):
 
 
 IMAGE_TOKENS = {
+    "qwen3_vl": ImageTokens(
+        start="<|vision_start|>",
+        image="<|image_pad|>",
+        end="<|vision_end|>",
+        placeholder="<|vision_start|><|image_pad|><|vision_end|>",
+        after_placeholder="",
+        margin="",
+        keys=("vision_start_token", "image_token", "vision_end_token"),
+    ),
     "gemma3": ImageTokens(
         start="<start_of_image>",
         image="<image_soft_token>",

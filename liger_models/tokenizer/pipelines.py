@@ -63,6 +63,7 @@ _CLASSES = {
 
 # By model type: the class where the files name none, and the class whatever they name ("" trusts tokenizer.json).
 _DEFAULT_CLASS = dict.fromkeys(["qwen3", "qwen3_moe", "internvl", "internvl_chat"], "Qwen2Tokenizer")
+_DEFAULT_CLASS |= dict.fromkeys(["qwen3_vl", "qwen3_vl_moe"], "Qwen2Tokenizer")
 _DEFAULT_CLASS |= dict.fromkeys(["gemma3", "gemma3_text"], "GemmaTokenizer")
 _FORCED_CLASS = {"qwen2": "Qwen2Tokenizer"} | dict.fromkeys(["olmo2", "olmo3", "granite", "glm4", "phi3"], "")
 _FORCED_CLASS |= dict.fromkeys(["mistral", "ministral", "ministral3", "mistral3", "mixtral"], "")

@@ -1,6 +1,7 @@
 """What `--model FAMILY` trains: a model of that architecture, small enough for a minute on two cores."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,12 +40,19 @@ HYBRID |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
 SHARED_EXPERT = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 SHARED_EXPERT |= {"shared_expert_intermediate_size": 64}
 
+QWEN_TOWER = {"depth": 2, "hidden_size": 64, "intermediate_size": 128, "num_heads": 1, "out_hidden_size": 128}
+QWEN_TOWER |= {"patch_size": 8, "num_position_embeddings": 16}
+QWEN_IMAGES = {"min_pixels": 32**2, "max_pixels": 48**2}
+QWEN3_VL = {"vision_config": QWEN_TOWER | {"deepstack_visual_indexes": [0]}}
+MROPE = {"rope_parameters": {"rope_type": "default", "mrope_section": [12, 10, 10]}}
+
 
 class SmallModel(NamedTuple):
     model_type: str  # of the decoder
     published: str  # a checkpoint to fine-tune instead
     keys: dict[str, Any] = {}  # on top of DECODER  # noqa: RUF012
     outer: dict[str, Any] = {}  # a vision model's own keys, around the decoder's  # noqa: RUF012
+    images: dict[str, Any] = {}  # on top of the published image processor's  # noqa: RUF012
 
 
 SMALL = {
@@ -60,6 +68,16 @@ SMALL = {
     "qwen3_next": SmallModel("qwen3_next", "Qwen/Qwen3-Next-80B-A3B-Instruct", HYBRID | SHARED_EXPERT),
     "qwen3_5": SmallModel("qwen3_5_text", "Qwen/Qwen3.5-0.8B", HYBRID),
     "qwen3_5_moe": SmallModel("qwen3_5_moe_text", "Qwen/Qwen3.5-35B-A3B", HYBRID | SHARED_EXPERT),
+    "qwen3_vl": SmallModel(
+        "qwen3_vl_text", "Qwen/Qwen3-VL-2B-Instruct", MROPE, QWEN3_VL | {"model_type": "qwen3_vl"}, QWEN_IMAGES
+    ),
+    "qwen3_vl_moe": SmallModel(
+        "qwen3_vl_moe_text",
+        "Qwen/Qwen3-VL-30B-A3B-Instruct",
+        MROPE | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128},
+        QWEN3_VL | {"model_type": "qwen3_vl_moe"},
+        QWEN_IMAGES,
+    ),
     "olmo2": SmallModel("olmo2", "allenai/OLMo-2-0425-1B"),
     "olmo3": SmallModel("olmo3", "allenai/Olmo-3-1025-7B", WINDOW),
     "olmo_hybrid": SmallModel("olmo_hybrid", "allenai/Olmo-Hybrid-7B", HYBRID),
@@ -153,6 +171,7 @@ def config(family: str, decoder_keys: dict[str, Any] | None = None, **outer_keys
 def fit_to_texts(family: str, texts: Iterable[str]) -> tuple[Config, Processor]:
     """Trains a tokenizer on `texts`, and gives the family's config its vocabulary."""
     images = image_processor_for(config(family))
+    images = images and replace(images, **families()[family].images)
     tokenizer = train_tokenizer(texts, config(family).text.vocab_size, images.special_tokens if images else ())
     keys = {name: getattr(tokenizer, name) for name in TOKEN_IDS}
     outer = {"image_token_id": tokenizer.token_to_id(images.image_token)} if images else {}

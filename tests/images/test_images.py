@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageColor
-from transformers import AutoProcessor, AutoTokenizer, GotOcr2ImageProcessorPil, InternVLProcessor
+from transformers import AutoProcessor, AutoTokenizer, GotOcr2ImageProcessorPil, ProcessorMixin
 from transformers.image_utils import load_image
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
@@ -21,11 +21,12 @@ from liger_models.loading import load_config
 from liger_models.tokenizer import train_tokenizer
 from tests import tiny_tokenizers as tiny
 
-pytestmark = pytest.mark.filterwarnings("ignore:__array_wrap__")  # from transformers' InternVLProcessor
+pytestmark = pytest.mark.filterwarnings("ignore:__array_wrap__")  # from transformers' ProcessorMixin
 
 IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 CONFIGS = {
     "gemma3": {"vision_config": {"image_size": 56, "patch_size": 14}, "text_config": {}, "mm_tokens_per_image": 4},
+    "qwen3_vl": {"vision_config": {"patch_size": 4, "out_hidden_size": 4096}},
     "internvl": {
         "vision_config": {"image_size": [56, 56], "patch_size": [14, 14]},
         "text_config": {"model_type": "qwen2"},
@@ -63,6 +64,13 @@ def checkpoint(folder, family, **settings):
         tiny.gemma3(folder)
         pixels = {"image_processor_type": "Gemma3ImageProcessor", "do_pan_and_scan": None, "do_convert_rgb": None}
         name, image = "Gemma3Processor", "<start_of_image>"
+    elif family == "qwen3_vl":
+        tokens = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]
+        tiny.qwen(folder, family, [*tiny.QWEN_TOKENS, *tokens])
+        pixels = {"image_processor_type": "Qwen2VLImageProcessorFast", "patch_size": 4, "merge_size": 2}
+        pixels |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+        settings = {"size": {"shortest_edge": 256, "longest_edge": 9000}} | settings
+        name, image = "Qwen3VLProcessor", "".join(tokens[:3])
     else:
         names = ["start_image_token", "end_image_token", "context_image_token", "video_token"]
         tokens = dict(zip(names, [*tiny.INTERNVL_TOKENS, "<video>"], strict=True))
@@ -80,11 +88,11 @@ def checkpoint(folder, family, **settings):
 
 @pytest.fixture
 def transformers_processor(monkeypatch):
-    """AutoProcessor on the PIL back end, less InternVL's video processor, which needs torchvision."""
+    """AutoProcessor on the PIL back end, less the video processors, which need torchvision."""
     no_video = SimpleNamespace(from_pretrained=lambda *args, **kwargs: None)
     load = {"tokenizer": AutoTokenizer, "image_processor": AutoImageProcessor, "video_processor": no_video}
     monkeypatch.setattr("transformers.processing_utils.MODALITY_TO_AUTOPROCESSOR_MAPPING", load)
-    monkeypatch.setattr(InternVLProcessor, "check_argument_for_proper_class", lambda *args: None)
+    monkeypatch.setattr(ProcessorMixin, "check_argument_for_proper_class", lambda *args: None)
     return lambda folder: AutoProcessor.from_pretrained(folder, backend="pil")
 
 
@@ -93,7 +101,7 @@ def assert_same_inputs(ours, theirs, messages):
         messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
     )
     inputs = ours.apply_chat_template(messages, add_generation_prompt=True)
-    assert inputs.keys() == expected.keys() - {"attention_mask", "token_type_ids"}
+    assert inputs.keys() == expected.keys() - {"attention_mask", "token_type_ids", "mm_token_type_ids"}
     for key, value in inputs.items():
         torch.testing.assert_close(value, expected[key], rtol=0, atol=0)
     return inputs
@@ -108,6 +116,8 @@ def assert_same_inputs(ours, theirs, messages):
         ("internvl", {}),
         ("internvl", {"min_patches": 3, "max_patches": 6, "resample": 2, "do_rescale": False}),
         ("internvl", {"max_patches": 1}),
+        ("qwen3_vl", {}),
+        ("qwen3_vl", {"min_pixels": 3000, "max_pixels": 4000, "resample": 2}),
     ],
 )
 def test_matches_transformers_and_saves_for_it(family, settings, transformers_processor, tmp_path):

@@ -48,6 +48,10 @@ def test_transformers_files_are_read_and_written_back(written, tmp_path, name):
     if name.startswith("olmo_hybrid"):  # vLLM reads neither transformers' names of norms nor its convolution in thirds
         theirs, conv = dict(oracle.state_dict()), "model.layers.0.linear_attn.{}conv1d.weight".format
         theirs |= zip(map(conv, ["q_", "k_", "v_"]), theirs.pop(conv("")).split([24, 24, 40]), strict=True)
+    if name == "qwen3_vl_moe":  # as published, which is all that transformers 4 reads
+        theirs = {key: tensor.mT if ".experts." in key else tensor for key, tensor in theirs.items()}
+        assert_same_weights(from_hub(tmp_path), type(oracle).from_pretrained(tmp_path))
+        assert_same_weights(from_hub(tmp_path), oracle)
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), theirs, rtol=0, atol=0)
 
 
