@@ -15,7 +15,7 @@ from liger_models.data.images import find_image
 from liger_models.data.sequences import prepare_sequences
 from liger_models.images.files import open_image
 from liger_models.images.loading import PUBLISHED
-from tests.data.helpers import assistant, make_tokenizer, trained_texts, user
+from tests.data.helpers import assistant, make_tokenizer, trained_texts, trl_template, user
 
 IMAGE = {"type": "image"}
 QUESTION = {"type": "text", "text": "What?"}
@@ -53,6 +53,20 @@ def png(image, kind="PNG"):
 
 def image_tokens(corpus, ids):
     return int((ids == corpus.tokenizer.token_to_id(corpus.image_processor.image_token)).sum())
+
+
+@pytest.mark.parametrize("template", ["qwen3_vl.jinja", "qwen3_5_nothink.jinja"])
+def test_images_at_their_own_size_under_real_templates(template):
+    images = replace(PUBLISHED["qwen3_vl"], patch_size=2, min_pixels=16)
+    read = partial(prepare, tokenizer=make_tokenizer(trl_template(template)), image_processor=images)
+    corpus = read([chat(IMAGE, IMAGE, images=[WIDE, RED]), chat()], max_length=999)
+    assert [image_tokens(corpus, document.ids) for document in corpus] == [16 + 4, 0]
+    assert [trained_texts(corpus, index) for index in range(2)] == [["Red.<|im_end|>"]] * 2
+    assert collate(list(corpus), images)["image_grid_thw"].tolist() == [[1, 4, 16], [1, 4, 4]]
+    with pytest.raises(ValueError, match=r"row 1: .*'video'"):
+        read([chat({"type": "video", "video": "cat.mp4"})], max_length=999)
+    with pytest.raises(ValueError, match=r"row 1: .*too narrow"):
+        read([chat(IMAGE, images=[Image.new("RGB", (1, 201))])], max_length=999)
 
 
 def test_1_and_5_tiles_and_a_text_row_in_one_batch():

@@ -69,6 +69,7 @@ TEMPLATES = {
         '<function_calls>weather(city="Oslo")</function_calls><|im_end|>',
     ),
     "olmo3-think": ("olmo3_think.jinja", "{}<|im_end|>", "{}<|eos|>", None),
+    "qwen3-vl": ("qwen3_vl.jinja", "{}<|im_end|>", "{}<|im_end|>", QWEN_CALL),
     "qwen3-next": ("qwen3_instruct_2507.jinja", "{}<|im_end|>", "{}<|im_end|>", QWEN_CALL),
     "qwen3-coder-next": ("qwen3_coder_next.jinja", "{}<|im_end|>", "{}<|im_end|>", XML_CALL),
     # These generation prompts supply all of an empty think block, or its start.

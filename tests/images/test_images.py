@@ -208,9 +208,8 @@ def test_from_scratch(family, transformers_processor, tmp_path):
     ours.save_pretrained(tmp_path)
     theirs = transformers_processor(tmp_path)
     inputs = assert_same_inputs(ours, theirs, chat(noise(56, 56), noise(112, 56)))
-    assert (inputs["input_ids"] == ours.tokenizer.token_to_id(images.image_token)).sum() == 4 * len(
-        inputs["pixel_values"]
-    )
+    tokens = (inputs["input_ids"] == ours.tokenizer.token_to_id(images.image_token)).sum()
+    assert tokens == len(inputs["pixel_values"]) * (1 / 4 if family == "qwen3_vl" else 4)
     assert len(theirs.tokenizer) == 300
 
 
