@@ -71,7 +71,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=30, help="of the second run")
     options, flags = parser.parse_known_args()
     work = WORKLOADS[options.workload]
-    if work.tiles_per_row:
+    if work.image_tokens:
         parser.error(f"{options.workload} has images, and these chats have none")
     flags += [f"--lora-r={work.lora_rank}"] * bool(work.lora_rank) + ["--load-in-4bit"] * work.four_bit
     with tempfile.TemporaryDirectory() as name:

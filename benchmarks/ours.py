@@ -8,6 +8,7 @@ import torch
 import liger_models
 from benchmarks.workloads import Workload
 from liger_models.architectures.experts import Experts
+from liger_models.architectures.vision import VisionLanguageConfig
 from liger_models.lora import decoder_matrices, quantize_base
 from liger_models.model import Model
 from liger_models.training.fp8 import enable_fp8
@@ -51,8 +52,10 @@ def step_spec(work: Workload, model: Model, low_memory: bool) -> StepSpec:
     def example(tokens: int) -> dict[str, Any]:
         ids = torch.empty(1, tokens, dtype=torch.int64, device="meta")
         batch = {"input_ids": ids, "position_ids": ids, "shift_labels": ids, "label_index": ids[0]}
-        pixels = torch.empty(work.batch * work.tiles_per_row, 3, 448, 448, dtype=torch.bfloat16, device="meta")
-        return batch | {"pixel_values": pixels} if work.tiles_per_row else batch
+        if work.image_tokens and isinstance(model.config, VisionLanguageConfig):
+            batch |= model.config.example_images(work.batch * work.image_tokens)
+            batch["pixel_values"] = batch["pixel_values"].bfloat16()
+        return batch
 
     return StepSpec(
         model=model,
@@ -70,6 +73,7 @@ def plan_for(
 ) -> StepPlan:
     spec = step_spec(work, build_model(work, "meta", fp8), low_memory)
     settings = MemorySettings(low_memory=low_memory)
+    graphs &= not work.image_sizes  # as in `train`, whose batches each have another number of patches
     return make_plan(spec, settings, budget=budget, host_budget=host_bytes(), graphs=graphs)
 
 
@@ -92,6 +96,7 @@ class OurStep:
         return self.step.graphs.recorder.pool_bytes()
 
     def collate(self, batch: dict[str, Any]) -> dict[str, Any]:
+        batch.pop("mm_token_type_ids", None)
         labels = torch.nn.functional.pad(batch.pop("labels")[:, 1:], (0, 1), value=-100)
         return batch | {"shift_labels": labels, "label_index": (labels.flatten() != -100).nonzero()[:, 0]}
 

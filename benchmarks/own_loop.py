@@ -74,7 +74,7 @@ def run_side(side: str, workload: str, steps: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    plain = [name for name, work in WORKLOADS.items() if not (work.four_bit or work.tiles_per_row)]
+    plain = [name for name, work in WORKLOADS.items() if not (work.four_bit or work.image_tokens)]
     parser.add_argument("workload", nargs="?", default="qwen3-0.6b", choices=plain, metavar="WORKLOAD")
     parser.add_argument("--steps", type=int, default=200, help=f"of which the first {UNTIMED} are not timed")
     parser.add_argument("--side", choices=("loop", "train"), help=argparse.SUPPRESS)

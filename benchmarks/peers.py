@@ -69,7 +69,7 @@ class PeerStep:
             attention = "flex_attention" if tuned else "eager"
         else:
             attention = "fastest" if work.documents or (tuned and "sliding_window" in work.config) else "sdpa"
-        auto = transformers.AutoModelForImageTextToText if work.tiles_per_row else transformers.AutoModelForCausalLM
+        auto = transformers.AutoModelForImageTextToText if work.image_tokens else transformers.AutoModelForCausalLM
         with torch.device("cuda"):
             model = auto.from_config(config, dtype=torch.bfloat16, attn_implementation=attention)
         if work.recompute:
@@ -82,7 +82,7 @@ class PeerStep:
             lora = peft.LoraConfig(r=work.lora_rank, target_modules=list(work.lora_targets) or "all-linear")
             model = peft.get_peft_model(model, lora, autocast_adapter_dtype=not tuned)
         for layer in model.modules() if self.compiled else []:
-            if type(layer).__name__.endswith(("DecoderLayer", "VisionLayer")):
+            if type(layer).__name__.endswith(("DecoderLayer", "VisionLayer", "VisionBlock")):
                 layer.compile(dynamic=False, mode="reduce-overhead" if peer == "graphed" else None)
         self.model, self.options = model.train(), {"use_cache": False} | ({"chunk_mem_const": 16} if tuned else {})
         self.optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-6, fused=True)

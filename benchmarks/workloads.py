@@ -24,6 +24,7 @@ class Workload:
     lora_rank: int = 0
     lora_targets: tuple[str, ...] = ()  # our default's, for the peers, where PEFT's all-linear would take more
     tiles_per_row: int = 0
+    image_sizes: tuple[tuple[int, int], ...] = ()  # in each row: the rows and columns of tokens of each image
     documents: int = 0  # packed documents in the row, cut at new random places in every step
     four_bit: bool = False
     alone: bool = False  # no peer is run: four bits need bitsandbytes, and the long row would take them minutes
@@ -33,6 +34,11 @@ class Workload:
     @property
     def tokens(self) -> int:
         return self.accumulate * self.batch * self.length
+
+    @property
+    def image_tokens(self) -> int:
+        """In a row."""
+        return 256 * self.tiles_per_row + sum(rows * columns for rows, columns in self.image_sizes)
 
 
 def decoder(
@@ -72,6 +78,13 @@ INTERNVL3_2B = dict(
     vision_config=dict(
         hidden_size=1024, intermediate_size=4096, num_hidden_layers=24, num_attention_heads=16, attention_bias=True
     ),
+)
+MROPE = dict(rope_type="default", rope_theta=5e6, mrope_section=[24, 20, 20], mrope_interleaved=True)
+QWEN3_VL_8B = dict(
+    model_type="qwen3_vl",
+    image_token_id=151655,
+    text_config=QWEN3_8B | dict(model_type="qwen3_vl_text", rope_parameters=MROPE),
+    vision_config=dict(out_hidden_size=4096),
 )
 
 WORKLOADS = {
@@ -115,6 +128,15 @@ WORKLOADS = {
     "qwen3-8b-qlora": Workload(QWEN3_8B, 1, 4096, lora_rank=16, four_bit=True, alone=True, memory=11 * 2**30),
     "qwen3-8b-lora-128k": Workload(QWEN3_8B, 1, 131072, lora_rank=16, alone=True),
     "gpt-oss-20b-qlora": Workload(GPT_OSS_20B, 1, 4096, lora_rank=16, four_bit=True, alone=True, memory=20 * 2**30),
+    "qwen3-vl-8b-lora": Workload(
+        QWEN3_VL_8B,
+        1,
+        4096,
+        image_sizes=((15, 20), (32, 24), (8, 8), (22, 40)),  # 640 × 480, 768 × 1024, 256 × 256 and 1280 × 704
+        lora_rank=16,
+        lora_targets=("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
+        by_name=True,
+    ),
     "qwen3.5-9b-lora": Workload(QWEN3_5_9B, 1, 4096, **QWEN3_5_LORA),
     "qwen3.5-9b-lora-packed": Workload(QWEN3_5_9B, 1, 4096, documents=6, **QWEN3_5_LORA),
     "qwen3.5-35b-a3b-4l-packed": Workload(QWEN3_5_35B | {"num_hidden_layers": 4}, 1, 16384, documents=24, by_name=True),
@@ -122,16 +144,24 @@ WORKLOADS = {
 
 
 def random_batch(work: Workload) -> dict[str, Any]:
-    """One micro-batch on the host: `input_ids`, unshifted `labels`, and any `position_ids` or `pixel_values`."""
+    """One micro-batch on the host: `input_ids`, unshifted `labels`, and any `position_ids` or images."""
     ids = torch.randint(10, 100_000, (work.batch, work.length))
     if work.documents:
         cuts = (torch.randperm(work.length - 1)[: work.documents - 1] + 1).sort().values
         lengths = torch.tensor([0, *cuts, work.length]).diff().tolist()
         positions = torch.cat([torch.arange(length) for length in lengths])[None]
         return {"input_ids": ids, "labels": ids.masked_fill(positions == 0, -100), "position_ids": positions}
-    if not work.tiles_per_row:
+    if not work.image_tokens:
         return {"input_ids": ids, "labels": ids}
     image_token = work.config["image_token_id"]
-    ids[:, 4 : 4 + 256 * work.tiles_per_row] = image_token
-    pixels = torch.randn(work.batch * work.tiles_per_row, 3, 448, 448).bfloat16()
-    return {"input_ids": ids, "labels": ids.masked_fill(ids == image_token, -100), "pixel_values": pixels}
+    start = 4
+    for count in [rows * columns for rows, columns in work.image_sizes] or [work.image_tokens]:
+        ids[:, start : start + count] = image_token
+        start += count + 4
+    if work.image_sizes:
+        grids = torch.tensor([(1, 2 * rows, 2 * columns) for rows, columns in work.image_sizes] * work.batch)
+        images = {"pixel_values": torch.randn(int(grids.prod(1).sum()), 1536).bfloat16(), "image_grid_thw": grids}
+        images["mm_token_type_ids"] = (ids == image_token).long()
+    else:
+        images = {"pixel_values": torch.randn(work.batch * work.tiles_per_row, 3, 448, 448).bfloat16()}
+    return {"input_ids": ids, "labels": ids.masked_fill(ids == image_token, -100), **images}

@@ -139,7 +139,8 @@ class Qwen3VL(VisionLanguageModel):
         return [self.visual.patch_embed, self.visual.pos_embed, self.visual.blocks]
 
     def embed(self, input_ids: Tensor, is_image: Tensor, images: Images, context: Context) -> Tensor:
-        grids, rope = images["image_grid_thw"].to(input_ids.device, torch.int64), self.decoder.ropes[FULL]
+        grids = images["image_grid_thw"].to(input_ids.device, torch.int64)
+        rope = next(iter(self.decoder.ropes.values()))
         features, deep = self.visual(images["pixel_values"], grids)
         places = image_places(is_image, len(features))
         context.after_layer = {index: partial(_add_at, places, each) for index, each in enumerate(deep)}

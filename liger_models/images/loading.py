@@ -9,8 +9,8 @@ from typing import Any
 from PIL import Image
 
 from liger_models.images.base import ImageProcessor, read_keys, refuse
-from liger_models.images.pixtral import PixtralProcessor
 from liger_models.images.patches import PatchProcessor
+from liger_models.images.pixtral import PixtralProcessor
 from liger_models.images.tiles import TileProcessor
 from liger_models.tokenizer.files import or_base_model
 from liger_models.weights import limits
