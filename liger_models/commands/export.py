@@ -1,6 +1,5 @@
 """Writes a run, an adapter or a checkpoint as one model for vLLM, llama.cpp or Ollama, and reads it back."""
 
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import MISSING, dataclass
@@ -11,6 +10,8 @@ from liger_models.options import Options, json_object, option
 
 if TYPE_CHECKING:
     from liger_models.export import Export
+
+NEGLIGIBLE_LOSS = 0.01  # nats, or 1% of perplexity: rounding may cost this much however little training has gained
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ def run(settings: ExportSettings) -> None:
     print(f"Wrote {folder} as {settings.format}.", *facts, sep="\n")
     if export.base is None:
         print("No base is at hand, so the kept part of the update was not measured. --base-model names one.")
+    if settings.format in ("fp8", "mxfp4") and not (settings.dataset or export.merged.model.config.num_labels):
+        print("What the rounding costs in loss was not measured. --dataset does that.")
 
 
 def _check_folder(folder: Path, overwrite: bool) -> None:
@@ -121,8 +124,11 @@ def _loss_comparison(settings: ExportSettings, export: "Export") -> Callable[[Pa
         if base is not None and base > trained:
             kept = (base - exported) / (base - trained)
             facts.append(f"The base's is {base:.4f}, so it keeps {kept:.1%} of the gain in loss.")
-            if kept < LEAST_KEPT:
-                warnings.warn(f"The export keeps only {kept:.1%} of the gain in loss. Try more bits.", stacklevel=1)
+            if kept < LEAST_KEPT and exported - trained > NEGLIGIBLE_LOSS:
+                raise ValueError(
+                    f"The export loses too much, so nothing was written. {' '.join(facts)} Export with more bits, or "
+                    "serve the adapter on its base. To accept the loss, leave out --dataset."
+                )
         elif base is not None:
             facts.append(f"The base's is {base:.4f}, so training has gained nothing on this data.")
         return facts

@@ -132,9 +132,9 @@ def _at_hand(name: str, revision: str | None, run: Path) -> Path | None:
 
 
 def _same_shapes(base: Merged, trained: Merged, name: str) -> Merged:
-    """`base`, if `trained` can have come from it. The vocabulary may have grown, and the head been untied."""
+    """`base`, if `trained` can have come from it. The vocabulary may have grown, and the head be a new one."""
     for key, tensor in trained.tensors.items():
         other, start = base.tensors.get(key), int(key.endswith(("embed_tokens.weight", "lm_head.weight")))
-        if other.shape[start:] != tensor.shape[start:] if other else key != "lm_head.weight":
+        if other.shape[start:] != tensor.shape[start:] if other else key not in ("lm_head.weight", "score.weight"):
             raise ValueError(f"{name} is not the base of this model: it has no {key} of shape {list(tensor.shape)}.")
     return base

@@ -15,6 +15,7 @@ from liger_models.weights.reading import CPU, Stored
 
 T = TypeVar("T")
 ELEMENTS = 2**19  # of a piece, so that its temporaries stay in the cache; at least one block of rows, or one expert
+AT_ONCE = 2**28  # elements in all the pieces under way, whose float32 temporaries then take several GB on any machine
 
 
 class Piece(NamedTuple):
@@ -35,18 +36,24 @@ class Piece(NamedTuple):
 
 
 def map_pieces(work: Callable[[Piece], T], tensors: Mapping[str, Stored], title: str) -> Iterator[tuple[Piece, T]]:
-    """Each piece with its result, in order. Only a few results are ever waiting to be taken."""
+    """Each piece with its result, in order. Large pieces, such as Mixtral's experts, leave some cores idle."""
     pieces = [piece for name, tensor in tensors.items() for piece in _split(name, tensor.shape)]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads, waiting = torch.get_num_threads(), deque[tuple[Piece, Future[T]]]()
+    threads, held, waiting = torch.get_num_threads(), 0, deque[tuple[Piece, Future[T]]]()
+
+    def size(piece: Piece) -> int:
+        return (piece.stop - piece.start) * math.prod(tensors[piece.name].shape[1:])
+
     try:
         # Whole pieces run side by side, since torch draws random numbers and indexes on one core.
         with ThreadPoolExecutor(cores, initializer=torch.set_num_threads, initargs=(1,)) as pool:
             for piece in tqdm(pieces, title, delay=2, leave=False, disable=None):
-                waiting.append((piece, pool.submit(work, piece)))
-                if len(waiting) > 2 * cores:
+                while len(waiting) > 2 * cores or (waiting and held + size(piece) > AT_ONCE):
                     done, future = waiting.popleft()
+                    held -= size(done)
                     yield done, future.result()
+                waiting.append((piece, pool.submit(work, piece)))
+                held += size(piece)
             yield from ((done, future.result()) for done, future in waiting)
     finally:
         torch.set_num_threads(threads)

@@ -16,7 +16,8 @@ LEAST_KEPT = 0.9
 def compare(folder: Path, trained: Mapping[str, Stored], base: Mapping[str, Stored] | None) -> list[str]:
     """Sentences about the export in `folder`. Raises if it has lost over a tenth of the update.
 
-    The kept fraction is the projection of (export - base) on (trained - base), over all weights.
+    The kept fraction is the projection of (export - base) on (trained - base), over all weights. Rounding keeps that
+    near 1 by design, so the rest of the error is reported beside it.
     """
     written = open_merged(folder).tensors
 
@@ -45,4 +46,5 @@ def compare(folder: Path, trained: Mapping[str, Stored], base: Mapping[str, Stor
             f"The export would keep only {kept:.1%} of the trained update, so nothing was written. "
             "Export with --format safetensors, with --dtype float32 if need be, or serve the adapter on its base."
         )
-    return [*facts, f"The weights keep {kept:.1%} of the trained update."]
+    noise = f", under rounding noise of {(error / update) ** 0.5:.3g} times its size" if error else ""
+    return [*facts, f"The weights keep {kept:.1%} of the trained update{noise}."]

@@ -1,5 +1,6 @@
 """An adapter merged into its base's stored tensors, any rows at a time, so that no model is ever held."""
 
+import threading
 from collections.abc import Callable, Mapping
 from functools import cache, partial
 
@@ -80,8 +81,11 @@ def _adapted(matrix: Stored, a: Stored, b: Stored, magnitude: Stored | None, sca
         return merged_rows(rows, _read(a), _read(b, start, stop), scale, gain(rows, start, stop))
 
     whole_gain = cache(lambda: gain(_read(matrix).T) if magnitude else None)  # its norms run over every token
+    lock = threading.Lock()  # or each of an export's threads would read the whole embedding
 
     def inputs(start: int, stop: int) -> Tensor:
-        return merged_rows(_read(matrix, start, stop).T, _read(a)[:, start:stop], _read(b), scale, whole_gain()).T
+        with lock:
+            gains = whole_gain()
+        return merged_rows(_read(matrix, start, stop).T, _read(a)[:, start:stop], _read(b), scale, gains).T
 
     return _by_rows(matrix, experts if len(matrix.shape) == 3 else inputs if transposed else outputs)

@@ -74,6 +74,33 @@ def test_a_classifiers_adapter_is_merged_with_its_head(runs, export, tmp_path):
         export(tmp_path / "adapter", tmp_path / "other", "--dataset", runs / "rows.jsonl")
 
 
+def test_a_fully_trained_classifier_is_compared_with_its_base(runs, export, tmp_path):
+    from_hub(runs / "full", device="cpu", num_labels=1).save_pretrained(tmp_path / "model")
+    printed = export(tmp_path / "model", tmp_path / "out", "--base-model", runs / "base")
+    assert "keep 100.0% of the trained update" in printed
+
+
+def test_noise_that_costs_a_tenth_of_the_gain_in_loss_is_an_error(runs, export, tmp_path, monkeypatch):
+    def noisy(exact, update, dtype, generator):  # at right angles to the update, so all of that is kept
+        noise = torch.randn(exact.shape, generator=generator) * exact.std()
+        return (exact + noise - update * (noise * update).sum() / update.square().sum()).to(dtype)
+
+    monkeypatch.setattr("liger_models.export.rounding.to_float", noisy)
+    with pytest.raises(ValueError, match=r"nothing was written.* of the gain in loss"):
+        export(runs / "full", tmp_path, "--dtype", "float16", "--dataset", runs / "rows.jsonl")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_class_that_the_config_overrules_stays_in_checkpoints_and_exports(export, tmp_path):
+    base = tiny_tokenizers.llama3(tmp_path / "base", tokenizer_class="GPT2Tokenizer")
+    from_config(TINY["olmo2"] | {"vocab_size": len(load_tokenizer(base))}, device="cpu").save_pretrained(base)
+    run(base, tmp_path / "full", max_steps=1, save_steps=1)
+    add_lora(from_hub(base, device="cpu"), r=2).save_pretrained(tmp_path / "adapter")
+    export(tmp_path / "adapter", tmp_path / "out")
+    folders = "base", "full", "full/checkpoint-1", "out"
+    assert len({(tmp_path / folder / "tokenizer_config.json").read_bytes() for folder in folders}) == 1
+
+
 def test_merge_lora_is_this_export(runs, export, tmp_path):
     export(runs / "lora", tmp_path / "merged")
     ours, theirs = ({p.name: p.read_bytes() for p in (root / "merged").iterdir()} for root in (tmp_path, runs / "lora"))

@@ -8,9 +8,10 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from liger_models import add_lora, from_config, from_hub
+from liger_models import add_lora, from_config, from_hub, merge_lora
 from liger_models.export import Export, pieces, rounding
 from liger_models.kernels.matmul.dequantize import dequantize_reference
+from liger_models.weights.reading import Stored
 from tests.tiny import IDS, TINY, auto_class
 
 SIZES = dict(hidden_size=128, intermediate_size=128, initializer_range=0.05)
@@ -61,6 +62,26 @@ def test_rounding_to_nearest_would_undo_it_and_that_is_an_error(format, export, 
     with pytest.raises(ValueError, match=r"would keep only \S+% of the trained update"):
         export(tmp_path / "adapter", tmp_path / "out", "--format", format)
     assert list((tmp_path / "out").iterdir()) == []
+
+
+def test_the_report_gives_the_noise_beside_the_kept_fraction(export, tmp_path):
+    fine_tune("fp8", tmp_path)
+    printed = export(tmp_path / "adapter", tmp_path / "out", "--format", "fp8")
+    models = from_hub(tmp_path / "base", device="cpu"), merge_lora(from_hub(tmp_path / "adapter", device="cpu"))
+    base, trained, written = (
+        torch.cat([weight.flatten() for weight in model.state_dict().values()])
+        for model in (*models, from_hub(tmp_path / "out", device="cpu"))
+    )
+    noise = ((written - trained).norm() / (trained - base).norm()).item()
+    assert float(re.search(r"noise of (\S+) times", printed)[1]) == pytest.approx(noise, rel=0.01)
+    assert noise > 1 and "in loss was not measured" in printed
+
+
+def test_many_cores_do_not_hold_many_large_pieces(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    experts, started = {"experts": Stored("experts", (32, 2**14, 2**13), "BF16", None)}, []
+    ahead = [len(started) - piece.start for piece, _ in pieces.map_pieces(started.append, experts, "")]
+    assert len(ahead) == 32 and max(ahead) <= 2
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn])
@@ -162,6 +183,7 @@ def test_a_weight_that_is_not_finite_is_an_error(value, message, export, tmp_pat
         ("hunyuan_v1_moe", dict(trainable_token_indices=[9])),
         ("internvl-gpt_oss", dict(use_rslora=True)),
         ("phi3", dict(use_dora=True)),
+        ("olmo2", dict(use_dora=True, target_modules=["embed_tokens"])),
         ("qwen3", dict(modules_to_save=["lm_head"])),  # which unties the head
     ],
 )
