@@ -43,7 +43,9 @@ class TrlModel(transformers.PreTrainedModel):
             )
         if model.lora and (model.lora.trainable_token_indices or "lm_head" in model.lora.target_modules):
             raise ValueError("TRL reads the head's weight alone, so it would miss this adapter's head or token rows.")
-        config = transformers.AutoConfig.for_model(**model.config.to_dict(), name_or_path=model.name_or_path or "")
+        # TRL loads its default tokenizer and DPO's reference by this name. A trained adapter's base would be wrong.
+        name = model.origin.name if model.origin and model.name_or_path else ""
+        config = transformers.AutoConfig.for_model(**model.config.to_dict(), name_or_path=name)
         # Our attention ignores this. DPOTrainer passes it on to the reference that it loads, if it is given none.
         config._attn_implementation = "eager" if model.model.decoder.has_sinks else "sdpa"
         super().__init__(config)
@@ -52,6 +54,11 @@ class TrlModel(transformers.PreTrainedModel):
                 module.__class__ = Router  # type: ignore[assignment]
         self.__dict__.update(liger_model=model, _modules=model._modules, training=model.training)
         self.generation_config, self.loss_type = model.generation_config, model.loss_type
+
+    @classmethod
+    def can_generate(cls) -> bool:
+        """Not with transformers' loop, which spares its warning that `generate` will be lost. Ours is used."""
+        return False
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("lm_head", "generation_config", "training") and "liger_model" in vars(self):

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 
 import accelerate
 import peft
@@ -99,12 +100,24 @@ def test_trl_trains_saves_and_resumes(task, name, options, tmp_path):
 
 def test_a_bare_model_is_told_of_the_wrapper_in_which_our_adapters_train(tmp_path):
     write("qwen3", tmp_path)
-    with pytest.raises((AttributeError, TypeError), match="TrlModel"):
-        trainer_for("sft", from_hub(tmp_path, device="cpu"), tmp_path, tmp_path / "bare")
+    for task in "sft", "dpo":
+        with pytest.raises((AttributeError, TypeError), match="TrlModel"):
+            trainer_for(task, from_hub(tmp_path, device="cpu"), tmp_path, tmp_path / "bare")
     model = add_lora(from_hub(tmp_path, device="cpu"), 2)
     trainer_for("sft", TrlModel(model), tmp_path, tmp_path / "out", max_steps=1).train()
     assert_same_logits(from_hub(tmp_path / "out/checkpoint-1", device="cpu"), model)
     assert model.model.layers[0].mlp.up_proj.weight_lora_B.any()
+
+
+def test_dpo_on_a_trained_adapter_never_takes_its_base_as_the_reference(tmp_path):
+    write("qwen3", base := tmp_path / "base")
+    model = add_lora(from_hub(base, device="cpu"), 2)
+    model.model.layers[0].mlp.up_proj.weight_lora_B.data.normal_()
+    model.save_pretrained(adapter := tmp_path / "adapter")
+    with pytest.raises(ValueError, match=str(adapter)):
+        trainer_for("dpo", ours(adapter), base, tmp_path / "out")
+    trainer = trainer_for("dpo", ours(adapter), base, tmp_path / "out", ref_model=ours(adapter))
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(math.log(2))
 
 
 def test_save_pretrained_takes_the_arguments_of_accelerate(tmp_path):
