@@ -68,6 +68,8 @@ def save(run: Path, state: dict[str, Any], optimizer: AdamW, ranks: Ranks, model
     with _writing(folder, ranks) as partial:
         ranks.on_first(lambda: processor.save_pretrained(partial))
         save_pretrained(model, partial, max_shard_size=FILE_BYTES)
+        if not model.lora:  # beside a config.json, some families' tokenizers need no change to their class
+            ranks.on_first(lambda: processor.save_pretrained(partial))
         if not only_model:
             _write_shards(partial / OPTIMIZER_FOLDER, _shards(optimizer, model), ranks)
         ranks.on_first(commit)
