@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -118,7 +119,8 @@ def join_ranks(device_name: str | None) -> Iterator[Ranks]:
     ours = not dist.is_initialized()
     if ours:
         dist.init_process_group(dist.get_default_backend_for_device(device))
-    hosts = dist.new_group(backend="gloo")
+    # Rank 0 may merge or copy a large model for hours while the others wait. A rank that dies is still noticed at once.
+    hosts = dist.new_group(backend="gloo", timeout=timedelta(days=1))
     yield Ranks(device, dist.get_rank(), dist.get_world_size(), hosts)
     # Not after an error: the other ranks may be inside a collective, and this one would wait for them for ever.
     dist.destroy_process_group(None if ours else hosts)

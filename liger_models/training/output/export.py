@@ -12,6 +12,7 @@ import torch
 from liger_models.architectures.vision import VisionLanguageConfig, images_in, join_images
 from liger_models.data import Step, collate
 from liger_models.data.sequences import with_prompt
+from liger_models.export import Export
 from liger_models.generation import generate
 from liger_models.generation.completion import non_text_ids
 from liger_models.generation.sampling import leave_out_unsupported, token_ids
@@ -22,7 +23,7 @@ from liger_models.training.building import fill
 from liger_models.training.evaluation import evaluate, require_finite
 from liger_models.training.job import Job
 from liger_models.training.objective import next_token_loss
-from liger_models.training.output.merged import layer_by_layer, write_merged
+from liger_models.training.output.merged import layer_by_layer
 from liger_models.training.parallel import Ranks
 from liger_models.training.settings import ROW_LENGTH
 from liger_models.training.tasks.reward_modeling import score_loss
@@ -62,7 +63,7 @@ def verify(job: Job, run: Path, trained: float, ranks: Ranks) -> None:
         return _change(trained, first_row_loss(job, layer_by_layer(target, dtype, ranks.device), Ranks(ranks.device)))
 
     if merges:
-        facts = write_merged(run, target, settings.dtype, ranks)
+        facts = ranks.on_first(lambda: Export(run, dtype=settings.dtype).write(target))
         result = ranks.on_first(lambda: _or_note(read_back, "It was not read back"))
         ranks.say(f"Wrote the merged model to {target}. {result} {facts[-1]}")
     if refused:

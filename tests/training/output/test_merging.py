@@ -2,6 +2,7 @@
 
 import copy
 import re
+from datetime import timedelta
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 
 from liger_models import add_lora, from_config, from_hub, merge_lora
 from liger_models.architectures import adaptable
+from liger_models.export import Export
 from liger_models.training.output import export, merged
 from liger_models.training.parallel import join_ranks
 from tests.tiny import TINY
@@ -70,10 +72,10 @@ def test_a_qlora_run_merges_into_its_four_bit_weights(family, dtype, pretrained,
 def on_two_ranks(rank, scratch):
     dist.init_process_group("gloo", init_method=(scratch / "store").as_uri(), rank=rank, world_size=2)
     with join_ranks("cpu") as ranks:
-        merged.POLL_SECONDS = 0.01
+        assert ranks.hosts._get_backend(ranks.device).options._timeout >= timedelta(hours=12)  # a merge may take hours
         with pytest.raises(OSError, match="Could not save"):  # on both ranks, and neither hangs
-            merged.write_merged(scratch / "adapter", scratch / "base" / "config.json", None, ranks)
-        merged.write_merged(scratch / "adapter", scratch / "merged", None, ranks)
+            ranks.on_first(lambda: Export(scratch / "adapter").write(scratch / "base" / "config.json"))
+        ranks.on_first(lambda: Export(scratch / "adapter").write(scratch / "merged"))
         assert (scratch / "merged" / "model.safetensors").exists()
     dist.destroy_process_group()
 
