@@ -15,7 +15,7 @@ from liger_models.model import Model
 from liger_models.training import small_models
 from liger_models.training.fp8 import enable_fp8
 from liger_models.training.job import Job
-from liger_models.training.optimizer import AdamW
+from liger_models.training.optimizer import AdamW, RMSprop
 from liger_models.training.parallel import Ranks, shard
 
 
@@ -57,8 +57,10 @@ def _add_adapter(model: Model, job: Job, ranks: Ranks) -> None:
     settings, new = job.settings, table_changes(model).new_rows.keys()
     assert settings.lora_r is not None
     targets = settings.lora_target_modules
-    if job.resumed_targets and ALL_LINEAR in targets and find_targets(model, targets).keys() != {*job.resumed_targets}:
-        targets = job.resumed_targets  # in the version that began the run, all-linear took other matrices
+    # In 0.1.0, which had no modules_to_save, all-linear took other matrices.
+    may_be_older = job.resumed_targets and ALL_LINEAR in targets and not settings.lora_modules_to_save
+    if may_be_older and find_targets(model, targets).keys() != {*job.resumed_targets}:
+        targets = job.resumed_targets
     add_lora(
         model,
         settings.lora_r,
@@ -101,9 +103,12 @@ def build_model(job: Job, ranks: Ranks) -> Model:
 
 def build_optimizer(job: Job, model: Model) -> AdamW:
     settings = job.settings
-    return AdamW(
+    kind, betas = AdamW, (settings.adam_beta1, settings.adam_beta2)
+    if settings.optim == "rmsprop":
+        kind, betas = RMSprop, (0.0, 0.99)  # torch's default, which transformers keeps
+    return kind(
         model.named_parameters(),
-        betas=(settings.adam_beta1, settings.adam_beta2),
+        betas=betas,
         eps=settings.adam_epsilon,
         weight_decay=settings.weight_decay,
         master_weights=settings.master_weights,

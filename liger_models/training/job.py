@@ -16,6 +16,7 @@ from liger_models.architectures.vision import VisionLanguageConfig
 from liger_models.images.processor import Processor, load_processor
 from liger_models.kernels.runtime import has_bfloat16
 from liger_models.loading import check_weights, from_config, from_hub, load_config
+from liger_models.lora.targets import find_modules, find_targets, is_inside
 from liger_models.lora.vocabulary import with_vocab_size
 from liger_models.model import Model
 from liger_models.options import flag
@@ -175,7 +176,7 @@ def _stored_model(settings: TrainSettings, ranks: Ranks, given: GivenModel | Non
     """The checkpoint on the meta device, and the settings with what it dictates."""
     where: dict[str, Any] = {"revision": settings.model_revision, "base_model": settings.base_model}
     model = given.empty() if given else from_hub(settings.model, device="meta", **where)
-    settings = _continue_adapter(settings, model.lora) if model.lora else settings
+    settings = _continue_adapter(settings, model, model.lora) if model.lora else settings
     settings = replace(settings, load_in_4bit=settings.load_in_4bit or any(four_bit.packed_matrices(model)))
     if settings.from_scratch:
         ranks.say(f"Training from scratch, with the config and tokenizer of {settings.model}.")
@@ -230,13 +231,23 @@ def _require_an_update(settings: TrainSettings, total_steps: int, ranks: Ranks) 
     raise ValueError(f"This run could not change any weight: {cause}.")
 
 
-def _continue_adapter(settings: TrainSettings, adapter: LoraSettings) -> TrainSettings:
-    """`--model` is an adapter, which is trained further as it is."""
+def _continue_adapter(settings: TrainSettings, model: Model, adapter: LoraSettings) -> TrainSettings:
+    """`--model` is an adapter, which is trained further as it is. The settings may repeat its shape."""
     kept: dict[str, Any] = {"lora_r": adapter.r, "lora_alpha": adapter.lora_alpha, "lora_dropout": adapter.lora_dropout}
     kept |= {"use_rslora": adapter.use_rslora, "use_dora": adapter.use_dora}
-    for name in (*kept, "lora_target_modules", "lora_modules_to_save", "from_scratch"):
-        if getattr(settings, name) and getattr(settings, name) != kept.get(name):
-            raise ValueError(f"{settings.model} is an adapter, which {flag(name)} cannot change. Start from its base.")
+    named = find_targets(model, settings.lora_target_modules)
+    targets = {path for path in named if not is_inside(path, adapter.modules_to_save)}
+    whole = find_modules(model, settings.lora_modules_to_save)
+    same = {name: getattr(settings, name) == value for name, value in kept.items()} | {
+        "lora_target_modules": targets == {*adapter.target_modules},
+        "lora_modules_to_save": all(is_inside(path, adapter.modules_to_save) for path in whole),
+        "from_scratch": False,
+    }
+    if changed := [flag(name) for name, is_same in same.items() if getattr(settings, name) and not is_same]:
+        raise ValueError(
+            f"{settings.model} is an adapter, which {' and '.join(changed)} cannot change. Train it further as it is, "
+            "or give a new adapter to its base, or to the merged model that `liger-models export` writes."
+        )
     return replace(settings, **kept)
 
 

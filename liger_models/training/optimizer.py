@@ -199,6 +199,15 @@ class AdamW(torch.optim.Optimizer):
             tensor.copy_(saved[name])
 
 
+class RMSprop(AdamW):
+    """With `betas=(0, alpha)`, torch's RMSprop: the rate and `eps` are scaled to cancel Adam's bias correction."""
+
+    def next_step(self, group: dict[str, Any]) -> StepOptions:
+        options = super().next_step(group)
+        bias = math.sqrt(1 - options.betas[1] ** options.step)
+        return options._replace(lr=options.lr / bias, eps=options.eps / bias)
+
+
 def local(tensor: Any) -> Tensor:
     """This rank's part of a sharded tensor, or the whole of a plain one."""
     return tensor.to_local() if is_sharded(tensor) else tensor

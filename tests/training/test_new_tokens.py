@@ -14,7 +14,7 @@ from liger_models.training.settings import TrainSettings
 from liger_models.training.tokens import adjust_tokenizer
 from tests.chatml_base import CHATML
 from tests.families import decoder
-from tests.training.runs import WORDS, assert_same_run, metrics, run, sentences, start, wait
+from tests.training.runs import WORDS, assert_same_run, metrics, run, sentences, start, wait, weights
 from tests.training.task_runs import assert_close_runs
 from tests.weights.files import edit_json
 
@@ -141,6 +141,18 @@ def test_a_run_from_when_all_linear_meant_the_default_keeps_its_matrices(pretrai
         state["settings"]["lora_target_modules"] = ["all-linear"]
     resume(tmp_path / "resumed", 3)
     assert_same_run(tmp_path / "resumed", tmp_path / "whole")
+
+
+def test_all_linear_beside_modules_to_save_resumes_and_trains_further_with_the_same_flags(pretrained, tmp_path):
+    shape = dict(lora_r=2, lora_target_modules=["all-linear"], lora_modules_to_save=["gate"], max_steps=2)
+    run(pretrained("qwen3_moe"), tmp_path / "whole", save_steps=1, **shape)
+    shutil.copytree(tmp_path / "whole", tmp_path / "resumed")
+    resume(tmp_path / "resumed", 1, max_steps=2)
+    assert_same_run(tmp_path / "resumed", tmp_path / "whole")
+    run(tmp_path / "whole", tmp_path / "further", **shape)
+    assert weights(tmp_path / "further").keys() == weights(tmp_path / "whole").keys()
+    with pytest.raises(ValueError, match="which --lora-target-modules and --lora-modules-to-save cannot change"):
+        run(tmp_path / "whole", None, lora_r=2, lora_target_modules=["q_proj"], lora_modules_to_save=["norm"])
 
 
 def test_base_model_finds_a_base_that_has_moved(bases, tmp_path):

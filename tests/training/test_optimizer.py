@@ -185,7 +185,7 @@ def test_each_of_transformers_schedulers_is_compared_or_refused():
         (dict(lr_scheduler_type="cosine_with_min_lr", lr_scheduler_kwargs='{"min_lr": "1e-2"}'), "above --learning"),
         (dict(lr_scheduler_type="inverse_sqrt", lr_scheduler_kwargs={"timescale": 0}), "at least 1"),
         (dict(lr_scheduler_type="warmup_stable_decay"), "needs num_decay_steps"),
-        (dict(optim="adafactor"), "that is AdamW"),
+        (dict(optim="adafactor"), "one fused kernel"),
         (dict(optim="adamw_8bit", master_weights=True), "Choose one"),
     ],
 )

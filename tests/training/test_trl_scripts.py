@@ -65,6 +65,7 @@ def module_of(name):
     [
         ("sft", "chats", LORA | COSINE),
         ("dpo", "pairs", LORA | dict(beta=0.5, lr_scheduler_type="constant")),
+        ("sft", "chats", dict(optim="rmsprop", weight_decay=0.0, learning_rate=1e-4)),
         pytest.param("sft", "chats", dict(max_length=80, lr_scheduler_type="cosine"), marks=pytest.mark.slow),
         pytest.param("sft", "completions", dict(shuffle_dataset=False), marks=pytest.mark.slow),
         pytest.param("dpo", "pairs", dict(learning_rate=1e-4, loss_type="apo_zero"), marks=pytest.mark.slow),

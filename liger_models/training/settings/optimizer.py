@@ -45,7 +45,7 @@ class OptimizerSettings(Options):
     lr_scheduler_type: str = option("linear", "the rate after warm-up", choices=tuple(SCHEDULERS))
     lr_scheduler_kwargs: str | None = option(None, """the scheduler's options, as '{"min_lr_rate": 0.1}'""")
     warmup_steps: float | None = option(None, "steps, or below 1 a fraction of the run; default: 0", least=0)
-    optim: str = option("adamw_torch", "any of transformers' AdamWs; adamw_8bit has 8-bit moments", resume="error")
+    optim: str = option("adamw_torch", "transformers' AdamWs, such as adamw_8bit; or rmsprop", resume="error")
     weight_decay: float = option(0.0, "never applied to norms and biases", least=0)
     adam_beta1: float = option(0.9, "the decay of AdamW's first moment", least=0, below=1)
     adam_beta2: float = option(0.999, "the decay of AdamW's second moment", least=0, below=1)
@@ -60,10 +60,12 @@ class OptimizerSettings(Options):
                 "step alone, so that a run resumes exactly. Use another, with --early-stopping-patience."
             )
         super().__post_init__()
-        if self.optim not in ADAMW + ADAMW_8BIT:
+        if self.optim == "rmsprop":
+            self.refuse(["weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"], "is for AdamW, not for rmsprop")
+        elif self.optim not in ADAMW + ADAMW_8BIT:
             raise ValueError(
-                f"--optim {self.optim}: the update is one fused kernel, and that is AdamW, with moments in the "
-                "weights' dtype (adamw_torch) or in 8 bits (adamw_8bit). --low-memory saves more memory."
+                f"--optim {self.optim}: the update is one fused kernel, which computes rmsprop, and AdamW with moments "
+                "in the weights' dtype (adamw_torch) or in 8 bits (adamw_8bit). --low-memory saves more memory."
             )
         if self.master_weights and self.has_8bit_optim:
             raise ValueError(f"--master-weights keeps moments in 32 bits, and --optim {self.optim} in 8. Choose one.")
