@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import signal
 import sys
 from dataclasses import MISSING, fields
 from importlib import import_module
@@ -19,7 +20,7 @@ from liger_models.training.settings import TrainSettings
 from liger_models.training.settings.trl_keys import KEYS, Effect, Inert, Refused
 from tests.data.helpers import assistant, user
 from tests.manual import stand_ins
-from tests.training.runs import assert_same_run, metrics, write_rows
+from tests.training.runs import assert_same_run, before_step, metrics, write_rows
 
 RECIPES = Path(os.environ.get("LIGER_MODELS_RECIPES", Path(__file__).parents[3] / "shared" / "recipes"))
 OWN_SCRIPTS = re.compile(r"benchmarks|callbacks|code_language|code_eval_\w+|dataset_mixer|dataset_splits")
@@ -159,6 +160,16 @@ def test_shuffle_dataset_false_is_random_in_a_recipe_and_sequential_in_our_flags
         assert not train.parse(["--config", name], "train")[0].shuffle_dataset
 
 
+def test_a_file_is_a_recipe_only_with_a_key_in_trls_spelling():
+    def meaning(text):
+        Path("r.yaml").write_text(f"shuffle_dataset: false\nlr_scheduler_type: constant\nwarmup_steps: 5\n{text}")
+        settings, _ = train.parse(["--config", "r.yaml", "--model", "a/b"], "train")
+        return settings.shuffle_dataset, settings.warmup_steps
+
+    assert meaning("") == meaning("model: a/b\nbf16: true") == (False, 5)
+    assert meaning("bf16: true") == meaning("model_name_or_path: a/b\ndataset: c/d") == (True, None)
+
+
 MIXTURE = dict(datasets=[dict(id="007", config="no", weight=0.5)], test_split_size=10)
 
 
@@ -228,6 +239,23 @@ def test_a_recipe_resumes_with_its_own_command_and_repeats_from_its_record(check
         assert main(["train", *line.split(), "--output-dir", folder]) == 0
         assert_same_run(folder, "whole")
     assert "eval_loss" in metrics("whole")[-1] and "differs from an unbroken" not in capsys.readouterr().out
+
+
+def test_a_recipe_that_is_run_again_does_not_delete_its_unfinished_run(checkpoint, monkeypatch, capsys):
+    monkeypatch.setattr("liger_models.training.output.export.SAMPLE_TOKENS", 1)
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    write_rows(Path("chats.jsonl"), stand_ins.CHATS)
+    keys = dict(model_name_or_path=checkpoint, dataset_name="chats.jsonl", use_cpu=True, max_steps=2)
+    Path("r.yaml").write_text(yaml.safe_dump(keys | dict(output_dir="run", overwrite_output_dir=True)))
+    line = ["train", "--config", "r.yaml"]
+    before_step(monkeypatch, 1, lambda _: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit):
+        main(line)
+    assert main(line) == 1 and "--resume-from-checkpoint, or replace" in capsys.readouterr().err
+    assert Path("run/checkpoint-1").exists()
+    assert train.parse([*line[1:], "--overwrite-output-dir"], "train")[0].overwrite_output_dir
+    assert main([*line, "--resume-from-checkpoint"]) == 0
+    assert train.parse(line[1:], "train")[0].overwrite_output_dir
 
 
 @pytest.mark.parametrize("path", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)

@@ -15,6 +15,7 @@ from liger_models.training.settings.evaluation import imply_do_eval
 from liger_models.training.settings.optimizer import ADAMW_8BIT
 from liger_models.training.settings.trl_keys import KEYS, Refused
 from liger_models.training.tasks.settings import ON_POLICY, TASKS
+from liger_models.weights.runs import newest_weights
 
 _SETTINGS = {spec.name for spec in fields(TrainSettings)}
 _LORA = [spec.name for spec in fields(PeftSettings)]
@@ -41,8 +42,9 @@ _TRL_REWARDS = ("accuracy_reward", "reasoning_accuracy_reward", "think_format_re
 
 
 def is_recipe(source: Source) -> bool:
-    """Whether a file is read as TRL would read it. Our own, such as settings.json, say `model` or `dataset`."""
-    return source.path is not None and not {"model", "dataset"} & set(source.keys.values())
+    """Whether a file is read as TRL would read it: it has a key in TRL's spelling, and not our `model`."""
+    keys = set(source.keys.values())
+    return source.path is not None and "model" not in keys and bool(keys & {*OTHER_KEYS, "datasets", "dataset_mixture"})
 
 
 def keywords(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -81,6 +83,7 @@ class Recipe:
         self._translate_steps()
         self._translate_task()
         self._translate_order()
+        self._spare_unfinished_run()
         for name in list(self._switched_off()):
             if name in self.values and (name in OTHER_KEYS or self._borrowed(name)):
                 self._ignore(name)
@@ -208,6 +211,15 @@ class Recipe:
             self._ignore("train_sampling_strategy")
         else:
             values["shuffle_dataset"] = order == "random" or bool(values.get("shuffle_dataset"))
+
+    def _spare_unfinished_run(self) -> None:
+        """In TRL `overwrite_output_dir` deletes nothing, and the recipes' scripts resume when they are run again."""
+        if not (self.values.get("overwrite_output_dir") and self._borrowed("overwrite_output_dir")):
+            return
+        if (name := self.values.get("output_dir")) and newest_weights(run := Path(name).expanduser()) != run:
+            self.values["overwrite_output_dir"] = False
+            if not self.values.get("resume_from_checkpoint"):
+                self.notes.append(f"{run} holds an unfinished run, which a recipe's overwrite_output_dir never deletes")
 
     def _samples(self) -> bool:
         return self.values.get("task") == "grpo" or bool(self.values.get("lmbda"))

@@ -114,7 +114,7 @@ _TABLE: dict[str, Effect | Inert | Refused] = {
     "dataloader_drop_last": Refused("an epoch's last batch is trained on, however small"),
     "data_seed": Refused("seed also sets the data's order", ()),
     # The step.
-    "optim_args optim_target_modules": Refused("the optimizer is AdamW, which adam_* and weight_decay set"),
+    "optim_args optim_target_modules": Refused("only adam_* and weight_decay set the optimizer's options"),
     "label_smoothing_factor": Refused("the training loss has no label smoothing"),
     "average_tokens_across_devices": Refused("the loss is the mean over the tokens of all ranks", (True,)),
     "full_determinism": Refused("some GPU kernels add in no fixed order. On a CPU, every run repeats exactly"),
@@ -144,6 +144,7 @@ _TABLE: dict[str, Effect | Inert | Refused] = {
     "log_completions_hub_repo": Refused("completions are printed, and never uploaded"),
     # Not TRL's trainers', but common in recipes.
     "env": Refused("a file may not change the environment. Set these variables in the shell"),
+    "accelerate_config num_processes num_machines": Refused("it is for accelerate. Start the run with torchrun", (1,)),
     "dataset_mixer dataset_split dataset_splits": Refused(f"{_OWN_SCRIPT}. Give --dataset, or a mixture"),
     "benchmarks callbacks code_language code_eval_test_batch_size code_eval_scoring_mode": Refused(_OWN_SCRIPT),
 }
