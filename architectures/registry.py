@@ -23,6 +23,7 @@ from liger_models.architectures.families.phi3 import Phi3
 from liger_models.architectures.families.qwen2 import Qwen2
 from liger_models.architectures.families.qwen3 import Qwen3, Qwen3Moe
 from liger_models.architectures.families.qwen3_5 import Qwen3_5MoeText, Qwen3_5Text
+from liger_models.architectures.families.qwen3_5_vision import Qwen3_5, Qwen3_5Moe
 from liger_models.architectures.families.qwen3_next import Qwen3Next
 from liger_models.architectures.families.qwen3_vl import Qwen3VL, Qwen3VLMoe
 from liger_models.architectures.families.smollm3 import SmolLM3
@@ -39,6 +40,8 @@ FAMILIES: dict[str, type[Backbone]] = {
         Qwen3Next,
         Qwen3_5Text,
         Qwen3_5MoeText,
+        Qwen3_5,
+        Qwen3_5Moe,
         Qwen3VL,
         Qwen3VLMoe,
         Gemma3Text,

@@ -68,6 +68,16 @@ SMALL = {
     "qwen3_next": SmallModel("qwen3_next", "Qwen/Qwen3-Next-80B-A3B-Instruct", HYBRID | SHARED_EXPERT),
     "qwen3_5": SmallModel("qwen3_5_text", "Qwen/Qwen3.5-0.8B", HYBRID),
     "qwen3_5_moe": SmallModel("qwen3_5_moe_text", "Qwen/Qwen3.5-35B-A3B", HYBRID | SHARED_EXPERT),
+    "qwen3_5_vision": SmallModel(
+        "qwen3_5_text", "Qwen/Qwen3.5-0.8B", HYBRID, {"model_type": "qwen3_5", "vision_config": QWEN_TOWER}, QWEN_IMAGES
+    ),
+    "qwen3_5_moe_vision": SmallModel(
+        "qwen3_5_moe_text",
+        "Qwen/Qwen3.5-35B-A3B",
+        HYBRID | SHARED_EXPERT,
+        {"model_type": "qwen3_5_moe", "vision_config": QWEN_TOWER},
+        QWEN_IMAGES,
+    ),
     "qwen3_vl": SmallModel(
         "qwen3_vl_text", "Qwen/Qwen3-VL-2B-Instruct", MROPE, QWEN3_VL | {"model_type": "qwen3_vl"}, QWEN_IMAGES
     ),

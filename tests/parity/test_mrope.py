@@ -13,8 +13,6 @@ from tests.compare import assert_close
 from tests.parity.batches import checkpoint
 from tests.tiny import IMAGE_TOKEN, TINY, oracle_inputs, oracle_logits, random_oracle
 
-NAMES = [name for name in ("qwen3_vl", "qwen3_5") if name in TINY]
-
 
 def document(*grids):
     """Three words before each image of these rows and columns of tokens, and after the last."""
@@ -30,7 +28,7 @@ def document(*grids):
 DOCUMENTS = [document((3, 4), (4, 2), (1, 1)), document(), document((2, 5))]
 
 
-@pytest.fixture(scope="module", params=NAMES)
+@pytest.fixture(scope="module", params=["qwen3_vl", "qwen3_5"])
 def models(request):
     return liger_models.from_hub(checkpoint(request.param).name, device="cpu"), random_oracle(TINY[request.param])
 
