@@ -71,6 +71,9 @@ class Originals:
         beside = read_json(into / "config.json") if (into / "config.json").is_file() else {}
         if pipeline_class(config, beside) != self.pipeline:
             edited["tokenizer_class"] = self.pipeline or "PreTrainedTokenizerFast"
+        stops = json.loads(fresh[_CONFIG]).get("stop_tokens", [])
+        if set(stops) - {named.get("eos_token")} and not (beside or (into / "generation_config.json").is_file()):
+            edited["stop_tokens"] = stops  # no other file there names them
         return files if edited == config else files | {_CONFIG: _dump(edited)}
 
 
