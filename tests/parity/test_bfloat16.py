@@ -14,6 +14,7 @@ from liger_models.training.optimizer import AdamW
 from tests.compare import relative_error
 from tests.families import MIXED
 from tests.families.llama_like import ALPHA
+from tests.families.mistral import SCALED
 from tests.tiny import TINY, auto_class, random_oracle
 from tests.training.steps import train_step
 
@@ -80,6 +81,17 @@ WIDE = {
     ),
     "granite": shallow(decoder("granite", 49159, 4096, 12800, 40, 32, 8, 128), tie_word_embeddings=True, **GRANITE),
     "glm4": shallow(decoder("glm4", 151552, 4096, 13696, 40, 32, 2, 128), pad_token_id=0),
+    "mistral": shallow(decoder("mistral", 32768, 4096, 14336, 32, 32, 8, 128), sliding_window=512),
+    "ministral3": shallow(decoder("ministral3", 131072, 3072, 9216, 26, 32, 8, 128), rope_parameters=SCALED),
+    "mixtral": shallow(decoder("mixtral", 32000, 4096, 14336, 32, 32, 8, 128), num_hidden_layers=1),
+    "smollm3": shallow(decoder("smollm3", 128256, 2048, 11008, 36, 16, 4, 128), no_rope_layers=[1, 0], pad_token_id=0),
+    "mistral3": dict(
+        model_type="mistral3",
+        text_config=shallow(decoder("mistral", 131072, 5120, 32768, 40, 32, 8, 128), num_hidden_layers=1),
+        vision_config=dict(num_hidden_layers=2, image_size=448, patch_size=14, hidden_act="silu"),
+        image_token_index=IMAGE_TOKEN,
+        tie_word_embeddings=False,
+    ),
     "internvl": internvl(QWEN2),
     "internvl-6b-qwen3": internvl(workload("qwen3-8b"), norm_type="rms_norm", use_qk_norm=True, **INTERNVIT_6B),
     "internvl-qwen3_moe": internvl(workload("qwen3-30b-a3b-6l", num_hidden_layers=1)),
@@ -114,6 +126,8 @@ def test_error_is_no_worse_than_transformers_own(name):
             ids[:, 9:265] = IMAGE_TOKEN
             size = config["vision_config"].get("image_size", 448)
             inputs["pixel_values"] = torch.randn(2, 3, size, size).bfloat16().float()
+        if name == "mistral3":
+            inputs["image_sizes"] = torch.full((2, 2), size)
         if name == "gemma3":
             inputs["token_type_ids"] = (ids == IMAGE_TOKEN).long()
         inputs["labels"] = ids.masked_fill(ids == IMAGE_TOKEN, -100)
