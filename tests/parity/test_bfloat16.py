@@ -8,6 +8,7 @@ import transformers
 
 import liger_models
 from benchmarks.workloads import WORKLOADS, decoder
+from liger_models.architectures.vision import images_in
 from liger_models.data.builtin import manual
 from liger_models.tokenizer import train_tokenizer
 from liger_models.training.optimizer import AdamW
@@ -147,7 +148,7 @@ def test_error_is_no_worse_than_transformers_own(name):
     ours = liger_models.from_config(config, dtype=torch.bfloat16, device="cuda").eval()
     ours.load_state_dict(weights)
     del weights
-    packed = {key: value if key == "pixel_values" else value.view(1, -1) for key, value in inputs.items()}
+    packed = {key: value.view(1, -1) for key, value in inputs.items()} | images_in(inputs)
     packed["position_ids"] = torch.arange(LENGTH, device="cuda").repeat(2)[None]
     found = [errors(logits_and_gradients(ours, batch), exact) for batch in (inputs, packed)]
     del ours, exact

@@ -50,7 +50,16 @@ def test_cached_steps(backend, name, device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 20])
 @pytest.mark.parametrize(
-    "variant", ["qwen3", "gemma3_text", "qwen3_moe+lora", "gpt_oss+lora+4bit", "hunyuan_v1_moe", "qwen3_5_text+lora"]
+    "variant",
+    [
+        "qwen3",
+        "gemma3_text",
+        "qwen3_moe+lora",
+        "gpt_oss+lora+4bit",
+        "hunyuan_v1_moe",
+        "qwen3_5_text+lora",
+        "ministral3",
+    ],
 )
 @torch.no_grad()
 def test_a_graph_replays_what_plain_steps_compute(variant, rows, monkeypatch):

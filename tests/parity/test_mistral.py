@@ -49,7 +49,7 @@ def test_devstrals_published_config_cut_down(published):
     raw = json.loads((published / "mistralai--Devstral-Small-2-24B-Instruct-2512" / "config.json").read_text())
     sizes = dict(hidden_size=64, intermediate_size=24, num_hidden_layers=2)
     raw["text_config"] |= sizes | dict(vocab_size=101, initializer_range=0.1)
-    raw["vision_config"] |= sizes
+    raw["vision_config"] |= sizes | dict(num_attention_heads=1)
     raw = without(raw, "quantization_config") | dict(image_token_index=90)
     oracle, model = random_oracle(raw), from_config(raw, device="cpu").eval()
     model.load_state_dict(oracle.state_dict())
