@@ -95,6 +95,8 @@ def step_spec(job: Job, ranks: Ranks) -> StepSpec:
 
     def example(tokens: int) -> Batch:
         batch = to_device(loader.example(tokens), model.device)
+        if isinstance(loader, SequenceLoader) and loader.sharing:  # a recurrent layer keeps a state at each fork
+            batch = {**batch, "planned_forks": min(sizes.rows * loader.width, tokens)}
         if sizes.image_tokens and isinstance(config := job.config, VisionLanguageConfig):
             return {**batch, **config.example_images(min(tokens, sizes.image_tokens))}
         return batch

@@ -19,7 +19,8 @@ def inputs(batch: Batch) -> dict[str, Any]:
     """The part of a batch that is the model's keywords."""
     tree: dict[str, Any] = {}
     if "shared_prefixes" in batch:  # a CUDA graph makes a tensor of every value, so the host knows only keys and shapes
-        tree = {"shared_prefixes": True, "max_forks": len(batch["scored"]) - 1 if "scored" in batch else None}
+        sequences = len(batch["scored"]) if "scored" in batch else None  # 0 on a rank that has only a filler
+        tree = {"shared_prefixes": True, "max_forks": batch.get("planned_forks", sequences)}
     return {name: batch[name] for name in _INPUTS if name in batch} | tree
 
 
