@@ -26,7 +26,8 @@ class DeltaSpans(NamedTuple):
     chunks: Tensor  # [chunks + 1]: each chunk's first token; unused chunks are empty
     resets: Tensor  # [tokens + 1]: how many documents have begun inside a run, before each token
     history: Tensor  # [rows, LAGS]: the rows 1, 2 and 3 before each one in its document, or -1
-    jumps: Tensor | None  # [2, rows * LAGS]: the entries of `history` that skip rows, sorted, and their flat indices
+    jumps: Tensor | None  # the flat indices of `history`, sorted by the row that they skip back to, if they skip any
+    jump_starts: Tensor | None  # [rows + 1]: where each row begins in `jumps`
     last: Tensor | None  # [sequences, LAGS]: each sequence's last rows, in order
     states: int  # how many are saved: one for each fork or sequence
 
@@ -86,8 +87,8 @@ def delta_spans(
         ends = run_tokens[1:] - 1
         last = torch.cat([history[ends, :-1].flip(1), ends[:, None].int()], 1)
     lanes, resets = torch.searchsorted(run_tokens, lane_starts), F.pad((roots & ~cuts).cumsum(0), (1, 0))
-    jumps = _jumps(history) if states else None
-    return DeltaSpans(lanes.int(), runs.int(), chunks.int(), resets.int(), history, jumps, last, states)
+    jumps = _jumps(history) if states else (None, None)
+    return DeltaSpans(lanes.int(), runs.int(), chunks.int(), resets.int(), history, *jumps, last, states)
 
 
 def _count(size: int, like: Tensor) -> Tensor:
@@ -111,7 +112,7 @@ def _history(parents: Tensor) -> Tensor:
     return torch.stack(ancestors, 1).int()
 
 
-def _jumps(history: Tensor) -> Tensor:
+def _jumps(history: Tensor) -> tuple[Tensor, Tensor]:
     adjacent = history == _count(len(history), history)[:, None] - 1 - _count(LAGS, history)
-    rows, order = history.masked_fill(adjacent, -1).flatten().sort(stable=True)
-    return torch.stack([rows, order.int()])
+    rows, order = history.long().masked_fill(adjacent, -1).flatten().sort(stable=True)
+    return order.int(), torch.searchsorted(rows, _count(len(history) + 1, history)).int()

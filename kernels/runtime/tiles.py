@@ -61,6 +61,11 @@ ROW_TILES = {
     "compensated_add": RowTile(2048, 16),
     "dyt": RowTile(4096, 16),
     "dyt_backward": RowTile(1024, 8, waves=6, stages=3),
+    "causal_conv": RowTile(4096, 32),
+    "causal_conv_backward": RowTile(1024, 8, stages=4, turns=32),
+    "gated_norm": RowTile(2048, 16),
+    "gated_norm_backward": RowTile(1024, 8, waves=8, stages=3),
+    "delta_step": RowTile(4096, 32),
     "embedding": RowTile(2048, 16),
     "embedding_backward": RowTile(1024, 8),
 }
@@ -79,6 +84,10 @@ HOPPER_TILES = {
     ("decode", 64): MatmulTile(16, 64, 4, 3),
     ("decode", 128): MatmulTile(16, 32, 2, 5),
     ("decode", 256): MatmulTile(16, 32, 4, 3),
+    ("delta_solve", 0): MatmulTile(64, 64, 4, 1),  # a chunk's tokens, and a step over the values
+    ("delta_scan", 0): MatmulTile(64, 128, 8, 3),
+    ("delta_scan_backward", 0): MatmulTile(64, 128, 8, 3),
+    ("delta_keys", 0): MatmulTile(64, 32, 4, 3),
     ("matvec", 0): MatmulTile(4, 1024, 4, 1),
     ("matvec_thin", 0): MatmulTile(1, 4096, 8, 1),
     ("matvec_4bit", 0): MatmulTile(4, 1024, 4, 1),
@@ -144,6 +153,13 @@ def matmul_tile(name: str, like: torch.Tensor, head: int = 0) -> MatmulTile:
     row_bytes = (head or 64) * like.element_size()
     rows = max(16, min(64, 8192 // row_bytes))
     return MatmulTile(rows, min(rows, 32), 4, 2 if row_bytes <= 256 else 1, columns=rows)
+
+
+def delta_tile(name: str, like: torch.Tensor, key_block: int) -> MatmulTile:
+    card, row_bytes = platform(like.device), key_block * like.element_size()
+    if card.name == "interpreter" or (card.name == "hopper" and like.element_size() == 2 and key_block <= 128):
+        return HOPPER_TILES[name, 0]
+    return MatmulTile(64, 32 if row_bytes <= 256 else 16, 256 // card.warp_size, 1)
 
 
 def skinny_tile(x: torch.Tensor, columns: int, *, four_bit: bool) -> MatmulTile:

@@ -18,7 +18,7 @@ from liger_models.kernels.losses.cross_entropy import cross_entropy_reference
 from liger_models.kernels.losses.linear_cross_entropy import linear_cross_entropy_reference
 from liger_models.kernels.matmul.dequantize import dequantize_reference, quantize_nf4
 from liger_models.kernels.matmul.projection import Projection, project, project_reference
-from tests.kernels import layer_cases, loss_cases
+from tests.kernels import delta_cases, layer_cases, loss_cases
 from tests.kernels.call import Call
 
 
@@ -229,6 +229,7 @@ CASES = {
     "expert_linear-mxfp4": (expert_product, (9, 7, 2, 64, 22), (2051, 8, 4, 2880, 2880), dict(up=True, mxfp4=True)),
     "expert_activation": (expert_gate, (9, 7, 3, 301), (2051, 128, 8, 768), {}),
     "expert_activation-clamped": (expert_gate, (9, 7, 3, 301), (2051, 32, 4, 2880), dict(limit=7.0)),
+    **delta_cases.CASES,
     **layer_cases.CASES,
     **loss_cases.CASES,
 }

@@ -21,6 +21,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from liger_models.kernels import runtime
 from liger_models.kernels.attention.decode import DecodePlan, decode_attention
+from liger_models.kernels.delta.step import causal_conv_step, gated_delta_rule_step
 from liger_models.kernels.experts.grouped_matmul import grouped_matmul
 from liger_models.kernels.losses.linear_cross_entropy import head_loss
 from liger_models.kernels.losses.sampling import sample
@@ -79,6 +80,9 @@ def launch_decoding(x):
     pages, q, index = x.view(8, 8, 2, 64, 128), x[:8].view(2, 32, 128), x[0, :2].int()
     plan = DecodePlan(index, index, index, x[:4, :6].int(), index, 32, 128)
     decode_attention(q, q[:, :8], q[:, :8], pages, index.long(), plan, scale=0.1, sinks=x[0, :32])
+    qkv = causal_conv_step(x[:2], x[:, :4], x[:6].view(2, 3, 1024), index.long(), index)
+    states = x[:128].float().view(2, 4, 128, 128)
+    gated_delta_rule_step(qkv, x[:2, :4], x[:2, :4], x[0, :4], x[0, :4], states, index.long(), index)
     codes, scales = x[:, :512].byte().view(1024, 16, 32), x[:, :16].float()
     for weight, scale in (x, None), (codes, scales):
         maps = [Projection(weight, x[0], scale, x[:64], x[:, :64]), Projection(x[:256])]

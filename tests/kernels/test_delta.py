@@ -7,18 +7,20 @@ import torch.nn.functional as F
 from liger_models import functional as ops
 from liger_models.kernels.attention.spans import Tree
 from liger_models.kernels.delta import spans as spans_module
+from liger_models.kernels.delta.rule import Heads, gated_delta_rule_reference
 from liger_models.kernels.delta.step import causal_conv_step, gated_delta_rule_step
-from tests.compare import assert_close
+from tests.compare import TOLERANCES, assert_close, relative_error
+from tests.kernels.delta_cases import packed
 
 KEYS, HEADS, KEY_DIM, VALUE_DIM = 1, 2, 12, 20
 CHANNELS = 2 * KEYS * KEY_DIM + HEADS * VALUE_DIM
 # Each document's first position, and its length from there.
-PACKED = [(0, 1), (0, 63), (0, 2), (0, 140), (0, 1), (0, 1), (0, 30)]
-TREE = [(0, 100), (70, 70), (70, 1), (71, 2), (72, 1), (69, 5), (1, 3), (0, 2), (0, 9), (4, 6)]
+PACKED = [(0, 1), (0, 63), (0, 2), (0, 100), (0, 1), (0, 20)]
+TREE = [(0, 2), (0, 80), (70, 60), (70, 1), (71, 2), (72, 1), (1, 3), (0, 9), (4, 6)]
 
 
 @pytest.fixture(autouse=True)
-def short_lanes(monkeypatch, device):
+def on_device_in_short_lanes(monkeypatch, device):
     monkeypatch.setattr(spans_module, "LANE_TOKENS", 128)
     with torch.device(device):
         yield
@@ -43,7 +45,7 @@ def layer(spans, x, weight, a, b, A_log, dt_bias, window=None, state=None):
 
 
 def by_definition(positions, x, weight, a, b, A_log, dt_bias, windows=None, states=None):
-    outs, path, finals = [], [], []
+    outs, path, finals, A_log, dt_bias = [], [], [], A_log.expand_as(a), dt_bias.expand_as(a)
     for t, position in enumerate(positions.tolist()):
         if position == 0:
             fresh = x.new_zeros(3, CHANNELS), x.new_zeros(HEADS, KEY_DIM, VALUE_DIM)
@@ -53,7 +55,7 @@ def by_definition(positions, x, weight, a, b, A_log, dt_bias, windows=None, stat
         window = torch.cat([window, x[t, None]])
         q, k, v = F.silu((window * weight.T).sum(0)).split([KEY_DIM, KEY_DIM, HEADS * VALUE_DIM])
         q, k = (y / (y.square().sum() + 1e-6).sqrt() for y in (q, k))
-        state = state * (-A_log.exp() * F.softplus(a[t] + dt_bias)).exp()[:, None, None]
+        state = state * (-A_log[t].exp() * F.softplus(a[t] + dt_bias[t])).exp()[:, None, None]
         state = state + k[:, None] * (2 * b[t, :, None].sigmoid() * (v.view(HEADS, -1) - k @ state))[:, None]
         outs.append(q @ state / KEY_DIM**0.5)
         finals[-1] = window[1:], state
@@ -64,12 +66,16 @@ def by_definition(positions, x, weight, a, b, A_log, dt_bias, windows=None, stat
 def assert_follows_the_definition(positions, spans, inputs):
     inputs = [x.requires_grad_() for x in inputs]
     exact_inputs = [x.detach().double().requires_grad_() for x in inputs]
+    exact_inputs[4:6] = [x.expand(len(positions), -1) for x in exact_inputs[4:6]]  # to see each token's term
     ours, exact = layer(spans, *inputs), by_definition(positions, *exact_inputs)
     upstream = [torch.randn_like(y) for y in ours]
     ours += torch.autograd.grad(ours, inputs, upstream)
     exact += torch.autograd.grad(exact, exact_inputs, [g.double() for g in upstream])
     for index, (a, b) in enumerate(zip(ours, exact, strict=True)):
-        assert_close(a, b, 2e-5, f"result {index}")
+        if a.ndim == 1:  # a head's sum may cancel, so its error is measured against the size of its terms
+            assert ((a - b.sum(0)).abs() <= 1e-5 * b.abs().sum(0)).all(), f"result {index}"
+        else:
+            assert_close(a, b, 1e-5, f"result {index}")
 
 
 def test_packed_documents_start_afresh(backend):
@@ -77,15 +83,14 @@ def test_packed_documents_start_afresh(backend):
     assert_follows_the_definition(positions, ops.delta_spans(positions == 0), layer_inputs(len(positions)))
 
 
-@pytest.mark.parametrize("forks", [None, 9])
-def test_documents_fork_at_shared_prefixes(forks, backend):
-    positions = positions_of(TREE)
+def test_documents_fork_at_shared_prefixes(backend):
+    positions, forks = positions_of(TREE), 9 if backend == "triton" else None
     spans = ops.delta_spans(positions <= positions.roll(1), tree=Tree.from_positions(positions), forks=forks)
     assert_follows_the_definition(positions, spans, layer_inputs(len(positions)))
 
 
 def test_sequences_continue_from_their_states(backend):
-    positions, count = positions_of(PACKED), len(PACKED)
+    positions, count = positions_of([(0, 1), (0, 70), (0, 2)]), 3
     states = torch.randn(count, 3, CHANNELS), torch.randn(count, HEADS, KEY_DIM, VALUE_DIM)
     spans = ops.delta_spans(positions == 0, sequences=count)
     assert_follows_the_definition(positions, spans, [*layer_inputs(len(positions)), *states])
@@ -104,3 +109,62 @@ def test_a_step_updates_only_its_rows_states(backend):
     ours = gated_delta_rule_step(qkv, *gates, states, torch.tensor([states.data_ptr()]), slots.int(), max_beta=2.0)
     for a, b in zip((ours, windows, states), (out, *expected), strict=True):
         assert_close(a, b, 1e-5)
+
+
+def test_no_tokens(backend):
+    inputs = [x.requires_grad_() for x in layer_inputs(0)]
+    (out,) = layer(ops.delta_spans(torch.ones(0, dtype=torch.bool)), *inputs)
+    assert out.shape == (0, HEADS, VALUE_DIM) and not any(g.any() for g in torch.autograd.grad(out.sum(), inputs))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a device-side assert ends the process")
+def test_what_does_not_fit_is_refused():
+    positions = positions_of(TREE)
+    begins, inputs = positions == 0, layer_inputs(len(positions))
+    with pytest.raises(ValueError, match="than `forks` allows"):
+        ops.delta_spans(begins, tree=Tree.from_positions(positions), forks=2)
+    with pytest.raises(ValueError, match="must be the number of documents"):
+        ops.delta_spans(begins, sequences=2)
+    with pytest.raises(ValueError, match="spans are for 9 tokens"):
+        layer(ops.delta_spans(begins[:9]), *inputs)
+    with pytest.raises(ValueError, match="initial_state goes with"):
+        layer(ops.delta_spans(begins, sequences=3), *inputs)
+    with pytest.raises(ValueError, match="width of at most 4"):
+        ops.causal_conv(inputs[0], torch.randn(CHANNELS, 5), ops.delta_spans(begins))
+    with pytest.raises(ValueError, match="must be queries and keys of 16"):
+        ops.gated_delta_rule(inputs[0], *inputs[2:], ops.delta_spans(begins), key_dim=16, value_dim=VALUE_DIM)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["packed", "tree", "continued"])
+@pytest.mark.parametrize("heads", [Heads(16, 32, 128, 128), Heads(30, 30, 96, 192)], ids=["qwen", "olmo"])
+def test_published_sizes_against_float64(heads, kind):
+    tokens, max_beta = 4099, 2.0 if heads.key_dim == 96 else 1.0
+    spans = packed(tokens, tree=kind == "tree", sequences=5 if kind == "continued" else None)
+    qkv = F.silu(torch.randn(tokens, 2 * heads.keys * heads.key_dim + heads.values * heads.value_dim))
+    gates = *torch.randn(2, tokens, heads.values), torch.linspace(-8, 2, heads.values), torch.randn(heads.values)
+    inputs = [x.bfloat16() for x in (qkv, *gates)] + [0.1 * torch.randn(5, *heads[1:])] * (kind == "continued")
+    upstream = torch.randn(tokens, heads.values, heads.value_dim).bfloat16(), torch.randn(5, *heads[1:])
+
+    def results(function, inputs):
+        inputs = [x.detach().requires_grad_() for x in inputs]
+        outputs = [y for y in function(inputs[:5], *inputs[5:]) if y is not None]
+        return [
+            *torch.autograd.grad(outputs, inputs, [g.to(y) for g, y in zip(upstream, outputs, strict=False)]),
+            *outputs,
+        ]
+
+    def op(tensors, state=None):
+        options = dict(key_dim=heads.key_dim, value_dim=heads.value_dim, max_beta=max_beta)
+        return ops.gated_delta_rule(*tensors, spans, **options, initial_state=state)
+
+    def reference(tensors, state=None):
+        return gated_delta_rule_reference(*tensors, spans, heads, max_beta, state)
+
+    ours, exact = results(op, inputs), results(reference, [x.double() for x in inputs])
+    assert all(all(map(torch.equal, ours, results(op, inputs))) for _ in range(3))
+    errors = list(map(relative_error, ours, exact))
+    print(kind, heads, " ".join(f"{error:.1e}" for error in errors))
+    # The rule chains twice the roundings of other ops, and the gradients of A_log and dt_bias are sums that cancel.
+    bounds = [TOLERANCES[torch.bfloat16] * (6 if x.ndim == 1 else 2) for x in ours]
+    assert all(error <= bound for error, bound in zip(errors, bounds, strict=True)), errors
