@@ -119,7 +119,9 @@ class Extension(CachedPass):
             seen = (old[sources[0], :, sources[1]].to(x).index_copy_(0, new, x) for old, x in ((keys, k), (values, v)))
             queries = q.new_zeros(spans.shape[1], *q.shape[1:]).index_copy_(0, new, q)
             out = attention(queries, *seen, spans, **options)[new]
-        keys[page, :, slot], values[page, :, slot] = k[written].to(keys), v[written].to(values)
+        word = torch.int64 if k.shape[2] % 4 == 0 else keys.dtype  # indexing's time goes by elements, not by bytes
+        for old, x in (keys, k), (values, v):
+            old.view(word)[page, :, slot] = x[written].to(old).contiguous().view(word)
         return out
 
     @cached_property

@@ -60,15 +60,16 @@ def groups() -> None:
 
 
 def uneven_requests() -> None:
-    """The lengths are those of nano-vllm's benchmark. The timed call has a new engine, which records its graphs."""
+    """The lengths are those of nano-vllm's benchmark. Each timed call has a new engine, which records its graphs."""
     model, draw = build(WORKLOADS["qwen3-0.6b"].config), random.Random(0)
     lengths, wanted = ([draw.randint(100, 1024) for _ in range(256)] for _ in range(2))
     options = [Sampling(count, do_sample=True, temperature=0.6, top_k=0) for count in wanted]
     requests = [Request(tokens(length), sampling) for length, sampling in zip(lengths, options, strict=True)]
     seconds(Engine(model), requests)  # compiles the kernels
     torch.cuda.reset_peak_memory_stats()
-    speed, peak = sum(wanted) / seconds(Engine(model), requests), torch.cuda.max_memory_allocated() / 2**30
-    print(f"Qwen3-0.6B, 256 requests: {speed:,.0f} tokens/s in {peak:.1f} GiB", flush=True)
+    speeds = " and ".join(f"{sum(wanted) / seconds(Engine(model), requests):,.0f}" for _ in range(2))
+    peak = torch.cuda.max_memory_allocated() / 2**30
+    print(f"Qwen3-0.6B, 256 requests, twice: {speeds} tokens/s in {peak:.1f} GiB", flush=True)
 
 
 def one_row() -> None:

@@ -19,7 +19,6 @@ from liger_models.kernels.runtime.language import (
     dot,
     kernel,
     load,
-    prefetch,
     store,
     tl,
     wait_for_inputs,
@@ -97,10 +96,6 @@ def _attend_to_split(
     if WINDOW is not None:
         first = tl.load(lengths_ptr + rows, mask=real, other=1 << 30) - (WINDOW - 1)
         low = tl.maximum(low, tl.min(first))
-    if OVERLAP and tl.program_id(0) < 1024:  # the others start after the previous kernel has ended
-        block = tl.load(table + low // PAGE).to(tl.int64) * KV_HEADS + kv_head
-        both = tl.arange(0, 2 * STEP)
-        prefetch(pages_ptr, (2 * block + both // STEP) * PAGE + low % PAGE // STEP * STEP + both % STEP, 0, SIZE, 256)
     wait_for_inputs(OVERLAP)
     q = tl.load(q_ptr + heads[:, None] * SIZE + columns, mask=mask, other=0.0)
 

@@ -148,9 +148,10 @@ class Engine:
         while scheduler.waiting or scheduler.running:
             if admitted := scheduler.admit():
                 pending.append(self._start(admitted, chooser))
+                batch = []  # a row may be back with another table
             elif rows := [row for row in scheduler.running if row.drawn < row.limit]:
                 if rows != batch or age == _REPLAN_STEPS:
-                    step = self.steps.step_for([row.table for row in rows], [row.prompt.number for row in rows])
+                    step = self.steps.step_for(rows)
                     batch, age, state = rows, 0, self._sampler_state(rows)
                 torch.index_select(chooser.latest, 0, state[0], out=step.tokens[: len(rows)])
                 pending.append((rows, _to_host(*chooser.choose(step()[: len(rows)], *state))))

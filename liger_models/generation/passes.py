@@ -12,10 +12,11 @@ from liger_models.architectures.cache import Decoding, Extension
 from liger_models.architectures.fusion import has_hooks
 from liger_models.architectures.pages import BlockTable, PageStore, upload
 from liger_models.architectures.vision import join_images
-from liger_models.generation.scheduler import Prompt
+from liger_models.generation.scheduler import Prompt, Row
 from liger_models.graphs import Recorder, can_record
 from liger_models.model import Model
 
+_WORTH_RECORDING = 256  # steps
 Chunk = list[tuple[Prompt, BlockTable, int]]  # with how many of each prompt's tokens
 
 
@@ -100,21 +101,28 @@ class DecodeSteps:
         self.model, self.store = model, store
         self._steps: dict[int, DecodeStep] = {}
         self._recorded: Any = None
-        self._blocks = 64
+        self._blocks, self._size = 64, 0
 
     def prepare(self, longest: int) -> None:
+        self._size = 0  # so that a call's sizes, and its rounding, do not depend on earlier calls
         self._blocks = max(self._blocks, 1 << (longest // self.store.page_size).bit_length())
         modules = [(has_hooks(module), *getattr(module, "lora_scales", {}).items()) for module in self.model.modules()]
         state = self._blocks, modules, [p.data_ptr() for p in self.model.parameters() if type(p) is nn.Parameter]
         if state != self._recorded:
             self._steps, self._recorded = {}, state
 
-    def step_for(self, tables: Sequence[BlockTable], groups: Sequence[int]) -> DecodeStep:
-        """Padding costs little, since a step's time goes to reading weights, and each size costs a recording."""
-        rows = len(tables)
-        if rows > 1 and self.store.device.type == "cuda":
-            rows = 16 if rows <= 16 else -(-rows // 64) * 64
-        if rows not in self._steps:
-            self._steps[rows] = DecodeStep(self.model, self.store, rows, self._blocks)
-        self._steps[rows].cache.assign(tables, groups)
-        return self._steps[rows]
+    def step_for(self, rows: Sequence[Row]) -> DecodeStep:
+        """Padding to 64 rows costs little, since a step's time goes to reading weights. Each size costs a recording."""
+        size = len(rows)
+        if size > 1 and self.store.device.type == "cuda":
+            size = 16 if size <= 16 else -(-size // 64) * 64
+        if not (size < self._size <= 64 and self.store.device.type == "cuda" and _steps_left(rows) < _WORTH_RECORDING):
+            self._size = size
+        if self._size not in self._steps:
+            self._steps[self._size] = DecodeStep(self.model, self.store, self._size, self._blocks)
+        self._steps[self._size].cache.assign([row.table for row in rows], [row.prompt.number for row in rows])
+        return self._steps[self._size]
+
+
+def _steps_left(rows: Sequence[Row]) -> int:
+    return max(row.limit - row.drawn for row in rows)

@@ -166,6 +166,14 @@ def test_recurrent_states_count_against_the_budget_and_a_lone_answer_takes_its_p
         Engine(model, one - 1, page_size=4).generate(requests)
 
 
+def test_a_lone_row_starts_anew_where_longrope_switches():
+    model, request = tiny("phi3"), Request(TEXT[0][:13], Sampling(8))
+    (reply,) = Engine(model, page_size=4).generate([request])
+    for step, logprob in enumerate(reply.logprobs):
+        ids = torch.tensor([request.ids + reply.ids[: step + 1]])
+        assert logprob == pytest.approx(model(ids[:, :-1]).logits[0, -1].log_softmax(-1)[ids[0, -1]].item(), abs=1e-4)
+
+
 def test_a_request_that_can_never_fit_is_refused():
     with pytest.raises(ValueError, match=r"a request of 80 tokens needs .* but max_bytes is 1,000"):
         Engine(tiny("llama"), 1000).generate([Request(TEXT[0], Sampling(20))])
