@@ -169,7 +169,8 @@ class PatchConv(nn.Conv2d):
 class Pixtral(nn.Module):
     def __init__(self, config: PixtralConfig) -> None:
         super().__init__()
-        self.patch_conv = PatchConv(config.num_channels, config.hidden_size, *[config.patch_size] * 2, bias=False)
+        size = config.patch_size
+        self.patch_conv = PatchConv(config.num_channels, config.hidden_size, size, stride=size, bias=False)
         self.ln_pre = RMSNorm(config.hidden_size, config.layer_norm_eps)
         layers = nn.ModuleList(PixtralLayer(config) for _ in range(config.num_hidden_layers))
         self.transformer = nn.ModuleDict({"layers": layers})

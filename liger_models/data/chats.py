@@ -92,7 +92,7 @@ def _keep_system(tokenizer: Tokenizer, messages: Messages) -> Messages:
     questions = [index for index, message in enumerate(rest) if message.get("role") == "user"]
     if not questions or (joint := _system_joint(tokenizer, tokenizer.chat_template)) is None:
         return messages
-    texts = system.get("content"), (question := rest[questions[-1]]).get("content")
+    texts: tuple[Any, Any] = system.get("content"), (question := rest[questions[-1]]).get("content")
     if not all(isinstance(text, str) for text in texts):
         return messages
     rest[questions[-1]] = {**question, "content": joint.join(texts)}

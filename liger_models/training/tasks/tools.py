@@ -103,7 +103,7 @@ class ToolUse(Tools):
         The real chat is not rendered: templates rewrite earlier turns, and text may not tokenize back to its ids.
         """
         results = [{"tool_call_id": chats.PROBE_CALL["id"]} | result for result in results]
-        first = results[0]
+        first: Message = results[0]
         calls = [tool_call(first["name"], {"x": _MARK}, first["tool_call_id"])]  # one, as some templates refuse more
         chat: list[Any] = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}, *results]
         text = chats.render_prompt(self.tokenizer, chat, self.schemas, **{**self.variables, **row_variables})
