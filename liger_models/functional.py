@@ -11,6 +11,7 @@ from liger_models.kernels.layers.dyt import dyt
 from liger_models.kernels.layers.embedding import embedding
 from liger_models.kernels.layers.group_norm import group_norm
 from liger_models.kernels.layers.layer_norm import add_layer_norm, layer_norm
+from liger_models.kernels.layers.mrope import mrope
 from liger_models.kernels.layers.poly_norm import poly_norm
 from liger_models.kernels.layers.rms_norm import add_rms_norm, rms_norm
 from liger_models.kernels.layers.rope import qk_norm_rope, rope
@@ -67,6 +68,7 @@ __all__ = [
     "linear_orpo_loss",
     "linear_simpo_loss",
     "linear_token_logprobs",
+    "mrope",
     "pack_int2",
     "poly_norm",
     "qk_norm_rope",

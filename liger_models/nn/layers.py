@@ -1,5 +1,7 @@
 """The modules of `liger_models.nn` that no model here is built from. Where torch has one, ours is its subclass."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -75,6 +77,20 @@ class DyT(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{len(self.gamma)}, beta={self.beta is not None}, init_alpha={self.init_alpha}"
+
+
+class MRoPE(nn.Module):
+    """`functional.mrope`. It stores no tensor, so no cast can round its frequencies."""
+
+    def __init__(self, mrope_section: Sequence[int], theta: float, *, interleaved: bool = True) -> None:
+        super().__init__()
+        self.mrope_section, self.theta, self.interleaved = tuple(mrope_section), theta, interleaved
+
+    def forward(self, q: Tensor, k: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
+        return ops.mrope(q, k, position_ids, self.mrope_section, self.theta, interleaved=self.interleaved)
+
+    def extra_repr(self) -> str:
+        return f"{self.mrope_section}, theta={self.theta}, interleaved={self.interleaved}"
 
 
 class Softmax(nn.Softmax):

@@ -38,6 +38,11 @@ def internvl(text, **tower):
     return base | dict(text_config=text, vision_config=vision, image_token_id=IMAGE_TOKEN)
 
 
+def qwen_vision(model_type, text, **tower):
+    vision = dict(depth=2, out_hidden_size=text["hidden_size"]) | tower
+    return dict(model_type=model_type, text_config=text, vision_config=vision, image_token_id=IMAGE_TOKEN)
+
+
 QWEN2 = shallow(WORKLOADS["internvl3-2b"].config["text_config"])
 INTERNVIT_6B = dict(hidden_size=3200, intermediate_size=12800, num_attention_heads=25, attention_bias=False)
 SIGLIP = dict(hidden_size=1152, intermediate_size=4304, num_attention_heads=16, image_size=896, patch_size=14)
@@ -54,6 +59,10 @@ WIDE = {
     "qwen3": workload("qwen3-8b"),
     "qwen3_moe": workload("qwen3-30b-a3b-6l"),
     "qwen3_5_text": workload("qwen3.5-9b-lora", full_attention_interval=2),
+    "qwen3_5": qwen_vision("qwen3_5", workload("qwen3.5-9b-lora", full_attention_interval=2)),
+    "qwen3_vl": qwen_vision(
+        "qwen3_vl", shallow(WORKLOADS["qwen3-vl-8b-lora"].config["text_config"]), deepstack_visual_indexes=[0]
+    ),
     "qwen3_next": workload(
         "qwen3.5-35b-a3b-4l-packed", model_type="qwen3_next", full_attention_interval=2, num_experts=64
     ),
@@ -125,6 +134,11 @@ def test_error_is_no_worse_than_transformers_own(name):
         inputs = dict(input_ids=ids)
         if "vision_config" in config:
             ids[:, 9:265] = IMAGE_TOKEN
+        if name in ("qwen3_5", "qwen3_vl"):
+            inputs["pixel_values"] = torch.randn(2048, 1536).bfloat16().float()
+            inputs["image_grid_thw"] = torch.tensor([[1, 32, 32], [1, 16, 64]])
+            inputs["mm_token_type_ids"] = (ids == IMAGE_TOKEN).long()
+        elif "vision_config" in config:
             size = config["vision_config"].get("image_size", 448)
             inputs["pixel_values"] = torch.randn(2, 3, size, size).bfloat16().float()
         if name == "mistral3":

@@ -8,7 +8,7 @@ import liger_models
 from liger_models.architectures.vision import join_images
 from liger_models.generation import Engine, Request, Sampling
 from liger_models.images.loading import PUBLISHED
-from liger_models.kernels.layers.mrope import mrope
+from liger_models.nn import MRoPE
 from tests.compare import assert_close
 from tests.parity.batches import checkpoint
 from tests.tiny import IMAGE_TOKEN, TINY, oracle_inputs, oracle_logits, random_oracle
@@ -96,6 +96,14 @@ def test_bad_inputs_are_named(changes, message):
         liger_models.from_config(TINY["qwen3_vl"], device="cpu")(**dict(input_ids=ids[None]) | images | changes)
 
 
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_pass_with_images_compiles_whole():
+    (ids, images), model = DOCUMENTS[0], liger_models.from_config(TINY["qwen3_vl"], device="cpu")
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    assert_close(compiled(ids[None], **images).logits, model(ids[None], **images).logits, 1e-5)
+
+
 def test_the_published_processor_picks_transformers_sizes():
     processor = PUBLISHED["qwen3_vl"]
     for width, height in (2 ** (7.5 * torch.rand(500, 2, generator=torch.Generator().manual_seed(0)) + 5.5)).tolist():
@@ -108,10 +116,10 @@ def test_the_published_processor_picks_transformers_sizes():
 @pytest.mark.parametrize(
     ("interleaved", "axes", "size"), [(True, [0, 1, 2, 0, 1, 0], 12), (False, [0, 0, 0, 1, 1, 2], 16)]
 )
-def test_the_function_turns_each_pair_by_its_axis(interleaved, axes, size, device):
+def test_the_module_turns_each_pair_by_its_axis(interleaved, axes, size, device):
     q, k = (torch.randn(2, 5, heads, size, device=device) for heads in (3, 1))
     positions = torch.randint(9, (3, 2, 5), device=device)
     angles = positions[axes].permute(1, 2, 0)[:, :, None] * 30.0 ** (-torch.arange(6, device=device) / 6)
-    for x, found in zip((q, k), mrope(q, k, positions, [3, 2, 1], 30.0, interleaved=interleaved), strict=True):
+    for x, found in zip((q, k), MRoPE([3, 2, 1], 30.0, interleaved=interleaved)(q, k, positions), strict=True):
         turned = torch.complex(x[..., :6], x[..., 6:12]) * torch.exp(1j * angles)
         assert_close(found, torch.cat([turned.real, turned.imag, x[..., 12:]], -1), 1e-5)

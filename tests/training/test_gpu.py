@@ -32,8 +32,9 @@ pytestmark = pytest.mark.gpu
         ("gemma3", sentences()),
         ("qwen3_moe", sentences()),
         ("gemma3_vision", builtin.drawings(8, 32) + sentences(4)),
+        ("qwen3_vl", builtin.drawings(4, 32) + builtin.drawings(4, 48) + sentences(4)),
     ],
-    ids=["dense", "packed", "moe", "vision"],
+    ids=["dense", "packed", "moe", "vision", "sized-images"],
 )
 @pytest.mark.parametrize("graphs", [False, True])
 def test_a_step_never_waits_for_the_gpu(family, rows, graphs):
@@ -41,7 +42,7 @@ def test_a_step_never_waits_for_the_gpu(family, rows, graphs):
     corpus = prepare(rows, processor.tokenizer, max_length=64, image_processor=processor.image_processor)
     (step,) = Loader(corpus, batch_size=2, accumulate=2, packing=family != "llama").steps(0, 1)
     assert ("position_ids" in step.batches[0]) == (family != "llama")
-    assert any("pixel_values" in batch for batch in step.batches) == (family == "gemma3_vision")
+    assert any("pixel_values" in batch for batch in step.batches) == (family in ("gemma3_vision", "qwen3_vl"))
     model = from_config(config, dtype="bfloat16", device="cuda").train()
     optimizer = AdamW(model.named_parameters(), lr=1e-3)
     objective = partial(next_token_loss, accuracy=True, balance=family == "qwen3_moe" and not graphs)

@@ -9,7 +9,7 @@ import transformers
 
 from liger_models import AdamW, PlannedStep, add_lora
 from tests.compare import assert_close
-from tests.tiny import IMAGE_TOKEN, build
+from tests.tiny import IMAGE_TOKEN, TINY, build, images
 from tests.training.steps import EagerRecorder, batch_of, tensors
 
 
@@ -85,9 +85,10 @@ def test_a_step_that_is_not_finite_is_skipped_alone(device):
     assert not any(map(torch.equal, tensors(optimizer), before))
 
 
-def test_images(device):
-    model, batch = build("gemma3", device), padded(rows_of(9, 7))
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl"])
+def test_images(name, device):
+    model, batch = build(name, device), padded(rows_of(9, 7))
     batch["input_ids"][0, 1:5], batch["labels"][0, 1:5] = IMAGE_TOKEN, -100
-    batch["pixel_values"] = torch.randn(1, 3, 12, 12)
-    expected = model(**{name: x.to(device) for name, x in batch.items()}).loss.detach()
+    batch |= images(TINY[name], [1])
+    expected = model(**{key: x.to(device) for key, x in batch.items()}).loss.detach()
     assert_close(PlannedStep(model, AdamW(model.parameters()))(batch)["loss"], expected, 1e-4)

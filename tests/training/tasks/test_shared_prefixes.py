@@ -108,6 +108,17 @@ def test_the_balance_loss_keeps_its_batches(pretrained, tmp_path):
     assert_close_runs(tmp_path / "True", tmp_path / "False")
 
 
+@pytest.mark.parametrize("task", ["dpo", "grpo"])
+def test_images_of_mixed_sizes_train_as_without_sharing(task, pretrained, tmp_path):
+    answers = dict(chosen="a cat", rejected="a red dog") if task == "dpo" else {}
+    drawn = builtin.drawings(3, 32) + builtin.drawings(3, 48)
+    rows = [dict(prompt=row["messages"][:-1], images=row["images"], **answers) for row in drawn]
+    options = dict(dataset=rows, eval_dataset=rows[2:4], max_steps=2, max_length=128)
+    for share in (False, True):
+        run_task(task, pretrained("qwen3_vl"), None, tmp_path / str(share), share_prefixes=share, **options)
+    assert_close_runs(tmp_path / "True", tmp_path / "False")
+
+
 def planned(model, ranks=CPU, **options):
     return with_plan(prepare_job(TrainSettings(model, device="cpu", **options), ranks, date.today()), CPU)
 
