@@ -192,7 +192,7 @@ class Config(Section):
         def __getattr__(self, name: str) -> typing.NoReturn:
             for_trl = name in ("sub_configs", "_attn_implementation")
             hint = ". For TRL's trainers, wrap the model in liger_models.trl.TrlModel" * for_trl
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}{hint}", name=name)
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}{hint}")
 
     def get_text_config(self, **_: Any) -> "DecoderConfig":
         """`text`, as transformers' Trainer asks for it."""
