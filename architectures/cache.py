@@ -67,7 +67,7 @@ class Extension(CachedPass):
         self.lengths = np.array([table.length for table in tables])
         positions = _runs(self.lengths, self.counts)
         begins = positions == np.repeat(self.lengths, self.counts)
-        self.layout = Layout((1, len(begins)), *(upload(x, store.device) for x in (positions, begins)), False)
+        self.layout = Layout((1, len(begins)), upload(positions, store.device), upload(begins, store.device), False)
         self._indices: dict[Window, tuple[Any, ...]] = {}
         for table, count in zip(tables, counts, strict=True):
             table.length += count
@@ -116,9 +116,9 @@ class Extension(CachedPass):
         if new is None:
             out = attention(q, k, v, spans, **options)
         else:
-            seen = (old[sources[0], :, sources[1]].to(x).index_copy_(0, new, x) for old, x in ((keys, k), (values, v)))
+            seen = [old[sources[0], :, sources[1]].to(x).index_copy_(0, new, x) for old, x in ((keys, k), (values, v))]
             queries = q.new_zeros(spans.shape[1], *q.shape[1:]).index_copy_(0, new, q)
-            out = attention(queries, *seen, spans, **options)[new]
+            out = attention(queries, seen[0], seen[1], spans, **options)[new]
         word = torch.int64 if k.shape[2] % 4 == 0 else keys.dtype  # indexing's time goes by elements, not by bytes
         for old, x in (keys, k), (values, v):
             old.view(word)[page, :, slot] = x[written].to(old).contiguous().view(word)
@@ -128,8 +128,8 @@ class Extension(CachedPass):
     def _recurrence(self) -> tuple[DeltaSpans, Tensor, Tensor]:
         """The spans, each sequence's page, and the new sequences, whose pages still have others' states."""
         pages = np.concatenate([table.pages[RECURRENT] for table in self.tables])
-        uploads = (upload(x, self.store.device) for x in (pages, np.flatnonzero(self.lengths == 0)))
-        return delta_spans(self.layout.begins, sequences=len(pages)), *uploads  # type: ignore[return-value]
+        new, device = np.flatnonzero(self.lengths == 0), self.store.device
+        return delta_spans(self.layout.begins, sequences=len(pages)), upload(pages, device), upload(new, device)
 
     def recur(self, layer: Any, *inputs: Tensor) -> Tensor:
         state, (spans, pages, new) = self.store.states[layer], self._recurrence

@@ -177,7 +177,8 @@ class Engine:
         masks = {i: row.request.first_token_mask for i, row in enumerate(rows) if not row.drawn}
         for row in rows:
             chooser.admit(row.slot, row.prompt.ids, logits.shape[1])
-        drawn = chooser.choose(logits, *self._sampler_state(rows), masks)
+        slots, seeds, counters = self._sampler_state(rows)
+        drawn = chooser.choose(logits, slots, seeds, counters, masks)
         self.scheduler.start(rows)
         for row in rows:
             row.drawn += 1

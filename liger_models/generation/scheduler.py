@@ -73,7 +73,7 @@ class Scheduler:
         request, made = row.request, row.generation.ids
         ids, last = np.array([*request.ids, *made], dtype=np.int64), self.waiting[-1] if self.waiting else None
         if not (last and np.array_equal(last.ids, ids) and _same_images(last.images, request.pixel_values)):
-            images = np.flatnonzero(ids == self.image_token) if request.pixel_values is not None else ()
+            images = np.flatnonzero(ids == self.image_token) if request.pixel_values is not None else ids[:0]
             indivisible = len(ids) if len(ids) > self.fixed_length else images[-1] + 1 if len(images) else 0
             self.waiting.append(Prompt(next(self._numbers), ids, request.pixel_values, int(indivisible)))
         row.prompt, row.drawn, row.limit = self.waiting[-1], len(made), request.sampling.max_new_tokens
