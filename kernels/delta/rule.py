@@ -57,6 +57,10 @@ class Heads(NamedTuple):
         return cls(keys, values, key_dim, value_dim)
 
     @property
+    def channels(self) -> int:
+        return 2 * self.keys * self.key_dim + self.values * self.value_dim
+
+    @property
     def key_block(self) -> int:
         return max(16, next_power_of_2(self.key_dim))
 

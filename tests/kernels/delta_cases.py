@@ -39,7 +39,7 @@ def rule(tokens, *sizes):
     """
     spans, heads = packed(tokens), Heads(*sizes)
     options = dict(key_dim=heads.key_dim, value_dim=heads.value_dim)
-    qkv = torch.randn(tokens, 2 * heads.keys * heads.key_dim + heads.values * heads.value_dim)
+    qkv = torch.randn(tokens, heads.channels)
     a, b = torch.randn(2, tokens, heads.values)
     by_head = torch.linspace(-8, 0, heads.values), torch.randn(heads.values)
     return Call(

@@ -141,7 +141,7 @@ def test_what_does_not_fit_is_refused():
 def test_published_sizes_against_float64(heads, kind):
     tokens, max_beta = 4099, 2.0 if heads.key_dim == 96 else 1.0
     spans = packed(tokens, tree=kind == "tree", sequences=5 if kind == "continued" else None)
-    qkv = F.silu(torch.randn(tokens, 2 * heads.keys * heads.key_dim + heads.values * heads.value_dim))
+    qkv = F.silu(torch.randn(tokens, heads.channels))
     gates = *torch.randn(2, tokens, heads.values), torch.linspace(-8, 2, heads.values), torch.randn(heads.values)
     inputs = [x.bfloat16() for x in (qkv, *gates)] + [0.1 * torch.randn(5, *heads[1:])] * (kind == "continued")
     upstream = torch.randn(tokens, heads.values, heads.value_dim).bfloat16(), torch.randn(5, *heads[1:])
