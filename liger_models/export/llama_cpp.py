@@ -59,10 +59,12 @@ def check(file: Path, folder: Path, model: Model) -> str:
         tensor = converted.get(name)
         if tensor is None or len(stored.shape) != 2 or tuple(tensor.shape[::-1]) != stored.shape:
             continue  # the converter shifts some norms, stacks experts and trims padding
+        # A map of its own, since the reader's would keep every page of the file resident.
+        data = np.memmap(file, tensor.data.dtype, "r", int(tensor.data_offset), tensor.data.shape)
         ours, theirs = [], []
         for start in range(0, stored.shape[0], _ROWS):
             ours.append(_checksums(stored.read(CPU, torch.float32, start, start + _ROWS).numpy()))
-            theirs.append(_checksums(gguf.dequantize(tensor.data[start : start + _ROWS], tensor.tensor_type)))
+            theirs.append(_checksums(gguf.dequantize(data[start : start + _ROWS], tensor.tensor_type)))
         if not np.array_equal(np.sort(np.concatenate(ours)), np.sort(np.concatenate(theirs))):
             raise ValueError(f"llama.cpp's converter changed the values of {key}, so nothing was exported.")
         count += 1
