@@ -17,6 +17,7 @@ from liger_models.kernels.runtime import labels
 
 class Attention(nn.Module):
     sinks: nn.Parameter | None
+    lends_kv = False  # whether later layers call `mix` with this one's keys and values
 
     def __init__(self, config: DecoderConfig, index: int, *, bias: bool, output_bias: bool | None = None) -> None:
         super().__init__()
@@ -47,12 +48,16 @@ class Attention(nn.Module):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
         """From the projections to the input of `o_proj`: [tokens, heads × head_dim]."""
-        cos, sin, spans = context.attention_inputs[self.layer_type]
+        cos, sin, _ = context.attention_inputs[self.layer_type]
         q, k, v = (y.unflatten(1, (-1, self.head_dim)) for y in (q, k, v))
-        q, k = self.rotate(q, k, cos, sin)
+        return self.mix(*self.rotate(q, k, cos, sin), v, context)
+
+    def mix(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
+        """Attention itself, of finished heads. It reads no weight but the sinks."""
+        spans, two_way = context.attention_inputs[self.layer_type].spans, context.two_way(self.layer_type)
         dropout = self.dropout if self.training else 0.0
         if context.cache is not None:
-            out = context.cache.attend(self, q, k, v, context.bidirectional, scale=self.scale, sinks=self.sinks)
+            out = context.cache.attend(self, q, k, v, two_way, scale=self.scale, sinks=self.sinks)
         elif spans is None:
             out = dense_attention(q, k, v, context.layout.shape[0], causal=True, scale=self.scale, dropout=dropout)
         else:

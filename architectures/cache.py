@@ -43,7 +43,10 @@ class CachedPass(Cache):
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, two_way: Tensor | None, **options: Any
     ) -> Tensor:
-        """Attention over `layer`'s cached tokens and the new ones, which it stores."""
+        """Attention over `layer`'s cached tokens and the new ones, which it stores.
+
+        If it `lends_kv`, the call may be repeated with other queries.
+        """
         raise NotImplementedError
 
     def recur(self, layer: Any, *inputs: Tensor) -> Tensor:
@@ -69,6 +72,7 @@ class Extension(CachedPass):
         begins = positions == np.repeat(self.lengths, self.counts)
         self.layout = Layout((1, len(begins)), upload(positions, store.device), upload(begins, store.device), False)
         self._indices: dict[Window, tuple[Any, ...]] = {}
+        self._lent: dict[nn.Module, list[Tensor]] = {}  # kept, since a ring overwrites them
         for table, count in zip(tables, counts, strict=True):
             table.length += count
 
@@ -112,17 +116,18 @@ class Extension(CachedPass):
         if state.window not in self._indices:
             self._indices[state.window] = self._index(state.window, two_way)
         written, (page, slot), spans, new, sources = self._indices[state.window]
-        keys, values = state.pages.unbind(2)
+        if (seen := self._lent.get(layer)) is None:
+            word = torch.int64 if k.shape[2] % 4 == 0 else state.pages.dtype  # indexing's time goes by elements
+            seen = []
+            for old, x in zip(state.pages.unbind(2), (k, v), strict=True):
+                seen.append(x if new is None else old[sources[0], :, sources[1]].to(x).index_copy_(0, new, x))
+                old.view(word)[page, :, slot] = x[written].to(old).contiguous().view(word)
+            if layer.lends_kv:
+                self._lent[layer] = seen
         if new is None:
-            out = attention(q, k, v, spans, **options)
-        else:
-            seen = [old[sources[0], :, sources[1]].to(x).index_copy_(0, new, x) for old, x in ((keys, k), (values, v))]
-            queries = q.new_zeros(spans.shape[1], *q.shape[1:]).index_copy_(0, new, q)
-            out = attention(queries, seen[0], seen[1], spans, **options)[new]
-        word = torch.int64 if k.shape[2] % 4 == 0 else keys.dtype  # indexing's time goes by elements, not by bytes
-        for old, x in (keys, k), (values, v):
-            old.view(word)[page, :, slot] = x[written].to(old).contiguous().view(word)
-        return out
+            return attention(q, seen[0], seen[1], spans, **options)
+        queries = q.new_zeros(spans.shape[1], *q.shape[1:]).index_copy_(0, new, q)
+        return attention(queries, seen[0], seen[1], spans, **options)[new]
 
     @cached_property
     def _recurrence(self) -> tuple[DeltaSpans, Tensor, Tensor]:

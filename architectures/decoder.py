@@ -25,12 +25,12 @@ class Block(nn.Module):
     """A layer of a decoder or a vision tower: the unit of sharding and of recomputation."""
 
     # Set from outside to change what backward keeps. It gets `compute` and its arguments, as `checkpointed` does.
-    wrapper: Callable[..., tuple[Tensor, Tensor]] | None = None
+    wrapper: Callable[..., tuple[Tensor, Tensor | None]] | None = None
 
-    def compute(self, x: Tensor, residual: Tensor | None, context: Any) -> tuple[Tensor, Tensor]:
+    def compute(self, x: Tensor, residual: Tensor | None, context: Any) -> tuple[Tensor, Tensor | None]:
         raise NotImplementedError
 
-    def forward(self, x: Tensor, residual: Tensor | None, context: Any) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, residual: Tensor | None, context: Any) -> tuple[Tensor, Tensor | None]:
         """The hidden state is `x + residual`, both on the way in and on the way out."""
         if self.wrapper is None or not torch.is_grad_enabled():
             return self.compute(x, residual, context)
@@ -109,11 +109,11 @@ class Decoder(Backbone):
         return self
 
     def attention_inputs(self, layer_type: str, x: Tensor, context: Context) -> AttentionInputs:
-        layout, window = context.layout, self.config.window(layer_type)
-        plain = layout.whole_rows and context.bidirectional is None and (window is None or window >= layout.shape[1])
-        spans = None
-        if context.cache is None and not (plain and not self.has_sinks and suits_dense_attention(x)):
-            spans = attention_spans(layout.begins, window=window, two_way=context.bidirectional, tree=layout.tree)
+        layout, window, two_way = context.layout, self.config.window(layer_type), context.two_way(layer_type)
+        plain = layout.whole_rows and two_way is None and (window is None or window >= layout.shape[1])
+        spans, narrow = None, self.ropes[layer_type].head_dim <= 256  # torch builds all the scores of wider heads
+        if context.cache is None and not (plain and narrow and not self.has_sinks and suits_dense_attention(x)):
+            spans = attention_spans(layout.begins, window=window, two_way=two_way, tree=layout.tree)
         cos, sin = self.ropes[layer_type].tables(layout.positions, layout.begins, context.rope_positions)
         return AttentionInputs(cos, sin, spans)
 

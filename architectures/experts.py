@@ -12,9 +12,10 @@ from liger_models.kernels.experts.routing import Schedule, route, schedule
 
 
 class Experts(Adaptable):
-    """SwiGLU. `gate_up_proj`: [experts, 2 × width, hidden], gate half first. `down_proj`: [experts, hidden, width]."""
+    """`gate_up_proj`: [experts, 2 × width, hidden], gate half first. `down_proj`: [experts, hidden, width]."""
 
     MATRICES = ("gate_up_proj", "down_proj")
+    activation = "silu"
 
     def __init__(self, count: int, hidden_size: int, width: int, *, top_k: int, normalize: bool = True) -> None:
         super().__init__()
@@ -37,7 +38,8 @@ class Experts(Adaptable):
 
     def mix(self, x: Tensor, weights: Tensor, chosen: Tensor, plan: Schedule) -> Tensor:
         """The sum of each token's `chosen` experts under `weights`, both [tokens, top_k]."""
-        hidden = expert_activation(self.linear("gate_up_proj", x, plan, from_tokens=True), weights, plan)
+        hidden = self.linear("gate_up_proj", x, plan, from_tokens=True)
+        hidden = expert_activation(hidden, weights, plan, activation=self.activation)
         return self.linear("down_proj", hidden, plan, to_tokens=True)
 
     def forward(self, x: Tensor, router_logits: Tensor, context: Context | None = None) -> Tensor:

@@ -10,7 +10,9 @@ from liger_models.kernels.layers.rms_norm import Casting, add_rms_norm
 
 
 class RMSNorm(nn.Module):
-    """Scales by `weight + offset`, which starts at 1. `functional.rms_norm` explains `casting`."""
+    """Scales by `weight + offset`, which starts at `initial`. `functional.rms_norm` explains `casting`."""
+
+    initial = 1.0
 
     def __init__(self, hidden_size: int, eps: float = 1e-6, *, offset: float = 0.0, casting: Casting = "llama") -> None:
         super().__init__()
@@ -18,7 +20,7 @@ class RMSNorm(nn.Module):
         self.eps, self.offset, self.casting = eps, offset, casting
 
     def reset_parameters(self) -> None:
-        nn.init.constant_(self.weight, 1.0 - self.offset)
+        nn.init.constant_(self.weight, self.initial - self.offset)
 
     def add_and_forward(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         return add_rms_norm(x, residual, self.weight, self.eps, offset=self.offset, casting=self.casting)

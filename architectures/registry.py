@@ -7,6 +7,8 @@ from liger_models.architectures.decoder import Backbone
 from liger_models.architectures.families import internvl_native
 from liger_models.architectures.families.gemma3 import Gemma3Text
 from liger_models.architectures.families.gemma3_vision import Gemma3
+from liger_models.architectures.families.gemma4 import Gemma4Text
+from liger_models.architectures.families.gemma4_vision import Gemma4, Gemma4Unified
 from liger_models.architectures.families.glm4 import Glm4
 from liger_models.architectures.families.gpt_oss import GptOss
 from liger_models.architectures.families.granite import Granite
@@ -46,6 +48,9 @@ FAMILIES: dict[str, type[Backbone]] = {
         Qwen3VLMoe,
         Gemma3Text,
         Gemma3,
+        Gemma4Text,
+        Gemma4,
+        Gemma4Unified,
         Olmo2,
         Olmo3,
         OlmoHybrid,

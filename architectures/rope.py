@@ -18,6 +18,7 @@ REQUIRED = {
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": (),
     "dynamic": (),
+    "proportional": (),
     "longrope": ("short_factor", "long_factor"),
 }
 # Keys that change the angles or the scores in models that read them. Any other unknown key is ignored.
@@ -80,7 +81,7 @@ class Rope:
         if values.get("partial_rotary_factor") == 1:
             del values["partial_rotary_factor"]
         known = {"rope_theta", *(spec.name for spec in dataclasses.fields(cls)[3:])}
-        if share is None:
+        if share is None and kind != "proportional":
             known.remove("partial_rotary_factor")
         for key in sorted(values.keys() - known - set(_UNSUPPORTED)):
             del values[key]
@@ -136,10 +137,12 @@ class Rope:
             ratio = self.alpha or factor * self._length_ratio(positions, begins) - (factor - 1)
             theta = self.theta * ratio ** (d / (d - 2))
         pairs = torch.arange(d // 2, dtype=torch.float32, device=positions.device)
-        frequencies = 1.0 / theta ** (2 * pairs / d)
+        frequencies = 1.0 / theta ** (2 * pairs / (self.head_dim if self.rope_type == "proportional" else d))
 
         if self.rope_type == "linear":
             frequencies = frequencies / factor
+        elif self.rope_type == "proportional":  # the whole head's highest frequencies
+            frequencies = frequencies / (self.factor or 1.0)
         elif self.rope_type == "llama3":  # low frequencies are divided by the factor, with a ramp to the high ones
             rotations = original * frequencies / (2 * math.pi)
             kept = ((rotations - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)).clamp(0, 1)

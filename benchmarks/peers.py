@@ -29,8 +29,10 @@ def fastest_attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """cuDNN for plain causal layers, torch's bundled FlashAttention-2 for windows and documents."""
-    batch, _heads, length, _size = query.shape
+    batch, heads, length, size = query.shape
     if not sliding_window and cu_seq_lens_q is None:
+        if size > 256:  # only the memory-efficient kernel takes such heads, and only without groups
+            key, value = (x.repeat_interleave(heads // x.shape[1], 1) for x in (key, value))
         out = nn.functional.scaled_dot_product_attention(
             query, key, value, is_causal=True, scale=scaling, enable_gqa=True
         )

@@ -70,6 +70,12 @@ QWEN3_5_LORA: dict[str, Any] = dict(
     lora_targets=(*(f"{name}_proj" for name in "q k v o out gate up down".split()), "in_proj_qkv", "in_proj_z"),  # noqa: SIM905
     by_name=True,
 )
+GEMMA4: dict[str, Any] = dict(
+    sliding_window=1024, attention_k_eq_v=True, hidden_size_per_layer_input=0, final_logit_softcapping=30.0
+)
+GEMMA4_12B = decoder("gemma4_text", 262144, 3840, 15360, 48, 16, 8, 256, num_global_key_value_heads=1, **GEMMA4)
+GEMMA4_26B = decoder("gemma4_text", 262144, 2816, 2112, 30, 16, 8, 256, num_global_key_value_heads=2, **GEMMA4)
+GEMMA4_26B |= dict(enable_moe_block=True, num_experts=128, top_k_experts=8, moe_intermediate_size=704)
 INTERNVL3_2B = dict(
     model_type="internvl",
     image_token_id=151667,
@@ -137,6 +143,8 @@ WORKLOADS = {
         lora_targets=("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
         by_name=True,
     ),
+    "gemma4-12b-lora": Workload(GEMMA4_12B, 1, 2048, lora_rank=16, by_name=True),
+    "gemma4-26b-a4b-6l": Workload(GEMMA4_26B | {"num_hidden_layers": 6}, 1, 4096, by_name=True),
     "qwen3.5-9b-lora": Workload(QWEN3_5_9B, 1, 4096, **QWEN3_5_LORA),
     "qwen3.5-9b-lora-packed": Workload(QWEN3_5_9B, 1, 4096, documents=6, **QWEN3_5_LORA),
     "qwen3.5-35b-a3b-4l-packed": Workload(QWEN3_5_35B | {"num_hidden_layers": 4}, 1, 16384, documents=24, by_name=True),

@@ -166,7 +166,7 @@ def open_merged(
     dense = _empty(dataclasses.replace(model.config, tie_word_embeddings=stays_tied(model)), dtype).eval()
     dense.generation_config = model.generation_config
     _record_origin(dense, checkpoint)
-    names = dict(dense.named_parameters())
+    names = filling.stored_tensors(dense)
     return Merged(dense, {name: merged[name] for name in names}, {name: base[name] for name in names}, checkpoint)
 
 
@@ -214,7 +214,7 @@ def _change_tables(model: Model, tensors: dict[str, Stored], copies: dict[str, S
 
 def _load(model: Model, checkpoint: Checkpoint, device: torch.device) -> None:
     tensors = _stored_parameters(model, checkpoint)
-    filling.fill(dict(model.named_parameters()), four_bit.pack(model, tensors, model.dtype), device)
+    filling.fill(filling.stored_tensors(model), four_bit.pack(model, tensors, model.dtype), device)
     if writing.is_writer():  # read now, since a run deletes old checkpoints and a save may replace these files
         model.carried = dict(carried.read(checkpoint.carried))
     # A sharded model that is trained whole gets no adapter later, so no rank reads beyond its own rows.

@@ -11,6 +11,11 @@ from liger_models.weights.reading import CPU, FLOATS, Stored
 _ROWS_AT_ONCE = 4096  # when comparing two tensors
 
 
+def stored_tensors(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
+    """What a checkpoint holds: the parameters, and the buffers, which are never trained or sharded."""
+    return dict(module.named_parameters(prefix)) | dict(module.named_buffers(prefix))
+
+
 def check_fit(parameters: Mapping[str, Tensor], tensors: Mapping[str, Stored | Tensor], what: object) -> None:
     """Raises one error that names the missing, unexpected and misshapen tensors."""
     problems: dict[str, list[str]] = {
@@ -33,14 +38,16 @@ def check_fit(parameters: Mapping[str, Tensor], tensors: Mapping[str, Stored | T
         raise ValueError("\n".join([f"The tensors of {what} do not fit the model.", *lines, advice]))
 
 
-def fill(parameters: Mapping[str, nn.Parameter], tensors: Mapping[str, Stored], device: torch.device) -> None:
+def fill(parameters: Mapping[str, Tensor], tensors: Mapping[str, Stored], device: torch.device) -> None:
     """Gives each parameter its stored values, on `device` and in the parameter's own dtype."""
     total = sum(parameter.nbytes for parameter in parameters.values())
     with tqdm(desc="Loading", total=total, unit="B", unit_scale=True, delay=2, leave=False, disable=None) as bar:
         for name, parameter in parameters.items():
             values = _read_like(parameter, tensors[name], device)
+            if isinstance(parameter, nn.Parameter):
+                values = nn.Parameter(values, parameter.requires_grad)
             # A swap keeps the Parameter object, which ties, FSDP2 and optimizers hold on to.
-            torch.utils.swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))
+            torch.utils.swap_tensors(parameter, values)
             bar.update(parameter.nbytes)
 
 

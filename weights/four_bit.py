@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from liger_models.architectures.adaptable import Adaptable
 from liger_models.architectures.experts import Experts
 from liger_models.kernels.matmul.dequantize import NF4_BLOCK, quantize_nf4
+from liger_models.weights.filling import stored_tensors
 from liger_models.weights.reading import Stored
 
 _PIECE = 2**24  # elements quantised at once; their float32 temporaries take some 300 MB
@@ -36,7 +37,7 @@ def reserve_mxfp4(model: nn.Module) -> None:
 
 def unpacked_parameters(model: nn.Module) -> dict[str, Tensor]:
     """The parameters in the shapes that a checkpoint has for them: each four-bit matrix dense, and without scales."""
-    parameters: dict[str, Tensor] = dict(model.named_parameters())
+    parameters = stored_tensors(model)
     for key, module, name in packed_matrices(model):
         dense = torch.empty(module.matrix_shape(name), device="meta")
         parameters[key] = dense.mT if module.transposed else dense

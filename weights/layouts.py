@@ -49,6 +49,10 @@ _READ: dict[str, Rules] = {
     "gemma3": [*_VISION_PREFIXES, (r"^(model\.vision_tower)\.vision_model\.", r"\1.")],
     "internvl": [*_NATIVE_INTERNVL, *_VISION_PREFIXES],
     "mistral3": _VISION_PREFIXES,
+    "gemma4_unified": [
+        (r"^model\.vision_embedder\.", "model.embed_vision."),
+        (r"^(model\.embed_vision)\.(embedding_projection)\.", r"\1.multimodal_embedder.\2."),
+    ],
 }
 
 _VISION_PREFIXES_ON_DISK: Rules = [
@@ -62,6 +66,7 @@ _WRITE: dict[str, Rules] = {
     "gemma3": [*_VISION_PREFIXES_ON_DISK, (r"^vision_tower\.", "vision_tower.vision_model.")],
     "internvl": _VISION_PREFIXES_ON_DISK,
     "mistral3": _VISION_PREFIXES_ON_DISK,
+    "gemma4_unified": [(r"\.embed_vision\.(patch|pos)_", r".vision_embedder.\1_"), (r"\.multimodal_embedder\.", ".")],
 }
 MAKERS_INTERNVL = "internvl_chat"
 _DECODER_ON_DISK = _VISION_PREFIXES_ON_DISK[1:2]
@@ -79,8 +84,8 @@ _ADAPTER: dict[str, Rules] = {
         (r"\.attn\.projection_layer\.", ".attn.proj."),
     ],
 }
-_STACKED_ON_DISK = {"gpt_oss"}  # the other families' files hold three matrices for each expert
 _TRANSPOSED_ON_DISK = {"qwen3_vl_moe"}  # stacked as [experts, in, out], which transformers tells by their shapes
+_STACKED_ON_DISK = {"gpt_oss", "gemma4_text"}  # the other families' files hold three matrices for each expert
 
 _DERIVED = re.compile(r"\.(rotary_emb\.inv_freq|embeddings\.position_ids)$")  # tables that old versions saved
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate_proj|up_proj|down_proj|w[123])\.weight")

@@ -12,7 +12,7 @@ LIMITS = {
     for limit, keys in {
         2**6: "num_channels in_channels temporal_patch_size spatial_merge_size merge_size",
         2**10: "num_hidden_layers depth patch_size min_dynamic_patch max_dynamic_patch min_patches max_patches",
-        2**12: "num_attention_heads num_heads num_key_value_heads head_dim",
+        2**12: "num_attention_heads num_heads num_key_value_heads head_dim global_head_dim",
         2**14: "num_experts num_local_experts image_size",
         2**17: "hidden_size mm_tokens_per_image image_seq_length r",
         2**20: "intermediate_size moe_intermediate_size num_position_embeddings",

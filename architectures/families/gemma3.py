@@ -67,11 +67,12 @@ class Gemma3TextConfig(WindowedConfig):
 
 
 class ScaledEmbedding(TokenEmbedding):
-    def __init__(self, vocab_size: int, hidden_size: int, pad: int | None) -> None:
+    def __init__(self, vocab_size: int, hidden_size: int, pad: int | None, width: int | None = None) -> None:
         super().__init__(vocab_size, hidden_size, pad)
         # The models were trained with the factor rounded to the weights' dtype: 34.0, not 33.94, for 1B in bfloat16.
         dtypes = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-        self.factors = {dtype: torch.tensor(hidden_size**0.5, dtype=dtype, device="cpu").item() for dtype in dtypes}
+        factor = (width or hidden_size) ** 0.5  # a row may join several embeddings of that `width`
+        self.factors = {dtype: torch.tensor(factor, dtype=dtype, device="cpu").item() for dtype in dtypes}
 
     def forward(self, input_ids: Tensor) -> Tensor:
         return super().forward(input_ids) * self.factors[self.weight.dtype]

@@ -9,23 +9,27 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from liger_models.kernels.experts.routing import Schedule
-from liger_models.kernels.layers.activation import value_and_slope
+from liger_models.kernels.layers.activation import activate_reference, value_and_slope
 from liger_models.kernels.runtime import cdiv, launch, next_power_of_2, operator, tiles, upcast, use_triton
 from liger_models.kernels.runtime.language import jit, kernel, load, store, tl
 
 
 def expert_activation_reference(
-    hidden: Tensor, weights: Tensor, plan: Schedule, bias: Tensor | None = None, limit: float | None = None
+    hidden: Tensor,
+    weights: Tensor,
+    plan: Schedule,
+    bias: Tensor | None = None,
+    limit: float | None = None,
+    activation: str = "silu",
 ) -> Tensor:
     wide = upcast(hidden) if bias is None else upcast(hidden) + bias[plan.expert.long()]
     if limit is None:
         gate, up = wide.chunk(2, dim=1)
-        out = F.silu(gate) * up
+        out = activate_reference(gate, up, activation)
     else:
         gate, up = wide[:, 0::2].clamp(max=limit), wide[:, 1::2].clamp(-limit, limit)
         out = gate * torch.sigmoid(1.702 * gate) * (up + 1)
@@ -63,6 +67,7 @@ def _gate_rows(
     dweights_ptr: tl.tensor,
     n_rows: tl.tensor,
     LIMIT: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -83,7 +88,7 @@ def _gate_rows(
         gate_bias, up_bias = _load_pair(bias_ptr + expert * (2 * WIDTH), real, start, LIMIT is not None, WIDTH, BLOCK)
         gate, up = gate + gate_bias, up + up_bias
     if LIMIT is None:
-        value, gate_slope = value_and_slope(gate, "silu")
+        value, gate_slope = value_and_slope(gate, ACTIVATION)
         up_slope = value
     else:
         value, gate_slope = value_and_slope(1.702 * tl.where(gate > LIMIT, LIMIT, gate), "silu")
@@ -114,6 +119,7 @@ def _expert_activation(
     choice: Tensor,
     expert: Tensor,
     limit: float | None,
+    activation: str,
     dy: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
     """The output or, given `dy`, the gradients of `hidden` and `weights`."""
@@ -136,6 +142,7 @@ def _expert_activation(
         partial,
         n_rows,
         limit,
+        activation,
         width,
         rows,
         block,
@@ -154,31 +161,42 @@ class _ExpertActivation(torch.autograd.Function):
         choice: Tensor,
         expert: Tensor,
         limit: float | None,
+        activation: str,
     ) -> Tensor:
         ctx.save_for_backward(hidden, weights, bias, choice, expert)
-        ctx.limit = limit
-        return _expert_activation(hidden, weights, bias, choice, expert, limit, None)[0]
+        ctx.limit, ctx.activation = limit, activation
+        return _expert_activation(hidden, weights, bias, choice, expert, limit, activation, None)[0]
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weights, bias, choice, expert = ctx.saved_tensors
-        dhidden, dweights = _expert_activation(hidden, weights, bias, choice, expert, ctx.limit, dy.contiguous())
+        dhidden, dweights = _expert_activation(
+            hidden, weights, bias, choice, expert, ctx.limit, ctx.activation, dy.contiguous()
+        )
         dbias = None
         if ctx.needs_input_grad[2]:  # a sum over each expert's rows, as a product with a 0/1 matrix
             dbias = (torch.arange(bias.shape[0], device=bias.device)[:, None] == expert).to(dhidden.dtype) @ dhidden
-        return dhidden, dweights, dbias, None, None, None
+        return dhidden, dweights, dbias, None, None, None, None
 
 
 def expert_activation(
-    hidden: Tensor, weights: Tensor, plan: Schedule, *, bias: Tensor | None = None, limit: float | None = None
+    hidden: Tensor,
+    weights: Tensor,
+    plan: Schedule,
+    *,
+    bias: Tensor | None = None,
+    limit: float | None = None,
+    activation: str = "silu",
 ) -> Tensor:
     """`hidden` [rows, 2 × width] plus its expert's `bias`, gated, times the row's entry in `weights` [tokens, k].
 
-    Without `limit` it is SwiGLU, with the gate in the first half. With one it is GPT-OSS's: the gate is the even
+    Without `limit` the gate is the first half, under `activation`. With one it is GPT-OSS's: the gate is the even
     columns and is capped at `limit`, `up` is clamped to ±`limit`, and the result is gate·σ(1.702·gate)·(up + 1).
     """
     if not use_triton(hidden):
-        return expert_activation_reference(hidden, weights, plan, bias, limit)
+        return expert_activation_reference(hidden, weights, plan, bias, limit, activation)
     bias, limit = None if bias is None else bias.contiguous(), None if limit is None else float(limit)
-    return _ExpertActivation.apply(hidden.contiguous(), weights.contiguous(), bias, plan.choice, plan.expert, limit)
+    return _ExpertActivation.apply(
+        hidden.contiguous(), weights.contiguous(), bias, plan.choice, plan.expert, limit, activation
+    )

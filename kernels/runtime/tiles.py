@@ -75,15 +75,19 @@ HOPPER_TILES = {
     ("attention", 64): MatmulTile(64, 64, 4, 3),
     ("attention", 128): MatmulTile(64, 64, 4, 3, registers=True),
     ("attention", 256): MatmulTile(64, 64, 4, 3),
+    ("attention", 512): MatmulTile(64, 32, 8, 2),
     ("attention_dq", 64): MatmulTile(64, 32, 4, 3, registers=True),
     ("attention_dq", 128): MatmulTile(64, 64, 4, 3, registers=True),
     ("attention_dq", 256): MatmulTile(128, 32, 8, 3),
+    ("attention_dq", 512): MatmulTile(32, 32, 8, 2),
     ("attention_dkv", 64): MatmulTile(64, 64, 4, 3),
     ("attention_dkv", 128): MatmulTile(64, 64, 4, 2),
     ("attention_dkv", 256): MatmulTile(128, 32, 8, 3),
+    ("attention_dkv", 512): MatmulTile(32, 32, 8, 2),
     ("decode", 64): MatmulTile(16, 64, 4, 3),
     ("decode", 128): MatmulTile(16, 32, 2, 5),
     ("decode", 256): MatmulTile(16, 32, 4, 3),
+    ("decode", 512): MatmulTile(16, 32, 8, 3),
     ("delta_solve", 0): MatmulTile(64, 64, 4, 1),  # a chunk's tokens, and a step over the values
     ("delta_scan", 0): MatmulTile(64, 128, 8, 3),
     ("delta_scan_backward", 0): MatmulTile(64, 128, 8, 3),
@@ -146,7 +150,7 @@ def warps(name: str, elements: int, device: torch.device) -> int:
 
 
 def matmul_tile(name: str, like: torch.Tensor, head: int = 0) -> MatmulTile:
-    measured = platform(like.device).name == "hopper" and like.element_size() == 2 and head <= 256
+    measured = platform(like.device).name == "hopper" and like.element_size() == 2 and head <= 512
     if measured or name.startswith("matvec"):  # which needs no shared memory
         return HOPPER_TILES[name, head and max(head, 64)]
     # Everything else gets tiles that fit 64 KiB of shared memory.

@@ -116,6 +116,11 @@ class Oracle:
             inputs["token_type_ids"] = (inputs["input_ids"] == self.model.config.image_token_id).long()
         elif getattr(self.config, "size_argument", None) in ("image_grid_thw", "image_position_ids"):  # or positions
             inputs["mm_token_type_ids"] = (inputs["input_ids"] == self.model.config.image_token_id).long()
+        if self.config.model_type == "gemma4_unified" and "pixel_values" in inputs:
+            # Its forward opens images in full layers too. Its generation, like Google's code, does not.
+            embeds, types = self.model.get_input_embeddings()(inputs["input_ids"]), inputs["mm_token_type_ids"]
+            masks = self.model.create_masks_for_generate(self.model.config, embeds, None, None, None, types)
+            inputs["attention_mask"] = masks
         # cuDNN would run a tower's float32 convolution in TF32.
         with recording(self.model, layers, split_residual=False) as states, torch.backends.cudnn.flags(enabled=False):
             logits = self.model(**inputs, use_cache=False).logits

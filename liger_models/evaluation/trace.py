@@ -56,7 +56,7 @@ def recording(model: nn.Module, layers: Sequence[str], *, split_residual: bool) 
 
     def after(path: str, _: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         first = output[0] if isinstance(output, tuple) else output
-        states[path] = subsample(first + output[1] if split_residual else first)
+        states[path] = subsample(first + output[1] if split_residual and output[1] is not None else first)
 
     with ExitStack() as hooks:
         for path in layers:

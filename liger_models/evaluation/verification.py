@@ -153,6 +153,8 @@ def _compare_processors(verdict: Verdict, processor: Processor, oracle: Any, fil
         error_size = (pixels - theirs.pixel_values).abs().max().item() if same_shape else torch.inf
         verdict.checks.append(_compare_ids("image token ids", ids, theirs.input_ids[0].tolist()))
         verdict.checks.append(Check("pixels", error_size, PIXEL_TOLERANCE, " × ".join(map(str, pixels.shape))))
+    if (positions := inputs.get("image_position_ids")) is not None:  # the layers' states at padding mean nothing
+        inputs = {name: x[:, positions[0, :, 0] >= 0] for name, x in inputs.items()}
     return {"input_ids": torch.tensor([ids]), **inputs}
 
 

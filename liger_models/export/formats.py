@@ -14,6 +14,7 @@ from liger_models.export.pieces import Piece, map_pieces
 from liger_models.loading import Merged, from_config
 from liger_models.lora import decoder_matrices
 from liger_models.weights import carried, layouts
+from liger_models.weights.filling import stored_tensors
 from liger_models.weights.reading import CPU, FLOATS, Stored
 
 
@@ -26,7 +27,7 @@ class Dense:
         self.merged, self.base = merged, base
         self.model = from_config(merged.model.config, dtype=dtype, device="meta")
         self.types = self.model.config.model_type, self.model.config.text.model_type
-        self.dtypes = {name: value.dtype for name, value in self.model.named_parameters()}  # a router may be float32
+        self.dtypes = {name: x.dtype for name, x in stored_tensors(self.model).items()}  # a router may be float32
         self.quantized: set[str] = set()
 
     def quantization_config(self) -> dict[str, Any] | None:
@@ -39,7 +40,7 @@ class Dense:
         """The files' keys and tensors, one parameter in memory at a time."""
         encoded = map_pieces(self._encode, self.merged.tensors, "Writing")
         for name, pieces in groupby(encoded, lambda pair: pair[0].name):
-            parts = list(map(torch.cat, zip(*(parts for _, parts in pieces), strict=True)))
+            parts = [torch.cat(x) if x[0].ndim else x[0] for x in zip(*(parts for _, parts in pieces), strict=True)]
             for suffix, part in zip(self.SUFFIXES if name in self.quantized else [""], parts, strict=True):
                 yield from ((key + suffix, tensor) for key, tensor in layouts.to_disk(name, part, self.model.config))
         yield from carried.read(self.merged.checkpoint.carried)
@@ -48,7 +49,8 @@ class Dense:
         if piece.name in self.quantized:
             return self.quantize(piece)
         stored, dtype = self.merged.tensors[piece.name], self.dtypes[piece.name]
-        if stored is self.merged.base[piece.name] and (self.merged.checkpoint.adapter or FLOATS[stored.dtype] == dtype):
+        unchanged = stored is self.merged.base[piece.name]
+        if not stored.shape or (unchanged and (self.merged.checkpoint.adapter or FLOATS[stored.dtype] == dtype)):
             return (piece.read(self.merged.tensors, dtype),)  # there is no update to keep, or nothing to round
         exact, update, generator = self._read(piece)
         return (rounding.to_float(exact, update, dtype, generator),)

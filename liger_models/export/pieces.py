@@ -60,6 +60,8 @@ def map_pieces(work: Callable[[Piece], T], tensors: Mapping[str, Stored], title:
 
 
 def _split(name: str, shape: tuple[int, ...]) -> list[Piece]:
+    if not shape:
+        return [Piece(name, 0, 1)]
     unit = FP8_BLOCK if len(shape) == 2 else 1
     rows = unit * max(1, ELEMENTS // (unit * math.prod(shape[1:])))
     return [Piece(name, start, min(start + rows, shape[0])) for start in range(0, shape[0], rows)]

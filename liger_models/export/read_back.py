@@ -20,6 +20,7 @@ def compare(folder: Path, trained: Mapping[str, Stored], base: Mapping[str, Stor
     near 1 by design, so the rest of the error is reported beside it.
     """
     written = open_merged(folder).tensors
+    trained = {name: tensor for name, tensor in trained.items() if tensor.shape}  # a clamp's bound may be infinite
 
     def sums(piece: Piece) -> Tensor:
         exact = piece.read(trained)

@@ -9,6 +9,7 @@ from typing import Any
 from PIL import Image
 
 from liger_models.images.base import ImageProcessor, read_keys, refuse
+from liger_models.images.budget import BudgetProcessor
 from liger_models.images.patches import PatchProcessor
 from liger_models.images.pixtral import PixtralProcessor
 from liger_models.images.tiles import TileProcessor
@@ -17,7 +18,12 @@ from liger_models.weights import limits
 from liger_models.weights.checkpoint import Checkpoint
 from liger_models.weights.hub import Source
 
+_GEMMA4: dict[str, Any] = {"image_mean": (0.0,) * 3, "image_std": (1.0,) * 3, "resample": Image.Resampling.BICUBIC}
 PUBLISHED: dict[str, ImageProcessor] = {
+    "gemma4": BudgetProcessor(model_type="gemma4", processor_class="Gemma4Processor", **_GEMMA4),
+    "gemma4_unified": BudgetProcessor(
+        model_type="gemma4_unified", processor_class="Gemma4UnifiedProcessor", whole_tokens=True, **_GEMMA4
+    ),
     "gemma3": TileProcessor(
         model_type="gemma3",
         processor_class="Gemma3Processor",

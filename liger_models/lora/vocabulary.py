@@ -55,6 +55,7 @@ def renew_rows(model: Model, size: int, new_rows: NewRows) -> None:
         raise ValueError("The vocabulary cannot change under an adapter, or once it is sharded. Resize it first.")
     if (embedding.padding_idx or 0) >= size:
         raise ValueError(f"{size:,} rows would leave out the padding token, {embedding.padding_idx:,}.")
+    config = with_vocab_size(model.config, size)  # which may refuse, so it comes before any change
     new_rows = dict.fromkeys(range(before, size)) | dict(new_rows)
     tied = head.weight is embedding.weight
     for table in (embedding,) if tied else (embedding, head):
@@ -67,7 +68,7 @@ def renew_rows(model: Model, size: int, new_rows: NewRows) -> None:
         head.weight = embedding.weight
     embedding.num_embeddings = head.out_features = size
 
-    model.config = with_vocab_size(model.config, size)
+    model.config = config
     model.model.decoder.config = model.config.text
     earlier = table_changes(model)
     kept = {row: like for row, like in earlier.new_rows.items() if row < size}

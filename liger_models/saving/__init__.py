@@ -101,7 +101,7 @@ def _config(model: Model, dtype: torch.dtype, for_trainer: bool = False) -> dict
 
 
 def _state_to_save(model: Model, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    parameters = dict(model.named_parameters())
+    parameters = filling.stored_tensors(model)
     if any(".base_layer." in name for name in parameters):
         raise ValueError("PEFT has wrapped this model. Save through the PeftModel, or call merge_and_unload first.")
     if model.lora:
@@ -112,7 +112,8 @@ def _state_to_save(model: Model, given: Mapping[str, Tensor]) -> dict[str, Tenso
         raise ValueError("Four-bit weights are not saved. Add LoRA and save the adapter, or load without load_in_4bit.")
     else:
         wanted = parameters
-    left_out = dict(model.named_parameters(remove_duplicate=False)).keys() - wanted.keys()  # a tied head, or a base
+    every = parameters | dict(model.named_parameters(remove_duplicate=False))
+    left_out = every.keys() - wanted.keys()  # a tied head, or a base
     state = {name: tensor for name, tensor in given.items() if name not in left_out}
     filling.check_fit(wanted, state, "state_dict")
     if any(tensor.is_meta for tensor in state.values()):

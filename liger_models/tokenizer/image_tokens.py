@@ -23,6 +23,15 @@ class ImageTokens(NamedTuple):
         return [token for token in (self.start, self.image, self.end, self.row_end) if token]
 
 
+_GEMMA4 = ImageTokens(
+    start="<|image>",
+    image="<|image|>",
+    end="<image|>",
+    placeholder="<|image|>",
+    after_placeholder="",
+    margin="",
+    keys=("boi_token", "image_token", "eoi_token"),
+)
 IMAGE_TOKENS = {
     "qwen3_vl": ImageTokens(
         start="<|vision_start|>",
@@ -33,6 +42,8 @@ IMAGE_TOKENS = {
         margin="",
         keys=("vision_start_token", "image_token", "vision_end_token"),
     ),
+    "gemma4": _GEMMA4,
+    "gemma4_unified": _GEMMA4,
     "gemma3": ImageTokens(
         start="<start_of_image>",
         image="<image_soft_token>",

@@ -39,6 +39,9 @@ HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key
 HYBRID |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
 SHARED_EXPERT = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 SHARED_EXPERT |= {"shared_expert_intermediate_size": 64}
+GEMMA4 = WINDOW | {"global_head_dim": 128, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 30.0}
+GEMMA4_LARGE = GEMMA4 | {"attention_k_eq_v": True, "use_bidirectional_attention": "vision"}
+GEMMA4_PATCHES = {"patch_size": 2, "pooling_kernel_size": 2}
 
 QWEN_TOWER = {"depth": 2, "hidden_size": 64, "intermediate_size": 128, "num_heads": 1, "out_hidden_size": 128}
 QWEN_TOWER |= {"patch_size": 8, "num_position_embeddings": 16}
@@ -123,6 +126,33 @@ SMALL = {
         GEMMA3,
         {"model_type": "gemma3", "mm_tokens_per_image": 4, "vision_config": TOWER | {"vision_use_head": False}},
     ),
+    "gemma4": SmallModel(
+        "gemma4_text",
+        "google/gemma-4-E2B-it",
+        GEMMA4
+        | {"num_hidden_layers": 3, "layer_types": ["sliding_attention", "full_attention", "full_attention"]}
+        | {"num_kv_shared_layers": 1, "hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 1024},
+    ),
+    "gemma4_vision": SmallModel(
+        "gemma4_text",
+        "google/gemma-4-26B-A4B-it",
+        GEMMA4_LARGE | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64},
+        {
+            "model_type": "gemma4",
+            "vision_config": GEMMA4_PATCHES
+            | {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "position_embedding_size": 2240}
+            | {"num_attention_heads": 1, "num_key_value_heads": 1, "default_output_length": 70},
+        },
+    ),
+    "gemma4_unified": SmallModel(
+        "gemma4_unified_text",
+        "google/gemma-4-12B-it",
+        GEMMA4_LARGE,
+        {
+            "model_type": "gemma4_unified",
+            "vision_config": GEMMA4_PATCHES | {"mm_embed_dim": 64, "output_proj_dims": 64, "num_soft_tokens": 70},
+        },
+    ),
     "internvl": SmallModel(
         "qwen2",
         "OpenGVLab/InternVL3-1B-hf",
@@ -173,6 +203,8 @@ def defaults(family: str, settings: TrainSettings) -> dict[str, Any]:
 def config(family: str, decoder_keys: dict[str, Any] | None = None, **outer_keys: Any) -> Config:
     small = families()[family]
     decoder = {"model_type": small.model_type} | DECODER | small.keys | (decoder_keys or {})
+    if "vocab_size_per_layer_input" in decoder:
+        decoder["vocab_size_per_layer_input"] = decoder["vocab_size"]
     if not small.outer:
         return parse_config(decoder)
     return parse_config(small.outer | {"text_config": decoder, "tie_word_embeddings": True} | outer_keys)

@@ -41,7 +41,7 @@ def _trained(special):
 
 def make_tokenizer(template=None, special=(), **tokens):
     """A byte-level BPE. The tags in `template` are its special tokens; `tokens` sets `eos_token` and the like."""
-    tags = re.findall(r"<\|\w+\|>|<\w+_of_turn>", template or "")
+    tags = re.findall(r"<\|\w+\|?>|<\w+\|>|<\w+_of_turn>", template or "")
     tokenizer = copy.copy(_trained(tuple(sorted({*tags, *special, *filter(None, tokens.values())}))))
     tokenizer.chat_template = template or tokenizer.chat_template
     for name, token in tokens.items():

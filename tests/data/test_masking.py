@@ -37,6 +37,7 @@ JSON_CALL = '{"name": "weather", "arguments": {"city": "Oslo"}}'
 QWEN_CALL = f"<tool_call>\n{JSON_CALL}\n</tool_call><|im_end|>"
 XML_CALL = "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call><|im_end|>"
 THINK, END_THINK, FINAL = "<think>\n\n</think>\n\n", "\n</think>\n\n", "<|channel|>final<|message|>"
+GEMMA_CALL = '<|tool_call>call:weather{city:<|"|>Oslo<|"|>}<tool_call|><|tool_response>'
 
 # name: (file, an earlier answer, the last answer, a tool call or None if the template has none)
 TEMPLATES = {
@@ -44,6 +45,8 @@ TEMPLATES = {
     "qwen3": ("Qwen--Qwen3-4B/tokenizer_config.json", "{}<|im_end|>", THINK + "{}<|im_end|>", QWEN_CALL),
     "gemma3-270m": ("google--gemma-3-270m-it/chat_template.jinja", "{}<end_of_turn>", "{}<end_of_turn>", None),
     "gemma3-4b": ("google--gemma-3-4b-it/chat_template.json", "{}<end_of_turn>", "{}<end_of_turn>", None),
+    "gemma4-e2b": ("gemma4_v5.jinja", "{}<turn|>", "{}<turn|>", GEMMA_CALL),
+    "gemma4-31b": ("gemma4_v10.jinja", "{}<turn|>", "{}<turn|>", GEMMA_CALL),
     "llama3.2": (
         "meta-llama--Llama-3.2-3B-Instruct/tokenizer_config.json",
         "{}<|eot_id|>",

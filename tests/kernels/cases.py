@@ -155,11 +155,13 @@ def expert_product(tokens, experts, k, inputs, outputs, *, up, transposed=False,
     )
 
 
-def expert_gate(tokens, experts, k, width, *, limit=None):
+def expert_gate(tokens, experts, k, width, *, limit=None, activation="silu"):
     plan = uneven_plan(tokens, experts, k)
     return Call(
-        lambda hidden, weights, bias=None: expert_activation(hidden, weights, plan, bias=bias, limit=limit),
-        lambda hidden, weights, bias=None: expert_activation_reference(hidden, weights, plan, bias, limit),
+        lambda hidden, weights, bias=None: expert_activation(
+            hidden, weights, plan, bias=bias, limit=limit, activation=activation
+        ),
+        lambda hidden, weights, bias=None: expert_activation_reference(hidden, weights, plan, bias, limit, activation),
         [4 * torch.randn(tokens * k, 2 * width), torch.rand(tokens, k)]
         + [torch.randn(experts, 2 * width)] * bool(limit),
     )
@@ -211,6 +213,8 @@ CASES = {
     "attention-images": (attention, (70, 2, 1, 256), (2051, 4, 1, 256), dict(window=5, images=True)),
     "attention-images-sinks": (attention, (70, 6, 6, 72), (2051, 16, 16, 72), dict(images=True, sinks=True)),
     "attention-tree": (attention, (70, 2, 1, 16), (2051, 16, 8, 128), dict(window=30, tree=True)),
+    "attention-512": (attention, (40, 2, 1, 512), (2051, 16, 2, 512), {}),
+    "attention-512-tree": (attention, (40, 1, 1, 512), (2051, 8, 1, 512), dict(tree=True)),
     "attention-narrow": (attention, (40, 2, 1, 32), (2051, 8, 4, 32), {}),
     "attention-dropout": (attention, (40, 16, 8, 8), (1027, 32, 8, 128), dict(dropout=0.1)),
     "project": (projections, (9, 25, 14), (1027, 4096, 1024), {}),
@@ -228,6 +232,7 @@ CASES = {
     "expert_linear-low-rank": (expert_product, (9, 7, 3, 48, 4), (2051, 32, 4, 2880, 16), dict(up=True)),
     "expert_linear-mxfp4": (expert_product, (9, 7, 2, 64, 22), (2051, 8, 4, 2880, 2880), dict(up=True, mxfp4=True)),
     "expert_activation": (expert_gate, (9, 7, 3, 301), (2051, 128, 8, 768), {}),
+    "expert_activation-gelu": (expert_gate, (9, 7, 3, 301), (2051, 128, 8, 704), dict(activation="gelu_pytorch_tanh")),
     "expert_activation-clamped": (expert_gate, (9, 7, 3, 301), (2051, 32, 4, 2880), dict(limit=7.0)),
     **delta_cases.CASES,
     **layer_cases.CASES,

@@ -29,6 +29,7 @@ def published(*values):
         published([(480, range(0, 400, 50)), (1024, [3] * 8), (20, [700] * 3)] * 3, None, 16, 8, 128),
         published([(700, [0, 100, 128, 700])] * 8, 128, 64, 8, 64),
         published([(511, [0]), (9000, [1, 300])], 512, 4, 1, 256),
+        published([(511, [0]), (3000, [1, 300, 7])], None, 16, 2, 512),
     ],
 )
 @pytest.mark.parametrize("has_sinks", [False, True])

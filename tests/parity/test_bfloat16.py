@@ -51,6 +51,8 @@ A13B = dict(hidden_size=4096, intermediate_size=3072, num_attention_heads=32, nu
 A13B |= dict(model_type="hunyuan_v1_moe", num_experts=64, moe_topk=8)
 GRANITE = dict(embedding_multiplier=12.0, attention_multiplier=2**-7, residual_multiplier=0.22, logits_scaling=16.0)
 LONGROPE = dict(type="longrope", short_factor=[1.0] * 48, long_factor=[1.09**pair for pair in range(48)])
+BORROWING = dict(num_hidden_layers=4, layer_types=MIXED * 2, num_kv_shared_layers=2, use_double_wide_mlp=True)
+BORROWING |= dict(vocab_size_per_layer_input=VOCABULARY)
 PHI3 = dict(sliding_window=512, pad_token_id=0, max_position_embeddings=131072)
 
 WIDE = {
@@ -75,6 +77,14 @@ WIDE = {
         text_config=workload("gemma3-1b", layer_types=MIXED, **GEMMA_4B),
         vision_config=SIGLIP | dict(num_hidden_layers=2, vision_use_head=False),
         image_token_index=IMAGE_TOKEN,
+    ),
+    "gemma4_text-12b": workload("gemma4-12b-lora"),
+    "gemma4_text-26b": workload("gemma4-26b-a4b-6l", num_experts=16, sliding_window=512),
+    "gemma4-e2b": dict(
+        model_type="gemma4",
+        text_config=shallow(decoder("gemma4_text", 262144, 1536, 6144, 35, 8, 1, 256), **BORROWING),
+        vision_config=dict(num_hidden_layers=2, use_clipped_linears=True),
+        image_token_id=IMAGE_TOKEN,
     ),
     "olmo2": shallow(decoder("olmo2", 100352, 4096, 11008, 32, 32, 32, 128), rope_theta=5e5),
     "olmo3": workload("olmo3-7b", layer_types=MIXED, sliding_window=512, eos_token_id=2),
@@ -143,11 +153,14 @@ def test_error_is_no_worse_than_transformers_own(name):
             inputs["pixel_values"] = torch.randn(2, 3, size, size).bfloat16().float()
         if name == "mistral3":
             inputs["image_sizes"] = torch.full((2, 2), size)
+        if config["model_type"] == "gemma4":
+            inputs["pixel_values"] = torch.rand(2, 48 * 48, 768).bfloat16().float()
+            inputs["image_position_ids"] = torch.cartesian_prod(*[torch.arange(48)] * 2).flip(1).repeat(2, 1, 1)
         if name == "gemma3":
             inputs["token_type_ids"] = (ids == IMAGE_TOKEN).long()
         inputs["labels"] = ids.masked_fill(ids == IMAGE_TOKEN, -100)
 
-        for parameter in oracle.parameters():  # every run has the same weights
+        for parameter in oracle.state_dict().values():  # every run has the same weights
             parameter.data.copy_(parameter.data.bfloat16())
         exact = logits_and_gradients(oracle, inputs)
         weights = {key: value.bfloat16() for key, value in oracle.state_dict().items()}

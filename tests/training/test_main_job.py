@@ -44,7 +44,7 @@ def test_a_small_model_learns_english_without_a_network(tmp_path, monkeypatch, c
 @pytest.mark.parametrize("family", small_models.SMALL)
 def test_every_family_trains(family, tmp_path, capsys):
     rows = builtin.drawings(8, 32) if small_models.SMALL[family].outer else sentences()
-    _, lines = run(family.replace("_", "-"), tmp_path, dataset=rows, max_length=64, max_steps=5, save_steps=0)
+    _, lines = run(family.replace("_", "-"), tmp_path, dataset=rows, max_length=128, max_steps=5, save_steps=0)
     assert lines[-1]["loss"] < lines[0]["loss"] - 0.3
     assert "gives the same loss" in capsys.readouterr().out
 

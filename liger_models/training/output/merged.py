@@ -39,13 +39,13 @@ def layer_by_layer(folder: Path, dtype: torch.dtype, device: torch.device) -> Mo
     paths = {module: path for path, module in model.named_modules()}
 
     def load(block: nn.Module, _: object) -> None:
-        filling.fill(dict(block.named_parameters(paths[block])), tensors, device)
+        filling.fill(filling.stored_tensors(block, paths[block]), tensors, device)
 
     def free(block: nn.Module, *_: object) -> None:
         block.to("meta")
 
-    in_blocks = {parameter for block in model.blocks() for parameter in block.parameters()}
-    filling.fill({name: value for name, value in model.named_parameters() if value not in in_blocks}, tensors, device)
+    in_blocks = {x for block in model.blocks() for x in filling.stored_tensors(block).values()}
+    filling.fill({name: x for name, x in filling.stored_tensors(model).items() if x not in in_blocks}, tensors, device)
     for block in model.blocks():
         block.register_forward_pre_hook(load)
         block.register_forward_hook(free)

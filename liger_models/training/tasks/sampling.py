@@ -157,7 +157,7 @@ class Sampler:
             whole = {p: p.full_tensor() if is_sharded(p) else p for p in self.model.parameters()}  # type: ignore[attr-defined]
         named = {name: whole[p].detach() for name, p in self.model.named_parameters(remove_duplicate=False)}
         model = copy.deepcopy(self.skeleton)
-        model.load_state_dict(named, assign=True)
+        model.load_state_dict(named | dict(self.model.named_buffers()), assign=True)
         return Engine(model)
 
 
