@@ -15,7 +15,7 @@ class Cells(NamedTuple):
     """Each is [cells]."""
 
     image: Tensor
-    index: Tensor  # within its image, row by row
+    place: Tensor  # within its image, row by row
     row: Tensor
     column: Tensor
 
@@ -25,8 +25,8 @@ class Cells(NamedTuple):
         counts = sizes.prod(1)
         ends = counts.cumsum(0)
         image = torch.searchsorted(ends, cells, right=True).clamp(max=len(sizes) - 1)
-        index, columns = cells - (ends - counts)[image], sizes[image, 1].clamp(min=1)
-        return cls(image, index, index // columns, index % columns)
+        place, columns = cells - (ends - counts)[image], sizes[image, 1].clamp(min=1)
+        return cls(image, place, place // columns, place % columns)
 
 
 def mrope_positions(layout: Layout, is_image: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
@@ -44,5 +44,5 @@ def mrope_positions(layout: Layout, is_image: Tensor, sizes: Tensor) -> tuple[Te
     steps = seen.new_zeros(tokens + 1).index_add(0, last, saved)
     lags = steps.index_add(0, stops, -saved).cumsum(0)[:-1]
     cells = Cells.locate(seen - 1, sizes)
-    offsets = torch.stack([torch.zeros_like(seen), cells.row, cells.column]) - cells.index
+    offsets = torch.stack([torch.zeros_like(seen), cells.row, cells.column]) - cells.place
     return layout.positions - (lags - steps[:-1]) + offsets * is_image, lags

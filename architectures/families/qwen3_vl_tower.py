@@ -144,7 +144,7 @@ class QwenTower(nn.Module):
         pairs = self.config.hidden_size // self.config.num_heads // 4  # for each axis
         frequencies = 1.0 / 10_000 ** (torch.arange(pairs, dtype=torch.float32, device=x.device) / pairs)
         angles = (places[..., None] * frequencies).flatten(1)
-        geometry = Geometry(angles.cos(), angles.sin(), image_spans((blocks.index == 0) & (within == 0)))
+        geometry = Geometry(angles.cos(), angles.sin(), image_spans((blocks.place == 0) & (within == 0)))
         deep = []
         for number, block in enumerate(self.blocks):
             x, residual = block(x, residual, geometry)
