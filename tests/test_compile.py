@@ -30,6 +30,11 @@ def test_the_whole_model_is_one_graph(backend, name, device):
     check(name, LAYOUTS[name], device, "aot_eager", lora=name == "qwen3")
 
 
+@pytest.mark.slow
+def test_the_delta_rules_kernels_are_in_the_graph(triton_backend, device):
+    check("qwen3_5_text", "packed", device, "aot_eager")
+
+
 def test_the_balance_loss_leaves_padding_out(device):
     check("qwen3_moe", "padded", device, "eager", output_router_logits=True)
 

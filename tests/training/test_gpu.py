@@ -31,10 +31,11 @@ pytestmark = pytest.mark.gpu
         ("llama", [{"text": "the cat sees a small bird near the river"}] * 8),  # whole rows, with no position_ids
         ("gemma3", sentences()),
         ("qwen3_moe", sentences()),
+        ("qwen3_5", sentences()),
         ("gemma3_vision", builtin.drawings(8, 32) + sentences(4)),
         ("qwen3_vl", builtin.drawings(4, 32) + builtin.drawings(4, 48) + sentences(4)),
     ],
-    ids=["dense", "packed", "moe", "vision", "sized-images"],
+    ids=["dense", "packed", "moe", "qwen3_5", "vision", "sized-images"],
 )
 @pytest.mark.parametrize("graphs", [False, True])
 def test_a_step_never_waits_for_the_gpu(family, rows, graphs):
@@ -61,7 +62,7 @@ def test_a_step_never_waits_for_the_gpu(family, rows, graphs):
     assert second["loss"] < first["loss"] and second["grad_norm"] > 0
 
 
-@pytest.mark.parametrize("family", ["gemma3", "gpt_oss"])
+@pytest.mark.parametrize("family", ["gemma3", "gpt_oss", "qwen3_5"])
 def test_new_lengths_compile_nothing(family, monkeypatch):
     model = from_config(small_models.config(family), dtype="bfloat16", device="cuda").train()
     optimizer, compiled = AdamW(model.named_parameters()), []

@@ -80,6 +80,7 @@ LOW_MEMORY = dict(low_memory=True, update_in_backward=True, recompute=Recompute.
         ("llama", dict(rank=4, micro_batches=3, recompute=Recompute(2, offloaded=2))),
         ("gemma3_text", LOW_MEMORY),
         ("qwen3_moe", LOW_MEMORY),
+        ("qwen3_5_text", LOW_MEMORY),
     ],
 )
 def test_replayed_steps_equal_plain_ones(name, options, device):

@@ -48,6 +48,15 @@ def test_a_task_trains_and_its_steps_never_wait_for_the_gpu(name, options, pretr
         assert all(line["sampling/sampling_logp_difference/mean"] < 0.05 for line in lines)  # bf16's rounding
 
 
+@pytest.mark.parametrize("name", ["dpo", "grpo"])
+def test_a_recurrent_state_forks_in_graphs_and_in_the_engine(name, pretrained, tmp_path):
+    lines = run_on_gpu(name, pretrained("qwen3_5"), tmp_path, cuda_graphs=True, **LORA)
+    if name == "dpo":
+        assert lines[0]["loss"] == pytest.approx(math.log(2), abs=0.01)
+    else:
+        assert all(line["sampling/sampling_logp_difference/mean"] < 0.05 for line in lines)
+
+
 @needs_fp8
 @pytest.mark.parametrize("lora", [False, True])
 def test_the_reference_starts_equal_in_fp8(lora, pretrained, tmp_path):
