@@ -159,7 +159,12 @@ def test_the_result_does_not_depend_on_the_number_of_cores(export, tmp_path, mon
 
 @pytest.mark.parametrize(
     ("family", "format", "message"),
-    [("qwen3", "mxfp4", "is for GPT-OSS"), ("gpt_oss", "fp8", "Use --format mxfp4"), ("gpt_oss", "mxfp4", "of 32")],
+    [
+        ("qwen3", "mxfp4", "is for GPT-OSS"),
+        ("gpt_oss", "fp8", "Use --format mxfp4"),
+        ("gpt_oss", "mxfp4", "of 32"),
+        ("qwen3_vl_moe", "fp8", "Use --format safetensors"),
+    ],
 )
 def test_a_format_that_does_not_suit_the_model_is_refused(family, format, message, export, tmp_path):
     from_config(TINY[family], device="cpu").save_pretrained(tmp_path / "model")

@@ -1,36 +1,15 @@
-"""A run's merged model, written and read back in pieces, since a four-bit or sharded model may not fit whole."""
+"""A run's merged model, read back a layer at a time, since a four-bit or sharded model may not fit whole."""
 
-from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from liger_models.export import Export
 from liger_models.loading import from_hub
 from liger_models.model import Model
-from liger_models.training.parallel import Ranks
 from liger_models.weights import filling
 from liger_models.weights.checkpoint import Checkpoint
 from liger_models.weights.hub import Source
-
-POLL_SECONDS = 10
-
-
-def write_merged(adapter: Path, target: Path, dtype: str | None, ranks: Ranks) -> list[str]:
-    """Does what `liger-models export` does, on rank 0, and returns its report. All ranks call this."""
-
-    def write() -> list[str]:
-        return Export(adapter, dtype=dtype).write(target) if ranks.rank == 0 else []
-
-    if not ranks.sharded:
-        return write()
-    # A large model takes longer than a collective may wait, so the ranks meet every few seconds.
-    with ThreadPoolExecutor(1) as pool:
-        writing = pool.submit(write)
-        while ranks.max(len(wait([writing], POLL_SECONDS).not_done)):
-            pass
-    return ranks.on_first(writing.result)
 
 
 def layer_by_layer(folder: Path, dtype: torch.dtype, device: torch.device) -> Model:
