@@ -45,14 +45,22 @@ def request_ids(responder: Responder, prompts: Sequence[Prompt]) -> list[str]:
     return [hashlib.sha256(common.digest() + text).hexdigest()[:12] for text in described]
 
 
+def _is_cut_short(line: bytes) -> bool:
+    """Whether it is the start of one of our lines, as a kill or a full disk leaves it."""
+    try:
+        json.loads(line)
+    except ValueError:
+        return b'{"request": "'.startswith(line[:13])
+    return False
+
+
 class ResultFile:
     """Each reply is appended as it finishes, so a kill loses only those under way. At the end they are put in order."""
 
     def __init__(self, path: Path, requests: Sequence[str]) -> None:
         self.path, self.requests, self.lines = path, requests, dict[Key, str]()
         *lines, last = (path.read_bytes() if path.exists() else b"").split(b"\n")
-        cut_short = b'{"request": "'.startswith(last[:13]) and not last.endswith(b"}")
-        for number, line in enumerate(lines if cut_short else [*lines, last], 1):
+        for number, line in enumerate(lines if _is_cut_short(last) else [*lines, last], 1):
             if line.strip():
                 self.lines[self._key(line, number)] = line.decode().strip() + "\n"
         self.write_in_order()

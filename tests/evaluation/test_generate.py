@@ -95,6 +95,8 @@ def test_an_output_file_resumes_after_a_kill_and_is_never_mixed(generate):
     assert "has 2 of 6 replies" in generate(*line).err
     resumed = path.read_text().splitlines(keepends=True)
     assert [json.loads(x)["completion"] for x in resumed] == [json.loads(x)["completion"] for x in whole]
+    path.write_text("".join(resumed) + '{"request": "0", "prompt": [{"role": "user"}')
+    assert "has 6 of 6 replies" in generate(*line).err
     assert "is no reply to these prompts" in generate(*line, "--temperature", 2, status=1).err
     assert "is no reply to these prompts" in generate(*line, family="gemma3", status=1).err
     assert path.read_text() == "".join(resumed) and list(path.parent.iterdir()) == [path]
