@@ -35,6 +35,17 @@ def eval_mode(model: Model) -> Iterator[None]:
             module.training = True
 
 
+def budget_for(wanted: int, free: int) -> int:
+    """What keys and values may take of a GPU's `free` bytes, with room left for a chunk's activations.
+
+    A tight budget decides the batches, and so the rounding. It has four significant bits, so that the few megabytes
+    by which a resumed run's free memory differs seldom change its samples.
+    """
+    most = int(max(0.9 * free - 2**31, free / 2))
+    dropped = max(0, most.bit_length() - 4)
+    return wanted if wanted <= most else most >> dropped << dropped
+
+
 def _to_host(tokens: Tensor, logprobs: Tensor) -> Callable[[], tuple[list[int], list[float]]]:
     on_gpu = tokens.is_cuda
     ids, values = (x.to("cpu", non_blocking=on_gpu) for x in (tokens, logprobs))
@@ -83,6 +94,8 @@ class Engine:
         """Yields, step by step, the generations that have gained a token or have finished."""
         if not all(len(request.ids) for request in requests):
             raise ValueError("a request's prompt has no token")
+        if self.scheduler.running or self.scheduler.waiting:
+            raise RuntimeError("an earlier run of this engine is unfinished; read it to its end, or call its close()")
         rows = [Row(each, Generation(i), each.sampling.draw_seed()) for i, each in enumerate(requests)]
         if empty := [row.generation for row in rows if not row.request.sampling.max_new_tokens]:
             for generation in empty:
@@ -120,9 +133,9 @@ class Engine:
             self.scheduler.add(row)
         self.steps.prepare(self.scheduler.longest())
         (least, most), held = self.scheduler.pages_wanted(), store.capacity - store.free
-        if self.max_bytes is not None and store.bytes_of(held + least) > self.max_bytes and self.scheduler.remembered:
-            store.close(self.scheduler.remembered[2])
-            self.scheduler.remembered, held = None, Counter()
+        if self.max_bytes is not None and store.bytes_of(held + least) > self.max_bytes:
+            self.scheduler.forget()
+            held = Counter()
         needed, wanted = store.bytes_of(held + least), store.bytes_of(held + most)
         if self.max_bytes is not None and needed > self.max_bytes:
             raise ValueError(
@@ -134,14 +147,13 @@ class Engine:
         store.grow(held + least + Counter({w: int(count * fraction) for w, count in (most - least).items()}))
 
     def _free_bytes(self, wanted: int) -> int:
-        """What keys and values may take, with room left for a chunk's activations."""
         device = self.store.device
         if device.type != "cuda":
             return wanted if device.type == "meta" else _HOST_BYTES
         if wanted > torch.cuda.mem_get_info(device)[0] / 2:
             torch.cuda.empty_cache()
         free = torch.cuda.mem_get_info(device)[0] + self.store.bytes_of(self.store.capacity)
-        return int(max(0.9 * free - 2**31, free / 2))
+        return budget_for(wanted, free)
 
     def _serve(self, chooser: Chooser) -> Iterator[list[Generation]]:
         scheduler, pending, batch, age = self.scheduler, deque[Draw](), list[Row](), 0
@@ -200,8 +212,8 @@ class Engine:
                 grown.append(row)
         if grown:
             yield [row.generation for row in grown]
-        for row in grown:
-            if row.generation.finish_reason or len(row.generation.ids) == row.limit:
+        for row in rows:  # the reader may have ended any of them, even at an earlier step
+            if (row.generation.finish_reason or len(row.generation.ids) == row.limit) and row.slot >= 0:
                 self.scheduler.finish(row, self.remember)
                 if not row.generation.finish_reason:
                     self.scheduler.add(row)

@@ -25,7 +25,7 @@ class Row:
     seed: int
     drawn: int = 0  # its tokens, with those that are still on the device
     limit: int = 0  # the value of `drawn` at which it leaves the batch
-    slot: int = -1  # its place in the sampler's state
+    slot: int = -1  # its place in the sampler's state, while it runs
     prompt: "Prompt" = field(init=False)
     table: BlockTable = field(init=False)
 
@@ -109,6 +109,9 @@ class Scheduler:
             pages = self._answer_pages(prompt.waiting[0])
             if prompt.table is None:
                 pages += self.store.pages_for(0, len(prompt.ids))
+            if self.remembered and not (pages <= free or admitted or self.running):  # no other pages will come free
+                self.forget()
+                free = self.store.free
             if not pages <= free:
                 break
             free -= pages
@@ -134,13 +137,19 @@ class Scheduler:
         """Frees the row's place, or with `remember` keeps its tokens for a later prompt that begins with them."""
         self.running.remove(row)
         self._slots.append(row.slot)
+        row.slot = -1
         self._finished += 1
-        table: BlockTable | None = row.table
         if remember:
+            self.forget()
             ids = np.array([*row.request.ids, *row.generation.ids][: row.table.length])
-            table, self.remembered = self.remembered and self.remembered[2], (row.prompt, ids, row.table)
-        if table:
-            self.store.close(table)
+            self.remembered = row.prompt, ids, row.table
+        else:
+            self.store.close(row.table)
+
+    def forget(self) -> None:
+        if self.remembered:
+            self.store.close(self.remembered[2])
+        self.remembered = None
 
     def _open(self, prompt: Prompt) -> BlockTable:
         if self.remembered:

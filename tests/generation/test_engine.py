@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import liger_models
 from liger_models.generation import Engine, Request, Sampling
+from liger_models.generation.engine import budget_for
 from liger_models.lora import quantize_base
 from tests.parity.batches import UNEVEN, checkpoint, documents
 from tests.tiny import TINY, random_oracle
@@ -172,6 +173,42 @@ def test_a_lone_row_starts_anew_where_longrope_switches():
     for step, logprob in enumerate(reply.logprobs):
         ids = torch.tensor([request.ids + reply.ids[: step + 1]])
         assert logprob == pytest.approx(model(ids[:, :-1]).logits[0, -1].log_softmax(-1)[ids[0, -1]].item(), abs=1e-4)
+
+
+def test_a_remembered_request_gives_way_to_one_that_waits():
+    model, requests = tiny("llama"), [Request(text[:9], Sampling(4)) for text in TEXT[:3]]
+    replies = Engine(model, max_rows=1, remember=True, page_size=4).generate(requests)
+    for request, reply in zip(requests, replies, strict=True):
+        assert_greedy(model, request, reply)
+
+
+@pytest.mark.parametrize("lookahead", [0, 1])
+def test_the_reader_may_end_a_request_while_another_starts(lookahead):
+    model, requests = tiny("llama"), [Request(TEXT[i][:5], Sampling(count)) for i, count in enumerate([9, 2, 3, 2])]
+    engine, seen = Engine(model, max_rows=2), {}
+    engine.lookahead = lookahead
+    for grown in engine.run(requests):
+        seen |= {each.index: each for each in grown}
+        if 2 in seen:
+            seen[0].finish_reason = "stop"
+    assert len(seen[0].ids) == 2 + lookahead
+    for index in 1, 2, 3:
+        assert_greedy(model, requests[index], seen[index])
+
+
+def test_an_unfinished_run_never_answers_for_a_later_one():
+    engine, request = Engine(tiny("llama")), Request(TEXT[1][:5], Sampling(2))
+    next(steps := engine.run([Request(TEXT[0][:5], Sampling(9))]))
+    with pytest.raises(RuntimeError, match="unfinished"):
+        engine.generate([request])
+    steps.close()
+    assert_greedy(engine.model, request, *engine.generate([request]))
+
+
+def test_a_tight_budget_does_not_follow_small_changes_of_the_free_memory():
+    gib = 2**30
+    assert {budget_for(100 * gib, 62 * gib + change * 2**20) for change in (-300, 0, 300)} == {52 * gib}
+    assert budget_for(53 * gib, 62 * gib) == 53 * gib
 
 
 def test_a_request_that_can_never_fit_is_refused():
