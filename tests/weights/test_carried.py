@@ -1,7 +1,6 @@
 """Weights that no layer uses reach every whole model that is written, bit for bit."""
 
 import json
-import shutil
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from liger_models import add_lora, from_hub, merge_lora
 from liger_models.export import Export
 from tests.tiny import write_checkpoint
+from tests.training.runs import run
 from tests.weights.adapters import trained
 
 UNUSED = {
@@ -34,7 +34,7 @@ def assert_carried(folder):
 
 def test_a_save_needs_only_the_model(base, tmp_path):
     model = from_hub(base, dtype="float16", device="cpu")
-    shutil.rmtree(base)
+    (base / "model.safetensors").unlink()
     model.save_pretrained(tmp_path / "saved", max_shard_size="50KB")
     assert_carried(tmp_path / "saved")
     assert not any("mtp" in name for name in model.state_dict())
@@ -57,3 +57,14 @@ def test_other_strange_tensors_are_still_refused(base):
     save_file(load_file(base / "model.safetensors") | {"model.mtp.weight": torch.ones(2)}, base / "model.safetensors")
     with pytest.raises(ValueError, match=r"unexpected: model\.mtp\.weight\n"):
         from_hub(base, device="cpu")
+
+
+@pytest.mark.slow
+def test_a_run_carries_them_through_a_checkpoint_after_its_base_is_gone(tmp_path):
+    run("qwen3_5", base := tmp_path / "base", max_steps=1, save_steps=0)
+    save_file(load_file(base / "model.safetensors") | UNUSED, base / "model.safetensors", {"format": "pt"})
+    run(base, tmp_path / "run", max_steps=2, save_steps=1)
+    assert_carried(tmp_path / "run")
+    (base / "model.safetensors").unlink()
+    run(tmp_path / "run/checkpoint-1", tmp_path / "further", max_steps=1, save_steps=0)
+    assert_carried(tmp_path / "further")

@@ -46,7 +46,7 @@ def size_in_bytes(optimizer: AdamW, model: Model) -> int:
 
 def export_bytes(model: Model) -> int:
     """The size of the model's weights over all ranks, or of its adapter if it has one."""
-    return _bytes(lora_files.factors(model).values() if model.lora else model.parameters())
+    return _bytes(lora_files.factors(model).values() if model.lora else [*model.parameters(), *model.carried.values()])
 
 
 def _bytes(tensors: Iterable[Tensor]) -> int:

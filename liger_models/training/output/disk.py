@@ -26,6 +26,7 @@ def require_room(trainer: Trainer, run: Path | None, start: Path | None) -> None
         parts[f"an upload of {_show(each)}"] = each  # which holds on to the files of a pruned checkpoint
     parts[f"the export of {_show(exported)}"] = exported
     whole = checkpoint.export_bytes(from_config(job.config, dtype=job.settings.dtype, device="meta")) + tokenizer
+    whole += sum(tensor.nbytes for tensor in model.carried.values())
     if export.merges_adapter(job, model, run if directory.continues(run, start) else None):
         parts[f"the merged model of {_show(whole)}"] = whole
     for role in trainer.frozen_weights.to_copy(run):
