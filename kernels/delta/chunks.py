@@ -265,7 +265,6 @@ def scan_backward(
             count, here, square = end - first - step * CHUNK, qkv_ptr + start * CHANNELS, (start * HEADS + head) * CHUNK
             factors = factors_ptr + chunk * FACTORS
             decay = tl.load(factors + ENTERING + CHUNK - 1)
-            q = _load_tile(here + q_at, count, keys, CHANNELS, K)
             k = _load_tile(here + q_at + KEYS * K, count, keys, CHANNELS, K)
             dout = _load_tile(dout_ptr + (start * HEADS + head) * V, count, values, HEADS * V, V).T
             solve = _load_tile(solve_ptr + square, count, rows, HEADS * CHUNK, CHUNK)
@@ -275,6 +274,7 @@ def scan_backward(
             du = dot(dnext, k.T) * tl.load(factors + K_WRITE + rows)[None, :]
             tl.store(dstates_ptr + chunk * (V * K) + (values[:, None] * K + keys[None, :]), dnext, mask=inside)
             dv = dot(cast(dot(dout, scores, du), dtype), solve)
+            q = _load_tile(here + q_at, count, keys, CHANNELS, K)
             dread = dout.to(tl.float32) * tl.load(factors + Q_READ + rows)[None, :]
             dstate = dot(cast(dread, dtype), q, dstate * decay)
             dstate = dot(cast(dv * -tl.load(factors + K_READ + rows)[None, :], dtype), k, dstate)
@@ -350,7 +350,7 @@ def key_gradients(
 
     # One matrix has dP on and below its diagonal, and dA' above it, which spares registers.
     below, all_pairs = rows[:, None] - rows[None, :], tl.zeros((CHUNK, CHUNK), tl.float32)
-    for member in range(GROUP):
+    for member in tl.range(GROUP, num_stages=1):
         dout_u, u_dv = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
         for at in tl.range(0, V, BLOCK_V, num_stages=STAGES):
             u = _load_tile(u_ptr + member * V, count, at + columns, HEADS * V, V)
@@ -367,11 +367,11 @@ def key_gradients(
         tl.store(terms + PAIRS, tl.sum(ddecays, 1) - tl.sum(ddecays, 0))
     q_columns, k_columns = tl.load(factors_ptr + Q_NORM + rows[None, :]), tl.load(factors_ptr + K_NORM + rows[None, :])
     from_keys = cast(tl.where(below < 0, all_pairs, tl.where(below > 0, all_pairs.T, 0.0)) * k_columns, dtype)
-    from_queries = cast(tl.where(below <= 0, all_pairs.T, 0.0) * q_columns, dtype)
-    to_queries = cast(tl.where(below >= 0, all_pairs, 0.0) * k_columns, dtype)
-    dq, dk = dot(to_queries, k), dot(from_queries, q, dot(from_keys, k))
+    dk = dot(from_keys, k)
+    dk = dot(cast(tl.where(below <= 0, all_pairs.T, 0.0) * q_columns, dtype), q, dk)
+    dq = dot(cast(tl.where(below >= 0, all_pairs, 0.0) * k_columns, dtype), k)
 
-    for member in range(GROUP):
+    for member in tl.range(GROUP, num_stages=1):
         factors, state_at = factors_ptr + member * FACTORS, (first + member) * (V * K)
         entering, leaving = tl.load(factors + ENTERING + rows), tl.load(factors + LEAVING + rows)
         reads, writes = tl.zeros((CHUNK,), tl.float32), tl.zeros((CHUNK,), tl.float32)

@@ -163,7 +163,9 @@ def delta_tile(name: str, like: torch.Tensor, key_block: int) -> MatmulTile:
     card, row_bytes = platform(like.device), key_block * like.element_size()
     if card.name == "interpreter" or (card.name == "hopper" and like.element_size() == 2 and key_block <= 128):
         return HOPPER_TILES[name, 0]
-    return MatmulTile(64, 32 if row_bytes <= 256 else 16, 256 // card.warp_size, 1)
+    if row_bytes <= 256 and like.element_size() == 2:
+        return MatmulTile(64, 16 if name == "delta_keys" else 32, 4, 1)
+    return MatmulTile(64, 16, 256 // card.warp_size, 1)
 
 
 def skinny_tile(x: torch.Tensor, columns: int, *, four_bit: bool) -> MatmulTile:

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from liger_models import functional as ops
+from liger_models import nn
 from liger_models.kernels.attention.spans import Tree
 from liger_models.kernels.delta import spans as spans_module
 from liger_models.kernels.delta.rule import Heads, gated_delta_rule_reference
@@ -109,6 +110,20 @@ def test_a_step_updates_only_its_rows_states(backend):
     ours = gated_delta_rule_step(qkv, *gates, states, torch.tensor([states.data_ptr()]), slots.int(), max_beta=2.0)
     for a, b in zip((ours, windows, states), (out, *expected), strict=True):
         assert_close(a, b, 1e-5)
+
+
+def test_the_modules_trace_as_one_graph(triton_backend):
+    conv, norm = nn.CausalConv1d(CHANNELS), nn.GatedRMSNorm(VALUE_DIM)
+    rule, spans = nn.GatedDeltaRule(HEADS, KEY_DIM, VALUE_DIM, max_beta=2.0), ops.delta_spans(torch.arange(9) % 5 == 0)
+    x, _, a, b, *_ = layer_inputs(9)
+    gate, weights = torch.randn(9, HEADS, VALUE_DIM), (conv.weight, rule.A_log, rule.dt_bias, norm.weight)
+    traced = torch.compile(
+        lambda: norm(rule(conv(x, spans)[0], a, b, spans)[0], gate), fullgraph=True, backend="aot_eager"
+    )
+    (out,) = by_definition(torch.arange(9) % 5, x, conv.weight[:, 0], a, b, rule.A_log, rule.dt_bias)
+    results = traced(), F.rms_norm(out, [VALUE_DIM], norm.weight, 1e-6) * F.silu(gate)
+    ours, expected = (torch.cat([t.flatten() for t in (y, *torch.autograd.grad(y.sum(), weights))]) for y in results)
+    assert_close(ours, expected, 1e-5)
 
 
 def test_no_tokens(backend):
