@@ -62,7 +62,8 @@ class Heads(NamedTuple):
 
     @property
     def key_block(self) -> int:
-        return max(16, next_power_of_2(self.key_dim))
+        """Never 64: Triton 3.6 is reported to miscompile a backward of this rule with such tiles on Hopper."""
+        return max(16 if self.key_dim <= 32 else 128, next_power_of_2(self.key_dim))
 
 
 def inputs_reference(
