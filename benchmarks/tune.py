@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from triton.runtime.errors import OutOfResources
 
-from benchmarks.operations import ATTENTION, ROW_WISE, Operation, milliseconds, random
+from benchmarks.operations import ATTENTION, ROW_WISE, AttentionShape, Operation, milliseconds, random
 from liger_models.kernels.experts import grouped_matmul
 from liger_models.kernels.losses.cross_entropy import launch_rows
 from liger_models.kernels.matmul.matvec import matvec
@@ -89,6 +89,13 @@ def entries() -> Iterator[Entry]:
         ]
         operations = [shape.operation for shape in ATTENTION if shape.size == size][:2]
         yield Entry((name, size), candidates, [partial(one_pass, build, name != "attention") for build in operations])
+
+    # A row of 512 leaves room for few tiles. Those of 32 rows run on the older matrix instructions.
+    widest = [(64, 32, 8, 2), (64, 64, 8, 1), (64, 32, 8, 1), (64, 16, 8, 2), (32, 32, 8, 2), (32, 32, 8, 3)]
+    widest += [(32, 64, 8, 1), (32, 64, 8, 2)]
+    for name in ("attention", "attention_dq", "attention_dkv"):
+        call = partial(one_pass, AttentionShape(16, 2, 512).operation, name != "attention")
+        yield Entry((name, 512), [MatmulTile(*tile) for tile in widest], [call])
 
     products = [MatmulTile(128, 64, 8, 3, 256), MatmulTile(128, 64, 8, 4, 256), MatmulTile(128, 64, 4, 3, 128), None]
     sizes = [(131072, 128, 2048, 1536), (131072, 128, 768, 2048), (32768, 32, 2880, 5760)]

@@ -156,7 +156,7 @@ def matmul_tile(name: str, like: torch.Tensor, head: int = 0) -> MatmulTile:
     # Everything else gets tiles that fit 64 KiB of shared memory.
     row_bytes = (head or 64) * like.element_size()
     rows = max(16, min(64, 8192 // row_bytes))
-    return MatmulTile(rows, min(rows, 32), 4, 2 if row_bytes <= 256 else 1, columns=rows)
+    return MatmulTile(rows, min(rows, 32), 8 if head > 256 else 4, 2 if row_bytes <= 256 else 1, columns=rows)
 
 
 def delta_tile(name: str, like: torch.Tensor, key_block: int) -> MatmulTile:
