@@ -82,8 +82,8 @@ class Fp8(Dense):
         super().__init__(merged, base, dtype)
         if self.types[1] == "gpt_oss":
             raise ValueError("GPT-OSS's stacked experts have no block-scaled FP8 layout. Use --format mxfp4.")
-        if self.types[0] == "qwen3_vl_moe":
-            raise ValueError("Qwen3-VL's stacked experts cannot be exported in FP8. Use --format safetensors.")
+        if self.types[0] == "qwen3_vl_moe" or getattr(self.model.config.text, "enable_moe_block", False):
+            raise ValueError(f"{self.types[0]}'s stacked experts cannot be exported in FP8. Use --format safetensors.")
         found = decoder_matrices(self.model)
         self.quantized = {path if isinstance(module, Experts) else f"{path}.weight" for path, module, _ in found}
         # transformers takes a matrix's blocks to be of equal size, and vLLM fuses only projections of whole blocks.

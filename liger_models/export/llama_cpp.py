@@ -55,7 +55,7 @@ def check(file: Path, folder: Path, model: Model) -> str:
     names = gguf.get_tensor_name_map(architecture, model.config.text.num_hidden_layers)
     converted, count = {tensor.name: tensor for tensor in reader.tensors}, 0
     for key, stored in open_weights(Source(folder)).items():
-        name = names.get_name(key.removeprefix("language_model."), try_suffixes=(".weight",)) or ""
+        name = names.get_name(key.replace("language_model.", ""), try_suffixes=(".weight",)) or ""
         tensor = converted.get(name)
         if tensor is None or len(stored.shape) != 2 or tuple(tensor.shape[::-1]) != stored.shape:
             continue  # the converter shifts some norms, stacks experts and trims padding

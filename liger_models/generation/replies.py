@@ -9,13 +9,14 @@ from typing import Any
 from liger_models.generation.tool_calls import TAGS, split_calls, tool_call
 from liger_models.tokenizer import Tokenizer
 
-_THINK, _MISTRAL_THINK = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
+_THINK = "<think>", "</think>"
+_OTHER_THINKS = ("[THINK]", "[/THINK]"), ("<|channel>thought", "<channel|>")  # Mistral's and Gemma 4's
 _CHANNEL, _MESSAGE, _START, _END = "<|channel|>", "<|message|>", "<|start|>", "<|end|>"  # GPT-OSS's markup
 _PROMPT_TAIL = 16  # tokens; enough to see whether a prompt ends on <think>
 
 
 class ReplyParser:
-    """Reads GPT-OSS's channels if the vocabulary has them, and otherwise `<think>` or Mistral's `[THINK]` blocks.
+    """Reads GPT-OSS's channels if the vocabulary has them, and otherwise `<think>` blocks or their like.
 
     `think_tags` says whether such a block is reasoning or a part of the answer. By default it is reasoning if the chat
     template has these tags: a model that is only asked for them keeps them in its answer, where format rewards look.
@@ -27,13 +28,13 @@ class ReplyParser:
     ) -> None:
         self.tokenizer, self.channels = tokenizer, tokenizer.token_to_id(_CHANNEL) is not None
         templates = " ".join(tokenizer.templates.values())
-        self.think = _MISTRAL_THINK if _MISTRAL_THINK[0] in templates else _THINK
+        self.think = next((tags for tags in _OTHER_THINKS if tags[0] in templates), _THINK)
         if think_tags is None:
             think_tags = any(tag in templates for tag in self.think)
         self.think_tags, self.tools = think_tags, tools
         markup = (_CHANNEL, _MESSAGE, _START, _END) if self.channels else self.think if think_tags else ()
         # The special tokens that the text given to `split` must leave out.
-        kept = {*markup, *(TAGS if tools else ())}
+        kept = {*(tag.removesuffix("thought") for tag in markup), *(TAGS if tools else ())}
         self.skipped = {tokenizer.token_to_id(token) for token in tokenizer.special_tokens if token not in kept}
 
     def parse(self, reply: Sequence[int], prompt: Sequence[int], held_back: str = "") -> dict[str, Any]:

@@ -7,7 +7,20 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-TAGS = ("<tool_call>", "</tool_call>", "<function_calls>", "</function_calls>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
+TAGS: tuple[str, ...] = (
+    "<tool_call>",
+    "</tool_call>",
+    "<function_calls>",
+    "</function_calls>",
+    "[TOOL_CALLS]",
+    "[CALL_ID]",
+    "[ARGS]",
+)
+_QUOTE = '<|"|>'  # Gemma 4's, around text in which nothing is escaped
+TAGS += ("<|tool_call>", "<tool_call|>", _QUOTE)
+_GEMMA_BLOCK = re.compile(r"<\|tool_call>(.*?)<tool_call\|>", re.DOTALL)
+_GEMMA_CALL = re.compile(r"call:([\w.-]+)(\{.*\})", re.DOTALL)
+_BARE_KEY = re.compile(r"(?<=[{,])\s*([^\s{}\[\],:][^{}\[\],:]*):")
 _BLOCK = re.compile(r"<(tool_call|function_calls)>(.*?)</\1>", re.DOTALL)
 _MISTRAL_BLOCK = re.compile(r"\[TOOL_CALLS\](.*?)(?=\[TOOL_CALLS\]|\Z)", re.DOTALL)
 _MISTRAL_CALL = re.compile(r"\s*([\w.-]+)(?:\[CALL_ID\](\w*))?\[ARGS\](.*)", re.DOTALL)
@@ -27,7 +40,8 @@ def split_calls(content: str, tools: Sequence[Mapping[str, Any]]) -> tuple[str, 
     """The text beside the calls, and the calls. One that is malformed stays text.
 
     A call is JSON in `<tool_call>` tags (Qwen, Hermes), XML in them (Qwen3-Coder), Python in
-    `<function_calls>` tags (OLMo 3), what follows `[TOOL_CALLS]` (Mistral), or the whole reply's JSON (Llama 3).
+    `<function_calls>` tags (OLMo 3), what follows `[TOOL_CALLS]` (Mistral), `call:name{...}` (Gemma 4), or the whole
+    reply's JSON (Llama 3).
     """
     calls = _from_json(content)
     if calls:
@@ -35,11 +49,12 @@ def split_calls(content: str, tools: Sequence[Mapping[str, Any]]) -> tuple[str, 
 
     def take(block: re.Match[str]) -> str:
         body = block.groups()[-1]
-        found = _from_json(body) or _from_xml(body, tools) or _from_name_and_json(body) or _from_python(body)
+        found = _from_json(body) or _from_xml(body, tools) or _from_name_and_json(body)
+        found = found or _from_bare_keys(body) or _from_python(body)
         calls.extend(found)
         return "" if found else block[0]
 
-    rest = _MISTRAL_BLOCK.sub(take, _BLOCK.sub(take, content))
+    rest = _MISTRAL_BLOCK.sub(take, _BLOCK.sub(take, _GEMMA_BLOCK.sub(take, content)))
     return rest.strip() if calls else content, calls
 
 
@@ -59,6 +74,16 @@ def _from_name_and_json(text: str) -> list[Call]:
     with suppress(ValueError, RecursionError):
         if call := _MISTRAL_CALL.fullmatch(text):
             return [tool_call(call[1], json.loads(call[3]), call[2])]
+    return []
+
+
+def _from_bare_keys(text: str) -> list[Call]:
+    """JSON, but for its quotes, which keys lack."""
+    with suppress(ValueError, RecursionError):
+        if (call := _GEMMA_CALL.fullmatch(text)) and len(pieces := call[2].split(_QUOTE)) % 2:
+            pieces[::2] = (_BARE_KEY.sub(lambda key: f"{json.dumps(key[1])}:", piece) for piece in pieces[::2])
+            pieces[1::2] = map(json.dumps, pieces[1::2])
+            return [tool_call(call[1], json.loads("".join(pieces)))]
     return []
 
 

@@ -1,4 +1,4 @@
-"""What the shared tests do not reach in Gemma 4: borrowed keys, saved buffers, unused weights, and its images."""
+"""What the shared tests do not reach in Gemma 4: borrowed keys, saved buffers, unused weights, images, replies."""
 
 import gc
 import json
@@ -13,9 +13,13 @@ from safetensors.torch import load_file, save_file
 
 from liger_models import add_lora, from_config, from_hub
 from liger_models.export import Export
+from liger_models.generation.replies import ReplyParser
+from liger_models.generation.tool_calls import tool_call
 from liger_models.images.loading import PUBLISHED, load_image_processor
 from liger_models.training.memory.activations import Recompute, apply_recompute
+from liger_models.training.tasks.tools import ToolUse
 from tests.compare import assert_close
+from tests.data.helpers import TOOL, assistant, make_tokenizer, trl_template, user
 from tests.parity.batches import checkpoint
 from tests.tiny import IDS, TINY, build, write_checkpoint
 
@@ -117,3 +121,31 @@ def test_a_saved_processor_keeps_its_budget(model_type, tmp_path):
     settings["image_processor"]["max_soft_tokens"] = 70
     file.write_text(json.dumps(settings))
     assert load_image_processor(tmp_path).count_tokens(100, 100) == 64
+
+
+def test_stacked_experts_are_refused_in_fp8(tmp_path):
+    with pytest.raises(ValueError, match="stacked experts"):
+        Export(checkpoint("gemma4").name, "fp8").write(tmp_path / "fp8")
+
+
+@pytest.mark.parametrize("template", ["gemma4_v5.jinja", "gemma4_v10.jinja"])
+def test_thoughts_and_calls_are_read_as_the_template_writes_them(template):
+    tokenizer = make_tokenizer(trl_template(template), special=['<|"|>'])
+    calls = [tool_call("weather", {"city": 'Oslo, {"a": 1}\n', "days": [1, 2.5], "unit": {"si": True, "x y": None}})]
+    chat = [user("Weather?"), assistant("", tool_calls=calls, reasoning_content="Ask.")]
+    reply = tokenizer.decode(tokenizer.apply_chat_template(chat, tools=[TOOL])).rpartition("<|turn>model\n")[2]
+    read = ReplyParser(tokenizer, tools=[TOOL]).parse(tokenizer.encode(reply, add_special_tokens=False), [])
+    assert read == chat[1]
+
+    def echo(text: str) -> str:
+        """Repeats.
+
+        Args:
+            text: Any.
+        """
+        return text
+
+    tools = ToolUse([echo], None, tokenizer, {})
+    after = tools.result_ids(tools.run([[tool_call("echo", {"text": "hi"})]])[0], {}, 99)
+    expected = '<|tool_response>response:echo{value:<|"|>hi<|"|>}<tool_response|>'
+    assert tokenizer.decode([tools.stop_id, *after]) == expected
