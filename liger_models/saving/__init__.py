@@ -105,7 +105,7 @@ def _state_to_save(model: Model, given: Mapping[str, Tensor]) -> dict[str, Tenso
     if any(".base_layer." in name for name in parameters):
         raise ValueError("PEFT has wrapped this model. Save through the PeftModel, or call merge_and_unload first.")
     if model.lora:
-        wanted = lora_files.factors(model)
+        wanted: Mapping[str, Tensor] = lora_files.factors(model)
         if trained := [name for name, value in parameters.items() if value.requires_grad and name not in wanted]:
             raise ValueError(f"{trained[0]} is trainable, but an adapter has no place for it. Call merge_lora first.")
     elif any(four_bit.packed_matrices(model)):
