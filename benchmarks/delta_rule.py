@@ -38,10 +38,8 @@ def ours(heads: Heads, lengths: list[int]) -> Operation:
     tokens, spans = sum(lengths), spans_of(lengths)
     qkv, a, b = (random(tokens, width) for width in (heads.channels, heads.values, heads.values))
 
-    def call(*inputs: Tensor) -> Tensor:
-        return ops.gated_delta_rule(*inputs, spans, key_dim=heads.key_dim, value_dim=heads.value_dim)[0]
-
-    return Operation(call, [qkv, a, b, random(heads.values), random(heads.values)])
+    rule = partial(ops.gated_delta_rule, spans=spans, key_dim=heads.key_dim, value_dim=heads.value_dim)
+    return Operation(lambda *inputs: rule(*inputs)[0], [qkv, a, b, random(heads.values), random(heads.values)])
 
 
 def peer(heads: Heads, lengths: list[int]) -> Operation:

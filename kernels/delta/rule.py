@@ -79,9 +79,8 @@ def inputs_reference(
     return q * heads.key_dim**-0.5, k, v, g[..., None], max_beta * b.to(q.dtype).sigmoid()[..., None]
 
 
-def _chunk_reference(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, resets: Tensor
-) -> tuple[Tensor, Tensor]:
+def _chunk_reference(inputs: tuple[Tensor, ...], state: Tensor, resets: Tensor) -> tuple[Tensor, Tensor]:
+    q, k, v, g, beta = inputs
     total, documents = g.cumsum(1), resets[1:, None]
     decay = (total - total.mT).masked_fill(~(documents == documents.T).tril(), -torch.inf).exp()
     entering, leaving = total.exp() * (documents == resets[0]), decay[:, -1, :, None]
@@ -112,9 +111,7 @@ def gated_delta_rule_reference(
             for chunk in range(first, end):
                 if chunk == first:
                     state = zeros if source < 0 else saved[source]
-                out, state = _chunk_reference(
-                    *chunks[chunk], state, spans.resets[bounds[chunk] : bounds[chunk + 1] + 1]
-                )
+                out, state = _chunk_reference(chunks[chunk], state, spans.resets[bounds[chunk] : bounds[chunk + 1] + 1])
                 outs.append(out)
                 saved[target] = state
     final = None if initial_state is None else torch.stack(list(saved.values()))
@@ -191,8 +188,8 @@ def _delta_rule_backward(
     launch(kernels.key_gradients, (len(factors) * heads.keys,), qkv, *arguments, **_tile("delta_keys", qkv, heads))
 
     partial = factors.new_empty(len(factors), 2, heads.values) if trained else None
-    arguments = *gates, chunks, terms, da, db, partial, max_beta, heads.values
-    launch(kernels.gate_gradients, (len(factors) * heads.values,), qkv, *arguments, num_warps=1)
+    tensors = *gates, chunks, terms, da, db, partial
+    launch(kernels.gate_gradients, (len(factors) * heads.values,), qkv, *tensors, max_beta, heads.values, num_warps=1)
     sums = None if partial is None else column_sums(partial, torch.float32)
     return dqkv, da, db, sums, None if initial is None else dsources
 
@@ -221,9 +218,10 @@ class _DeltaRule(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dout: Tensor, dfinal: Tensor | None) -> tuple[Tensor | None, ...]:
         qkv, initial, *rest = ctx.saved_tensors
-        dfinal, trained = None if initial is None or dfinal is None else dfinal.contiguous(), ctx.needs_input_grad[3:5]
+        gates, tables, solved, (states, sizes, max_beta) = rest[:4], rest[4:8], rest[8:], ctx.options
+        dfinal, trained = None if dfinal is None else dfinal.contiguous(), any(ctx.needs_input_grad[3:5])
         dqkv, da, db, sums, dinitial = _delta_rule_backward(
-            dout.contiguous(), dfinal, qkv, rest[:4], rest[4:8], rest[8:], initial, *ctx.options, any(trained)
+            dout.contiguous(), dfinal, qkv, gates, tables, solved, initial, states, sizes, max_beta, trained
         )
         dA_log, ddt_bias = (None, None) if sums is None else sums.unbind()
         return dqkv, da, db, dA_log, ddt_bias, dinitial, None, None, None

@@ -87,8 +87,8 @@ def delta_spans(
         ends = run_tokens[1:] - 1
         last = torch.cat([history[ends, :-1].flip(1), ends[:, None].int()], 1)
     lanes, resets = torch.searchsorted(run_tokens, lane_starts), F.pad((roots & ~cuts).cumsum(0), (1, 0))
-    jumps = _jumps(history) if states else (None, None)
-    return DeltaSpans(lanes.int(), runs.int(), chunks.int(), resets.int(), history, *jumps, last, states)
+    jumps, jump_starts = _jumps(history) if states else (None, None)
+    return DeltaSpans(lanes.int(), runs.int(), chunks.int(), resets.int(), history, jumps, jump_starts, last, states)
 
 
 def _count(size: int, like: Tensor) -> Tensor:

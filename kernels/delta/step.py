@@ -52,7 +52,7 @@ def _conv_step(
     wait_for_inputs(OVERLAP)
     states_ptr = tl.multiple_of(tl.load(address_ptr).to(states_ptr.dtype), 16)
     states_ptr += tl.load(slots_ptr + row).to(tl.int64) * ((WIDTH - 1) * CHANNELS) + columns
-    window = ()
+    window: tl.tuple = ()
     for at in tl.static_range(WIDTH - 1):
         window += (load(states_ptr + at * CHANNELS, mask),)
     window += (load(x_ptr + row * CHANNELS + columns, mask),)
