@@ -12,7 +12,7 @@ from torch import Tensor
 
 from liger_models.kernels.matmul.dequantize import levels_of, vector_times_codes
 from liger_models.kernels.runtime import cdiv, launch, next_power_of_2, overlapping, tiles
-from liger_models.kernels.runtime.language import jit, kernel, load, store, tl, wait_for_inputs
+from liger_models.kernels.runtime.language import jit, kernel, load, prefetch, store, tl, wait_for_inputs
 
 
 @jit
@@ -52,6 +52,8 @@ def _matvec(
         if (tile >= 0) & (tile < tl.cdiv(OUTS[i], ROWS)):
             rows = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
             real = rows < OUTS[i]
+            if OVERLAP and tl.program_id(0) < 1024:  # the others start after the previous kernel has ended
+                prefetch(weights[i], tl.minimum(rows, OUTS[i] - 1), 0, IN if scales[i] is None else IN // 2, 1024)
             wait_for_inputs(OVERLAP)
             if scales[i] is None:
                 out = _vector_times_rows(x_ptr, weights[i], rows, real, IN, STEP)

@@ -16,10 +16,11 @@ from torch import Tensor
 
 from liger_models.kernels.matmul.dequantize import levels_of, weight_tile
 from liger_models.kernels.runtime import cdiv, launch, next_power_of_2, overlapping, tiles
-from liger_models.kernels.runtime.language import cast, dot, jit, kernel, load, store, tl, wait_for_inputs
+from liger_models.kernels.runtime.language import cast, dot, jit, kernel, load, prefetch, store, tl, wait_for_inputs
 
 _MOST_ROWS, _MOST_RANK = 256, 64
 _MOST_SPLITS = 8
+PREFETCH = tl.constexpr(1024)  # bytes of each weight row, fetched while the previous kernel runs
 
 
 @jit
@@ -47,10 +48,14 @@ def _product(
     dtype: tl.constexpr = x_ptr.dtype.element_ty
     ranks = tl.arange(0, RANKS)
     out = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
+    if OVERLAP and scales_ptr is None:
+        prefetch(weight_ptr, tl.minimum(columns, OUT - 1), tl.program_id(1) * DEPTH, IN, PREFETCH)
     if a_ptr is not None:
         low = tl.zeros((rows.shape[0], RANKS), tl.float32)
         b = weight_tile(b_ptr, None, None, columns, columns < OUT, 0, RANK, RANKS)
-    wait_for_inputs(OVERLAP)  # B has been read while the previous kernel ran
+        if OVERLAP:
+            prefetch(a_ptr, tl.minimum(ranks, RANK - 1), tl.program_id(1) * DEPTH, IN, PREFETCH)
+    wait_for_inputs(OVERLAP)
     for step in range(0, DEPTH, STEP):
         at = tl.program_id(1) * DEPTH + step
         x = weight_tile(x_ptr, None, None, rows, rows < n_rows, at, IN, STEP)

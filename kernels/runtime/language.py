@@ -85,3 +85,12 @@ def wait_for_inputs(OVERLAP: tl.constexpr) -> None:
     """In a kernel launched with `overlapping`: waits for the previous kernel's results, and lets the next one start."""
     if OVERLAP:
         tl.inline_asm_elementwise(_WAIT, "=r", [], tl.int32, False, 1)
+
+
+@jit
+def prefetch(matrix_ptr: tl.tensor, rows: tl.tensor, at: tl.tensor, WIDTH: tl.constexpr, MOST: tl.constexpr) -> None:
+    """Starts to bring up to MOST bytes of each of `rows` into the L2 cache, from column `at`. For Hopper only."""
+    SIZE: tl.constexpr = matrix_ptr.dtype.element_ty.primitive_bitwidth // 8
+    columns = tl.minimum(at + tl.arange(0, MOST // 128) * (128 // SIZE), WIDTH - 1)
+    addresses = (matrix_ptr + rows[:, None] * WIDTH + columns[None, :]).to(tl.int64)
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [addresses], tl.int32, False, 1)
