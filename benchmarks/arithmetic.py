@@ -66,8 +66,8 @@ def measure(variant: str, model: str | Path, steps: int, seed: int, folder: Path
     options |= {"dataset": [question(a, b, chat) for a, b in trained], "per_device_train_batch_size": 32}
     if chat:
         rows = [demonstration(a, b, calls=index % 3 == 0) for index, (a, b) in enumerate(shown)]
-        warm_up = COMMON | {"max_steps": WARM_UP_STEPS, "per_device_train_batch_size": 4, "learning_rate": 1e-3}
-        warm_up |= {"chat_template": TOOL_TEMPLATE, "seed": seed}
+        warm_up: dict[str, Any] = COMMON | {"max_steps": WARM_UP_STEPS, "per_device_train_batch_size": 4}
+        warm_up |= {"learning_rate": 1e-3, "chat_template": TOOL_TEMPLATE, "seed": seed}
         liger_models.train(model, dataset=rows, output_dir=folder / "sft", **warm_up)
         model = folder / "sft"
         options |= {"tools": [add], "max_tool_calling_iterations": 1, "max_completion_length": 48}
@@ -84,7 +84,7 @@ def measure(variant: str, model: str | Path, steps: int, seed: int, folder: Path
         return {shown: round(scores[key], 3) for key, shown in keys.items() if key in scores}
 
     before = held_out_scores("before", model)
-    grpo = options | {"max_steps": steps, "learning_rate": 2e-4, "num_generations": 8}
+    grpo: dict[str, Any] = options | {"max_steps": steps, "learning_rate": 2e-4, "num_generations": 8}
     liger_models.train(model, output_dir=folder / "grpo", **grpo)
     return {"variant": variant, "steps": steps, "seed": seed} | before | held_out_scores("after", folder / "grpo")
 

@@ -92,7 +92,7 @@ def main() -> None:
     parser.add_argument("--no-cuda-graphs", dest="cuda_graphs", action="store_false")
     options = parser.parse_args()
     work, watcher = WORKLOADS[options.workload], Watcher(vars(options).copy())
-    settings = JOBS[options.job] | {"cuda_graphs": options.cuda_graphs, "learning_rate": 1e-6}
+    settings: dict[str, Any] = JOBS[options.job] | {"cuda_graphs": options.cuda_graphs, "learning_rate": 1e-6}
     folder = Path(tempfile.gettempdir(), f"liger_models-{options.workload}")
     with FileLock(f"{folder}.lock"):
         if not (folder / "generation_config.json").exists():

@@ -290,7 +290,7 @@ def _rope(
         next_power_of_2(half),
         tile.turns,
         num_warps=warps,
-        **overlapping(q),
+        **overlapping(cos),
     )
     if partial is None:
         return q_out, k_out, None, None
