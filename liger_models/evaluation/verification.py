@@ -19,6 +19,7 @@ from liger_models.kernels.runtime import backend_name
 from liger_models.loading import Device, DType, Location, Token, check_weights, from_hub, load_config
 from liger_models.model import Model
 from liger_models.tokenizer.files import or_base_model
+from liger_models.tokenizer.pipelines import MISNAMED
 from liger_models.weights.checkpoint import Checkpoint
 from liger_models.weights.hub import Source
 
@@ -65,7 +66,8 @@ def verify(
     prompts = {"text": {"input_ids": torch.tensor([processor.tokenizer.encode(text)[:length]])}}
     files = or_base_model(source, "tokenizer_config.json", "tokenizer.json")
     corrected = {"fix_mistral_regex": True} if files.has("tekken.json") else {}  # as ours is
-    _compare_tokenizers(verdict, processor, oracle.load("AutoTokenizer", files, **corrected), text)
+    their_class = "PreTrainedTokenizerFast" if checkpoint.config.model_type in MISNAMED else "AutoTokenizer"
+    _compare_tokenizers(verdict, processor, oracle.load(their_class, files, **corrected), text)
     if processor.image_processor:
         prompts["image"] = _compare_processors(verdict, processor, oracle, files)
 

@@ -14,7 +14,7 @@ from typing import Any, Self
 from tokenizers import Tokenizer
 
 from liger_models.tokenizer.files import named_tokens, tokenizer_json
-from liger_models.tokenizer.pipelines import pipeline_class
+from liger_models.tokenizer.pipelines import class_in_transformers, pipeline_class
 from liger_models.weights.hub import Source, read_json
 
 _CONFIG, _MAP, _ADDED, _FAST = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.json"
@@ -69,7 +69,7 @@ class Originals:
             files |= {name: content for name, content in fresh.items() if name.endswith(".jinja")}
         # For some families config.json overrules the class. Without one, as beside an adapter, the ids would change.
         beside = read_json(into / "config.json") if (into / "config.json").is_file() else {}
-        if pipeline_class(config, beside) != self.pipeline:
+        if class_in_transformers(config, beside) != self.pipeline:
             edited["tokenizer_class"] = self.pipeline or "PreTrainedTokenizerFast"
         stops = json.loads(fresh[_CONFIG]).get("stop_tokens", [])
         if set(stops) - {named.get("eos_token")} and not (beside or (into / "generation_config.json").is_file()):

@@ -63,19 +63,27 @@ _CLASSES = {
 
 # By model type: the class where the files name none, and the class whatever they name ("" trusts tokenizer.json).
 _DEFAULT_CLASS = dict.fromkeys(["qwen3", "qwen3_moe", "internvl", "internvl_chat"], "Qwen2Tokenizer")
-_DEFAULT_CLASS |= dict.fromkeys(["qwen3_vl", "qwen3_vl_moe"], "Qwen2Tokenizer")
+_DEFAULT_CLASS |= dict.fromkeys(["qwen3_vl", "qwen3_vl_moe", "qwen3_next"], "Qwen2Tokenizer")
 _DEFAULT_CLASS |= dict.fromkeys(["gemma3", "gemma3_text"], "GemmaTokenizer")
 _FORCED_CLASS = {"qwen2": "Qwen2Tokenizer"} | dict.fromkeys(["olmo2", "olmo3", "granite", "glm4", "phi3"], "")
-_FORCED_CLASS |= dict.fromkeys(["mistral", "ministral", "ministral3", "mistral3", "mixtral"], "")
+_FORCED_CLASS |= dict.fromkeys(["mistral", "ministral", "ministral3", "mistral3", "mixtral", "olmo_hybrid"], "")
+# Their files name Qwen2's class, and transformers obeys, but its pattern cuts words at combining marks, as in Hindi and
+# Thai. They were trained with the pattern in tokenizer.json.
+MISNAMED = frozenset({"qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"})
 
 
 def choose_pipeline(settings: Mapping[str, Any], model_config: Mapping[str, Any]) -> Pipeline | None:
-    """The pipeline that transformers' AutoTokenizer would build, or None where it keeps tokenizer.json's."""
+    """The pipeline to build, or None to keep tokenizer.json's."""
     return _CLASSES.get(pipeline_class(settings, model_config))
 
 
 def pipeline_class(settings: Mapping[str, Any], model_config: Mapping[str, Any]) -> str:
     """The name of that pipeline's class, or "" for none."""
+    return "" if model_config.get("model_type") in MISNAMED else class_in_transformers(settings, model_config)
+
+
+def class_in_transformers(settings: Mapping[str, Any], model_config: Mapping[str, Any]) -> str:
+    """The class whose pipeline AutoTokenizer would build, or "" for none."""
     model_type = model_config.get("model_type", "")
     named = settings.get("tokenizer_class") or model_config.get("tokenizer_class") or _DEFAULT_CLASS.get(model_type, "")
     name = _FORCED_CLASS.get(model_type, named).removesuffix("Fast")

@@ -91,6 +91,7 @@ LAYOUTS = {
     "llama3-split-special-tokens": partial(tiny.llama3, split_special_tokens=True),
     "smollm2": partial(tiny.llama3, tokenizer_class="GPT2Tokenizer"),
     "olmo3": partial(tiny.llama3, model_type="olmo3", tokenizer_class="GPT2Tokenizer"),
+    "olmo-hybrid": partial(tiny.llama3, model_type="olmo_hybrid", tokenizer_class="GPT2Tokenizer"),
     "gpt-oss": partial(tiny.llama3, model_type="gpt_oss"),
     "hunyuan": partial(tiny.llama3, model_type="hunyuan_v1_dense"),
     "qwen2-under-another-class": partial(tiny.llama3, model_type="qwen2", tokenizer_class="LlamaTokenizerFast"),
@@ -142,6 +143,22 @@ def test_smollm2_by_hub_id(tmp_path):
 def test_byte_level_vocabulary_under_llama2s_class_keeps_its_spaces(tmp_path):
     ours = load_tokenizer(tiny.llama3(tmp_path, tokenizer_class="LlamaTokenizerFast"))
     assert_same(ours, AutoTokenizer.from_pretrained(tiny.llama3(tmp_path)))
+
+
+@pytest.mark.parametrize("beside_its_config", [False, True])
+def test_qwen3_5_keeps_combining_marks_in_their_words(tmp_path, beside_its_config):
+    words = tiny.ONE_DIGIT.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+")
+    stored, text = tokenizers.Tokenizer(tokenizers.models.BPE()), "हिन्दी"
+    stored.pre_tokenizer = tiny.byte_level([], words).pre_tokenizer
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    stored.train_from_iterator([text], tokenizers.trainers.BpeTrainer(initial_alphabet=alphabet, show_progress=False))
+    published = tiny.write(tmp_path / "published", "qwen3_5", stored, {"tokenizer_class": "Qwen2Tokenizer"})
+    ours, whole = load_tokenizer(published), stored.encode(text).ids
+    assert ours.encode(text) == whole and len(whole) == 1 < len(AutoTokenizer.from_pretrained(published).encode(text))
+
+    saved, config = tmp_path / "saved", {"model_type": "qwen3_5"}
+    ours.save_pretrained(tiny.write_json(saved, config=config) if beside_its_config else saved)
+    assert AutoTokenizer.from_pretrained(saved).encode(text) == load_tokenizer(saved).encode(text) == whole
 
 
 def test_hunyuans_tiktoken_file(tmp_path):
