@@ -37,6 +37,7 @@ _KEY = re.compile(r"(.+?)(?:\.base_layer)?\.lora_(?:(?:embedding_)?([AB])|(magni
 _FROZEN_COPY = re.compile(r"(\.token_adapter)?\.base_layer(?=\.weight$)")
 _REPEATED = (".original_module.weight", ".modules_to_save.weight")  # beside a resized table in modules_to_save
 _TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # despite the name, the rows themselves
+_IN_VISION_MODEL = "model.language_model."  # where a decoder that is loaded alone has "model."
 _STACKS = ("gate_up_proj", "down_proj")  # in the order in which PEFT wraps them
 # Options that are read or have no effect: the tensors say which matrices are adapted, and initialisation is over.
 _ACCEPTED = frozenset(
@@ -70,7 +71,7 @@ class StoredAdapter:
     def rank_and_scale(self, path: str, factor: Stored, layout: str) -> tuple[int, float]:
         """Of the matrix at `path`, whose A is `factor`, in a base with this `layout`."""
         in_base = _name_in_base(path, layout)
-        names = _peft_name(path), _peft_name(in_base)
+        names = [_peft_name(name) for name in (path, in_base, path.replace(_IN_VISION_MODEL, "model."))]
         r, alpha = self._option("r", "rank_pattern", names), self._option("lora_alpha", "alpha_pattern", names)
         rank = factor.shape[0] if in_base.endswith(".qkv") and factor.shape else r  # see `fused_qkv.split`
         return rank, lora_scale(r, alpha, bool(self.options.get("use_rslora")))
@@ -244,7 +245,8 @@ def to_options(
     leaves = {_leaf(path) for path in modules}
     # Short names only where they mean the same: PEFT would take `down_proj` for the experts' too.
     same = modules == {path for path in shapes if _leaf(path) in leaves} and not any(map(str.isdigit, leaves))
-    if same and all(len(shape) == 2 for shape in shapes.values()):
+    # In a vision model it would also take a tower's wrappers, or fit a decoder loaded alone and leave it untrained.
+    if same and all(len(shape) == 2 and not path.startswith(_IN_VISION_MODEL) for path, shape in shapes.items()):
         modules = leaves
     elif layout != MAKERS_INTERNVL:  # PEFT renames an adapter's keys as transformers does, but not its targets
         modules |= {_name_in_base(path, layout) for path in modules}

@@ -41,6 +41,11 @@ _NATIVE_INTERNVL: Rules = [
 _READ: dict[str, Rules] = {
     # transformers keeps a vision model's prefix when it saves that model's decoder alone.
     **{name: [(r"^model\.language_model\.", "model.")] for name in ("qwen3_5_text", "qwen3_5_moe_text")},
+    # AutoModelForCausalLM loads that decoder alone, so an adapter that was trained on it lacks the prefix.
+    **{
+        name: [(r"^model\.(layers|embed_tokens|norm)\.", r"model.language_model.\1.")]
+        for name in ("qwen3_5", "qwen3_5_moe")
+    },
     "olmo_hybrid": [
         (r"\.attention_layer_norm\.", ".input_layernorm."),
         (r"\.feedforward_layer_norm\.", ".post_attention_layernorm."),

@@ -1,14 +1,16 @@
 import json
 import shutil
 
+import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 from liger_models import add_lora, from_config, from_hub, merge_lora
 from liger_models.loading import load_config, load_weights
 from liger_models.lora.files import factors
-from tests.tiny import TINY
+from tests.tiny import IDS, TINY
 from tests.weights.adapters import CONFIG, WEIGHTS, in_peft, modules_in, saved_by_peft, trained
 from tests.weights.files import (
     assert_same_logits,
@@ -46,6 +48,8 @@ def adapter(written, tmp_path):
         ("gemma3", ["lm_head", "language_model.layers.1.mlp.up_proj"]),
         ("internvl", ["q_proj", "fc1", "linear_1"]),
         ("internvl-qwen3_moe", None),
+        ("gemma4-small", None),
+        ("qwen3_5", None),
     ],
 )
 def test_peft_loads_ours(written, tmp_path, name, targets):
@@ -273,3 +277,16 @@ def test_a_pickled_adapter(adapter):
     (adapter / WEIGHTS).rename(adapter / "adapter_model.bin")
     with pytest.raises(OSError, match="only pickled weights"):
         from_hub(adapter)
+
+
+def test_adapters_and_a_vision_models_decoder_alone(written, tmp_path):
+    base, _ = written("qwen3_5")
+    decoder = transformers.AutoModelForCausalLM.from_pretrained(base)
+    trained(add_lora(from_hub(base), r=2)).save_pretrained(tmp_path / "ours")
+    with pytest.raises(ValueError, match="not found in the base model"):  # it would only warn of missing keys
+        peft.PeftModel.from_pretrained(decoder, tmp_path / "ours")
+
+    options = peft.LoraConfig(target_modules="all-linear", alpha_pattern={"model.layers.0.mlp.up_proj": 40})
+    theirs = trained(peft.get_peft_model(decoder, options))
+    theirs.save_pretrained(tmp_path / "theirs")
+    torch.testing.assert_close(from_hub(tmp_path / "theirs")(IDS).logits, theirs(IDS).logits, atol=1e-4, rtol=1e-4)
