@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -26,6 +26,8 @@ class ImageProcessor:
     image_std: tuple[float, ...]
     resample: Image.Resampling
     rescale_factor: float = 1 / 255
+    # By file, a checkpoint's settings for video and sound. Nothing here reads them, but servers do.
+    carried: Mapping[str, dict[str, Any]] = field(default_factory=dict, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if len(self.image_mean) != 3 or len(self.image_std) != 3 or not all(self.image_std):
@@ -108,7 +110,8 @@ class ImageProcessor:
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         named = {"processor_class": self.processor_class}
-        write_texts(folder, {name: json.dumps(keys | named, indent=2) + "\n" for name, keys in self.files().items()})
+        files = {name: keys | self.carried.get(name, {}) | named for name, keys in self.files().items()}
+        write_texts(folder, {name: json.dumps(keys, indent=2) + "\n" for name, keys in files.items()})
 
 
 def read_keys(settings: Mapping[str, Any], **readers: Callable[[Any], Any]) -> dict[str, Any]:

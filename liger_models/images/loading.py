@@ -132,7 +132,14 @@ def _configure(defaults: ImageProcessor, settings: dict[str, Any], source: Sourc
         refuse(settings, do_center_crop=True, do_resize=False)
         values = read_keys(settings, image_mean=_per_channel, image_std=_per_channel)
         values |= read_keys(settings, resample=Image.Resampling, rescale_factor=float) | defaults.read(settings)
-    return replace(defaults, **values)
+    return replace(defaults, **values, carried=_other_media(source))
+
+
+def _other_media(source: Source) -> dict[str, dict[str, Any]]:
+    outer = source.read_json("processor_config.json") or {}
+    video = outer.get("video_processor") or source.read_json("video_preprocessor_config.json") or {}
+    others = {key: value for key, value in outer.items() if key.startswith(("video_", "audio_", "feature_extractor"))}
+    return {"processor_config.json": others, "video_preprocessor_config.json": video}
 
 
 @contextmanager

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -5,9 +6,10 @@ import transformers
 from huggingface_hub import constants
 
 from liger_models import add_lora, from_config, from_hub, load_processor, load_tokenizer, merge_lora
-from liger_models.images.loading import image_processor_for
+from liger_models.images.loading import image_processor_for, load_image_processor
 from liger_models.loading import load_config
 from liger_models.tokenizer import train_tokenizer
+from tests.weights.files import edit_json
 
 CHAT = [{"role": "user", "content": "low lower"}]
 
@@ -100,3 +102,19 @@ def test_a_source_that_is_gone_does_not_fail_the_save(base, tmp_path):
     with pytest.warns(UserWarning, match="There is no folder"):
         model.save_pretrained(tmp_path / "out")
     assert (tmp_path / "out/model.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "keys"),
+    [
+        ("qwen3_vl", "video_preprocessor_config.json", {"size": {"shortest_edge": 4096, "longest_edge": 25165824}}),
+        ("gemma4-small", "processor_config.json", {"audio_seq_length": 7, "video_processor": {"num_frames": 9}}),
+    ],
+)
+def test_settings_for_video_and_sound_are_kept(checkpoint, tmp_path, name, file, keys):
+    folder, _ = checkpoint(name)
+    image_processor_for(load_config(folder)).save_pretrained(folder)
+    with edit_json(folder / file) as settings:
+        settings |= keys
+    load_image_processor(folder).save_pretrained(tmp_path / "out")
+    assert json.loads((tmp_path / "out" / file).read_text()) == settings
