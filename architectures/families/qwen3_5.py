@@ -37,8 +37,10 @@ class Qwen3_5TextConfig(HybridConfig):
     attention_bias: bool = False
     partial_rotary_factor: float = 0.25
     full_attention_interval: int = 4
+    output_gate_type: str | None = None  # of the delta rule's norm
 
     def __post_init__(self) -> None:
+        self._require_one_of("output_gate_type", None, "silu", "swish")
         self._require_positive("full_attention_interval")
         super().__post_init__()
 

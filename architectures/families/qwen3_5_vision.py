@@ -16,6 +16,7 @@ from liger_models.architectures.families.qwen3_vl import Qwen3VL, Qwen3VLConfig
 class Qwen3_5Config(Qwen3VLConfig):
     model_type = "qwen3_5"
     architecture = "Qwen3_5ForConditionalGeneration"
+    FIXED: ClassVar[dict[str, Any]] = {"language_model_only": False}
     TEXT = Qwen3_5TextConfig
     TOWER_KEYS: ClassVar[dict[str, Any]] = {"deepstack_visual_indexes": []}
     DEFAULT_SECTION = (11, 11, 10)

@@ -72,6 +72,7 @@ class Qwen3VLConfig(VisionLanguageConfig):
         return super().from_dict(raw | {"text_config": text, "vision_config": tower})
 
     def __post_init__(self) -> None:
+        self._derive("dtype", self.text.dtype)  # the published configs name it only there
         rope = self.text.rope(FULL)
         if self.vision_config.out_hidden_size != self.text.hidden_size:
             raise ValueError("the tower's config key 'out_hidden_size' must equal the decoder's 'hidden_size'")

@@ -118,3 +118,14 @@ def test_the_wide_projections_are_adapted_and_quantised(name, expected):
 def test_what_is_not_supported_is_named(name, keys):
     with pytest.raises(ValueError, match=f"config key '{next(iter(keys))}'"):
         parse_config(TINY[name] | keys)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_keys_that_qwen3_6_adds():
+    def config(gate):
+        text = TINY["qwen3_5"]["text_config"] | {"output_gate_type": gate, "dtype": "bfloat16"}
+        return TINY["qwen3_5"] | {"text_config": text, "language_model_only": False}
+
+    assert liger_models.from_config(config("swish"), device="meta").dtype == torch.bfloat16
+    with pytest.raises(ValueError, match="output_gate_type"):
+        parse_config(config("sigmoid"))
