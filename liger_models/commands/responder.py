@@ -26,7 +26,7 @@ from liger_models.loading import check_weights, from_hub
 from liger_models.model import Model
 
 DEFAULT_NEW_TOKENS = 512
-NO_IMAGES = "this model takes no images. Use Gemma3 (4B and up) or InternVL."
+NO_IMAGES = "this model takes no images. Use a vision model, such as Qwen3.5 or Gemma 4."
 
 
 class Prompt(NamedTuple):
