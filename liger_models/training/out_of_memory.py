@@ -15,8 +15,10 @@ _GPU_ADVICE = {
     "eval": "  a smaller --batch-size\n  a smaller --max-length\n  --dtype bfloat16\n  --load-in-4bit",
     "generate": "  a smaller --batch-size\n  a smaller --max-new-tokens\n  --dtype bfloat16\n  --load-in-4bit",
     "verify": "  a smaller --max-length\n  --dtype bfloat16\n  --device cpu",
+    "export": "  a smaller --max-length\n  --device cpu\n  no --dataset, which loads each model whole",
 }
 _HOST_ADVICE = _GPU_ADVICE | {
+    "export": "  a smaller --max-length\n  no --dataset, which loads each model whole",
     "train": "  a smaller --max-tokens-per-micro-batch\n  a smaller --max-length\n  --lora-r 16\n  --dtype bfloat16",
     "verify": "  a smaller --max-length\n  --dtype bfloat16",
 }

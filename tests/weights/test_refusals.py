@@ -49,6 +49,7 @@ def failure(capsys, monkeypatch, tmp_path):
     (tmp_path / "data.jsonl").write_text('{"text": "the cat sees a dog"}\n')
     data = ["--dataset", "data.jsonl"]
     more = {"train": data, "eval": data, "generate": ["--prompt", "the"], "verify": ["--text", "the cat"]}
+    more["export"] = [*data, "--output-dir", "exported"]
 
     def run(command, model):
         assert main([command, "--model", str(model), "--device", "cpu", *more[command]]) == 1
