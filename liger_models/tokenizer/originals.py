@@ -63,7 +63,9 @@ class Originals:
             if _ADDED in files:
                 new = {token["content"]: int(index) for index, token in added.items() if index not in self.added}
                 files[_ADDED] = _dump(json.loads(files[_ADDED]) | new)
-        if not same_templates:
+        # AutoTokenizer would prefer the config's template to chat_template.json, which is the one that was trained.
+        named_there = config.get("chat_template") if "chat_template.jinja" not in files else None
+        if not same_templates or (isinstance(named_there, str) and named_there != self.templates.get("default")):
             edited.pop("chat_template", None)
             files = {name: content for name, content in files.items() if name not in _TEMPLATES}
             files |= {name: content for name, content in fresh.items() if name.endswith(".jinja")}
