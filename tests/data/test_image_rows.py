@@ -85,7 +85,7 @@ def test_gemma3s_own_template_with_two_images(published):
     messages = [user([IMAGE, QUESTION]), assistant("Red."), user([QUESTION, IMAGE]), assistant("Grey.")]
     corpus = prepare([{"messages": messages, "images": [RED, WIDE]}], tokenizer, max_length=999, image_processor=images)
     assert tokenizer.decode(corpus[0].ids) == images.expand(
-        tokenizer.apply_chat_template(messages, tokenize=False), [1, 1]
+        tokenizer.apply_chat_template(messages, tokenize=False), [RED.size, WIDE.size]
     )
     assert trained_texts(corpus) == ["Red.<end_of_turn>", "Grey.<end_of_turn>"]
 

@@ -317,7 +317,9 @@ def test_delimiters_in_a_message_stay_text_and_are_counted(name, real):
     assert trained_texts(corpus, 1) == [TEMPLATES[name][2].format(text)]
     assert corpus.report.places == {"special_token_text": ["row 1", "row 2"]}
     prompt = encode_prompt(tokenizer, [user(text)])
-    assert corpus[0].ids[: len(prompt)].tolist() == prompt or name == "olmo3-think"  # its prompt adds <think>
+    added = {"olmo3-think": "<think>", "gemma4-31b": "<|channel>thought\n<channel|>"}.get(name, "")  # only to prompts
+    shared = prompt[: len(prompt) - len(tokenizer.encode(added, add_special_tokens=False))]
+    assert corpus[0].ids[: len(shared)].tolist() == shared and tokenizer.decode(prompt).endswith(added)
 
 
 def test_delimiters_in_tools_calls_results_and_reasoning_stay_text(real):

@@ -133,15 +133,14 @@ def test_a_sampled_answer_stops_at_the_templates_end_of_turn(base, tmp_path, mon
     template.write_text(tokenizer.chat_template.replace("eos_token", "'<|pad|>'"))
     seen, reply = [], [50, tokenizer.pad_token_id, 51]
 
-    def generate(model, ids, *_, **options):
-        assert tokenizer.pad_token_id in options["eos_token_id"]
-        return torch.cat([ids, torch.tensor([reply] * len(ids))], 1)
+    def choose(self, logits, slots, seeds, counters, masks=None):
+        return torch.tensor(reply, device=logits.device)[counters], logits.new_zeros(len(logits))
 
     def reward(completion_ids):
         seen.extend(completion_ids)
         return [0.0] * len(completion_ids)
 
-    monkeypatch.setattr("liger_models.training.tasks.sampling.generate", generate)
+    monkeypatch.setattr("liger_models.generation.sampling.Chooser.choose", choose)
     rows = [{"prompt": [{"role": "user", "content": "a"}]}]
     options = dict(task="grpo", reward=reward, num_generations=2, max_completion_length=3)
     run(base, tmp_path / "run", dataset=rows, chat_template_path=template, **options, **ONE_STEP)
