@@ -11,11 +11,11 @@ from tests.marks import slow_where
 ROOT = Path(__file__).parents[2]
 # In KiB for a block. sm_80 is an A100, whose code an RTX 3090 with less memory runs too; sm_89 an L4 or an RTX 4090.
 SHARED_MEMORY = {"sm_80": 99, "sm_89": 99, "sm_90": 227, "sm_100": 227, "gfx942": 64}
-# Between them, sm_80 and sm_90 use both tables of tiles.
-WHOLE = slow_where(lambda target: target not in ("sm_80", "sm_90"), SHARED_MEMORY)
+# Between them, sm_80 and sm_90 use both tables of tiles. CI runs the whole of sm_90 on the Triton that is measured.
+WHOLE = slow_where(lambda target: target != "sm_80", SHARED_MEMORY)
 
 
-@pytest.mark.parametrize("run", [*WHOLE, "sm_100 --once", "gfx942 --once"])
+@pytest.mark.parametrize("run", [*WHOLE, "sm_90 --once", "sm_100 --once", "gfx942 --once"])
 def test_every_kernel_compiles_and_fits(run):
     target, *flags = run.split()
     command = [sys.executable, "-m", "tests.kernels.compile_ahead", target, *flags]
