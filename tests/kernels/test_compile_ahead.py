@@ -15,7 +15,7 @@ SHARED_MEMORY = {"sm_80": 99, "sm_89": 99, "sm_90": 227, "sm_100": 227, "gfx942"
 WHOLE = slow_where(lambda target: target != "sm_80", SHARED_MEMORY)
 
 
-@pytest.mark.parametrize("run", [*WHOLE, "sm_90 --once", "sm_100 --once", "gfx942 --once"])
+@pytest.mark.parametrize("run", [*WHOLE, "sm_100 --once", "gfx942 --once"])
 def test_every_kernel_compiles_and_fits(run):
     target, *flags = run.split()
     command = [sys.executable, "-m", "tests.kernels.compile_ahead", target, *flags]

@@ -16,6 +16,7 @@ from tests.parity.batches import EVEN, UNEVEN, arrange, checkpoint, documents
 from tests.tiny import TINY, auto_class, oracle_logits, random_oracle
 
 TOLERANCE = 1e-4
+VARIANTS = {"mistral", "ministral", "mixtral", "smollm3", "qwen3_vl_moe", "qwen3_5_text", "qwen3_5_moe", "gemma4_text"}
 
 
 @functools.cache
@@ -35,7 +36,8 @@ def expected(name, lengths):
 
 def repeats(backend, name, layout):
     """A variant runs its family's kernels, and a layout reaches them only as spans and positions."""
-    return backend == "triton" and ("-" in name or (layout != "packed" and name not in ("llama", "gemma3", "gpt_oss")))
+    variant = "-" in name or name in VARIANTS
+    return backend == "triton" and (variant or (layout != "packed" and name not in ("llama", "gemma3", "gpt_oss")))
 
 
 @pytest.mark.parametrize(

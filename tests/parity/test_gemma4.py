@@ -24,7 +24,10 @@ from tests.parity.batches import checkpoint
 from tests.tiny import IDS, TINY, build, write_checkpoint
 
 
-@pytest.mark.parametrize("recompute", [Recompute(layers=5, offloaded=5), Recompute(layers=2, qkvs=4, offloaded=3)])
+@pytest.mark.parametrize(
+    "recompute",
+    [pytest.param(Recompute(layers=5, offloaded=5), marks=pytest.mark.slow), Recompute(layers=2, qkvs=4, offloaded=3)],
+)
 def test_borrowed_keys_send_their_gradients_back(recompute, backend, device):
     model, ids, found = from_hub(checkpoint("gemma4_text").name, device=device), IDS[:1].to(device), []
     for plan in (Recompute(), recompute):

@@ -33,6 +33,7 @@ from tests.weights.files import in_transformers
 
 # In these, the shared layers only repeat what another family's do.
 REPEATS = {"qwen2", "qwen3", "olmo2", "granite", "glm4", "hunyuan", "hunyuan_v1_dense", "mistral", "ministral"}
+REPEATS |= {"mixtral", "smollm3", "qwen3_vl_moe", "qwen3_5_text", "qwen3_5_moe_text"}
 every_tiny = pytest.mark.parametrize("name", slow_where(lambda name: "-" in name or name in REPEATS, TINY))
 every_small = pytest.mark.parametrize("family", slow_where(REPEATS.__contains__, SMALL))
 
