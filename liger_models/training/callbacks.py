@@ -81,7 +81,7 @@ class Callbacks:
     def fire(self, event: str, **more: Any) -> None:
         if self.items:
             self.ranks.on_each(lambda: self._call(event, more))
-        if self.items and self.ranks.sharded:
+        if self.items and self.ranks.joined:
             asked = self.ranks.gather([self.control])
             for spec in fields(TrainerControl):
                 setattr(self.control, spec.name, any(getattr(control, spec.name) for control in asked))

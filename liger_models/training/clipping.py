@@ -16,8 +16,8 @@ def settle(settings: TrainSettings, ranks: Ranks) -> TrainSettings:
         return clipped
     if settings.master_weights:
         raise ValueError("--master-weights keeps AdamW's moments in 32 bits, and --low-memory in 8. Choose one.")
-    if ranks.sharded:
-        reason = "FSDP2 has yet to sum them over the ranks"
+    if ranks.joined:
+        reason = "they have yet to be summed over the ranks"
     elif settings.gradient_accumulation_steps > 1 and not shared:
         reason = "--gradient-accumulation-steps has to sum them. A larger batch without it may need less memory"
     elif asked:

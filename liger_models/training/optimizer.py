@@ -101,7 +101,8 @@ class AdamW(torch.optim.Optimizer):
         grads = [grad for grad in grads if grad.numel()] or [local(params[0]).new_zeros(1)]
         squared = torch.stack([*torch._foreach_norm(grads, 2, dtype=torch.float32), *freed]).square().sum()
         if is_sharded(params[0]):
-            dist.all_reduce(squared, group=params[0].device_mesh.get_group())
+            for dim in _split_over(params[0]):  # every parameter is split over the ranks of one copy of the model
+                dist.all_reduce(squared, group=params[0].device_mesh.get_group(dim))
         return squared.sqrt()
 
     @torch.no_grad()
@@ -260,9 +261,17 @@ def _zero_scales(param: Any, block: int) -> Tensor:
     return param.new_zeros(shape, dtype=torch.float32)
 
 
+def _split_over(param: Any) -> list[int]:
+    """The dimensions of its mesh that split a sharded tensor."""
+    return [dim for dim, placement in enumerate(param.placements) if not placement.is_replicate()]
+
+
 def _shard_offset(param: Any) -> int:
-    """The flat index of this rank's first element. FSDP2 splits rows as `torch.chunk` does."""
+    """The flat index of this rank's first element. Rows are split as `torch.chunk` does, last mesh dimension first."""
     if not is_sharded(param):
         return 0
-    mesh = param.device_mesh
-    return mesh.get_local_rank() * math.ceil(param.shape[0] / mesh.size()) * math.prod(param.shape[1:])
+    mesh, first, rows = param.device_mesh, 0, param.shape[0]
+    for dim in reversed(_split_over(param)):
+        rows = math.ceil(rows / mesh.size(dim))
+        first += mesh.get_local_rank(dim) * rows
+    return first * math.prod(param.shape[1:])

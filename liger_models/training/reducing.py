@@ -19,7 +19,7 @@ def reducer(name: str) -> Callable[[Tensor, Tensor], Tensor]:
 
 def over_ranks(table: Tensor, names: Sequence[str], ranks: Ranks) -> Tensor:
     """Combines the ranks' `table` [..., names] in one collective."""
-    if not ranks.sharded:
+    if not ranks.joined:
         return table
     parts = table.new_zeros(ranks.world_size, *table.shape)
     parts[ranks.rank] = table

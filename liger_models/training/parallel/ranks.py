@@ -1,4 +1,4 @@
-"""The processes of a run, and FSDP2. A run outside `torchrun` is one rank, for which all of this does nothing."""
+"""The processes of a run. A run outside `torchrun` is one rank, for which all of this does nothing."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -9,12 +9,11 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
-from liger_models.model import Model
+from liger_models.training.parallel.layout import Layout
 
 T = TypeVar("T")
-SHARDS_INTEGERS = torch.__version__ >= "2.13"  # before, FSDP2 may fail on a parameter that is not floating point
 
 
 @dataclass(frozen=True)
@@ -24,10 +23,34 @@ class Ranks:
     world_size: int = 1
     hosts: dist.ProcessGroup | None = None  # the same ranks over gloo: they agree on things without waiting for a GPU
     shared_errors: list[BaseException] = field(default_factory=list, compare=False)  # known to be raised on all ranks
+    layout: Layout = Layout()  # noqa: RUF009 (frozen)
+    meshes: dict[Any, dist.DeviceMesh] = field(default_factory=dict, compare=False)
+
+    @property
+    def joined(self) -> bool:
+        """Whether there is a process group, even of one rank."""
+        return self.hosts is not None
 
     @property
     def sharded(self) -> bool:
-        return self.hosts is not None
+        """Whether FSDP2 holds the weights. If not, each rank has plain, whole parameters."""
+        return self.joined and not self.layout.replicated
+
+    @property
+    def data_rank(self) -> int:
+        """Which share of a step's rows this rank gets. The ranks of a `cp` group get the same."""
+        return self.rank // self.layout.cp
+
+    @property
+    def data_ranks(self) -> int:
+        return self.world_size // self.layout.cp
+
+    def mesh(self, *names: str) -> dist.DeviceMesh:
+        """These dimensions of one of the layout's grids. All ranks must ask, since the first call makes its groups."""
+        grid = self.layout.grid_with(names)
+        if (key := tuple(grid.items())) not in self.meshes:
+            self.meshes[key] = dist.init_device_mesh(self.device.type, (*grid.values(),), mesh_dim_names=(*grid,))
+        return self.meshes[key][names]
 
     @property
     def quiet(self) -> "Ranks":
@@ -40,12 +63,12 @@ class Ranks:
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Adds up a tensor on `device` over the ranks, in place."""
-        if self.sharded:
+        if self.joined:
             dist.all_reduce(tensor)
         return tensor
 
     def max(self, number: int) -> int:
-        if not self.sharded:
+        if not self.joined:
             return number
         largest = torch.tensor(number)
         dist.all_reduce(largest, dist.ReduceOp.MAX, group=self.hosts)
@@ -56,7 +79,7 @@ class Ranks:
 
     def gather(self, items: list[T]) -> list[T]:
         """Every rank's `items`, in the order of the ranks."""
-        if not self.sharded:
+        if not self.joined:
             return items
         parts: list[Any] = [None] * self.world_size
         dist.all_gather_object(parts, items, group=self.hosts)
@@ -64,7 +87,7 @@ class Ranks:
 
     def on_first(self, work: Callable[[], T]) -> T:
         """Runs `work` on rank 0. Every rank waits for it, and then gets its result or its error."""
-        if not self.sharded:
+        if not self.joined:
             return work()
         outcome: list[Any] = [None]
         if self.rank == 0:
@@ -79,7 +102,7 @@ class Ranks:
 
     def on_each(self, work: Callable[[], T]) -> T:
         """Runs `work`, which must not talk to other ranks. If it fails on any rank, it raises on all."""
-        if not self.sharded:
+        if not self.joined:
             return work()
         failure = None
         try:
@@ -121,7 +144,7 @@ def join_ranks(device_name: str | None) -> Iterator[Ranks]:
         dist.init_process_group(dist.get_default_backend_for_device(device))
     # Rank 0 may merge or copy a large model for hours while the others wait. A rank that dies is still noticed at once.
     hosts = dist.new_group(backend="gloo", timeout=timedelta(days=1))
-    yield Ranks(device, dist.get_rank(), dist.get_world_size(), hosts)
+    yield Ranks(device, dist.get_rank(), dist.get_world_size(), hosts, layout=Layout(dp_shard=dist.get_world_size()))
     # Not after an error: the other ranks may be inside a collective, and this one would wait for them for ever.
     dist.destroy_process_group(None if ours else hosts)
 
@@ -143,31 +166,3 @@ def _pick_device(name: str | None, local_rank: int) -> torch.device:
             f"Cannot train on {device.type}:{index}: {count} such devices are usable here. Try --device cpu."
         )
     return torch.device(device.type, index)
-
-
-def shard(model: Model, ranks: Ranks) -> None:
-    """Splits every parameter's rows over the ranks. The embedding, final norm and head stay in the root's group."""
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # which takes seconds
-
-    mesh = dist.init_device_mesh(ranks.device.type, (ranks.world_size,))
-    policy = MixedPrecisionPolicy(cast_forward_inputs=False)  # RoPE's tables stay in fp32
-    blocks, params = model.blocks(), dict(model.named_parameters())
-    packed = [] if SHARDS_INTEGERS else [name for name, param in params.items() if not param.is_floating_point()]
-    kept_whole = {params[name + part] for name in packed for part in ("", "_scales")}
-    for module in [*filter(None, map(_router_of_another_dtype, blocks)), *blocks, model]:
-        unit = fully_shard(module, mesh=mesh, mp_policy=policy, ignored_params=kept_whole)
-        # Each rank's loss is already divided by the labels of all ranks, so gradients are added, not averaged.
-        unit.set_gradient_divide_factor(1.0)
-        unit.set_force_sum_reduction_for_comms(True)
-
-
-def _router_of_another_dtype(block: nn.Module) -> nn.Module | None:
-    """The trainable tensors of an FSDP2 group must share a dtype, so Hunyuan's fp32 router gets its own group."""
-    mixed = len({param.dtype for param in block.parameters() if param.requires_grad}) > 1
-    return block.get_submodule("mlp.gate") if mixed else None
-
-
-def reshard(model: nn.Module) -> None:
-    """After a forward pass with no backward pass, FSDP2 still holds the root's parameters whole."""
-    if hasattr(model, "reshard"):
-        model.reshard()  # type: ignore[operator]

@@ -1,0 +1,47 @@
+"""FSDP2, applied from outside the model."""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from liger_models.model import Model
+from liger_models.training.parallel.ranks import Ranks
+
+SHARDS_INTEGERS = torch.__version__ >= "2.13"  # before, FSDP2 may fail on a parameter that is not floating point
+
+
+def shard(model: Model, ranks: Ranks) -> None:
+    """Splits every parameter's rows over the ranks. The embedding, final norm and head stay in the root's group."""
+    blocks, params = model.blocks(), dict(model.named_parameters())
+    packed = [] if SHARDS_INTEGERS else [name for name, param in params.items() if not param.is_floating_point()]
+    kept_whole = {params[name + part] for name in packed for part in ("", "_scales")}
+    for module in [*filter(None, map(_router_of_another_dtype, blocks)), *blocks, model]:
+        _shard_unit(module, _mesh(ranks, "fsdp"), kept_whole)
+
+
+def _mesh(ranks: Ranks, over: str) -> dist.DeviceMesh:
+    """Given two dimensions, FSDP2 replicates over the first."""
+    return ranks.mesh("dp_replicate", over) if ranks.layout.dp_replicate > 1 else ranks.mesh(over)
+
+
+def _shard_unit(module: nn.Module, mesh: dist.DeviceMesh, ignored: set[nn.Parameter]) -> None:
+    """Makes a group of the parameters of `module` that are in none yet."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # which takes seconds
+
+    policy = MixedPrecisionPolicy(cast_forward_inputs=False)  # RoPE's tables stay in fp32
+    unit = fully_shard(module, mesh=mesh, mp_policy=policy, ignored_params=ignored)
+    # Each rank's loss is already divided by the labels of all ranks, so gradients are added, not averaged.
+    unit.set_gradient_divide_factor(1.0)
+    unit.set_force_sum_reduction_for_comms(True)
+
+
+def _router_of_another_dtype(block: nn.Module) -> nn.Module | None:
+    """The trainable tensors of an FSDP2 group must share a dtype, so Hunyuan's fp32 router gets its own group."""
+    mixed = len({param.dtype for param in block.parameters() if param.requires_grad}) > 1
+    return block.get_submodule("mlp.gate") if mixed else None
+
+
+def reshard(model: nn.Module) -> None:
+    """After a forward pass with no backward pass, FSDP2 still holds the root's parameters whole."""
+    if hasattr(model, "reshard"):
+        model.reshard()  # type: ignore[operator]
