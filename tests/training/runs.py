@@ -60,19 +60,29 @@ def assert_same_run(folder, expected):
     torch.testing.assert_close(weights(folder), weights(expected), rtol=0, atol=0)
 
 
-def start(function, *args):
-    """Runs `function` in a new process. All of them are forked from one that has imported torch, so that is quick."""
+def forking():
+    """Its processes are forked from one that has imported torch, so they start quickly."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["liger_models.training.run", "torch._dynamo", "pytest"])
-    process = context.Process(target=_alone, args=(function, *args), daemon=True)
+    slow = ["liger_models.training.run", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint"]
+    context.set_forkserver_preload([*slow, "pytest"])
+    return context
+
+
+def start(function, *args):
+    """Runs `function` in a new process."""
+    process = forking().Process(target=_alone, args=(function, *args), daemon=True)
     process.start()
     return process
 
 
-def _alone(function, *args):
+def quickly():
     torch.set_num_threads(1)
     export.SAMPLE_TOKENS = 1
     sys.modules["matplotlib"] = None  # a picture takes longer than these runs
+
+
+def _alone(function, *args):
+    quickly()
     function(*args)
 
 
