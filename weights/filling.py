@@ -1,6 +1,7 @@
 """Checks stored tensors against a model on the meta device, then streams them into it."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -70,25 +71,29 @@ def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "device_mesh")
 
 
+def local_rows(tensor: Any) -> range:
+    """The rows of a DTensor that this rank holds, split as torch.chunk splits them; all the rows of a plain tensor."""
+    rows = range(tensor.shape[0])
+    axes = enumerate(tensor.placements if is_sharded(tensor) else ())
+    # A strided shard splits what the later axes of the mesh have left, as FSDP2 does with a rank's own experts.
+    for axis, placement in sorted(axes, key=lambda pair: hasattr(pair[1], "split_factor")):
+        if getattr(placement, "dim", None) == 0:
+            size = -(-len(rows) // tensor.device_mesh.size(axis))
+            rows = rows[size * tensor.device_mesh.get_local_rank(axis) :][:size]
+        elif not placement.is_replicate():
+            raise ValueError(f"A tensor is placed as {placement}. Only sharding by rows, as in FSDP2, is supported.")
+    return rows
+
+
 def _read_like(parameter: Tensor, stored: Stored, device: torch.device) -> Tensor:
-    """The whole tensor, or for a DTensor this rank's rows, split as torch.chunk splits them."""
+    """The whole tensor, or for a DTensor this rank's rows."""
     if not is_sharded(parameter):
         return stored.read(device, parameter.dtype)
-    from torch.distributed.tensor import DTensor, Shard
+    from torch.distributed.tensor import DTensor
 
     assert isinstance(parameter, DTensor)
-    mesh, placements = parameter.device_mesh, parameter.placements
-    start, stop = 0, stored.shape[0]
-    for axis, placement in enumerate(placements):
-        if placement == Shard(0):
-            rows = -(-(stop - start) // mesh.size(axis))
-            start = min(start + rows * mesh.get_local_rank(axis), stop)
-            stop = min(start + rows, stop)
-        elif not placement.is_replicate():
-            raise ValueError(
-                f"{stored.key} is placed as {placement}. Only sharding by rows, as in FSDP2, can be loaded."
-            )
-    local = stored.read(device, parameter.dtype, start, stop)
+    mesh, placements, rows = parameter.device_mesh, parameter.placements, local_rows(parameter)
+    local = stored.read(device, parameter.dtype, rows.start, rows.stop)
     return DTensor.from_local(local, mesh, placements, shape=parameter.shape, stride=parameter.stride())
 
 
