@@ -37,7 +37,10 @@ class Experts(Adaptable):
         return y + expert_linear(low, self.part(name, "lora_B").mT, plan, to_tokens=to_tokens)
 
     def mix(self, x: Tensor, weights: Tensor, chosen: Tensor, plan: Schedule) -> Tensor:
-        """The sum of each token's `chosen` experts under `weights`, both [tokens, top_k]."""
+        """The sum of each token's `chosen` experts under `weights`, both [tokens, top_k].
+
+        Expert parallelism replaces this call, and makes it again on a rank's own experts, with one choice a row.
+        """
         hidden = self.linear("gate_up_proj", x, plan, from_tokens=True)
         hidden = expert_activation(hidden, weights, plan, activation=self.activation)
         return self.linear("down_proj", hidden, plan, to_tokens=True)

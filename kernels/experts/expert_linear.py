@@ -19,13 +19,17 @@ def _matrices(weight: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tens
     return weight if scales is None else dequantize(weight, scales, dtype).mT
 
 
+def move_rows_reference(x: Tensor, plan: Schedule, to_tokens: bool) -> Tensor:
+    return upcast(x[plan.row]).sum(1).to(x.dtype) if to_tokens else x[plan.choice // plan.row.shape[1]]
+
+
 def expert_linear_reference(x: Tensor, weight: Tensor, plan: Schedule, from_tokens: bool, to_tokens: bool) -> Tensor:
-    rows = x[plan.choice // plan.row.shape[1]] if from_tokens else x
+    rows = move_rows_reference(x, plan, False) if from_tokens else x
     if torch.compiler.is_compiling():  # reading the runs' ends would break the graph
         out = (rows[:, None] @ weight[plan.expert.long()])[:, 0]
     else:
         out = grouped_matmul_reference(rows, weight, plan.ends)
-    return upcast(out[plan.row]).sum(1).to(out.dtype) if to_tokens else out
+    return move_rows_reference(out, plan, True) if to_tokens else out
 
 
 @kernel
@@ -77,6 +81,26 @@ def _move_rows(x: Tensor, row: Tensor, to_tokens: bool) -> Tensor:
         num_warps=warps,
     )
     return out
+
+
+class _MoveRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, row: Tensor, to_tokens: bool) -> Tensor:
+        ctx.save_for_backward(row)
+        ctx.to_tokens = to_tokens
+        return _move_rows(x, row, to_tokens)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        return _move_rows(dy.contiguous(), ctx.saved_tensors[0], not ctx.to_tokens), None, None
+
+
+def move_rows(x: Tensor, plan: Schedule, *, to_tokens: bool) -> Tensor:
+    """Copies each token of `x` to its rows in `plan` or, with `to_tokens`, adds up each token's rows."""
+    if use_triton(x):
+        return _MoveRows.apply(x.contiguous(), plan.row, to_tokens)
+    return move_rows_reference(x, plan, to_tokens)
 
 
 class _ExpertLinear(torch.autograd.Function):

@@ -14,7 +14,7 @@ from torch import Tensor
 from liger_models.kernels.optim.adamw import Update, adamw_update
 from liger_models.kernels.optim.adamw_8bit import ByteUpdate, adamw_8bit_update, block_size
 from liger_models.kernels.optim.update_table import DeviceTable, StepOptions
-from liger_models.weights.filling import is_sharded
+from liger_models.weights.filling import is_sharded, local_rows
 
 
 class AdamW(torch.optim.Optimizer):
@@ -68,7 +68,8 @@ class AdamW(torch.optim.Optimizer):
         if len({*params, *self._rounding}) < len(params) + len(self._rounding):
             raise ValueError("A parameter is listed twice. Pass a tied weight once, as named_parameters() does.")
         for name, param in zip(names or itertools.count(len(self._rounding)), params, strict=False):
-            self._rounding[param] = zlib.crc32(f"{self.seed}:{name}".encode()) >> 1, _shard_offset(param)
+            offset = local_rows(param).start * math.prod(param.shape[1:]) if is_sharded(param) else 0
+            self._rounding[param] = zlib.crc32(f"{self.seed}:{name}".encode()) >> 1, offset
             if param.requires_grad:  # now, so that a step's memory can be planned
                 self.state[param] = _zero_state(param, group)
         self.param_groups.append(group)
@@ -101,8 +102,10 @@ class AdamW(torch.optim.Optimizer):
         grads = [grad for grad in grads if grad.numel()] or [local(params[0]).new_zeros(1)]
         squared = torch.stack([*torch._foreach_norm(grads, 2, dtype=torch.float32), *freed]).square().sum()
         if is_sharded(params[0]):
-            for dim in _split_over(params[0]):  # every parameter is split over the ranks of one copy of the model
-                dist.all_reduce(squared, group=params[0].device_mesh.get_group(dim))
+            # Every parameter is split over the ranks of one copy of the model.
+            for dim, placement in enumerate(params[0].placements):
+                if not placement.is_replicate():
+                    dist.all_reduce(squared, group=params[0].device_mesh.get_group(dim))
         return squared.sqrt()
 
     @torch.no_grad()
@@ -259,19 +262,3 @@ def _zero_scales(param: Any, block: int) -> Tensor:
 
         return zeros(shape, dtype=torch.float32, device_mesh=param.device_mesh, placements=param.placements)
     return param.new_zeros(shape, dtype=torch.float32)
-
-
-def _split_over(param: Any) -> list[int]:
-    """The dimensions of its mesh that split a sharded tensor."""
-    return [dim for dim, placement in enumerate(param.placements) if not placement.is_replicate()]
-
-
-def _shard_offset(param: Any) -> int:
-    """The flat index of this rank's first element. Rows are split as `torch.chunk` does, last mesh dimension first."""
-    if not is_sharded(param):
-        return 0
-    mesh, first, rows = param.device_mesh, 0, param.shape[0]
-    for dim in reversed(_split_over(param)):
-        rows = math.ceil(rows / mesh.size(dim))
-        first += mesh.get_local_rank(dim) * rows
-    return first * math.prod(param.shape[1:])

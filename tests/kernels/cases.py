@@ -8,7 +8,12 @@ from liger_models import functional as ops
 from liger_models.kernels.attention.flash import attention_reference
 from liger_models.kernels.attention.spans import Tree, run_starts
 from liger_models.kernels.experts.expert_activation import expert_activation, expert_activation_reference
-from liger_models.kernels.experts.expert_linear import expert_linear, expert_linear_reference
+from liger_models.kernels.experts.expert_linear import (
+    expert_linear,
+    expert_linear_reference,
+    move_rows,
+    move_rows_reference,
+)
 from liger_models.kernels.experts.routing import route, route_reference, schedule
 from liger_models.kernels.layers.activation import activate_reference
 from liger_models.kernels.layers.layer_norm import layer_norm_reference
@@ -155,6 +160,12 @@ def expert_product(tokens, experts, k, inputs, outputs, *, up, transposed=False,
     )
 
 
+def moved_rows(tokens, experts, k, width):
+    """To the rows, whose backward is the move back."""
+    plan, x = uneven_plan(tokens, experts, k), torch.randn(tokens, width)
+    return Call(lambda x: move_rows(x, plan, to_tokens=False), lambda x: move_rows_reference(x, plan, False), [x])
+
+
 def expert_gate(tokens, experts, k, width, *, limit=None, activation="silu"):
     plan = uneven_plan(tokens, experts, k)
     return Call(
@@ -231,6 +242,7 @@ CASES = {
     ),
     "expert_linear-low-rank": (expert_product, (9, 7, 3, 48, 4), (2051, 32, 4, 2880, 16), dict(up=True)),
     "expert_linear-mxfp4": (expert_product, (9, 7, 2, 64, 22), (2051, 8, 4, 2880, 2880), dict(up=True, mxfp4=True)),
+    "move_rows": (moved_rows, (9, 7, 3, 50), (2051, 128, 8, 2048), {}),
     "expert_activation": (expert_gate, (9, 7, 3, 301), (2051, 128, 8, 768), {}),
     "expert_activation-gelu": (expert_gate, (9, 7, 3, 301), (2051, 128, 8, 704), dict(activation="gelu_pytorch_tanh")),
     "expert_activation-clamped": (expert_gate, (9, 7, 3, 301), (2051, 32, 4, 2880), dict(limit=7.0)),
