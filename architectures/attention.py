@@ -55,14 +55,16 @@ class Attention(nn.Module):
     def mix(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
         """Attention itself, of finished heads. It reads no weight but the sinks."""
         spans, two_way = context.attention_inputs[self.layer_type].spans, context.two_way(self.layer_type)
-        dropout = self.dropout if self.training else 0.0
+        dropout, sinks = self.dropout if self.training else 0.0, self.sinks
+        if context.shard is not None:
+            q, k, v, sinks = context.shard.split_heads(q, k, v, sinks)
         if context.cache is not None:
-            out = context.cache.attend(self, q, k, v, two_way, scale=self.scale, sinks=self.sinks)
+            out = context.cache.attend(self, q, k, v, two_way, scale=self.scale, sinks=sinks)
         elif spans is None:
             out = dense_attention(q, k, v, context.layout.shape[0], causal=True, scale=self.scale, dropout=dropout)
         else:
-            out = attention(q, k, v, spans, scale=self.scale, sinks=self.sinks, dropout=dropout)
-        return out.flatten(1)
+            out = attention(q, k, v, spans, scale=self.scale, sinks=sinks, dropout=dropout)
+        return out.flatten(1) if context.shard is None else context.shard.join_heads(out.flatten(1))
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """`x`: [tokens, hidden]."""

@@ -20,6 +20,8 @@ class AttentionInputs(NamedTuple):
 class Context:
     def __init__(self, layout: Layout, cache: CachedPass | None, *, hidden_states: bool, router_logits: bool) -> None:
         self.layout, self.cache = layout, cache
+        # Under context parallelism, the layers hold this `TokenShard` of the layout's tokens. The trainer defines it.
+        self.shard: Any = None
         self.attention_inputs: dict[str, AttentionInputs] = {}  # by layer type; the decoder fills it
         self.bidirectional: Tensor | None = None  # bool [tokens]: attention within a run of these is not causal
         self.causal_types: tuple[str, ...] = ()  # the types of layer that ignore `bidirectional`

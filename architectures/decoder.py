@@ -132,6 +132,8 @@ class Decoder(Backbone):
 
     def run_layers(self, x: Tensor, context: Context) -> Tensor:
         context.attention_inputs = {kind: self.attention_inputs(kind, x, context) for kind in self.ropes}
+        if context.shard is not None:
+            context.shard.narrow(context)
         residual = None
         for index, layer in enumerate(self.layers):
             if context.hidden_states is not None:

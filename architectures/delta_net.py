@@ -88,7 +88,8 @@ class GatedDeltaNet(nn.Module):
         qkv, gate, b, a = self.project(x)
         if context.cache is None:
             spans: Any = context.attention_inputs[LINEAR]
-            out = self.scan(qkv, a, b, spans)[0]
+            shard = context.shard
+            out = self.scan(qkv, a, b, spans)[0] if shard is None else shard.scan(self, qkv, a, b, spans)
         else:
             out = context.cache.recur(self, qkv, a, b)
         out = getattr(self, self.NORM)(out, gate.view_as(out))

@@ -48,8 +48,9 @@ class SequenceClassifier(PretrainedModel):
             raise ValueError("attention_mask leaves a row without a token to score.")
         return out
 
-    def _logits_at(self, hidden: Tensor, _: Tensor) -> dict[str, Tensor]:
-        return {"logits": self.score(hidden)}
+    def _logits_at(self, hidden: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        logits = self.gather_labelled(self.score(hidden))
+        return {"logits": logits if self.context_parallel is None else logits[self.gather_labelled(labels) != IGNORE]}
 
     def head_operands(self, hidden: Tensor) -> NoReturn:
         raise ValueError(_NO_TEXT)

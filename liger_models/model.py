@@ -48,6 +48,7 @@ class Model(nn.Module):
     """Built on the meta device. `from_hub` and `from_config` return the subclass that also generates and saves."""
 
     low_memory_loss = False  # see `head_loss`
+    context_parallel: Any = None  # the trainer's `ContextParallel`, where several ranks share each sequence
 
     def __init__(self, config: Config, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
@@ -148,6 +149,14 @@ class Model(nn.Module):
         """Before any soft cap."""
         return self._scale_logits(head_logits(hidden, self.lm_head, self._head_rows()))
 
+    def gather_labelled(self, values: Tensor) -> Tensor:
+        """The `values` of all the labelled tokens, then any padding, from those of the tokens that `score` got."""
+        return values if self.context_parallel is None else self.context_parallel.gather(values)
+
+    def sum_over_context(self, total: Tensor) -> Tensor:
+        """A sum over the whole batch, from that over this rank's tokens."""
+        return total if self.context_parallel is None else self.context_parallel.gather(total[None]).sum(0)
+
     def new_cache(self, batch_size: int, max_length: int) -> RowCache:
         """An empty `past_key_values`, which each call that is given it extends in place."""
         return RowCache(self.model.decoder, batch_size, max_length)
@@ -194,7 +203,7 @@ class Model(nn.Module):
         accuracy are sums over `num_items_in_batch`, which defaults to the number of labels. `logits_to_keep` limits
         the logits to that many last positions, or to a tensor of positions. `score` replaces the cross-entropy: it gets
         the labelled tokens' last hidden states and their labels, while FSDP2 has the head gathered, and returns the
-        output's entries.
+        output's entries. Under context parallelism it gets this rank's part of them: see `gather_labelled`.
 
         With `shared_prefixes`, the one row is a tree: a document whose `position_ids` restart at p has left out its
         first p tokens, which are those of the document before it. `max_forks`, a bound on the number of such documents,
@@ -255,6 +264,8 @@ class Model(nn.Module):
         context = Context(
             layout, cache, hidden_states=bool(output_hidden_states), router_logits=bool(output_router_logits)
         )
+        if self.context_parallel is not None and cache is None:
+            context.shard = self.context_parallel.shard(len(layout.positions))
         types = token_type_ids if mm_token_type_ids is None else mm_token_type_ids
         ids, embeds, types = (None if x is None else layout.select(x) for x in (input_ids, inputs_embeds, types))
         hidden = self.model(ids, embeds, context, pixel_values, types, **sizes)
@@ -265,31 +276,36 @@ class Model(nn.Module):
             if score is not None:
                 raise ValueError("score needs labels")
             kept = logits_to_keep if isinstance(logits_to_keep, Tensor) else slice(-logits_to_keep, None)
-            logits = self._logits(layout.restore(hidden)[:, kept])
+            logits = self._logits(_restore(hidden, context)[:, kept])
             out["logits"] = soft_cap(logits, self.config.text.logit_softcap)
         else:
             count = (layout.targets != IGNORE).sum()
             items = count if num_items_in_batch is None else torch.zeros_like(count) + num_items_in_batch
             scale = 1 / items.clamp(min=1).to(torch.promote_types(hidden.dtype, torch.float32))
             if score is None:
-                out.update(self._score(hidden, layout, scale, return_token_accuracy, return_token_logprobs))
+                out.update(self._score(hidden, context, scale, return_token_accuracy, return_token_logprobs))
+            elif context.shard is not None:
+                out.update(score(*context.shard.labelled(hidden, layout)))
             else:
                 index = (layout.targets != IGNORE).nonzero()[:, 0] if layout.labelled is None else layout.labelled
                 out.update(score(hidden.index_select(0, index), layout.targets[index]))
             fraction = count * scale
         if context.hidden_states is not None:
-            out["hidden_states"] = tuple(layout.restore(x) for x in (*context.hidden_states, hidden))
+            out["hidden_states"] = tuple(_restore(x, context) for x in (*context.hidden_states, hidden))
         if context.router_logits is not None:
-            self._add_balance_loss(out, context.router_logits, fraction, layout)
+            self._add_balance_loss(out, context.router_logits, fraction, context)
         return out
 
     def _score(
-        self, hidden: Tensor, layout: Layout, scale: Tensor, accuracy: bool, per_token: bool
+        self, hidden: Tensor, context: Context, scale: Tensor, accuracy: bool, per_token: bool
     ) -> dict[str, Tensor]:
         """The loss and what comes with it, from the labelled tokens alone."""
+        layout = context.layout
         assert layout.targets is not None
         targets, cap, head = layout.targets, self.config.text.logit_softcap, self.lm_head
-        if layout.labelled is not None:
+        if context.shard is not None:
+            hidden, targets = context.shard.labelled(hidden, layout)
+        elif layout.labelled is not None:
             hidden, targets = hidden.index_select(0, layout.labelled), targets[layout.labelled]
         adapted = isinstance(head, AdaptedLinear) and is_plain(head, AdaptedLinear)
         if getattr(head, "weight_scales", None) is None and (adapted or as_projection(head) is not None):
@@ -308,25 +324,33 @@ class Model(nn.Module):
             logits = self._logits(hidden)
             loss, predicted = cross_entropy(logits, targets, reduction="none", softcap=cap), logits.argmax(-1)
 
-        results = {"loss": loss.sum() * scale if loss.ndim else loss}
+        results = {"loss": self.sum_over_context(loss.sum() * scale if loss.ndim else loss)}
         if accuracy and predicted is not None:
-            results["token_accuracy"] = (targets == predicted).sum() * scale
+            results["token_accuracy"] = self.sum_over_context((targets == predicted).sum()) * scale
         if per_token:
             if layout.labelled is not None:
+                loss = self.gather_labelled(loss)[: len(layout.labelled)]
                 loss = loss.new_zeros(layout.targets.shape).index_copy(0, layout.labelled, loss)
             results["token_logprobs"] = -layout.restore(loss)[:, :-1]
         return results
 
     def _add_balance_loss(
-        self, out: Output, router_logits: dict[nn.Module, Tensor], fraction: Tensor | float, layout: Layout
+        self, out: Output, router_logits: dict[nn.Module, Tensor], fraction: Tensor | float, context: Context
     ) -> None:
         """Pooled over layers, as in transformers. It counts for this batch's `fraction` of the step's labels."""
         experts, coefficient = next(iter(router_logits), None), getattr(self.config.text, "router_aux_loss_coef", None)
         if not isinstance(experts, Experts) or coefficient is None:
             raise ValueError(f"output_router_logits: this {self.config.text.model_type} model has no balance loss")
-        out["router_logits"] = tuple(router_logits.values())
+        out["router_logits"], layout = tuple(router_logits.values()), context.layout
         weights = layout.real if layout.tree is None else layout.tree.document_counts()  # as if nothing were shared
+        if context.shard is not None:
+            weights = context.shard.own(torch.ones_like(layout.begins) if weights is None else weights)
         counted = None if weights is None else weights.repeat(len(router_logits))
-        out["aux_loss"] = balance_loss(torch.cat(out["router_logits"]), experts.top_k, counted)
+        out["aux_loss"] = balance_loss(torch.cat(out["router_logits"]), experts.top_k, counted, self.sum_over_context)
         if "loss" in out:
             out["loss"] = out["loss"] + coefficient * fraction * out["aux_loss"]
+
+
+def _restore(x: Tensor, context: Context) -> Tensor:
+    """What the layers hold, as [batch, length, ...]."""
+    return context.layout.restore(x if context.shard is None else context.shard.whole(x))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -139,10 +140,16 @@ def schedule(experts: Tensor, count: int) -> Schedule:
     )
 
 
-def balance_loss(logits: Tensor, k: int, counted: Tensor | None = None) -> Tensor:
-    """The router's load-balancing loss: experts × Σ (fraction of tokens routed × mean probability)."""
+def balance_loss(
+    logits: Tensor, k: int, counted: Tensor | None = None, total: Callable[[Tensor], Tensor] = lambda x: x
+) -> Tensor:
+    """The router's load-balancing loss: experts × Σ (fraction of tokens routed × mean probability).
+
+    Where other ranks hold some of the tokens, `total` adds up a sum over the ranks.
+    """
     probabilities = upcast(logits).softmax(-1)
     weight = torch.ones_like(probabilities[:, :1]) if counted is None else counted[:, None].to(probabilities.dtype)
     chosen = route(logits.detach(), k, normalize=True)[1].flatten()
     choices = weight.new_zeros(logits.shape[1]).index_add_(0, chosen, weight.expand(-1, k).flatten())
-    return logits.shape[1] * (choices * (probabilities * weight).sum(0)).sum() / weight.sum().clamp(min=1) ** 2
+    products = total(choices) * total((probabilities * weight).sum(0))
+    return logits.shape[1] * products.sum() / total(weight.sum()).clamp(min=1) ** 2

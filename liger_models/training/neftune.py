@@ -27,7 +27,10 @@ def with_neftune(objective: Objective, alpha: float | None) -> Objective:
         def add_noise(_: nn.Module, __: Any, embeds: Tensor) -> Tensor:
             if not torch.is_grad_enabled():  # a reference that shares the model
                 return embeds
-            bound = alpha * (_lengths(contexts[-1].layout.positions) * embeds.shape[-1]).rsqrt()
+            lengths = _lengths(contexts[-1].layout.positions)
+            if len(embeds) < len(lengths):  # context parallelism
+                lengths = contexts[-1].shard.own(lengths)
+            bound = alpha * (lengths * embeds.shape[-1]).rsqrt()
             return torch.addcmul(embeds, torch.empty_like(embeds).uniform_(-1, 1), bound[:, None].to(embeds.dtype))
 
         # The hooks only launch kernels, so a CUDA graph records them, and draws anew in each replay.

@@ -24,6 +24,16 @@ def next_token_loss(
     return {"loss": out.loss, "mean_token_accuracy": out.token_accuracy} if accuracy else {"loss": out.loss}
 
 
+def shared_by(objective: Objective, ranks: int) -> Objective:
+    """Under context parallelism, that many `ranks` each return the whole micro-batch's values."""
+
+    def part(model: Any, batch: Batch, num_labels: Count) -> Metrics:
+        metrics = objective(model, batch, num_labels)
+        return {name: x / ranks if reducer(name) is torch.add else x for name, x in metrics.items()}
+
+    return objective if ranks == 1 else part
+
+
 def add_metrics(totals: Metrics, metrics: Metrics) -> None:
     for name, value in metrics.items():
         totals[name] = reducer(name)(totals[name], value.detach()) if name in totals else value.detach()

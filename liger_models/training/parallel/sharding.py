@@ -5,6 +5,7 @@ import torch.distributed as dist
 from torch import nn
 
 from liger_models.model import Model
+from liger_models.training.parallel.context import split_context
 from liger_models.training.parallel.ranks import Ranks
 
 SHARDS_INTEGERS = torch.__version__ >= "2.13"  # before, FSDP2 may fail on a parameter that is not floating point
@@ -12,6 +13,8 @@ SHARDS_INTEGERS = torch.__version__ >= "2.13"  # before, FSDP2 may fail on a par
 
 def shard(model: Model, ranks: Ranks) -> None:
     """Splits every parameter's rows over the ranks. The embedding, final norm and head stay in the root's group."""
+    if ranks.layout.cp > 1:
+        split_context(model, ranks.layout.cp, ranks.mesh("cp").get_group())
     blocks, params = model.blocks(), dict(model.named_parameters())
     packed = [] if SHARDS_INTEGERS else [name for name, param in params.items() if not param.is_floating_point()]
     kept_whole = {params[name + part] for name in packed for part in ("", "_scales")}

@@ -42,7 +42,7 @@ class Distillation(Task[TeacherSettings]):
             hidden, head = model.head_operands(hidden)
             if len(head) > len(teacher_head):  # models of one tokenizer may pad its vocabulary to different sizes
                 head = head[: len(teacher_head)]
-            total, soft, hard = function(
+            sums = function(
                 hidden,
                 head,
                 teacher_hidden,
@@ -52,6 +52,7 @@ class Distillation(Task[TeacherSettings]):
                 return_soft_hard_loss=True,
                 **options,
             )
+            total, soft, hard = map(model.sum_over_context, sums)
             return result(total, {"soft_loss": soft} if settings.lmbda else {"soft_loss": soft, "hard_loss": hard})
 
         return self.forward(batch, tokens, loss)

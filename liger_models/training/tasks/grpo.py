@@ -200,7 +200,7 @@ class GRPO(Task[GRPOSettings]):
         for batch in loader.deal(documents):
             values = logprobs(self.model, to_device(batch, self.ranks.device), self.settings.temperature).cpu()
             found += [(row, values[i, batch["scored"][i]].tolist()) for i, row in enumerate(batch["row_numbers"])]
-        return [values for _, values in sorted(self.ranks.gather(found))]
+        return [values for _, values in sorted(dict(self.ranks.gather(found)).items())]  # a context's ranks agree
 
     def _show(self, prompt: Document, answers: Sequence[Answer], group: np.ndarray) -> str:
         decode = self.tokenizer.decode

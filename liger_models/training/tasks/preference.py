@@ -132,7 +132,7 @@ class KTO(Preference[KTOSettings]):
         for batch in loader.deal(rows):
             moved = to_device(batch, self.ranks.device)
             total += (logprobs(self.model, moved) - reference_logprobs(self.reference, moved)).sum()
-        return (self.ranks.sum(total) / max(len(rows), 1)).clamp(min=0)
+        return (self.ranks.sum(total) / max(len(rows) * self.ranks.layout.cp, 1)).clamp(min=0)
 
 
 def mismatched(documents: list[Document], loader: SequenceLoader) -> list[Document]:

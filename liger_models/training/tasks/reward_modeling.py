@@ -41,12 +41,12 @@ class RewardModeling(Task[RewardSettings]):
 
 
 def _scores(model: Any, hidden: Tensor) -> Tensor:
-    return model.score(hidden)[:, 0].float()
+    return model.gather_labelled(model.score(hidden)[:, 0].float())
 
 
 def score_loss(model: Any, batch: Batch, num_labels: Count) -> Metrics:
     """The logistic loss of each document alone. It depends on every weight, so it shows whether they were saved."""
-    scores = map_hidden_states(model, batch, lambda hidden, _: _scores(model, hidden))
+    scores = map_hidden_states(model, batch, lambda hidden, _: _scores(model, hidden))[: len(batch["label_index"])]
     return {"loss": F.softplus(-scores).sum() / num_labels}
 
 

@@ -27,7 +27,8 @@ def inputs(batch: Batch) -> dict[str, Any]:
 def token_scores(model: Model, hidden: Tensor, labels: Tensor, **options: Any) -> Any:
     """`linear_token_logprobs` through the model's head. It belongs inside a `score`, where the head is whole."""
     softcap = model.config.text.logit_softcap
-    return linear_token_logprobs(*model.head_operands(hidden), labels, softcap=softcap, skip_ignored=False, **options)
+    scores = linear_token_logprobs(*model.head_operands(hidden), labels, softcap=softcap, skip_ignored=False, **options)
+    return model.gather_labelled(scores) if isinstance(scores, Tensor) else tuple(map(model.gather_labelled, scores))
 
 
 def by_sequence(values: Tensor, batch: Batch) -> Tensor:
