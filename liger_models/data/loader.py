@@ -16,7 +16,7 @@ from PIL import Image
 
 from liger_models.architectures.layout import IGNORE
 from liger_models.data.corpus import Corpus, Document
-from liger_models.data.packing import pack
+from liger_models.data.packing import balance, largest_balanced, pack
 from liger_models.images.base import ImageProcessor
 from liger_models.images.files import open_image
 
@@ -82,6 +82,9 @@ class Loader:
 
     With `packing`, a row is up to `corpus.row_length` tokens of whole documents, or one longer document. Without, it
     is one document. Ranks need not talk to each other: a step follows from its number and the seed.
+
+    Several ranks get like numbers of tokens, so a micro-batch may have more or fewer rows than `batch_size`.
+    `whole_batches` keeps the micro-batches that one rank would have, for a loss that depends on them.
     """
 
     width = 1  # documents that stay together
@@ -98,12 +101,14 @@ class Loader:
         seed: int = 0,
         rank: int = 0,
         world_size: int = 1,
+        whole_batches: bool = False,
     ) -> None:
         if min(batch_size, accumulate) < 1:
             raise ValueError(f"The batch size ({batch_size}) and accumulation steps ({accumulate}) must be at least 1.")
         if not 0 <= rank < world_size:
             raise ValueError(f"There is no rank {rank} among {world_size}.")
         self.corpus, self.shuffle, self.seed, self.rank, self.world_size = corpus, shuffle, seed, rank, world_size
+        self.balanced = world_size > 1 and not whole_batches
         self._micro_rows = batch_size * world_size
         self._step_rows, self._repeats = self._micro_rows * accumulate, 1
         row_of = np.arange(len(corpus))
@@ -126,30 +131,52 @@ class Loader:
         lengths, image_tokens = self._token_counts()
         examples, rows = lengths.reshape(-1, self.width).sum(1), self._micro_rows // self.world_size
         tokens = self.largest_batch(steps, lengths)
+        images = self._largest(steps, image_tokens, self._step_rows if self.balanced else rows)
         return BatchSizes(
             tokens=tokens,
-            image_tokens=self.largest_batch(steps, image_tokens) if image_tokens.any() else 0,
+            image_tokens=min(images, tokens),
             mean_tokens=int(examples.sum()) / self.num_rows * rows,
             longest_example=min(int(examples.max()), tokens),
-            rows=rows,
+            rows=self._with_slack(rows),
             batches=self._step_rows // self._micro_rows,
         )
+
+    def _with_slack(self, rows: int) -> int:
+        """The rows to plan for in a batch. Balancing gives one more than twice its share only of very short ones."""
+        return 2 * rows - 1 if self.balanced else rows
 
     def _token_counts(self) -> tuple[np.ndarray, np.ndarray]:
         """The most tokens, and image tokens, that each document adds to a batch."""
         return self.corpus.lengths, self.corpus.image_token_counts()
 
     def largest_batch(self, steps: int, counts: np.ndarray | None = None) -> int:
-        """The most tokens, or other `counts` by document, that a rank has in a whole batch of the first `steps`."""
-        lengths, most = (self.corpus.lengths if counts is None else counts)[self._documents], 0
-        tokens = np.add.reduceat(lengths, self._row_ends[:-1]).reshape(-1, self.width).sum(1)
+        """The most tokens that a rank has in a whole batch of the first `steps`; for balanced ranks, a close bound.
+
+        `counts` are the documents' tokens, if they are not their lengths.
+        """
+        counts = self.corpus.lengths if counts is None else counts
+        return self._largest(steps, counts, None if self.balanced else self._micro_rows // self.world_size)
+
+    def _largest(self, steps: int, counts: np.ndarray, rows: int | None) -> int:
+        """The largest sum of `counts` over batches of that many `rows`, or else over balanced batches."""
+        if not counts.any():
+            return 0
+        by_row, most = np.add.reduceat(counts[self._documents], self._row_ends[:-1]).reshape(-1, self.width).sum(1), 0
         for epoch, start in enumerate(range(0, steps, self.steps_per_epoch)):
-            rows = tokens[self._permutation(self.num_rows, stream=1 + epoch)][: (steps - start) * self._step_rows]
-            batches = np.pad(rows, (0, -len(rows) % self._micro_rows))
-            most = max(most, batches.reshape(-1, self._micro_rows // self.world_size, self.world_size).sum(1).max())
+            taken = by_row[self._permutation(self.num_rows, stream=1 + epoch)][: (steps - start) * self._step_rows]
+            if rows:
+                most = max(most, np.add.reduceat(taken, np.arange(0, len(taken), rows)).max())
+            else:
+                full, last = np.split(taken, [len(taken) - len(taken) % self._step_rows])
+                for table in filter(np.size, [full.reshape(-1, self._step_rows), last[None]]):
+                    most = max(most, largest_balanced(table, self._batch_count(table.shape[1])))
             if epoch == 1000:  # by now the worst case is near, and quicker to find
-                return int(np.sort(tokens)[-self._micro_rows // self.world_size :].sum())
+                return int(np.sort(by_row)[-(rows or self._micro_rows // self.world_size) :].sum())
         return int(most)
+
+    def _batch_count(self, rows: int) -> int:
+        """Over all ranks, in a step of that many `rows`."""
+        return -(-rows // self._micro_rows) * self.world_size
 
     def example(self, tokens: int) -> Mapping[str, Any]:
         """A made-up micro-batch of that many `tokens`, all of them trained, to count memory with."""
@@ -198,10 +225,17 @@ class Loader:
 
     def _shares(self, rows: Sequence[list[int]], lengths: np.ndarray) -> Iterator[Sequence[list[int]]]:
         """For each micro-batch of a step, each rank's examples. `rows` hold indices into `lengths`."""
-        for start in range(0, len(rows), self._micro_rows):
-            batch = rows[start : start + self._micro_rows]
-            by_rank = ([i for row in batch[rank :: self.world_size] for i in row] for rank in range(self.world_size))
-            yield from itertools.zip_longest(*(self._split(examples, lengths) for examples in by_rank), fillvalue=[])
+        if self.balanced:
+            batches = balance([int(lengths[row].sum()) for row in rows], self._batch_count(len(rows)))
+        else:
+            size = self._micro_rows // self.world_size
+            batches = [list(range(len(rows))[start : start + size]) for start in range(0, len(rows), size)]
+        parts = [part for batch in batches for part in self._split([i for n in batch for i in rows[n]], lengths)]
+        if self.world_size > 1:  # sharded ranks wait for each other in every micro-batch, so like sizes run together
+            parts = sorted(filter(None, parts), key=lambda part: -lengths[part].sum())
+            parts += [[]] * (-len(parts) % self.world_size)
+        for number, start in enumerate(range(0, len(parts), self.world_size)):
+            yield parts[start : start + self.world_size][:: -1 if number % 2 else 1]  # ranks take turns at the largest
 
     def _split(self, examples: list[int], lengths: np.ndarray) -> list[list[int]]:
         if self.token_limit is None or lengths[examples].sum() <= self.token_limit:

@@ -1,6 +1,8 @@
-"""Packs whole documents into rows."""
+"""Packs whole documents into rows, and rows into micro-batches of like size."""
 
 from bisect import bisect_left, insort
+from collections.abc import Sequence
+from heapq import heapreplace
 
 import numpy as np
 
@@ -32,3 +34,25 @@ def pack(lengths: np.ndarray, capacity: int) -> np.ndarray:
                 insort(spaces, space)
             rows_with_space.setdefault(space, []).append(row)
     return row_of
+
+
+def balance(lengths: Sequence[int], count: int) -> list[list[int]]:
+    """`count` lists of indices whose `lengths` have like sums: longest first, each into the shortest list so far."""
+    loads, lists = [(0, number) for number in range(count)], [list[int]() for _ in range(count)]
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        load, number = loads[0]
+        heapreplace(loads, (load + lengths[index], number))
+        lists[number].append(index)
+    return [sorted(indices) for indices in lists]
+
+
+def largest_balanced(lengths: np.ndarray, count: int) -> int:
+    """A bound on the sums that `balance` gives for any row of `lengths` [steps, items], without running it.
+
+    An item that is not alone is none of the `count` longest, and joined a list that was no longer than the mean.
+    """
+    ordered = -np.sort(-lengths)
+    joined = ordered[:, count : count + 1].sum(1)
+    by_mean = np.maximum(ordered[:, 0], (ordered.sum(1) - joined) // count + joined)
+    by_number = ordered[:, : -(-lengths.shape[1] // count)].sum(1)  # nor than one with fewer items than the mean
+    return int(np.minimum(by_mean, by_number).max(initial=0))

@@ -83,12 +83,13 @@ class SequenceLoader(Loader):
         prompts, count, bundle = self.corpus.lengths, self._micro_rows // self.world_size, self._bundle
         answers = bundle * (answer + 1) - 1  # each further one repeats the prompt's last token
         longest = int(prompts.max()) + answer
-        return BatchSizes(  # a batch may hold answers to the longest prompt alone
-            tokens=count * (int(prompts.max()) + answers),
-            image_tokens=count * int(self.corpus.image_token_counts().max()),
+        tokens = count * (int(prompts.max()) + answers)  # a batch may hold answers to the longest prompt alone
+        return BatchSizes(
+            tokens=tokens,
+            image_tokens=min(self._with_slack(count) * int(self.corpus.image_token_counts().max()), tokens),
             mean_tokens=count * (float(prompts.mean()) + answers),
             longest_example=longest,
-            rows=count * bundle,
+            rows=self._with_slack(count) * bundle,
             batches=-(-self.rows_per_rank // (count * bundle)),
             split_tokens=count * bundle * longest,
         )
@@ -117,7 +118,7 @@ class SequenceLoader(Loader):
 
     def example(self, tokens: int) -> dict[str, Any]:
         alone = copy.copy(self)
-        alone.rank, alone.world_size = 0, 1
+        alone.rank, alone.world_size, alone.balanced = 0, 1, False
         row = [made_up_document(max(tokens // self.width, 2))] * self.width  # all trained, so they share nothing
         return next(alone.deal([row], desirable=[True], advantages=[0.0]))
 

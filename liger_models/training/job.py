@@ -61,8 +61,7 @@ class Job:
 
     @property
     def has_balance_loss(self) -> bool:
-        asked = self.settings.output_router_logits
-        return getattr(self.config.text, "output_router_logits", False) if asked is None else asked
+        return loaders.has_balance_loss(self.settings, self.config)
 
     @property
     def rows_per_step(self) -> int:

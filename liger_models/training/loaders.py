@@ -89,6 +89,11 @@ def texts(settings: TrainSettings, rows: Selection) -> Iterator[str]:
     return sequence_texts(kind, rows, split) if kind else data.texts(rows, split)
 
 
+def has_balance_loss(settings: TrainSettings, config: Config) -> bool:
+    asked = settings.output_router_logits
+    return getattr(config.text, "output_router_logits", False) if asked is None else asked
+
+
 def make_loaders(
     settings: TrainSettings, rows: Selection, config: Config, processor: Processor, date: datetime.date, ranks: Ranks
 ) -> tuple[data.Loader, data.Loader | None]:
@@ -118,7 +123,8 @@ def make_loaders(
                 f"Note: documents reach {longest:,} tokens, but the model was made for {context:,} "
                 "(max_position_embeddings). See --max-length."
             )
-        order |= {"rank": ranks.rank, "world_size": ranks.world_size}
+        order |= {"rank": ranks.data_rank, "world_size": ranks.data_ranks}
+        order["whole_batches"] = has_balance_loss(settings, config)
         if kind:
             return SequenceLoader(corpus, score_prompts=settings.task == "orpo", **order)
         return data.Loader(corpus, packing=bool(settings.packing), **order)

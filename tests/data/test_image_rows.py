@@ -213,12 +213,12 @@ def test_no_cut_splits_an_image(family):
 
 
 def test_all_ranks_run_the_vision_tower_if_one_does():
-    corpus = read([chat(images=[WIDE]), chat(), chat(), chat(), chat(images=[RED])])
+    corpus = read([chat(images=[WIDE]), chat(), chat(), chat(), chat()])
     options = {"batch_size": 1, "accumulate": 3, "packing": False, "shuffle": False, "world_size": 2}
     first, second = (next(Loader(corpus, rank=rank, **options).steps()) for rank in range(2))
-    assert [len(batch.get("pixel_values", ())) for batch in first.batches] == [5, 0, 1]
-    assert [len(batch.get("pixel_values", ())) for batch in second.batches] == [1, 0, 1]
-    assert [image_tokens(corpus, batch["input_ids"]) for batch in second.batches] == [4, 0, 4]
+    assert [len(batch.get("pixel_values", ())) for batch in first.batches] == [5, 0, 0]
+    assert [len(batch.get("pixel_values", ())) for batch in second.batches] == [1, 0, 0]
+    assert [image_tokens(corpus, batch["input_ids"]) for batch in second.batches] == [4, 0, 0]
     labels = sum(len(batch["label_index"]) for batch in first.batches + second.batches)
     assert labels == first.num_labels == corpus.report.trained_tokens
 

@@ -90,6 +90,34 @@ def test_an_epoch_holds_each_document_once_on_any_number_of_ranks(seed):
     assert seen == Counter(documents_in(collate([document]) for document in corpus))
 
 
+def tokens_by_rank(lengths, world_size, limit=None, **options):
+    """[micro-batches, ranks] of the first step, without the documents that only keep a rank in step."""
+    corpus = prepare([{"input_ids": [5] * length} for length in lengths], make_tokenizer(), max_length=1000)
+    options |= {"packing": False, "shuffle": False, "world_size": world_size}
+    loaders = [Loader(corpus, rank=rank, **options).with_token_limit(limit) for rank in range(world_size)]
+    steps = [next(loader.steps()).batches for loader in loaders]
+    return np.array([[sum(len(ids) for ids, _ in documents_in([batch])) for batch in step] for step in steps]).T
+
+
+def test_ranks_get_like_numbers_of_tokens_and_not_of_rows():
+    assert tokens_by_rank([30, 10, 10, 10], 2, batch_size=2).tolist() == [[30, 30]]
+    assert tokens_by_rank([90, 5, 80, 6], 2, batch_size=1, accumulate=2).tolist() == [[90, 80], [5, 6]]
+    assert tokens_by_rank([30, 10, 10, 10], 2, batch_size=2, whole_batches=True).tolist() == [[40, 20]]
+    assert tokens_by_rank([30, 30, 10, 20, 20, 30], 2, limit=40, batch_size=3).sum(0).tolist() == [70, 70]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_no_balanced_batch_exceeds_the_planned_size(seed):
+    generator = np.random.default_rng(seed)
+    world_size, batch_size, accumulate = (int(n) for n in generator.integers([2, 1, 1], 5))
+    lengths = generator.lognormal(3, generator.random(), generator.integers(1, 70)).astype(int).clip(2, 900)
+    corpus = prepare([{"input_ids": [5] * length} for length in lengths], make_tokenizer(), max_length=1000)
+    options = {"batch_size": batch_size, "accumulate": accumulate, "packing": False, "world_size": world_size}
+    loaders = [Loader(corpus, rank=rank, **options) for rank in range(world_size)]
+    most = max(b["input_ids"].numel() for loader in loaders for step in loader.steps(0, 5) for b in step.batches)
+    assert most <= loaders[0].sizes(5).tokens < 2 * most
+
+
 def test_ranks_with_2_and_7_labels_both_divide_by_9():
     corpus = prepare([{"text": "1"}, {"text": "123456"}], make_tokenizer(), max_length=8)
     steps = [next(Loader(corpus, batch_size=1, rank=rank, world_size=2).steps()) for rank in range(2)]
@@ -100,7 +128,7 @@ def test_ranks_with_2_and_7_labels_both_divide_by_9():
 def test_3_batches_on_2_ranks_leave_one_without_labels():
     loader = Loader(numbered_corpus(3), batch_size=1, packing=False, shuffle=False, rank=1, world_size=2)
     first, last = (step.batches[0] for step in loader.steps(0, loader.steps_per_epoch))
-    assert first["input_ids"][0].tolist() == loader.corpus[1].ids.tolist()
+    assert first["input_ids"][0].tolist() == min(loader.corpus[0].ids.tolist(), loader.corpus[1].ids.tolist(), key=len)
     assert last["input_ids"].numel() < 4 and (last["shift_labels"] == -100).all() and len(last["label_index"]) == 0
 
 

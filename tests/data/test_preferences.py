@@ -137,7 +137,7 @@ def test_ranks_get_whole_pairs_and_the_same_totals():
     steps = [next(SequenceLoader(corpus, rank=rank, **options).steps(0, 1)) for rank in range(2)]
     batches = [batch for step in steps for batch in step.batches]
     counts = corpus.label_counts.reshape(3, 2).tolist()
-    assert [batch["mask"].sum(1).tolist() for batch in batches] == [counts[0], counts[2], counts[1], []]
+    assert [batch["mask"].sum(1).tolist() for batch in batches] == [counts[2], [], counts[1], counts[0]]
     assert {(batch["num_rows"], batch["num_chosen"]) for batch in batches} == {(3, sum(row[0] for row in counts))}
 
 
