@@ -84,7 +84,7 @@ def build_model(job: Job, ranks: Ranks) -> Model:
     torch.manual_seed(settings.seed)  # for the adapter of a model object
     model = empty_model(job, ranks, job.given.model if job.given else None)
     ranks.say(describe_size(model))
-    where = f"{ranks.world_size} × {ranks.device.type} with FSDP2" if ranks.sharded else str(ranks.device)
+    where = f"{ranks.world_size} × {ranks.device.type} {ranks.layout}" if ranks.world_size > 1 else str(ranks.device)
     ranks.say(
         f"Running on {where}, in {settings.dtype}, on the {backend_name(ranks.device)} back end, "
         f"recomputing {job.plan.recompute.describe(job.config.text.num_hidden_layers)}."

@@ -61,7 +61,9 @@ class Callbacks:
         tokenizer = job.processor if job.processor.image_processor else job.processor.tokenizer
         self.objects: dict[str, Any] = {"processing_class": tokenizer, "lr_scheduler": None}
         self.objects |= {"train_dataloader": job.loader, "eval_dataloader": job.eval_loader}
-        self.args = SimpleNamespace(**job.settings.to_dict(), process_index=ranks.rank, world_size=ranks.world_size)
+        self.args = SimpleNamespace(
+            **job.settings.to_dict() | dict(process_index=ranks.rank, world_size=ranks.world_size)
+        )
         vars(self.args).update(metric_for_best_model=best.metric, greater_is_better=best.sign > 0, device=ranks.device)
         if job.eval_loader is None:
             self.args.eval_strategy = "no"

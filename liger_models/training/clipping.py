@@ -16,7 +16,7 @@ def settle(settings: TrainSettings, ranks: Ranks) -> TrainSettings:
         return clipped
     if settings.master_weights:
         raise ValueError("--master-weights keeps AdamW's moments in 32 bits, and --low-memory in 8. Choose one.")
-    if ranks.joined:
+    if ranks.world_size > 1:
         reason = "they have yet to be summed over the ranks"
     elif settings.gradient_accumulation_steps > 1 and not shared:
         reason = "--gradient-accumulation-steps has to sum them. A larger batch without it may need less memory"

@@ -27,6 +27,7 @@ from liger_models.training.memory.plan import StepPlan
 from liger_models.training.new_tokens import NewTokens
 from liger_models.training.output.directory import find_checkpoint
 from liger_models.training.parallel import Ranks
+from liger_models.training.parallel.choosing import require_possible
 from liger_models.training.settings import TrainSettings
 from liger_models.training.tasks.reward_modeling import config_for_task
 from liger_models.training.tasks.rewards import Rewards, find_rewards
@@ -107,6 +108,7 @@ def prepare_job(
     if given and second and not is_other_model:
         second = replace(second, source=None)  # the object's own weights
     _check_model_flags(settings, config)
+    require_possible(ranks, config, settings)
     _check_step_flags(settings, ranks)
     rows = loaders.training_rows(settings, config, ranks)
     if not (settings.from_scratch or given):  # before the data, which may take minutes
@@ -273,7 +275,7 @@ def _check_model_flags(settings: TrainSettings, config: Config) -> None:
 def _check_step_flags(settings: TrainSettings, ranks: Ranks) -> None:
     if settings.max_steps and settings.num_train_epochs:
         ranks.say("Note: --max-steps overrides --num-train-epochs.")
-    rows = settings.per_device_train_batch_size * settings.gradient_accumulation_steps * ranks.world_size
+    rows = settings.per_device_train_batch_size * settings.gradient_accumulation_steps * ranks.data_ranks
     if settings.loss_type == ("kto",) and rows < 2:
         raise ValueError("KTO compares a step's rows with each other. Raise batch size × accumulation to 2 or more.")
     if not isinstance(task := settings.task_settings, GRPOSettings):

@@ -1,6 +1,7 @@
 """A job's `StepPlan`, settled before any weight is loaded."""
 
 from dataclasses import replace
+from functools import partial
 
 from liger_models.architectures.vision import VisionLanguageConfig
 from liger_models.data.sequence_loader import SequenceLoader
@@ -11,29 +12,44 @@ from liger_models.training.job import Job
 from liger_models.training.memory import measure, offload
 from liger_models.training.memory.measure import StepSpec
 from liger_models.training.memory.plan import StepPlan
-from liger_models.training.memory.planner import SATURATING, make_plan
+from liger_models.training.memory.planner import SATURATING, USABLE, make_plan
 from liger_models.training.objective import Batch, Objective, to_device
 from liger_models.training.output.reporting import gibibytes
-from liger_models.training.parallel import Ranks
+from liger_models.training.parallel import Layout, Ranks, costs
+from liger_models.training.settings import TrainSettings
 from liger_models.training.task_building import start_task
+
+PLANNED_GPU = 78  # the GiB that an H100 has free, for a dry run of several GPUs that has none
+ROOMY = 0.85  # of the free memory. FSDP2's streams cannot reuse each other's cached blocks.
 
 
 def with_plan(job: Job, ranks: Ranks, *, objective: Objective | None = None, resident: int = 0) -> tuple[Job, StepSpec]:
     """The job with its plan, and with the token limit among the settings that it stores. Raises if it cannot fit.
 
     `objective` is planned for in place of the task's. `resident` bytes of the weights are on the GPU already.
+    The spec's layout is the one to run with.
     """
     job = _with_shared_prefixes(job)
     settings, spec, on_cpu = job.settings, step_spec(job, ranks), ranks.device.type == "cpu"
     spec, asked = replace(spec, objective=objective or spec.objective), settings.max_tokens_per_micro_batch
-    budget = None if on_cpu else ranks.min(measure.free_bytes(ranks.device) + resident)
+    budget = gpu_budget(settings, ranks, resident)
     host_budget = 0 if on_cpu and not settings.dry_run else ranks.min(offload.host_bytes())
     if on_cpu and not (asked or settings.dry_run or spec.balance_loss) and spec.batch_tokens > SATURATING:
         settings = replace(settings, max_tokens_per_micro_batch=SATURATING)  # the host's memory is not predicted
     graphs = can_record(spec.model, ranks.device) or (on_cpu and settings.dry_run)
     if job.loader.corpus.report.images and isinstance(job.config, VisionLanguageConfig):
         graphs &= job.config.fixed_image_shape  # or each batch would be recorded anew
-    plan = make_plan(spec, settings, budget=budget, host_budget=host_budget, graphs=graphs)
+    planned = partial(make_plan, settings=settings, budget=budget, host_budget=host_budget, graphs=graphs)
+    plan = None
+    if _may_replicate(settings, ranks):
+        whole = replace(spec, layout=Layout(dp_replicate=ranks.world_size))
+        tried = planned(whole) if budget is None or measure.state_bytes(whole) < budget else None
+        # Either size holds for any number of ranks, and makes a resumed run add its gradients in the same order.
+        if ranks.min(int(tried is not None and (budget is None or step_peak(whole, tried, budget) <= USABLE * budget))):
+            spec, plan, settings = whole, tried, replace(settings, dp_shard_size=1)
+        else:
+            settings = replace(settings, dp_replicate_size=1)
+    plan = plan or _with_gathered_weights(planned(spec), spec, budget, ranks)
     if budget is not None and not settings.dry_run:
         _require_fit(spec, plan, budget, asked)
 
@@ -47,6 +63,33 @@ def with_plan(job: Job, ranks: Ranks, *, objective: Objective | None = None, res
     eval_loader = job.eval_loader and job.eval_loader.with_token_limit(max(plan.tokens, SATURATING))
     settings, loader = replace(settings, max_tokens_per_micro_batch=limit), job.loader.with_token_limit(limit)
     return replace(job, settings=settings, loader=loader, eval_loader=eval_loader, plan=plan), spec
+
+
+def gpu_budget(settings: TrainSettings, ranks: Ranks, resident: int = 0) -> int | None:
+    """The bytes to plan for on each GPU."""
+    if settings.gpu_memory is None and ranks.device.type != "cpu":
+        return ranks.min(measure.free_bytes(ranks.device) + resident)
+    return int((settings.gpu_memory or PLANNED_GPU) * 2**30) if settings.gpu_memory or settings.world_size else None
+
+
+def _may_replicate(settings: TrainSettings, ranks: Ranks) -> bool:
+    """Whole copies send only the adapter's gradients, and keep their CUDA graphs."""
+    left_open = settings.dp_replicate_size is None and settings.dp_shard_size is None
+    return settings.lora and left_open and ranks.world_size > 1 and ranks.layout.cp == ranks.layout.ep == 1
+
+
+def _with_gathered_weights(plan: StepPlan, spec: StepSpec, budget: int | None, ranks: Ranks) -> StepPlan:
+    """Memory that is left over saves FSDP2 from gathering the weights again and again."""
+    if spec.layout.fsdp == 1 or budget is None:
+        return plan
+    peak = (plan.peak_bytes or 0) + costs.layer_bytes(spec.model)
+    return replace(plan, keep_gathered=True, peak_bytes=peak) if ranks.min(int(peak <= ROOMY * budget)) else plan
+
+
+def step_peak(spec: StepSpec, plan: StepPlan, budget: int) -> int:
+    """The prediction for sampling takes every prompt for the longest, so it is too high to rule a plan out."""
+    peak = plan.peak_bytes or 0
+    return peak if peak <= USABLE * budget else measure.predict_peak(spec, plan)
 
 
 def _with_shared_prefixes(job: Job) -> Job:
@@ -75,12 +118,12 @@ def _require_fit(spec: StepSpec, plan: StepPlan, budget: int, asked: int | None)
             "This run's micro-batches do not fit on this GPU, and smaller ones change the routers' balance loss. "
             f"To accept that, pass --max-tokens-per-micro-batch {plan.token_limit}."
         )
-    # The prediction for sampling takes every prompt for the longest, so it is too high to refuse a run for.
-    if (plan.peak_bytes or 0) > budget and (peak := measure.predict_peak(spec, plan)) > budget:
+    if (peak := step_peak(spec, plan, budget)) > budget:
+        more = "--dp-replicate-size 1" if spec.layout.dp_replicate > 1 else "more GPUs"
         raise MemoryError(
             f"The longest example has {spec.longest_example:,} tokens, and a step with it needs about "
             f"{gibibytes(peak)}, but the GPU has {gibibytes(budget)} free. Try --low-memory, --lora-r 16 and then "
-            "--load-in-4bit, or more GPUs; or cut the examples with --max-length."
+            f"--load-in-4bit, or {more}; or cut the examples with --max-length."
         )
 
 
@@ -116,6 +159,5 @@ def step_spec(job: Job, ranks: Ranks) -> StepSpec:
         frozen=frozen,
         prepare=task.prepare_on_meta,
         balance_loss=job.has_balance_loss,
-        world_size=ranks.world_size,
-        sharded=ranks.sharded,
+        layout=ranks.layout,
     )

@@ -83,7 +83,9 @@ class Trainer:
         self.objective = as_objective(extensions.compute_loss) if extensions.compute_loss else self.task.objective
         norm = settings.max_grad_norm or settings.shared_grad_norm or math.inf  # unclipped, it still guards the weights
         objective = with_neftune(self.objective, settings.neftune_noise_alpha)
-        self.train_step = TrainStep(model, self.optimizer, job.plan, max_grad_norm=norm, objective=objective)
+        self.train_step = TrainStep(
+            model, self.optimizer, job.plan, max_grad_norm=norm, objective=objective, layout=ranks.layout
+        )
         self.frozen_weights = (GivenWeights if job.given else FrozenWeights)(job, model, ranks)
         self.paths = resuming.absolute_paths(settings)
         self.best = Best(job)

@@ -27,7 +27,8 @@ _PATHS = (
     "reward",
     "tools",
 )
-_SWITCHED_OFF_BY_NONE = ("eval_dataset", "save_total_limit", "early_stopping_patience", "device")
+_LAYOUT = ("dp_replicate_size", "dp_shard_size")
+_SWITCHED_OFF_BY_NONE = ("eval_dataset", "save_total_limit", "early_stopping_patience", "device", *_LAYOUT)
 _DROPOUTS = ("attention_dropout", "resid_pdrop")
 _CORRECTION = "vllm_importance_sampling_correction"
 # A changed setting -> the stored ones that would contradict or override it.
@@ -50,6 +51,7 @@ _DISPLACES = {
     "lr_scheduler_type": ("lr_scheduler_kwargs",),
     _CORRECTION: tuple(f"vllm_importance_sampling_{end}" for end in ("mode", "clip_min", "clip_max")),
     "metric_for_best_model": ("greater_is_better",),
+    **dict.fromkeys((*_LAYOUT, "cp_size", "ep_size"), _LAYOUT),
 }
 
 

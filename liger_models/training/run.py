@@ -30,6 +30,8 @@ from liger_models.training.output import checkpoint, directory, disk, export, re
 from liger_models.training.output.next_command import NextCommand
 from liger_models.training.output.publishing import Publisher
 from liger_models.training.parallel import Ranks, join_ranks, shard
+from liger_models.training.parallel.choosing import arrange
+from liger_models.training.parallel.syncing import copy_first_ranks_weights
 from liger_models.training.settings import TrainSettings, recipe
 
 
@@ -79,6 +81,7 @@ def run(
 ) -> Result:
     """`program` is how a shell starts the train command, if one did. `notice` gives more to say about the job."""
     with join_ranks(settings.device) as ranks:
+        ranks = arrange(ranks, settings)
         reporting.require_trackers(settings)
         output_dir, start = ranks.on_first(lambda: directory.locate(settings))
         state = checkpoint.read_resumable(start) if start else None
@@ -89,8 +92,9 @@ def run(
         resumed = start if state and state["format_version"] > 1 else None  # format 1 holds no tokenizer
         # A resumed run builds its model from another source, but its settings go on naming --model.
         source = _source(settings, state, resumed, extensions.model) if state and resumed else {}
-        built = prepare_job(replace(settings, **source), ranks, day, resumed, extensions.model)
-        built, spec = _planned(built, ranks, extensions)
+        prepared = prepare_job(replace(settings, **source), ranks, day, resumed, extensions.model)
+        built, spec = _planned(prepared, ranks, extensions)
+        ranks = replace(ranks, layout=spec.layout)
         # `built` names where the weights are now. `job` keeps the names that the run was started with.
         job = replace(built, settings=replace(built.settings, **{name: getattr(settings, name) for name in source}))
         if notice and (text := notice(job)):
@@ -100,7 +104,7 @@ def run(
                 ranks.say(change)
         publisher = Publisher(job, output_dir, ranks)  # which checks its access, before any weight is loaded
         if settings.dry_run:
-            dry_run(built, spec, ranks)
+            dry_run(prepared, built, spec, ranks)
             return Result(None, [])
         try:
             with job.given.training(job.config, ranks.device, lora=job.settings.lora) if job.given else nullcontext():
@@ -158,6 +162,8 @@ def _require_data(settings: TrainSettings, *, resumed: bool) -> None:
 
 def _models(job: Job, ranks: Ranks) -> tuple[Model, Model | None]:
     """The trained model, and its teacher or reference."""
+    if job.given and ranks.layout.dp_replicate > 1:
+        copy_first_ranks_weights(job.given.model)
     if not (job.given and job.frozen and job.frozen.source is None and not job.frozen.adapter_only):
         return build_model(job, ranks), build_frozen(job, ranks)
     reference = copy.deepcopy(job.given.model).requires_grad_(False).eval()  # before the model is sharded

@@ -16,6 +16,8 @@ from liger_models.training.memory.plan import StepPlan, apply_plan
 from liger_models.training.memory.updates import UpdatesInBackward
 from liger_models.training.objective import Batch, Count, Metrics, Objective, add_metrics, next_token_loss, to_device
 from liger_models.training.optimizer import AdamW
+from liger_models.training.parallel import Layout
+from liger_models.training.parallel.syncing import Syncing
 
 
 class TrainStep:
@@ -32,11 +34,12 @@ class TrainStep:
         *,
         max_grad_norm: float | None,
         objective: Objective = next_token_loss,
+        layout: Layout = Layout(),  # noqa: B008 (frozen)
     ) -> None:
         self.model, self.optimizer, self.plan = model, optimizer, plan
         self.max_grad_norm, self.objective = max_grad_norm, objective
         self.grad_scale = torch.ones((), dtype=torch.float32, device=model.device)  # scales every gradient: 1, or NaN
-        self.offloader = Offloader()
+        self.offloader, self.syncing = Offloader(), Syncing(model, layout, keep_gathered=plan.keep_gathered)
         self.graphs = GraphedMicroBatches(
             self.forward_backward, self.new_updates, optimizer, plan, Recorder(model.device)
         )
@@ -59,14 +62,19 @@ class TrainStep:
         """
         batches, totals, params = list(batches), dict[str, Tensor](), self.optimizer.state
         sums = GradientSums(params, len(batches), hooked=not self.plan.graphs)
-        with sums, accumulating_in_place(params if self.plan.micro_batches > 1 or len(batches) > 1 else ()):
+        in_place = params if self.plan.micro_batches > 1 or len(batches) > 1 else ()
+        with sums, accumulating_in_place(in_place), self.syncing.step():
             for number, batch in enumerate(batches, 1):
                 if self.plan.first_recompute and number <= 2:
                     apply_plan(self.model, self.plan, self.offloader, first=number == 1)
+                self.syncing.before_micro_batch(number, batches)
                 add_metrics(totals, self._micro_batch(batch, max(num_labels, 1), last=number == len(batches)))
                 sums.after_backward(number)
-                if self.after_backward:
-                    self.after_backward(number == len(batches))
+                if self.after_backward and number < len(batches):
+                    self.after_backward(False)
+        self.syncing.sum_copies(params)
+        if self.after_backward:
+            self.after_backward(True)
         scale = self.grad_scale
         if self.max_grad_norm is not None:
             totals["grad_norm"] = norm = self.optimizer.grad_norm(self._updates.norms if self._updates else ())

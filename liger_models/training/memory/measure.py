@@ -1,10 +1,11 @@
 """Predicts a step's peak GPU memory by running it on the meta device, and counting the tensors that are alive."""
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from liger_models.model import Model
 from liger_models.training.memory.allocations import Allocations
@@ -12,7 +13,7 @@ from liger_models.training.memory.gradients import accumulating_in_place, extra_
 from liger_models.training.memory.plan import StepPlan
 from liger_models.training.objective import Batch, Objective
 from liger_models.training.optimizer import AdamW
-from liger_models.training.parallel import SHARDS_INTEGERS
+from liger_models.training.parallel import Layout, costs
 from liger_models.training.step import TrainStep
 
 WORKSPACE = 2**27  # of cuBLAS and cuDNN, and the allocator's rounding
@@ -36,37 +37,23 @@ class StepSpec:
     frozen: Model | None = None  # a teacher or a reference
     prepare: Callable[[Batch], None] | None = None  # allocates what the task does between steps, such as sampling
     balance_loss: bool = False
-    world_size: int = 1
-    sharded: bool = False
+    layout: Layout = Layout()  # noqa: RUF009 (frozen)
 
 
 def predict_peak(spec: StepSpec, plan: StepPlan) -> int:
     """Bytes on each GPU at the peak of a step of `plan.micro_batches`, each with `plan.tokens`."""
     params, accumulates = list(spec.optimizer.state), plan.micro_batches > 1
-    hooked = not (spec.sharded or plan.graphs)
-    extra = sum(extra_bytes(param, plan.micro_batches, hooked=hooked) for param in params) // spec.world_size
+    sharded, counts = spec.layout.fsdp > 1, costs.shard_counts(spec.model, spec.layout)
+    extra = sum(extra_bytes(p, plan.micro_batches, hooked=not (sharded or plan.graphs)) // counts[p] for p in params)
+    extra += costs.layer_bytes(spec.model) if plan.keep_gathered else 0
     step = TrainStep(
         spec.model, spec.optimizer, replace(plan, first_recompute=None), max_grad_norm=1.0, objective=spec.objective
     )
-    in_layers = {param for block in spec.model.blocks() for param in block.parameters() if param.requires_grad}
-    sharded = in_layers if spec.world_size > 1 else set()
-    shards = []
-
-    def keep_shard(param: Tensor) -> None:  # as FSDP2's reduce-scatter does
-        param.grad = None
-        if not accumulates:
-            shards.append(param.new_empty(param.numel() // spec.world_size))
-
-    hooks = [param.register_post_accumulate_grad_hook(keep_shard) for param in sharded]
-    with Allocations(_state(spec)) as counted, accumulating_in_place(params):
-        for param in params if accumulates else ():
-            if spec.world_size > 1:
-                shards.append(param.new_empty(param.numel() // spec.world_size))
-            else:
-                param.grad = torch.empty_like(param)
+    reduced = costs.sharded_gradients(spec.model, spec.layout, accumulates=accumulates) if sharded else nullcontext()
+    with Allocations(_state(spec)) as counted, accumulating_in_place(params), reduced:
+        for param in params if accumulates and not sharded else ():
+            param.grad = torch.empty_like(param)
         step.forward_backward(spec.example(plan.tokens), 1, None if accumulates else step.new_updates())
-    for hook in hooks:
-        hook.remove()
     spec.optimizer.zero_grad()
     return state_bytes(spec) + extra + counted.peak
 
@@ -81,17 +68,10 @@ def predict_prepare(spec: StepSpec, plan: StepPlan) -> int:
 
 def state_bytes(spec: StepSpec) -> int:
     """The weights and the optimizer's state on each GPU."""
-    total = WORKSPACE + _bytes(_state(spec)) // spec.world_size
-    for model in filter(None, (spec.model, spec.frozen)) if spec.world_size > 1 else ():
-        layers = [_module_bytes(block) for block in model.blocks()]
-        # What lies outside the layers stays gathered, beside two layers and the gradient that is being reduced.
-        total += _module_bytes(model) - sum(layers) + 3 * max(layers) * (model is spec.model)
-        if not SHARDS_INTEGERS:
-            total += (
-                _bytes(p for p in model.parameters() if p.dtype == torch.uint8)
-                * (spec.world_size - 1)
-                // spec.world_size
-            )
+    total = WORKSPACE + costs.gathered_bytes(spec.model, spec.frozen, spec.layout)
+    for model in filter(None, (spec.model, spec.frozen)):
+        for param, count in costs.shard_counts(model, spec.layout).items():
+            total += _bytes([param, *spec.optimizer.state.get(param, {}).values()]) // count
     return total
 
 
@@ -102,10 +82,6 @@ def _state(spec: StepSpec) -> list[Tensor]:
 
 def _bytes(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.nbytes for tensor in tensors)
-
-
-def _module_bytes(module: nn.Module) -> int:
-    return _bytes(module.parameters())
 
 
 def free_bytes(device: torch.device) -> int:

@@ -20,6 +20,7 @@ class StepPlan:
     low_memory_loss: bool = False  # see `head_loss`
     graphs: bool = False  # whether micro-batches are padded to bucket sizes and replayed as CUDA graphs
     buckets_per_doubling: int = 8  # see `bucket`
+    keep_gathered: bool = False  # whether FSDP2 holds all weights whole during a step
     peak_bytes: int | None = None  # as predicted, if it was
 
     def __post_init__(self) -> None:

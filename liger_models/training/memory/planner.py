@@ -71,7 +71,7 @@ class _Planner:
         self.spec, self.settings, self.budget, self.host_budget = spec, settings, budget or 0, host_budget
         self.layers = spec.model.config.text.num_hidden_layers
         # The balance loss would count the padding.
-        self.graphs = graphs and settings.cuda_graphs and not (spec.sharded or spec.balance_loss)
+        self.graphs = graphs and settings.cuda_graphs and spec.layout.fsdp == 1 and not spec.balance_loss
         self.peak = functools.cache(functools.partial(predict_peak, spec))
         if (asked := settings.gradient_checkpointing) is not None and asked > self.layers:
             raise ValueError(f"--gradient-checkpointing is {asked}, but the model has {self.layers} layers.")
@@ -101,7 +101,7 @@ class _Planner:
             token_limit=limit,
             micro_batches=spec.batches * min(parts, spec.examples or parts),
             recompute=recompute,
-            update_in_backward=settings.low_memory and not settings.max_grad_norm and not spec.sharded,
+            update_in_backward=settings.low_memory and not settings.max_grad_norm and spec.layout.world_size == 1,
             low_memory_loss=settings.low_memory,
         )
         load = self._load(plan)
@@ -151,7 +151,7 @@ class _Planner:
 
     def _first_recompute(self, plan: StepPlan) -> Recompute | None:
         """The first micro-batch's gradients take its activations' place, so it may recompute less."""
-        if not 1 < plan.micro_batches <= PLAIN_ADDITIONS or self.spec.sharded:
+        if not 1 < plan.micro_batches <= PLAIN_ADDITIONS or self.spec.layout.fsdp > 1:
             return None
         if self.settings.gradient_checkpointing is not None:
             return None

@@ -28,8 +28,18 @@ class Layout:
 
     @property
     def replicated(self) -> bool:
-        """Whether there are several ranks, and each has the whole model."""
+        """Whether there are several ranks, and each has the whole model, without FSDP2."""
         return self.dp_replicate > 1 and self.fsdp == 1
+
+    def __str__(self) -> str:
+        if self.replicated:
+            return "with a whole copy on each"
+        parts = {
+            f" in {self.dp_replicate} copies": self.dp_replicate,
+            f", each batch over {self.cp}": self.cp,
+            f", the experts over {self.ep}": self.ep,
+        }
+        return "with FSDP2" + "".join(text for text, size in parts.items() if size > 1)
 
     def grid_with(self, names: Collection[str]) -> dict[str, int]:
         """The same ranks are laid out in three ways: for the weights, for the experts' weights, and for the data."""

@@ -34,7 +34,7 @@ class Ranks:
     @property
     def sharded(self) -> bool:
         """Whether FSDP2 holds the weights. If not, each rank has plain, whole parameters."""
-        return self.joined and not self.layout.replicated
+        return self.layout.fsdp > 1
 
     @property
     def data_rank(self) -> int:

@@ -1,5 +1,7 @@
 """FSDP2, applied from outside the model."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -15,11 +17,21 @@ def shard(model: Model, ranks: Ranks) -> None:
     """Splits every parameter's rows over the ranks. The embedding, final norm and head stay in the root's group."""
     if ranks.layout.cp > 1:
         split_context(model, ranks.layout.cp, ranks.mesh("cp").get_group())
-    blocks, params = model.blocks(), dict(model.named_parameters())
-    packed = [] if SHARDS_INTEGERS else [name for name, param in params.items() if not param.is_floating_point()]
-    kept_whole = {params[name + part] for name in packed for part in ("", "_scales")}
+    blocks, ignored = model.blocks(), kept_whole(model)
     for module in [*filter(None, map(_router_of_another_dtype, blocks)), *blocks, model]:
-        _shard_unit(module, _mesh(ranks, "fsdp"), kept_whole)
+        _shard_unit(module, _mesh(ranks, "fsdp"), ignored)
+
+
+def kept_whole(model: nn.Module) -> set[nn.Parameter]:
+    """The four-bit matrices and their scales, where FSDP2 cannot shard them."""
+    params = {} if SHARDS_INTEGERS else dict(model.named_parameters())
+    packed = [name for name, param in params.items() if not param.is_floating_point()]
+    return {params[name + part] for name in packed for part in ("", "_scales")}
+
+
+def units(model: nn.Module) -> list[Any]:
+    """The modules that FSDP2 hooks, the root first."""
+    return [module for module in model.modules() if hasattr(module, "reshard")] if hasattr(model, "reshard") else []
 
 
 def _mesh(ranks: Ranks, over: str) -> dist.DeviceMesh:
@@ -45,6 +57,6 @@ def _router_of_another_dtype(block: nn.Module) -> nn.Module | None:
 
 
 def reshard(model: nn.Module) -> None:
-    """After a forward pass with no backward pass, FSDP2 still holds the root's parameters whole."""
-    if hasattr(model, "reshard"):
-        model.reshard()  # type: ignore[operator]
+    """After a forward pass with no backward pass, FSDP2 still holds the root's parameters whole, and perhaps all."""
+    for unit in units(model):
+        unit.reshard()

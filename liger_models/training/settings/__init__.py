@@ -8,6 +8,7 @@ from liger_models.training.output.settings import OutputSettings
 from liger_models.training.settings.data import DataSettings
 from liger_models.training.settings.model import PeftSettings, TrainedModelSettings
 from liger_models.training.settings.optimizer import OptimizerSettings
+from liger_models.training.settings.parallel import ParallelSettings
 from liger_models.training.tasks.flags import TaskFlags
 
 ROW_LENGTH = 1024  # without --max-length, plain text is split and packed rows are filled at this many tokens
@@ -18,7 +19,14 @@ _OF_THE_BEST = ("load_best_model_at_end", "metric_for_best_model", "greater_is_b
 
 @dataclass(frozen=True)
 class TrainSettings(
-    OutputSettings, TaskFlags, PeftSettings, MemorySettings, OptimizerSettings, DataSettings, TrainedModelSettings
+    OutputSettings,
+    ParallelSettings,
+    TaskFlags,
+    PeftSettings,
+    MemorySettings,
+    OptimizerSettings,
+    DataSettings,
+    TrainedModelSettings,
 ):
     """All of them, under TRL's names. `with_defaults` fills in those that depend on the job."""
 
@@ -28,6 +36,10 @@ class TrainSettings(
         super().__post_init__()
         if self.num_train_epochs == 0:
             raise ValueError("--num-train-epochs must be above 0. To look at a run without training, use --dry-run.")
+        if not self.dry_run:
+            self.refuse(
+                ["world_size", "gpu_memory"], "goes with --dry-run. A real run has the GPUs that torchrun gives"
+            )
         if self.do_eval is False:
             needing = "load_best_model_at_end", "early_stopping_patience"
             self.refuse(needing, "needs evaluations, which --do-eval false turns off")

@@ -83,6 +83,7 @@ class Recipe:
         self._translate_steps()
         self._translate_task()
         self._translate_order()
+        self._translate_layout()
         self._spare_unfinished_run()
         for name in list(self._switched_off()):
             if name in self.values and (name in OTHER_KEYS or self._borrowed(name)):
@@ -211,6 +212,22 @@ class Recipe:
             self._ignore("train_sampling_strategy")
         else:
             values["shuffle_dataset"] = order == "random" or bool(values.get("shuffle_dataset"))
+
+    def _translate_layout(self) -> None:
+        """accelerate's `ParallelismConfig`, or its fields. What it calls `sp`, by Ulysses's method, is `cp` here."""
+        given = _scalar(self.values.pop(name := "parallelism_config", None)) or {}
+        if not isinstance(given := getattr(given, "__dict__", given), Mapping):
+            return self._refuse(name, "it takes sizes, as in {dp_replicate_size: 2, cp_size: 4}")
+        found = {key.removeprefix(f"{name}_"): _scalar(value) for key, value in given.items()}
+        sizes = {key: size for key, size in found.items() if size and not re.search("^_|backend|handler|strategy", key)}
+        if (shared := sizes.pop("sp_size", 1)) != 1:
+            sizes["cp_size"] = shared
+        for key, size in sizes.items():
+            if key in ("dp_replicate_size", "dp_shard_size", "cp_size", "ep_size"):
+                self.values.setdefault(key, size)
+                self.origins.setdefault(key, self.origins[name])
+            elif (key, size) != ("tp_size", 1):
+                self._refuse(name, f"there is no {key}. The sizes are dp_replicate, dp_shard, cp and ep")
 
     def _spare_unfinished_run(self) -> None:
         """In TRL `overwrite_output_dir` deletes nothing, and the recipes' scripts resume when they are run again."""

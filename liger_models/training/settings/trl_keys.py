@@ -50,7 +50,8 @@ _TABLE: dict[str, Effect | Inert | Refused] = {
     use_bias_correction_kl mask_truncated_completions log_completions sapo_temperature_pos sapo_temperature_neg
     max_tool_calling_iterations vllm_importance_sampling_correction vllm_importance_sampling_mode
     vllm_importance_sampling_clip_min vllm_importance_sampling_clip_max
-    max_completion_length temperature top_k top_p min_p repetition_penalty""": Effect(),
+    max_completion_length temperature top_k top_p min_p repetition_penalty
+    dp_replicate_size dp_shard_size cp_size""": Effect(),
     # Under another name.
     "model_name_or_path": Effect("model"),
     "dataset_name": Effect("dataset"),
@@ -64,9 +65,13 @@ _TABLE: dict[str, Effect | Inert | Refused] = {
     "push_to_hub_model_id": Effect("hub_model_id"),
     "push_to_hub_token": Effect("hub_token"),
     "vllm_importance_sampling_cap": Effect("vllm_importance_sampling_clip_max"),
+    # As accelerate's launcher spells them.
+    "parallelism_config_dp_replicate_size": Effect("dp_replicate_size"),
+    "parallelism_config_dp_shard_size": Effect("dp_shard_size"),
+    "parallelism_config_cp_size": Effect("cp_size"),
     # By value.
     """bf16 use_cpu no_cuda warmup_ratio train_sampling_strategy lora_target_parameters
-    reward_model_name_or_path router_aux_loss_coef""": Effect(),
+    reward_model_name_or_path router_aux_loss_coef parallelism_config""": Effect(),
     # How TRL gets its speed and fits in memory. The kernels, the planner and the sampler here see to that.
     """attn_implementation use_flash_attention_2 use_liger_kernel use_liger use_liger_loss liger_kernel_config tf32
     torch_compile torch_compile_backend torch_compile_mode use_cache cache_implementation torch_empty_cache_steps
@@ -80,7 +85,7 @@ _TABLE: dict[str, Effect | Inert | Refused] = {
     """trust_remote_code dataset_num_proc preprocessing_num_workers dataset_kwargs remove_unused_columns label_names
     length_column_name dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers
     dataloader_prefetch_factor dataloader_multiprocessing_context dataloader_in_order""": Inert(),
-    # Several GPUs: under torchrun, FSDP2 shards the model.
+    # Several GPUs: the layout's sizes alone say how the ranks share the model.
     """fsdp fsdp_config accelerator_config local_rank ddp_backend ddp_timeout ddp_find_unused_parameters
     ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph ignore_bias_buffers ds3_gather_for_generation
     save_on_each_node log_on_each_node""": Inert(),
@@ -119,7 +124,6 @@ _TABLE: dict[str, Effect | Inert | Refused] = {
     "average_tokens_across_devices": Refused("the loss is the mean over the tokens of all ranks", (True,)),
     "full_determinism": Refused("some GPU kernels add in no fixed order. On a CPU, every run repeats exactly"),
     "deepspeed": Refused("there is no DeepSpeed. Start the run with torchrun, and FSDP2 shards it"),
-    "parallelism_config": Refused("ranks share the weights by FSDP2, and in no other way"),
     "eval_delay": Refused("evaluations follow eval_steps from the first step on"),
     # Preferences and distillation.
     "sync_ref_model": Refused("the reference stays as it starts"),

@@ -12,6 +12,7 @@ from liger_models.training.memory.allocations import Allocations
 from liger_models.training.memory.measure import WORKSPACE, predict_peak
 from liger_models.training.memory.plan import StepPlan
 from liger_models.training.memory.planner import make_plan
+from liger_models.training.parallel import Layout
 from liger_models.training.settings import TrainSettings
 from liger_models.training.step import TrainStep
 from tests.tiny import TINY
@@ -89,7 +90,7 @@ def test_the_first_micro_batch_recomputes_less_and_still_fits():
 
 def test_each_rank_holds_its_shard():
     spec, plan = spec_of(shortened("qwen3-8b", 16)), StepPlan(128)
-    assert 1 / 8 < predict_peak(replace(spec, world_size=8, sharded=True), plan) / predict_peak(spec, plan) < 1 / 5
+    assert 1 / 8 < predict_peak(replace(spec, layout=Layout(dp_shard=8)), plan) / predict_peak(spec, plan) < 1 / 5
 
 
 def test_offloading_stays_within_the_hosts_memory():
@@ -105,7 +106,8 @@ def test_offloading_stays_within_the_hosts_memory():
         ("qwen3-0.6b", dict(fill=0.6), dict(gradient_checkpointing=True), True),
         ("qwen3-0.6b", {}, dict(cuda_graphs=False), False),
         ("qwen3-0.6b", dict(balance_loss=True), {}, False),
-        ("qwen3-0.6b", dict(sharded=True), {}, False),
+        ("qwen3-0.6b", dict(layout=Layout(dp_shard=2)), {}, False),
+        ("qwen3-0.6b", dict(layout=Layout(dp_replicate=2)), {}, True),
         ("qwen3-8b", dict(fill=0.6), {}, False),  # the GPU is the slower, so padding would only cost
         ("qwen3-8b", {}, {}, True),
     ],

@@ -1,0 +1,101 @@
+"""What a layout costs each GPU, in memory and in bytes sent. The models are on the meta device, and not sharded."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+from torch import Tensor, nn
+
+from liger_models.architectures.experts import Experts
+from liger_models.model import Model
+from liger_models.training.memory.gradients import PLAIN_ADDITIONS
+from liger_models.training.memory.plan import StepPlan
+from liger_models.training.parallel.layout import Layout
+from liger_models.training.parallel.sharding import kept_whole
+
+
+def shard_counts(model: Model, layout: Layout) -> dict[Tensor, int]:
+    """Over how many ranks FSDP2 shards each parameter. Under `ep`, the model has only one rank's experts."""
+    counts: dict[Tensor, int] = dict.fromkeys(model.parameters(), layout.fsdp)
+    for module in model.modules():
+        if isinstance(module, Experts):
+            counts |= dict.fromkeys(module.parameters(recurse=False), layout.fsdp // layout.ep)
+    return counts | dict.fromkeys(kept_whole(model), 1)
+
+
+def gathered_bytes(model: Model, frozen: Model | None, layout: Layout) -> int:
+    """FSDP2's whole weights, beside the shards: each root's, the layer that runs, and the one that is prefetched."""
+    if layout.fsdp == 1:
+        return 0
+    models = [[*map(_bytes, _groups(each))] for each in (model, frozen) if each]
+    return sum(root for root, *_ in models) + 2 * max(max(layers) for _, *layers in models)
+
+
+def layer_bytes(model: Model) -> int:
+    """What `StepPlan.keep_gathered` adds to that."""
+    layers = [*map(_bytes, _groups(model)[1:])]
+    return sum(layers) - max(layers)
+
+
+@contextmanager
+def sharded_gradients(model: Model, layout: Layout, *, accumulates: bool) -> Iterator[None]:
+    """Inside, backward allocates gradients as it does under FSDP2. If it `accumulates`, the shards are there already.
+
+    A layer's whole gradients outlast it, as the input of its reduce-scatter, until the next layer's are complete.
+    """
+    counts, groups = shard_counts(model, layout), [_trained(group) for group in _groups(model)]
+    shards, whole = list[Tensor](), dict[int, list[Tensor | None]]()
+
+    def add_shards(params: Iterable[Tensor]) -> None:
+        shards.extend(param.new_empty(param.numel() // counts[param]) for param in params)
+
+    def take(layer: int, param: Tensor) -> None:
+        if layer not in whole and len(whole) == 2:
+            del whole[next(iter(whole))]
+        whole.setdefault(layer, []).append(param.grad)
+        param.grad = None
+        add_shards(() if accumulates else [param])
+
+    with ExitStack() as hooks:
+        for layer, params in enumerate(groups):
+            add_shards(params if accumulates else ())
+            for param in params if layer else ():
+                hooks.enter_context(param.register_post_accumulate_grad_hook(partial(take, layer)))
+        yield
+
+
+def bytes_sent(model: Model, frozen: Model | None, layout: Layout, plan: StepPlan) -> dict[str, int]:
+    """By each GPU in a step, for each purpose that the layout has. Collectives are taken to be rings."""
+    counts, batches, copies = shard_counts(model, layout), plan.micro_batches, layout.dp_replicate
+    counts |= shard_counts(frozen, layout) if frozen else {}
+
+    def others(params: Iterable[Tensor]) -> int:
+        return sum(param.nbytes * (counts[param] - 1) // counts[param] for param in params)
+
+    root, *layers = map(others, _groups(model))
+    gathered = root + sum(layers) if plan.keep_gathered else batches * (root + 2 * sum(layers))
+    trained = _trained(model.parameters())
+    sums = 1 if layout.replicated else math.ceil(batches / PLAIN_ADDITIONS)
+    sent = {
+        "to gather weights": gathered + batches * others(frozen.parameters() if frozen else ()),
+        "to scatter gradients": batches * others(trained),
+        "between copies": sums * 2 * sum(param.nbytes // counts[param] for param in trained) * (copies - 1) // copies,
+    }
+    return {purpose: size for purpose, size in sent.items() if size}
+
+
+def _groups(model: Model) -> list[list[nn.Parameter]]:
+    """The parameters that FSDP2 gathers together: the root's, and then each layer's."""
+    ignored = kept_whole(model)
+    layers = [[param for param in block.parameters() if param not in ignored] for block in model.blocks()]
+    elsewhere = ignored.union(*layers)
+    return [[param for param in model.parameters() if param not in elsewhere], *layers]
+
+
+def _trained(params: Iterable[Tensor]) -> list[Tensor]:
+    return [param for param in params if param.requires_grad]
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
