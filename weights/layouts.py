@@ -90,7 +90,7 @@ _ADAPTER: dict[str, Rules] = {
     ],
 }
 _TRANSPOSED_ON_DISK = {"qwen3_vl_moe"}  # stacked as [experts, in, out], which transformers tells by their shapes
-_STACKED_ON_DISK = {"gpt_oss", "gemma4_text"}  # the other families' files hold three matrices for each expert
+_STACKED_ON_DISK = {"gpt_oss", "gemma4_text"}
 
 _DERIVED = re.compile(r"\.(rotary_emb\.inv_freq|embeddings\.position_ids)$")  # tables that old versions saved
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate_proj|up_proj|down_proj|w[123])\.weight")
@@ -121,9 +121,14 @@ def module_in_adapter(path: str, layout: str) -> str:
     return _rename(f"{path}.", _ADAPTER.get(layout, [])).removesuffix(".")
 
 
+def stacks_experts(config: Config) -> bool:
+    """Whether its files hold a layer's experts in two stacks, and not in three matrices for each."""
+    return config.model_type in _TRANSPOSED_ON_DISK or config.text.model_type in _STACKED_ON_DISK
+
+
 def to_disk(name: str, tensor: Tensor, config: Config) -> Iterator[tuple[str, Tensor]]:
     """The keys and tensors that stand for one parameter in transformers' files."""
-    model_type, text_model_type = config.model_type, config.text.model_type
+    model_type = config.model_type
     if model_type == "olmo_hybrid" and name.endswith(split_conv.JOINED):
         yield from split_conv.split(name, tensor, config)
         return
@@ -132,7 +137,7 @@ def to_disk(name: str, tensor: Tensor, config: Config) -> Iterator[tuple[str, Te
     if prefix.endswith(".experts") and model_type in _TRANSPOSED_ON_DISK:
         yield key, tensor if tensor.shape[1] == tensor.shape[2] else tensor.mT.contiguous()
         return
-    if not prefix.endswith(".experts") or text_model_type in _STACKED_ON_DISK:
+    if not prefix.endswith(".experts") or stacks_experts(config):
         yield key, tensor
         return
     projections = _OTHER_STACKS.get(model_type, _STACKS)[leaf]

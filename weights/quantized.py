@@ -36,9 +36,10 @@ def decode(tensors: dict[str, Stored], quantization: dict[str, Any]) -> dict[str
             name = key.removesuffix("_blocks")
             scales = _take_scales(decoded, f"{name}_scales", tensor.shape[:-1])
             decoded[name] = _mxfp4(decoded.pop(key), scales)
-        elif method == "fp8" and tensor.dtype == "F8_E4M3" and len(tensor.shape) == 2:
-            height, width = (blocks := quantization["weight_block_size"]) or tensor.shape
-            grid = (-(-tensor.shape[0] // height), -(-tensor.shape[1] // width)) if blocks else ()
+        elif method == "fp8" and tensor.dtype == "F8_E4M3" and len(tensor.shape) >= 2:
+            *experts, rows, columns = tensor.shape
+            height, width = (blocks := quantization["weight_block_size"]) or (rows, columns)
+            grid = (*experts, -(-rows // height), -(-columns // width)) if blocks else ()
             decoded.pop(f"{key.removesuffix('weight')}activation_scale", None)  # activations are not quantised here
             decoded[key] = _fp8(tensor, _take_scales(decoded, f"{key}_scale_inv", grid), height, width)
     return decoded
@@ -67,13 +68,16 @@ def _mxfp4(blocks: Stored, scales: Stored) -> Stored:
 
 
 def _fp8(weight: Stored, scales: Stored, height: int, width: int) -> Stored:
-    """A matrix with one scale for each height × width block. Blocks at the edges may be smaller."""
+    """A matrix, or a stack of them, with a scale for each height × width block. Blocks at the edges may be smaller."""
 
     def copy_to(out: Tensor, start: int) -> None:
-        grid = torch.atleast_2d(scales.read(out.device, torch.float32))
-        rows = torch.arange(start, start + len(out), device=out.device) // height
-        columns = torch.arange(out.shape[1], device=out.device) // width
-        values = weight.read(out.device, torch.float8_e4m3fn, start, start + len(out)).float()
-        out.copy_(values.mul_(grid[:, columns][rows]))  # despite its name, weight_scale_inv multiplies
+        grid, stop = scales.read(out.device, torch.float32), start + len(out)
+        values = weight.read(out.device, torch.float8_e4m3fn, start, stop).float()
+        if grid.ndim:
+            grid, first = (grid, start) if out.ndim == 2 else (grid[start:stop], 0)
+            rows = torch.arange(first, first + out.shape[-2], device=out.device) // height
+            columns = torch.arange(out.shape[-1], device=out.device) // width
+            grid = grid[..., columns][..., rows, :]
+        out.copy_(values.mul_(grid))  # despite its name, weight_scale_inv multiplies
 
     return Stored(weight.key, weight.shape, "BF16", copy_to)

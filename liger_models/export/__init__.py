@@ -70,6 +70,7 @@ class Export:
             modelfile = self._modelfile(weights) if self.converter else ""  # which fails at once without a tokenizer
             writing.write_shards(weights, self.layout.on_disk(), SHARD_BYTES)
             facts.extend(read_back.compare(weights, self.merged.tensors, self.base_tensors))
+            facts.extend(self.layout.notes)
             name = folder.resolve().name
             if self.converter:
                 llama_cpp.convert(self.converter, weights, staging / llama_cpp.GGUF_FILE, name, self.dtype)

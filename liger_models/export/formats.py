@@ -29,6 +29,7 @@ class Dense:
         self.types = self.model.config.model_type, self.model.config.text.model_type
         self.dtypes = {name: x.dtype for name, x in stored_tensors(self.model).items()}  # a router may be float32
         self.quantized: set[str] = set()
+        self.notes: list[str] = []  # for whoever loads the export
 
     def quantization_config(self) -> dict[str, Any] | None:
         return None
@@ -82,17 +83,21 @@ class Fp8(Dense):
         super().__init__(merged, base, dtype)
         if self.types[1] == "gpt_oss":
             raise ValueError("GPT-OSS's stacked experts have no block-scaled FP8 layout. Use --format mxfp4.")
-        if self.types[0] == "qwen3_vl_moe" or getattr(self.model.config.text, "enable_moe_block", False):
-            raise ValueError(f"{self.types[0]}'s stacked experts cannot be exported in FP8. Use --format safetensors.")
         found = decoder_matrices(self.model)
         self.quantized = {path if isinstance(module, Experts) else f"{path}.weight" for path, module, _ in found}
         # transformers takes a matrix's blocks to be of equal size, and vLLM fuses only projections of whole blocks.
-        sizes = {
-            size for name in self.quantized for size in self._halves(self.model.get_parameter(name), name).shape[-2:]
-        }
+        shapes = [self._halves(self.model.get_parameter(name), name).shape for name in self.quantized]
+        sizes = {size for shape in shapes for size in shape[-2:]}
+        # A stack on disk has one grid of scales for its gate and up halves, so even a narrow half is whole blocks.
+        stacked = {shape[-2] for shape in shapes if len(shape) == 4 and layouts.stacks_experts(self.model.config)}
         self.block = rounding.FP8_BLOCK
-        while any(size > self.block and size % self.block for size in sizes):
+        while any((size > self.block or size in stacked) and size % self.block for size in sizes):
             self.block //= 2
+        if stacked:
+            self.notes.append(
+                "transformers 5.17 reads its experts correctly only on a GPU with FP8 (compute capability 8.9 or "
+                "more). Elsewhere it drops their scales, and the model's answers are wrong."
+            )
 
     def quantization_config(self) -> dict[str, Any]:
         config = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
@@ -107,7 +112,7 @@ class Fp8(Dense):
 
     @staticmethod
     def _halves(tensor: Tensor, name: str) -> Tensor:
-        """An expert's gate and up projections are two matrices on disk, so no block may span both."""
+        """An expert's gate and up projections are two matrices to a server, so no block may span both."""
         return tensor.unflatten(1, (2, -1)) if name.endswith(".experts.gate_up_proj") else tensor
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 from liger_models import add_lora, from_config, from_hub, merge_lora
 from liger_models.export import Export, pieces, rounding
@@ -148,6 +149,31 @@ def test_transformers_reads_the_same_weights(family, sizes, format, block, expor
         assert (weight - before[name]).norm() <= (0.04 if block else 0.2) * before[name].norm()
 
 
+@pytest.mark.parametrize(("family", "width"), [("gemma4", 32), ("qwen3_vl_moe", 32), ("qwen3_vl_moe", 24)])
+def test_transformers_reads_stacked_experts_in_fp8(family, width, export, tmp_path, monkeypatch):
+    """As it does on a GPU with FP8, where it keeps the codes and their scales. A width of 24 makes a square stack."""
+    monkeypatch.setattr(pieces, "ELEMENTS", 1000)
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
+    config = TINY[family] | dict(text_config=TINY[family]["text_config"] | dict(moe_intermediate_size=width))
+    original = from_config(config, dtype="bfloat16", device="cpu")
+    original.save_pretrained(tmp_path / "model")
+    export(tmp_path / "model", out := tmp_path / "out", "--format", "fp8")
+    assert "only on a GPU with FP8" in (out / "README.md").read_text()
+
+    theirs, report = auto_class(config).from_pretrained(out, dtype=torch.bfloat16, output_loading_info=True)
+    assert not any(report.values())
+    (block, _), before = theirs.config.quantization_config.weight_block_size, original.state_dict()
+    theirs = theirs.state_dict()
+    for name, weight in from_hub(out, dtype="float32", device="cpu").state_dict().items():
+        scales = theirs.get(f"{name}_scale_inv")
+        assert scales is not None or ".experts." not in name
+        if scales is not None:
+            scales = scales.repeat_interleave(block, -2).repeat_interleave(block, -1)
+            scales = scales[..., : weight.shape[-2], : weight.shape[-1]]
+            torch.testing.assert_close(theirs[name].float() * scales, weight)
+            assert (weight - before[name]).norm() <= 0.04 * before[name].norm()
+
+
 def test_the_result_does_not_depend_on_the_number_of_cores(export, tmp_path, monkeypatch):
     monkeypatch.setattr(pieces, "ELEMENTS", 1000)
     fine_tune("mxfp4", tmp_path)
@@ -163,7 +189,6 @@ def test_the_result_does_not_depend_on_the_number_of_cores(export, tmp_path, mon
         ("qwen3", "mxfp4", "is for GPT-OSS"),
         ("gpt_oss", "fp8", "Use --format mxfp4"),
         ("gpt_oss", "mxfp4", "of 32"),
-        ("qwen3_vl_moe", "fp8", "Use --format safetensors"),
     ],
 )
 def test_a_format_that_does_not_suit_the_model_is_refused(family, format, message, export, tmp_path):

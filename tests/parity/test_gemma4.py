@@ -126,11 +126,6 @@ def test_a_saved_processor_keeps_its_budget(model_type, tmp_path):
     assert load_image_processor(tmp_path).count_tokens(100, 100) == 64
 
 
-def test_stacked_experts_are_refused_in_fp8(tmp_path):
-    with pytest.raises(ValueError, match="stacked experts"):
-        Export(checkpoint("gemma4").name, "fp8").write(tmp_path / "fp8")
-
-
 @pytest.mark.parametrize("template", ["gemma4_v5.jinja", "gemma4_v10.jinja"])
 def test_thoughts_and_calls_are_read_as_the_template_writes_them(template):
     tokenizer = make_tokenizer(trl_template(template), special=['<|"|>'])
