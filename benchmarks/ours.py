@@ -73,7 +73,6 @@ def plan_for(
 ) -> StepPlan:
     spec = step_spec(work, build_model(work, "meta", fp8), low_memory)
     settings = MemorySettings(low_memory=low_memory)
-    graphs &= not work.image_sizes  # as in `train`, whose batches each have another number of patches
     return make_plan(spec, settings, budget=budget, host_budget=host_bytes(), graphs=graphs)
 
 

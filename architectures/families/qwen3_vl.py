@@ -56,7 +56,6 @@ class Qwen3VLConfig(VisionLanguageConfig):
     model_type = "qwen3_vl"
     architecture = "Qwen3VLForConditionalGeneration"
     size_argument = "image_grid_thw"
-    fixed_image_shape = False
     TEXT: ClassVar[type[DecoderConfig]] = Qwen3VLTextConfig
     TOWER_KEYS: ClassVar[dict[str, Any]] = {}  # over the file's
     DEFAULT_SECTION: ClassVar[tuple[int, ...]] = (24, 20, 20)
@@ -89,6 +88,11 @@ class Qwen3VLConfig(VisionLanguageConfig):
             section = {"mrope_section": list(rope.mrope_section), "mrope_interleaved": True}
             text["rope_scaling"] = {"rope_type": rope.rope_type} | (text.get("rope_scaling") or {}) | section
         return values
+
+    @property
+    def fixed_image_shape(self) -> bool:  # type: ignore[override]
+        """Patches are padded to multiples of 16, which must be whole tokens."""
+        return 16 % self.vision_config.spatial_merge_size**2 == 0
 
     def check_images(self, images: Images) -> None:
         super().check_images(images)

@@ -130,14 +130,20 @@ class QwenTower(nn.Module):
         )
 
     def forward(self, patches: Tensor, grids: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """The image tokens' embeddings, and DeepStack's features for them from earlier blocks."""
+        """The image tokens' embeddings, and DeepStack's features for them from earlier blocks.
+
+        If the last grid is empty, patches beyond the grids are padding, which no image attends to.
+        """
         merge, taps = self.config.spatial_merge_size, self.config.deepstack_visual_indexes
         sizes, index = grids[:, 1:], torch.arange(len(patches), device=patches.device)
-        valid = ((sizes > 0) & (sizes % merge == 0)).all() & (sizes.prod(1).sum() == len(patches))
-        require((grids[:, 0] == 1).all(), "image_grid_thw must give each image one frame: videos are not supported")
+        empty, blank = ~grids.bool().any(1), len(patches) - sizes.prod(1).sum()
+        one_frame = (empty | (grids[:, 0] == 1)).all()
+        require(one_frame, "image_grid_thw must give each image one frame: videos are not supported")
+        valid = (empty[:, None] | (sizes > 0) & (sizes % merge == 0)).all() & ((blank == 0) | (blank > 0) & empty[-1])
         require(valid, f"image_grid_thw must count the rows of pixel_values, in sides that are multiples of {merge}")
         blocks, within = Cells.locate(index // merge**2, sizes // merge), index % merge**2
         places = torch.stack([blocks.row * merge + within // merge, blocks.column * merge + within % merge], 1)
+        places *= ~empty[blocks.image, None]
 
         x = self.patch_embed["proj"](patches)
         x, residual = x + self._positions(places, sizes[blocks.image]).to(x.dtype), None

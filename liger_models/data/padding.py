@@ -26,6 +26,21 @@ def pad_to_bucket(batch: Mapping[str, Any], most: int, per_doubling: int) -> dic
     return pad(batch, tokens, min(tokens, max(-(-len(batch["label_index"]) // step), 1) * step), most)
 
 
+def pad_patches(batch: Mapping[str, Any], per_doubling: int) -> dict[str, Any]:
+    """Images of any size get blank patches after them, and at least one empty grid, which stands for those."""
+    if "image_grid_thw" not in batch:
+        return dict(batch)
+    patches, grids = batch["pixel_values"], batch["image_grid_thw"]
+    # These sizes multiply those of the tokens, so there are fewer of them.
+    count = bucket(len(patches), 2 * len(patches) + 16, min(per_doubling, 4))
+    rows = max(2 ** len(grids).bit_length(), 32)
+    return {
+        **batch,
+        "pixel_values": F.pad(patches, (0, 0, 0, count - len(patches))),
+        "image_grid_thw": F.pad(grids, (0, 0, 0, rows - len(grids))),
+    }
+
+
 def pad(batch: Mapping[str, Any], tokens: int, labels: int, most: int) -> dict[str, Any]:
     """A batch from `collate` or `SequenceLoader` with that many `tokens` and `labels`.
 

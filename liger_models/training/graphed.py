@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from liger_models.data.padding import pad, pad_to_bucket
+from liger_models.data.padding import pad, pad_patches, pad_to_bucket
 from liger_models.graphs import Recorder
 from liger_models.training.memory.plan import StepPlan
 from liger_models.training.memory.updates import UpdatesInBackward
@@ -45,6 +45,7 @@ class GraphedMicroBatches:
     def prepare(self, batch: Batch, num_labels: int) -> Graph:
         """The graph for `batch`, with its inputs filled in."""
         batch = {name: value for name, value in batch.items() if name != "row_numbers"} | {"num_labels": num_labels}
+        batch = pad_patches(batch, self.plan.buckets_per_doubling)
         values = pad_to_bucket(batch, self.plan.tokens, self.plan.buckets_per_doubling)
         self._attach_sums()
         if any(size > self.warmed_up.get(name, 0) for name, size in _sizes(values).items()):
