@@ -46,7 +46,8 @@ def _shard_unit(module: nn.Module, mesh: dist.DeviceMesh, ignored: set[nn.Parame
     policy = MixedPrecisionPolicy(cast_forward_inputs=False)  # RoPE's tables stay in fp32
     unit = fully_shard(module, mesh=mesh, mp_policy=policy, ignored_params=ignored)
     # Each rank's loss is already divided by the labels of all ranks, so gradients are added, not averaged.
-    unit.set_gradient_divide_factor(1.0)
+    if mesh.size() > 1:  # over one rank, FSDP2 would spend a pass over the gradients on dividing by it
+        unit.set_gradient_divide_factor(1.0)
     unit.set_force_sum_reduction_for_comms(True)
 
 
