@@ -22,26 +22,37 @@ WEIGHT_FILES = re.compile(r"model(.*-\d+-of-\d+)?\.safetensors|adapter_(config|b
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "KI": 2**10, "MI": 2**20, "GI": 2**30, "TI": 2**40}
 
 
-def save(folder: Path, state: Mapping[str, Tensor], write: Callable[[Path, Tensors], None]) -> None:
+def save(
+    folder: Path,
+    state: Mapping[str, Tensor],
+    write: Callable[[Path, Tensors], None],
+    hosts: "dist.ProcessGroup | None" = None,
+) -> None:
     """Has `write(staging, tensors)` make a checkpoint from `state`, and replaces the one in `folder` with it.
 
-    Only rank 0 writes. If `state` holds DTensors, every rank must call this: each tensor is gathered when `write`
-    asks for it, and all ranks return, or raise, together.
+    Only rank 0 writes. If `state` holds DTensors, or with `hosts`, every rank must call this: each tensor is gathered
+    when `write` asks for it, and all ranks return, or raise, together. They wait for the disk in `hosts`, a gloo group.
     """
-    tensors: Iterator[tuple[str, Tensor]] = ((name, gathered(tensor)) for name, tensor in state.items())
+
+    def whole(tensor: Tensor) -> Tensor:
+        if hosts and is_sharded(tensor):  # NCCL's watchdog counts from when a collective is queued
+            dist.all_reduce(torch.zeros(()), group=hosts)
+        return gathered(tensor)
+
+    tensors: Iterator[tuple[str, Tensor]] = ((name, whole(tensor)) for name, tensor in state.items())
     failure: Exception | None = None
     if is_writer():
         try:
             _replace_checkpoint(folder, lambda staging: write(staging, tensors))
         except Exception as error:  # raised below, once no other rank can be left waiting
             failure = error
-    if sharded := [tensor for tensor in state.values() if is_sharded(tensor)]:
+    if (sharded := [tensor for tensor in state.values() if is_sharded(tensor)]) or hosts:
         for _ in tensors:  # the gathers that this rank has not yet joined
             pass
-        failed = torch.tensor(int(failure is not None), device=sharded[0].device)
-        dist.all_reduce(failed)
-        if failed and not failure:
-            raise OSError(f"Rank 0 could not save to {folder}; its message says why.")
+        reason = [failure and str(failure)]
+        dist.broadcast_object_list(reason, 0, hosts, None if hosts else sharded[0].device)
+        if reason[0] is not None and not failure:
+            raise OSError(f"Rank 0 could not save to {folder}: {reason[0]}")
     if failure:
         raise failure
 

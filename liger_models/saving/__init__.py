@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from liger_models.architectures.config import FULL, SLIDING
@@ -25,6 +26,7 @@ def save_pretrained(
     *,
     state_dict: Mapping[str, Tensor] | None = None,
     max_shard_size: int | str = "5GB",
+    process_group: "dist.ProcessGroup | None" = None,
     is_main_process: bool = True,
     safe_serialization: bool = True,
     save_function: Callable[..., Any] | None = None,
@@ -34,12 +36,15 @@ def save_pretrained(
     The tokenizer and image processor of the model's checkpoint go with it, unless the folder has its own.
     A save that fails leaves the folder's earlier checkpoint whole. `state_dict` stands in for the model's own, with
     the same names. Under torch.distributed rank 0 writes; if the tensors are sharded, every rank must call this.
+    With a gloo `process_group` of all ranks, all call it, and wait there for the disk, out of NCCL's watchdog's reach.
     The last three arguments are for accelerate's scripts. As in transformers, `save_function` is never called.
     """
     if not safe_serialization:
         raise ValueError("safe_serialization=False: weights are saved as safetensors, never a pickle. Leave it out.")
     tensors = model.parameters() if state_dict is None else state_dict.values()
-    if not (is_main_process or any(map(filling.is_sharded, tensors))):  # shards are gathered by all ranks
+    if not (
+        is_main_process or process_group or any(map(filling.is_sharded, tensors))
+    ):  # shards are gathered by all ranks
         return
     target, config, shard_size = Path(folder).expanduser(), model.config, writing.parse_size(max_shard_size)
     state = _state_to_save(model, model.state_dict(keep_vars=True) if state_dict is None else state_dict)
@@ -57,7 +62,7 @@ def save_pretrained(
         if (saved := runs.checkpoints(target)) and (target / runs.SETTINGS_FILE).exists():  # now its newest weights
             writing.write_json(staging / runs.EXPORT_FILE, {"step": None, "last_step": max(saved)})
 
-    writing.save(target, state, write)
+    writing.save(target, state, write, process_group)
 
 
 def save_config(model: Model, folder: str | os.PathLike[str], *, for_trainer: bool = False) -> None:

@@ -17,6 +17,10 @@ from liger_models.training.fp8 import enable_fp8
 from liger_models.training.job import Job
 from liger_models.training.optimizer import AdamW, RMSprop
 from liger_models.training.parallel import Ranks, shard
+from liger_models.training.parallel.drawing import DrawingWhole
+from liger_models.weights.checkpoint import Checkpoint
+from liger_models.weights.hub import Source
+from liger_models.weights.reading import CPU
 
 
 def empty_model(job: Job, ranks: Ranks, model: Model | None = None) -> Model:
@@ -128,19 +132,24 @@ def build_frozen(job: Job, ranks: Ranks) -> Model | None:
 
 
 def _init_weights(model: Model, job: Job, ranks: Ranks) -> Model:
-    """Whole, so that the weights do not depend on the number of ranks."""
+    """The weights do not depend on the number of ranks."""
     # A resumed run draws its reference again, perhaps on another kind of device, which has other random numbers.
-    model.materialize("cpu" if job.frozen and job.frozen.source is None else ranks.device).to(ranks.device)
-    if ranks.sharded:
-        shard(model, ranks)
-    return model
+    source = CPU if job.frozen and job.frozen.source is None else ranks.device
+    if not ranks.sharded:
+        return model.materialize(source).to(ranks.device)
+    shard(model, ranks)
+    with DrawingWhole(source):
+        return model.materialize(ranks.device)
 
 
 def fill(model: Model, source: str | Path, ranks: Ranks, revision: str | None = None, base: str | None = None) -> Model:
     """Loads a checkpoint into a model on the meta device. Under FSDP2, each rank reads only its own rows."""
     if ranks.sharded:
         shard(model, ranks)
+        # Loading an adapter may gather tensors, so no rank starts while another is still downloading.
+        ranks.on_each(lambda: Checkpoint(Source(source, revision, base_model=base)).tensors)
     load_weights(model, source, device=ranks.device, revision=revision, base_model=base)
+    ranks.wait()
     return model
 
 

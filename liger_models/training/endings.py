@@ -1,6 +1,7 @@
 """However a run ends early, its last finite step is saved, its exit status is not 0, and it says how to go on."""
 
 import math
+import signal
 import sys
 import traceback
 from contextlib import suppress
@@ -43,11 +44,18 @@ class Ending:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if error is None:
             return
+        if isinstance(error, RewardError | FloatingPointError):
+            self.ranks.share(error)
+        if self.interrupts.cause and self.ranks.world_size > 1:
+            rank, number = self.interrupts.cause
+            self.lines.append(f"Rank {rank} received {signal.Signals(number).name}.")
         try:
             if self.trainer:
                 self._save_progress(self.trainer, error)
         except Exception as failure:  # the first error is the one to raise
             self.lines.append(f"Saving failed: {failure}")
+            if not self._on_all_ranks(failure):  # the others must be told to stop waiting
+                self.ranks.shared_errors.clear()
         finally:
             if self.ranks.rank == 0 or not self._on_all_ranks(error):
                 print(self._message(), file=sys.stderr, flush=True)
@@ -57,8 +65,7 @@ class Ending:
             raise ValueError(f"{place} called sys.exit({error.code!r}) before the run had finished.") from error
 
     def _on_all_ranks(self, error: BaseException) -> bool:
-        shared = isinstance(error, RewardError | FloatingPointError) or error in self.ranks.shared_errors
-        return shared or self.ranks.world_size == 1
+        return error in self.ranks.shared_errors or self.ranks.world_size == 1
 
     def _save_progress(self, trainer: Trainer, error: BaseException) -> None:
         self.step = trainer.step

@@ -19,6 +19,7 @@ class Interrupts(ExitStack):
         super().__init__()
         self.ranks = ranks
         self.received: list[int] = []
+        self.cause: tuple[int, int] | None = None  # the first rank to have received a signal, and the signal
         self.raised: BaseException | None = None  # by `check`
         self.at_once = False  # after a second Ctrl-C, which does not wait
 
@@ -39,9 +40,16 @@ class Interrupts(ExitStack):
             raise KeyboardInterrupt
         self.received.append(number)
 
+    def agree(self) -> int:
+        """The signal that any rank has received, or 0."""
+        if self.ranks.max(len(self.received)) and not self.cause:
+            own = [(self.ranks.rank, number) for number in self.received[:1]]
+            self.cause = self.ranks.gather(own)[0]
+        return self.cause[1] if self.cause else 0
+
     def check(self) -> None:
         """Raises on every rank if any has been asked to stop."""
-        if number := self.ranks.max(self.received[0] if self.received else 0):
+        if number := self.agree():
             self.raised = KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
             raise self.ranks.share(self.raised)
 

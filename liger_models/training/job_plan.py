@@ -68,6 +68,7 @@ def with_plan(job: Job, ranks: Ranks, *, objective: Objective | None = None, res
 def gpu_budget(settings: TrainSettings, ranks: Ranks, resident: int = 0) -> int | None:
     """The bytes to plan for on each GPU."""
     if settings.gpu_memory is None and ranks.device.type != "cpu":
+        ranks.connect()
         return ranks.min(measure.free_bytes(ranks.device) + resident)
     return int((settings.gpu_memory or PLANNED_GPU) * 2**30) if settings.gpu_memory or settings.world_size else None
 

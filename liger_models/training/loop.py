@@ -21,7 +21,7 @@ from liger_models.training.given_model import GivenModel
 from liger_models.training.interrupts import Interrupts
 from liger_models.training.job import Job
 from liger_models.training.neftune import with_neftune
-from liger_models.training.objective import Metrics
+from liger_models.training.objective import Metrics, shared_by
 from liger_models.training.output import checkpoint, directory, export
 from liger_models.training.output.best import Best
 from liger_models.training.output.frozen_weights import FrozenWeights
@@ -80,7 +80,8 @@ class Trainer:
             model.generation_config["pad_token_id"] = job.processor.tokenizer.pad_token_id
         self.optimizer = build_optimizer(job, model)
         self.task = start_task(job, model, frozen, ranks)
-        self.objective = as_objective(extensions.compute_loss) if extensions.compute_loss else self.task.objective
+        whole = as_objective(extensions.compute_loss) if extensions.compute_loss else self.task.objective
+        self.objective = shared_by(whole, ranks.layout.cp)
         norm = settings.max_grad_norm or settings.shared_grad_norm or math.inf  # unclipped, it still guards the weights
         objective = with_neftune(self.objective, settings.neftune_noise_alpha)
         self.train_step = TrainStep(
@@ -321,7 +322,7 @@ class Trainer:
             "peak_memory": self.ranks.max(peak_memory(self.ranks.device)),
         }
         self.unlogged = []
-        self.reporter.log_training(self.step, line)
+        self.ranks.on_each(lambda: self.reporter.log_training(self.step, line))
         if self.task.remarks:
             self.reporter.say(self.task.remarks)
         self.callbacks.log(line)
@@ -337,7 +338,7 @@ class Trainer:
             prepared = (self.task.prepare(step, loader, self.step) for step in steps)
             scores = evaluate(self.model, prepared, self.objective, self.ranks)
             line = require_finite({f"eval_{name}": mean for name, mean in scores.items()}, self.step)
-            self.reporter.log(self.step, line)
+            self.ranks.on_each(lambda: self.reporter.log(self.step, line))
         self.best.evaluations.append({"step": self.step, **line})
         if not self.best.ranked():
             with self.ranks.sharing(ValueError):

@@ -80,7 +80,7 @@ def run(
     extensions: Extensions = Extensions(),  # noqa: B008 (a tuple)
 ) -> Result:
     """`program` is how a shell starts the train command, if one did. `notice` gives more to say about the job."""
-    with join_ranks(settings.device) as ranks:
+    with join_ranks(settings.device, settings.ddp_timeout) as ranks:
         ranks = arrange(ranks, settings)
         reporting.require_trackers(settings)
         output_dir, start = ranks.on_first(lambda: directory.locate(settings))
@@ -216,9 +216,14 @@ def _train(
                 job.given.exported(run)
             with job.given.making_room() if job.given else nullcontext():
                 export.verify(job, run, loss, ranks)
+                lines = ranks.on_first(lambda: reporter.lines)
+                interrupts.agree()
+                alone = interrupts.ranks = ranks.leave()
+                if ranks.rank == 0 and job.settings.lora:
+                    export.merge(job, run, loss, alone)
             reporter.plot()
             if named := best.describe(run):
                 ranks.say(named)
             ending.complete = True
             interrupts.check()
-    return Result(run, ranks.on_first(lambda: reporter.lines))
+    return Result(run, lines)

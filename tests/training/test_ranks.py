@@ -55,7 +55,7 @@ def rank_main(rank, root, bases):
     for name, (family, options) in CASES.items():
         with pytest.MonkeyPatch.context() as patch:
             if name == "qlora-on-older-torch":
-                patch.setattr(parallel, "SHARDS_INTEGERS", False)
+                patch.setattr(parallel.sharding, "SHARDS_INTEGERS", False)
             if name == "dense":
                 patch.setattr(Stored, "read", read)
             run(bases[family], root / f"two-{name}", **COMMON | TWO | options)

@@ -67,7 +67,7 @@ def save(run: Path, state: dict[str, Any], optimizer: AdamW, ranks: Ranks, model
 
     with _writing(folder, ranks) as partial:
         ranks.on_first(lambda: processor.save_pretrained(partial))
-        save_pretrained(model, partial, max_shard_size=FILE_BYTES)
+        save_pretrained(model, partial, max_shard_size=FILE_BYTES, process_group=ranks.hosts)
         if not model.lora:  # beside a config.json, some families' tokenizers need no change to their class
             ranks.on_first(lambda: processor.save_pretrained(partial))
         if not only_model:
@@ -181,7 +181,7 @@ def load(folder: Path, step: int, optimizer: AdamW, ranks: Ranks) -> None:
     tensors, shards = _weights(optimizer) | _moments(optimizer), _shard_folder(folder)
     if shards != folder and (folder / "config.json").exists():
         tensors = _moments(optimizer)
-        _overwrite_weights(optimizer, Checkpoint(Source(folder)).tensors, folder)
+        ranks.on_each(lambda: _overwrite_weights(optimizer, Checkpoint(Source(folder)).tensors, folder))
     _run(dcp.load, tensors, ranks, storage_reader=dcp.HuggingFaceStorageReader(str(shards)))
     for group in optimizer.param_groups:
         group["step"] = step
@@ -196,6 +196,7 @@ def load_weights(folder: Path, step: int, optimizer: AdamW, ranks: Ranks, model:
         _overwrite_weights(optimizer, trained, folder)
     else:
         _overwrite_weights(optimizer, Checkpoint(Source(folder)).tensors, folder)
+    ranks.wait()
 
 
 def _overwrite_weights(optimizer: AdamW, stored: Mapping[str, Stored], folder: Path) -> None:
@@ -269,7 +270,7 @@ def _run(operation: Callable[..., Any], tensors: dict[str, Tensor], ranks: Ranks
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-            operation(tensors, process_group=ranks.hosts, no_dist=not ranks.sharded, **storage)
+            operation(tensors, process_group=ranks.hosts, no_dist=not ranks.joined, **storage)
     except CheckpointException as bundle:  # it wraps each failing rank's error, and is not an Exception
         error, _ = next(iter(bundle.failures.values()))
         raise error from None

@@ -35,43 +35,49 @@ SAMPLE_TOKENS = 48
 def write(job: Job, model: Model, run: Path, ranks: Ranks) -> float:
     """Writes the model, or its adapter, with the tokenizer. Returns the loss that they should give when read back."""
     loss = require_finite({"loss": first_row_loss(job, model, ranks)}, job.total_steps + 1)["loss"]
-    with ranks.sharing(OSError):
-        save_model(job, model, run, ranks)
+    save_model(job, model, run, ranks)
     return loss
 
 
 def save_model(job: Job, model: Model, folder: Path, ranks: Ranks) -> None:
     ranks.on_first(lambda: job.processor.save_pretrained(folder))
-    save_pretrained(model, folder)
+    with ranks.sharing(OSError):
+        save_pretrained(model, folder, process_group=ranks.hosts)
     if not model.lora:  # beside a config.json, some families' tokenizers need no change to their class
         ranks.on_first(lambda: job.processor.save_pretrained(folder))
 
 
 def verify(job: Job, run: Path, trained: float, ranks: Ranks) -> None:
-    """Reloads what `write` wrote, as a user would, and writes the merged model."""
-    settings, target = job.settings, run / MERGED_FOLDER
-    model = fill(from_hub(run, dtype=settings.dtype, device="meta", load_in_4bit=settings.load_in_4bit), run, ranks)
+    """Reloads what `write` wrote, as a user would."""
+    model = fill(_skeleton(job, run), run, ranks)
     change = _change(trained, first_row_loss(job, model, ranks))
     ranks.say(f"Wrote the {'adapter' if model.lora else 'model'} to {run}. {change}")
-    refused, dtype, merges = _refused_by_servers(model), model.dtype, merges_adapter(job, model, run)
-    if not (ranks.sharded or model.config.num_labels):
+    if ranks.rank == 0 and not (ranks.sharded or model.config.num_labels):
         ranks.say(_or_note(partial(_sample, job, model), "Note: there is no sample"))
     del model
     gc.collect()
 
-    def read_back() -> str:
-        return _change(trained, first_row_loss(job, layer_by_layer(target, dtype, ranks.device), Ranks(ranks.device)))
 
-    if merges:
-        facts = ranks.on_first(lambda: Export(run, dtype=settings.dtype).write(target))
-        result = ranks.on_first(lambda: _or_note(read_back, "It was not read back"))
-        ranks.say(f"Wrote the merged model to {target}. {result} {facts[-1]}")
-    if refused:
+def merge(job: Job, run: Path, trained: float, alone: Ranks) -> None:
+    """Writes the merged model, if there is to be one, and says what to serve. It takes one process, and maybe hours."""
+    model, target = _skeleton(job, run), run / MERGED_FOLDER
+
+    def read_back() -> str:
+        return _change(trained, first_row_loss(job, layer_by_layer(target, model.dtype, alone.device), alone))
+
+    if merges := merges_adapter(job, model, run):
+        facts = Export(run, dtype=job.settings.dtype).write(target)
+        alone.say(f"Wrote the merged model to {target}. {_or_note(read_back, 'It was not read back')} {facts[-1]}")
+    if refused := _refused_by_servers(model):
         served = target if merges else f"what `liger-models export --model {run} --output-dir DIR` writes"
-        ranks.say(
+        alone.say(
             f"Serve {served} with vLLM or llama.cpp: the adapter has {refused}, which they refuse. "
             "PEFT and liger-models load either."
         )
+
+
+def _skeleton(job: Job, run: Path) -> Model:
+    return from_hub(run, dtype=job.settings.dtype, device="meta", load_in_4bit=job.settings.load_in_4bit)
 
 
 def merges_adapter(job: Job, model: Model, run: Path | None) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from liger_models.loading import from_hub
+from liger_models.export import Export
 from liger_models.model import Model
 from liger_models.training.job import Job
 from liger_models.training.output.export import save_model
@@ -78,7 +78,7 @@ class FrozenWeights:
 
         def write() -> dict[str, Any]:
             if not runs.holds_a_model(copy):
-                from_hub(base["name"], dtype="auto", device="cpu").save_pretrained(copy)
+                Export(base["name"]).write(copy)
                 self.ranks.say(f"Saved the base to {copy}, so that the adapter does not depend on {base['name']}.")
             return _identify(str(copy))
 

@@ -60,7 +60,7 @@ class GivenWeights(FrozenWeights):
         dense.generation_config, dense.carried = model.generation_config, model.carried
         self.ranks.on_first(lambda: self.job.processor.save_pretrained(copy))
         state = {name: params.get(name + saved.BASE, params[name]) for name, _ in dense.named_parameters()}
-        save_pretrained(dense, copy, state_dict=state | dict(model.named_buffers()))
+        save_pretrained(dense, copy, state_dict=state | dict(model.named_buffers()), process_group=self.ranks.hosts)
         self.ranks.say(f"Saved the adapter's base to {copy}, since no checkpoint has these weights.")
         fingerprint = self.ranks.on_first(lambda: Checkpoint(Source(copy)).fingerprint)
         self.record["base"] = {"name": str(copy), "revision": None, "fingerprint": fingerprint, "had_adapter": False}

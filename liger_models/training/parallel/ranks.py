@@ -1,8 +1,7 @@
 """The processes of a run. A run outside `torchrun` is one rank, for which all of this does nothing."""
 
-import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -14,6 +13,8 @@ from torch import Tensor
 from liger_models.training.parallel.layout import Layout
 
 T = TypeVar("T")
+DEFAULT_TIMEOUT = timedelta(minutes=30)  # transformers' ddp_timeout
+_LARGE = 2**22  # floats in a message
 
 
 @dataclass(frozen=True)
@@ -21,10 +22,13 @@ class Ranks:
     device: torch.device
     rank: int = 0
     world_size: int = 1
-    hosts: dist.ProcessGroup | None = None  # the same ranks over gloo: they agree on things without waiting for a GPU
+    # The same ranks over gloo. They agree on things without waiting for a GPU, and wait for a disk without timing out.
+    hosts: dist.ProcessGroup | None = None
     shared_errors: list[BaseException] = field(default_factory=list, compare=False)  # known to be raised on all ranks
     layout: Layout = Layout()  # noqa: RUF009 (frozen)
     meshes: dict[Any, dist.DeviceMesh] = field(default_factory=dict, compare=False)
+    timeout: timedelta = DEFAULT_TIMEOUT  # of the collectives on `device`
+    groups: ExitStack = field(default_factory=ExitStack, compare=False)  # closing it leaves the process groups
 
     @property
     def joined(self) -> bool:
@@ -49,8 +53,29 @@ class Ranks:
         """These dimensions of one of the layout's grids. All ranks must ask, since the first call makes its groups."""
         grid = self.layout.grid_with(names)
         if (key := tuple(grid.items())) not in self.meshes:
+            self.wait()
             self.meshes[key] = dist.init_device_mesh(self.device.type, (*grid.values(),), mesh_dim_names=(*grid,))
+            for group in set(self.meshes[key].get_all_groups()) - {dist.group.WORLD}:
+                group.set_timeout(self.timeout)
         return self.meshes[key][names]
+
+    def connect(self) -> None:
+        """Has NCCL allocate its buffers for this layout, so that they are not taken for free memory."""
+        if not self.joined or self.device.type == "cpu":
+            return
+        pairwise = [name for name in ("ep", "cp") if getattr(self.layout, name) > 1]
+        grids = [("dp_replicate", "fsdp"), *[("dp_replicate", "expert_fsdp")] * (self.layout.ep > 1)]
+        others = [dist.group.WORLD, *(group for names in grids for group in self.mesh(*names).get_all_groups())]
+        groups = dict.fromkeys(others, False) | {self.mesh(name).get_group(): True for name in pairwise}
+        self.wait()
+        for group, pairs in groups.items():
+            if group and group.size() > 1:
+                _warm_up(group, self.device, pairs=pairs)
+
+    def leave(self) -> "Ranks":
+        """Destroys the run's process groups, and returns this rank on its own. Every rank must call it."""
+        self.groups.close()
+        return Ranks(self.device, self.rank, shared_errors=self.shared_errors)
 
     @property
     def quiet(self) -> "Ranks":
@@ -73,6 +98,10 @@ class Ranks:
         largest = torch.tensor(number)
         dist.all_reduce(largest, dist.ReduceOp.MAX, group=self.hosts)
         return int(largest)
+
+    def wait(self) -> None:
+        """For the slowest rank. Call it after slow work, since a collective on `device` would time out."""
+        self.max(0)
 
     def min(self, number: int) -> int:
         return -self.max(-number)
@@ -110,7 +139,7 @@ class Ranks:
         except Exception as error:
             failure = error
         if self.max(int(failure is not None)):
-            reasons = self.gather([f"Rank {self.rank} failed: {failure}"] if failure else [])
+            reasons = self.gather([f"Rank {self.rank} failed: {describe(failure)}"] if failure else [])
             raise self.share(failure or ValueError(reasons[0]))
         return result
 
@@ -129,40 +158,18 @@ class Ranks:
             raise
 
 
-@contextmanager
-def join_ranks(device_name: str | None) -> Iterator[Ranks]:
-    """Picks this process's device and, under `torchrun` or in a caller's process group, joins the other ranks."""
-    launched = "RANK" in os.environ and "WORLD_SIZE" in os.environ
-    device = _pick_device(device_name, int(os.environ.get("LOCAL_RANK", 0)))
-    if device.type != "cpu":
-        torch.accelerator.set_device_index(device.index)
-    if not launched and not dist.is_initialized():
-        yield Ranks(device)
-        return
-    ours = not dist.is_initialized()
-    if ours:
-        dist.init_process_group(dist.get_default_backend_for_device(device))
-    # Rank 0 may merge or copy a large model for hours while the others wait. A rank that dies is still noticed at once.
-    hosts = dist.new_group(backend="gloo", timeout=timedelta(days=1))
-    yield Ranks(device, dist.get_rank(), dist.get_world_size(), hosts, layout=Layout(dp_shard=dist.get_world_size()))
-    # Not after an error: the other ranks may be inside a collective, and this one would wait for them for ever.
-    dist.destroy_process_group(None if ours else hosts)
+def describe(error: BaseException) -> str:
+    return str(error) if isinstance(error, ValueError | OSError | MemoryError) and str(error) else repr(error)
 
 
-def _pick_device(name: str | None, local_rank: int) -> torch.device:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator and accelerator.type == "mps":  # it has no Triton, and does not say how much memory it uses
-        accelerator = None
-    try:
-        device = torch.device(name or accelerator or "cpu")
-    except RuntimeError:
-        raise ValueError(f"--device takes a name such as cpu, cuda or cuda:1, not {name!r}.") from None
-    if device.type == "cpu":
-        return device
-    index = local_rank if device.index is None else device.index
-    count = torch.accelerator.device_count() if accelerator and accelerator.type == device.type else 0
-    if index >= count:
-        raise ValueError(
-            f"Cannot train on {device.type}:{index}: {count} such devices are usable here. Try --device cpu."
-        )
-    return torch.device(device.type, index)
+def _warm_up(group: dist.ProcessGroup, device: torch.device, *, pairs: bool) -> None:
+    """NCCL allocates the buffers of an algorithm when it is first used, and it chooses the algorithm by size."""
+    part = torch.zeros(_LARGE // group.size(), device=device)
+    whole = part.repeat(group.size())
+    dist.all_reduce(part[:1], group=group)
+    dist.all_reduce(whole, group=group)
+    dist.all_gather_into_tensor(whole, part, group)
+    dist.reduce_scatter_tensor(part, whole, group=group)
+    if pairs:
+        dist.all_to_all_single(torch.empty_like(whole), whole, group=group)
+    torch.accelerator.synchronize(device)

@@ -19,6 +19,9 @@ class ParallelSettings(Options):
     )
     cp_size: int = option(1, "GPUs that share the tokens of each batch", least=1, resume="free")
     ep_size: int = option(1, "GPUs that each compute a part of the experts", least=1, resume="free")
+    ddp_timeout: int | None = option(
+        None, "seconds that ranks wait for each other in a step; default: 1800", least=1, resume="free"
+    )
     world_size: int | None = option(
         None, "with --dry-run: plan for this many GPUs, and suggest a layout", least=1, most=2**16, resume="free"
     )

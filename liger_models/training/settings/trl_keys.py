@@ -41,7 +41,7 @@ _TABLE: dict[str, Effect | Inert | Refused] = {
     learning_rate lr_scheduler_type lr_scheduler_kwargs warmup_steps optim weight_decay adam_beta1 adam_beta2
     adam_epsilon max_grad_norm neftune_noise_alpha gradient_checkpointing activation_offloading
     output_dir overwrite_output_dir resume_from_checkpoint ignore_data_skip save_strategy save_steps save_total_limit
-    save_only_model logging_steps eval_strategy eval_steps metric_for_best_model greater_is_better
+    save_only_model logging_steps eval_strategy eval_steps metric_for_best_model greater_is_better ddp_timeout
     load_best_model_at_end report_to run_name wandb_project wandb_entity wandb_run_group
     push_to_hub hub_model_id hub_strategy hub_always_push hub_private_repo hub_revision hub_token
     beta loss_type loss_weights label_smoothing cpo_alpha simpo_gamma desirable_weight undesirable_weight
@@ -86,7 +86,7 @@ _TABLE: dict[str, Effect | Inert | Refused] = {
     length_column_name dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers
     dataloader_prefetch_factor dataloader_multiprocessing_context dataloader_in_order""": Inert(),
     # Several GPUs: the layout's sizes alone say how the ranks share the model.
-    """fsdp fsdp_config accelerator_config local_rank ddp_backend ddp_timeout ddp_find_unused_parameters
+    """fsdp fsdp_config accelerator_config local_rank ddp_backend ddp_find_unused_parameters
     ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph ignore_bias_buffers ds3_gather_for_generation
     save_on_each_node log_on_each_node""": Inert(),
     # Logs, the mechanics of evaluation, and what every run here does anyway.

@@ -75,7 +75,13 @@ class Sampler:
 
         Tools need the prompts' `rows`. Seeds follow from a prompt's place in the step, and not from its rank.
         """
-        engine, own = self._current_engine(), range(len(prompts))[self.shard(len(prompts))]
+        engine = self._current_engine()
+        return self.ranks.on_each(lambda: self._answer(engine, prompts, loader, done, rows))
+
+    def _answer(
+        self, engine: Engine, prompts: Sequence[Document], loader: Loader, done: int, rows: Sequence[Mapping[str, Any]]
+    ) -> list[Answer]:
+        own = range(len(prompts))[self.shard(len(prompts))]
         occasion = done + 1 if loader is self.loader else 0  # each evaluation draws the same numbers
         answers, waiting = {i: Answer() for i in own}, list(own)
         with_images = {id(prompts[i]): prompts[i] for i in own if prompts[i].images}  # a group has one object
