@@ -195,6 +195,7 @@ def assert_close_runs(folder, expected):
         for name, value in expected_line.items():
             if exact or "accura" not in name:  # which jumps when two logits change places
                 limits = dict(rel=1e-5 if exact else 2**-8) if name == "loss" and value > 2 else tolerance
+                limits = dict(rel=tolerance["rel"]) if name == "grad_norm" else limits
                 assert line[name] == pytest.approx(value, **limits), f"{name} at step {line['step']}"
     found, wanted = weights(folder), weights(expected)
     if exact:
