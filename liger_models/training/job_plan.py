@@ -16,6 +16,7 @@ from liger_models.training.memory.planner import SATURATING, USABLE, make_plan
 from liger_models.training.objective import Batch, Objective, to_device
 from liger_models.training.output.reporting import gibibytes
 from liger_models.training.parallel import Layout, Ranks, costs
+from liger_models.training.parallel.context import split_context
 from liger_models.training.settings import TrainSettings
 from liger_models.training.task_building import start_task
 
@@ -120,7 +121,7 @@ def _require_fit(spec: StepSpec, plan: StepPlan, budget: int, asked: int | None)
             f"To accept that, pass --max-tokens-per-micro-batch {plan.token_limit}."
         )
     if (peak := step_peak(spec, plan, budget)) > budget:
-        more = "--dp-replicate-size 1" if spec.layout.dp_replicate > 1 else "more GPUs"
+        more = "--dp-replicate-size 1" if spec.layout.dp_replicate > 1 else "more GPUs, with --cp-size for long examples"
         raise MemoryError(
             f"The longest example has {spec.longest_example:,} tokens, and a step with it needs about "
             f"{gibibytes(peak)}, but the GPU has {gibibytes(budget)} free. Try --low-memory, --lora-r 16 and then "
@@ -132,6 +133,8 @@ def step_spec(job: Job, ranks: Ranks) -> StepSpec:
     settings, loader = job.settings, job.loader
     model = building.empty_model(job, ranks.quiet).train()
     frozen = job.frozen.empty(job.config, settings.dtype) if job.frozen else None
+    for each in filter(None, (model, frozen)):
+        split_context(each, ranks.layout.cp)
     task, answer = start_task(job, model, frozen, ranks.quiet), settings.max_completion_length
     sizes = (
         loader.sampled_sizes(answer) if answer and isinstance(loader, SequenceLoader) else loader.sizes(job.total_steps)
