@@ -25,10 +25,10 @@ from liger_models.kernels.losses.head import (
     in_chunks,
     logits_into,
     padded,
-    scaled,
     sum_dtype,
 )
 from liger_models.kernels.losses.logprobs import checked_temperature, groups, online_logsumexp
+from liger_models.kernels.losses.scaling import scaled_saved
 from liger_models.kernels.runtime import launch, next_power_of_2, operator, tiles, upcast, use_triton
 from liger_models.kernels.runtime.language import LOG2_E, LOWEST, jit, kernel, store, tl
 
@@ -263,7 +263,9 @@ class _Distill(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor, _soft: Any, _hard: Any) -> tuple[Tensor | None, ...]:
         if ctx.prepare:
-            return *(None if x is None else scaled(x, upstream, ctx.dtype) for x in ctx.saved_tensors), *[None] * 7
+            return *(None if x is None else scaled_saved(x, upstream, ctx.dtype) for x in ctx.saved_tensors), *[
+                None
+            ] * 7
         inputs: Any = ctx.saved_tensors
         arguments: Any = (*inputs[:-1], inputs[-1] * upstream, list(ctx.needs_input_grad[:3]), *ctx.options)
         return *_distill(*arguments)[2:], *[None] * 7

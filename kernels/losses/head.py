@@ -1,7 +1,5 @@
 """What the losses that include the output projection share: its checks, its products, and leaving out ignored rows."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import nullcontext
 
@@ -9,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from liger_models.kernels.runtime import autocast, cdiv, has_no_data, launch, operator, tiles, use_triton
-from liger_models.kernels.runtime.language import kernel, load, store, tl
+from liger_models.kernels.runtime import autocast, cdiv, has_no_data
 
 REFERENCE_ROWS = 256
 
@@ -127,35 +124,3 @@ class Gradients:
             add_weight_gradient(self.dweight, dlogits, self.hidden[chunk], first=chunk.start == 0)
         if self.dbias is not None:
             self.dbias += dlogits.sum(0, dtype=self.dbias.dtype)
-
-
-@kernel
-def _scale(
-    x_ptr: tl.tensor,
-    factor_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    n_vectors: tl.tensor,
-    VECTOR: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    mask = at < n_vectors.to(tl.int64) * VECTOR
-    store(out_ptr + at, load(x_ptr + at, mask) * tl.load(factor_ptr), mask)
-
-
-def scale_into(out: Tensor, x: Tensor, factor: Tensor) -> Tensor:
-    """`x * factor`, rounded once. `out` is laid out as `x` is, and may be `x`."""
-    if factor.ndim or not (use_triton(x) and x.is_contiguous()):
-        # A 0-dim factor would not widen the product.
-        return torch.mul(x, factor if factor.ndim else factor.reshape([1] * x.ndim), out=out)
-    block, vector = tiles.ROW_TILES["activation"].elements, 8 if x.ndim > 1 and x.shape[-1] % 8 == 0 else 1
-    warps = tiles.warps("activation", block, x.device)
-    launch(_scale, (cdiv(x.numel(), block),), x, x, factor, out, x.numel() // vector, vector, block, num_warps=warps)
-    torch.autograd.graph.increment_version(out)
-    return out
-
-
-@operator
-def scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Scales and rounds in one pass, with no float32 copy of the head's gradient."""
-    return scale_into(torch.empty_like(x, dtype=dtype), x, factor)

@@ -22,10 +22,9 @@ from liger_models.kernels.losses.head import (
     checked_head,
     logits_into,
     padded,
-    scale_into,
-    scaled,
     sum_dtype,
 )
+from liger_models.kernels.losses.scaling import scaled_saved
 from liger_models.kernels.runtime import operator, upcast, use_triton
 
 # Every chunk reads and writes the head's whole gradient. At thousands of rows, the matmul hides that traffic.
@@ -191,17 +190,13 @@ class _TotalLoss(torch.autograd.Function):
             hidden, weight, bias, target, ce_weight, upstream, predict, needed, *options
         )
         ctx.save_for_backward(*grads)
-        ctx.dtype, ctx.scale_in_place = hidden.dtype, options.low_memory
+        ctx.dtype = hidden.dtype
         return loss.sum() * scale, z_loss, predicted
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor, _z_loss: Any, _predicted: Any) -> tuple[Tensor | None, ...]:
-        def weighted(grad: Tensor) -> Tensor:
-            in_place = ctx.scale_in_place and grad.dtype == ctx.dtype and not torch.compiler.is_compiling()
-            return scale_into(grad, grad, upstream) if in_place else scaled(grad, upstream, ctx.dtype)
-
-        grads = [None if grad is None else weighted(grad) for grad in ctx.saved_tensors]
+        grads = [None if grad is None else scaled_saved(grad, upstream, ctx.dtype) for grad in ctx.saved_tensors]
         return *grads, None, None, None, None, None
 
 
@@ -239,7 +234,7 @@ def head_loss(
     """Each row's loss, or their sum times the 0-dim `scale`; and with `predict`, each row's likeliest class.
 
     `hidden` is [rows, width] and `target` comes from `checked_target`. Every row is computed, and nothing syncs.
-    `low_memory` takes smaller chunks, and scales the head's gradient in place, so backward can run only once.
+    `low_memory` takes smaller chunks, and sums the head's gradient over them in its own dtype.
     """
     hidden, weight, bias = checked_head(hidden, weight, bias)
     options = _Options(ignore_index, softcap, 0.0, 0.0, False, sum_dtype(None, weight), low_memory)

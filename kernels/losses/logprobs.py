@@ -1,13 +1,14 @@
 """Each token's log-probability and entropy, from ready logits or from the output projection's inputs.
 
-With the projection, the logits are built a range of classes at a time, in forward and again in backward. Each range
-gives its own rows of the head's gradient whole, so that the gradient needs no float32 sum of its own size. A frozen
-head needs the logits only once.
+With the projection, forward builds the logits a chunk of rows at a time, and the pass that scores them can leave their
+gradient in their place, up to a factor for each row. A frozen head uses it at once; a trained one may keep it for
+backward. For the other rows, backward builds the logits again, a range of classes at a time. Each range gives its own
+rows of the head's gradient, which therefore needs no float32 sum of its own size.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -30,14 +31,15 @@ from liger_models.kernels.losses.head import (
     in_chunks,
     logits_into,
     padded,
-    scaled,
 )
+from liger_models.kernels.losses.scaling import owns_saved, scale_into, scaled
 from liger_models.kernels.runtime import cdiv, launch, next_power_of_2, operator, tiles, upcast, use_triton
-from liger_models.kernels.runtime.language import LOG2_E, LOWEST, jit, kernel, store, tl
+from liger_models.kernels.runtime.language import LOG2_E, LOWEST, jit, kernel, load, store, tl
 
 Options = tuple[int, float, float | None]  # the ignore index, the temperature and the soft cap
 CHUNK_LOGITS = 2**29
 MIN_CLASSES = 2048  # in a range. With fewer, summing the hidden states' gradient would outweigh the matmul.
+HEADROOM = tl.constexpr(30.0)  # how far a logit may exceed the one that its exponential is relative to
 
 
 class LogprobsAndEntropy(NamedTuple):
@@ -76,66 +78,87 @@ def online_logsumexp(z: tl.tensor, running_max: tl.tensor, total: tl.tensor) -> 
 
 
 @jit
-def _shifted(total: tl.tensor, moment: tl.tensor, shift: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Σ exp(z) and Σ z exp(z), once `shift` is added to every z."""
-    factor = tl.exp2(shift * LOG2_E)
-    return factor * total, factor * moment + factor * total * shift
+def _terms(z: tl.tensor, used: tl.tensor, origin: tl.tensor, scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """exp(d) for d = (z - origin) * scale, and each group's Σ d exp(d). Both are 0 in a group that is not `used`."""
+    d = tl.where(used[:, None], (z - origin) * scale, float("-inf"))
+    terms = tl.exp2(d * LOG2_E)
+    return terms, tl.sum(terms * tl.maximum(d, LOWEST), 1)
+
+
+@jit
+def _uncapped(grad: tl.tensor, z: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
+    return grad if SOFTCAP is None else softcap_backward(grad, tl.maximum(z, -SOFTCAP), SOFTCAP)
 
 
 @kernel
 def _forward(
     logits_ptr: tl.tensor,
     target_ptr: tl.tensor,
-    state_ptr: tl.tensor,
     logprobs_ptr: tl.tensor,
     entropy_ptr: tl.tensor,
     lse_ptr: tl.tensor,
+    factor_ptr: tl.tensor,
     inv_temperature: float,
-    n_first: int,
     n_classes: int,
     stride: int,
     IGNORE: tl.constexpr,
     SOFTCAP: tl.constexpr,
+    STAGES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Adds one row's classes from `n_first` on to its `state`, and writes the results for all those seen so far."""
+    """One row. With `factor_ptr`, its logits become what gives the log-prob's gradient when multiplied by that factor.
+
+    The exponentials are relative to the target's logit, not to the largest, so one pass can both sum and store them.
+    """
     row = tl.program_id(0).to(tl.int64)
     logits_ptr += row * stride
-    state_ptr += row * 4
     target = tl.load(target_ptr + row)
-    counted, later = target != IGNORE, n_first > 0
-    running_max = tl.full((BLOCK // 8,), LOWEST, tl.float32)
-    total, moment = tl.zeros_like(running_max), tl.zeros_like(running_max)
-    for start in range(0, n_classes, BLOCK):
+    counted = target != IGNORE
+    valid = counted & (target >= 0) & (target < n_classes)
+    chosen = read_logits(logits_ptr + target, valid, SOFTCAP)
+    origin = tl.maximum(chosen, LOWEST)
+    tl.debug_barrier()  # every thread has read the target's logit before any overwrites it
+    peaks, done = tl.full((BLOCK // 8,), LOWEST, tl.float32), tl.zeros((BLOCK // 8,), tl.int32)
+    totals, moments = tl.zeros_like(peaks), tl.zeros_like(peaks)
+    for start in tl.range(0, n_classes, BLOCK, num_stages=STAGES):
         columns = start + groups(BLOCK)
-        z = read_logits(logits_ptr + columns, counted & (columns < stride), SOFTCAP) * inv_temperature
+        z = read_logits(logits_ptr + columns, counted & (columns < stride), SOFTCAP)
         z = tl.where(columns < n_classes, z, float("-inf"))
-        peak, new_total = online_logsumexp(z, running_max, total)
-        if entropy_ptr is not None:
-            z -= peak[:, None]
-            terms = tl.exp2(z * LOG2_E)
-            moment = _shifted(total, moment, running_max - peak)[1] + tl.sum(tl.where(terms == 0, 0.0, terms * z), 1)
-        running_max, total = peak, new_total
+        peaks = tl.maximum(peaks, tl.max(z, 1))
+        safe = (peaks - origin) * inv_temperature <= HEADROOM  # a group stops for good at a logit that is too high
+        terms, moment = _terms(z, safe, origin, inv_temperature)
+        totals, moments, done = totals + tl.sum(terms, 1), moments + moment, tl.where(safe, start + BLOCK, done)
+        if factor_ptr is not None:
+            store(logits_ptr + columns, _uncapped(terms, z, SOFTCAP), safe[:, None] & (columns < stride))
 
-    before = tl.load(state_ptr, later, LOWEST)
-    top = tl.maximum(before, tl.max(running_max))
-    total, moment = _shifted(total, moment, running_max - top)
-    mass, weighted = _shifted(tl.load(state_ptr + 1, later, 0.0), tl.load(state_ptr + 2, later, 0.0), before - top)
-    mass += tl.sum(total)
-    here = counted & (target >= n_first) & (target < n_first + n_classes)
-    chosen = read_logits(logits_ptr + (target - n_first), here, SOFTCAP) * inv_temperature
-    chosen = tl.where(here, chosen, tl.load(state_ptr + 3, later, 0.0))
-    log_mass = tl.log(mass)
+    if tl.min(done) < n_classes:  # The target is very unlikely. A second pass makes all relative to the largest logit.
+        top = tl.max(peaks)
+        shift = tl.maximum((origin - top) * inv_temperature, LOWEST)
+        origin, shrink = top, tl.exp2(shift * LOG2_E)
+        totals, moments = shrink * totals, shrink * moments + shrink * totals * shift
+        tl.debug_barrier()
+        for start in range(0, n_classes, BLOCK):
+            columns, left = start + groups(BLOCK), done <= start
+            z = read_logits(logits_ptr + columns, columns < stride, SOFTCAP)
+            z = tl.where(columns < n_classes, z, float("-inf"))
+            terms, moment = _terms(z, left, origin, inv_temperature)
+            totals, moments = totals + tl.sum(terms, 1), moments + moment
+            if factor_ptr is not None:
+                stored = shrink * load(logits_ptr + columns, columns < stride)
+                terms = tl.where(left[:, None], _uncapped(terms, z, SOFTCAP), stored)
+                store(logits_ptr + columns, terms, columns < stride)
+
+    total, own = tl.where(counted, tl.sum(totals), 1.0), (chosen - origin) * inv_temperature
+    log_total = tl.log(total)
+    tl.store(logprobs_ptr + row, tl.where(counted, own - log_total, 0.0))
     if entropy_ptr is not None:
-        weighted += tl.sum(moment)
-        tl.store(entropy_ptr + row, tl.where(counted, log_mass - weighted / mass, 0.0))
-    tl.store(logprobs_ptr + row, tl.where(counted, chosen - top - log_mass, 0.0))
-    tl.store(lse_ptr + row, top + log_mass)
-    tl.debug_barrier()  # every thread has read the state before any overwrites it
-    tl.store(state_ptr, top)
-    tl.store(state_ptr + 1, mass)
-    tl.store(state_ptr + 2, weighted)
-    tl.store(state_ptr + 3, chosen)
+        tl.store(entropy_ptr + row, log_total - tl.sum(moments) / total)
+    if lse_ptr is not None:
+        tl.store(lse_ptr + row, origin * inv_temperature + log_total)
+    if factor_ptr is not None:
+        tl.store(factor_ptr + row, tl.where(counted, -inv_temperature / total, 0.0))
+        tl.debug_barrier()  # the loops' store to the target's place comes first
+        store(logits_ptr + target, _uncapped(tl.exp2(own * LOG2_E) - total, chosen, SOFTCAP), valid)
 
 
 @kernel
@@ -170,45 +193,27 @@ def _backward(
     store(grad_ptr + row * stride + columns, tl.where(counted, grad, 0.0), columns < stride)
 
 
-def _ranges(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Ranges of classes, and their logits with and without padding. Without a `weight`, `x` is the logits."""
-    if weight is None:
-        yield slice(0, x.shape[1]), x, x
-        return
-    rows, classes = x.shape[0], weight.shape[0]
-    step = padded(cdiv(classes, cdiv(classes, max(MIN_CLASSES, CHUNK_LOGITS // max(rows, 1)))))
-    storage = x.new_empty(rows * step)
-    for first in range(0, classes, step):
-        part = slice(first, first + step)
-        yield part, *logits_into(storage, x, weight[part], None if bias is None else bias[part])
+def _tile(name: str, stride: int, device: torch.device) -> dict[str, int]:
+    block = min(tiles.ROW_TILES[name].elements, next_power_of_2(max(stride, 8)))
+    return dict(BLOCK=block, num_warps=tiles.warps(name, block, device))
 
 
-def _tile(stride: int, device: torch.device) -> dict[str, int]:
-    block = min(tiles.ROW_TILES["logprobs"].elements, next_power_of_2(max(stride, 8)))
-    return dict(BLOCK=block, num_warps=tiles.warps("logprobs", block, device))
-
-
-def _launch_forward(logits: Tensor, first: int, classes: int, tensors: tuple[Any, ...], options: Options) -> None:
+def score_rows(logits: Tensor, classes: int, options: Options, *tensors: Tensor | None) -> None:
+    """`tensors` are the target, and then what to fill, if it is given: log-probs, entropy, log-sum-exp and factor."""
     (rows, stride), (ignore_index, temperature, softcap) = logits.shape, options
-    launch(
-        _forward,
-        (rows,),
-        logits,
-        logits,
-        *tensors,
-        1 / temperature,
-        first,
-        classes,
-        stride,
-        ignore_index,
-        softcap,
-        **_tile(stride, logits.device),
-    )
+    arguments = *tensors, 1 / temperature, classes, stride, ignore_index, softcap, tiles.ROW_TILES["logprobs"].stages
+    launch(_forward, (rows,), logits, logits, *arguments, **_tile("logprobs", stride, logits.device))
+
+
+def chunk_rows(classes: int, logits: int = 0) -> int:
+    """The rows of a chunk of about that many `logits`, or of the usual number if that is more."""
+    rows = max(max(logits, CHUNK_LOGITS) // classes, 1)
+    return rows if rows < 128 else cdiv(rows, 128) * 128
 
 
 def _launch_backward(logits: Tensor, grad: Tensor, first: int, tensors: tuple[Any, ...], options: Options) -> None:
     (rows, stride), (ignore_index, temperature, softcap) = logits.shape, options
-    tile = _tile(stride, logits.device)
+    tile = _tile("logprobs_backward", stride, logits.device)
     launch(
         _backward,
         (rows * cdiv(stride, tile["BLOCK"]),),
@@ -232,16 +237,33 @@ def _token_logprobs(
     bias: Tensor | None,
     target: Tensor,
     with_entropy: bool,
+    frozen: bool,
+    keep_logits: int,
     ignore_index: int,
     temperature: float,
     softcap: float | None,
-) -> tuple[Tensor, Tensor | None, Tensor]:
-    logprobs, lse = (x.new_empty(target.shape, dtype=torch.float32) for _ in range(2))
-    entropy, state = torch.empty_like(lse) if with_entropy else None, lse.new_empty(x.shape[0], 4)
-    tensors, options = (target, state, logprobs, entropy, lse), (ignore_index, temperature, softcap)
-    for part, buffer, logits in _ranges(x, weight, bias):
-        _launch_forward(buffer, part.start, logits.shape[1], tensors, options)
-    return logprobs, entropy, lse
+) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None, Tensor | None]:
+    """Log-probs, entropy and log-sum-exp. Without a `weight`, `x` is the logits.
+
+    Then each row's factor, and what it multiplies: the gradient by `x` if `frozen`, or by the first rows' logits.
+    """
+    rows, options = x.shape[0], (ignore_index, temperature, softcap)
+    logprobs, lse = (x.new_empty(rows, dtype=torch.float32) for _ in range(2))
+    entropy = torch.empty_like(lse) if with_entropy else None
+    if weight is None:
+        score_rows(x, x.shape[1], options, target, logprobs, entropy, lse, None)
+        return logprobs, entropy, lse, None, None
+    classes, step = weight.shape[0], chunk_rows(weight.shape[0], keep_logits)
+    factor = torch.empty_like(lse) if frozen or keep_logits else None
+    storage, dx = x.new_empty(min(rows, step), padded(classes)), x.new_empty(x.shape) if frozen else None
+    for start in reversed(range(0, rows, step)):  # so that a whole chunk is the one that stays
+        chunk = slice(start, start + step)
+        buffer, logits = logits_into(storage.view(-1), x[chunk], weight, bias)
+        tensors = target, logprobs, entropy, lse, factor if frozen or start == 0 else None
+        score_rows(buffer, classes, options, *(None if each is None else each[chunk] for each in tensors))
+        if dx is not None:
+            add_hidden_gradient(dx[chunk], logits, weight, first=True)
+    return logprobs, entropy, lse, factor, storage if keep_logits else dx
 
 
 @operator
@@ -254,55 +276,56 @@ def _token_logprobs_backward(
     target: Tensor,
     lse: Tensor,
     entropy: Tensor | None,
+    factor: Tensor | None,
+    kept: Tensor | None,
     needed: list[bool],
     in_place: bool,
     ignore_index: int,
     temperature: float,
     softcap: float | None,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    tensors = target, lse, entropy, dlogprobs.contiguous(), None if dentropy is None else dentropy.contiguous()
+    known = 0 if kept is None else kept.shape[0]
+    tensors = tuple(None if t is None else t[known:].contiguous() for t in (target, lse, entropy, dlogprobs, dentropy))
     options = ignore_index, temperature, softcap
     if weight is None:
         grad = gradient_buffer(x, in_place)
         _launch_backward(x, grad, 0, tensors, options)
         return grad, None, None
-    dx = x.new_empty(x.shape, dtype=torch.float32) if needed[0] else None
+    rows, classes = x.shape[0] - known, weight.shape[0]  # the rows to build again
+    dx = x.new_empty(x.shape, dtype=torch.float32 if rows else x.dtype) if needed[0] else None
     dweight = weight.new_empty(weight.shape) if needed[1] else None
-    dbias = lse.new_empty(weight.shape[0]) if needed[2] else None
-    for part, buffer, dlogits in _ranges(x, weight, bias):
-        _launch_backward(buffer, buffer, part.start, tensors, options)
+    dbias = lse.new_zeros(classes) if needed[2] else None
+    if kept is not None and factor is not None:
+        factor = factor[:known] * dlogprobs[:known]
+        add_head_gradients(dweight, dbias, kept[:, :classes], x[:known], factor, first=True)
         if dx is not None:
-            add_hidden_gradient(dx, dlogits, weight[part], first=part.start == 0)
+            add_hidden_gradient(dx[:known], kept[:, :classes], weight, first=True)
+            scale_into(dx[:known], dx[:known], factor)
+    step = padded(cdiv(classes, cdiv(classes, max(MIN_CLASSES, CHUNK_LOGITS // max(rows, 1)))))
+    storage = (
+        kept.view(-1) if in_place and kept is not None and kept.numel() >= rows * step else x.new_empty(rows * step)
+    )
+    for first in range(0, classes if rows or kept is None else 0, step):
+        part = slice(first, first + step)
+        buffer, dlogits = logits_into(storage, x[known:], weight[part], None if bias is None else bias[part])
+        _launch_backward(buffer, buffer, first, tensors, options)
+        if dx is not None:
+            add_hidden_gradient(dx[known:], dlogits, weight[part], first=first == 0)
         if dweight is not None:
-            add_weight_gradient(dweight[part], dlogits, x, first=True)
+            add_weight_gradient(dweight[part], dlogits, x[known:], first=kept is None)
         if dbias is not None:
-            dbias[part] = dlogits.sum(0, dtype=torch.float32)
+            dbias[part] += dlogits.sum(0, dtype=torch.float32)
     return None if dx is None else dx.to(x.dtype), dweight, dbias
 
 
-@operator
-def _logprobs_and_grads(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    target: Tensor,
-    ignore_index: int,
-    temperature: float,
-    softcap: float | None,
-) -> tuple[Tensor, Tensor]:
-    """Each row's log-prob and its derivative by that row, a chunk of rows at a time."""
-    rows, classes, options = x.shape[0], weight.shape[0], (ignore_index, temperature, softcap)
-    step = cdiv(max(CHUNK_LOGITS // classes, 1), 128) * 128
-    logprobs, grads, chunk_rows = x.new_empty(rows, dtype=torch.float32), x.new_empty(x.shape), min(rows, step)
-    state, lse, ones = logprobs.new_empty(chunk_rows, 4), logprobs.new_empty(chunk_rows), logprobs.new_ones(chunk_rows)
-    storage = x.new_empty(chunk_rows * padded(classes))
-    for start in range(0, rows, step):
-        chunk = slice(start, start + step)
-        buffer, logits = logits_into(storage, x[chunk], weight, bias)
-        _launch_forward(buffer, 0, classes, (target[chunk], state, logprobs[chunk], None, lse), options)
-        _launch_backward(buffer, buffer, 0, (target[chunk], lse, None, ones, None), options)
-        add_hidden_gradient(grads[chunk], logits, weight, first=True)
-    return logprobs, grads
+def add_head_gradients(
+    dweight: Tensor | None, dbias: Tensor | None, dlogits: Tensor, x: Tensor, factor: Tensor, first: bool
+) -> None:
+    """For logits whose gradient is `dlogits` times each row's `factor`. The rows of `x` take it, being far shorter."""
+    if dweight is not None:
+        add_weight_gradient(dweight, dlogits, scaled(x, factor, x.dtype), first)
+    if dbias is not None:
+        dbias += factor.to(dlogits.dtype) @ dlogits
 
 
 class _TokenLogprobs(torch.autograd.Function):
@@ -313,43 +336,34 @@ class _TokenLogprobs(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         target: Tensor,
-        in_place: bool,
-        ignore_index: int,
-        temperature: float,
-        softcap: float | None,
+        options: Options,
         with_entropy: bool,
+        detach_entropy: bool,
+        frozen: bool,
+        keep_logits: int,
+        in_place: bool,
     ) -> tuple[Tensor, Tensor | None]:
-        options = ignore_index, temperature, softcap
-        logprobs, entropy, lse = _token_logprobs(x, weight, bias, target, with_entropy, *options)
-        ctx.save_for_backward(x, weight, bias, target, lse, entropy)
-        ctx.options = in_place, *options
+        outputs = _token_logprobs(x, weight, bias, target, with_entropy, frozen, keep_logits, *options)
+        logprobs, entropy, lse, *prepared = outputs
+        inputs = x, weight, bias, target, lse, None if detach_entropy else entropy
+        ctx.save_for_backward(*(() if frozen else inputs), *prepared)
+        ctx.frozen, ctx.keeps, ctx.in_place, ctx.options = frozen, keep_logits > 0, in_place, options
         return logprobs, entropy
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dlogprobs: Tensor, dentropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        x, weight, bias, target, lse, entropy = ctx.saved_tensors
-        needed = list(ctx.needs_input_grad[:3])
-        grads = _token_logprobs_backward(
-            dlogprobs, dentropy, x, weight, bias, target, lse, entropy, needed, *ctx.options
-        )
-        return *grads, *[None] * 6
+        if ctx.frozen:
+            factor, dx = ctx.saved_tensors
+            return scaled(dx, factor * dlogprobs, dx.dtype), *[None] * 9
+        in_place = owns_saved() if ctx.keeps else ctx.in_place
+        arguments: Any = (*ctx.saved_tensors, list(ctx.needs_input_grad[:3]), in_place, *ctx.options)
+        return *_token_logprobs_backward(dlogprobs, dentropy, *arguments), *[None] * 7
 
 
-class _FrozenHead(torch.autograd.Function):
-    """Forward computes each log-prob's gradient by its row. Backward only scales it, and needs no logits."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: Options) -> Tensor:
-        logprobs, grads = _logprobs_and_grads(x, weight, bias, target, *options)
-        ctx.save_for_backward(grads)
-        return logprobs
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (grads,) = ctx.saved_tensors
-        return scaled(grads, upstream[:, None], grads.dtype), None, None, None, None
+def prepares_gradient(x: Tensor) -> bool:
+    """Float16 has too little range: for the exponentials, and for gradients before the caller's loss scale."""
+    return torch.is_grad_enabled() and use_triton(x) and x.dtype != torch.float16
 
 
 def checked_temperature(temperature: float) -> float:
@@ -379,12 +393,14 @@ def token_logprobs(
     """
     flat = checked_target(target, logits.shape[:-1], logits.shape[-1], ignore_index, "none", softcap)
     rows = logits.reshape(flat.shape[0], logits.shape[-1])
-    options = ignore_index, checked_temperature(temperature), softcap, return_entropy
+    options = ignore_index, checked_temperature(temperature), softcap
     if use_triton(rows):
         in_place = in_place and not torch.compiler.is_compiling()  # the compiler plans its own buffers
-        parts = _TokenLogprobs.apply(rows.contiguous(), None, None, flat, in_place, *options)
+        parts = _TokenLogprobs.apply(
+            rows.contiguous(), None, None, flat, options, return_entropy, False, False, 0, in_place
+        )
     else:
-        parts = token_logprobs_reference(rows, flat, *options)
+        parts = token_logprobs_reference(rows, flat, *options, return_entropy)
     return _result(parts, return_entropy, lambda x: x.reshape(target.shape))
 
 
@@ -399,23 +415,37 @@ def linear_token_logprobs(
     softcap: float | None = None,
     skip_ignored: bool = True,
     return_entropy: bool = False,
+    detach_entropy: bool = False,
+    keep_logits: int = 0,
 ) -> Any:
     """`token_logprobs(linear(hidden, weight, bias), target, ...)`, without holding the logits.
 
     `hidden`: [..., width]. `weight`: [classes, width]. Ignored rows are left out before the matmul, which takes one
     host sync; without `skip_ignored`, and under torch.compile, they are computed and masked instead.
+
+    A trained head needs the logits again in backward; about `keep_logits` of them, and at least a chunk if any, are
+    kept, not rebuilt. A frozen head needs none. An entropy's gradient needs all rebuilt, which `detach_entropy` spares.
     """
     flat = checked_target(target, hidden.shape[:-1], weight.shape[0], ignore_index, "none", softcap)
-    options = ignore_index, checked_temperature(temperature), softcap, return_entropy
+    options = ignore_index, checked_temperature(temperature), softcap
     rows = LabelledRows(flat, ignore_index, skip_ignored)
     x, weight, bias = checked_head(rows.select(hidden), weight, bias)
-    frozen = x.requires_grad and not (weight.requires_grad or (bias is not None and bias.requires_grad))
-    # Float16 gradients underflow unless the caller's loss scale is applied before they are rounded.
-    if use_triton(x) and frozen and torch.is_grad_enabled() and not return_entropy and x.dtype != torch.float16:
-        parts: tuple[Tensor, ...] = (_FrozenHead.apply(x, weight, bias, rows.target, options[:3]),)
-    elif use_triton(x):
-        parts = _TokenLogprobs.apply(x, weight, bias, rows.target, False, *options)
+    if keep_logits < 0:
+        raise ValueError(f"keep_logits is {keep_logits}; it cannot be negative")
+    if use_triton(x):
+        prepare = prepares_gradient(x) and (detach_entropy or not return_entropy)
+        trained = weight.requires_grad or (bias is not None and bias.requires_grad)
+        frozen, keep = prepare and x.requires_grad and not trained, keep_logits if prepare and trained else 0
+        parts = _TokenLogprobs.apply(
+            x, weight, bias, rows.target, options, return_entropy, detach_entropy, frozen, keep, False
+        )
     else:
         w, b = upcast(weight), None if bias is None else upcast(bias)
-        parts = in_chunks(lambda x, y: token_logprobs_reference(F.linear(upcast(x), w, b), y, *options), x, rows.target)
+
+        def reference(x: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+            return token_logprobs_reference(F.linear(upcast(x), w, b), labels, *options, return_entropy)
+
+        parts = in_chunks(reference, x, rows.target)
+    if return_entropy and detach_entropy:
+        parts = parts[0], parts[1].detach()
     return _result(parts, return_entropy, lambda x: rows.restore(x).reshape(target.shape))

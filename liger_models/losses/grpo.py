@@ -1,5 +1,7 @@
 """GRPO and its variants, from per-token log-probs."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -18,6 +20,7 @@ def grpo(
     advantages: Tensor,
     old_logprobs: Tensor | None = None,
     ref_logprobs: Tensor | None = None,
+    all_tokens: Tensor | None = None,
     *,
     beta: float | None = None,
     epsilon_low: float = 0.2,
@@ -36,7 +39,8 @@ def grpo(
 
     Log-probs and `mask` are [sequences, tokens], and `advantages` [sequences]. Without `old_logprobs` the samples are
     taken to be the policy's own. `num_sequences` and `num_items_in_batch` are the step's counts of sequences and of
-    their tokens. Without the second, "dapo" and "cispo" count over all ranks, so every rank must call them.
+    their tokens. Without the second, "dapo" and "cispo" count over all ranks, so every rank must call them,
+    unless `all_tokens` has that count from `tokens_of_all_ranks`.
     `epsilon_high` is 0.2 by default; for "cispo" it is the largest ratio itself, and 5.
     `vllm_is_ratio`, by token or [sequences, 1], weighs the policy's term: see `sampler_weights`.
     `use_bias_correction_kl` weighs each token's KL term by that token's importance ratio.
@@ -101,18 +105,31 @@ def grpo(
             losses = losses + beta * each["kl"]
 
     sequences = len(mask) if num_sequences is None else num_sequences
+    if all_tokens is None:
+        all_tokens = tokens_of_all_ranks(mask, loss_type, num_items_in_batch)
     if loss_type in ("grpo", "sapo"):
         loss = partial_mean(losses / mask.sum(1, keepdim=True).clamp(min=1), mask, sequences)
     elif max_completion_length is not None:
         loss = partial_mean(losses, mask, sequences) / max_completion_length
-    elif loss_type != "bnpo" and num_items_in_batch is None and dist.is_available() and dist.is_initialized():
+    elif all_tokens is not None:
         # Over the ranks' mean count, so that their averaged gradients are those of one mean over all their tokens.
-        count = mask.sum()
-        dist.all_reduce(count)
-        loss = partial_mean(losses, mask, count) * dist.get_world_size()
+        loss = partial_mean(losses, mask, all_tokens) * dist.get_world_size()
     else:
         loss = partial_mean(losses, mask, num_items_in_batch)
     return LossAndMetrics(loss, partial_means(each, mask, num_items_in_batch) if each else {})
+
+
+def tokens_of_all_ranks(
+    mask: Tensor, loss_type: str = "dapo", num_items_in_batch: Total = None, **_: Any
+) -> Tensor | None:
+    """Their count, if `grpo` with these options divides by it."""
+    if loss_type not in ("dapo", "cispo") or num_items_in_batch is not None:
+        return None
+    if not (dist.is_available() and dist.is_initialized()):
+        return None
+    count = mask.sum()
+    dist.all_reduce(count)
+    return count
 
 
 @torch.no_grad()

@@ -7,15 +7,18 @@ its namesake in `preference` or `grpo`. With `return_metrics` the result is a `L
 A reference is either ready `ref_logprobs` [sequences, tokens], or `ref_hidden` and `ref_weight`. It gets no gradient.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from liger_models.kernels.losses.grouped import grouped_logprobs
 from liger_models.kernels.losses.logprobs import linear_token_logprobs, token_logprobs
 from liger_models.kernels.runtime import require
-from liger_models.losses.grpo import grpo
+from liger_models.losses.grpo import grpo, tokens_of_all_ranks
 from liger_models.losses.preference import check_pairs, cpo, dpo, kto, orpo, simpo
 from liger_models.losses.reductions import LossAndMetrics
 
@@ -36,8 +39,21 @@ class _Labels:
             target = torch.where(mask.bool(), target.long(), self.ignore_index)
         self.target, self.mask = target, target != self.ignore_index
 
-    def score(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return linear_token_logprobs(hidden, weight, self.target, bias, **self.options)
+    def loss(
+        self,
+        function: Callable[[Tensor], LossAndMetrics],
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        group: int,
+    ) -> LossAndMetrics:
+        """`function` of the log-probs. Its terms each depend on one `group` of sequences: a pair, or just one."""
+        if group == 2:
+            check_pairs(len(self.target))
+        head = hidden, weight, self.target, bias
+        logprobs, carrier = grouped_logprobs(lambda values: function(values).loss, group, *head, **self.options)
+        loss, metrics = function(logprobs)
+        return LossAndMetrics(loss if carrier is None else loss + carrier, metrics)
 
     def reference(
         self,
@@ -50,7 +66,7 @@ class _Labels:
         """The reference's log-probs. One must be given if it is `wanted`, and none if that is False."""
         if hidden is not None and weight is not None and logprobs is None:
             with torch.no_grad():
-                logprobs = self.score(hidden, weight, bias)
+                logprobs = linear_token_logprobs(hidden, weight, self.target, bias, **self.options)
         elif hidden is not None or weight is not None or bias is not None:
             raise ValueError("a reference is either ref_logprobs, or both ref_hidden and ref_weight")
         if wanted is not None and wanted == (logprobs is None):
@@ -78,9 +94,9 @@ def linear_dpo_loss(
 ) -> Any:
     """Direct preference optimisation. The sequences are all the chosen answers, then the rejected ones."""
     labels = _Labels(target, options)
-    check_pairs(len(target))
     reference = labels.reference(ref_logprobs, ref_hidden, ref_weight, ref_bias, not reference_free)
-    return _returned(dpo(labels.score(hidden, weight, bias), labels.mask, reference, **options), return_metrics)
+    function = partial(dpo, mask=labels.mask, ref_logprobs=reference, **options)
+    return _returned(labels.loss(function, hidden, weight, bias, 2), return_metrics)
 
 
 def linear_cpo_loss(
@@ -94,7 +110,7 @@ def linear_cpo_loss(
 ) -> Any:
     """Contrastive preference optimisation. The sequences are all the chosen answers, then the rejected ones."""
     labels = _Labels(target, options)
-    return _returned(cpo(labels.score(hidden, weight, bias), labels.mask, **options), return_metrics)
+    return _returned(labels.loss(partial(cpo, mask=labels.mask, **options), hidden, weight, bias, 2), return_metrics)
 
 
 def linear_simpo_loss(
@@ -108,7 +124,7 @@ def linear_simpo_loss(
 ) -> Any:
     """Simple preference optimisation. The sequences are all the chosen answers, then the rejected ones."""
     labels = _Labels(target, options)
-    return _returned(simpo(labels.score(hidden, weight, bias), labels.mask, **options), return_metrics)
+    return _returned(labels.loss(partial(simpo, mask=labels.mask, **options), hidden, weight, bias, 2), return_metrics)
 
 
 def linear_orpo_loss(
@@ -133,7 +149,7 @@ def linear_orpo_loss(
         options["nll_mask"] = used = chosen & (nll_target != labels.ignore_index)
         require(~(used & labels.mask & (nll_target != target)).any(), "nll_target and target name different tokens")
         labels.target = torch.where(used, nll_target, target)
-    return _returned(orpo(labels.score(hidden, weight, bias), labels.mask, **options), return_metrics)
+    return _returned(labels.loss(partial(orpo, mask=labels.mask, **options), hidden, weight, bias, 2), return_metrics)
 
 
 def linear_kto_loss(
@@ -154,8 +170,8 @@ def linear_kto_loss(
     """Kahneman-Tversky optimisation, over unpaired answers that are `desirable` [sequences] or not."""
     labels = _Labels(target, options)
     reference = labels.reference(ref_logprobs, ref_hidden, ref_weight, ref_bias, not reference_free)
-    logprobs = labels.score(hidden, weight, bias)
-    return _returned(kto(logprobs, labels.mask, desirable, reference, **options), return_metrics)
+    function = partial(kto, mask=labels.mask, desirable=desirable, ref_logprobs=reference, **options)
+    return _returned(labels.loss(function, hidden, weight, bias, 1), return_metrics)
 
 
 def linear_grpo_loss(
@@ -177,8 +193,9 @@ def linear_grpo_loss(
     """Group relative policy optimisation, with `advantages` [sequences]. Tokens outside `mask` are ignored too."""
     labels = _Labels(target, options, mask)
     reference = labels.reference(ref_logprobs, ref_hidden, ref_weight, ref_bias)
-    logprobs = labels.score(hidden, weight, bias)
-    return _returned(grpo(logprobs, labels.mask, advantages, old_logprobs, reference, **options), return_metrics)
+    # Ranks differ in how often they evaluate the loss, so they must not communicate in it.
+    inputs = labels.mask, advantages, old_logprobs, reference, tokens_of_all_ranks(labels.mask, **options)
+    return _returned(labels.loss(lambda x: grpo(x, *inputs, **options), hidden, weight, bias, 1), return_metrics)
 
 
 def grpo_loss(

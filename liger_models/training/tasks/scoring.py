@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from liger_models.architectures.vision import IMAGE_ARGUMENTS
+from liger_models.kernels.losses.linear_cross_entropy import CHUNK_ROWS
 from liger_models.kernels.losses.logprobs import linear_token_logprobs
 from liger_models.model import Model
 from liger_models.training.objective import Batch
@@ -26,8 +27,12 @@ def inputs(batch: Batch) -> dict[str, Any]:
 
 def token_scores(model: Model, hidden: Tensor, labels: Tensor, **options: Any) -> Any:
     """`linear_token_logprobs` through the model's head. It belongs inside a `score`, where the head is whole."""
-    softcap = model.config.text.logit_softcap
-    scores = linear_token_logprobs(*model.head_operands(hidden), labels, softcap=softcap, skip_ignored=False, **options)
+    x, weight = model.head_operands(hidden)
+    # Backward starts here, so a trained head keeps its logits: as many as take the memory of its cross-entropy, which
+    # holds a chunk of them and a float32 gradient.
+    kept = 0 if model.low_memory_loss else CHUNK_ROWS * len(weight) + 2 * weight.numel()
+    options |= {"softcap": model.config.text.logit_softcap, "keep_logits": kept, "detach_entropy": True}
+    scores = linear_token_logprobs(x, weight, labels, skip_ignored=False, **options)
     return model.gather_labelled(scores) if isinstance(scores, Tensor) else tuple(map(model.gather_labelled, scores))
 
 
