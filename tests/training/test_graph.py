@@ -126,7 +126,10 @@ RUNS = {
     "sft": ("llama", dict(lora_r=4, gradient_accumulation_steps=2, eval_dataset=sentences(3, seed=1))),
     "packed": ("gemma3", dict(packing=True, low_memory=True)),
     "vision": ("gemma3_vision", dict(dataset=builtin.drawings(9, 32) + sentences(9), max_length=128)),
-    "sized-images": ("qwen3_vl", dict(dataset=builtin.drawings(6, 32) + builtin.drawings(6, 48) + sentences(4))),
+    "sized-images": (
+        "qwen3_vl",
+        dict(dataset=builtin.drawings(6, 24) + builtin.drawings(6, 48) + sentences(4), max_length=128),
+    ),
 }
 
 
