@@ -20,7 +20,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _INTERPRETED = bool(INTERPRETED)
-LAUNCH_ON_META = False  # for compiling kernels without their GPU
+LAUNCH_ON_META = False  # whether a launch on the meta device compiles its kernel
 
 
 def backend_name(device: torch.device | str) -> str:
@@ -75,7 +75,7 @@ def launch(kernel: Any, grid: tuple[int, ...], on: Tensor, *args: Any, **options
     if not on.is_cuda:
         options |= tiles.LAUNCH_OPTIONS.get(on.device.type, {})
     if index is None or index == torch.accelerator.current_device_index():
-        kernel.run(*args, grid=grid, warmup=False, **options)
+        kernel.run(*args, grid=grid, warmup=on.is_meta, **options)
     else:
         with torch.accelerator.device_index(index):
             kernel.run(*args, grid=grid, warmup=False, **options)

@@ -114,10 +114,13 @@ LAUNCH_OPTIONS = {"xpu": {"grf_mode": "auto"}}
 DECODE_WAVES = 6  # decoding divides its keys among about this many programs for each processor
 KEY_PROGRAMS = 8  # at least this many programs share each tile of keys in backward, if there are heads enough
 TORCH_GROUPED_MM = {"grouped", "grouped_weight"}  # the products that go to torch's own kernel on Hopper
+META_STANDS_FOR: torch.device | None = None  # the GPU for which kernels are being compiled ahead
 
 
 @functools.cache
 def platform(device: torch.device) -> Platform:
+    if device.type == "meta" and META_STANDS_FOR:
+        return platform(META_STANDS_FOR)
     if device.type in ("cpu", "meta"):
         return Platform("interpreter", 2)
     if device.type != "cuda":

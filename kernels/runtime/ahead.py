@@ -1,0 +1,48 @@
+"""Compiling kernels side by side, before their first launch. One after another, they take most of a cold start."""
+
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from liger_models.kernels import runtime
+from liger_models.kernels.runtime import tiles
+
+MOST_THREADS = 16
+
+
+class _Compilers(ThreadPoolExecutor):
+    def submit(self, build: Callable[[], Any]) -> Future[Any]:  # type: ignore[override]
+        def build_and_load() -> Any:
+            kernel = build()
+            kernel._init_handles()  # in Triton 3.6 this compiles a launcher in C, which takes as long as a small kernel
+            return kernel
+
+        return super().submit(build_and_load)
+
+
+@contextmanager
+def compiling_ahead(device: torch.device, rehearse: Callable[[], object]) -> Iterator[None]:
+    """While the block runs, threads compile for `device` each kernel that `rehearse` launches on the meta device."""
+    if device.type != "cuda" or runtime.backend_name(device) != "triton":
+        yield
+        return
+    from triton import AsyncCompileMode
+
+    threads = min(os.cpu_count() or 1, MOST_THREADS)
+    # A kernel that fails here is compiled again when it is launched, and raises then.
+    with _Compilers(threads, "", torch.cuda.set_device, (device,)) as pool, AsyncCompileMode(pool, ignore_errors=True):
+        _let_meta_stand_for(device)
+        try:
+            rehearse()
+        finally:
+            _let_meta_stand_for(None)
+        yield
+
+
+def _let_meta_stand_for(device: torch.device | None) -> None:
+    runtime.LAUNCH_ON_META, tiles.META_STANDS_FOR = device is not None, device
+    tiles.platform.cache_clear()
