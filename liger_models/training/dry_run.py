@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 from liger_models.training import building
 from liger_models.training.job import Job
-from liger_models.training.job_plan import gpu_budget, step_peak, with_plan
-from liger_models.training.memory.measure import StepSpec
+from liger_models.training.job_plan import gpu_budget, step_peak, step_spec, with_plan
+from liger_models.training.memory.measure import StepSpec, state_bytes
 from liger_models.training.memory.plan import StepPlan
 from liger_models.training.memory.planner import USABLE, plans_by_level
 from liger_models.training.output.reporting import gibibytes
@@ -14,6 +15,12 @@ from liger_models.training.parallel import Layout, Ranks, costs
 from liger_models.training.parallel.choosing import as_flags, possible_layouts
 
 NODE = 8  # GPUs
+
+
+class Fit(NamedTuple):
+    layout: Layout
+    recomputed: int  # whole layers
+    sent: int  # bytes, by each GPU in a step
 
 
 def dry_run(unplanned: Job, job: Job, spec: StepSpec, ranks: Ranks) -> None:
@@ -41,29 +48,40 @@ def _sent(spec: StepSpec, plan: StepPlan) -> dict[str, int]:
 
 def _suggest_layout(job: Job, ranks: Ranks) -> None:
     """Smaller copies keep more traffic inside a node, and are worth recomputing a few more layers for."""
-    budget, layers = gpu_budget(job.settings, ranks) or 0, job.config.text.num_hidden_layers
+    budget, few = gpu_budget(job.settings, ranks) or 0, job.config.text.num_hidden_layers // 4
     possible = list(possible_layouts(ranks.world_size, job.config, job.settings))
-    ranks.say(f"\nLayouts for GPUs with {gibibytes(budget)} free, with their peak and what each sends in a step:")
-    fitting: dict[Layout, tuple[int, int, int]] = {}
+    ranks.say(f"\nLayouts for GPUs with {gibibytes(budget)} free:")
+    fitting: list[Fit] = []
     for cp in sorted({layout.cp for layout in possible if layout.cp >= ranks.layout.cp}):
         for layout in _worth_planning([layout for layout in possible if layout.cp == cp], ranks.layout):
-            settings = replace(job.settings, dp_replicate_size=layout.dp_replicate)
-            quiet = replace(ranks, rank=-1, layout=layout)
-            planned, spec = with_plan(replace(job, settings=settings), quiet)
-            plan, sent = planned.plan, sum(_sent(spec, planned.plan).values())
-            verdict = "too large"
-            if step_peak(spec, plan, budget) <= USABLE * budget:
-                fitting[layout] = plan.recompute.layers, layout.fsdp, sent
-                verdict = f"recomputing {plan.recompute.describe(layers)}"
-            ranks.say(f"  {as_flags(layout)}: {gibibytes(plan.peak_bytes or 0)}, {gibibytes(sent)} sent, {verdict}")
+            if any(fit.recomputed <= few and fit.layout.fsdp < layout.fsdp for fit in fitting):
+                break
+            fitting += filter(None, [_try_layout(job, ranks, layout, budget)])
         if fitting:
-            break
-    else:
-        ranks.say("None fits. Try --low-memory, --lora-r 16 and then --load-in-4bit, or more GPUs.")
-        return
-    enough = min(recomputed for recomputed, *_ in fitting.values()) + layers // 4
-    best = min((layout for layout in fitting if fitting[layout][0] <= enough), key=lambda layout: fitting[layout][1:])
-    ranks.say(f"Suggested: {as_flags(best)}. This goes by memory and traffic, and no speed was measured for it.")
+            enough = min(fit.recomputed for fit in fitting) + few
+            best = min(
+                (fit for fit in fitting if fit.recomputed <= enough), key=lambda fit: (fit.layout.fsdp, fit.sent)
+            )
+            ranks.say(
+                f"Suggested: {as_flags(best.layout)}. This goes by memory and traffic, and not by measured speed."
+            )
+            return
+    ranks.say("None fits. Try --low-memory, --lora-r 16 and then --load-in-4bit, or more GPUs.")
+
+
+def _try_layout(job: Job, ranks: Ranks, layout: Layout, budget: int) -> Fit | None:
+    quiet, name = replace(ranks, rank=-1, layout=layout), f"  {as_flags(layout)}:"
+    if (state := state_bytes(step_spec(job, quiet))) > budget:  # which spares the trials
+        ranks.say(f"{name} too large, with {gibibytes(state)} of weights and moments alone")
+        return None
+    job, spec = with_plan(replace(job, settings=replace(job.settings, dp_replicate_size=layout.dp_replicate)), quiet)
+    plan, sent = job.plan, sum(_sent(spec, job.plan).values())
+    if (peak := step_peak(spec, plan, budget)) > USABLE * budget:
+        ranks.say(f"{name} too large, with a peak of {gibibytes(peak)}")
+        return None
+    recomputing = plan.recompute.describe(job.config.text.num_hidden_layers)
+    ranks.say(f"{name} a peak of {gibibytes(peak)}, {gibibytes(sent)} sent, recomputing {recomputing}")
+    return Fit(layout, plan.recompute.layers, sent)
 
 
 def _worth_planning(layouts: list[Layout], asked: Layout) -> list[Layout]:

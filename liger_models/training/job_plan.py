@@ -50,7 +50,7 @@ def with_plan(job: Job, ranks: Ranks, *, objective: Objective | None = None, res
             spec, plan, settings = whole, tried, replace(settings, dp_shard_size=1)
         else:
             settings = replace(settings, dp_replicate_size=1)
-    plan = plan or _with_gathered_weights(planned(spec), spec, budget, ranks)
+    plan = plan or with_gathered_weights(planned(spec), spec, budget, ranks)
     if budget is not None and not settings.dry_run:
         _require_fit(spec, plan, budget, asked)
 
@@ -80,7 +80,7 @@ def _may_replicate(settings: TrainSettings, ranks: Ranks) -> bool:
     return settings.lora and left_open and ranks.world_size > 1 and ranks.layout.cp == ranks.layout.ep == 1
 
 
-def _with_gathered_weights(plan: StepPlan, spec: StepSpec, budget: int | None, ranks: Ranks) -> StepPlan:
+def with_gathered_weights(plan: StepPlan, spec: StepSpec, budget: int | None, ranks: Ranks) -> StepPlan:
     """Memory that is left over saves FSDP2 from gathering the weights again and again."""
     if spec.layout.fsdp == 1 or budget is None:
         return plan
@@ -121,7 +121,9 @@ def _require_fit(spec: StepSpec, plan: StepPlan, budget: int, asked: int | None)
             f"To accept that, pass --max-tokens-per-micro-batch {plan.token_limit}."
         )
     if (peak := step_peak(spec, plan, budget)) > budget:
-        more = "--dp-replicate-size 1" if spec.layout.dp_replicate > 1 else "more GPUs, with --cp-size for long examples"
+        more = (
+            "--dp-replicate-size 1" if spec.layout.dp_replicate > 1 else "more GPUs, with --cp-size for long examples"
+        )
         raise MemoryError(
             f"The longest example has {spec.longest_example:,} tokens, and a step with it needs about "
             f"{gibibytes(peak)}, but the GPU has {gibibytes(budget)} free. Try --low-memory, --lora-r 16 and then "

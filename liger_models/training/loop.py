@@ -85,7 +85,7 @@ class Trainer:
         norm = settings.max_grad_norm or settings.shared_grad_norm or math.inf  # unclipped, it still guards the weights
         objective = with_neftune(self.objective, settings.neftune_noise_alpha)
         self.train_step = TrainStep(
-            model, self.optimizer, job.plan, max_grad_norm=norm, objective=objective, layout=ranks.layout
+            model, self.optimizer, job.plan, max_grad_norm=norm, objective=objective, ranks=ranks
         )
         self.frozen_weights = (GivenWeights if job.given else FrozenWeights)(job, model, ranks)
         self.paths = resuming.absolute_paths(settings)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from liger_models.training.memory.plan import StepPlan, apply_plan
 from liger_models.training.memory.updates import UpdatesInBackward
 from liger_models.training.objective import Batch, Count, Metrics, Objective, add_metrics, next_token_loss, to_device
 from liger_models.training.optimizer import AdamW
-from liger_models.training.parallel import Layout
+from liger_models.training.parallel import Ranks
 from liger_models.training.parallel.syncing import Syncing
 
 
@@ -34,12 +35,13 @@ class TrainStep:
         *,
         max_grad_norm: float | None,
         objective: Objective = next_token_loss,
-        layout: Layout = Layout(),  # noqa: B008 (frozen)
+        ranks: Ranks | None = None,
     ) -> None:
         self.model, self.optimizer, self.plan = model, optimizer, plan
         self.max_grad_norm, self.objective = max_grad_norm, objective
         self.grad_scale = torch.ones((), dtype=torch.float32, device=model.device)  # scales every gradient: 1, or NaN
-        self.offloader, self.syncing = Offloader(), Syncing(model, layout, keep_gathered=plan.keep_gathered)
+        self.offloader = Offloader()
+        self.syncing = Syncing(model, ranks or Ranks(model.device), keep_gathered=plan.keep_gathered)
         self.graphs = GraphedMicroBatches(
             self.forward_backward, self.new_updates, optimizer, plan, Recorder(model.device)
         )
@@ -67,8 +69,8 @@ class TrainStep:
             for number, batch in enumerate(batches, 1):
                 if self.plan.first_recompute and number <= 2:
                     apply_plan(self.model, self.plan, self.offloader, first=number == 1)
-                self.syncing.before_micro_batch(number, batches)
-                add_metrics(totals, self._micro_batch(batch, max(num_labels, 1), last=number == len(batches)))
+                run = partial(self._micro_batch, batch, max(num_labels, 1), last=number == len(batches))
+                add_metrics(totals, self.syncing.micro_batch(run, number, batches))
                 sums.after_backward(number)
                 if self.after_backward and number < len(batches):
                     self.after_backward(False)

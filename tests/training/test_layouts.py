@@ -96,7 +96,7 @@ def test_sharded_copies_train_as_one_process(world_of_4, pretrained, tmp_path):
 
 def run_gathered(*args, **options):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(job_plan, "_with_gathered_weights", lambda plan, *_: replace(plan, keep_gathered=True))
+        patch.setattr(job_plan, "with_gathered_weights", lambda plan, *_: replace(plan, keep_gathered=True))
         run(*args, **options)
 
 

@@ -35,7 +35,7 @@ def gathered_bytes(model: Model, frozen: Model | None, layout: Layout) -> int:
 def layer_bytes(model: Model) -> int:
     """What `StepPlan.keep_gathered` adds to that."""
     layers = [*map(_bytes, _groups(model)[1:])]
-    return sum(layers) - max(layers)
+    return max(sum(layers) - 2 * max(layers), 0)
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """When a step's micro-batches gather the weights and sum the gradients."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,8 +11,8 @@ from torch._utils import _flatten_dense_tensors, _take_tensors, _unflatten_dense
 
 from liger_models.model import Model
 from liger_models.training.memory.gradients import PLAIN_ADDITIONS
-from liger_models.training.objective import Batch
-from liger_models.training.parallel.layout import Layout
+from liger_models.training.objective import Batch, Metrics
+from liger_models.training.parallel.ranks import Ranks
 from liger_models.training.parallel.sharding import units
 
 BUCKET_BYTES = 2**26
@@ -27,8 +27,8 @@ def copy_first_ranks_weights(model: Model) -> None:
 class Syncing:
     """For a model that `shard` has laid out. With the layout of one process, it does nothing."""
 
-    def __init__(self, model: Model, layout: Layout, *, keep_gathered: bool) -> None:
-        self.layout, self.units = layout, units(model)
+    def __init__(self, model: Model, ranks: Ranks, *, keep_gathered: bool) -> None:
+        self.ranks, self.layout, self.units = ranks, ranks.layout, units(model)
         self.kept = self.units if keep_gathered else []
 
     @contextmanager
@@ -42,14 +42,17 @@ class Syncing:
             for unit in self.kept:
                 unit.reshard()
 
-    def before_micro_batch(self, number: int, batches: Sequence[Batch]) -> None:
+    def micro_batch(self, run: Callable[[], Metrics], number: int, batches: Sequence[Batch]) -> Metrics:
         """Copies of a sharded model sum their gradients only when `GradientSums` or the optimizer is to read them."""
+        if self.layout.replicated:  # no other rank waits inside, so all can stop together, and save, if one fails
+            return self.ranks.on_each(run)
         if self.layout.dp_replicate > 1:
             # FSDP2 holds a partial sum in one buffer, so each micro-batch must give gradients to the same parameters.
             alike = len({"pixel_values" in batch for batch in batches}) == 1
             due = number == len(batches) or number % PLAIN_ADDITIONS == 0 or not alike
             for unit in self.units:
                 unit.set_requires_all_reduce(due, recurse=False)
+        return run()
 
     def sum_copies(self, params: Collection[Any]) -> None:
         """Sums the gradients of whole copies. It runs outside backward, which may be a CUDA graph."""

@@ -1,0 +1,99 @@
+"""What a layout is predicted to cost, against one real rank of a fake world; and the dry run that reports it."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from benchmarks import one_rank, ours
+from benchmarks.loop import write_model_files
+from benchmarks.workloads import Workload, decoder
+from liger_models.training.memory.measure import WORKSPACE, predict_peak
+from liger_models.training.memory.plan import StepPlan
+from liger_models.training.optimizer import local
+from liger_models.training.parallel import Layout, costs
+from tests.training.runs import run
+
+CPU = torch.device("cpu")
+# Few tokens, so that FSDP2's buffers decide the peak, and not the CPU's kernels.
+DENSE = Workload(decoder("qwen3", 512, 256, 1024, 6, 4, 2, 64, tie_word_embeddings=False), 1, 8)
+
+
+class Traffic(TorchDispatchMode):
+    """The bytes that rings would send."""
+
+    sent = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.namespace == "c10d" and "allreduce" in function.__name__:
+            size = torch.distributed.ProcessGroup.unbox(args[1]).size()
+            self.sent += 2 * args[0][0].nbytes * (size - 1) // size
+        elif function.namespace == "c10d":  # the output and the input differ by the other ranks' parts
+            self.sent += abs(args[0].nbytes - args[1].nbytes)
+        return function(*args, **(kwargs or {}))
+
+
+def step_of(work, ranks, plan):
+    model = one_rank.random_shards(work, ranks) if ranks.sharded else ours.build_model(work, "cpu")
+    step, ids = one_rank.RankStep(work, model, plan, ranks), torch.randint(500, (1, work.length))
+    step.step.optimizer.step = lambda **_: None  # on the CPU, it has temporaries of its own
+    return step, step.collate({"input_ids": ids, "labels": ids})
+
+
+def spec_of(work, layout):
+    return replace(ours.step_spec(work, ours.build_model(work, "meta"), low_memory=False), layout=layout)
+
+
+@pytest.mark.parametrize(
+    ("layout", "accumulate", "lora_rank", "keep_gathered"),
+    [
+        (Layout(1, 8), 1, 0, False),
+        (Layout(2, 4), 3, 0, False),
+        (Layout(2, 4), 9, 8, True),
+        (Layout(8, 1), 2, 8, False),
+    ],
+    ids=str,
+)
+def test_a_step_sends_the_predicted_bytes(layout, accumulate, lora_rank, keep_gathered):
+    work = replace(DENSE, config=DENSE.config | {"num_hidden_layers": 2}, accumulate=accumulate, lora_rank=lora_rank)
+    plan = StepPlan(work.length, micro_batches=accumulate, keep_gathered=keep_gathered)
+    with one_rank.first_rank(layout, CPU) as ranks:
+        step, batch = step_of(work, ranks, plan)
+        with Traffic() as traffic:
+            step(batch)
+    predicted = costs.bytes_sent(spec_of(work, layout).model, None, layout, plan)
+    assert sum(predicted.values()) == pytest.approx(traffic.sent, rel=1e-3)
+
+
+@pytest.mark.parametrize(("accumulate", "keep_gathered"), [(1, False), (2, False), (1, True)])
+def test_a_rank_takes_the_predicted_memory(accumulate, keep_gathered):
+    work, layout = replace(DENSE, accumulate=accumulate), Layout(1, 8)
+    plan = StepPlan(work.length, micro_batches=accumulate, keep_gathered=keep_gathered)
+    with one_rank.first_rank(layout, CPU) as ranks:
+        step, batch = step_of(work, ranks, plan)
+        state = 3 * sum(local(param).nbytes for param in step.step.model.parameters())
+        step.step.max_grad_norm = None
+        with torch.profiler.profile(profile_memory=True) as profiler:
+            step(batch)
+    changes = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    peak = (
+        torch.tensor([event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())]).cumsum(0).max()
+    )
+    assert predict_peak(spec_of(work, layout), plan) - WORKSPACE == pytest.approx(state + int(peak), rel=0.1)
+
+
+def test_a_dry_run_suggests_the_smallest_copies_that_fit(tmp_path, capsys):
+    """With its gradients and moments, this model takes 4 GiB."""
+    write_model_files(tmp_path, Workload(decoder("qwen3", 1024, 2048, 8192, 8, 16, 16, 128), 1, 8))
+
+    def planned(**options):
+        run(tmp_path, tmp_path / "run", dry_run=True, world_size=16, **options)
+        text = capsys.readouterr().out
+        return re.search(r"each of 16 GPUs, (.*?)\.", text)[1], re.search(r"Suggested: (.*?)\.|None fits", text)[1]
+
+    assert planned(gpu_memory=2) == ("with FSDP2", "--dp-replicate-size 2")
+    assert planned(gpu_memory=2, lora_r=8) == ("with a whole copy on each", "--dp-replicate-size 16")
+    assert planned(gpu_memory=1, lora_r=8) == ("with FSDP2", "--dp-replicate-size 2")
+    assert not (tmp_path / "run").exists()
