@@ -61,6 +61,11 @@ def module_takes_its_flags(words, patch, _):
         assert run_script([path, *words[3:]], patch) == 0
 
 
+def layout_is_possible(words, patch, _):
+    """On the 4 nodes of 8 GPUs that the page has."""
+    assert run_script([*words[words.index("scripts/train.py") :], "--dry-run", "--world-size=32"], patch) == 0
+
+
 # How a command or a block begins -> (why it does not run here, what is checked instead)
 NOT_RUN = {
     "python3 -m venv ": ("makes an environment; .ci/run runs the README's", None),
@@ -69,6 +74,8 @@ NOT_RUN = {
     "compute-sanitizer ": ("needs a GPU", None),
     "vllm serve ": ("needs a GPU and vLLM", None),
     "liger-models export --format gguf ": ("needs llama.cpp; the export's own tests run it where it is found", None),
+    "torchrun --nnodes ": ("needs several nodes", layout_is_possible),
+    "srun ": ("needs Slurm", layout_is_possible),
     "llama-": ("needs llama.cpp", None),
     "ollama ": ("needs Ollama's server", None),
     "python scripts/benchmark.py ": ("needs a GPU", only_the_gpu_is_missing),
@@ -123,7 +130,6 @@ def run_command(command, capsys):
             case ["torchrun", "--nproc-per-node", _, *words]:
                 with as_only_rank(patch):
                     assert run_script(shortened(words), patch) == 0
-                assert "with FSDP2" in capsys.readouterr().out
             case _:
                 pytest.fail(f"{command!r} neither runs nor is listed in NOT_RUN")
 

@@ -14,7 +14,10 @@ from liger_models.training.settings.recipe import OTHER_KEYS
 from tests.manual.pages import PAGES, ROOT, prose, read, spans
 
 # The pages that describe a command's flags; for the other commands, docs/evaluation.md.
-DESCRIBED_IN = {"train": ["docs/fine-tuning.md", "docs/post-training.md"], "export": ["docs/deploy.md"]}
+DESCRIBED_IN = {
+    "train": ["docs/fine-tuning.md", "docs/post-training.md", "docs/several-gpus.md"],
+    "export": ["docs/deploy.md"],
+}
 FOLDERS = "architectures|benchmarks|docs|kernels|liger_models|scripts|tests|weights"
 TO_BE_WRITTEN = {"architectures/families/ernie4_5.py"}
 

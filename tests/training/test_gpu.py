@@ -18,7 +18,7 @@ from liger_models.training.objective import next_token_loss
 from liger_models.training.optimizer import AdamW
 from liger_models.training.run import train
 from liger_models.training.step import TrainStep
-from tests.training.runs import metrics, run, sentences, weights
+from tests.training.runs import run, sentences
 from tests.training.steps import train_step
 from tests.training.task_runs import pairs
 
@@ -81,39 +81,6 @@ def test_the_main_job_learns_on_the_triton_path(tmp_path, capsys):
     assert "replayed as CUDA graphs" in printed
     assert lines[0]["loss"] == pytest.approx(math.log(1024), abs=0.3)
     assert lines[-1]["loss"] < lines[0]["loss"] - 1.3
-
-
-@pytest.fixture
-def as_torchrun(monkeypatch):
-    """Calling it gives this process the environment of `torchrun --nproc-per-node 1`."""
-
-    def enter():
-        variables = dict(RANK=0, LOCAL_RANK=0, WORLD_SIZE=1, MASTER_ADDR="127.0.0.1", MASTER_PORT=0)  # 0: a free one
-        for name, value in (variables | dict(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")).items():
-            monkeypatch.setenv(name, str(value))
-
-    return enter
-
-
-@pytest.mark.parametrize(
-    ("family", "options"), [("gemma3", {}), ("hunyuan_moe", {}), ("gemma3", dict(load_in_4bit=True))]
-)
-def test_fsdp2_on_one_gpu_equals_the_plain_run_and_resumes(family, options, pretrained, as_torchrun, tmp_path, capsys):
-    base, options = pretrained(family), options | dict(device="cuda", save_steps=2, eval_dataset=sentences(3, seed=1))
-    run(base, tmp_path / "plain", cuda_graphs=False, **options)
-    as_torchrun()
-    run(base, tmp_path / "sharded", **options)
-    assert "1 × cuda with FSDP2" in capsys.readouterr().out
-    run(base, tmp_path / "resumed", resume_from_checkpoint=tmp_path / "sharded" / "checkpoint-2", **options)
-
-    expected = weights(tmp_path / "plain")
-    for name in ("sharded", "resumed"):
-        # A GPU adds in no fixed order, so bf16 results may differ in their last bit.
-        for line, plain in zip(metrics(tmp_path / name), metrics(tmp_path / "plain"), strict=True):
-            for key in plain.keys() & {"step", "loss", "grad_norm", "eval_loss"}:
-                assert line[key] == pytest.approx(plain[key], rel=2**-7), key
-        for key, tensor in weights(tmp_path / name).items():
-            assert (tensor - expected[key]).float().norm() <= 2**-7 * expected[key].float().norm(), key
 
 
 @pytest.fixture

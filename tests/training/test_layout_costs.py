@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks import one_rank, ours
 from benchmarks.loop import write_model_files
 from benchmarks.workloads import Workload, decoder
+from liger_models.architectures import fusion
 from liger_models.training.memory.measure import WORKSPACE, predict_peak
 from liger_models.training.memory.plan import StepPlan
 from liger_models.training.optimizer import local
@@ -82,6 +83,15 @@ def test_a_rank_takes_the_predicted_memory(accumulate, keep_gathered):
         torch.tensor([event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())]).cumsum(0).max()
     )
     assert predict_peak(spec_of(work, layout), plan) - WORKSPACE == pytest.approx(state + int(peak), rel=0.1)
+
+
+def test_projections_stay_fused_under_fsdp2(monkeypatch):
+    project, joined = fusion.project, []
+    monkeypatch.setattr(fusion, "project", lambda x, maps, **more: joined.append(len(maps)) or project(x, maps, **more))
+    with one_rank.first_rank(Layout(1, 2), CPU) as ranks:
+        step, batch = step_of(replace(DENSE, config=DENSE.config | {"num_hidden_layers": 1}), ranks, StepPlan())
+        step(batch)
+    assert joined == [3, 1, 2, 1]  # q, k and v; o; gate and up; down
 
 
 def test_a_dry_run_suggests_the_smallest_copies_that_fit(tmp_path, capsys):
