@@ -12,7 +12,7 @@ class Contest(NamedTuple):
 
     inputs: Sequence[Tensor]  # those that require a gradient get one. A function may overwrite them.
     ours: Callable[..., Any]
-    liger: Callable[..., Any]
+    liger: Callable[..., Any] | None  # None where it cannot run on this machine
     plain: Callable[..., Any] | None  # PyTorch, to be compiled. None where it would not fit in memory.
 
 
@@ -20,6 +20,10 @@ class Row(NamedTuple):
     build: Callable[..., Contest]  # takes the sizes, and makes its tensors on the default device
     sizes: tuple[int, ...]
     tiny: tuple[int, ...]  # for a run in Triton's interpreter
+
+
+def on_hopper() -> bool:
+    return torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
 
 
 def leaf(*shape: int, scale: float = 1.0) -> Tensor:

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.contest import Contest, Row, leaf
+from benchmarks.contest import Contest, Row, leaf, on_hopper
 from liger_models import functional as ops
+from liger_models import nn
 from liger_models.kernels.layers.activation import activate_reference
 from liger_models.kernels.layers.poly_norm import poly_norm_reference
 from liger_models.kernels.layers.rms_norm import rms_norm_reference
@@ -96,6 +97,25 @@ def geglu(rows: int, width: int) -> Contest:
     return Contest(inputs, ops.geglu, partial(liger, "geglu"), lambda a, b: activate_reference(a, b, name))
 
 
+def swiglu_mlp(rows: int, width: int, inner: int) -> Contest:
+    """Liger's has the activation inside Triton matmuls."""
+    mlp = nn.SwiGLUMLP(width, inner)
+    names = [name for name, _ in mlp.named_parameters()]
+    weights = [leaf(*weight.shape, scale=weight.shape[1] ** -0.5) for weight in mlp.parameters()]
+
+    def theirs(*inputs: Tensor) -> Tensor:
+        from liger_kernel.ops import LigerMLPFunction
+
+        return LigerMLPFunction.apply(*inputs)
+
+    return Contest(
+        [leaf(1, rows, width), *weights],
+        lambda x, *weights: torch.func.functional_call(mlp, dict(zip(names, weights, strict=True)), x),
+        theirs if on_hopper() else None,
+        lambda x, gate, up, down: F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down),
+    )
+
+
 def softmax(rows: int, width: int) -> Contest:
     return Contest([leaf(rows, width)], ops.softmax, partial(liger, "softmax"), lambda x: x.softmax(-1))
 
@@ -140,6 +160,8 @@ ROWS = {
     "rope": Row(rope, (32768, 32, 8, 128), (8, 4, 2, 16)),
     "swiglu": Row(swiglu, (8192, 14336), (8, 64)),
     "geglu": Row(geglu, (8192, 14336), (8, 64)),
+    "swiglu_mlp": Row(swiglu_mlp, (8192, 4096, 14336), (8, 16, 64)),
+    "swiglu_mlp, narrow": Row(swiglu_mlp, (16384, 1024, 3072), (8, 16, 32)),
     "softmax": Row(softmax, (32768, 4096), (8, 64)),
     "sparsemax": Row(sparsemax, (16384, 4096), (8, 64)),
     "embedding": Row(embedding, (16384, 128256, 4096), (8, 16, 64)),

@@ -3,13 +3,14 @@
 import importlib
 from collections.abc import Callable
 from functools import cache, partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.contest import Contest, Row, leaf
+from benchmarks.contest import Contest, Row, leaf, on_hopper
 from liger_models import functional as ops
 from liger_models.kernels.losses.distillation import distillation_reference
 from liger_models.kernels.losses.divergence import divergence_reference
@@ -63,6 +64,17 @@ def linear_cross_entropy(rows: int, width: int, classes: int) -> Contest:
         lambda x, weight, target: theirs(weight, x, target),
         lambda x, weight, target: F.cross_entropy(F.linear(x, weight).float(), target),
     )
+
+
+def hopper_cross_entropy(*sizes: int) -> Contest:
+    """Liger's CuTe kernels for Hopper, which its `cutedsl` extra installs. They keep all the logits."""
+
+    def theirs(*inputs: Tensor) -> Tensor:
+        from liger_kernel.ops.cutedsl.ops.fused_linear_cross_entropy_sm90 import liger_fused_linear_cross_entropy_sm90
+
+        return liger_fused_linear_cross_entropy_sm90(*inputs)
+
+    return linear_cross_entropy(*sizes)._replace(liger=theirs if on_hopper() and find_spec("cutlass") else None)
 
 
 def divergence(kind: str, rows: int, classes: int) -> Contest:
@@ -190,6 +202,7 @@ DISTRIBUTIONS = (4096, CLASSES), (4, 50)
 ROWS: dict[str, Row] = {
     "cross_entropy": Row(cross_entropy, (8192, CLASSES), (4, 50)),
     "linear_cross_entropy": Row(linear_cross_entropy, (8192, 4096, CLASSES), (4, 16, 50)),
+    "linear_cross_entropy, Hopper": Row(hopper_cross_entropy, (8192, 4096, CLASSES), (4, 16, 50)),
     "kl_div": Row(partial(divergence, "kl"), *DISTRIBUTIONS),
     "jsd": Row(partial(divergence, "jsd"), *DISTRIBUTIONS),
     "tvd": Row(partial(divergence, "tvd"), *DISTRIBUTIONS),
