@@ -31,6 +31,7 @@ class Context:
         self.rope_positions: Tensor | None = None  # see `by_pair` of `Rope.tables`
         self.query_scales: Tensor | None = None  # [tokens, 1]; a decoder that scales queries by position fills it
         self.after_layer: dict[int, Callable[[Tensor], Tensor]] = {}  # by its index: what changes a layer's output
+        self.labelled_mlp: nn.Module | None = None  # see `Backbone.labelled_mlp`
         self.hidden_states: list[Tensor] | None = [] if hidden_states else None
         # By module, so that a layer which is recomputed in backward neither counts twice nor has its graph kept.
         self.router_logits: dict[nn.Module, Tensor] | None = {} if router_logits else None

@@ -14,11 +14,14 @@ from liger_models.architectures.adaptable import AdaptedEmbedding
 from liger_models.architectures.attention import Attention
 from liger_models.architectures.config import Config, DecoderConfig
 from liger_models.architectures.context import AttentionInputs, Context
+from liger_models.architectures.fusion import has_hooks
 from liger_models.architectures.norms import RMSNorm, add_and_norm
 from liger_models.kernels.attention.flash import suits_dense_attention
 from liger_models.kernels.attention.spans import attention_spans
 from liger_models.kernels.layers.embedding import embedding
 from liger_models.kernels.runtime import use_triton
+
+MOST_LABELLED = 0.875  # of the tokens. With more, picking them out costs what it saves.
 
 
 class Block(nn.Module):
@@ -84,6 +87,16 @@ class Backbone(nn.Module):
     @property
     def decoder(self) -> "Decoder":
         raise NotImplementedError
+
+    def labelled_mlp(self, context: Context) -> nn.Module | None:
+        """The last layer's MLP, if it may skip the tokens without a label: nothing but a loss reads their states."""
+        layout, decoder = context.layout, self.decoder
+        if layout.labelled is None or context.hidden_states is not None or context.shard is not None:
+            return None
+        if not 0 < len(layout.labelled) <= MOST_LABELLED * len(layout.positions):
+            return None
+        readers = self, decoder, decoder.norm, *decoder.layers[-1].modules()
+        return None if any(map(has_hooks, readers)) else getattr(decoder.layers[-1], "mlp", None)
 
 
 class Decoder(Backbone):

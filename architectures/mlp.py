@@ -29,6 +29,12 @@ class MLP(nn.Module):
         return apply_linears(x, self.gate_proj, self.up_proj, kind="mlp")
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
+        if context.labelled_mlp is not self or (index := context.layout.labelled) is None:
+            return self.in_tiles(x)
+        y = self.in_tiles(x.index_select(0, index))
+        return y.new_zeros(x.shape).index_copy_(0, index, y)
+
+    def in_tiles(self, x: Tensor) -> Tensor:
         if self.tile_tokens and len(x) > self.tile_tokens and torch.is_grad_enabled():
             tiles = x.split(self.tile_tokens)
             return torch.cat([checkpoint(self.compute, tile, use_reentrant=False) for tile in tiles])

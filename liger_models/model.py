@@ -266,6 +266,7 @@ class Model(nn.Module):
         )
         if self.context_parallel is not None and cache is None:
             context.shard = self.context_parallel.shard(len(layout.positions))
+        context.labelled_mlp = self.model.labelled_mlp(context)
         types = token_type_ids if mm_token_type_ids is None else mm_token_type_ids
         ids, embeds, types = (None if x is None else layout.select(x) for x in (input_ids, inputs_embeds, types))
         hidden = self.model(ids, embeds, context, pixel_values, types, **sizes)
