@@ -1,22 +1,23 @@
-"""The tokenized documents of a data set, kept in temporary files and memory-mapped, so that any size fits."""
+"""The tokenized documents of a data set, kept in files and memory-mapped, so that any size fits."""
 
 import hashlib
 import os
-import tempfile
-from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from liger_models.data.blocks import Block, on_disk
 from liger_models.data.report import Report
 from liger_models.images.base import ImageProcessor
 from liger_models.tokenizer import Tokenizer
 
 _TRAINED = 1 << 31  # a token takes four bytes, and the top bit says whether it is trained
 _SCANNED = 1 << 22  # tokens at a time
+_BLOCK = 1 << 16  # tokens and bytes of images that are written together
 _PATH, _CONTENTS = b"p", b"c"
 
 
@@ -26,12 +27,45 @@ class Document(NamedTuple):
     images: Sequence[Path | bytes] = ()  # in the order of their tokens
 
 
+class Encoded(NamedTuple):
+    """What an encoder makes of rows."""
+
+    block: Block
+    notes: list[Any]  # in post-training, one for each document
+    report: Report
+    fingerprint: str | None = None  # of their corpus, if it is known
+
+
+def as_blocks(documents: Iterable[Document]) -> Iterator[Block]:
+    batch, size = [], 0
+    for document in documents:
+        batch.append(document)
+        size += len(document.ids) + sum(len(image) for image in document.images if isinstance(image, bytes))
+        if size >= _BLOCK:
+            yield _block(batch)
+            batch, size = [], 0
+    yield from [_block(batch)] if batch else []
+
+
+def _block(documents: list[Document]) -> Block:
+    ids, trained = (np.concatenate([document[i] for document in documents]) for i in (0, 1))
+    counts = [(len(each.ids), np.count_nonzero(each.trained), len(each.images)) for each in documents]
+    images = (image for document in documents for image in document.images)
+    records = [_CONTENTS + image if isinstance(image, bytes) else _PATH + os.fsencode(image) for image in images]
+    return Block(
+        np.where(trained, ids | _TRAINED, ids).astype(np.uint32),
+        np.array(counts, np.int64).ravel(),
+        np.frombuffer(b"".join(records), np.uint8),
+        np.array(list(map(len, records)), np.int64),
+    )
+
+
 class Corpus:
-    """A sequence of `Document`s, made by `prepare`. `fingerprint` is a hash of their tokens and labels."""
+    """A sequence of `Document`s, made by `prepare`."""
 
     def __init__(
         self,
-        documents: Iterable[Document],
+        documents: Iterable[Document] | Block,
         tokenizer: Tokenizer,
         image_processor: ImageProcessor | None,
         max_length: int,
@@ -40,30 +74,23 @@ class Corpus:
     ) -> None:
         self.tokenizer, self.image_processor = tokenizer, image_processor
         self.max_length, self.row_length, self.report = max_length, row_length or max_length, report
+        self.block = block = documents if isinstance(documents, Block) else on_disk(as_blocks(documents))
+        self._tokens, self._images = block.tokens, block.images
+        self.lengths, self.label_counts, self.image_counts = np.asarray(block.counts).reshape(-1, 3).T  # [documents]
         # Running totals, each with a leading 0: tokens and images by document, bytes by image.
-        self._token_ends, self._image_ends, self._byte_ends = array("q", [0]), array("q", [0]), array("q", [0])
-        labels = array("q")
-        digest = hashlib.sha256()
-        # The files have no names, so they vanish with the process, however it ends. The maps outlive the handles.
-        with tempfile.TemporaryFile() as tokens, tempfile.TemporaryFile() as images:
-            for document in documents:
-                stored = np.where(document.trained, document.ids | _TRAINED, document.ids).astype(np.uint32).tobytes()
-                digest.update(stored)
-                write_temporary(tokens, stored)
-                for image in document.images:
-                    record = _CONTENTS + image if isinstance(image, bytes) else _PATH + os.fsencode(image)
-                    write_temporary(images, record)
-                    self._byte_ends.append(self._byte_ends[-1] + len(record))
-                self._token_ends.append(self._token_ends[-1] + len(document.ids))
-                self._image_ends.append(len(self._byte_ends) - 1)
-                labels.append(int(np.count_nonzero(document.trained)))
-            self._tokens, self._images = _map(tokens, np.uint32), _map(images, np.uint8)
-        self.fingerprint = digest.hexdigest()[:16]
-        self.lengths = np.diff(self._token_ends)  # these three are [documents]
-        self.label_counts = np.array(labels, dtype=np.int64)
-        self.image_counts = np.diff(self._image_ends)
-        report.documents, report.tokens = len(self), self._token_ends[-1]
-        report.trained_tokens, report.images = sum(labels), self._image_ends[-1]
+        self._token_ends, self._image_ends, self._byte_ends = (
+            np.append(0, np.cumsum(counts)) for counts in (self.lengths, self.image_counts, block.image_sizes)
+        )
+        report.documents, report.tokens = len(self), len(self._tokens)
+        report.trained_tokens, report.images = int(self.label_counts.sum()), len(block.image_sizes)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the tokens and labels."""
+        return self._hash()
+
+    def _hash(self) -> str:
+        return hashlib.sha256(self._tokens.data).hexdigest()[:16]
 
     @property
     def image_id(self) -> int | None:
@@ -127,17 +154,3 @@ class Corpus:
                 words = f"{words[:600]} [... {len(words) - 900:,} characters ...] {words[-300:]}"
             text += f"⟦{words}⟧" if is_trained else words
         return text
-
-
-def write_temporary(file: IO[bytes], data: bytes) -> None:
-    try:
-        file.write(data)
-    except OSError as error:
-        raise OSError(
-            f"Cannot store the data in {tempfile.gettempdir()}: {error}. Set TMPDIR to a larger disk."
-        ) from error
-
-
-def _map(file: IO[bytes], dtype: type) -> np.ndarray:
-    file.flush()
-    return np.memmap(file, dtype=dtype, mode="r") if file.tell() else np.empty(0, dtype)

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 import numpy as np
 import tokenizers
 
+from liger_models.data.blocks import Block
 from liger_models.data.chats import (
     delimiters,
     escape,
@@ -27,7 +28,7 @@ from liger_models.data.chats import (
     stop_candidates,
     with_bos,
 )
-from liger_models.data.corpus import Document
+from liger_models.data.corpus import Corpus, Document, Encoded, as_blocks
 from liger_models.data.formats import Chat, Example, PromptCompletion, Text, parse_row, refuse_unwanted
 from liger_models.data.images import ImageFile, fallback_images, locate, measure_image
 from liger_models.data.masking import Masker, Span, is_trained, last_words
@@ -62,16 +63,17 @@ class Draft:
 
 
 class Encoder:
+    for_rewards = False  # see `read_rows`
+
     def __init__(
         self,
         tokenizer: Tokenizer,
-        image_processor: ImageProcessor | None,
-        max_length: int,
-        date: datetime.date,
-        report: Report,
-        row_length: int | None = None,
-        template_kwargs: Mapping[str, Any] | None = None,
         *,
+        max_length: int,
+        row_length: int | None = None,
+        image_processor: ImageProcessor | None = None,
+        date: datetime.date | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         assistant_only_loss: bool | None = None,
         completion_only_loss: bool | None = None,
     ) -> None:
@@ -79,17 +81,42 @@ class Encoder:
         # TRL's `assistant_only_loss` defaults to false, so there `completion_only_loss: false` alone trains everything.
         self.assistant_only = self.completion_only if assistant_only_loss is None else assistant_only_loss
         self.tokenizer, self.image_processor = tokenizer, image_processor
-        self.max_length, self.row_length, self.report = max_length, row_length or max_length, report
-        self.template_kwargs = dict(template_kwargs or {})
+        if max_length < 2:
+            raise ValueError(f"The maximum length is {max_length}, but training needs at least 2 tokens.")
+        self.max_length, self.row_length, self.report = max_length, min(row_length or max_length, max_length), Report()
+        self.template_kwargs = dict(chat_template_kwargs or {})
         require_variables(tokenizer, self.template_kwargs)
         # Templates print the date, or even the second. A fixed time gives every rank and rendering the same text.
-        self.clock = datetime.datetime(date.year, date.month, date.day).strftime
+        self.midnight = datetime.datetime.combine(date or datetime.date.today(), datetime.time())
         self.special_text = re.compile("|".join(map(re.escape, tokenizer.special_tokens)) or "(?!)")
         self.image_id = tokenizer.token_to_id(image_processor.image_token) if image_processor else None
-        self.eos = tokenizer.eos_token_id
+        self.eos, self.bos = tokenizer.eos_token_id, with_bos(tokenizer, [])
         self._maskers: dict[str, Masker] = {}
 
-    def documents(self, rows: Iterable[Row]) -> Iterator[Document]:
+    def describe(self) -> str:
+        """All that the documents depend on besides the rows, and nothing that varies between runs."""
+        prints_date = any("strftime_now" in template for template in self.tokenizer.templates.values())
+        left_out = {"tokenizer", "report", "special_text", "_maskers", *([] if prints_date else ["midnight"])}
+        own = {name: value for name, value in vars(self).items() if name not in left_out}
+        return f"{type(self).__name__} {own} {delimiters(self.tokenizer)} {self.tokenizer.describe()}"
+
+    def encode(self, rows: Iterable[Row], report: Report, join: Callable[[Iterable[Block]], Block]) -> Encoded:
+        """`join` is `blocks.on_disk` or `blocks.in_memory`."""
+        self.report, notes = report, list[Any]()
+        return Encoded(join(as_blocks(self._noted(rows, notes))), notes, report)
+
+    def corpus(self, encoded: Encoded) -> Corpus:
+        corpus = self._corpus(encoded)
+        if encoded.fingerprint:
+            corpus.fingerprint = encoded.fingerprint
+        return corpus
+
+    def _corpus(self, encoded: Encoded) -> Corpus:
+        block, _, report, _ = encoded
+        return Corpus(block, self.tokenizer, self.image_processor, self.max_length, report, self.row_length)
+
+    def _noted(self, rows: Iterable[Row], notes: list[Any]) -> Iterator[Document]:
+        """The rows' documents. Post-training adds a note on each to `notes`."""
         for is_tokenized, run in groupby(rows, lambda row: has_tokens(row.value)):
             yield from (self._given_documents if is_tokenized else self._tokenized_documents)(run)
 
@@ -132,7 +159,8 @@ class Encoder:
                 with blame(row.where):
                     drafts = draft_row(row)
                     checked("".join(draft.text for draft in drafts))
-                    pending.append((drafts, [[read(locate(each, row.folder)) for each in d.images] for d in drafts]))
+                    found = [[locate(each, row.folder, self.report.image_files) for each in d.images] for d in drafts]
+                    pending.append((drafts, [list(map(read, own)) for own in found]))
                 if len(pending) > (_ROWS_AHEAD if self.image_processor else 0):
                     yield self._with_images(*pending.popleft())
             while pending:
@@ -225,7 +253,7 @@ class Encoder:
         if chat.images and not self.image_processor:
             raise ValueError("the row has images, but this model takes none. Use a vision model, or remove them.")
         if (key := repr((bool(chat.tools), chat.template_kwargs))) not in self._maskers:
-            variables: dict[str, Any] = {"strftime_now": self.clock} | self.template_kwargs | chat.template_kwargs
+            variables = {"strftime_now": self.midnight.strftime, **self.template_kwargs, **chat.template_kwargs}
             stops, eos = stop_candidates(self.tokenizer), self.tokenizer.eos_token
             self._maskers[key] = Masker(partial(render, self.tokenizer, **variables), bool(chat.tools), stops, eos)
         return self._maskers[key]
@@ -290,7 +318,7 @@ class Encoder:
     def _label(self, draft: Draft, encoding: tokenizers.Encoding) -> tuple[np.ndarray, np.ndarray]:
         """A token is trained if any of its characters is. Plain text gets one BOS and EOS; a template has its own."""
         own, is_plain = encoding.ids, not isinstance(draft.example, Chat)
-        ids = with_bos(self.tokenizer, own) if is_plain else own
+        ids = self.bos + own if is_plain and own[:1] != self.bos else own
         after = [self.eos] if is_plain and self.eos is not None and own[-1:] != [self.eos] else []
         shift, trained = len(ids) - len(own), np.zeros(len(ids) + len(after), dtype=bool)
         offsets = [] if isinstance(draft.example, Text) else encoding.offsets
@@ -308,8 +336,7 @@ class Encoder:
         """Each piece begins with BOS, or else the token before it, so every later token is trained exactly once."""
         for start in range(1, len(ids), self.row_length - 1):
             piece = ids[start - 1 : start - 1 + self.row_length].copy()
-            if self.tokenizer.adds_bos:
-                piece[0] = self.tokenizer.bos_token_id
+            piece[: len(self.bos)] = self.bos
             yield Document(piece, np.arange(len(piece)) > 0)
 
     def _cut(self, draft: Draft, ids: np.ndarray, trained: np.ndarray) -> Document:

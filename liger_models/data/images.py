@@ -60,8 +60,8 @@ def measure_image(source: Path | bytes) -> ImageFile:
         raise ValueError(f"cannot read the image {name}: {error.__cause__ or error}") from error
 
 
-def locate(value: Any, folder: Path) -> Path | bytes:
-    """An image's file, or its contents."""
+def locate(value: Any, folder: Path, tried: set[str] | None = None) -> Path | bytes:
+    """An image's file, or its contents. The paths that it looks at are added to `tried`."""
     if isinstance(value := _unwrap(value), bytes):
         return value
     if isinstance(value, Image.Image):
@@ -77,6 +77,8 @@ def locate(value: Any, folder: Path) -> Path | bytes:
         raise ValueError(f"images are not downloaded. Save {name} to a file, and give its path.")
     path = Path(name.removeprefix("file://").replace("\\", "/")).expanduser()
     for candidate in (folder / path, path):
+        if tried is not None:
+            tried.add(str(candidate))
         if candidate.is_file():
             return candidate.absolute()
     raise ValueError(f"there is no image {(folder / path).absolute()}. Paths start at the data file's folder.")

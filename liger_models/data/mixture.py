@@ -5,15 +5,14 @@ Rows are drawn as `datasets` draws them, from NumPy's generator, so a seed gives
 
 import math
 import pickle
-import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from array import array
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
 
-from liger_models.data.corpus import write_temporary
+from liger_models.data import blocks
 from liger_models.data.report import Report
 
 Item = TypeVar("Item")
@@ -51,19 +50,56 @@ class Mixture:
     shuffle: bool = False  # else the members follow each other
     test_size: float | None = None
     _sizes: list[int] = field(default_factory=list, init=False, repr=False)
+    _spool: tuple[np.ndarray, np.ndarray, Report] | None = field(default=None, init=False, repr=False)
 
-    def rows(self, split: str, read: Callable[[Member, Report], Iterator[Item]], report: Report) -> Iterator[Item]:
+    def rows(
+        self, split: str, read: Callable[[int, Report], Iterator[Item]], sizes: Sequence[int | None], report: Report
+    ) -> Iterator[Item]:
+        """`read` gives a member's rows by its number, and is called once for all splits. Some `sizes` are known."""
         if split != "train" and not (split == "test" and self.test_size):
             raise ValueError(f"The mixture has no split {split!r}. Its `test_split_size` makes a test split.")
-        self._sizes = self._sizes or [sum(1 for _ in read(member, Report())) for member in self.members]
+        if self.shuffle or self.test_size or any(m.fraction or m.weight is not None for m in self.members):
+            pickles, offsets, noted = self._spool = self._spool or self._spooled(read, sizes)
+            report.add(noted)
+            order = self._order(split)
+            counts = np.diff(np.searchsorted(np.sort(order), np.cumsum([0, *self._sizes]))).tolist()
+            yield from (pickle.loads(pickles[offset:]) for offset in offsets[order])  # what this process wrote
+        else:
+            self._sizes = counts = [0] * len(self.members)
+            for number in range(len(self.members)):
+                for item in read(number, report):
+                    counts[number] += 1
+                    yield item
+            self._require_rows()
+        for member, count, size in zip(self.members, counts, self._sizes, strict=True):
+            report.members.append(f"{count:,} of the {size:,} rows of {member.name}")
+
+    def _spooled(
+        self, read: Callable[[int, Report], Iterator[Item]], sizes: Sequence[int | None]
+    ) -> tuple[Any, np.ndarray, Report]:
+        """The rows in a file without a name, and where each starts. Of a member of known size, only those kept."""
+        noted = Report()
+        with blocks.new_file() as file:
+
+            def spool(number: int, wanted: np.ndarray | None = None) -> np.ndarray:
+                offsets = array("q")
+                for row, item in enumerate(read(number, noted)):
+                    offsets.append(file.tell())
+                    blocks.write(file, pickle.dumps(item) if wanted is None or wanted[row] else b"")
+                return np.array(offsets)
+
+            found = {number: spool(number) for number, size in enumerate(sizes) if size is None}
+            self._sizes = [len(found[number]) if size is None else size for number, size in enumerate(sizes)]
+            self._require_rows()
+            for number, (size, kept) in enumerate(zip(self._sizes, self._kept(), strict=True)):
+                if number not in found:
+                    found[number] = spool(number, np.isin(np.arange(size), kept))
+            return blocks.mapped(file, np.uint8).data, np.concatenate([found[n] for n in sorted(found)]), noted
+
+    def _require_rows(self) -> None:
         for member, size in zip(self.members, self._sizes, strict=True):
             if not size:
                 raise ValueError(f"There are no rows in {member.name}.")
-        order = self._order(split)
-        counts = np.diff(np.searchsorted(np.sort(order), np.cumsum([0, *self._sizes])))
-        for member, count, size in zip(self.members, counts, self._sizes, strict=True):
-            report.members.append(f"{count:,} of the {size:,} rows of {member.name}")
-        yield from _reordered(chain.from_iterable(read(member, report) for member in self.members), order)
 
     def _order(self, split: str) -> np.ndarray:
         """The split's rows, by their place among those of all members."""
@@ -92,22 +128,3 @@ class Mixture:
 
     def _permutation(self, size: int) -> np.ndarray:
         return np.random.default_rng(self.seed).permutation(size)
-
-
-def _reordered(items: Iterable[Item], order: np.ndarray) -> Iterator[Item]:
-    """The items at the places in `order`. Unless it ascends, they wait in a temporary file, so that any size fits."""
-    places = np.sort(order)
-    wanted = np.zeros(places[-1] + 1 if len(places) else 0, dtype=bool)
-    wanted[places] = True
-    chosen = (item for is_wanted, item in zip(wanted, items, strict=False) if is_wanted)
-    if np.array_equal(places, order):
-        yield from chosen
-        return
-    with tempfile.TemporaryFile() as file:
-        offsets = np.zeros(len(places), dtype=np.int64)
-        for number, item in enumerate(chosen):
-            offsets[number] = file.tell()
-            write_temporary(file, pickle.dumps(item))
-        for offset in offsets[np.searchsorted(places, order)]:
-            file.seek(offset)
-            yield pickle.load(file)  # only what this process wrote, to a file without a name

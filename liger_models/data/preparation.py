@@ -8,6 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from liger_models.data.blocks import on_disk
 from liger_models.data.corpus import Corpus
 from liger_models.data.encoding import Encoder
 from liger_models.data.formats import Chat, Example, Text, parse_row
@@ -40,14 +41,23 @@ def prepare(
     is split, and packed rows are filled, at `row_length`, which defaults to `max_length`. A row's own
     `chat_template_kwargs` override those given here. Only answers are trained, unless one of the last two is False.
     """
-    if max_length < 2:
-        raise ValueError(f"The maximum length is {max_length}, but training needs at least 2 tokens.")
+    encoder = Encoder(
+        tokenizer,
+        max_length=max_length,
+        row_length=row_length,
+        image_processor=image_processor,
+        date=date,
+        chat_template_kwargs=chat_template_kwargs,
+        assistant_only_loss=assistant_only_loss,
+        completion_only_loss=completion_only_loss,
+    )
+    return encode_all(encoder, source, split)
+
+
+def encode_all(encoder: Encoder, source: DataSource, split: str) -> Corpus:
     report = Report()
-    date, row_length = date or datetime.date.today(), min(row_length or max_length, max_length)
-    loss = {"assistant_only_loss": assistant_only_loss, "completion_only_loss": completion_only_loss}
-    encoder = Encoder(tokenizer, image_processor, max_length, date, report, row_length, chat_template_kwargs, **loss)
-    with progress(read_rows(source, split, report)) as rows:
-        corpus = Corpus(encoder.documents(rows), tokenizer, image_processor, max_length, report, row_length)
+    with progress(read_rows(source, split, report, encoder.for_rewards)) as rows:
+        corpus = encoder.corpus(encoder.encode(rows, report, on_disk))
     require_documents(corpus, source)
     return corpus
 

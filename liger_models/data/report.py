@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any, Self
 
 from jinja2 import TemplateSyntaxError
 
@@ -47,6 +48,7 @@ class Report:
     skipped_files: int = _finding("skipped in the folder, as being of another kind or not of this split")
     places: dict[str, list[str]] = field(default_factory=dict)  # the first few of each finding
     columns: dict[str, list[str]] = field(default_factory=dict)  # the first few that each finding is about
+    image_files: set[str] = field(default_factory=set, repr=False, compare=False)  # where images were looked for
     _latest: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
 
     def note(self, finding: str, where: str, column: str | None = None) -> None:
@@ -61,6 +63,26 @@ class Report:
         places = self.places.setdefault(finding, [])
         if len(places) < _PLACES_KEPT:
             places.append(where)
+
+    def add(self, later: "Report") -> None:
+        """Counts in the rows of another report."""
+        for name, value in vars(later).items():
+            if name in ("places", "columns"):
+                own, most = getattr(self, name), _PLACES_KEPT if name == "places" else _COLUMNS_KEPT
+                for finding, items in value.items():
+                    joined = own.get(finding, []) + items
+                    own[finding] = list(joined if name == "places" else dict.fromkeys(joined))[:most]
+            elif isinstance(value, set | Counter):
+                getattr(self, name).update(value)
+            elif isinstance(value, int | list) and value:
+                setattr(self, name, (getattr(self, name) or type(value)()) + value)
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"formats": dict(self.formats)}
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> Self:
+        return cls(**values | {"formats": Counter(values["formats"])})
 
     def __str__(self) -> str:
         formats = ", ".join(f"{count:,} {name}" for name, count in self.formats.items())

@@ -1,24 +1,21 @@
 """Tokenizes the rows of post-training. Each document stays whole and alone, since it is scored as one sequence."""
 
-import datetime
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from liger_models.data.chats import encode_rendered, encode_text_prompt
-from liger_models.data.corpus import Corpus, Document
+from liger_models.data.corpus import Corpus, Document, Encoded
 from liger_models.data.encoding import Draft, Encoder
 from liger_models.data.formats import Chat, Example, PromptCompletion
 from liger_models.data.messages import plain_keys
 from liger_models.data.preferences import parse_labelled, parse_pair, parse_prompt
-from liger_models.data.preparation import parsed_texts, progress, require_documents
-from liger_models.data.report import Report
-from liger_models.data.sources import DataSource, Row, read_rows
+from liger_models.data.preparation import encode_all, parsed_texts
+from liger_models.data.sources import DataSource, Row
 from liger_models.data.unread import column_findings
-from liger_models.images.base import ImageProcessor
 from liger_models.tokenizer import Tokenizer
 
 SequenceKind = Literal["pairs", "labelled", "prompts"]
@@ -29,6 +26,12 @@ class Sequences(Corpus):
 
     kind: SequenceKind
     notes: list[Any]
+
+    def _hash(self) -> str:
+        digest = hashlib.sha256(super()._hash().encode())  # labels and a reward's columns are part of the data
+        for note in self.notes:
+            digest.update(json.dumps(note, default=lambda value: type(value).__name__, skipkeys=True).encode())
+        return digest.hexdigest()[:16]
 
     def _title(self, index: int) -> str:
         if self.kind == "pairs":
@@ -42,43 +45,11 @@ class Sequences(Corpus):
 
 
 def prepare_sequences(
-    kind: SequenceKind,
-    source: DataSource,
-    tokenizer: Tokenizer,
-    *,
-    max_length: int,
-    image_processor: ImageProcessor | None = None,
-    split: str = "train",
-    date: datetime.date | None = None,
-    chat_template_kwargs: Mapping[str, Any] | None = None,
-    max_prompt_length: int | None = None,
-    cut_only_to_fit: bool = False,
-    encoder_class: Callable[..., Any] | None = None,
+    kind: SequenceKind, source: DataSource, tokenizer: Tokenizer, *, split: str = "train", **options: Any
 ) -> Sequences:
-    """As `prepare`, for preference pairs, labelled answers or prompts.
-
-    A prompt keeps its last `max_prompt_length` tokens; with `cut_only_to_fit`, only in a row above `max_length`.
-    """
-    report = Report()
-    date = date or datetime.date.today()
-    encoder_class = encoder_class or SequenceEncoder
-    encoder = encoder_class(tokenizer, image_processor, max_length, date, report, None, chat_template_kwargs)
-    encoder.max_prompt_length, encoder.cut_only_to_fit = max_prompt_length, cut_only_to_fit
-    notes: list[Any] = []
-
-    def documents(rows: Iterable[Row]) -> Iterator[Document]:
-        for document, note in getattr(encoder, kind)(rows):
-            notes.append(note)
-            yield document
-
-    with progress(read_rows(source, split, report, for_rewards=kind == "prompts")) as rows:
-        corpus = Sequences(documents(rows), tokenizer, image_processor, max_length, report)
-    require_documents(corpus, source)
-    report.desirable = sum(notes) if kind == "labelled" else None
-    digest = hashlib.sha256(corpus.fingerprint.encode())  # labels and a reward's columns are part of the data
-    for note in notes:
-        digest.update(json.dumps(note, default=lambda value: type(value).__name__, skipkeys=True).encode())
-    corpus.kind, corpus.notes, corpus.fingerprint = kind, notes, digest.hexdigest()[:16]
+    """As `prepare`, for preference pairs, labelled answers or prompts. The `options` are `SequenceEncoder`'s."""
+    corpus = encode_all(SequenceEncoder(kind, tokenizer, **options), source, split)
+    assert isinstance(corpus, Sequences)
     return corpus
 
 
@@ -95,10 +66,34 @@ def with_prompt(document: Document, corpus: Corpus) -> Document:
 
 
 class SequenceEncoder(Encoder):
-    """Has a method for each `SequenceKind`, which gives the rows' documents with their notes."""
+    """Has a method for each `SequenceKind`, which gives the rows' documents with their notes.
 
-    max_prompt_length: int | None = None
-    cut_only_to_fit = False
+    A prompt keeps its last `max_prompt_length` tokens; with `cut_only_to_fit`, only in a row above `max_length`.
+    """
+
+    def __init__(
+        self,
+        kind: SequenceKind,
+        tokenizer: Tokenizer,
+        *,
+        max_prompt_length: int | None = None,
+        cut_only_to_fit: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(tokenizer, **options)
+        self.kind, self.for_rewards = kind, kind == "prompts"
+        self.max_prompt_length, self.cut_only_to_fit = max_prompt_length, cut_only_to_fit
+
+    def _noted(self, rows: Iterable[Row], notes: list[Any]) -> Iterator[Document]:
+        for document, note in getattr(self, self.kind)(rows):
+            notes.append(note)
+            yield document
+
+    def _corpus(self, encoded: Encoded) -> Sequences:
+        corpus = Sequences(encoded.block, self.tokenizer, self.image_processor, self.max_length, encoded.report)
+        corpus.kind, corpus.notes = self.kind, encoded.notes
+        corpus.report.desirable = sum(corpus.notes) if self.kind == "labelled" else None
+        return corpus
 
     def pairs(self, rows: Iterable[Row]) -> Iterator[tuple[Document, None]]:
         for drafts in self._drafts(rows, lambda row: self._answers(row, *self._parse(parse_pair, row))):

@@ -1,36 +1,25 @@
 """Turns any source (a file, a pattern, a folder, a Hub data set, rows in memory) into a stream of rows."""
 
 import glob
-import importlib
 import io
 import os
 import re
-import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from liger_models.data.arrow_rows import Restorer
+from liger_models.data.data_sets import import_extra, load, origins_of, shard_rows
 from liger_models.data.files import JSON_SUFFIXES, read_file, refuse_lfs_pointer
-from liger_models.data.folders import (
-    ROWS_FILE,
-    TEXT_FILE,
-    SplitError,
-    files_of_folder,
-    files_of_pattern,
-    files_of_split,
-    has_configs,
-    other_splits,
-)
+from liger_models.data.folders import ROWS_FILE, TEXT_FILE, files_of_pattern, files_of_split
 from liger_models.data.formats import refuse_unwanted
 from liger_models.data.messages import column_name, plain_keys
 from liger_models.data.mixture import Member, Mixture
 from liger_models.data.prompting import with_prompt_column, with_system_prompt
 from liger_models.data.report import Report, blame
-from liger_models.weights.hub import Source
 
 
 @dataclass(frozen=True)
@@ -42,6 +31,7 @@ class Selection:
     text_field: str | None = None
     prompt_columns: Sequence[str] = ()  # the first that a row has is the user's message
     system_prompt: str | None = None
+    streaming: bool = False  # `datasets` downloads and converts nothing ahead
 
 
 DataSource = str | os.PathLike[str] | Iterable[Any] | Selection
@@ -55,27 +45,58 @@ class Row(NamedTuple):
     folder: Path  # where its relative image paths start
 
 
+class Part(NamedTuple):
+    """A file, a shard or rows in memory, found but not yet read."""
+
+    rows: Callable[[Report, int], Iterator[Row]]  # after that many are skipped
+    origins: Iterable[Any]  # see `cache.key`
+    size: int | None = None  # in rows, if that is known without reading them
+
+
 def name_of(source: DataSource) -> str:
     inner = source.source if isinstance(source, Selection) else source
     return os.fspath(inner) if isinstance(inner, str | os.PathLike) else "The data"
 
 
-def read_rows(source: DataSource, split: str, report: Report, for_rewards: bool = False) -> Iterator[Row]:
-    """Rows `for_rewards` are prompts, whose other columns go to reward functions."""
+def read_rows(
+    source: DataSource, split: str, report: Report, for_rewards: bool = False, parts: list[list[Part]] | None = None
+) -> Iterator[Row]:
+    """Rows `for_rewards` are prompts, whose other columns go to reward functions. `parts` are from `find_parts`."""
     chosen = source if isinstance(source, Selection) else Selection(source)
-    text = chosen.text_field and column_name(chosen.text_field)
-    columns = [text] if text else list(map(column_name, chosen.prompt_columns))
-    if isinstance(chosen.source, Mixture):
-        rows = chosen.source.rows(split, lambda member, notes: _read_member(member, columns, notes), report)
+    found = parts or find_parts(chosen, split, report)
+    if isinstance(mixture := chosen.source, Mixture):
+        sizes = [own[0].size if len(own) == 1 else None for own in found]
+        rows = mixture.rows(split, lambda n, noted: _member_rows(mixture.members[n], found[n], noted), sizes, report)
     else:
-        rows = _read(chosen.source, split, chosen.config, columns, report)
-    for row in rows:
-        value = row.value
-        with blame(row.where):
-            value = with_prompt_column(value, chosen.prompt_columns, for_rewards) if chosen.prompt_columns else value
-            value = _as_text_row(value, text) if text else value
-            value = with_system_prompt(value, chosen.system_prompt, for_rewards) if chosen.system_prompt else value
-        yield row._replace(value=value)
+        rows = (row for part in found[0] for row in part.rows(report, 0))
+    yield from (selected(chosen, row, for_rewards) for row in rows)
+
+
+def find_parts(chosen: Selection, split: str, report: Report) -> list[list[Part]]:
+    """For each member of a mixture, or for the one data set."""
+    columns = [chosen.text_field] if chosen.text_field else chosen.prompt_columns
+    finder = _Finder(list(map(column_name, columns)), report, chosen.streaming)
+    if isinstance(chosen.source, Mixture):
+        return list(map(finder.member, chosen.source.members))
+    return [finder.parts(chosen.source, split, chosen.config)]
+
+
+def origins(chosen: Selection, split: str, parts: list[list[Part]], report: Report) -> Iterator[Any]:
+    """All that settles the rows, for `cache.key`. `report` has what was noted in finding the `parts`."""
+    mixture = chosen.source if isinstance(chosen.source, Mixture) else None
+    yield repr([replace(chosen, source=""), split, report.skipped_files, list(map(len, parts))])
+    if mixture:
+        yield repr(replace(mixture, members=[replace(member, source="") for member in mixture.members]))
+    yield from (origin for part in chain(*parts) for origin in part.origins)
+
+
+def selected(chosen: Selection, row: Row, for_rewards: bool) -> Row:
+    value = row.value
+    with blame(row.where):
+        value = with_prompt_column(value, chosen.prompt_columns, for_rewards) if chosen.prompt_columns else value
+        value = _as_text_row(value, column_name(chosen.text_field)) if chosen.text_field else value
+        value = with_system_prompt(value, chosen.system_prompt, for_rewards) if chosen.system_prompt else value
+    return row._replace(value=value)
 
 
 def has_splits(source: Any) -> bool:
@@ -97,27 +118,20 @@ def _is_hub_id(name: Any) -> bool:
     )
 
 
-def _read_member(member: Member, columns: list[str], report: Report) -> Iterator[Row]:
-    kept = list(map(column_name, member.columns))
-    source, columns = member.source, columns + kept
-    if not member.files:
-        is_local = not isinstance(source, str) or Path(source).is_absolute()
-        config = None if member.config == "default" and is_local else member.config  # as a recipe names the only one
-        rows = _read(source, member.split, config, columns, report)
-    elif source in ("json", "csv", "parquet") and member.split.isidentifier() and "://" not in str(member.data_files):
-        rows = (row for file in member.data_files for row in _read(Path(file), "train", None, columns, report))
-    else:
-        is_folder = Path(source).is_dir()
-        name = f"{source}:{member.config}" if member.config and not is_folder else source
-        rows = _read_data_set(name, member.split, report, member.config if is_folder else None, **member.files)
+def _member_rows(member: Member, parts: list[Part], report: Report) -> Iterator[Row]:
     seen: dict[str, None] = {}
-    for row in rows:
-        if kept and isinstance(row.value, Mapping):
+    for row in (row for part in parts for row in part.rows(report, 0)):
+        if member.columns and isinstance(row.value, Mapping):
             seen |= dict.fromkeys(map(column_name, row.value))
-            row = row._replace(value={key: cell for key, cell in row.value.items() if column_name(key) in kept})
-        yield row
-    if missing := [name for name in kept if name not in seen]:
+        yield kept_columns(member, row)
+    if missing := [name for name in map(column_name, member.columns) if name not in seen]:
         raise ValueError(f"`columns` names {missing}, but the columns of {member.name} are {list(seen)}.")
+
+
+def kept_columns(member: Member, row: Row) -> Row:
+    if not ((kept := list(map(column_name, member.columns))) and isinstance(row.value, Mapping)):
+        return row
+    return row._replace(value={key: cell for key, cell in row.value.items() if column_name(key) in kept})
 
 
 def _as_text_row(value: Any, column: str) -> Any:
@@ -130,55 +144,100 @@ def _as_text_row(value: Any, column: str) -> Any:
     return value
 
 
-def _read(source: Any, split: str, config: str | None, columns: Sequence[str], report: Report) -> Iterator[Row]:
-    if isinstance(source, Mapping):
-        raise ValueError(f"Expected a path or a list of rows, but got a mapping of {list(source)}. Pass one split.")
-    if not isinstance(source, str | os.PathLike):
-        yield from _read_iterable(source, split, config, columns, report)
-        return
-    name, path = os.fspath(source), Path(source).expanduser()
-    if path.is_dir():
-        if files := [] if config else files_of_split(path, split, report):
-            yield from (row._replace(folder=path) for file in files for row in _read_path(file, report, columns))
-        else:
-            yield from _read_data_set(str(path), split, report, config)
-    elif path.exists() and not path.is_file():
-        raise ValueError(f"{path} is a pipe or a device, and data is read more than once. Save it to a file.")
-    elif files := [path] if path.exists() else files_of_pattern(str(path)):
-        _require_whole(source, split, config)
-        yield from (row for file in files for row in _read_path(file, report, columns))
-    elif _is_hub_id(source):
+@dataclass
+class _Finder:
+    columns: list[str]  # a row of a file may have one of these in place of a known shape
+    report: Report
+    streaming: bool = False
+
+    def member(self, member: Member) -> list[Part]:
+        finder, source = replace(self, columns=[*self.columns, *map(column_name, member.columns)]), member.source
+        if not member.files:
+            is_local = not isinstance(source, str) or Path(source).is_absolute()
+            config = None if member.config == "default" and is_local else member.config  # a recipe's name for the only
+            return finder.parts(source, member.split, config)
+        if source in ("json", "csv", "parquet") and member.split.isidentifier() and "://" not in str(member.data_files):
+            return [part for file in member.data_files for part in finder.parts(Path(file), "train", None)]
+        is_folder = Path(source).is_dir()
+        name = f"{source}:{member.config}" if member.config and not is_folder else source
+        return self._data_set(name, member.split, member.config if is_folder else None, **member.files)
+
+    def parts(self, source: Any, split: str, config: str | None) -> list[Part]:
+        if isinstance(source, Mapping):
+            raise ValueError(f"Expected a path or a list of rows, but got a mapping of {list(source)}. Pass one split.")
+        if not isinstance(source, str | os.PathLike):
+            return self._iterable(source, split, config)
+        name, path = os.fspath(source), Path(source).expanduser()
+        if path.is_dir():
+            files = [] if config else files_of_split(path, split, self.report)
+            return [self._file(file, path) for file in files] or self._data_set(str(path), split, config)
+        if path.exists() and not path.is_file():
+            raise ValueError(f"{path} is a pipe or a device, and data is read more than once. Save it to a file.")
+        if files := [path] if path.exists() else files_of_pattern(str(path)):
+            _require_whole(source, split, config)
+            return [self._file(file, file.parent) for file in files]
+        if not _is_hub_id(source):
+            raise FileNotFoundError(f"There is no file or folder {path.absolute()}.")
         if config and ":" in name:
             raise ValueError(f"{name} names a configuration already. Leave out --dataset-config.")
-        yield from _read_data_set(f"{name}:{config}" if config else name, split, report)
-    else:
-        raise FileNotFoundError(f"There is no file or folder {path.absolute()}.")
+        return self._data_set(f"{name}:{config}" if config else name, split)
+
+    def _file(self, path: Path, folder: Path) -> Part:
+        def rows(report: Report, skip: int) -> Iterator[Row]:
+            if path.suffix.lower() == ".parquet":
+                return _read_parquet(path, folder, report, skip)
+            lines = islice(read_file(path, report, self.columns), skip, None)
+            return (Row(value, f"{path}, line {line}", folder) for line, value in lines)
+
+        return Part(rows, [path, str(folder.resolve())])
+
+    def _iterable(self, source: Any, split: str, config: str | None) -> list[Part]:
+        """Rows, or paths: the first items tell which."""
+        if isinstance(source, io.IOBase) and (opened := str(getattr(source, "name", ""))).endswith(JSON_SUFFIXES):
+            raise ValueError(f"Each line of an open file is a row of plain text. Pass the path {opened} itself.")
+        records = source.to_dict("records") if hasattr(source, "iterrows") else None  # pandas iterates over its columns
+        schema = getattr(getattr(source, "features", None), "arrow_schema", None)
+
+        def items() -> Iterator[Any]:
+            if hasattr(source, "__len__") and not isinstance(source, Iterable):  # torch's need raise no IndexError
+                yield from map(source.__getitem__, range(len(source)))
+            else:
+                yield from (item for item in (source if records is None else records))  # which is left open
+
+        first = list(islice(rest := items(), 16))
+        if first and _are_paths(first):
+            paths = sorted([*first, *rest]) if isinstance(source, Set) else [*first, *rest]
+            return [part for item in paths for part in self.parts(Path(item), split, config)]
+        _require_whole(source, split, config)
+        begun = [chain(first, rest)]
+
+        def rows(report: Report, skip: int) -> Iterator[Row]:
+            values = islice(enumerate(begun.pop() if begun else items(), 1), skip, None)
+            restorer = Restorer(report, schema, records or ())
+            return _restored((Row(value, f"row {n}", Path()) for n, value in values), restorer)
+
+        listed = source if records is None else records
+        return [Part(rows, listed if isinstance(listed, list | tuple) else origins_of(source))]
+
+    def _data_set(self, name: str, split: str, config: str | None = None, **chosen: Any) -> list[Part]:
+        data = load(name, split, self.report, config, streaming=self.streaming, **chosen)
+        count = (getattr(data, "num_shards", 0) or len(data.cache_files) or 1) if self.streaming else 1
+        folder = Path(name) if Path(name).is_dir() else Path()
+
+        def rows(index: int, report: Report, skip: int) -> Iterator[Row]:
+            shard = f"{name}, shard {index + 1}" if count > 1 else name
+            values = enumerate(shard_rows(data, count, index, skip, shard), skip + 1)
+            restorer = Restorer(report, data.features.arrow_schema if data.features else ())
+            return _restored((Row(value, f"{shard}, row {n}", folder) for n, value in values), restorer)
+
+        known, size = origins_of(data), None if self.streaming else len(data)
+        return [Part(partial(rows, index), known, size) for index in range(count)]
 
 
 def _require_whole(source: Any, split: str, config: str | None) -> None:
     if config or split not in ("train", "test"):
         part = f"configuration {config!r}" if config else f"split {split!r}"
         raise ValueError(f"{name_of(source)} has no {part}: only a folder or a Hub data set does. Leave it out.")
-
-
-def _read_iterable(
-    source: Any, split: str, config: str | None, columns: Sequence[str], report: Report
-) -> Iterator[Row]:
-    """Rows, or paths: the first items tell which."""
-    if isinstance(source, io.IOBase) and (opened := str(getattr(source, "name", ""))).endswith(JSON_SUFFIXES):
-        raise ValueError(f"Each line of an open file is a row of plain text. Pass the path {opened} itself.")
-    records = source.to_dict("records") if hasattr(source, "iterrows") else None  # pandas iterates over column names
-    restorer = Restorer(report, getattr(getattr(source, "features", None), "arrow_schema", None), records or ())
-    if hasattr(source, "__len__") and not isinstance(source, Iterable):  # torch's data sets need raise no IndexError
-        source = map(source.__getitem__, range(len(source)))
-    rest = (item for item in (source if records is None else records))
-    items = chain(first := list(islice(rest, 16)), rest)
-    if first and _are_paths(first):
-        for item in sorted(items) if isinstance(source, Set) else items:
-            yield from _read(Path(item), split, config, columns, report)
-    else:
-        _require_whole(source, split, config)
-        yield from _restored((Row(value, f"row {n}", Path()) for n, value in enumerate(items, 1)), restorer)
 
 
 def _are_paths(items: list[Any]) -> bool:
@@ -190,12 +249,6 @@ def _are_paths(items: list[Any]) -> bool:
     return all(map(os.path.isdir, items))
 
 
-def _read_path(path: Path, report: Report, columns: Sequence[str]) -> Iterator[Row]:
-    if path.suffix.lower() == ".parquet":
-        return _read_parquet(path, report)
-    return (Row(value, f"{path}, line {line}", path.parent) for line, value in read_file(path, report, columns))
-
-
 def _restored(rows: Iterable[Row], restorer: Restorer) -> Iterator[Row]:
     for row in rows:
         with blame(row.where):
@@ -203,84 +256,12 @@ def _restored(rows: Iterable[Row], restorer: Restorer) -> Iterator[Row]:
         yield row._replace(value=value)
 
 
-def _read_parquet(path: Path, report: Report) -> Iterator[Row]:
+def _read_parquet(path: Path, folder: Path, report: Report, skip: int) -> Iterator[Row]:
     refuse_lfs_pointer(path)
-    parquet = _import_extra("pyarrow.parquet", "parquet", f"Reading {path}")
+    parquet = import_extra("pyarrow.parquet", "parquet", f"Reading {path}")
     with blame(str(path)), parquet.ParquetFile(path) as file:
-        restorer = Restorer(report, file.schema_arrow)
-        values = (value for batch in file.iter_batches(batch_size=256) for value in batch.to_pylist())
-        for number, value in enumerate(values, 1):
-            yield Row(restorer(value, where := f"{path}, row {number}"), where, path.parent)
-
-
-def _read_data_set(name: str, split: str, report: Report, config: str | None = None, **chosen: Any) -> Iterator[Row]:
-    """`name` is a folder, or `owner/name` or `owner/name:config` on the Hub. `chosen` names files in it."""
-    folder = Path(name)
-    purpose = f"Reading the folder {name}" if folder.is_dir() else f"{name} is not a file. Reading it from the Hub"
-    datasets = _import_extra("datasets", "datasets", purpose)
-    files = files_of_folder(folder) if folder.is_dir() else []
-    for path in files:
-        refuse_lfs_pointer(path)
-    try:
-        if config and any((folder / file).exists() for file in ("dataset_dict.json", "state.json")):
-            raise ValueError(f"save_to_disk keeps no configuration such as {config!r}")
-        if (folder / "dataset_dict.json").exists():
-            data = datasets.load_from_disk(name)
-            if split not in data:
-                raise ValueError(other_splits(split, list(data)))
-            data = data[split]
-        elif (folder / "state.json").exists():
-            if split not in ("train", "test"):
-                raise ValueError("it holds one split, which is read whole")
-            data = datasets.load_from_disk(name)
-        elif folder.is_dir():
-            data = datasets.load_dataset(name, config, split=split, **chosen)
-            listed = datasets.load_dataset_builder(name, config, **chosen).config.data_files or {}
-            read = {Path(file).resolve() for file in chain.from_iterable(listed.values())}
-            for path in files if listed and not has_configs(folder) else ():
-                if path.resolve() not in read:  # `datasets` reads only the commonest kind of file
-                    report.note("skipped_files", str(path))
-        elif chosen and "/" not in name:  # a builder such as `text`, for which the Hub is not asked
-            data = datasets.load_dataset(*name.split(":"), split=split, **chosen)
-        else:
-            with _without_retries(datasets, name.partition(":")[0]):
-                data = datasets.load_dataset(*name.split(":"), split=split, **chosen)
-    except Exception as error:  # datasets has no common base class for its complaints
-        what = f"the folder {name}" if folder.is_dir() else f"{name}, which is not a file or folder, from the Hub"
-        raise SplitError(f"Cannot load the split {split!r} of {what}: {error.__cause__ or error}") from error
-    for column, feature in data.features.items():  # leave images encoded until they are used
-        if isinstance(feature, datasets.Image):
-            data = data.cast_column(column, datasets.Image(decode=False))
-        elif isinstance(getattr(feature, "feature", None), datasets.Image):
-            data = data.cast_column(column, datasets.List(datasets.Image(decode=False)))
-    start = folder if folder.is_dir() else Path()
-    rows = (Row(value, f"{name}, row {number}", start) for number, value in enumerate(data, 1))
-    yield from _restored(rows, Restorer(report, data.features.arrow_schema))
-
-
-@contextmanager
-def _without_retries(datasets: Any, repository: str) -> Iterator[None]:
-    """If the Hub gives no answer, twice, `datasets` goes straight to its cache. A busy Hub is left to its retries."""
-    before = datasets.config.HF_HUB_OFFLINE
-    offline = not before and _silence(repository) and _silence(repository, wait=1)
-    datasets.config.HF_HUB_OFFLINE = before or bool(offline)
-    try:
-        yield
-    except ConnectionError:
-        if offline:
-            raise ConnectionError(f"it is not in the cache, and {offline}.") from None
-        raise
-    finally:
-        datasets.config.HF_HUB_OFFLINE = before
-
-
-def _silence(repository: str, wait: float = 0) -> str | None:
-    time.sleep(wait)
-    return Source(repository).offline
-
-
-def _import_extra(module: str, extra: str, purpose: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ValueError(f'{purpose} needs an extra: run `pip install ".[{extra}]"` in the checkout.') from error
+        restorer, done = Restorer(report, file.schema_arrow), 0
+        for batch in file.iter_batches(batch_size=256):
+            for number, value in enumerate(batch[max(skip - done, 0) :].to_pylist(), max(skip, done) + 1):
+                yield Row(restorer(value, where := f"{path}, row {number}"), where, folder)
+            done += len(batch)

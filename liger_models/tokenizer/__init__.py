@@ -217,6 +217,11 @@ class Tokenizer:
         write_texts(target, saved)
         remove_others(target, saved, bool(self.templates))
 
+    def describe(self) -> str:
+        """A text that differs between two tokenizers if they may encode a text or render a chat differently."""
+        tokens = sorted(self._named_tokens().items()), self._backend.encode_special_tokens
+        return f"{tokens} {sorted(self.templates.items())} {self._backend.to_str()}"
+
     def keep_files_of(self, base: "Tokenizer") -> None:
         """If this is `base` with at most other added tokens and templates, it is saved as changes to `base`'s files."""
         if base.originals and base.originals.files and only_adds_tokens(self._backend, base._backend):

@@ -8,10 +8,11 @@ from typing import Any
 from liger_models import data
 from liger_models.architectures.registry import Config
 from liger_models.architectures.vision import VisionLanguageConfig
+from liger_models.data.encoding import Encoder
 from liger_models.data.folders import SplitError
 from liger_models.data.mixture import Member, Mixture
 from liger_models.data.sequence_loader import SequenceLoader
-from liger_models.data.sequences import prepare_sequences, sequence_texts
+from liger_models.data.sequences import sequence_texts
 from liger_models.data.sources import Selection, has_splits, name_of, read_rows
 from liger_models.images.processor import Processor
 from liger_models.options import json_object
@@ -20,6 +21,7 @@ from liger_models.training.parallel import Ranks
 from liger_models.training.settings import ROW_LENGTH, TrainSettings
 from liger_models.training.tasks.rows import encoder_for
 from liger_models.training.tasks.settings import GRPOSettings
+from liger_models.training.tokenizing import shared_corpus
 
 _COLUMNS = {"pairs": "`chosen` and `rejected`", "labelled": "`prompt`, `completion` and `label`", "prompts": "`prompt`"}
 
@@ -42,7 +44,7 @@ def training_rows(settings: TrainSettings, config: Config, ranks: Ranks) -> Sele
         rows, name = Mixture([whole], settings.seed, test_size=settings.test_split_size), None
     chosen = Selection(rows, name, settings.dataset_text_field, settings.dataset_prompt_column, settings.system_prompt)
     if _evaluates_on_test_split(settings, chosen):
-        _require_test_split(chosen, settings.dataset_test_split)
+        ranks.on_first(lambda: _require_test_split(chosen, settings.dataset_test_split))
     return chosen
 
 
@@ -104,20 +106,18 @@ def make_loaders(
     options["max_length"] = settings.max_length or context
     options["chat_template_kwargs"] = json_object("chat_template_kwargs", settings.chat_template_kwargs)
     if kind:
-        options["encoder_class"] = encoder_for(settings.task_settings)
         options["max_prompt_length"] = settings.max_prompt_length
         options["cut_only_to_fit"] = settings.task in ("orpo", "cpo", "simpo")  # as TRL's trainers of these did
+        encoder: Encoder = encoder_for(settings.task_settings)(kind, processor.tokenizer, **options)
     else:
         options["row_length"] = settings.max_length or row_length
         options |= {name: getattr(settings, name) for name in ("assistant_only_loss", "completion_only_loss")}
+        encoder = Encoder(processor.tokenizer, **options)
 
     def load(name: str, source: Selection, split: str, **order: Any) -> data.Loader:
-        if kind:
-            corpus: Any = prepare_sequences(kind, source, processor.tokenizer, split=split, **options)
-        else:
-            corpus = data.prepare(source, processor.tokenizer, split=split, **options)
+        corpus: Any = shared_corpus(encoder, source, split, ranks)
         ranks.say(f"{name}: {corpus.report}")
-        corpus.require_vocabulary(config.text.vocab_size)
+        ranks.on_first(lambda: corpus.require_vocabulary(config.text.vocab_size))
         if (longest := int(corpus.lengths.max()) + (settings.max_completion_length or 0)) > context:
             ranks.say(
                 f"Note: documents reach {longest:,} tokens, but the model was made for {context:,} "

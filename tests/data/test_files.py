@@ -329,7 +329,7 @@ def test_a_hub_id_goes_to_datasets(datasets, monkeypatch):
         datasets, "load_dataset", lambda *a, **k: calls.append((a, k)) or datasets.Dataset.from_list(ROWS)
     )
     assert contents(read("owner/name:small", split="test")) == contents(read(ROWS))
-    assert calls == [(("owner/name", "small"), {"split": "test"})]
+    assert calls == [(("owner/name", "small"), {"split": "test", "streaming": False})]
 
 
 @pytest.mark.parametrize(("module", "extra"), [("pyarrow.parquet", "parquet"), ("datasets", "datasets")])
