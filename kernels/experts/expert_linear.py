@@ -86,14 +86,13 @@ def _move_rows(x: Tensor, row: Tensor, to_tokens: bool) -> Tensor:
 class _MoveRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, row: Tensor, to_tokens: bool) -> Tensor:
-        ctx.save_for_backward(row)
-        ctx.to_tokens = to_tokens
+        ctx.row, ctx.to_tokens = row, to_tokens  # not a saved tensor, so that recomputing a layer stops short of this
         return _move_rows(x, row, to_tokens)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        return _move_rows(dy.contiguous(), ctx.saved_tensors[0], not ctx.to_tokens), None, None
+        return _move_rows(dy.contiguous(), ctx.row, not ctx.to_tokens), None, None
 
 
 def move_rows(x: Tensor, plan: Schedule, *, to_tokens: bool) -> Tensor:

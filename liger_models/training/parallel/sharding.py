@@ -1,5 +1,6 @@
 """FSDP2, applied from outside the model."""
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 
 from liger_models.model import Model
 from liger_models.training.parallel.context import split_context
+from liger_models.training.parallel.experts import spread_experts, spread_modules
 from liger_models.training.parallel.ranks import Ranks
 
 SHARDS_INTEGERS = torch.__version__ >= "2.13"  # before, FSDP2 may fail on a parameter that is not floating point
@@ -17,9 +19,16 @@ def shard(model: Model, ranks: Ranks) -> None:
     """Splits every parameter's rows over the ranks. The embedding, final norm and head stay in the root's group."""
     if ranks.layout.cp > 1:
         split_context(model, ranks.layout.cp, ranks.mesh("cp").get_group())
+    for experts in (spread := spread_modules(model, ranks.layout)):
+        spread_experts(experts, ranks.mesh("ep"))
     blocks, ignored = model.blocks(), kept_whole(model)
+    for experts in spread:
+        _shard_unit(experts, _mesh(ranks, "expert_fsdp"), ignored)
     for module in [*filter(None, map(_router_of_another_dtype, blocks)), *blocks, model]:
         _shard_unit(module, _mesh(ranks, "fsdp"), ignored)
+    # FSDP2 overlaps a gather with the layer before only if the host runs ahead, and spread experts make it wait.
+    for layer, following in pairwise(model.model.decoder.layers if spread else ()):
+        units(layer)[0].set_modules_to_forward_prefetch([*units(layer)[1:], *units(following)])
 
 
 def kept_whole(model: nn.Module) -> set[nn.Parameter]:

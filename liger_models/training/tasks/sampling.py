@@ -18,6 +18,7 @@ from liger_models.generation.sampling import Sampling, request_seed, token_ids
 from liger_models.images.processor import Processor
 from liger_models.model import Model
 from liger_models.training.parallel import Ranks, reshard
+from liger_models.training.parallel.experts import other_ranks_experts
 from liger_models.training.tasks.settings import SamplingSettings
 from liger_models.training.tasks.tools import Result, ToolUse
 from liger_models.weights.filling import is_sharded
@@ -132,6 +133,7 @@ class Sampler:
         model, loader, group = self.model, self.loader, getattr(self.settings, "num_generations", 1)
         assert isinstance(loader, SequenceLoader)
         gathered = [torch.empty_like(param) for param in model.parameters() if loader.world_size > 1]
+        gathered += other_ranks_experts(model)
         prompts = ([index // group] * int(loader.corpus.lengths.max()) for index in range(loader.rows_per_rank))
         Engine(model).rehearse([Request(ids, self.sampling) for ids in prompts])
         del gathered
