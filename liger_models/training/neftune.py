@@ -29,7 +29,7 @@ def with_neftune(objective: Objective, alpha: float | None) -> Objective:
                 return embeds
             lengths = _lengths(contexts[-1].layout.positions)
             if len(embeds) < len(lengths):  # context parallelism
-                lengths = contexts[-1].shard.own(lengths)
+                lengths = contexts[-1].shard.own(lengths, padding=1)
             bound = alpha * (lengths * embeds.shape[-1]).rsqrt()
             return torch.addcmul(embeds, torch.empty_like(embeds).uniform_(-1, 1), bound[:, None].to(embeds.dtype))
 

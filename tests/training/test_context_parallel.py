@@ -1,14 +1,23 @@
 """Ranks that share each sequence, against one process."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from liger_models import from_config
+from liger_models.data import builtin, collate
+from liger_models.data.loader import made_up_document
 from liger_models.training.memory.activations import Recompute, apply_recompute
-from liger_models.training.parallel.context import context_sizes, split_context
+from liger_models.training.memory.allocations import Allocations
+from liger_models.training.objective import next_token_loss, to_device
+from liger_models.training.parallel.context import split_context
 from tests.tiny import IMAGE_TOKEN, TINY, build, images
+from tests.training.runs import run, sentences
+from tests.training.task_runs import NAMES, task_options
+from tests.training.world import assert_close_runs
 
 # Windows and sinks, the delta rule with M-RoPE, borrowed keys, scaled queries, and features added between layers.
 USUAL = ["gpt_oss", "qwen3_5_moe", "gemma4-small", "mistral3", "qwen3_vl"]
@@ -44,9 +53,8 @@ def results(model, batch, ranks):
 
 
 def compare_models(name):
-    one = build(name, **({"num_attention_heads": 4} if TINY[name].get("num_attention_heads") == 2 else {}))
-    one = one.double().train()
-    size = max(size for size in context_sizes(one.config.text) if 4 % size == 0)
+    one = build(name).double().train()
+    size = one.config.text.num_attention_heads  # 2 or 4
     shared, layers = copy.deepcopy(one), one.config.text.num_hidden_layers
     split_context(shared, size, dist.group.WORLD if size == 4 else dist.new_subgroups(size)[0])
     levels = dict(packed=Recompute(qkvs=layers), tree=Recompute(layers=layers))
@@ -56,6 +64,85 @@ def compare_models(name):
         torch.testing.assert_close(found, wanted, rtol=1e-5, atol=1e-6, msg=lambda text, kind=kind: f"{kind}: {text}")
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[] if name in USUAL else pytest.mark.slow) for name in TINY])
+def cases(names, usual):
+    return [pytest.param(name, marks=[] if name in usual else pytest.mark.slow) for name in names]
+
+
+@pytest.mark.parametrize("name", cases(TINY, USUAL))
 def test_four_ranks_give_one_process_outputs_and_gradients(name, world_of_4):
     world_of_4.call(compare_models, name)
+
+
+@pytest.mark.parametrize("family", cases(["qwen3", "qwen3_5_text", "gemma4_text"], ["qwen3_5_text"]))
+@pytest.mark.parametrize("level", ["norms", "qkvs", "layers"])
+def test_eight_ranks_take_eight_times_the_tokens_in_about_the_same_memory(family, level):
+    def peak(size):
+        config = dict(model_type=family, num_hidden_layers=4, num_key_value_heads=8)
+        model = from_config(config, device="meta", dtype="bfloat16").train().requires_grad_(False)
+        model.model.layers.requires_grad_()
+        split_context(model, size)
+        apply_recompute(model, Recompute(**{level: 4}))
+        batch = to_device(collate([made_up_document(size * 2**15)], end_to_end=True), model.device)
+        with Allocations(list(model.parameters())) as counted:
+            next_token_loss(model, batch, 1)["loss"].backward()
+        return counted.peak
+
+    assert peak(8) < 1.15 * peak(1)  # attention's output may be kept on both sides of its trade
+
+
+PACKED = dict(packing=True, dataset=sentences(41))
+RUNS = {
+    "packed": ("qwen3", PACKED),
+    "balance": ("gpt_oss", PACKED | dict(output_router_logits=True, gradient_checkpointing=True, lora_r=3)),
+    "hybrid": ("qwen3_5_text", PACKED),
+    "images": ("qwen3_vl", dict(dataset=builtin.drawings(3, 32) + sentences(10), max_length=128)),
+    "gemma4": ("gemma4_text", dict(gradient_checkpointing=True)),
+    "qlora": ("llama", dict(load_in_4bit=True)),
+}
+
+
+@pytest.mark.parametrize("name", cases(RUNS, ["packed", "balance"]))
+def test_a_run_equals_one_process(name, world, pretrained, tmp_path):
+    family, options = RUNS[name]
+    world.compare(pretrained(family), tmp_path, dict(cp_size=2), **options)
+
+
+@pytest.mark.parametrize("name", cases(NAMES, ["kto", "grpo", "distill"]))
+def test_a_task_equals_one_process(name, world, pretrained, tmp_path):
+    options = task_options(name, pretrained("qwen3_moe")) | dict(packing=None, per_device_train_batch_size=2)
+    world.compare(pretrained("qwen3"), tmp_path, dict(cp_size=2), **options)
+
+
+LAYOUTS = {
+    "sharded": dict(cp_size=2),
+    "replicated": dict(cp_size=2, dp_replicate_size=2),
+}
+
+
+@pytest.mark.parametrize("name", cases(LAYOUTS, ["sharded"]))
+def test_a_run_of_one_process_resumes_with_other_dimensions_too(name, world_of_4, pretrained, tmp_path):
+    base = pretrained("qwen3_moe")
+    one = world_of_4.alone(base, tmp_path / "one")
+    world_of_4.run(base, tmp_path / "ranks", resume_from_checkpoint=one / "checkpoint-3", **LAYOUTS[name])
+    assert_close_runs(tmp_path / "ranks", one)
+
+
+def logits_loss(model, inputs):
+    labels = inputs.pop("labels")
+    return torch.nn.functional.cross_entropy(model(**inputs).logits.flatten(0, 1), labels.roll(-1, -1).flatten())
+
+
+@pytest.mark.slow
+def test_a_loss_of_the_users_own_gets_all_the_logits(gloo, pretrained, tmp_path):
+    gloo.compare(pretrained("qwen3"), tmp_path, dict(cp_size=2), compute_loss=logits_loss)
+
+
+@pytest.mark.slow
+def test_neftune_adds_noise_to_a_ranks_own_tokens(gloo, pretrained, tmp_path):
+    gloo.compare(pretrained("qwen3"), tmp_path, dict(cp_size=2), neftune_noise_alpha=1e-9)
+
+
+def test_heads_that_do_not_split_are_refused_with_the_nearest_size(pretrained, tmp_path):
+    plan = partial(run, pretrained("qwen3"), tmp_path, dry_run=True, world_size=24)
+    with pytest.raises(ValueError, match=r"its 2 attention heads do not split over 6 ranks.* has --cp-size 2\."):
+        plan(cp_size=6)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from liger_models.architectures.registry import Config
 from liger_models.options import flag
+from liger_models.training.parallel import context
 from liger_models.training.parallel.layout import Layout
 from liger_models.training.parallel.ranks import Ranks
 from liger_models.training.settings import TrainSettings
@@ -62,8 +63,8 @@ def _obstacle(layout: Layout, world_size: int, config: Config, settings: TrainSe
         return f"--dp-replicate-size × --dp-shard-size × --cp-size must be {world_size}"
     if layout.fsdp % layout.ep:
         return f"--ep-size must divide the number of ranks that share a copy of the model, which is {layout.fsdp}"
-    if layout.cp > 1:
-        return "this version has no context parallelism"
+    if layout.cp > 1 and (reason := context.obstacle(config, settings, layout.cp)):
+        return reason
     if layout.ep > 1:
         return "this version has no expert parallelism"
     return None

@@ -6,6 +6,7 @@ The model returns the whole batch's results on every rank.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,7 +16,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from liger_models.architectures.config import DecoderConfig
+from liger_models.architectures.config import Config, DecoderConfig
 from liger_models.architectures.context import AttentionInputs, Context
 from liger_models.architectures.delta_net import GatedDeltaNet
 from liger_models.architectures.hybrid import HybridConfig
@@ -24,14 +25,29 @@ from liger_models.kernels.delta.convolution import causal_conv
 from liger_models.kernels.delta.rule import gated_delta_rule
 from liger_models.kernels.delta.spans import DeltaSpans
 from liger_models.kernels.runtime import labels
+from liger_models.loading import load_config
 from liger_models.model import Model
+from liger_models.training.settings import TrainSettings
 
 
-def context_sizes(config: DecoderConfig) -> list[int]:
-    """The numbers of ranks that can share this model's sequences. Key heads do not limit them: they are repeated."""
-    recurrent = config.linear_num_value_heads if isinstance(config, HybridConfig) else 0
-    most = math.gcd(config.num_attention_heads, recurrent, config.hidden_size)
-    return [size for size in range(1, most + 1) if most % size == 0]
+def _split_counts(config: DecoderConfig) -> dict[str, int]:
+    """Key heads are not among them, since they can be repeated."""
+    recurrent = {"recurrent heads": config.linear_num_value_heads} if isinstance(config, HybridConfig) else {}
+    return {"attention heads": config.num_attention_heads, **recurrent, "hidden channels": config.hidden_size}
+
+
+def obstacle(config: Config, settings: TrainSettings, size: int) -> str | None:
+    """Why the model, or the one that it is compared with, cannot share a sequence among `size` ranks, if it cannot."""
+    configs = {"its": config}
+    if settings.teacher:
+        configs["the teacher's"] = load_config(settings.teacher, revision=settings.teacher_model_revision)
+    if settings.ref_model:
+        configs["the reference's"] = load_config(settings.ref_model)
+    for whose, each in configs.items():
+        for name, count in _split_counts(each.text).items():
+            if count % size:
+                return f"{whose} {count} {name} do not split over {size} ranks"
+    return None
 
 
 def split_context(model: Model, size: int, group: dist.ProcessGroup | None = None) -> None:
@@ -98,20 +114,18 @@ class TokenShard:
             context.query_scales = self.own(context.query_scales)
         context.after_layer = {index: partial(self._in_place, each) for index, each in context.after_layer.items()}
 
-    def _in_place(self, change: Any, x: Tensor) -> Tensor:
+    def _in_place(self, change: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """`change` takes all the tokens, but treats each alone, so the other ranks' may hold anything."""
         return self.own(change(self._unpadded(x.repeat(self.group.size, 1))))
 
     def split_heads(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor | None, ...]:
         """From [length, heads, head_dim] to [tokens, this rank's heads, head_dim]."""
         own_sinks = None if sinks is None else sinks.chunk(self.group.size)[self.group.rank]
-        return *(self._recomputable(self._split_heads, x) for x in (q, k, v)), own_sinks
+        return *(_recomputed(self._split_heads, x, _is_recomputed(x)) for x in (q, k, v)), own_sinks
 
     def join_heads(self, x: Tensor) -> Tensor:
-        """[tokens, this rank's channels] → [length, channels]."""
-        if padding := self.group.size * self.length - self.tokens:
-            x = F.pad(x, (0, 0, 0, padding))
-        return self.group.exchange(x.unflatten(0, (self.group.size, -1))).transpose(0, 1).flatten(1)
+        """[tokens, this rank's channels] → [length, channels]. Attention keeps `x`, so the copy need not be kept."""
+        return _recomputed(self._join, x, labels.recomputes("qkv"))
 
     def scan(self, layer: GatedDeltaNet, qkv: Tensor, a: Tensor, b: Tensor, spans: DeltaSpans) -> Tensor:
         """As `layer.scan`. Its convolution mixes no channels, so that too runs on this rank's heads."""
@@ -121,13 +135,13 @@ class TokenShard:
             parts = (part.unflatten(1, (-1, dim)) for part, dim in zip(x.split(layer.widths, 1), dims, strict=True))
             return torch.cat([self._by_rank(part).flatten(2) for part in parts], 2)
 
-        qkv = self._recomputable(lambda x: self._trade(by_rank(x)), qkv)
+        qkv = _recomputed(lambda x: self._trade(by_rank(x)), qkv, _is_recomputed(qkv))
         qkv, _ = causal_conv(qkv, by_rank(layer.conv1d.weight[:, 0].T)[rank].T.contiguous(), spans)
         a, b = map(self._split_heads, (a, b))
         A_log, dt_bias = (x.chunk(size)[rank] for x in (layer.A_log, layer.dt_bias))
         options: dict[str, Any] = {"key_dim": layer.key_dim, "value_dim": layer.value_dim, "max_beta": layer.max_beta}
         out, _ = gated_delta_rule(qkv, a, b, A_log, dt_bias, spans, **options)
-        return self.join_heads(out.flatten(1)).unflatten(1, (-1, layer.value_dim))
+        return self._join(out.flatten(1)).unflatten(1, (-1, layer.value_dim))
 
     def labelled(self, hidden: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
         """An equal part of the labelled tokens' hidden states and labels, though one rank may hold all the answers.
@@ -137,7 +151,7 @@ class TokenShard:
         assert layout.labelled is not None and layout.targets is not None
         part = self.group.shard(len(layout.labelled))
         picked = self._split_heads(hidden).index_select(0, layout.labelled)
-        return part.join_heads(picked), part.own(layout.targets[layout.labelled], IGNORE)
+        return part._join(picked), part.own(layout.targets[layout.labelled], IGNORE)
 
     def _by_rank(self, x: Tensor) -> Tensor:
         """[rows, heads, ...] → [ranks, rows, a rank's heads, ...]. Key heads go wherever their queries do."""
@@ -149,16 +163,25 @@ class TokenShard:
     def _split_heads(self, x: Tensor) -> Tensor:
         return self._trade(self._by_rank(x))
 
+    def _join(self, x: Tensor) -> Tensor:
+        if padding := self.group.size * self.length - self.tokens:
+            x = F.pad(x, (0, 0, 0, padding))
+        return self.group.exchange(x.unflatten(0, (self.group.size, -1))).transpose(0, 1).flatten(1)
+
     def _trade(self, parts: Tensor) -> Tensor:
         return self._unpadded(self.group.exchange(parts).flatten(0, 1))
 
     def _unpadded(self, x: Tensor) -> Tensor:
         return x if len(x) == self.tokens else x[: self.tokens]
 
-    @staticmethod
-    def _recomputable(trade: Any, x: Tensor) -> Tensor:
-        """Where backward recomputes `x`, it trades it again too, or the kernel's copy would be kept all the same."""
-        traded = trade(x)
-        if labels.recomputes("qkv") and labels.is_labelled(x):
-            labels.label([traded], lambda x: [trade(x)], x)
-        return traded
+
+def _is_recomputed(x: Tensor) -> bool:
+    return labels.recomputes("qkv") and labels.is_labelled(x)
+
+
+def _recomputed(trade: Callable[[Tensor], Tensor], x: Tensor, again: bool) -> Tensor:
+    """`trade(x)`. With `again`, backward repeats the trade, instead of keeping its result."""
+    traded = trade(x)
+    if again:
+        labels.label([traded], lambda x: [trade(x)], x)
+    return traded
