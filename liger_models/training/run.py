@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from liger_models.kernels.runtime.ahead import compiling_ahead
 from liger_models.lora.vocabulary import renew_rows
 from liger_models.model import Model
 from liger_models.options import flag
@@ -32,6 +33,7 @@ from liger_models.training.output.publishing import Publisher
 from liger_models.training.parallel import Ranks, join_ranks, shard
 from liger_models.training.parallel.choosing import arrange
 from liger_models.training.parallel.syncing import copy_first_ranks_weights
+from liger_models.training.rehearsal import rehearse
 from liger_models.training.settings import TrainSettings, recipe
 
 
@@ -108,7 +110,7 @@ def run(
             return Result(None, [])
         try:
             with job.given.training(job.config, ranks.device, lora=job.settings.lora) if job.given else nullcontext():
-                result = _train(job, built, ranks, output_dir, start, program, extensions, publisher)
+                result = _train(job, built, spec, ranks, output_dir, start, program, extensions, publisher)
         except RuntimeError as error:
             if message := out_of_memory.explain(error, "train"):
                 raise MemoryError(message) from error
@@ -176,6 +178,7 @@ def _models(job: Job, ranks: Ranks) -> tuple[Model, Model | None]:
 def _train(
     job: Job,
     built: Job,
+    spec: StepSpec,
     ranks: Ranks,
     output_dir: Path | None,
     start: Path | None,
@@ -183,7 +186,8 @@ def _train(
     extensions: Extensions,
     publisher: Publisher,
 ) -> Result:
-    trainer = Trainer(job, *_models(built, ranks), ranks, extensions)
+    with compiling_ahead(ranks.device, partial(rehearse, spec, job.plan)):
+        trainer = Trainer(job, *_models(built, ranks), ranks, extensions)
     if start:
         trainer.resume(start)
         ranks.say(f"Resuming from {start}.")

@@ -55,7 +55,7 @@ def test_two_ranks_equal_one_process(name, world, pretrained, tmp_path):
 def test_every_task_equals_one_process(name, world, pretrained, tmp_path):
     options = task_options(name, pretrained("llama"))
     if name in ("distill", "on-policy"):  # a student that starts as its teacher has nothing to learn
-        options["from_scratch"] = True
+        options |= dict(from_scratch=True, packing=False if name == "distill" else None)
     if name == "dpo":
         options |= dict(lora_r=2, lora_target_modules=["all-linear", "lm_head"])
     if name == "kto":  # it pairs a prompt with the answer of the next row
@@ -110,7 +110,7 @@ def run_allocating_shards(*args, **options):
 
 @pytest.mark.parametrize("family", ["qwen3_5", pytest.param("gpt_oss", marks=pytest.mark.slow)])
 def test_from_scratch_allocates_only_shards_and_draws_one_processs_weights(family, world, pretrained, tmp_path):
-    options = dict(from_scratch=True, max_steps=2)
+    options = dict(from_scratch=True, packing=False, max_steps=2)
     one = world.alone(pretrained(family), tmp_path / "one", **options)
     world.call(run_allocating_shards, pretrained(family), tmp_path / "two", **world.options(**options))
     assert_close_runs(tmp_path / "two", one)

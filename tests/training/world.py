@@ -24,7 +24,7 @@ import torch.distributed as dist
 from tests.training.runs import SHORT, forking, metrics, quickly, run, sentences, weights
 
 # 13 rows leave a rank without any at the end of an epoch, and 3 to evaluate leave one with a batch fewer.
-COMMON = dict(dataset=sentences(13), eval_dataset=sentences(3, seed=1), packing=False, max_steps=5, save_steps=3)
+COMMON = dict(dataset=sentences(13), eval_dataset=sentences(3, seed=1), max_steps=5, save_steps=3)
 # Adam turns the rounding noise in a gradient that is really 0 into a whole step, unless epsilon is far above it.
 COMMON |= dict(eval_steps=3, weight_decay=0.1, adam_epsilon=1e-5)
 ROWS_PER_STEP = 4

@@ -55,8 +55,9 @@ class Ranks:
         if (key := tuple(grid.items())) not in self.meshes:
             self.wait()
             self.meshes[key] = dist.init_device_mesh(self.device.type, (*grid.values(),), mesh_dim_names=(*grid,))
-            for group in set(self.meshes[key].get_all_groups()) - {dist.group.WORLD}:
-                group.set_timeout(self.timeout)
+            for group in self.meshes[key].get_all_groups():
+                if self.joined and group is not dist.group.WORLD:
+                    group.set_timeout(self.timeout)
         return self.meshes[key][names]
 
     def connect(self) -> None:
