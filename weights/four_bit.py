@@ -75,5 +75,5 @@ def _nf4(dense: Stored, shape: tuple[int, ...], transposed: bool, dtype: torch.d
     blocks = (*shape[:-1], shape[-1] // NF4_BLOCK)
     return (
         Stored(dense.key, (*blocks, NF4_BLOCK // 2), "U8", partial(copy_to, 0)),
-        Stored(dense.key, blocks, "F32", partial(copy_to, 1)),
+        Stored(dense.key, blocks, "BF16" if dtype == torch.bfloat16 else "F32", partial(copy_to, 1)),
     )

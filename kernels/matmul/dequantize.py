@@ -1,6 +1,7 @@
 """Four-bit weights: two codes a byte, low half first, and one scale for each block of a row.
 
-NF4 has float32 scales and blocks of 64. MXFP4 has uint8 scales, which are exponents biased by 127, and blocks of 32.
+NF4 has blocks of 64. A scale is one of the weights, so bfloat16 weights have bfloat16 scales, and others float32.
+MXFP4 has uint8 scales, which are exponents biased by 127, and blocks of 32.
 `codes` is uint8 [..., blocks, block / 2] and `scales` is [..., blocks].
 """
 
@@ -43,7 +44,7 @@ def quantize_nf4(weight: Tensor) -> tuple[Tensor, Tensor]:
     scales, levels = blocks.abs().amax(-1), _levels(True, weight.device)
     unit = blocks / scales.clamp(min=1e-30)[..., None]
     codes = torch.bucketize(unit, (levels[1:] + levels[:-1]) / 2, out_int32=True).to(torch.uint8)
-    return codes[..., 0::2] | (codes[..., 1::2] << 4), scales
+    return codes[..., 0::2] | (codes[..., 1::2] << 4), scales.bfloat16() if weight.dtype == torch.bfloat16 else scales
 
 
 def dequantize_reference(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
