@@ -69,7 +69,7 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """`x`: [tokens, hidden]."""
         q, k, v = self.project(x)
-        return apply_linears(self.attend(q, k, v, context), self.o_proj)[0]
+        return apply_linears(self.attend(q, k, v, context), self.o_proj, kind="output")[0]
 
 
 def pair_and_rotate(

@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 from liger_models.architectures.config import DecoderConfig
 from liger_models.architectures.context import Context
 from liger_models.architectures.fusion import apply_joined, apply_linears
+from liger_models.kernels.runtime import labels
 
 
 class MLP(nn.Module):
@@ -36,9 +37,14 @@ class MLP(nn.Module):
 
     def in_tiles(self, x: Tensor) -> Tensor:
         if self.tile_tokens and len(x) > self.tile_tokens and torch.is_grad_enabled():
-            tiles = x.split(self.tile_tokens)
-            return torch.cat([checkpoint(self.compute, tile, use_reentrant=False) for tile in tiles])
+            with labels.applying(None):  # as when backward runs a tile again
+                return torch.cat(self._by_tile(x.split(self.tile_tokens)))
         return self.compute(x)
+
+    def _by_tile(self, tiles: tuple[Tensor, ...]) -> list[Tensor]:
+        """Memory peaks at the first tile or the last, so on the meta device the others only allocate their results."""
+        real = (0, len(tiles) - 1) if tiles[0].is_meta else range(len(tiles))
+        return [checkpoint(self.compute, x, use_reentrant=False) if i in real else -x for i, x in enumerate(tiles)]
 
     def compute(self, x: Tensor) -> Tensor:
         gate, up = self.project(x)

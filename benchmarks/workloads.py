@@ -132,8 +132,8 @@ WORKLOADS = {
     "gpt-oss-20b-4l": Workload(GPT_OSS_20B | {"num_hidden_layers": 4}, 2, 4096),
     "internvl3-2b": Workload(INTERNVL3_2B, 4, 2048, tiles_per_row=5),
     "qwen3-8b-qlora": Workload(QWEN3_8B, 1, 4096, lora_rank=16, four_bit=True, alone=True, memory=11 * 2**30),
-    "qwen3-8b-lora-128k": Workload(QWEN3_8B, 1, 131072, lora_rank=16, alone=True),
-    "gpt-oss-20b-qlora": Workload(GPT_OSS_20B, 1, 4096, lora_rank=16, four_bit=True, alone=True, memory=20 * 2**30),
+    "qwen3-8b-lora-128k": Workload(QWEN3_8B, 1, 131072, lora_rank=16, alone=True, memory=40 * 2**30),
+    "gpt-oss-20b-qlora": Workload(GPT_OSS_20B, 1, 4096, lora_rank=16, four_bit=True, alone=True, memory=29 * 2**29),
     "qwen3-vl-8b-lora": Workload(
         QWEN3_VL_8B,
         1,

@@ -124,6 +124,16 @@ def activation_backward(
     return dgate, dup, y
 
 
+def activation_backward_in_place(
+    dy: Tensor, gate: Tensor, up: Tensor | None, name: str, recompute: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """`activation_backward`, which writes its three results over its three contiguous inputs."""
+    y = gate if recompute else None
+    _launch(name, gate, up, dy, y, dy, up)
+    torch.autograd.graph.increment_version([x for x in (dy, y, up) if x is not None])
+    return dy, up, y
+
+
 class _Activate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor | None, name: str) -> Tensor:

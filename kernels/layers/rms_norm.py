@@ -205,6 +205,11 @@ class _Norm(torch.autograd.Function):
         ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, options: Options
     ) -> tuple[Tensor, Tensor | None]:
         y, total, rstd = _norm(x, residual, weight, bias, *options)
+        if labels.recomputes("norm"):  # here, since `total` is saved when this returns
+            if total is not None and labels.is_labelled(x):
+                labels.label([y, total], _norm, x, residual, weight, bias, *options)
+            else:
+                labels.label([y], _norm, x if total is None else total, None, weight, bias, *options)
         ctx.save_for_backward(x if total is None else total, weight, rstd)
         _, ctx.offset, _, ctx.center = options
         return y, total
@@ -242,8 +247,6 @@ def fused_norm(
     tensors = [None if tensor is None else tensor.contiguous() for tensor in (x, residual, weight, bias)]
     options = float(eps), float(offset), casting, center
     y, total = _Norm.apply(*tensors, options)
-    if labels.recomputes("norm"):
-        labels.label([y], _norm, tensors[0] if total is None else total, None, *tensors[2:], *options)
     return y, x if total is None else total
 
 

@@ -13,7 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from liger_models.kernels.layers.activation import activate_reference, activation_backward, activation_forward
+from liger_models.kernels.layers.activation import (
+    activate_reference,
+    activation_backward,
+    activation_backward_in_place,
+    activation_forward,
+)
 from liger_models.kernels.layers.column_sums import column_sums
 from liger_models.kernels.matmul.dequantize import dequantize
 from liger_models.kernels.matmul.matmul_sum import matmul_sum, one_by_one
@@ -124,6 +129,8 @@ class _Project(torch.autograd.Function):
         weights = tensors[::TENSORS]
         ctx.reads_input = any(w is not None and w.requires_grad for w in (*weights, *tensors[3::TENSORS]))
         ctx.activation, ctx.lora_scales = activation, lora_scales
+        # Backward then gets copies that were recomputed for it, which it may overwrite.
+        ctx.in_place = labels.recomputes("mlp") and all(map(labels.is_labelled, (x, x if up is None else up)))
         ctx.accumulators = [labels.gradient_to_add_to(weight) for weight in weights]
         ctx.save_for_backward(x if ctx.reads_input or activation else None, up, low, *tensors)
         return tuple(outputs)
@@ -143,7 +150,8 @@ class _Project(torch.autograd.Function):
             short = len(dys) > 1 and dys[0].shape[1] <= SHORT_PRODUCT
             dx = matmul_sum(list(terms)) if dense and (thin or short) else one_by_one(terms)
         if ctx.activation and dx is not None:
-            dx, dup, value = activation_backward(dx, value, up, ctx.activation, ctx.reads_input)
+            backward = activation_backward_in_place if ctx.in_place else activation_backward
+            dx, dup, value = backward(dx, value, up, ctx.activation, ctx.reads_input)
 
         adapters: Sequence[tuple[Tensor | None, Tensor | None]] = [(None, None)] * len(maps)
         if dlow is not None:

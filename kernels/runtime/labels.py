@@ -1,13 +1,14 @@
 """Ops label the outputs that backward could recompute. `training/memory` decides which it does."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
 
-Recomputable = Literal["norm", "mlp", "qkv"]
+Recomputable = Literal["norm", "mlp", "qkv", "output"]  # the last is attention's output projection
 
 
 class RecomputePolicy(Protocol):
@@ -19,6 +20,15 @@ class RecomputePolicy(Protocol):
 
 
 policy: ContextVar[Any] = ContextVar("policy", default=None)  # the `RecomputePolicy` of the running layer
+
+
+@contextmanager
+def applying(active: RecomputePolicy | None) -> Iterator[None]:
+    token = policy.set(active)
+    try:
+        yield
+    finally:
+        policy.reset(token)
 
 
 def recomputes(kind: Recomputable) -> bool:

@@ -21,6 +21,7 @@ from liger_models.lora.files import factors
 from liger_models.model import Model, Origin
 from liger_models.options import flag
 from liger_models.tokenizer import Tokenizer
+from liger_models.training.memory.embeddings import is_mapped, place_embeddings
 from liger_models.training.memory.measure import free_bytes
 from liger_models.weights import filling, four_bit
 from liger_models.weights.checkpoint import Checkpoint
@@ -81,6 +82,7 @@ class GivenModel:
             yield
         finally:
             model.train(mode).low_memory_loss = low_memory_loss
+            place_embeddings(model, on_host=False)
             for block, wrapper in wrappers.items():
                 block.wrapper = wrapper
             for param in trainable:  # a vision tower is frozen for data without images
@@ -127,7 +129,7 @@ def meta_copy(model: Model) -> Model:
 def resident_bytes(model: Model, optimizer: torch.optim.Optimizer | None = None) -> int:
     """What these take on a GPU already. A plan counts them as still to be allocated."""
     states = (tensor for state in (optimizer.state.values() if optimizer else ()) for tensor in state.values())
-    return sum(tensor.nbytes for tensor in (*model.parameters(), *states) if not tensor.is_cpu)
+    return sum(tensor.nbytes for tensor in (*model.parameters(), *states) if not (tensor.is_cpu or is_mapped(tensor)))
 
 
 def _require_savable(model: Model) -> None:

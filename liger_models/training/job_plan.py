@@ -17,6 +17,7 @@ from liger_models.training.objective import Batch, Objective, to_device
 from liger_models.training.output.reporting import gibibytes
 from liger_models.training.parallel import Layout, Ranks, costs
 from liger_models.training.parallel.context import split_context
+from liger_models.training.parallel.experts import rehearse_experts
 from liger_models.training.settings import TrainSettings
 from liger_models.training.task_building import start_task
 
@@ -32,7 +33,8 @@ def with_plan(job: Job, ranks: Ranks, *, objective: Objective | None = None, res
     """
     job = _with_shared_prefixes(job)
     settings, spec, on_cpu = job.settings, step_spec(job, ranks), ranks.device.type == "cpu"
-    spec, asked = replace(spec, objective=objective or spec.objective), settings.max_tokens_per_micro_batch
+    spec = replace(spec, objective=objective, plain=False) if objective else spec
+    asked = settings.max_tokens_per_micro_batch
     budget = gpu_budget(settings, ranks, resident)
     host_budget = 0 if on_cpu and not settings.dry_run else ranks.min(offload.host_bytes())
     if on_cpu and not (asked or settings.dry_run or spec.balance_loss) and spec.batch_tokens > SATURATING:
@@ -137,6 +139,7 @@ def step_spec(job: Job, ranks: Ranks) -> StepSpec:
     frozen = job.frozen.empty(job.config, settings.dtype) if job.frozen else None
     for each in filter(None, (model, frozen)):
         split_context(each, ranks.layout.cp)
+        rehearse_experts(each, ranks.layout)
     task, answer = start_task(job, model, frozen, ranks.quiet), settings.max_completion_length
     sizes = (
         loader.sampled_sizes(answer) if answer and isinstance(loader, SequenceLoader) else loader.sizes(job.total_steps)
@@ -165,5 +168,6 @@ def step_spec(job: Job, ranks: Ranks) -> StepSpec:
         frozen=frozen,
         prepare=task.prepare_on_meta,
         balance_loss=job.has_balance_loss,
+        plain=settings.task == "sft" and not (sizes.image_tokens or settings.fp8 or settings.dry_run),
         layout=ranks.layout,
     )

@@ -1,5 +1,6 @@
 """Counts the memory of the tensors that code makes on the meta device."""
 
+import functools
 import weakref
 from collections.abc import Hashable, Iterable
 from typing import Any
@@ -37,19 +38,31 @@ class Allocations(TorchDispatchMode):
 
     def _run(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """torch's shape rules are slow Python, and every layer repeats the same calls, so their results are cached."""
-        if function.overloadpacket not in _SLOW or not args[0].is_meta:
+        if not _is_slow(function):
             return function(*args, **kwargs)
-        key = function, *map(_describe, args), *kwargs.items()
+        key = function, _describe(args), _describe([*kwargs.items()])
         if key in self._results:
             like = self._results[key]
-            return args[0] if like is None else args[0].new_empty_strided(*like)
+            return args[0] if like is None else torch.empty_strided(*like[:2], dtype=like[2], device="meta")
         result = function(*args, **kwargs)
-        self._results[key] = None if result is args[0] else (result.shape, result.stride())
+        if isinstance(result, Tensor) and result.is_meta and "out" not in kwargs:
+            self._results[key] = None if result is args[0] else (result.shape, result.stride(), result.dtype)
         return result
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled here, and torch's guard against that is slow
 
-_SLOW = {torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_}
+
+_SLOW = {"mm", "addmm", "addmm_", "cat", "sum", "empty_like", "zeros_like", "new_zeros", "_to_copy"}
+
+
+@functools.cache
+def _is_slow(function: Any) -> bool:
+    return torch.Tag.pointwise in function.tags or function.overloadpacket.__name__ in _SLOW
 
 
 def _describe(argument: Any) -> Hashable:
-    return (argument.shape, argument.dtype) if isinstance(argument, Tensor) else argument
+    if isinstance(argument, Tensor):
+        return argument.shape, argument.stride(), argument.dtype, argument.is_meta
+    return tuple(map(_describe, argument)) if isinstance(argument, list | tuple) else (argument, type(argument))

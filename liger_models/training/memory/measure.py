@@ -1,14 +1,19 @@
 """Predicts a step's peak GPU memory by running it on the meta device, and counting the tensors that are alive."""
 
+import math
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from liger_models.architectures.experts import Experts
+from liger_models.data.padding import pad_patches
+from liger_models.kernels.losses.linear_cross_entropy import CHUNK_ROWS
 from liger_models.model import Model
 from liger_models.training.memory.allocations import Allocations
+from liger_models.training.memory.embeddings import movable_embeddings
 from liger_models.training.memory.gradients import accumulating_in_place, extra_bytes
 from liger_models.training.memory.plan import StepPlan
 from liger_models.training.objective import Batch, Objective
@@ -37,6 +42,7 @@ class StepSpec:
     frozen: Model | None = None  # a teacher or a reference
     prepare: Callable[[Batch], None] | None = None  # allocates what the task does between steps, such as sampling
     balance_loss: bool = False
+    plain: bool = False  # whether the objective is the next token's loss on text, without FP8. See `peak_bound`.
     layout: Layout = Layout()  # noqa: RUF009 (frozen)
 
 
@@ -53,9 +59,28 @@ def predict_peak(spec: StepSpec, plan: StepPlan) -> int:
     with Allocations(_state(spec)) as counted, accumulating_in_place(params), reduced:
         for param in params if accumulates and not sharded else ():
             param.grad = torch.empty_like(param)
-        step.forward_backward(spec.example(plan.tokens), 1, None if accumulates else step.new_updates())
+        batch = spec.example(plan.tokens)
+        batch = pad_patches(batch, plan.buckets_per_doubling) if plan.graphs else batch
+        step.forward_backward(batch, 1, None if accumulates else step.new_updates())
     spec.optimizer.zero_grad()
-    return state_bytes(spec) + extra + counted.peak
+    moved = _bytes(movable_embeddings(spec.model)) if plan.embeddings_on_host else 0  # once they have been loaded
+    return state_bytes(spec) + max(extra + counted.peak - moved, 0)
+
+
+def peak_bound(spec: StepSpec, plan: StepPlan) -> int | None:
+    """Well above `predict_peak`, from the shapes alone. Only a plain step on one rank has such a bound."""
+    if not spec.plain or spec.layout.world_size > 1:
+        return None
+    head, widths = spec.model.lm_head.weight, 0
+    largest = head.numel()
+    for module in (module for block in spec.model.blocks() for module in block.modules()):
+        if isinstance(module, nn.Linear):
+            widths += module.in_features + module.out_features
+        for shape in map(module.matrix_shape, module.MATRICES) if isinstance(module, Experts) else ():
+            widths, largest = widths + module.top_k * sum(shape[1:]), max(largest, math.prod(shape))
+    # A layer keeps less than its matmuls' inputs and outputs, but DoRA and dropout keep some of them twice.
+    values = 2 * plan.tokens * widths + min(plan.tokens, CHUNK_ROWS) * len(head) + 4 * largest
+    return state_bytes(spec) + 3 * _bytes(spec.optimizer.state) + values * head.itemsize
 
 
 def predict_prepare(spec: StepSpec, plan: StepPlan) -> int:

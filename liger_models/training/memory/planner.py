@@ -5,19 +5,25 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from torch import nn
+
 from liger_models.architectures.experts import Experts
-from liger_models.kernels.runtime import next_power_of_2
+from liger_models.kernels.runtime import cdiv, next_power_of_2
 from liger_models.training.memory.activations import LEVELS, TILE_TOKENS, Recompute
+from liger_models.training.memory.embeddings import movable_embeddings
 from liger_models.training.memory.gradients import PLAIN_ADDITIONS
-from liger_models.training.memory.measure import StepSpec, predict_peak, predict_prepare, state_bytes
+from liger_models.training.memory.measure import StepSpec, peak_bound, predict_peak, predict_prepare, state_bytes
 from liger_models.training.memory.plan import StepPlan
 from liger_models.training.memory.settings import MemorySettings
+from liger_models.weights.four_bit import packed_matrices
 
 USABLE = 0.96  # of the free memory. The rest is for fragmentation, and for the prediction's error.
 USABLE_WITH_GRAPHS = 0.92  # their pool cannot be defragmented
+PLENTIFUL = 0.8  # a step that takes no more than this has room for anything
 FRAGMENTATION = 1.025  # of that pool: none in dense models, and up to 7% with experts
 SATURATING = 8192  # tokens that keep a GPU busy. Splitting down to this many costs less than recomputing MLPs does.
 HOST_BOUND = 4e11  # below this many weights × tokens, an H100 runs a layer faster than Python launches it
+WEIGHTS_A_BYTE = 8000  # PCIe moves one byte while a GPU multiplies a token by this many weights: 40 GB/s, 640 TFLOP/s
 
 
 def make_plan(
@@ -35,28 +41,30 @@ def make_plan(
 def plans_by_level(spec: StepSpec, settings: MemorySettings, plan: StepPlan) -> list[StepPlan]:
     """`plan` with all its layers at each level of recomputation, and with `peak_bytes`."""
     layers, offloaded = spec.model.config.text.num_hidden_layers, plan.recompute.offloaded
-    efforts = _level_ends(_efforts(layers, settings, plan.tokens), layers)
-    options = [Recompute.at(effort, layers, offloaded) for effort in efforts]
+    levels = range((LEVELS.index("qkvs") + 1) * settings.low_memory, len(LEVELS) + _has_tiles(spec, plan.tokens))
+    options = [Recompute.at(level * layers, layers, offloaded) for level in levels]
     by_text = {recompute.describe(layers): recompute for recompute in (*options, plan.recompute)}
     ordered = sorted(by_text.values(), key=lambda recompute: [getattr(recompute, level) for level in LEVELS[::-1]])
     plans, between = [replace(plan, recompute=recompute) for recompute in ordered], predict_prepare(spec, plan)
     return [replace(each, peak_bytes=_total(spec, each, predict_peak(spec, each), between)) for each in plans]
 
 
-def _efforts(layers: int, settings: MemorySettings, tokens: int) -> list[int]:
-    """The arguments of `Recompute.at` to choose from. --low-memory starts from the q/k/v level."""
-    least = layers * (LEVELS.index("qkvs") + 1) * settings.low_memory
-    tiles = [layers * len(LEVELS)] * (tokens > TILE_TOKENS)  # they lower the peak only if every layer has them
-    return [*range(least, layers * LEVELS.index("tiled") + 1), *tiles]
+def _has_tiles(spec: StepSpec, tokens: int) -> bool:
+    return cdiv(tokens, spec.layout.cp) > TILE_TOKENS
+
+
+def _active_weights(layer: nn.Module) -> float:
+    """How many weights a token is multiplied by."""
+    total = 0.0
+    for module in layer.modules():
+        own = sum(p.numel() * (1 if p.is_floating_point() else 2) for p in module.parameters(recurse=False))
+        total += own * module.top_k / module.count if isinstance(module, Experts) else own
+    return total
 
 
 def _buckets_per_doubling(micro_batches: int, load: float) -> int:
     """Recording costs the host's time and padding the GPU's, so a short or light run does better with fewer sizes."""
     return 2 if micro_batches * load < 25 else 4 if micro_batches * load < 100 else 8
-
-
-def _level_ends(efforts: list[int], layers: int) -> list[int]:
-    return [effort for effort in efforts if effort % layers == 0 or effort == efforts[-1]]
 
 
 def _total(spec: StepSpec, plan: StepPlan, step: int, between: int) -> int:
@@ -72,7 +80,11 @@ class _Planner:
         self.layers = spec.model.config.text.num_hidden_layers
         # The balance loss would count the padding.
         self.graphs = graphs and settings.cuda_graphs and spec.layout.fsdp == 1 and not spec.balance_loss
-        self.peak = functools.cache(functools.partial(predict_peak, spec))
+        self._trial = functools.cache(functools.partial(predict_peak, spec))
+        self.four_bit = any(packed_matrices(spec.model))
+        self.weights = _active_weights(spec.model.blocks()[-1])
+        pinned = sum(next_power_of_2(table.nbytes) for table in movable_embeddings(spec.model))  # as torch rounds them
+        self.embedding_bytes = pinned if pinned <= host_budget // 2 and spec.layout.fsdp == 1 else 0
         if (asked := settings.gradient_checkpointing) is not None and asked > self.layers:
             raise ValueError(f"--gradient-checkpointing is {asked}, but the model has {self.layers} layers.")
 
@@ -80,19 +92,30 @@ class _Planner:
         return min(self.spec.batch_tokens, max(limit or self.spec.batch_tokens, self.spec.longest_example))
 
     def efforts(self, limit: int | None) -> list[int]:
-        """With --gradient-checkpointing, only whether the MLPs run in tiles is left to choose."""
-        if self.settings.gradient_checkpointing is None:
-            return _efforts(self.layers, self.settings, self.tokens(limit))
-        return [0, 1] if self.tokens(limit) > TILE_TOKENS else [0]
+        """The arguments of `plan` to choose from, fastest first. See `_recompute`."""
+        layers, settings, tokens = self.layers, self.settings, self.tokens(limit)
+        (least, most), tiles = self._offloaded(tokens), _has_tiles(self.spec, tokens)
+        if (asked := settings.gradient_checkpointing) is not None:
+            return [0, *[1] * bool(asked and least < most), *[2] * bool(asked and tiles)]
+        first = (LEVELS.index("qkvs") + 2) * layers * settings.low_memory
+        efforts = range(first, (len(LEVELS) + tiles) * layers + 1)
+        return [effort for effort in efforts if least < most or not layers < effort <= 2 * layers]
+
+    def _recompute(self, tokens: int, effort: int) -> Recompute:
+        """As `Recompute.at`, but with a level that offloads after the norms'.
+
+        With --gradient-checkpointing, 1 offloads and 2 adds tiles.
+        """
+        (least, most), layers = self._offloaded(tokens), self.layers
+        if (asked := self.settings.gradient_checkpointing) is not None:
+            whole = layers if asked is True else int(asked)
+            return Recompute(whole, tiled=whole * (effort == 2), offloaded=most if effort else least)
+        offloading = min(max(effort - layers, 0), layers)
+        return Recompute.at(effort - offloading, layers, max(least, most * offloading // layers))
 
     def plan(self, limit: int | None, effort: int) -> StepPlan:
         spec, settings, tokens = self.spec, self.settings, self.tokens(limit)
-        offloaded, asked = self._offloaded(tokens), settings.gradient_checkpointing
-        if asked is None:
-            recompute = Recompute.at(effort, self.layers, offloaded)
-        else:
-            whole = self.layers if asked is True else int(asked)
-            recompute = Recompute(whole, tiled=whole * effort, offloaded=offloaded)
+        recompute = self._recompute(tokens, effort)
         # Best-fit packing leaves no two parts that would fit in one, so there are under twice the fewest possible.
         total = spec.split_tokens or spec.batch_tokens
         parts = 2 * math.ceil(total / limit) - 1 if limit and limit < spec.batch_tokens else 1
@@ -102,7 +125,10 @@ class _Planner:
             micro_batches=spec.batches * min(parts, spec.examples or parts),
             recompute=recompute,
             update_in_backward=settings.low_memory and not settings.max_grad_norm and spec.layout.world_size == 1,
-            low_memory_loss=settings.low_memory,
+            low_memory_loss=settings.low_memory
+            or (self.four_bit and spec.model.lm_head.weight not in spec.optimizer.state),
+            host_bytes=self.host_budget - self.embedding_bytes,
+            embeddings_on_host=bool(recompute.offloaded and self.embedding_bytes),
         )
         load = self._load(plan)
         buckets = _buckets_per_doubling(spec.steps * spec.batches, load)
@@ -114,7 +140,7 @@ class _Planner:
         if plan.graphs and step + between > USABLE_WITH_GRAPHS * self.budget:
             self.graphs = False
             return self.fit(asked)
-        if self._needs_no_padding(plan) and step + between <= 0.8 * self.budget:
+        if self._needs_no_padding(plan) and step + between <= PLENTIFUL * self.budget:
             plan = replace(plan, graphs=True)
         elif not plan.graphs:
             plan = replace(plan, first_recompute=self._first_recompute(plan))
@@ -125,7 +151,7 @@ class _Planner:
         spec, efforts = self.spec, self.efforts(asked)
         # Recomputing only the norms costs less than a split, so that is tried first.
         fitting = self._least(asked, efforts[: 1 + self.layers * (efforts[0] == 0)])
-        limit = min(self.tokens(asked), max(SATURATING, spec.longest_example))
+        limit = min(self.tokens(asked), max(SATURATING * spec.layout.cp, spec.longest_example))
         if fitting is None and limit < self.tokens(asked) and not spec.balance_loss:  # which a split would change
             split = self._least(limit, self.efforts(limit))
             if split is not None and not self._fits(self.plan(asked, min(split, efforts[-1]))):
@@ -139,6 +165,15 @@ class _Planner:
             if self._fits(plans[-1]):
                 return self.plan(limit, self._least(limit, self.efforts(limit)) or 0)
         return min(plans, key=self.peak)  # a split holds all gradients, which may take more than it saves
+
+    def peak(self, plan: StepPlan) -> int:
+        """A first trial takes two seconds, so a step that plainly fits gets none."""
+        bound = peak_bound(self.spec, plan)
+        if bound is not None and bound <= PLENTIFUL * self.budget:
+            return bound
+        # Without graphs, the search may try the same plans again. They change only long sums and images' padding.
+        alike = plan.micro_batches <= PLAIN_ADDITIONS and not self.spec.model.vision_modules()
+        return self._trial(replace(plan, graphs=False) if alike else plan)
 
     def _fits(self, plan: StepPlan) -> bool:
         return self._excess(plan) <= 0
@@ -157,7 +192,8 @@ class _Planner:
             return None
 
         def first(effort: int) -> StepPlan:
-            return replace(self.plan(plan.token_limit, effort), micro_batches=1, update_in_backward=False, graphs=False)
+            alone = replace(self.plan(plan.token_limit, effort), micro_batches=1, graphs=False)
+            return replace(alone, update_in_backward=False, embeddings_on_host=plan.embeddings_on_host)
 
         efforts = self.efforts(plan.token_limit)
         if first(efforts[0]).recompute == plan.recompute:
@@ -165,13 +201,20 @@ class _Planner:
         effort = _first_root(lambda effort: self._excess(first(effort)), efforts, self.layers)
         return None if effort is None else first(effort).recompute
 
-    def _offloaded(self, tokens: int) -> int:
-        asked = self.settings.activation_offloading
-        if not (self.settings.low_memory if asked is None else asked):
-            return 0
-        model = self.spec.model
-        pinned = next_power_of_2(tokens * model.config.text.hidden_size * model.dtype.itemsize)  # as torch rounds it
-        return min(self.layers, self.host_budget // pinned)
+    def _offloaded(self, tokens: int) -> tuple[int, int]:
+        """The least and the most for `Recompute.offloaded`: what the bus moves while the layers run, or as asked."""
+        settings, model, layout = self.settings, self.spec.model, self.spec.layout
+        if settings.activation_offloading is False:
+            return 0, 0
+        asked, width = settings.activation_offloading or settings.low_memory, model.config.text.hidden_size
+        hidden = self.weights / WEIGHTS_A_BYTE / (width * model.dtype.itemsize)
+        if layout.world_size > 1:  # ranks share the bus
+            hidden = 0
+        elif any(getattr(module, "fp8", None) for module in model.blocks()[-1].modules()):
+            hidden /= 1.5
+        room = (self.host_budget - self.embedding_bytes) // (cdiv(tokens, layout.cp) * width * model.dtype.itemsize)
+        most = min(int(max(hidden, asked) * self.layers), room)
+        return most if asked or (self.four_bit and settings.gradient_checkpointing) else 0, most
 
     def _recordable(self, plan: StepPlan) -> bool:
         """A graph cannot know whether its micro-batch is a step's last, which alone may update weights."""
@@ -179,11 +222,8 @@ class _Planner:
 
     def _load(self, plan: StepPlan) -> float:
         """The GPU's time over the time to launch its kernels. Adapters and recomputation each add launches."""
-        layer, config = self.spec.model.blocks()[-1], self.spec.model.config.text
-        weights = config.vocab_size * config.hidden_size / self.layers  # the head's, for each layer
-        for module in layer.modules():
-            own = sum(p.numel() * (1 if p.is_floating_point() else 2) for p in module.parameters(recurse=False))
-            weights += own * module.top_k / module.count if isinstance(module, Experts) else own
+        config = self.spec.model.config.text
+        weights = self.weights + config.vocab_size * config.hidden_size / self.layers  # with its part of the head's
         launches = 1 + bool(self.spec.model.lora) + bool(plan.recompute.layers or plan.recompute.qkvs)
         return weights * min(plan.tokens, self.spec.fill * self.spec.batch_tokens) / (launches * HOST_BOUND)
 
@@ -198,14 +238,18 @@ def _first_root(excess: Callable[[int], float], efforts: list[int], layers: int)
 
     Recomputing the last two layers whole can raise the peak by about 15 KiB a token, which the search ignores.
     """
-    ends = _level_ends(efforts, layers)
-    high = next((effort for effort in ends if excess(effort) <= 0), None)
-    if high is None or high - 1 not in efforts:
-        return high
-    low, interpolations = ends[ends.index(high) - 1], 2
+    tiles = len(LEVELS) * layers + 1  # the first effort with them, which keeps more than the one before it
+    ends = [i for i, effort in enumerate(efforts) if effort % layers == 0 or effort in (tiles, efforts[-1])]
+    high = next((i for i in ends if excess(efforts[i]) <= 0), None)
+    if high is None:
+        return None
+    low, interpolations = ends[max(ends.index(high) - 1, 0)], 2
     while high - low > 1:
-        fraction = excess(low) / (excess(low) - excess(high)) if interpolations > 0 else 0.5
+        above, below = excess(efforts[low]), excess(efforts[high])
+        if interpolations < 2 and -below < (above - below) / (high - low):  # there is no room for one more layer
+            break
+        fraction = above / (above - below) if interpolations > 0 else 0.5
         middle = min(max(low + math.ceil(fraction * (high - low)), low + 1), high - 1)
-        low, high = (low, middle) if excess(middle) <= 0 else (middle, high)
+        low, high = (low, middle) if excess(efforts[middle]) <= 0 else (middle, high)
         interpolations -= 1
-    return high
+    return efforts[high]

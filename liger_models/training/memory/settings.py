@@ -11,7 +11,7 @@ class MemorySettings(Options):
         False, "8-bit moments, recomputation, offloading, and updates inside backward", resume="error", group="memory"
     )
     activation_offloading: bool | None = option(
-        None, "keep each layer's input in host memory; default: with --low-memory", resume="free"
+        None, "keep activations and frozen embeddings in host memory; default: as needed", resume="free"
     )
     max_tokens_per_micro_batch: int | None = option(
         None, "split a batch that has more tokens; default: the most that fit in memory", least=1, resume="free"

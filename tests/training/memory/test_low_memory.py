@@ -10,7 +10,6 @@ from safetensors import safe_open
 
 from liger_models.training import clipping
 from liger_models.training.memory.activations import Recompute
-from liger_models.training.memory.offload import Offloader
 from liger_models.training.objective import next_token_loss
 from liger_models.training.optimizer import AdamW
 from liger_models.training.output import checkpoint
@@ -99,16 +98,6 @@ def test_the_optimizer_refuses_what_would_be_lost():
         optimizer.load_state_dict(AdamW([("weight", weight)]).state_dict())
 
 
-def test_an_offloaded_tensor_leaves_with_the_next_and_returns_ahead_of_its_use():
-    offloader, values = Offloader(), torch.randn(3, 4, 2)
-    sent = [offloader.for_layer(index, x.shape)(x) for index, x in enumerate(values)]
-    assert [each._tensor is not None for each in sent] == [False, False, True]
-    assert torch.equal(sent[2].get(), values[2]) and [each._tensor is not None for each in sent] == [False, True, True]
-    assert torch.equal(sent[0].get(), values[0])
-    send = offloader.for_layer(0, values[0].shape)
-    assert send(values) is None and send(values[0]) is send(values[0]) is not None and send(values[1]) is None
-
-
 @pytest.mark.parametrize(
     ("options", "norm", "said"),
     [
@@ -151,7 +140,7 @@ def test_a_run_resumes_bit_for_bit_and_only_in_its_own_mode(pretrained, tmp_path
         run(base, tmp_path / "other", resume_from_checkpoint=saved, low_memory=False, **options)
     capsys.readouterr()
     run(base, tmp_path / "dry", low_memory=True, dry_run=True)
-    assert "MLPs and norms of 2, with the inputs of 2 in host memory (this run)" in capsys.readouterr().out
+    assert "MLPs and norms of 2, with up to 1 activations a layer in host memory (this run)" in capsys.readouterr().out
 
 
 def test_a_checkpoint_that_knows_no_such_flag_still_resumes(pretrained, tmp_path):

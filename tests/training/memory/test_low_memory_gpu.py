@@ -10,6 +10,7 @@ from benchmarks.ours import build_model, plan_for, step_spec
 from benchmarks.workloads import Workload, decoder
 from liger_models import add_lora, from_config
 from liger_models.training.memory.activations import Recompute, apply_recompute
+from liger_models.training.memory.embeddings import is_mapped, place_embeddings
 from liger_models.training.memory.measure import predict_peak
 from liger_models.training.memory.offload import Offloader
 from liger_models.training.memory.plan import StepPlan
@@ -59,17 +60,25 @@ def test_the_8_bit_kernel_equals_its_reference(shape, monkeypatch):
 
 def test_offloaded_memory_is_not_reused_while_it_is_copied():
     """Each fill is far quicker than the copy before it, and takes the block that was freed last."""
-    offloader, shape = Offloader(), torch.Size([2**24])
+    offloader, shape = Offloader(), [3 * 2**22]
     for start in (0, 8):  # the second round pins nothing new, so the host runs ahead
-        sent = [offloader.for_layer(n, shape)(torch.full(shape, start + n, device="cuda")) for n in range(8)]
-        same = [(sent.pop().get() == start + n).all() for n in reversed(range(8))]
+        sent, same = [], []
+        for n in range(8):
+            x = torch.full(shape, start + n, device="cuda")
+            layer = offloader.for_layer(x, 1, carry=False)
+            sent.append((layer, layer.send(x)))
+            layer.end_forward()
+        for n in reversed(range(8)):
+            layer, offloaded = sent.pop()
+            layer.begin_backward()
+            same.append((offloaded.get().view(x.dtype) == start + n).all())
         assert torch.stack(same).all()
 
 
-@pytest.mark.parametrize("effort", [18, 30])
-def test_recomputing_and_offloading_change_no_gradient(effort, model, batch):
+@pytest.mark.parametrize(("effort", "offloaded"), [(0, 60), (18, 6), (18, 18), (27, 9)])
+def test_recomputing_and_offloading_change_no_gradient(effort, offloaded, model, batch):
     expected = gradients(model, model(**batch).loss)
-    apply_recompute(model, Recompute.at(effort, 6, offloaded=6))
+    apply_recompute(model, Recompute.at(effort, 6, offloaded))
     model.low_memory_loss = True
     for ours, plain in zip(gradients(model, model(**batch).loss), expected, strict=True):
         assert_close(ours, plain, 2**-5)  # bf16 sums in another order, through six layers
@@ -80,6 +89,28 @@ def test_the_low_memory_peak_is_as_predicted(model, batch):
     assert plan.recompute == Recompute.at(18, 6, offloaded=6)
     peak = measured_step(model, AdamW(model.named_parameters(), lr=1e-4, low_memory=True), batch, plan)
     assert 0.85 * plan.peak_bytes < peak < 1.02 * plan.peak_bytes  # less cuBLAS's workspace
+
+
+def test_a_mapped_embedding_trains_and_generates_as_one_on_the_gpu(batch):
+    results = []
+    for on_host in (False, True):
+        torch.manual_seed(0)
+        model = from_config(CONFIG | dict(tie_word_embeddings=False, num_hidden_layers=2), dtype="bfloat16").train()
+        table = add_lora(model, 16).get_input_embeddings().weight
+        plan = StepPlan(TOKENS, recompute=Recompute(2, offloaded=2 * on_host), embeddings_on_host=on_host, graphs=True)
+        optimizer, before = AdamW(model.named_parameters(), lr=1e-4), torch.cuda.memory_allocated()
+        step = TrainStep(model, optimizer, plan, max_grad_norm=1.0)
+        assert before - torch.cuda.memory_allocated() == pytest.approx(table.nbytes * on_host, abs=2**20)
+        gc.collect()
+        losses = [step([batch | dict(position_ids=torch.arange(4096).repeat(4, 1))], TOKENS)["loss"] for _ in range(3)]
+        tokens = model.eval().generate(batch["input_ids"][:1, :8], max_new_tokens=4, do_sample=False)
+        stored = table.cpu()
+        place_embeddings(model, on_host=False)
+        assert not is_mapped(table) and torch.equal(table.cpu(), stored)
+        results.append([*losses, tokens, stored])
+        del model, optimizer, step, table
+        gc.collect()
+    assert all(map(torch.equal, *results))
 
 
 def test_tiles_lower_the_peak(model, batch):

@@ -19,20 +19,23 @@ def test_recomputing_labelled_outputs_changes_no_gradient(name, lora, device, tr
         liger_models.add_lora(model, 4)
     expected = gradients(model, model(ids, labels=ids).loss)
     apply_recompute(model, Recompute(0, mlps=1, norms=2, qkvs=1, offloaded=2))
-    assert [block.wrapper.kinds for block in model.blocks()[:2]] == [("norm", "mlp", "qkv"), ("norm",)]
-    for ours, plain in zip(gradients(model, model(ids, labels=ids).loss), expected, strict=True):
-        assert_close(ours, plain, 1e-6)
+    assert [block.wrapper.kinds for block in model.blocks()[:2]] == [("norm", "mlp", "qkv", "output"), ("norm",)]
+    loss, trained = model(ids, labels=ids).loss, [param for param in model.parameters() if param.requires_grad]
+    for _ in range(1 + lora):  # a second backward finds that the first has overwritten the MLP's projections
+        for ours, plain in zip(torch.autograd.grad(loss, trained, retain_graph=True), expected, strict=True):
+            assert_close(ours, plain, 1e-6)
 
 
-@pytest.mark.parametrize("lora", [False, True])
-def test_tiles_and_offloading_change_no_gradient(lora, device, monkeypatch):
+@pytest.mark.parametrize(("lora", "backend"), [(False, "reference"), (True, "triton")])
+def test_tiles_and_offloading_change_no_gradient(lora, backend, device, monkeypatch):
+    monkeypatch.setenv("LIGER_MODELS_BACKEND", backend)
     monkeypatch.setattr("liger_models.training.memory.activations.TILE_TOKENS", 5)
     model, ids, rows = build("qwen3", device), IDS.to(device), []
     if lora:
         liger_models.add_lora(model, 4)
     expected = gradients(model, model(ids, labels=ids).loss)
-    apply_recompute(model, Recompute(2, tiled=2, offloaded=2))
-    model.blocks()[0].mlp.up_proj.register_forward_hook(lambda _, args, out: rows.append(len(out)))
+    apply_recompute(model, Recompute.at(9, 2, offloaded=2))
+    model.blocks()[0].mlp.down_proj.register_forward_hook(lambda _, args, out: rows.append(len(out)))
     for ours, plain in zip(gradients(model, model(ids, labels=ids).loss), expected, strict=True):
         assert_close(ours, plain, 1e-5)
     assert max(rows) == 5

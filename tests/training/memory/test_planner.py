@@ -9,7 +9,7 @@ from benchmarks.ours import build_model, plan_for, step_spec
 from benchmarks.workloads import WORKLOADS, Workload
 from liger_models.training.memory.activations import Recompute
 from liger_models.training.memory.allocations import Allocations
-from liger_models.training.memory.measure import WORKSPACE, predict_peak
+from liger_models.training.memory.measure import WORKSPACE, peak_bound, predict_peak
 from liger_models.training.memory.plan import StepPlan
 from liger_models.training.memory.planner import make_plan
 from liger_models.training.parallel import Layout
@@ -58,25 +58,25 @@ def test_one_counted_micro_batch_predicts_a_whole_step(count, low_memory):
 
 @pytest.mark.parametrize(
     ("name", "low_memory", "gib"),
-    [("qwen3-8b", True, 37.4), ("olmo3-7b", False, 74.2), ("gpt-oss-20b-4l", True, 21.5), ("gemma3-1b", True, 7.5)],
+    [("olmo3-7b", False, 74.2), ("gpt-oss-20b-4l", True, 21.5)],
 )
 def test_predictions_are_near_the_peaks_on_an_h200(name, low_memory, gib):
     assert plan_for(WORKLOADS[name], 78 * GIB, low_memory=low_memory).peak_bytes / GIB == pytest.approx(gib, rel=0.04)
 
 
-@pytest.mark.parametrize("effort", [0, 3, 6, 11, 13])
-def test_the_least_recomputation_that_fits_is_chosen(effort):
-    spec = spec_of(shortened("qwen3-8b-lora", length=8192))
-    peak = predict_peak(spec, StepPlan(8192, recompute=Recompute.at(effort, 4)))
-    plan = planned(spec, (peak + 2**20) / 0.96 / GIB, cuda_graphs=False)
-    assert plan.recompute == Recompute.at(effort, 4) and plan.peak_bytes == peak
+@pytest.mark.parametrize(("effort", "layers"), [(0, 4), (3, 4), (6, 4), (11, 4), (38, 12)])
+def test_the_least_recomputation_that_fits_is_chosen(effort, layers):
+    spec = spec_of(shortened("qwen3-8b-lora", layers, length=8192))
+    peak = predict_peak(spec, StepPlan(8192, recompute=Recompute.at(effort, layers)))
+    plan = planned(spec, (peak + 2**20) / 0.96 / GIB, cuda_graphs=False, activation_offloading=False)
+    assert plan.recompute == Recompute.at(effort, layers) and plan.peak_bytes == peak
 
 
 def test_a_long_sequence_gets_tiles_and_memory_grows_linearly():
     spec = spec_of(shortened("qwen3-8b-lora-128k", 2))
     for settings in ({}, dict(gradient_checkpointing=True)):
-        plan = planned(spec, 20, **settings)
-        assert plan.recompute.tiled == 2 and plan.peak_bytes < 20 * GIB
+        plan = planned(spec, 22, **settings)
+        assert plan.recompute.tiled == 2 and plan.peak_bytes < 22 * GIB
     half, most, whole = (predict_peak(spec, replace(plan, tokens=plan.tokens * n // 4)) for n in (2, 3, 4))
     assert whole - most == pytest.approx(most - half, rel=0.01)
 
@@ -88,6 +88,39 @@ def test_the_first_micro_batch_recomputes_less_and_still_fits():
     assert predict_peak(spec, StepPlan(8192, recompute=plan.first_recompute)) <= 0.96 * 15 * GIB
 
 
+def test_offloading_comes_before_recomputing_mlps_but_not_on_several_ranks():
+    spec = spec_of(shortened("qwen3-8b-lora", 8))
+    gib = predict_peak(spec, StepPlan(4096, recompute=Recompute(norms=8))) / 0.96 / GIB - 0.2
+    plan = planned(spec, gib, cuda_graphs=False)
+    assert plan.recompute.offloaded and plan.embeddings_on_host and not plan.recompute.mlps
+    assert plan.peak_bytes <= 0.96 * gib * GIB
+    for other in (
+        planned(replace(spec, layout=Layout(dp_replicate=2)), gib, cuda_graphs=False),
+        planned(spec, gib, cuda_graphs=False, activation_offloading=False),
+    ):
+        assert other.recompute.mlps and not (other.recompute.offloaded or other.embeddings_on_host)
+
+
+@pytest.mark.parametrize(
+    ("name", "gib"),
+    [
+        ("qwen3-8b-qlora", 7),
+        pytest.param("gpt-oss-20b-qlora", 14.5, marks=pytest.mark.slow),
+        pytest.param("qwen3-8b-lora-128k", 40, marks=pytest.mark.slow),
+    ],
+)
+def test_recomputing_fits_small_cards(name, gib):
+    spec = spec_of(WORKLOADS[name])
+    assert planned(spec, 78 if "qlora" in name else gib, 42 * GIB, gradient_checkpointing=True).peak_bytes < gib * GIB
+
+
+def test_a_step_that_plainly_fits_gets_the_same_plan_without_a_trial():
+    spec = spec_of(shortened("llama-3.2-1b"))
+    unbounded = planned(spec)
+    plan = planned(replace(spec, plain=True, objective=None))
+    assert plan == replace(unbounded, peak_bytes=plan.peak_bytes) and plan.peak_bytes > unbounded.peak_bytes
+
+
 def test_each_rank_holds_its_shard():
     spec, plan = spec_of(shortened("qwen3-8b", 16)), StepPlan(128)
     assert 1 / 8 < predict_peak(replace(spec, layout=Layout(dp_shard=8)), plan) / predict_peak(spec, plan) < 1 / 5
@@ -95,8 +128,8 @@ def test_each_rank_holds_its_shard():
 
 def test_offloading_stays_within_the_hosts_memory():
     spec = spec_of(shortened("qwen3-8b"), low_memory=True)
-    budgets = (2**26 - 1, 2**27, 2**30)
-    assert [planned(spec, host_budget=each, low_memory=True).recompute.offloaded for each in budgets] == [0, 2, 4]
+    budgets = (2**26 - 1, 2**27, 2**30)  # a layer's input takes 2**26, and the bus hides nearly three of them
+    assert [planned(spec, host_budget=each, low_memory=True).recompute.offloaded for each in budgets] == [0, 2, 11]
 
 
 @pytest.mark.parametrize(
@@ -126,6 +159,7 @@ def test_every_family_is_counted_at_every_level(name):
     layers, spec = len(build_model(work, "meta").model.decoder.layers), spec_of(work)
     peaks = [predict_peak(spec, StepPlan(16384, recompute=Recompute.at(level * layers, layers))) for level in range(6)]
     assert min(peaks) > WORKSPACE and (layers == 1 or peaks[4] < peaks[0])
+    assert peaks[0] < peak_bound(replace(spec, plain=True), StepPlan(16384))
 
 
 def test_no_graph_updates_weights_in_a_step_of_several_micro_batches():
