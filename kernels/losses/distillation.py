@@ -19,13 +19,14 @@ from liger_models.kernels.losses.cross_entropy import (
 )
 from liger_models.kernels.losses.divergence import checked_beta, jsd_reference, jsd_terms
 from liger_models.kernels.losses.head import (
+    FEW_CHUNKS,
     Gradients,
     LabelledRows,
+    check_accum_dtype,
     checked_head,
     in_chunks,
     logits_into,
     padded,
-    sum_dtype,
 )
 from liger_models.kernels.losses.logprobs import checked_temperature, groups, online_logsumexp
 from liger_models.kernels.losses.scaling import scaled_saved
@@ -182,7 +183,7 @@ def _distill(
     needed: list[bool],
     soft_weight: float,
     hard_weight: float,
-    accum_dtype: torch.dtype,
+    accum_dtype: torch.dtype | None,
     cosine: bool,
     beta: float,
     temperature: float,
@@ -193,11 +194,18 @@ def _distill(
     """Each row's soft and hard loss, and the `needed` gradients of their weighted sum times `scale`."""
     rows, classes, stride = hidden.shape[0], weight.shape[0], padded(weight.shape[0])
     soft, hard = (hidden.new_empty(rows, dtype=torch.float32) for _ in range(2))
-    grads = Gradients(hidden, weight, needed, CHUNK_ROWS, accum_dtype)
-    storage, teacher_storage = (x.new_empty(min(rows, CHUNK_ROWS) * stride) for x in (hidden, teacher_hidden))
+    # A few larger chunks need no float32 sum of the head's gradient, and take that memory instead.
+    larger = CHUNK_ROWS + hidden.shape[1] // 256 * 128
+    step = (
+        larger
+        if needed[1] and accum_dtype is None and FEW_CHUNKS * CHUNK_ROWS < rows <= FEW_CHUNKS * larger
+        else CHUNK_ROWS
+    )
+    grads = Gradients(hidden, weight, needed, step, accum_dtype)
+    storage, teacher_storage = (x.new_empty(min(rows, step) * stride) for x in (hidden, teacher_hidden))
     block = min(tiles.ROW_TILES["distillation"].elements, next_power_of_2(stride))
-    for start in range(0, max(rows, 1), CHUNK_ROWS):
-        chunk = slice(start, start + CHUNK_ROWS)
+    for start in range(0, max(rows, 1), step):
+        chunk = slice(start, start + step)
         student, logits = logits_into(storage, hidden[chunk], weight, bias)
         teacher, _ = logits_into(teacher_storage, teacher_hidden[chunk], teacher_weight, teacher_bias)
         launch(
@@ -317,12 +325,14 @@ def distillation_loss(
     teacher = checked_head(rows.select(teacher_hidden.detach()), teacher_weight.detach(), teacher_bias, "teacher_")
     count = rows.mask.sum() if num_items_in_batch is None else flat.new_zeros(()) + num_items_in_batch
     scale = 1 / count.clamp(min=1).to(torch.promote_types(x.dtype, torch.float32))
-    dtype = sum_dtype(accum_dtype, weight)
+    check_accum_dtype(accum_dtype, weight)
 
     if use_triton(x) and use_triton(teacher[0]):
         # Float16 gradients underflow unless the caller's loss scale is applied before they are rounded.
         prepare = torch.is_grad_enabled() and x.dtype != torch.float16
-        loss, soft, hard = _Distill.apply(*student, *teacher, rows.target, scale, prepare, (*weights, dtype, *options))
+        loss, soft, hard = _Distill.apply(
+            *student, *teacher, rows.target, scale, prepare, (*weights, accum_dtype, *options)
+        )
     else:
         w, b, teacher_w, teacher_b = (None if t is None else upcast(t) for t in (weight, bias, *teacher[1:]))
         assert w is not None and teacher_w is not None

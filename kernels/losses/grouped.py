@@ -12,10 +12,16 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from liger_models.kernels.losses.cross_entropy import checked_target
-from liger_models.kernels.losses.head import add_hidden_gradient, checked_head, logits_into, padded
+from liger_models.kernels.losses.head import (
+    add_head_gradients,
+    add_hidden_gradient,
+    checked_head,
+    logits_into,
+    padded,
+    sum_dtype,
+)
 from liger_models.kernels.losses.logprobs import (
     Options,
-    add_head_gradients,
     checked_temperature,
     chunk_rows,
     linear_token_logprobs,
@@ -23,9 +29,6 @@ from liger_models.kernels.losses.logprobs import (
     score_rows,
 )
 from liger_models.kernels.losses.scaling import scale_into, scaled_saved
-
-# Up to this many chunks are summed in the head's own dtype. That has 1.6 times the error of one rounding.
-FEW_CHUNKS = 4
 
 
 def _chunks(sizes: list[int], most: int) -> list[slice]:
@@ -65,14 +68,13 @@ class _Grouped(torch.autograd.Function):
         )
         storage = x.new_empty(max(chunk.stop - chunk.start for chunk in chunks) * padded(classes))
         dx = x.new_empty(len(order), x.shape[1]) if needed[0] else None
-        dtype = weight.dtype if len(chunks) <= FEW_CHUNKS else torch.float32
-        dweight = weight.new_empty(weight.shape, dtype=dtype) if needed[1] else None
+        dweight = weight.new_empty(weight.shape, dtype=sum_dtype(None, weight, len(chunks))) if needed[1] else None
         dbias = values.new_zeros(classes) if needed[2] else None
         for chunk in chunks:
             index = order[chunk]
             rows = x.index_select(0, index)
             buffer, dlogits = logits_into(storage, rows, weight, bias)
-            score_rows(buffer, classes, options, labels[chunk], values[chunk], None, None, factor[chunk])
+            score_rows(buffer, classes, options, labels[chunk], values[chunk], factor=factor[chunk])
             if dx is not None:  # first, so that the GPU has work while the host runs the loss
                 add_hidden_gradient(dx[chunk], dlogits, weight, first=True)
             factor[chunk] *= _gradient(loss, logprobs.index_copy_(0, index, values[chunk]))[index]

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from liger_models.kernels.losses.scaling import scale_into, scaled
 from liger_models.kernels.runtime import autocast, cdiv, has_no_data
 
 REFERENCE_ROWS = 256
+FEW_CHUNKS = 4  # summed in the head's own dtype, this many have 1.6 times the error of one rounding
 
 
 def checked_head(
@@ -27,11 +29,15 @@ def checked_head(
     return hidden, weight, bias
 
 
-def sum_dtype(accum_dtype: torch.dtype | None, weight: Tensor) -> torch.dtype:
-    """The dtype that sums the head's gradient over chunks. In float32, the error does not grow with their number."""
+def sum_dtype(accum_dtype: torch.dtype | None, weight: Tensor, chunks: int) -> torch.dtype:
+    """The dtype that sums the head's gradient over `chunks`. In float32, the error does not grow with their number."""
+    own = accum_dtype == weight.dtype or chunks <= (FEW_CHUNKS if accum_dtype is None else 1)
+    return weight.dtype if own else torch.promote_types(weight.dtype, torch.float32)
+
+
+def check_accum_dtype(accum_dtype: torch.dtype | None, weight: Tensor) -> None:
     if accum_dtype not in (None, torch.float32, weight.dtype):
         raise ValueError(f"accum_dtype is {accum_dtype}; it must be None, torch.float32 or the head's {weight.dtype}")
-    return weight.dtype if accum_dtype == weight.dtype else torch.promote_types(weight.dtype, torch.float32)
 
 
 class LabelledRows:
@@ -106,21 +112,33 @@ def add_weight_gradient(total: Tensor, dlogits: Tensor, hidden: Tensor, first: b
         add_product(total[part], dlogits[:, part].T, hidden, first)
 
 
+def add_head_gradients(
+    dweight: Tensor | None, dbias: Tensor | None, dlogits: Tensor, hidden: Tensor, factor: Tensor | None, first: bool
+) -> None:
+    """The logits' gradient is `dlogits` times any `factor` by row. The hidden states take that, being far narrower."""
+    if dweight is not None:
+        add_weight_gradient(dweight, dlogits, hidden if factor is None else scaled(hidden, factor, hidden.dtype), first)
+    if dbias is not None:
+        dbias += dlogits.sum(0, dtype=dbias.dtype) if factor is None else factor.to(dlogits.dtype) @ dlogits
+
+
 class Gradients:
     """The `needed` gradients of `hidden`, `weight` and a bias, from the logits' gradient a chunk of rows at a time."""
 
-    def __init__(self, hidden: Tensor, weight: Tensor, needed: list[bool], chunk_rows: int, dtype: torch.dtype) -> None:
+    def __init__(
+        self, hidden: Tensor, weight: Tensor, needed: list[bool], chunk_rows: int, accum_dtype: torch.dtype | None
+    ) -> None:
         self.hidden, self.weight = hidden, weight
+        dtype = sum_dtype(accum_dtype, weight, cdiv(hidden.shape[0], chunk_rows))
         wide = torch.promote_types(dtype, torch.float32)
-        dtype = dtype if hidden.shape[0] > chunk_rows else weight.dtype
         self.dhidden = hidden.new_empty(hidden.shape) if needed[0] else None
         self.dweight = weight.new_empty(weight.shape, dtype=dtype) if needed[1] else None
         self.dbias = weight.new_zeros(weight.shape[0], dtype=wide) if needed[2] else None
 
-    def add(self, chunk: slice, dlogits: Tensor) -> None:
+    def add(self, chunk: slice, dlogits: Tensor, factor: Tensor | None = None) -> None:
         if self.dhidden is not None:
-            add_hidden_gradient(self.dhidden[chunk], dlogits, self.weight, first=True)
-        if self.dweight is not None:
-            add_weight_gradient(self.dweight, dlogits, self.hidden[chunk], first=chunk.start == 0)
-        if self.dbias is not None:
-            self.dbias += dlogits.sum(0, dtype=self.dbias.dtype)
+            rows = self.dhidden[chunk]
+            add_hidden_gradient(rows, dlogits, self.weight, first=True)
+            if factor is not None:
+                scale_into(rows, rows, factor)
+        add_head_gradients(self.dweight, self.dbias, dlogits, self.hidden[chunk], factor, first=chunk.start == 0)

@@ -19,11 +19,12 @@ from liger_models.kernels.losses.cross_entropy import (
 from liger_models.kernels.losses.head import (
     Gradients,
     LabelledRows,
+    check_accum_dtype,
     checked_head,
     logits_into,
     padded,
-    sum_dtype,
 )
+from liger_models.kernels.losses.logprobs import score_rows
 from liger_models.kernels.losses.scaling import scaled_saved
 from liger_models.kernels.runtime import operator, upcast, use_triton
 
@@ -42,7 +43,7 @@ class _Options(NamedTuple):
     smoothing: float
     z_scale: float
     token_scaling: bool
-    accum_dtype: torch.dtype
+    accum_dtype: torch.dtype | None
     low_memory: bool
 
 
@@ -112,7 +113,7 @@ def _linear_cross_entropy(
     smoothing: float,
     z_scale: float,
     token_scaling: bool,
-    accum_dtype: torch.dtype,
+    accum_dtype: torch.dtype | None,
     low_memory: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
     """Each row's loss, z-loss and prediction, and the `needed` gradients of `hidden`, `weight` and `bias`."""
@@ -126,18 +127,28 @@ def _linear_cross_entropy(
     storage = hidden.new_empty(min(rows, limit) * padded(classes))
     terms = ignore_index, softcap, ce_weight, smoothing, z_scale, token_scaling
     per_row = dict(loss=loss, z_loss=z_loss, predicted=predicted, upstream=upstream)
+    # A plain loss is a log-prob, whose gradient takes one pass over the logits. Float16 has too little range for that.
+    one_pass = (
+        triton and hidden.dtype != torch.float16 and ce_weight is None and not (smoothing or z_scale or token_scaling)
+    )
 
     for start in range(0, max(rows, 1), limit):
         chunk = slice(start, start + limit)
         buffer, logits = logits_into(storage, hidden[chunk], weight, bias)
         parts: dict[str, Any] = {name: None if x is None else x[chunk] for name, x in per_row.items()}
-        if triton:
+        factor = torch.empty_like(lse[chunk]) if one_pass and upstream is not None else None
+        if one_pass:
+            scoring = ignore_index, 1.0, softcap
+            score_rows(
+                buffer, classes, scoring, target[chunk], loss[chunk], factor=factor, predicted=parts["predicted"]
+            )
+        elif triton:
             grad = None if upstream is None else buffer
             launch_rows(buffer, target[chunk], lse[chunk], *terms, **parts, grad=grad, classes=classes)
         else:
             _score_reference(logits, target[chunk], *terms, **parts)
-        grads.add(chunk, logits)
-    return loss, z_loss, predicted, grads.dhidden, grads.dweight, grads.dbias
+        grads.add(chunk, logits, None if factor is None else factor * -parts["upstream"])
+    return 0 - loss if one_pass else loss, z_loss, predicted, grads.dhidden, grads.dweight, grads.dbias
 
 
 class _RowLosses(torch.autograd.Function):
@@ -237,7 +248,7 @@ def head_loss(
     `low_memory` takes smaller chunks, and sums the head's gradient over them in its own dtype.
     """
     hidden, weight, bias = checked_head(hidden, weight, bias)
-    options = _Options(ignore_index, softcap, 0.0, 0.0, False, sum_dtype(None, weight), low_memory)
+    options = _Options(ignore_index, softcap, 0.0, 0.0, False, None, low_memory)
     loss, _, predicted = _losses(hidden, weight, target, bias, None, scale, predict, options)
     return loss, predicted
 
@@ -265,7 +276,7 @@ def linear_cross_entropy(
 
     `hidden`: [..., width]. `weight`: [classes, width]. `target`: [...]. Ignored rows are left out before the matmul,
     which takes one host sync; without `skip_ignored`, and under torch.compile, they are computed and masked instead.
-    The head's gradient is summed over chunks in `accum_dtype`, by default float32.
+    The head's gradient is summed over chunks in `accum_dtype`; by default in float32 if there are more than four.
     """
     classes, predict = weight.shape[0], return_token_accuracy or return_predicted_tokens
     flat = checked_target(target, hidden.shape[:-1], classes, ignore_index, reduction, softcap)
@@ -276,8 +287,8 @@ def linear_cross_entropy(
     count = rows.mask.sum().clamp(min=1).to(torch.promote_types(hidden.dtype, torch.float32))
     scale = None if reduction == "none" else 1 / count if reduction == "mean" else torch.ones_like(count)
     x, weight, bias = checked_head(rows.select(hidden), weight, bias)
-    dtype = sum_dtype(accum_dtype, weight)
-    options = _Options(ignore_index, softcap, smoothing, z_scale, use_token_scaling, dtype, low_memory=False)
+    check_accum_dtype(accum_dtype, weight)
+    options = _Options(ignore_index, softcap, smoothing, z_scale, use_token_scaling, accum_dtype, low_memory=False)
     loss, z_loss, predicted = _losses(x, weight, rows.target, bias, ce_weight, scale, predict, options)
     loss = rows.restore(loss).reshape(target.shape) if scale is None else loss
     z_loss, predicted = (None if x is None else rows.restore(x.detach()) for x in (z_loss, predicted))

@@ -25,6 +25,7 @@ from liger_models.kernels.losses.cross_entropy import (
 )
 from liger_models.kernels.losses.head import (
     LabelledRows,
+    add_head_gradients,
     add_hidden_gradient,
     add_weight_gradient,
     checked_head,
@@ -98,6 +99,7 @@ def _forward(
     entropy_ptr: tl.tensor,
     lse_ptr: tl.tensor,
     factor_ptr: tl.tensor,
+    predicted_ptr: tl.tensor,
     inv_temperature: float,
     n_classes: int,
     stride: int,
@@ -119,18 +121,25 @@ def _forward(
     origin = tl.maximum(chosen, LOWEST)
     tl.debug_barrier()  # every thread has read the target's logit before any overwrites it
     peaks, done = tl.full((BLOCK // 8,), LOWEST, tl.float32), tl.zeros((BLOCK // 8,), tl.int32)
-    totals, moments = tl.zeros_like(peaks), tl.zeros_like(peaks)
+    totals, moments, best = tl.zeros_like(peaks), tl.zeros_like(peaks), tl.zeros_like(done)
     for start in tl.range(0, n_classes, BLOCK, num_stages=STAGES):
         columns = start + groups(BLOCK)
         z = read_logits(logits_ptr + columns, counted & (columns < stride), SOFTCAP)
         z = tl.where(columns < n_classes, z, float("-inf"))
-        peaks = tl.maximum(peaks, tl.max(z, 1))
+        highest = tl.max(z, 1)
+        if predicted_ptr is not None:
+            place = tl.min(tl.where(z == highest[:, None], tl.arange(0, 8)[None, :], 7), 1)
+            best = tl.where(highest > peaks, start + place, best)
+        peaks = tl.maximum(peaks, highest)
         safe = (peaks - origin) * inv_temperature <= HEADROOM  # a group stops for good at a logit that is too high
         terms, moment = _terms(z, safe, origin, inv_temperature)
         totals, moments, done = totals + tl.sum(terms, 1), moments + moment, tl.where(safe, start + BLOCK, done)
         if factor_ptr is not None:
             store(logits_ptr + columns, _uncapped(terms, z, SOFTCAP), safe[:, None] & (columns < stride))
 
+    if predicted_ptr is not None:
+        first = tl.min(tl.where(peaks == tl.max(peaks), best + 8 * tl.arange(0, BLOCK // 8), n_classes))
+        tl.store(predicted_ptr + row, tl.where(first < n_classes, first, 0))
     if tl.min(done) < n_classes:  # The target is very unlikely. A second pass makes all relative to the largest logit.
         top = tl.max(peaks)
         shift = tl.maximum((origin - top) * inv_temperature, LOWEST)
@@ -198,8 +207,19 @@ def _tile(name: str, stride: int, device: torch.device) -> dict[str, int]:
     return dict(BLOCK=block, num_warps=tiles.warps(name, block, device))
 
 
-def score_rows(logits: Tensor, classes: int, options: Options, *tensors: Tensor | None) -> None:
-    """`tensors` are the target, and then what to fill, if it is given: log-probs, entropy, log-sum-exp and factor."""
+def score_rows(
+    logits: Tensor,
+    classes: int,
+    options: Options,
+    target: Tensor,
+    logprobs: Tensor,
+    entropy: Tensor | None = None,
+    lse: Tensor | None = None,
+    factor: Tensor | None = None,
+    predicted: Tensor | None = None,
+) -> None:
+    """Fills the outputs given. With `factor`, the logits become the log-probs' gradient, up to that factor by row."""
+    tensors = target, logprobs, entropy, lse, factor, predicted
     (rows, stride), (ignore_index, temperature, softcap) = logits.shape, options
     arguments = *tensors, 1 / temperature, classes, stride, ignore_index, softcap, tiles.ROW_TILES["logprobs"].stages
     launch(_forward, (rows,), logits, logits, *arguments, **_tile("logprobs", stride, logits.device))
@@ -251,7 +271,7 @@ def _token_logprobs(
     logprobs, lse = (x.new_empty(rows, dtype=torch.float32) for _ in range(2))
     entropy = torch.empty_like(lse) if with_entropy else None
     if weight is None:
-        score_rows(x, x.shape[1], options, target, logprobs, entropy, lse, None)
+        score_rows(x, x.shape[1], options, target, logprobs, entropy, lse)
         return logprobs, entropy, lse, None, None
     classes, step = weight.shape[0], chunk_rows(weight.shape[0], keep_logits)
     factor = torch.empty_like(lse) if frozen or keep_logits else None
@@ -259,8 +279,8 @@ def _token_logprobs(
     for start in reversed(range(0, rows, step)):  # so that a whole chunk is the one that stays
         chunk = slice(start, start + step)
         buffer, logits = logits_into(storage.view(-1), x[chunk], weight, bias)
-        tensors = target, logprobs, entropy, lse, factor if frozen or start == 0 else None
-        score_rows(buffer, classes, options, *(None if each is None else each[chunk] for each in tensors))
+        extras = (None if t is None else t[chunk] for t in (entropy, lse, factor if frozen or start == 0 else None))
+        score_rows(buffer, classes, options, target[chunk], logprobs[chunk], *extras)
         if dx is not None:
             add_hidden_gradient(dx[chunk], logits, weight, first=True)
     return logprobs, entropy, lse, factor, storage if keep_logits else dx
@@ -316,16 +336,6 @@ def _token_logprobs_backward(
         if dbias is not None:
             dbias[part] += dlogits.sum(0, dtype=torch.float32)
     return None if dx is None else dx.to(x.dtype), dweight, dbias
-
-
-def add_head_gradients(
-    dweight: Tensor | None, dbias: Tensor | None, dlogits: Tensor, x: Tensor, factor: Tensor, first: bool
-) -> None:
-    """For logits whose gradient is `dlogits` times each row's `factor`. The rows of `x` take it, being far shorter."""
-    if dweight is not None:
-        add_weight_gradient(dweight, dlogits, scaled(x, factor, x.dtype), first)
-    if dbias is not None:
-        dbias += factor.to(dlogits.dtype) @ dlogits
 
 
 class _TokenLogprobs(torch.autograd.Function):

@@ -12,7 +12,9 @@ from liger_models.kernels.losses.logprobs import token_logprobs_reference
 from liger_models.kernels.losses.scaling import scaled_saved
 from liger_models.kernels.runtime import tiles
 from liger_models.training.memory.allocations import Allocations
+from liger_models.training.tasks.scoring import token_scores
 from tests.compare import assert_close
+from tests.tiny import build
 
 CLASSES = 21
 
@@ -103,6 +105,14 @@ def test_only_logits_that_are_not_kept_are_built_again(trained, kept, expected):
         assert torch.equal(ops.linear_token_logprobs(x, w, y, b, skip_ignored=False), ours[0])
 
 
+@pytest.mark.parametrize(("trained", "low_memory", "expected"), [(True, False, 3), (True, True, 4), (False, False, 2)])
+def test_the_tasks_build_their_logits_once_unless_memory_is_short(trained, low_memory, expected, device):
+    model = build(device=device, hidden_size=6, vocab_size=CLASSES).requires_grad_(trained)
+    model.low_memory_loss, (x, _, _), y = low_memory, head(8), torch.arange(8)
+    _, matmuls = head_matmuls(lambda: token_scores(model, x, y, return_entropy=True)[0].sum().backward(), 8)
+    assert matmuls == expected
+
+
 @pytest.mark.parametrize("softcap", [None, 200.0])
 def test_a_target_may_be_far_below_the_largest_logit(softcap, monkeypatch):
     """Rows are several blocks long, and their largest logit comes first, late, or only just matters."""
@@ -116,6 +126,14 @@ def test_a_target_may_be_far_below_the_largest_logit(softcap, monkeypatch):
     grads = [torch.autograd.grad(values[0].sum(), x)[0] for values in (ours, exact)]
     for a, wanted in zip([*ours, grads[0]], [*exact, grads[1]], strict=True):
         assert torch.allclose(a, wanted.float(), rtol=1e-4, atol=1e-4)
+
+
+def test_the_prediction_is_the_first_largest_logit_though_they_are_overwritten(monkeypatch):
+    monkeypatch.setitem(tiles.ROW_TILES, "logprobs", tiles.RowTile(16, 16))
+    x, y = torch.randint(-9, 9, (6, 50)).float(), torch.arange(6)
+    x[0, 49], x[1, 0], x[2, 33] = 9, 9, 200
+    out = ops.linear_cross_entropy(x.requires_grad_(), torch.eye(50), y, return_predicted_tokens=True)
+    assert out.predicted_tokens.tolist() == [row.index(max(row)) for row in x.tolist()]
 
 
 def test_the_gradient_of_a_loss_is_not_copied():
@@ -137,3 +155,30 @@ def test_sixteen_thousand_tokens_need_under_half_the_memory_of_whole_logits(monk
         with Allocations() as allocations:
             torch.autograd.grad(ops.linear_orpo_loss(x, w, y, skip_ignored=False), [x, w])
     assert w.nbytes < allocations.peak < (y.numel() * len(w) * 2 + x.nbytes + w.nbytes) / 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["dpo", "grpo"])
+def test_in_bfloat16_and_in_a_cuda_graph(name, monkeypatch):
+    classes = 50257
+    monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 512 * classes)
+    x, w = torch.randn(6, 200, 256).bfloat16(), (torch.randn(classes, 256) * 0.4).bfloat16()  # some log-probs near -50
+    y, each = torch.randint(classes, (6, 200)).masked_fill(torch.rand(6, 200) < 0.2, -100), torch.randn(6)
+    old = ops.linear_token_logprobs(x, w, y)
+
+    def run(*inputs, **options):
+        inputs = [t.detach().requires_grad_() for t in inputs]
+        loss = sequence_loss(name, *inputs, y, None, each, old, beta=0.01, **options)
+        return [loss.detach(), *torch.autograd.grad(loss, inputs)]
+
+    eager, graph = run(x, w, skip_ignored=False), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = run(x, w, skip_ignored=False)
+    graph.replay()
+    assert all(map(torch.equal, eager, replayed))
+    skipping = run(x, w)
+    monkeypatch.setattr("liger_models.kernels.losses.grouped.prepares_gradient", lambda x: False)
+    monkeypatch.setattr(logprobs, "prepares_gradient", lambda x: False)
+    for a, b, rebuilt in zip(eager, skipping, run(x, w), strict=True):
+        assert_close(a, rebuilt, 1e-2)
+        assert_close(b, rebuilt, 1e-2)
