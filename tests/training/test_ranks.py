@@ -20,7 +20,7 @@ from liger_models.weights.filling import is_sharded
 from liger_models.weights.reading import Stored
 from liger_models.weights.writing import gathered
 from tests.training.fp8_cases import needs_fp8
-from tests.training.runs import assert_same_run, before_step, run, sentences, weights
+from tests.training.runs import assert_same_run, before_step, metrics, run, sentences, weights
 from tests.training.steps import tensors
 from tests.training.task_runs import NAMES, pairs, task_options
 from tests.training.world import Exited, assert_close_runs
@@ -63,6 +63,8 @@ def test_every_task_equals_one_process(name, world, pretrained, tmp_path):
     if "max_completion_length" in options and world.device != "cpu":  # in bf16, the more samples, the likelier a tie
         options |= dict(max_steps=2, eval_strategy="no", eval_steps=0.25)
     world.compare(pretrained("llama"), tmp_path, SHARDED, **options)
+    if name == "lean-grpo":
+        assert [line["grad_norm"] > 0 for line in metrics(tmp_path / "ranks")[:2]] == [True, False]
 
 
 @pytest.mark.parametrize("name", ["fp8", "low_memory"])

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import math
-import os
 import re
 import sys
 from pathlib import Path
@@ -11,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 from torch.nn.functional import logsigmoid
 
 from liger_models import from_config, from_hub, load_tokenizer
@@ -23,7 +21,7 @@ from liger_models.training.output import checkpoint
 from liger_models.training.tasks import rewards
 from liger_models.training.tasks.settings import DPOSettings, GRPOSettings
 from tests.scripted import REASONING, REPLIES, THINKING, dictate, write_checkpoint
-from tests.training.runs import assert_same_run, metrics, run, sentences, start, wait, weights, write_rows
+from tests.training.runs import assert_same_run, metrics, run, sentences, weights, write_rows
 from tests.training.task_runs import NAMES, assert_close_runs, checksum, pairs, prompts, run_task
 
 
@@ -327,34 +325,6 @@ def test_a_familys_student_takes_the_teachers_tokenizer(other, tmp_path):
     _, lines = run("qwen3", tmp_path, task="distill", teacher=other, loss_type="cosine", max_steps=2, warmup_steps=0)
     assert load_tokenizer(tmp_path).encode("a small cat") == load_tokenizer(other).encode("a small cat")
     assert 0.5 < lines[1]["soft_loss"] < lines[0]["soft_loss"] < 1.5
-
-
-SHARDED = {
-    "dpo": dict(lora_r=2, lora_target_modules=["all-linear", "lm_head"]),
-    "kto": {},
-    "grpo": {},
-    "lean-grpo": {},
-    "reward": {},
-    "distill": {},
-}
-
-
-def rank_main(rank, root, base, other):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
-    dist.init_process_group("gloo", init_method=(root / "store").as_uri(), rank=rank, world_size=2)
-    split = dict(per_device_train_batch_size=1, gradient_accumulation_steps=2)
-    for name, options in SHARDED.items():
-        run_task(name, base, other, root / f"two-{name}", **split, **options)
-    dist.destroy_process_group()
-
-
-def test_two_ranks_equal_one_process(whole, base, other, tmp_path):
-    assert [wait(process) for process in [start(rank_main, rank, tmp_path, base, other) for rank in range(2)]] == [0, 0]
-    for name in ("kto", "grpo", "lean-grpo", "reward", "distill"):
-        assert_close_runs(tmp_path / f"two-{name}", whole(name))
-    assert [line["grad_norm"] > 0 for line in metrics(whole("lean-grpo"))[:2]] == [True, False]
-    run_task("dpo", base, other, tmp_path / "dpo", **SHARDED["dpo"])
-    assert_close_runs(tmp_path / "two-dpo", tmp_path / "dpo")
 
 
 @pytest.mark.parametrize(
