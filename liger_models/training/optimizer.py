@@ -246,12 +246,18 @@ def _zero_state(param: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
     if group["low_memory"] and (block := block_size(param.shape)):
         state = {}
         for moment in moments:
-            state[f"{moment}_codes"] = torch.zeros_like(param, dtype=torch.uint8)
+            state[f"{moment}_codes"] = _zeros_like(param, torch.uint8)
             state[f"{moment}_scales"] = _zero_scales(param, block)
         return state
     dtype = torch.float32 if group["master_weights"] else param.dtype
-    state = {moment: torch.zeros_like(param, dtype=dtype) for moment in moments}
+    state = {moment: _zeros_like(param, dtype) for moment in moments}
     return state if dtype == param.dtype else state | {"master": param.detach().to(dtype)}
+
+
+def _zeros_like(param: Tensor, dtype: torch.dtype) -> Tensor:
+    """On the meta device, `torch.zeros_like` imports SymPy, which delays the first step."""
+    plain = param.is_meta and not is_sharded(param)
+    return torch.zeros(param.shape, dtype=dtype, device="meta") if plain else torch.zeros_like(param, dtype=dtype)
 
 
 def _zero_scales(param: Any, block: int) -> Tensor:

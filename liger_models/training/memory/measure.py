@@ -69,7 +69,7 @@ def predict_peak(spec: StepSpec, plan: StepPlan) -> int:
 
 def peak_bound(spec: StepSpec, plan: StepPlan) -> int | None:
     """Well above `predict_peak`, from the shapes alone. Only a plain step on one rank has such a bound."""
-    if not spec.plain or spec.layout.world_size > 1:
+    if not spec.plain or spec.layout.world_size > 1 or (spec.model.lora and spec.model.lora.use_dora):
         return None
     head, widths = spec.model.lm_head.weight, 0
     largest = head.numel()
@@ -78,8 +78,8 @@ def peak_bound(spec: StepSpec, plan: StepPlan) -> int | None:
             widths += module.in_features + module.out_features
         for shape in map(module.matrix_shape, module.MATRICES) if isinstance(module, Experts) else ():
             widths, largest = widths + module.top_k * sum(shape[1:]), max(largest, math.prod(shape))
-    # A layer keeps less than its matmuls' inputs and outputs, but DoRA and dropout keep some of them twice.
-    values = 2 * plan.tokens * widths + min(plan.tokens, CHUNK_ROWS) * len(head) + 4 * largest
+    # A layer keeps less than its matmuls' inputs and outputs, or with an adapter's dropout up to 1.2 times as much.
+    values = 3 * plan.tokens * widths // 2 + min(plan.tokens, CHUNK_ROWS) * len(head) + 4 * largest
     return state_bytes(spec) + 3 * _bytes(spec.optimizer.state) + values * head.itemsize
 
 
