@@ -21,11 +21,14 @@ from benchmarks.ours import OBJECTIVE, OurStep, build_model, step_spec
 from benchmarks.workloads import GPT_OSS_20B, WORKLOADS, Workload, decoder
 from liger_models.model import Model
 from liger_models.training.job_plan import with_gathered_weights
+from liger_models.training.memory.measure import StepSpec
 from liger_models.training.memory.plan import StepPlan
 from liger_models.training.memory.planner import make_plan
 from liger_models.training.memory.settings import MemorySettings
 from liger_models.training.optimizer import AdamW, local
 from liger_models.training.parallel import Layout, Ranks, shard
+from liger_models.training.parallel.context import split_context
+from liger_models.training.parallel.experts import rehearse_experts
 from liger_models.training.step import TrainStep
 
 QWEN3_32B = Workload(decoder("qwen3", 151936, 5120, 25600, 64, 64, 8, 128, tie_word_embeddings=False), 1, 4096)
@@ -33,6 +36,7 @@ GPT_OSS_120B = Workload(GPT_OSS_20B | {"num_hidden_layers": 36, "num_local_exper
 WORLDS = {
     "qwen3-32b": (QWEN3_32B, Layout(dp_shard=8)),
     "gpt-oss-120b": (GPT_OSS_120B, Layout(dp_shard=32)),
+    "gpt-oss-120b-ep": (GPT_OSS_120B, Layout(dp_shard=32, ep=8)),
 }
 TIMED = "llama-3.2-1b", "qwen3-8b"
 
@@ -48,9 +52,16 @@ def first_rank(layout: Layout, device: torch.device) -> Iterator[Ranks]:
         dist.destroy_process_group()
 
 
+def spec_for(work: Workload, layout: Layout) -> StepSpec:
+    model = build_model(work, "meta")
+    split_context(model, layout.cp)
+    rehearse_experts(model, layout)
+    return replace(step_spec(work, model, low_memory=False), layout=layout)
+
+
 def plan_for(work: Workload, layout: Layout) -> StepPlan:
     """As `train --dry-run --world-size` plans."""
-    spec = replace(step_spec(work, build_model(work, "meta"), low_memory=False), layout=layout)
+    spec = spec_for(work, layout)
     plan = make_plan(spec, MemorySettings(), budget=work.memory, host_budget=0, graphs=False)
     return with_gathered_weights(plan, spec, work.memory, Ranks(torch.device("meta")))
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from liger_models.training import building
 from liger_models.training.job import Job
 from liger_models.training.job_plan import gpu_budget, step_peak, step_spec, with_plan
-from liger_models.training.memory.measure import StepSpec, state_bytes
+from liger_models.training.memory.measure import StepSpec, predict_peak, state_bytes
 from liger_models.training.memory.plan import StepPlan
 from liger_models.training.memory.planner import USABLE, plans_by_level
 from liger_models.training.output.reporting import gibibytes
@@ -35,15 +35,20 @@ def dry_run(unplanned: Job, job: Job, spec: StepSpec, ranks: Ranks) -> None:
         chosen = " (this run)" * (plan.recompute == job.plan.recompute)
         ranks.say(f"  {gibibytes(plan.peak_bytes or 0)} recomputing {plan.recompute.describe(layers)}{chosen}")
     if ranks.world_size > 1:
-        sent = _sent(spec, job.plan)
+        sent = bytes_sent(spec, job.plan)
         parts = ", ".join(f"{gibibytes(size)} {purpose}" for purpose, size in sent.items())
         ranks.say(f"That is for each of {ranks.world_size} GPUs, {ranks.layout}. In a step, each sends {parts}.")
     if (job.settings.world_size or 1) > 1:
         _suggest_layout(unplanned, ranks)
 
 
-def _sent(spec: StepSpec, plan: StepPlan) -> dict[str, int]:
-    return costs.bytes_sent(spec.model, spec.frozen, spec.layout, plan)
+def bytes_sent(spec: StepSpec, plan: StepPlan) -> dict[str, int]:
+    sent = costs.bytes_sent(spec.model, spec.frozen, spec.layout, plan)
+    if spec.layout.cp > 1:
+        with costs.Traded() as traded:
+            predict_peak(spec, plan)
+        sent["to trade tokens for heads"] = traded.total * plan.micro_batches
+    return sent
 
 
 def _suggest_layout(job: Job, ranks: Ranks) -> None:
@@ -75,7 +80,7 @@ def _try_layout(job: Job, ranks: Ranks, layout: Layout, budget: int) -> Fit | No
         ranks.say(f"{name} too large, with {gibibytes(state)} of weights and moments alone")
         return None
     job, spec = with_plan(replace(job, settings=replace(job.settings, dp_replicate_size=layout.dp_replicate)), quiet)
-    plan, sent = job.plan, sum(_sent(spec, job.plan).values())
+    plan, sent = job.plan, sum(bytes_sent(spec, job.plan).values())
     if (peak := step_peak(spec, plan, budget)) > USABLE * budget:
         ranks.say(f"{name} too large, with a peak of {gibibytes(peak)}")
         return None

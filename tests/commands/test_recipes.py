@@ -72,13 +72,14 @@ def test_every_field_is_in_the_table_and_is_accepted_at_its_default(config):
     settings, recipe = parse(json.loads(json.dumps(keys)), f"--model a/b {CONFIGS[config]}")
     assert (settings.learning_rate, settings.max_steps, settings.lora) == (keys["learning_rate"], None, False)
     assert not settings.do_eval and settings.shuffle_dataset == ("KTO" not in config)
-    assert {"lora_r", "ddp_timeout", "fp16"} <= set(recipe.inert)
+    assert {"lora_r", "ddp_backend", "fp16"} <= set(recipe.inert)
 
 
 def test_each_key_does_what_its_group_says():
     names, (plain, _) = {spec.name for spec in fields(TrainSettings)}, parse({})
     by_value = dict(bf16=True, use_cpu=True, no_cuda=True, warmup_ratio=0.1, train_sampling_strategy="sequential")
     by_value |= dict(router_aux_loss_coef=0, lora_target_parameters=["a"], reward_model_name_or_path="a/b")
+    by_value |= dict(parallelism_config={"cp_size": 2})
     assert {key for key, entry in KEYS.items() if entry == Effect()} - names == by_value.keys()
     assert {entry.setting for entry in KEYS.values() if isinstance(entry, Effect)} <= {*names, None}
     assert all(isinstance(KEYS[key], Effect) for key in names & KEYS.keys())

@@ -127,6 +127,8 @@ def run_command(command, capsys):
                 assert main(shortened(words)) == 0
             case ["python", *words] if words[0].startswith("scripts/"):
                 assert run_script(shortened(words), patch) == 0
+            case ["torchrun", "--nproc-per-node", count, *words] if {"--cp-size", "--ep-size"} & {*words}:
+                assert run_script([*words, "--dry-run", f"--world-size={count}"], patch) == 0
             case ["torchrun", "--nproc-per-node", _, *words]:
                 with as_only_rank(patch):
                     assert run_script(shortened(words), patch) == 0

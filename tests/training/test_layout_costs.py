@@ -11,15 +11,17 @@ from benchmarks import one_rank, ours
 from benchmarks.loop import write_model_files
 from benchmarks.workloads import Workload, decoder
 from liger_models.architectures import fusion
+from liger_models.training import dry_run
 from liger_models.training.memory.measure import WORKSPACE, predict_peak
 from liger_models.training.memory.plan import StepPlan
 from liger_models.training.optimizer import local
-from liger_models.training.parallel import Layout, costs
+from liger_models.training.parallel import Layout
 from tests.training.runs import run
 
 CPU = torch.device("cpu")
 # Few tokens, so that FSDP2's buffers decide the peak, and not the CPU's kernels.
 DENSE = Workload(decoder("qwen3", 512, 256, 1024, 6, 4, 2, 64, tie_word_embeddings=False), 1, 8)
+EXPERTS = Workload(decoder("gpt_oss", 512, 256, 256, 4, 4, 2, 64, num_local_experts=16, num_experts_per_tok=2), 1, 8)
 
 
 class Traffic(TorchDispatchMode):
@@ -31,6 +33,8 @@ class Traffic(TorchDispatchMode):
         if function.namespace == "c10d" and "allreduce" in function.__name__:
             size = torch.distributed.ProcessGroup.unbox(args[1]).size()
             self.sent += 2 * args[0][0].nbytes * (size - 1) // size
+        elif "all_to_all" in function.__name__:
+            self.sent += args[0].nbytes * (len(args[2]) - 1) // len(args[2])
         elif function.namespace == "c10d":  # the output and the input differ by the other ranks' parts
             self.sent += abs(args[0].nbytes - args[1].nbytes)
         return function(*args, **(kwargs or {}))
@@ -43,15 +47,11 @@ def step_of(work, ranks, plan):
     return step, step.collate({"input_ids": ids, "labels": ids})
 
 
-def spec_of(work, layout):
-    return replace(ours.step_spec(work, ours.build_model(work, "meta"), low_memory=False), layout=layout)
-
-
 @pytest.mark.parametrize(
     ("layout", "accumulate", "lora_rank", "keep_gathered"),
     [
         (Layout(1, 8), 1, 0, False),
-        (Layout(2, 4), 3, 0, False),
+        (Layout(2, 2, cp=2), 3, 0, False),
         (Layout(2, 4), 9, 8, True),
         (Layout(8, 1), 2, 8, False),
     ],
@@ -64,14 +64,22 @@ def test_a_step_sends_the_predicted_bytes(layout, accumulate, lora_rank, keep_ga
         step, batch = step_of(work, ranks, plan)
         with Traffic() as traffic:
             step(batch)
-    predicted = costs.bytes_sent(spec_of(work, layout).model, None, layout, plan)
+    predicted = dry_run.bytes_sent(one_rank.spec_for(work, layout), plan)
     assert sum(predicted.values()) == pytest.approx(traffic.sent, rel=1e-3)
 
 
-@pytest.mark.parametrize(("accumulate", "keep_gathered"), [(1, False), (2, False), (1, True)])
-def test_a_rank_takes_the_predicted_memory(accumulate, keep_gathered):
-    work, layout = replace(DENSE, accumulate=accumulate), Layout(1, 8)
-    plan = StepPlan(work.length, micro_batches=accumulate, keep_gathered=keep_gathered)
+@pytest.mark.parametrize(
+    ("work", "layout", "keep_gathered"),
+    [
+        (DENSE, Layout(1, 8), False),
+        pytest.param(replace(DENSE, accumulate=2), Layout(1, 8), False, marks=pytest.mark.slow),
+        (DENSE, Layout(1, 8), True),
+        pytest.param(EXPERTS, Layout(1, 8), False, marks=pytest.mark.slow),
+        (EXPERTS, Layout(1, 8, ep=2), False),
+    ],
+)
+def test_a_rank_takes_the_predicted_memory(work, layout, keep_gathered):
+    plan = StepPlan(work.length, micro_batches=work.accumulate, keep_gathered=keep_gathered)
     with one_rank.first_rank(layout, CPU) as ranks:
         step, batch = step_of(work, ranks, plan)
         state = 3 * sum(local(param).nbytes for param in step.step.model.parameters())
@@ -82,7 +90,7 @@ def test_a_rank_takes_the_predicted_memory(accumulate, keep_gathered):
     peak = (
         torch.tensor([event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())]).cumsum(0).max()
     )
-    assert predict_peak(spec_of(work, layout), plan) - WORKSPACE == pytest.approx(state + int(peak), rel=0.1)
+    assert predict_peak(one_rank.spec_for(work, layout), plan) - WORKSPACE == pytest.approx(state + int(peak), rel=0.1)
 
 
 def test_projections_stay_fused_under_fsdp2(monkeypatch):

@@ -4,13 +4,16 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from liger_models.architectures.experts import Experts
 from liger_models.model import Model
 from liger_models.training.memory.gradients import PLAIN_ADDITIONS
 from liger_models.training.memory.plan import StepPlan
+from liger_models.training.parallel.experts import dispatched_bytes, spread_modules
 from liger_models.training.parallel.layout import Layout
 from liger_models.training.parallel.sharding import kept_whole
 
@@ -18,9 +21,8 @@ from liger_models.training.parallel.sharding import kept_whole
 def shard_counts(model: Model, layout: Layout) -> dict[Tensor, int]:
     """Over how many ranks FSDP2 shards each parameter. Under `ep`, the model has only one rank's experts."""
     counts: dict[Tensor, int] = dict.fromkeys(model.parameters(), layout.fsdp)
-    for module in model.modules():
-        if isinstance(module, Experts):
-            counts |= dict.fromkeys(module.parameters(recurse=False), layout.fsdp // layout.ep)
+    for experts in spread_modules(model, layout):
+        counts |= dict.fromkeys(experts.parameters(), layout.fsdp // layout.ep)
     return counts | dict.fromkeys(kept_whole(model), 1)
 
 
@@ -77,12 +79,26 @@ def bytes_sent(model: Model, frozen: Model | None, layout: Layout, plan: StepPla
     gathered = root + sum(layers) if plan.keep_gathered else batches * (root + 2 * sum(layers))
     trained = _trained(model.parameters())
     sums = 1 if layout.replicated else math.ceil(batches / PLAIN_ADDITIONS)
+    dispatched = partial(dispatched_bytes, layout=layout, tokens=batches * plan.tokens // layout.cp)
+    to_experts = 2 * dispatched(model) + dispatched(model, layers=plan.recompute.layers)
     sent = {
+        "to and from experts": to_experts + (dispatched(frozen) if frozen else 0),
         "to gather weights": gathered + batches * others(frozen.parameters() if frozen else ()),
         "to scatter gradients": batches * others(trained),
         "between copies": sums * 2 * sum(param.nbytes // counts[param] for param in trained) * (copies - 1) // copies,
     }
     return {purpose: size for purpose, size in sent.items() if size}
+
+
+class Traded(TorchDispatchMode):
+    """The `total` bytes that the all-to-alls of `cp` send to other ranks, in a trial step inside it."""
+
+    total = 0
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.ops._c10d_functional.all_to_all_single.default:
+            self.total += args[0].nbytes * (len(args[2]) - 1) // len(args[2])
+        return function(*args, **(kwargs or {}))
 
 
 def _groups(model: Model) -> list[list[nn.Parameter]]:
