@@ -45,6 +45,7 @@ def sharded_gradients(model: Model, layout: Layout, *, accumulates: bool) -> Ite
     """Inside, backward allocates gradients as it does under FSDP2. If it `accumulates`, the shards are there already.
 
     A layer's whole gradients outlast it, as the input of its reduce-scatter, until the next layer's are complete.
+    Those of spread experts go sooner, since the rest of their layer is reduced after them.
     """
     counts, groups = shard_counts(model, layout), [_trained(group) for group in _groups(model)]
     shards, whole = list[Tensor](), dict[int, list[Tensor | None]]()
@@ -53,7 +54,7 @@ def sharded_gradients(model: Model, layout: Layout, *, accumulates: bool) -> Ite
         shards.extend(param.new_empty(param.numel() // counts[param]) for param in params)
 
     def take(layer: int, param: Tensor) -> None:
-        if layer not in whole and len(whole) == 2:
+        if layer not in whole and len(whole) == (2 if layout.ep == 1 else 1):
             del whole[next(iter(whole))]
         whole.setdefault(layer, []).append(param.grad)
         param.grad = None

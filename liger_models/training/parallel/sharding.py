@@ -29,6 +29,8 @@ def shard(model: Model, ranks: Ranks) -> None:
     # FSDP2 overlaps a gather with the layer before only if the host runs ahead, and spread experts make it wait.
     for layer, following in pairwise(model.model.decoder.layers if spread else ()):
         units(layer)[0].set_modules_to_forward_prefetch([*units(layer)[1:], *units(following)])
+        # Backward would look only one group ahead, and so gather the experts when they are due.
+        units(following)[0].set_modules_to_backward_prefetch(units(layer))
 
 
 def kept_whole(model: nn.Module) -> set[nn.Parameter]:
