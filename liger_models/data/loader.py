@@ -88,6 +88,7 @@ class Loader:
     """
 
     width = 1  # documents that stay together
+    streams = False  # whether `corpus` is only the first of the data
     token_limit: int | None = None  # see `with_token_limit`
 
     def __init__(
@@ -119,6 +120,11 @@ class Loader:
         self._row_ends = np.concatenate([[0], np.cumsum(np.bincount(row_of))])
         self.num_rows = len(self._row_ends) - 1
         self.steps_per_epoch = -(-self.num_rows // self._step_rows)
+
+    @property
+    def longest(self) -> int:
+        """The most tokens in a document."""
+        return int(self.corpus.lengths.max())
 
     def with_token_limit(self, tokens: int | None) -> Self:
         """The same steps, with a batch of more `tokens` split into micro-batches. An example is never split."""
@@ -189,8 +195,8 @@ class Loader:
         pending: deque[Future[Step]] = deque()
         pool = ThreadPoolExecutor(threads, thread_name_prefix="loader")
         try:
-            for rows in self._rows_by_step(start, stop):
-                pending.append(pool.submit(self._build, rows, gpu))
+            for loader, rows in self._rows_by_step(start, stop):
+                pending.append(pool.submit(loader._build, rows, gpu))
                 if len(pending) > threads + 1:
                     yield pending.popleft().result()
             while pending:
@@ -203,24 +209,25 @@ class Loader:
             return np.arange(count)
         return np.random.default_rng([self.seed % 2**64, stream]).permutation(count)
 
-    def _rows_by_step(self, start: int, stop: int | None) -> Iterator[np.ndarray]:
+    def _rows_by_step(self, start: int, stop: int | None) -> Iterator[tuple["Loader", list[list[int]]]]:
+        """Each step's rows, as lists of documents, with the loader whose corpus has them."""
         for number in itertools.count(start) if stop is None else range(start, stop):
             epoch, step = divmod(number, self.steps_per_epoch)
             if step == 0 or number == start:
                 order = self._permutation(self.num_rows, stream=1 + epoch)
             first = step // self._repeats * self._step_rows
-            yield order[first : first + self._step_rows]
+            yield self, list(map(self._documents_in, order[first : first + self._step_rows].tolist()))
 
-    def _documents_in(self, rows: Iterable[int]) -> list[int]:
-        return [i for row in rows for i in self._documents[self._row_ends[row] : self._row_ends[row + 1]].tolist()]
+    def _documents_in(self, row: int) -> list[int]:
+        return self._documents[self._row_ends[row] : self._row_ends[row + 1]].tolist()
 
-    def _build(self, rows: np.ndarray, gpu: int | None) -> Step:
-        shares = self._shares([self._documents_in([row]) for row in rows], self.corpus.lengths)
+    def _build(self, rows: list[list[int]], gpu: int | None) -> Step:
+        shares = self._shares(rows, self.corpus.lengths)
         batches = [self._batch(share) for share in shares]
         if gpu is not None:
             torch.accelerator.set_device_index(gpu)  # a new thread starts on GPU 0, and would take memory there
             batches = [{name: tensor.pin_memory() for name, tensor in batch.items()} for batch in batches]
-        everyone = self._documents_in(rows)
+        everyone = [index for row in rows for index in row]
         return Step(batches, int(self.corpus.label_counts[everyone].sum()), int(self.corpus.lengths[everyone].sum()))
 
     def _shares(self, rows: Sequence[list[int]], lengths: np.ndarray) -> Iterator[Sequence[list[int]]]:

@@ -21,6 +21,7 @@ class SequenceStep(Step):
 
     numbers: list[int] = field(default_factory=list)  # of the rows in the corpus, over all ranks
     rows: list[list[Document]] = field(default_factory=list)  # each a pair, or one document
+    notes: list[Any] = field(default_factory=list)  # one for each row; see `Sequences`
 
 
 class SequenceLoader(Loader):
@@ -65,7 +66,7 @@ class SequenceLoader(Loader):
         An `answer` has at most that many tokens. Sharing shrinks a batch, so it takes more groups, until it has
         `enough` tokens or the size that it had.
         """
-        shortest, prompt = int(self.corpus.lengths.min()), int(self.corpus.lengths.max())
+        shortest, prompt = int(self.corpus.lengths.min()), self.longest
         rows = self._micro_rows // self.world_size
         if self.sharing is None or self.sharing.length_class(shortest) != self.sharing.length_class(prompt + answer):
             return self  # a group's answers may be unable to share their prompt
@@ -82,8 +83,8 @@ class SequenceLoader(Loader):
         """As `sizes`, for prompts that each get an `answer` of at most that many tokens."""
         prompts, count, bundle = self.corpus.lengths, self._micro_rows // self.world_size, self._bundle
         answers = bundle * (answer + 1) - 1  # each further one repeats the prompt's last token
-        longest = int(prompts.max()) + answer
-        tokens = count * (int(prompts.max()) + answers)  # a batch may hold answers to the longest prompt alone
+        longest = self.longest + answer
+        tokens = count * (self.longest + answers)  # a batch may hold answers to the longest prompt alone
         return BatchSizes(
             tokens=tokens,
             image_tokens=min(self._with_slack(count) * int(self.corpus.image_token_counts().max()), tokens),
@@ -108,13 +109,16 @@ class SequenceLoader(Loader):
         lengths = np.array([len(document.ids) for row in rows for document in row], np.int64)
         return lengths - self.sharing.prefix_lengths(rows) if self.sharing else lengths
 
-    def _build(self, rows: np.ndarray, gpu: int | None) -> Step:
-        numbers, kind = rows.tolist(), self.corpus.kind
-        documents = [[self.corpus[number * self.width + i] for i in range(self.width)] for number in numbers]
-        labels = [self.corpus.notes[number] for number in numbers] if kind == "labelled" else None
-        batches = () if kind == "prompts" else self.deal(documents, desirable=labels)
+    def _documents_in(self, row: int) -> list[int]:
+        return list(range(row * self.width, (row + 1) * self.width))
+
+    def _build(self, rows: list[list[int]], gpu: int | None) -> Step:
+        documents, kind = [[self.corpus[index] for index in row] for row in rows], self.corpus.kind
+        numbers, notes = [row[0] // self.width for row in rows], [self.corpus.notes[row[0]] for row in rows]
+        batches = () if kind == "prompts" else self.deal(documents, desirable=notes if kind == "labelled" else None)
         tokens = sum(len(document.ids) for row in documents for document in row)
-        return SequenceStep(batches if self.one_step else list(batches), 1, tokens, numbers=numbers, rows=documents)
+        batches = batches if self.one_step else list(batches)
+        return SequenceStep(batches, 1, tokens, numbers=numbers, rows=documents, notes=notes)
 
     def example(self, tokens: int) -> dict[str, Any]:
         alone = copy.copy(self)

@@ -4,6 +4,7 @@ import copy
 import heapq
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import count, takewhile
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from PIL import Image
 
 from liger_models.data.mixture import Member, Mixture
 from liger_models.data.report import Report
-from liger_models.data.sources import Row, Selection, find_parts, kept_columns, name_of, selected
+from liger_models.data.sources import Part, Row, Selection, find_parts, kept_columns, name_of, selected
 
 _ROW_BYTES = 1 << 14  # a buffer of rows that are larger on average, as with images, holds fewer
 
@@ -26,7 +27,7 @@ class Cursor(NamedTuple):
     taken: int = 0  # the rows that it has given to the mixture
 
 
-Place = tuple[Cursor, ...]  # one for each member of a mixture
+Place = tuple[Cursor, ...]  # one for each member of a mixture; none at the start
 
 
 class Reader:
@@ -37,15 +38,20 @@ class Reader:
         mixture = source.source if isinstance(source.source, Mixture) else Mixture([Member(name_of(source))])
         self.members, self.mixture_seed = mixture.members, mixture.seed
         self.by_fractions, self.mixes = any(member.fraction for member in self.members), shuffle or mixture.shuffle
-        self.report = Report()
-        self.parts = find_parts(source, split, self.report)
-        self.start: Place = (Cursor(),) * len(self.members)
+        self.split, self.report = split, Report()
         self._place: Place | None = None  # where `_rows` are
+
+    @cached_property
+    def parts(self) -> list[list[Part]]:
+        return find_parts(self.source, self.split, self.report)
 
     def read(self, place: Place, size: int) -> tuple[list[tuple[Row, int]], Place, Report]:
         """Up to `size` rows of one epoch, as from `take`; the place after them; and what was noted in reading."""
+        place = place if len(place) == len(self.members) else (Cursor(),) * len(self.members)
         if place != self._place:
-            used = [n for n, member in enumerate(self.members) if member.fraction or not self.by_fractions]
+            used = [n for n, member in enumerate(self.members) if 0 not in (member.fraction, member.weight)]
+            if not used:
+                raise ValueError("Every data set of the mixture has a weight of 0.")
             self._rows = heapq.merge(*(self._member_rows(n, place[n]) for n in used), key=self._turn)
             self._next = next(self._rows)
         cursors, epoch = list(place), self._next[1].epoch

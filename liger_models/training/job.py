@@ -70,13 +70,17 @@ class Job:
         return self.settings.per_device_train_batch_size * micro_batches
 
     def describe_steps(self) -> str:
-        corpus = self.loader.corpus
-        rows = f"{self.rows_per_step} examples of up to {corpus.lengths.max():,} tokens"
+        rows = f"{self.rows_per_step} examples of up to {self.loader.longest:,} tokens"
         if self.settings.packing:
-            rows = f"{self.rows_per_step} rows of up to {max(corpus.row_length, corpus.lengths.max()):,} tokens"
+            rows = (
+                f"{self.rows_per_step} rows of up to {max(self.loader.corpus.row_length, self.loader.longest):,} tokens"
+            )
         if answer := self.settings.max_completion_length:
             rows = f"{self.rows_per_step} completions of up to {answer:,} tokens"
-        return f"{self.total_steps:,} steps of {rows}: {self.total_steps / self.loader.steps_per_epoch:.3g} epochs."
+        epochs = (
+            ", streamed" if self.loader.streams else f": {self.total_steps / self.loader.steps_per_epoch:.3g} epochs"
+        )
+        return f"{self.total_steps:,} steps of {rows}{epochs}."
 
     def record(self) -> dict[str, Any]:
         """What a checkpoint keeps of the job, to recognise it again."""

@@ -1,5 +1,6 @@
 """A job's data: read and tokenized as its task needs, and batched."""
 
+import copy
 import datetime
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,6 +20,7 @@ from liger_models.options import json_object
 from liger_models.training import small_models
 from liger_models.training.parallel import Ranks
 from liger_models.training.settings import ROW_LENGTH, TrainSettings
+from liger_models.training.streaming import SequenceStreamLoader, Stream, StreamLoader, reader_of
 from liger_models.training.tasks.rows import encoder_for
 from liger_models.training.tasks.settings import GRPOSettings
 from liger_models.training.tokenizing import shared_corpus
@@ -27,6 +29,8 @@ _COLUMNS = {"pairs": "`chosen` and `rejected`", "labelled": "`prompt`, `completi
 
 
 def training_rows(settings: TrainSettings, config: Config, ranks: Ranks) -> Selection:
+    if settings.dataset_streaming:
+        _require_streamable(settings)
     rows: Any = _mixture(settings) if settings.members else settings.dataset
     if rows is None and (kind := settings.task_settings.ROWS):
         raise ValueError(f"--task {settings.variant} needs a --dataset with {_COLUMNS[kind]}.")
@@ -43,9 +47,23 @@ def training_rows(settings: TrainSettings, config: Config, ranks: Ranks) -> Sele
         whole = Member(rows, name, settings.dataset_train_split)
         rows, name = Mixture([whole], settings.seed, test_size=settings.test_split_size), None
     chosen = Selection(rows, name, settings.dataset_text_field, settings.dataset_prompt_column, settings.system_prompt)
+    chosen = replace(chosen, streaming=settings.dataset_streaming)
     if _evaluates_on_test_split(settings, chosen):
         ranks.on_first(lambda: _require_test_split(chosen, settings.dataset_test_split))
     return chosen
+
+
+def _require_streamable(settings: TrainSettings) -> None:
+    if not settings.max_steps:
+        raise ValueError("--dataset-streaming needs --max-steps, since the length of a stream is not known.")
+    for name in "save", "eval":
+        if getattr(settings, f"{name}_strategy") == "epoch":
+            raise ValueError(f"A stream has no known epochs. Give --{name}-strategy steps, and --{name}-steps.")
+    if isinstance(settings.dataset, Iterator):
+        raise ValueError(
+            "A stream is read again for a resume or a later epoch, and an iterator cannot be. "
+            "Pass `datasets.IterableDataset.from_generator`, or an object with `__iter__`."
+        )
 
 
 def _mixture(settings: TrainSettings) -> Mixture:
@@ -86,8 +104,11 @@ def _train_split(settings: TrainSettings, rows: Selection) -> str:
 
 
 def texts(settings: TrainSettings, rows: Selection) -> Iterator[str]:
-    """The words in the training data, to train a tokenizer on."""
+    """The words in the training data, or in a stream's first buffer, to train a tokenizer on."""
     kind, split = settings.task_settings.ROWS, _train_split(settings, rows)
+    if rows.streaming:
+        first, *_ = reader_of(rows, split, settings).read((), settings.shuffle_buffer_size)
+        rows, split = Selection([row.value for row, _ in first]), "train"
     return sequence_texts(kind, rows, split) if kind else data.texts(rows, split)
 
 
@@ -114,30 +135,40 @@ def make_loaders(
         options |= {name: getattr(settings, name) for name in ("assistant_only_loss", "completion_only_loss")}
         encoder = Encoder(processor.tokenizer, **options)
 
-    def load(name: str, source: Selection, split: str, **order: Any) -> data.Loader:
-        corpus: Any = shared_corpus(encoder, source, split, ranks)
-        ranks.say(f"{name}: {corpus.report}")
-        ranks.on_first(lambda: corpus.require_vocabulary(config.text.vocab_size))
-        if (longest := int(corpus.lengths.max()) + (settings.max_completion_length or 0)) > context:
+    def load(name: str, source: Selection, split: str, *, streams: bool = False, **order: Any) -> data.Loader:
+        order |= {"rank": ranks.data_rank, "world_size": ranks.data_ranks}
+        order |= {"score_prompts": settings.task == "orpo"} if kind else {"packing": bool(settings.packing)}
+        order["whole_batches"] = has_balance_loss(settings, config)
+        if streams:
+            stream = Stream(copy.copy(encoder), source, split, settings, config.text.vocab_size, ranks)
+            stream.limit_length(settings.max_length or row_length)
+            loader: data.Loader = (SequenceStreamLoader if kind else StreamLoader)(stream, **order)
+            limit = f"Examples are limited to {loader.longest:,} tokens (--max-length)."
+            ranks.say(f"{name}, in the stream's first buffer: {loader.corpus.report}\n  {limit}")
+        else:
+            corpus: Any = shared_corpus(encoder, source, split, ranks)
+            ranks.say(f"{name}: {corpus.report}")
+            ranks.on_first(lambda: corpus.require_vocabulary(config.text.vocab_size))
+            loader = (SequenceLoader if kind else data.Loader)(corpus, **order)
+        if (longest := int(loader.corpus.lengths.max()) + (settings.max_completion_length or 0)) > context:
             ranks.say(
                 f"Note: documents reach {longest:,} tokens, but the model was made for {context:,} "
                 "(max_position_embeddings). See --max-length."
             )
-        order |= {"rank": ranks.data_rank, "world_size": ranks.data_ranks}
-        order["whole_batches"] = has_balance_loss(settings, config)
-        if kind:
-            return SequenceLoader(corpus, score_prompts=settings.task == "orpo", **order)
-        return data.Loader(corpus, packing=bool(settings.packing), **order)
+        return loader
 
     size, accumulate = settings.per_device_train_batch_size, settings.gradient_accumulation_steps
     order = {"batch_size": size, "accumulate": accumulate, "shuffle": settings.shuffle_dataset, "seed": settings.seed}
     if isinstance(task := settings.task_settings, GRPOSettings):
         order |= {"group": task.num_generations, "repeats": task.num_iterations}
-    loader = load("Data", rows, _train_split(settings, rows), **order)
+    loader = load("Data", rows, _train_split(settings, rows), streams=rows.streaming, **order)
     if settings.eval_dataset is not None and settings.do_eval is not False:
         names = settings.dataset, settings.eval_dataset
         is_same = all(isinstance(name, str) for name in names) and names[0] == names[1]  # two splits of one data set
         rows = replace(rows, source=settings.eval_dataset, config=settings.dataset_config if is_same else None)
+        rows = replace(
+            rows, streaming=rows.streaming and "[" not in settings.dataset_test_split
+        )  # streams have no slices
     elif not _evaluates_on_test_split(settings, rows):
         return loader, None
     order = {"batch_size": settings.per_device_eval_batch_size or size, "shuffle": False}

@@ -32,6 +32,7 @@ from liger_models.training.output.reporting import Reporter, peak_memory
 from liger_models.training.parallel import Ranks
 from liger_models.training.reducing import over_ranks
 from liger_models.training.step import TrainStep
+from liger_models.training.streaming import StreamLoader
 from liger_models.training.task_building import start_task
 from liger_models.weights.fingerprint import matches
 
@@ -119,6 +120,8 @@ class Trainer:
     def resume(self, start: Path) -> None:
         state = checkpoint.read_state(start)
         self.frozen_weights.compare(state, start)
+        if isinstance(self.job.loader, StreamLoader):
+            self.job.loader.stream.resume(state["step"], state.get("stream"))
         self.best.restore(state, start.parent, self.ranks)
         checkpoint.load(start, state["step"], self.optimizer, self.ranks)
         records = state.get("frozen_weights", {}), self.frozen_weights.record
@@ -175,6 +178,9 @@ class Trainer:
         state = {"step": step, "num_tokens": num_tokens, "unlogged": self.unlogged, **self.job.record()}
         state |= {"task": self.task.stored_state(task_state), "frozen_weights": self.frozen_weights.record}
         state |= {"folder": str(self.run.resolve()), "paths": self.paths, "best": self.best.record()}
+        state |= (
+            {"stream": loader.stream.positions[step]} if isinstance(loader := self.job.loader, StreamLoader) else {}
+        )
         state |= {"wandb_id": self.reporter.wandb_id} if self.reporter.wandb_id else {}
         state |= {"in_python": names} if (names := self.extensions.names()) else {}
         with self.reporter.paused(), self.ranks.sharing(OSError):

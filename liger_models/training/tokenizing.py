@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
@@ -22,7 +22,9 @@ from liger_models.data.preparation import progress, require_documents
 from liger_models.data.sources import Row, Selection, find_parts, origins, read_rows
 from liger_models.data.streams import divide, take
 from liger_models.training.parallel import Ranks
+from liger_models.training.parallel.ranks import describe
 
+T = TypeVar("T")
 _ROWS, _ROW_BYTES = 1000, 4096  # a rank's share of one round
 _SENT = 1 << 24  # values at a time, to a node that cannot see rank 0's disk
 
@@ -105,15 +107,22 @@ def scatter(items: list[Any] | None, ranks: Ranks) -> Any:
     return own[0]
 
 
-def encode_share(encoder: Encoder, share: Any) -> Encoded | Exception:
-    """A bad row's error is the result, so that the first in the data's order is raised, whichever rank met it."""
+def encode_share(encoder: Encoder, share: Any) -> Encoded | ValueError:
+    rows = pickle.loads(share) if isinstance(share, bytes) else share
+    return attempt(lambda: encoder.encode(rows, Report(), blocks.in_memory))
+
+
+def attempt(work: Callable[[], T]) -> T | ValueError:
+    """An error is the result, so that the first in the data's order can be raised, whichever rank met it."""
     try:
-        return encoder.encode(pickle.loads(share) if isinstance(share, bytes) else share, Report(), blocks.in_memory)
-    except (ValueError, OSError) as error:
-        return error
+        return work()
+    except Exception as error:
+        failure = ValueError(describe(error))
+        failure.__cause__ = error
+        return failure
 
 
-def checked(result: Encoded | Exception) -> Encoded:
+def checked(result: T | Exception) -> T:
     if isinstance(result, Exception):
         raise result
     return result

@@ -8,6 +8,7 @@ from itertools import groupby
 from pathlib import Path
 
 import pytest
+import torch
 
 from liger_models.tokenizer import train_tokenizer
 
@@ -67,3 +68,16 @@ def trained_texts(corpus, index=0):
 
 def contents(corpus):
     return [(document.ids.tolist(), document.trained.tolist()) for document in corpus]
+
+
+def documents_in(batches):
+    """(ids, labels) of each document that has a label, as the model would tell them apart."""
+    found = []
+    for batch in batches:
+        ids, labels = batch["input_ids"], batch["shift_labels"]
+        positions = batch.get("position_ids", torch.arange(ids.shape[1]).expand_as(ids))
+        starts = (positions.flatten() == 0).nonzero().flatten().tolist()[1:]
+        for own_ids, own_labels in zip(*(x.flatten().tensor_split(starts) for x in (ids, labels)), strict=True):
+            if (own_labels != -100).any():
+                found.append((tuple(own_ids.tolist()), tuple(own_labels.tolist())))
+    return found

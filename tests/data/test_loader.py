@@ -7,11 +7,10 @@ from collections import Counter
 
 import numpy as np
 import pytest
-import torch
 
 from liger_models.data import Document, Loader, collate, prepare
 from liger_models.data.packing import pack
-from tests.data.helpers import make_tokenizer
+from tests.data.helpers import documents_in, make_tokenizer
 
 
 def numbered_corpus(count, max_length=32, seed=0):
@@ -21,19 +20,6 @@ def numbered_corpus(count, max_length=32, seed=0):
         {"prompt": f"{number}:", "completion": "x" * generator.randrange(max_length - 6)} for number in range(count)
     ]
     return prepare(rows, make_tokenizer(), max_length=max_length)
-
-
-def documents_in(batches):
-    """(ids, labels) of each document that has a label, as the model would tell them apart."""
-    found = []
-    for batch in batches:
-        ids, labels = batch["input_ids"], batch["shift_labels"]
-        positions = batch.get("position_ids", torch.arange(ids.shape[1]).expand_as(ids))
-        starts = (positions.flatten() == 0).nonzero().flatten().tolist()[1:]
-        for own_ids, own_labels in zip(*(x.flatten().tensor_split(starts) for x in (ids, labels)), strict=True):
-            if (own_labels != -100).any():
-                found.append((tuple(own_ids.tolist()), tuple(own_labels.tolist())))
-    return found
 
 
 def test_documents_of_3_and_5_tokens_share_no_label():

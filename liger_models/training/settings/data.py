@@ -31,6 +31,10 @@ class DataSettings(Options):
         resume="free",
     )
     dataset_config: str | None = option(None, "the configuration of a Hub data set", resume="free")
+    dataset_streaming: bool = option(False, "read the data while training; needs --max-steps", resume="data")
+    shuffle_buffer_size: int = option(
+        10_000, "with --dataset-streaming, rows that are shuffled and packed together", least=1, resume="data"
+    )
     dataset_text_field: str | None = option(None, "train on this column, as plain text", resume="free")
     dataset_prompt_column: tuple[str, ...] = option(
         (),
@@ -86,6 +90,10 @@ class DataSettings(Options):
             )
         if (self.members or self.test_split_size) and self.eval_dataset is None:
             self.refuse(["dataset_test_split"], "cannot name the rows that `test_split_size` holds out")
+        if not self.dataset_streaming:
+            self.refuse(["shuffle_buffer_size"], "is for --dataset-streaming. Without it, all rows are shuffled")
+        elif self.test_split_size or json.loads(self.dataset_mixture or "{}").get("test_split_size"):
+            raise ValueError("`test_split_size` needs the number of rows, which a stream lacks. Use --eval-dataset.")
         if self.dataset_text_field not in (None, "text"):
             self.refuse(["dataset_prompt_column", "system_prompt"], "is for chats, and --dataset-text-field for text")
 

@@ -35,7 +35,7 @@ _TABLE: dict[str, Effect | Inert | Refused] = {
     """model_revision dtype chat_template chat_template_path chat_template_kwargs eos_token pad_token seed
     use_peft lora_r lora_alpha lora_dropout lora_target_modules lora_modules_to_save use_rslora use_dora load_in_4bit
     dataset_config dataset_train_split dataset_test_split dataset_text_field dataset_prompt_column system_prompt
-    datasets dataset_mixture test_split_size max_length max_prompt_length packing shuffle_dataset
+    datasets dataset_mixture test_split_size max_length max_prompt_length packing shuffle_dataset dataset_streaming
     assistant_only_loss completion_only_loss do_eval
     per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps max_steps num_train_epochs
     learning_rate lr_scheduler_type lr_scheduler_kwargs warmup_steps optim weight_decay adam_beta1 adam_beta2
@@ -55,6 +55,7 @@ _TABLE: dict[str, Effect | Inert | Refused] = {
     # Under another name.
     "model_name_or_path": Effect("model"),
     "dataset_name": Effect("dataset"),
+    "streaming": Effect("dataset_streaming"),
     "teacher_model_name_or_path": Effect("teacher"),
     "reward_funcs": Effect("reward"),
     "torch_dtype": Effect("dtype"),
@@ -112,7 +113,6 @@ _TABLE: dict[str, Effect | Inert | Refused] = {
     "cast_lm_head_to_fp32": Refused("the head multiplies in the model's dtype"),
     "disable_dropout": Refused("only sft has dropout, so that a policy and its reference start equal", (True,)),
     # The data.
-    "dataset_streaming streaming": Refused("data is tokenized before the first step. Take a slice, as train[:50000]"),
     "truncation_mode": Refused("an example that is too long loses its end", ("keep_start",)),
     "packing_strategy": Refused("whole examples are packed, by best fit", ("bfd", "ffd")),
     "group_by_length": Refused("batches have no padding for it to save"),

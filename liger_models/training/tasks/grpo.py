@@ -45,7 +45,7 @@ class GRPO(Task[GRPOSettings]):
         assert isinstance(step, SequenceStep)
         settings, training = self.settings, loader is self.sampler.loader
         prompts = [prompt for (prompt,) in step.rows for _ in range(settings.num_generations)]
-        rows = [loader.corpus.notes[number] for number in step.numbers for _ in range(settings.num_generations)]
+        rows = [note for note in step.notes for _ in range(settings.num_generations)]
         drawn = self.state if training and self.state else self._rollout(prompts, rows, loader, done)
         counted = [self.sampler.ended(ids) or not settings.mask_truncated_completions for ids in drawn["answers"]]
         sampled = drawn.get("sampled", [True] * len(prompts))

@@ -37,7 +37,8 @@ class Preference(Task[P]):
 
     def prepare(self, step: Step, loader: Any, done: int) -> Step:
         assert isinstance(step, SequenceStep)
-        if self.reference is None:
+        if self.reference is None or loader.streams:
+            self.cache = None
             return step
         name = f"{'eval' if loader.one_step else 'train'}-reference-{loader.corpus.fingerprint}"
         if name not in self.caches:
@@ -108,8 +109,7 @@ class KTO(Preference[KTOSettings]):
     def prepare(self, step: Step, loader: Any, done: int) -> Step:
         step = super().prepare(step, loader, done)
         assert isinstance(step, SequenceStep)
-        labels = [loader.corpus.notes[number] for number in step.numbers]
-        absent = [name for name, label in (("chosen", True), ("rejected", False)) if label not in labels]
+        absent = [name for name, label in (("chosen", True), ("rejected", False)) if label not in step.notes]
         undefined = [f"{kind}/{name}" for name in absent for kind in ("rewards", "logps")]
         step.metrics = dict.fromkeys([*undefined, "rewards/margins"] if absent else [])
         if self.settings.loss_type != ("kto",):

@@ -25,7 +25,7 @@ class RewardModeling(Task[RewardSettings]):
 
     def prepare(self, step: Step, loader: Any, done: int) -> Step:
         assert isinstance(step, SequenceStep)
-        margins = torch.tensor([loader.corpus.notes[2 * number] for number in step.numbers])
+        margins = torch.tensor(step.notes)
         return replace(step, batches=(batch | {"margins": margins[batch["row_numbers"]]} for batch in step.batches))
 
     def objective(self, model: Any, batch: Batch, num_labels: Count) -> Metrics:

@@ -134,7 +134,7 @@ class Sampler:
         assert isinstance(loader, SequenceLoader)
         gathered = [torch.empty_like(param) for param in model.parameters() if loader.world_size > 1]
         gathered += other_ranks_experts(model)
-        prompts = ([index // group] * int(loader.corpus.lengths.max()) for index in range(loader.rows_per_rank))
+        prompts = ([index // group] * loader.longest for index in range(loader.rows_per_rank))
         Engine(model).rehearse([Request(ids, self.sampling) for ids in prompts])
         del gathered
 
