@@ -129,7 +129,7 @@ def prepare_job(
     elif second and second.source:
         config, processor = frozen.student_of(family, second)
     else:
-        config, processor = small_models.fit_to_texts(family, loaders.texts(settings, rows))
+        config, processor = ranks.on_first(lambda: small_models.fit_to_texts(family, loaders.texts(settings, rows)))
     added = tokens.adjust_tokenizer(processor.tokenizer, settings)
     if added.rows:
         config = _with_room_for(added, config, processor, settings, model.lora is not None, ranks)
@@ -217,10 +217,13 @@ def _with_adapter_choices(job: Job, model: Model, resumed: Path | None, ranks: R
     trains_head = "lm_head" in (*settings.lora_target_modules, *settings.lora_modules_to_save)
     if trains_head or settings.task == "reward" or not (settings.train_special_tokens and model.name_or_path):
         return job
-    known = [token for token in job.loader.corpus.trained_ids() if token not in job.new_rows]
-    source = settings.model, settings.model_revision, job.processor.tokenizer, known
-    found = ranks.on_first(lambda: untrained_special_tokens(*source, dry_run=settings.dry_run))
-    return replace(job, trainable_tokens=found)
+
+    def untrained() -> tuple[int, ...]:
+        known = [token for token in job.loader.corpus.trained_ids() if token not in job.new_rows]
+        source = settings.model, settings.model_revision, job.processor.tokenizer, known
+        return untrained_special_tokens(*source, dry_run=settings.dry_run)
+
+    return replace(job, trainable_tokens=ranks.on_first(untrained))
 
 
 def _require_an_update(settings: TrainSettings, total_steps: int, ranks: Ranks) -> None:

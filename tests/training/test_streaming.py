@@ -162,7 +162,7 @@ def test_a_resume_reads_only_the_first_file_and_its_own(tmp_path, monkeypatch):
     ],
 )
 def test_each_task_trains_on_a_stream_as_on_the_whole(name, pretrained, tmp_path):
-    base, options = pretrained("llama"), task_options(name, pretrained("llama"))
+    base, options = pretrained("llama"), task_options(name, pretrained("qwen3"))
     rows = sentences(16) if name == "distill" else pairs(16)
     options |= dict(dataset=rows, shuffle_dataset=False, save_steps=1, eval_dataset=None, eval_steps=0.25)
     run(base, tmp_path / "whole", **options)
