@@ -23,7 +23,8 @@ from liger_models.kernels.matmul.fp8_quantize import (
     LoraUpdate,
     Quantized,
     quantize,
-    quantize_reference,
+    rounded_operand,
+    rounding_gradient,
 )
 from liger_models.kernels.matmul.projection import (
     Projection,
@@ -60,30 +61,14 @@ def _adapter(p: Projection) -> LoraUpdate | None:
     return LoraUpdate(p.lora_a.contiguous(), p.lora_b.contiguous(), float(p.lora_scale))
 
 
-class _Emulate(torch.autograd.Function):
-    """`x @ weight.T` in float32, with every operand of the three products rounded to FP8."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        x, weight = (codes.float() * scale for codes, scale in (quantize_reference(t, E4M3) for t in (x, weight)))
-        ctx.save_for_backward(x, weight)
-        return x @ weight.T
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (codes, scale) = ctx.saved_tensors, quantize_reference(dy, E5M2)
-        dy = codes.float() * scale
-        return dy @ weight if ctx.needs_input_grad[0] else None, dy.T @ x if ctx.needs_input_grad[1] else None
-
-
 def project_fp8_reference(x: Tensor, maps: Sequence[Projection]) -> tuple[Tensor, ...]:
     with torch.autocast(x.device.type, enabled=False):
         weights = [p.matrix(x.dtype).float() for p in maps]
         for i, adapter in enumerate(map(_adapter, maps)):
             if adapter is not None:
                 weights[i] = weights[i] + adapter.factor * (adapter.b.float() @ adapter.a.float()).detach()
-        outputs = list(_Emulate.apply(x, torch.cat(weights)).split([len(weight) for weight in weights], 1))
+        product = rounding_gradient(rounded_operand(x) @ rounded_operand(torch.cat(weights)).T)
+        outputs = list(product.split([len(weight) for weight in weights], 1))
         for i, (p, adapter) in enumerate(zip(maps, map(_adapter, maps), strict=True)):
             outputs[i] = (outputs[i] if p.bias is None else outputs[i] + p.bias).to(x.dtype)
             if adapter is not None:  # adds 0, and gives the adapter its gradients
@@ -128,7 +113,7 @@ class _ProjectFp8(torch.autograd.Function):
         input_guess, weight_guess, ctx.guess = cache.on(x.device)
         fused = None if activation is None else Activation(activation, up)
         value = quantize([x], E4M3, input_guess, transposed=saves_codes, activation=fused)
-        weights: Any = _weights(maps, x.dtype, weight_guess, False)
+        weights = _weights(maps, x.dtype, weight_guess, False)
         ctx.spans = [slice(*ends) for ends in pairwise(accumulate((len(p.weight) for p in maps), initial=0))]
         outputs = [
             _multiply("output", value.codes, weights.codes[span], value.scale, weights.scale, x.dtype, p.bias)

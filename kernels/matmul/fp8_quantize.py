@@ -7,7 +7,7 @@ launch starts over if the guess was wrong, and ends at once if not. So a guess c
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,8 +45,8 @@ TILES = {"plain": Tile(64, 128, 8, 3, 3), "adapted": Tile(64, 64, 4, 3, 4), "act
 class Quantized(NamedTuple):
     """`codes * scale` is the matrix. `transposed` has zeros after the last row's place, up to an aligned length."""
 
-    codes: Tensor | None
-    transposed: Tensor | None
+    codes: Any  # each is None unless it was asked for
+    transposed: Any
     scale: Tensor
 
 
@@ -68,17 +68,35 @@ class Activation(NamedTuple):
     dup: Tensor | None = None
 
 
-def quantize_reference(x: Tensor, format: Format) -> tuple[Tensor, Tensor]:
-    """The codes and the scale."""
+def quantize_reference(x: Tensor, format: Format, gain: Tensor | float = 1.0) -> tuple[Tensor, Tensor]:
+    """The codes and the scale. See `quantize` for `gain`."""
     x = x.float()
     peak = x.abs().amax() if x.numel() else x.new_zeros(())
     exponent = (peak.view(torch.int32) >> 23) // format.stride * format.stride + format.stride
     scale = (exponent.clamp(32, 255) << 23).view(torch.float32) * (1 / format.largest)
-    return (x * scale.reciprocal()).to(format.dtype), scale
+    return (x * (gain / scale)).to(format.dtype), scale
+
+
+def round_reference(x: Tensor, format: Format, gain: Tensor | float = 1.0) -> Tensor:
+    """`x` as its codes stand for it, in float32."""
+    codes, scale = quantize_reference(x, format, gain)
+    return codes.float() * (scale / gain)
+
+
+def rounded_operand(x: Tensor) -> Tensor:
+    """`x` in E4M3, as float32. Its gradient passes straight through."""
+    return round_reference(x.detach(), E4M3) + (x - x.detach()) if x.requires_grad else round_reference(x, E4M3)
+
+
+def rounding_gradient(y: Tensor) -> Tensor:
+    """The float32 `y`, whose gradient will be rounded to E5M2."""
+    if y.requires_grad:
+        y.register_hook(lambda dy: round_reference(dy, E5M2))
+    return y
 
 
 @jit
-def _encode(x: tl.tensor, dtype: tl.constexpr, LARGEST: tl.constexpr) -> tl.tensor:
+def encode(x: tl.tensor, dtype: tl.constexpr, LARGEST: tl.constexpr) -> tl.tensor:
     """The nearest finite code. The interpreter's own cast mishandles ties and carries."""
     if INTERPRETED:
         digits: tl.constexpr = dtype.fp_mantissa_width
@@ -121,6 +139,7 @@ def _quantize(
     a_ptrs: tl.tuple,
     b_ptrs: tl.tuple,
     factors: tl.tuple,
+    gain_ptrs: tl.tuple,
     up_ptr: tl.tensor,
     dy_ptr: tl.tensor,
     dgate_ptr: tl.tensor,
@@ -160,7 +179,7 @@ def _quantize(
         tl.store(scale_ptr, scale, mask=program == 0)
         tl.store(guess_ptr, scale, mask=program == 0)
         first = tl.where(scale == tl.load(peaks_ptr + PEAKS), 1 << 30, program)
-    inverse, peaks, start = tl.div_rn(1.0, scale), tl.zeros((ROWS,), tl.float32), 0
+    peaks, start = tl.zeros((ROWS,), tl.float32), 0
     down, across = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
 
     for i in tl.static_range(len(part_ptrs)):
@@ -168,6 +187,7 @@ def _quantize(
             height, length, padded, top, left = sizes[i], width, sizes[i], start, 0
         else:
             height, length, padded, top, left = n_rows, sizes[i], pitch, 0, start
+        inverse = tl.div_rn(1.0 if gain_ptrs is None else tl.load(gain_ptrs[i]), scale)
         tiles_across = tl.cdiv(length, COLUMNS)
         count = tl.cdiv(padded, ROWS) * tiles_across
         for tile in tl.range(first, count, programs, num_stages=STAGES):
@@ -191,17 +211,17 @@ def _quantize(
                         store(dup_ptr + corner + at, dy * value, mask)
             if peaks_ptr is not None:
                 peaks = tl.maximum(peaks, tl.max(tl.abs(x), 1))
+            written = (rows < padded) & (columns < length)
             if codes_ptr is not None:
-                codes = _encode(x * inverse, codes_ptr.dtype.element_ty, LARGEST)
+                codes = encode(x * inverse, codes_ptr.dtype.element_ty, LARGEST)
                 corner = (top + row).to(tl.int64) * width + left + column
-                tl.store(codes_ptr + corner + (down * width + across), codes, mask=mask)
+                tl.store(codes_ptr + corner + (down * width + across), codes, written)
             if transposed_ptr is not None:
-                codes = _encode(x * inverse, transposed_ptr.dtype.element_ty, LARGEST)
+                codes = encode(x * inverse, transposed_ptr.dtype.element_ty, LARGEST)
                 corner = (left + column).to(tl.int64) * pitch + top + row
-                tl.store(transposed_ptr + corner + (across * pitch + down), codes, (rows < padded) & (columns < length))
-        first += (
-            tl.cdiv(tl.maximum(count - first, 0), programs) * programs - count
-        )  # round-robin goes on in the next part
+                tl.store(transposed_ptr + corner + (across * pitch + down), codes, written)
+        # The round-robin goes on in the next part.
+        first += tl.cdiv(tl.maximum(count - first, 0), programs) * programs - count
         start += sizes[i]
     if peaks_ptr is not None:
         tl.store(peaks_ptr + program, tl.max(peaks, 0), mask=n_peaks == 0)
@@ -216,13 +236,17 @@ def quantize(
     codes: bool = True,
     transposed: bool = False,
     stacked: bool = False,
+    padded: bool = False,
+    gains: Sequence[Tensor] = (),
     adapters: Sequence[LoraUpdate | None] = (),
     activation: Activation | None = None,
 ) -> Quantized:
     """Contiguous `parts`, side by side or `stacked`, as one FP8 matrix in the layouts that are asked for.
 
     `guess` is any float32 scalar, and is overwritten with the scale. If it is `exact`, it is the scale.
-    Every side but the height of parts that lie side by side is a multiple of ALIGNMENT.
+    Every side but the height of parts that lie side by side is a multiple of ALIGNMENT. `padded` codes end in as
+    many rows of zeros as their transpose has columns. Each part is multiplied by its gain, a float32 of at most 1,
+    after the scale has been found.
     """
     x, parts = parts[0], tuple(parts)
     sizes = tuple([part.shape[not stacked] for part in parts])
@@ -230,7 +254,7 @@ def quantize(
     pitch = n_rows if stacked else cdiv(n_rows, 128) * 128  # whole cache lines
     peaks = None if exact else guess.new_empty(PEAKS + 1)
     out = Quantized(
-        x.new_empty((n_rows, width), dtype=format.dtype) if codes else None,
+        x.new_empty((pitch, width), dtype=format.dtype) if codes else None,
         x.new_empty((width, pitch), dtype=format.dtype) if transposed else None,
         guess if exact else torch.empty_like(guess),
     )
@@ -246,6 +270,7 @@ def quantize(
         a_parts,
         b_parts,
         factors,
+        tuple(gains) or None,
         *activated,
         out.codes,
         out.transposed,
@@ -270,4 +295,4 @@ def quantize(
     launch(_quantize, (programs,), x, *arguments, 0, num_warps=tile.warps)
     if not exact:
         launch(_quantize, (programs,), x, *arguments, programs, num_warps=tile.warps)
-    return out
+    return out if padded or out.codes is None else out._replace(codes=out.codes[:n_rows])

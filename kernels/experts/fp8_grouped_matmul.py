@@ -1,0 +1,201 @@
+"""Grouped matrix products of FP8 codes. The runs' ends stay on the device.
+
+Hopper's FP8 matmul takes both operands with the summed axis last. A weight's gradient sums over a run of rows, so its
+operands are transposed, and each run is padded there with zeros to whole tiles.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from liger_models.kernels.runtime import cdiv, has_no_data, launch, next_power_of_2, tiles
+from liger_models.kernels.runtime.language import HAS_TRITON, cast, dot, jit, kernel, tl
+
+if HAS_TRITON:
+    from triton.tools.ragged_tma import create_ragged_descriptor, store_ragged
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+ROWS = 128  # in a tile
+BAND = tl.constexpr(8)  # row tiles that run side by side, and so share the right operand's tiles in the cache
+HOPPER_TILE = tiles.MatmulTile(ROWS, 128, 8, 3, columns=256)
+OTHER_TILE = tiles.MatmulTile(ROWS, 64, 8, 3, columns=128)
+ARRANGE_TILE = 128, 8  # columns and warps
+
+
+class RunTiles(NamedTuple):
+    """The runs, cut into tiles of ROWS rows. An empty run has one tile too."""
+
+    table: Tensor  # int32 [most tiles, 3]: a tile's group, its first row, and the end of its run
+    firsts: Tensor  # int32 [groups + 1]: each group's first tile, and then their number
+
+
+@kernel
+def _cut_runs(
+    ends_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    firsts_ptr: tl.tensor,
+    GROUPS: tl.constexpr,
+    PADDED_GROUPS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    group, groups = tl.program_id(0), tl.arange(0, PADDED_GROUPS)
+    ends = tl.load(ends_ptr + groups, mask=groups < GROUPS, other=0)
+    starts = tl.load(ends_ptr + groups - 1, mask=(groups > 0) & (groups < GROUPS), other=0)
+    counts = tl.maximum(tl.cdiv(ends - starts, ROWS), 1)
+    first, last = tl.sum(tl.where(groups < group, counts, 0)), tl.sum(tl.where(groups <= group, counts, 0))
+    start, end = tl.sum(tl.where(groups == group, starts, 0)), tl.load(ends_ptr + group)
+    tl.store(firsts_ptr + group, first)
+    tl.store(firsts_ptr + GROUPS, last, mask=group == GROUPS - 1)
+    for tile in range(first, last):
+        tl.store(table_ptr + 3 * tile, group)
+        tl.store(table_ptr + 3 * tile + 1, start + (tile - first) * ROWS)
+        tl.store(table_ptr + 3 * tile + 2, end)
+
+
+def cut_runs(ends: Tensor, rows: int) -> RunTiles:
+    groups = len(ends)
+    out = RunTiles(ends.new_zeros(rows // ROWS + groups, 3), ends.new_empty(groups + 1))
+    launch(_cut_runs, (groups,), ends, ends, *out, groups, next_power_of_2(groups), ROWS, num_warps=1)
+    return out
+
+
+@kernel
+def _arrange(
+    codes_ptr: tl.tensor,
+    choice_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    rows_ptr: tl.tensor,
+    transposed_ptr: tl.tensor,
+    pitch: tl.tensor,
+    K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    blocks: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    tile, down = tl.program_id(0) // blocks, tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    rows = tl.load(table_ptr + 3 * tile + 1).to(tl.int64) + down
+    real = rows < tl.load(table_ptr + 3 * tile + 2)
+    source = rows if choice_ptr is None else tl.load(choice_ptr + rows, mask=real, other=0).to(tl.int32) // K
+    codes = tl.load(codes_ptr + source.to(tl.int64) * WIDTH + columns, mask=real & (columns < WIDTH), other=0)
+    if rows_ptr is not None:
+        tl.store(rows_ptr + rows * WIDTH + columns, codes, mask=real & (columns < WIDTH))
+    if transposed_ptr is not None:
+        tl.store(transposed_ptr + columns.to(tl.int64) * pitch + (tile * ROWS + down), codes, mask=columns < WIDTH)
+
+
+def arrange(
+    codes: Tensor, runs: RunTiles, choice: Tensor | None, k: int, *, rows: bool, transposed: bool
+) -> tuple[Any, Any]:
+    """The `rows` of contiguous `codes`, and those `transposed`, where asked for.
+
+    With a schedule's `choice`, `codes` has a row for each token, which is copied to the token's `k` rows.
+    """
+    (columns, warps), width, pitch = ARRANGE_TILE, codes.shape[1], len(runs.table) * ROWS
+    gathered = codes.new_empty(len(choice), width) if rows and choice is not None else None
+    outputs = gathered, codes.new_empty(width, pitch) if transposed else None
+    if transposed or gathered is not None:
+        source, *targets = (None if x is None else x.view(torch.uint8) for x in (codes, *outputs))
+        grid, shape = (len(runs.table) * cdiv(width, columns),), (pitch, k, width, ROWS, columns)
+        launch(_arrange, grid, codes, source, choice, runs.table, *targets, *shape, num_warps=warps)
+    return codes if choice is None else gathered, outputs[1]
+
+
+@jit
+def _place(tile: tl.tensor, down: tl.tensor, ACROSS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's row and column, in a grid that is walked band by band."""
+    top, place = tile // (ACROSS * BAND) * BAND, tile % (ACROSS * BAND)
+    height = tl.minimum(down - top, BAND)
+    return top + place % height, place // height
+
+
+@kernel
+def _codes_times_matrix(
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    scale_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    firsts_ptr: tl.tensor,
+    GROUPS: tl.constexpr,
+    IN: tl.constexpr,
+    OUT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """A tile reads on into the next run's rows. The ragged descriptor drops their products."""
+    across: tl.constexpr = (OUT + COLUMNS - 1) // COLUMNS
+    down, scale = tl.load(firsts_ptr + GROUPS), tl.load(scale_ptr)
+    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
+        row, column = _place(tile, down, across)
+        group, first = tl.load(table_ptr + 3 * row), tl.load(table_ptr + 3 * row + 1)
+        end = tl.load(table_ptr + 3 * row + 2)
+        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for at in range(0, IN, STEP):
+            total = dot(x.load([first, at]), weight.load([group, column * COLUMNS, at]).reshape(COLUMNS, STEP).T, total)
+        store_ragged(out, first, end - first, [0, column * COLUMNS], cast(total * scale, out.dtype))
+
+
+@kernel
+def _codes_times_codes(
+    a: tl.tensor,
+    b: tl.tensor,
+    out: tl.tensor,
+    scale_ptr: tl.tensor,
+    firsts_ptr: tl.tensor,
+    GROUPS: tl.constexpr,
+    A: tl.constexpr,
+    B: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    down: tl.constexpr = (A + ROWS - 1) // ROWS
+    across: tl.constexpr = (B + COLUMNS - 1) // COLUMNS
+    scale = tl.load(scale_ptr)
+    for tile in tl.range(tl.program_id(0), GROUPS * down * across, tl.num_programs(0), flatten=True):
+        group = tile // (down * across)
+        row, column = _place(tile % (down * across), down, across)
+        start, end = tl.load(firsts_ptr + group) * ROWS, tl.load(firsts_ptr + group + 1) * ROWS
+        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for at in range(start, end, STEP):
+            total = dot(a.load([row * ROWS, at]), b.load([column * COLUMNS, at]).T, total)
+        out.store([group, row * ROWS, column * COLUMNS], cast(total * scale, out.dtype).reshape(1, ROWS, COLUMNS))
+
+
+def _tile(x: Tensor, dtype: torch.dtype) -> tiles.MatmulTile:
+    return HOPPER_TILE if tiles.platform(x.device).name == "hopper" and dtype.itemsize == 2 else OTHER_TILE
+
+
+def _launch(kernel: Any, out: Tensor, tile: tiles.MatmulTile, *arguments: Any) -> None:
+    grid, shape = (tiles.platform(out.device).processors,), (ROWS, tile.columns, tile.step)
+    launch(kernel, grid, out, *arguments, *shape, num_warps=tile.warps, num_stages=tile.stages)
+
+
+def grouped_matmul_fp8(x: Tensor, weight: Tensor, scale: Tensor, runs: RunTiles, dtype: torch.dtype) -> Tensor:
+    """`scale * x[run] @ weight[g].T` for each run g. `x`: [rows, in]. `weight`: [groups, out, in], dense along `in`."""
+    (groups, outer, inner), tile = weight.shape, _tile(x, dtype)
+    out = x.new_empty(len(x), outer, dtype=dtype)
+    if len(x) and not has_no_data(x):
+        descriptors = (
+            TensorDescriptor.from_tensor(x, [ROWS, tile.step]),
+            TensorDescriptor.from_tensor(weight, [1, tile.columns, tile.step]),
+            create_ragged_descriptor(out, [ROWS, tile.columns]),
+        )
+        _launch(_codes_times_matrix, out, tile, *descriptors, scale, *runs, groups, inner, outer)
+    return out
+
+
+def grouped_outer_fp8(a: Tensor, b: Tensor, scale: Tensor, runs: RunTiles, dtype: torch.dtype) -> Tensor:
+    """`scale * a[:, run] @ b[:, run].T` for each run, of operands that `arrange` has transposed."""
+    out, tile = a.new_empty(len(runs.firsts) - 1, len(a), len(b), dtype=dtype), _tile(a, dtype)
+    if not has_no_data(a):
+        blocks = (a, [ROWS, tile.step]), (b, [tile.columns, tile.step]), (out, [1, ROWS, tile.columns])
+        descriptors = (TensorDescriptor.from_tensor(*pair) for pair in blocks)
+        _launch(_codes_times_codes, out, tile, *descriptors, scale, runs.firsts, *out.shape)
+    return out
