@@ -1,5 +1,7 @@
 """A mixture of gated feed-forward experts, with their weights stacked."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,7 +10,9 @@ from liger_models.architectures.adaptable import Adaptable
 from liger_models.architectures.context import Context
 from liger_models.kernels.experts.expert_activation import expert_activation
 from liger_models.kernels.experts.expert_linear import expert_linear
+from liger_models.kernels.experts.fp8_experts import expert_linear_fp8
 from liger_models.kernels.experts.routing import Schedule, route, schedule
+from liger_models.kernels.matmul.fp8_projection import ScaleCache
 
 
 class Experts(Adaptable):
@@ -16,6 +20,7 @@ class Experts(Adaptable):
 
     MATRICES = ("gate_up_proj", "down_proj")
     activation = "silu"
+    fp8: dict[str, ScaleCache] | None = None  # by matrix; if set, training runs their matmuls in FP8
 
     def __init__(self, count: int, hidden_size: int, width: int, *, top_k: int, normalize: bool = True) -> None:
         super().__init__()
@@ -29,7 +34,8 @@ class Experts(Adaptable):
     ) -> Tensor:
         stored, scales = getattr(self, name), self.part(name, "scales")
         weight = stored if self.transposed or scales is not None else stored.mT
-        y = expert_linear(x, weight, plan, scales=scales, from_tokens=from_tokens, to_tokens=to_tokens)
+        product = partial(expert_linear_fp8, cache=self.fp8[name]) if self.fp8 and self.training else expert_linear
+        y = product(x, weight, plan, scales=scales, from_tokens=from_tokens, to_tokens=to_tokens)
         if name not in self.lora_scales:
             return y
         x = F.dropout(x, self.lora_dropout, self.training)

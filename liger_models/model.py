@@ -21,7 +21,9 @@ from liger_models.architectures.token_rows import TokenRows, active_rows
 from liger_models.architectures.vision import VisionLanguageModel, images_in
 from liger_models.kernels.experts.routing import balance_loss
 from liger_models.kernels.losses.cross_entropy import checked_target, cross_entropy, soft_cap
+from liger_models.kernels.losses.fp8_cross_entropy import fp8_head_loss
 from liger_models.kernels.losses.linear_cross_entropy import head_loss
+from liger_models.kernels.matmul.fp8_projection import ScaleCache
 from liger_models.kernels.runtime import require
 
 # What Trainer and PEFT pass, with the values besides None at which each asks for nothing.
@@ -49,6 +51,7 @@ class Model(nn.Module):
 
     low_memory_loss = False  # see `head_loss`
     context_parallel: Any = None  # the trainer's `ContextParallel`, where several ranks share each sequence
+    fp8: ScaleCache | None = None  # if set, training runs the head's matmuls in FP8 where `fp8_head_loss` can
 
     def __init__(self, config: Config, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
@@ -312,15 +315,13 @@ class Model(nn.Module):
         if getattr(head, "weight_scales", None) is None and (adapted or as_projection(head) is not None):
             targets = checked_target(targets, targets.shape, head.weight.shape[0], IGNORE, "sum", cap)
             bias = None if head.bias is None else self._scale_logits(head.bias)
-            loss, predicted = head_loss(
-                *self.head_operands(hidden),
-                targets,
-                bias,
-                scale=None if per_token else scale,
-                softcap=cap,
-                predict=accuracy,
-                low_memory=self.low_memory_loss,
-            )
+            x, weight = self.head_operands(hidden)
+            options: dict[str, Any] = {"scale": None if per_token else scale, "softcap": cap, "predict": accuracy}
+            bare = weight is head.weight and bias is None and len(x) > 0
+            if self.fp8 and self.training and x.requires_grad and bare and not (per_token or self.low_memory_loss):
+                loss, predicted = fp8_head_loss(x, weight, targets, self.fp8, **options)
+            else:
+                loss, predicted = head_loss(x, weight, targets, bias, low_memory=self.low_memory_loss, **options)
         else:  # a wrapped, hooked or quantised head is called, which builds the labelled tokens' logits
             logits = self._logits(hidden)
             loss, predicted = cross_entropy(logits, targets, reduction="none", softcap=cap), logits.argmax(-1)

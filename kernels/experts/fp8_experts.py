@@ -28,7 +28,9 @@ def _matrices(weight: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tens
     return weight if scales is None else dequantize(weight, scales, dtype).mT
 
 
-def expert_linear_fp8_reference(x: Tensor, weight: Tensor, plan: Schedule, from_tokens: bool, to_tokens: bool) -> Tensor:
+def expert_linear_fp8_reference(
+    x: Tensor, weight: Tensor, plan: Schedule, from_tokens: bool, to_tokens: bool
+) -> Tensor:
     with torch.autocast(x.device.type, enabled=False):
         out = expert_linear_reference(rounded_operand(x), rounded_operand(weight), plan, from_tokens, to_tokens)
         return rounding_gradient(out).to(x.dtype)
@@ -38,7 +40,9 @@ def _weight_codes(matrices: Tensor, guess: Tensor, exact: bool) -> tuple[Tensor,
     """The codes of [experts, m, n], dense along n however the matrices lie in memory, and their scale."""
     transposed = matrices.stride(2) != 1
     stored = (matrices.mT if transposed else matrices).contiguous()
-    w = quantize([stored.flatten(0, 1)], E4M3, guess, exact=exact, codes=not transposed, transposed=transposed, stacked=True)
+    w = quantize(
+        [stored.flatten(0, 1)], E4M3, guess, exact=exact, codes=not transposed, transposed=transposed, stacked=True
+    )
     codes = w.transposed.unflatten(1, stored.shape[:2]).transpose(0, 1) if transposed else w.codes.view(stored.shape)
     return codes, w.scale
 

@@ -15,13 +15,13 @@ from liger_models.kernels.runtime import cdiv, has_no_data, launch, next_power_o
 from liger_models.kernels.runtime.language import HAS_TRITON, cast, dot, jit, kernel, tl
 
 if HAS_TRITON:
-    from triton.tools.ragged_tma import create_ragged_descriptor, store_ragged
+    from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
     from triton.tools.tensor_descriptor import TensorDescriptor
 
 ROWS = 128  # in a tile
 BAND = tl.constexpr(8)  # row tiles that run side by side, and so share the right operand's tiles in the cache
-HOPPER_TILE = tiles.MatmulTile(ROWS, 128, 8, 3, columns=256)
-OTHER_TILE = tiles.MatmulTile(ROWS, 64, 8, 3, columns=128)
+HOPPER_TILE = tiles.MatmulTile(ROWS, 128, 8, 4, columns=256)
+OTHER_TILE = tiles.MatmulTile(ROWS, 64, 8, 4, columns=128)
 ARRANGE_TILE = 128, 8  # columns and warps
 
 
@@ -108,9 +108,22 @@ def arrange(
 @jit
 def _place(tile: tl.tensor, down: tl.tensor, ACROSS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """A tile's row and column, in a grid that is walked band by band."""
-    top, place = tile // (ACROSS * BAND) * BAND, tile % (ACROSS * BAND)
-    height = tl.minimum(down - top, BAND)
+    top = tile // (ACROSS * BAND) * BAND
+    place, height = tile - top * ACROSS, tl.minimum(down - top, BAND)
     return top + place % height, place // height
+
+
+@jit
+def _store_tile(out: tl.tensor, corner: tl.tuple, column: tl.tensor, tile: tl.tensor) -> None:
+    """In two halves if the descriptor's block is a half, which leaves shared memory for one more stage of loads."""
+    tile = cast(tile, out.dtype)
+    WIDTH: tl.constexpr = out.block_shape[len(corner)]
+    if WIDTH < tile.shape[1]:
+        left, right = tile.reshape(tile.shape[0], 2, WIDTH).permute(0, 2, 1).split()
+        out.store(corner + (column,), left.reshape(out.block_shape))  # noqa: RUF005
+        out.store(corner + (column + WIDTH,), right.reshape(out.block_shape))  # noqa: RUF005
+    else:
+        out.store(corner + (column,), tile.reshape(out.block_shape))  # noqa: RUF005
 
 
 @kernel
@@ -138,7 +151,7 @@ def _codes_times_matrix(
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for at in range(0, IN, STEP):
             total = dot(x.load([first, at]), weight.load([group, column * COLUMNS, at]).reshape(COLUMNS, STEP).T, total)
-        store_ragged(out, first, end - first, [0, column * COLUMNS], cast(total * scale, out.dtype))
+        _store_tile(out, to_ragged_indices(first, end - first, 0), column * COLUMNS, total * scale)
 
 
 @kernel
@@ -149,27 +162,45 @@ def _codes_times_codes(
     scale_ptr: tl.tensor,
     firsts_ptr: tl.tensor,
     GROUPS: tl.constexpr,
+    PADDED_GROUPS: tl.constexpr,
     A: tl.constexpr,
     B: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
+    """One loop over every step of this program's tiles, so that loads run ahead across them.
+
+    Triton flattens two loops itself only if the inner one's length is not read from memory.
+    """
     down: tl.constexpr = (A + ROWS - 1) // ROWS
     across: tl.constexpr = (B + COLUMNS - 1) // COLUMNS
-    scale = tl.load(scale_ptr)
-    for tile in tl.range(tl.program_id(0), GROUPS * down * across, tl.num_programs(0), flatten=True):
-        group = tile // (down * across)
-        row, column = _place(tile % (down * across), down, across)
-        start, end = tl.load(firsts_ptr + group) * ROWS, tl.load(firsts_ptr + group + 1) * ROWS
-        total = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for at in range(start, end, STEP):
-            total = dot(a.load([row * ROWS, at]), b.load([column * COLUMNS, at]).T, total)
-        out.store([group, row * ROWS, column * COLUMNS], cast(total * scale, out.dtype).reshape(1, ROWS, COLUMNS))
+    program, programs, groups = tl.program_id(0), tl.num_programs(0), tl.arange(0, PADDED_GROUPS)
+    real, passed = groups < GROUPS, groups * (down * across) - program
+    lengths = tl.load(firsts_ptr + groups + 1, mask=real, other=0) - tl.load(firsts_ptr + groups, mask=real, other=0)
+    owned = tl.cdiv(passed + down * across, programs) - tl.cdiv(passed, programs)
+    scale, total = tl.load(scale_ptr), tl.zeros((ROWS, COLUMNS), tl.float32)
+    tile, group, row, column, at, end = program - programs, 0, 0, 0, 0, 0
+    for _ in range(tl.sum(owned * lengths) * (ROWS // STEP)):
+        at += STEP
+        if at >= end:
+            tile += programs
+            group = tile // (down * across)
+            row, column = _place(tile - group * (down * across), down, across)
+            at, end = tl.load(firsts_ptr + group) * ROWS, tl.load(firsts_ptr + group + 1) * ROWS
+        total = dot(a.load([row * ROWS, at]), b.load([column * COLUMNS, at]).T, total)
+        if at + STEP == end:
+            _store_tile(out, (group, row * ROWS), column * COLUMNS, total * scale)
+            total = tl.zeros((ROWS, COLUMNS), tl.float32)
 
 
 def _tile(x: Tensor, dtype: torch.dtype) -> tiles.MatmulTile:
     return HOPPER_TILE if tiles.platform(x.device).name == "hopper" and dtype.itemsize == 2 else OTHER_TILE
+
+
+def _block(tile: tiles.MatmulTile) -> list[int]:
+    """Of the output."""
+    return [ROWS, tile.columns // 2 if tile.stages > 3 else tile.columns]
 
 
 def _launch(kernel: Any, out: Tensor, tile: tiles.MatmulTile, *arguments: Any) -> None:
@@ -185,7 +216,7 @@ def grouped_matmul_fp8(x: Tensor, weight: Tensor, scale: Tensor, runs: RunTiles,
         descriptors = (
             TensorDescriptor.from_tensor(x, [ROWS, tile.step]),
             TensorDescriptor.from_tensor(weight, [1, tile.columns, tile.step]),
-            create_ragged_descriptor(out, [ROWS, tile.columns]),
+            create_ragged_descriptor(out, _block(tile)),
         )
         _launch(_codes_times_matrix, out, tile, *descriptors, scale, *runs, groups, inner, outer)
     return out
@@ -195,7 +226,7 @@ def grouped_outer_fp8(a: Tensor, b: Tensor, scale: Tensor, runs: RunTiles, dtype
     """`scale * a[:, run] @ b[:, run].T` for each run, of operands that `arrange` has transposed."""
     out, tile = a.new_empty(len(runs.firsts) - 1, len(a), len(b), dtype=dtype), _tile(a, dtype)
     if not has_no_data(a):
-        blocks = (a, [ROWS, tile.step]), (b, [tile.columns, tile.step]), (out, [1, ROWS, tile.columns])
+        blocks = (a, [ROWS, tile.step]), (b, [tile.columns, tile.step]), (out, [1, *_block(tile)])
         descriptors = (TensorDescriptor.from_tensor(*pair) for pair in blocks)
-        _launch(_codes_times_codes, out, tile, *descriptors, scale, runs.firsts, *out.shape)
+        _launch(_codes_times_codes, out, tile, *descriptors, scale, runs.firsts, len(out), next_power_of_2(len(out)), len(a), len(b))
     return out

@@ -27,7 +27,7 @@ from liger_models.kernels.runtime.language import LOG2_E, kernel, load, tl
 CHUNK_ROWS = 4096  # whose logits exist at once
 SPAN_ROWS = 8192  # that one matmul sums into the head's gradient; it cannot add onto its output
 UNIT = 2.0**15  # the code of a target's entry
-TILE = 128, 64, 8  # rows, columns and warps
+TILE = 128, 128, 8  # rows, columns and warps
 
 Results = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
@@ -49,6 +49,11 @@ def _row_factors(loss: Tensor, counted: Tensor) -> Tensor:
     return (-torch.expm1(-loss)).clamp(min=2.0**-10) * counted
 
 
+def _weighted(hidden: Tensor, factors: Tensor) -> Tensor:
+    return torch.mul(hidden, factors, out=torch.empty_like(hidden)).masked_fill_(factors == 0, 0.0)
+
+
+@torch.no_grad()
 def fp8_cross_entropy_reference(
     hidden: Tensor, weight: Tensor, target: Tensor, ignore_index: int, softcap: float | None, scale: Tensor
 ) -> Results:
@@ -64,7 +69,7 @@ def fp8_cross_entropy_reference(
     if softcap is not None:
         grad *= 1 - (logits / softcap) ** 2
     grad = grad.to(E5M2.dtype).float().mul_(scale / UNIT)
-    dweight = (grad.T @ round_reference(hidden * factors, E4M3)).to(dtype) if weight.requires_grad else None
+    dweight = (grad.T @ round_reference(_weighted(hidden, factors), E4M3)).to(dtype) if weight.requires_grad else None
     return loss, logits.argmax(1), (grad @ rounded * factors).to(dtype), dweight
 
 
@@ -99,6 +104,9 @@ def _gradient_codes(
     codes = encode(tl.where((factor != 0) & (columns < CLASSES), grad, 0.0), codes_ptr.dtype.element_ty, LARGEST)
     tl.store(codes_ptr + corner + at, codes, mask=real)
     if transposed_ptr is not None:
+        # Read back, or the compiler would compute the whole tile a second time in the transposed layout.
+        tl.debug_barrier()
+        codes = tl.load(codes_ptr + corner + at, mask=real, other=0.0)
         tl.store(transposed_ptr + (column.to(tl.int64) * pitch + row) + (across * pitch + down), codes)
 
 
@@ -177,7 +185,9 @@ def _in_chunks(
             torch.mul(product, factors[chunk, None], out=dhidden[chunk])
             del codes
         if transposed is not None:
-            weighted = quantize([hidden[span] * factors[span, None]], E4M3, weighted_guess, codes=False, transposed=True)
+            weighted = quantize(
+                [_weighted(hidden[span], factors[span, None])], E4M3, weighted_guess, codes=False, transposed=True
+            )
             operands = transposed[:classes], weighted.transposed.T, code_scale, weighted.scale
             product = torch._scaled_mm(*operands, None, None, dtype)
             dweight = product if dweight is None else dweight.add_(product)
@@ -201,7 +211,9 @@ class _TotalLoss(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor, _predicted: Any) -> tuple[Tensor | None, ...]:
-        return *(None if grad is None else scaled(grad, upstream, grad.dtype) for grad in ctx.saved_tensors), *[None] * 6
+        return *(None if grad is None else scaled(grad, upstream, grad.dtype) for grad in ctx.saved_tensors), *[
+            None
+        ] * 6
 
 
 @torch._disable_dynamo
@@ -219,4 +231,6 @@ def fp8_head_loss(
     """As `head_loss` with a `scale`, for at least one row, and a width that is a multiple of 16."""
     hidden, weight, _ = checked_head(hidden, weight, None)
     with torch.autocast("cpu" if hidden.is_meta else hidden.device.type, enabled=False):
-        return _TotalLoss.apply(hidden.contiguous(), weight, scale.float(), target, ignore_index, softcap, predict, cache)
+        return _TotalLoss.apply(
+            hidden.contiguous(), weight, scale.float(), target, ignore_index, softcap, predict, cache
+        )

@@ -91,7 +91,7 @@ def rounded_operand(x: Tensor) -> Tensor:
 def rounding_gradient(y: Tensor) -> Tensor:
     """The float32 `y`, whose gradient will be rounded to E5M2."""
     if y.requires_grad:
-        y.register_hook(lambda dy: round_reference(dy, E5M2))
+        y.register_hook(lambda dy: None if dy is None else round_reference(dy, E5M2))
     return y
 
 

@@ -1,9 +1,10 @@
-"""Training with FP8 matmuls in the decoder's projections."""
+"""Training with FP8 matmuls in the decoder's projections, the experts and the head."""
 
 import torch
 from torch import nn
 
 from liger_models.architectures.adaptable import AdaptedLinear
+from liger_models.architectures.experts import Experts
 from liger_models.kernels.matmul.fp8_projection import ScaleCache
 from liger_models.kernels.matmul.fp8_quantize import ALIGNMENT
 from liger_models.kernels.runtime import backend_name
@@ -26,7 +27,7 @@ def check_device(device: torch.device) -> None:
 
 
 def enable_fp8(model: Model, device: torch.device | str | None = None) -> str:
-    """Has the decoder's projections multiply in FP8 whenever `model` is in training mode. No weight changes.
+    """Has the projections, experts and head multiply in FP8 whenever `model` is in training mode. No weight changes.
 
     `device` is where it will run, if it is not there yet. Returns a sentence on what is and is not in FP8.
     """
@@ -35,27 +36,29 @@ def enable_fp8(model: Model, device: torch.device | str | None = None) -> str:
     dtype = str(model.dtype).removeprefix("torch.")
     if device.type == "cuda" and model.dtype != torch.bfloat16:
         raise ValueError(f"FP8 training needs a bfloat16 model, but this one is {dtype}.")
-    found = list(decoder_matrices(model))
-    linears = {path: module for path, module, _ in found if isinstance(module, nn.Linear)}
     others = (
         name for name, m in model.model.decoder.layers.named_modules() if type(m) not in (nn.Linear, AdaptedLinear)
     )
     if wrapped := list(filter(PROJECTION.search, others)):
         raise ValueError(f"layers.{wrapped[0]} has been wrapped or replaced. Turn FP8 on before doing that.")
-    for path, linear in linears.items():
-        if linear.in_features % ALIGNMENT or linear.out_features % ALIGNMENT:
+    found = list(decoder_matrices(model))
+    for path, module, name in found:
+        linear = isinstance(module, nn.Linear)
+        sides = (module.out_features, module.in_features) if linear else module.matrix_shape(name)[-2:]
+        if any(side % ALIGNMENT for side in sides):
             raise ValueError(
-                f"FP8 needs matrices whose sides are multiples of {ALIGNMENT}, "
-                f"but {path} is {linear.out_features} × {linear.in_features}."
+                f"FP8 needs matrices whose sides are multiples of {ALIGNMENT}, but {path} is {sides[0]} × {sides[1]}."
             )
-    for linear in linears.values():
-        adapted = AdaptedLinear.convert(linear)
-        adapted.fp8 = adapted.fp8 or ScaleCache()
+    linears = [AdaptedLinear.convert(module) for _, module, _ in found if isinstance(module, nn.Linear)]
+    experts = {module for _, module, _ in found if isinstance(module, Experts)}
+    for owner in (*linears, model):
+        owner.fp8 = owner.fp8 or ScaleCache()
+    for module in experts:
+        module.fp8 = module.fp8 or {name: ScaleCache() for name in module.MATRICES}
 
-    rest = ["the head", *["the experts", "their routers"] * (len(found) > len(linears))]
-    rest += ["the vision tower"] * len(model.vision_modules())
+    rest = ["Attention", *["routers"] * bool(experts), *["the vision tower"] * bool(model.vision_modules())]
     emulated = device.type == "cpu" or backend_name(device) == "reference"
     return (
-        f"FP8{', emulated, which is slower' * emulated}: {len(linears)} projections. "
-        f"Attention, {', '.join(rest)} and evaluation stay in {dtype}."
+        f"FP8{', emulated, which is slower' * emulated}: {len(linears)} projections{', the experts' * bool(experts)} "
+        f"and the head's cross-entropy. {', '.join(rest)} and evaluation stay in {dtype}."
     )

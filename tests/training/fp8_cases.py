@@ -1,10 +1,15 @@
-"""Random projections for the FP8 tests."""
+"""Random projections, experts and heads for the FP8 tests."""
 
 import pytest
 import torch
 
+from liger_models.kernels.experts.expert_linear import expert_linear_reference
+from liger_models.kernels.experts.fp8_experts import expert_linear_fp8, expert_linear_fp8_reference
+from liger_models.kernels.experts.routing import schedule
 from liger_models.kernels.layers.activation import activate_reference
-from liger_models.kernels.matmul.dequantize import quantize_nf4
+from liger_models.kernels.losses.fp8_cross_entropy import fp8_cross_entropy_reference, fp8_head_loss
+from liger_models.kernels.losses.linear_cross_entropy import linear_cross_entropy_reference
+from liger_models.kernels.matmul.dequantize import dequantize, quantize_nf4
 from liger_models.kernels.matmul.fp8_projection import ScaleCache, project_fp8, project_fp8_reference
 from liger_models.kernels.matmul.projection import Projection, project_reference
 
@@ -49,3 +54,44 @@ def three_ways(case, device, **sizes):
     dys = [torch.randn_like(y) * 1e-3 ** (i + 1) for i, y in enumerate(ways[0][:2])]  # unlike sizes share a scale
     dys += [torch.randn_like(y) * 1e-3 for y in ways[0][2:]]
     return [[*ys, *torch.autograd.grad(ys, trained, dys, retain_graph=True)] for ys in ways]
+
+
+def expert_ways(case, device, tokens=150, k=2, experts=4, inputs=48, outputs=32):
+    """As `three_ways`, for experts of which the second is empty. The last way is in float64."""
+    scores = torch.rand(tokens, experts, device=device) * torch.linspace(3, 1, experts, device=device)
+    plan = schedule(scores.index_fill(1, torch.tensor(1, device=device), -1).topk(k).indices, experts)
+    moves = {"from_tokens": "gather" in case, "to_tokens": "sum" in case}
+    x = torch.randn(tokens if moves["from_tokens"] else tokens * k, inputs, device=device).bfloat16().requires_grad_()
+    stored = torch.randn(experts, outputs, inputs, device=device).mul(0.1).bfloat16()
+    weight = (stored.mT.contiguous() if "transposed" in case else stored.mT).requires_grad_("frozen" not in case)
+    given, scales = weight, None
+    if "nf4" in case:
+        given, scales = quantize_nf4(stored)
+        weight = dequantize(given, scales, x.dtype).mT
+    ys = (
+        expert_linear_fp8(x, given, plan, ScaleCache(), scales=scales, **moves),
+        expert_linear_fp8_reference(x, weight, plan, **moves),
+        expert_linear_reference(x.double(), weight.double(), plan, **moves),
+    )
+    dy, trained = torch.randn_like(ys[0]) * 1e-3, [t for t in (x, weight) if t.requires_grad]
+    return [[y, *torch.autograd.grad(y, trained, dy.to(y.dtype))] for y in ys]
+
+
+def draw_head(device, rows=150, width=32, classes=300, sharpness=1.0):
+    """Hidden states that share a mean, as a trained model's do. Some labels are ignored, and some are likely."""
+    hidden = (torch.randn(rows, width, device=device) + torch.randn(width, device=device)).bfloat16()
+    weight = torch.randn(classes, width, device=device).mul(sharpness / width**0.5).bfloat16()
+    target = torch.randint(classes, (rows,), device=device)
+    target[::3], target[1::7] = (hidden[::3] @ weight.T).argmax(1), -100
+    return hidden.requires_grad_(), weight.requires_grad_(), target
+
+
+def head_ways(hidden, weight, target, softcap=None):
+    """The loss and its gradients: fused, emulated, and in float64 without FP8. Then the first two's predictions."""
+    scale, trained = torch.tensor(0.01, device=hidden.device), [t for t in (hidden, weight) if t.requires_grad]
+    loss, predicted = fp8_head_loss(hidden, weight, target, ScaleCache(), scale=scale, softcap=softcap, predict=True)
+    losses, likeliest, *grads = fp8_cross_entropy_reference(hidden, weight, target, -100, softcap, scale)
+    exact = linear_cross_entropy_reference(hidden.double(), weight.double(), target, softcap=softcap).sum() * scale
+    fused, exact = ([y, *torch.autograd.grad(3 * y, trained)] for y in (loss, exact))
+    emulated = [losses.sum() * scale, *(3 * grad for grad in grads if grad is not None)]
+    return (fused, emulated, exact), (predicted[target >= 0], likeliest[target >= 0])

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import liger_models
+from liger_models.kernels.losses import fp8_cross_entropy
+from liger_models.kernels.losses.fp8_cross_entropy import fp8_head_loss
 from liger_models.kernels.matmul import fp8_quantize
 from liger_models.kernels.matmul.fp8_projection import ScaleCache, project_fp8, project_fp8_reference
 from liger_models.kernels.matmul.fp8_quantize import E4M3, E5M2, quantize, quantize_reference
@@ -16,7 +18,7 @@ from liger_models.training.memory.activations import Recompute, apply_recompute
 from liger_models.training.memory.gradients import accumulating_in_place
 from tests.compare import assert_close, relative_error
 from tests.tiny import TINY
-from tests.training.fp8_cases import draw, needs_fp8, same_codes, three_ways
+from tests.training.fp8_cases import draw, draw_head, expert_ways, head_ways, needs_fp8, same_codes, three_ways
 
 pytestmark = needs_fp8
 SIZES = dict(hidden_size=32, intermediate_size=48, head_dim=16, num_attention_heads=2, num_key_value_heads=1)
@@ -76,6 +78,66 @@ def test_an_adapter_far_below_the_rounding_still_acts():
         assert ((ys[0] - ys[1]) @ b.float()).item() / weight.numel() == pytest.approx(size, abs=1.2e-5)
 
 
+@pytest.mark.parametrize("case", ["gather", "sum transposed", "frozen nf4 gather"])
+def test_the_experts_equal_the_emulation(case, device, triton_backend):
+    ways = expert_ways(case, device, inputs=64 if "nf4" in case else 80)
+    for i, (fused, emulated, exact) in enumerate(zip(*ways, strict=True)):
+        assert_close(fused, emulated, 8e-3, f"result {i}")
+        assert 0.01 < relative_error(fused, exact) < 0.08
+
+
+def test_experts_without_rows_get_no_gradient(device, triton_backend):
+    y, dx, dweight = expert_ways("sum", device, tokens=0)[0]
+    assert len(y) == len(dx) == 0 and not dweight.any()
+
+
+@pytest.mark.parametrize(("softcap", "frozen"), [(None, False), (3.0, True)])
+def test_the_head_equals_the_emulation(softcap, frozen, device, triton_backend, monkeypatch):
+    monkeypatch.setattr(fp8_cross_entropy, "CHUNK_ROWS", 128)
+    monkeypatch.setattr(fp8_cross_entropy, "SPAN_ROWS", 256)
+    hidden, weight, target = draw_head(device, rows=20 if frozen else 270, classes=150)
+    ways, predictions = head_ways(hidden, weight.requires_grad_(not frozen), target, softcap)
+    for i, (fused, emulated, exact) in enumerate(zip(*ways, strict=True)):
+        assert_close(fused, emulated, 8e-3, f"result {i}")
+        assert_close(fused, exact, 0.06 if i else 5e-3, f"result {i}")
+    assert torch.equal(*predictions) and not ways[0][1][target < 0].any()
+
+
+def test_small_probabilities_keep_their_gradient(device, backend):
+    """Classes that are never a label, with probabilities down to a ten-millionth, each get theirs without bias."""
+    hidden, weight, target = draw_head(device, rows=48, classes=128, sharpness=0.3)
+    with torch.no_grad():
+        hidden[:, 0], weight[:, 0] = 4.0, torch.linspace(0, -3.5, 128)
+    fused, _, exact = head_ways(hidden, weight, target % 4)[0]
+    ratios = fused[2][4:, 0].double() / exact[2][4:, 0]
+    assert exact[2][-1, 0] / (3 * 0.01 * 4 * 48) < 2e-7
+    assert (ratios - 1).abs().max() < 1 / 8  # the worst of one rounding to E5M2
+    assert abs(ratios.mean() - 1) < 0.01
+
+
+def test_the_heads_rounding_averages_out_over_batches(device, monkeypatch):
+    """So that training cannot adapt to it. A row's logits are compared through the same label's loss."""
+    monkeypatch.setenv("LIGER_MODELS_BACKEND", "reference")
+    hidden, weight, _ = draw_head(device, rows=64, sharpness=3.0)
+    hidden = torch.cat([hidden.detach().sign(), -hidden.detach().sign()])  # which E4M3 holds exactly
+    target, scale = torch.randint(300, (128,), device=device), torch.ones((), device=device)
+    exact = torch.nn.functional.cross_entropy(hidden.double() @ weight.double().T, target, reduction="none")[1:]
+    losses = []
+    for label in range(32):
+        target[0] = label
+        losses.append(fp8_cross_entropy.fp8_cross_entropy_reference(hidden, weight, target, -100, None, scale)[0][1:])
+    assert relative_error(torch.stack(losses).mean(0), exact) < 0.3 * relative_error(losses[0], exact)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy
+def test_a_bad_hidden_state_spoils_the_loss_unless_it_is_ignored(device, backend):
+    hidden, weight, target = draw_head(device, rows=3, classes=16)
+    for row, finite in ((1, True), (0, False)):
+        hidden.detach()[row, 0] = torch.inf
+        loss, _ = fp8_head_loss(hidden, weight, target, ScaleCache(), scale=torch.ones((), device=device))
+        assert [bool(x.isfinite().all()) for x in (loss, *torch.autograd.grad(loss, [hidden, weight]))] == [finite] * 3
+
+
 def build(name, device, **sizes):
     config = TINY[name] | SIZES | sizes
     if "text_config" in config:
@@ -98,7 +160,9 @@ def test_only_training_changes(name, device):
     model, ids = copy.deepcopy(plain), IDS.to(device)
     said = enable_fp8(model)
     assert ("experts" in said) == (name in ("gpt_oss", "hunyuan_v1_moe")) and ("vision" in said) == (name == "internvl")
-    chosen = [path for path, module in model.named_modules() if getattr(module, "fp8", None)]
+    chosen = [path for path, module in model.named_modules() if path and getattr(module, "fp8", None)]
+    assert any(path.endswith("experts") for path in chosen) == ("experts" in said)
+    chosen = [path for path in chosen if not path.endswith("experts")]
     assert f" {len(chosen)} projections" in said
     assert all(path.endswith("_proj") and "vision" not in path for path in chosen)
     assert 0.02 < relative_error(gradients(model), gradients(plain)) < 0.3

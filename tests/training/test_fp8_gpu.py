@@ -6,7 +6,7 @@ import torch
 from liger_models.kernels.matmul.fp8_projection import ScaleCache, project_fp8
 from liger_models.kernels.matmul.fp8_quantize import E4M3, E5M2, quantize, quantize_reference
 from tests.compare import assert_close
-from tests.training.fp8_cases import draw, needs_fp8, same_codes, three_ways
+from tests.training.fp8_cases import draw, draw_head, expert_ways, head_ways, needs_fp8, same_codes, three_ways
 
 pytestmark = [pytest.mark.gpu, needs_fp8]
 
@@ -37,6 +37,39 @@ def test_the_products_equal_the_emulation(case, rows, inputs, outputs):
         # The emulation sums in float32. The tensor cores' shorter sums must cost less than one rounding to E4M3.
         assert_close(fused, emulated, 0.025, f"result {i}")
         assert_close(fused, exact, 0.08, f"result {i}")
+
+
+@pytest.mark.parametrize(
+    ("case", "tokens", "k", "experts", "inputs", "outputs"),
+    [
+        ("gather transposed", 2051, 4, 32, 2880, 1456),
+        ("sum", 4099, 8, 128, 768, 2048),
+        ("gather", 32768, 1, 3, 512, 512),  # the longest sums for a weight's gradient
+        ("sum", 1, 2, 4, 16, 16),
+    ],
+)
+def test_the_experts_equal_the_emulation(case, tokens, k, experts, inputs, outputs):
+    ways = expert_ways(case, "cuda", tokens, k, experts, inputs, outputs)
+    for i, (fused, emulated, exact) in enumerate(zip(*ways, strict=True)):
+        assert_close(fused, emulated, 0.025, f"result {i}")
+        assert_close(fused, exact, 0.08 if tokens > 1 else 0.12, f"result {i}")
+
+
+@pytest.mark.parametrize(("rows", "width", "classes", "softcap"), [(8300, 576, 10001, None), (1, 1152, 151674, 30.0)])
+def test_the_head_equals_the_emulation(rows, width, classes, softcap):
+    ways, predictions = head_ways(*draw_head("cuda", rows, width, classes), softcap)
+    for i, (fused, emulated, exact) in enumerate(zip(*ways, strict=True)):
+        assert_close(fused, emulated, 0.025 if i else 2e-3, f"result {i}")
+        assert_close(fused, exact, 0.06 if i else 0.02, f"result {i}")
+    assert torch.eq(*predictions).float().mean() > 0.95
+
+
+def test_a_large_vocabulary_of_small_probabilities_adds_up():
+    """Every row of the head has the same first entry, so the hidden states' gradient there cancels to 0."""
+    hidden, weight, target = draw_head("cuda", 256, 256, 262144)
+    weight.detach()[:, 0] = 0.125
+    dhidden = head_ways(hidden, weight, target)[0][0][1]
+    assert dhidden[:, 0].float().mean().abs() < 0.01 * (3 * 0.01 * 0.125)  # of the target's own term
 
 
 def test_a_recorded_pass_follows_its_inputs():
