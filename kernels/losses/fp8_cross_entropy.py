@@ -110,7 +110,7 @@ def _gradient_codes(
         tl.store(transposed_ptr + (column.to(tl.int64) * pitch + row) + (across * pitch + down), codes)
 
 
-def _encode_gradient(
+def encode_gradient(
     logits: Tensor,
     target: Tensor,
     lse: Tensor,
@@ -178,7 +178,7 @@ def _in_chunks(
             launch_rows(logits, *per_row, ignore_index, softcap, loss=loss[chunk], predicted=guesses, classes=classes)
             factors[chunk] = _row_factors(loss[chunk], counted[chunk])
             part = None if transposed is None else transposed[:, start - first :]
-            codes = _encode_gradient(logits, *per_row, factors[chunk], part, softcap, classes)
+            codes = encode_gradient(logits, *per_row, factors[chunk], part, softcap, classes)
             del logits, part
             # Without fast accumulation, whose short sum would drop the many small probabilities.
             product = torch._scaled_mm(codes, w.transposed.T, code_scale, weight_scale, None, None, dtype)

@@ -22,7 +22,9 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 from liger_models.kernels import runtime
 from liger_models.kernels.attention.decode import DecodePlan, decode_attention
 from liger_models.kernels.delta.step import causal_conv_step, gated_delta_rule_step
+from liger_models.kernels.experts.fp8_grouped_matmul import arrange, cut_runs, grouped_matmul_fp8, grouped_outer_fp8
 from liger_models.kernels.experts.grouped_matmul import grouped_matmul
+from liger_models.kernels.losses.fp8_cross_entropy import encode_gradient
 from liger_models.kernels.losses.linear_cross_entropy import head_loss
 from liger_models.kernels.losses.sampling import sample
 from liger_models.kernels.matmul.fp8_quantize import E5M2, LoraUpdate, quantize
@@ -96,6 +98,17 @@ def launch_decoding(x):
     sample(logits, logits, index.long(), index.long(), top_k=20, top_p=0.9)
 
 
+def launch_fp8(x):
+    """All in E5M2, since sm_80 has no E4M3."""
+    scale, index, adapters = x.float().sum(), x[0].long(), [LoraUpdate(x[:16], x[:, :16], 2.0), None]
+    quantize([x, x], E5M2, scale, transposed=True, stacked=True, adapters=adapters)
+    codes = encode_gradient(x, index, x[0].float(), x[0].float(), x.to(E5M2.dtype), 30.0, 1000)
+    runs = cut_runs(index[:8].int(), len(x))
+    rows, transposed = arrange(codes, runs, index, 2, rows=True, transposed=True)
+    grouped_matmul_fp8(rows, codes.view(8, 128, 1024), scale, runs, x.dtype)
+    grouped_outer_fp8(transposed, transposed, scale, runs, x.dtype)
+
+
 def launch_everything(names, dtype=torch.bfloat16):
     for name in names or [name for name in CASES if name not in ONLY_BY_NAME]:
         call = build(name, "meta", published=True)
@@ -110,8 +123,7 @@ def launch_everything(names, dtype=torch.bfloat16):
         in_one_pass([(x[:, :16], x[:16]), (x, x), (x, x), (x, x)], x[0])
         for rows in (1, 1024):
             int2_matmul(x[:rows].char(), x[:256].byte())
-        adapters = [LoraUpdate(x[:16], x[:, :16], 2.0), None]
-        quantize([x, x], E5M2, x.float().sum(), transposed=True, stacked=True, adapters=adapters)  # sm_80 has no E4M3
+        launch_fp8(x)
         adamw_update([Update(x, x, x, x), Update(x, x, x.float(), x.float(), x.float())], **options)
         adamw_8bit_update([ByteUpdate(x, x, x.byte(), x.byte(), x[:, :4].float(), x[:, :4].float())], **options)
 
