@@ -118,7 +118,7 @@ def _store_tile(out: tl.tensor, corner: tl.tuple, column: tl.tensor, tile: tl.te
     """In two halves if the descriptor's block is a half, which leaves shared memory for one more stage of loads."""
     tile = cast(tile, out.dtype)
     WIDTH: tl.constexpr = out.block_shape[len(corner)]
-    if WIDTH < tile.shape[1]:
+    if tile.shape[1] > WIDTH:
         left, right = tile.reshape(tile.shape[0], 2, WIDTH).permute(0, 2, 1).split()
         out.store(corner + (column,), left.reshape(out.block_shape))  # noqa: RUF005
         out.store(corner + (column + WIDTH,), right.reshape(out.block_shape))  # noqa: RUF005
@@ -228,5 +228,16 @@ def grouped_outer_fp8(a: Tensor, b: Tensor, scale: Tensor, runs: RunTiles, dtype
     if not has_no_data(a):
         blocks = (a, [ROWS, tile.step]), (b, [tile.columns, tile.step]), (out, [1, *_block(tile)])
         descriptors = (TensorDescriptor.from_tensor(*pair) for pair in blocks)
-        _launch(_codes_times_codes, out, tile, *descriptors, scale, runs.firsts, len(out), next_power_of_2(len(out)), len(a), len(b))
+        _launch(
+            _codes_times_codes,
+            out,
+            tile,
+            *descriptors,
+            scale,
+            runs.firsts,
+            len(out),
+            next_power_of_2(len(out)),
+            len(a),
+            len(b),
+        )
     return out

@@ -18,7 +18,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from liger_models.kernels.losses.cross_entropy import launch_rows, read_logits, soft_cap, softcap_backward
-from liger_models.kernels.losses.head import checked_head, scaled
+from liger_models.kernels.losses.head import checked_head
+from liger_models.kernels.losses.scaling import scaled_saved
 from liger_models.kernels.matmul.fp8_projection import ScaleCache
 from liger_models.kernels.matmul.fp8_quantize import E4M3, E5M2, encode, quantize, round_reference
 from liger_models.kernels.runtime import cdiv, launch, use_triton
@@ -33,7 +34,7 @@ Results = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
 
 def _dither(target: Tensor, counted: Tensor) -> Tensor:
-    """A gain between 1/2 and 1, log-uniform over batches. It follows from the labels, so a resumed run draws the same."""
+    """A gain between 1/2 and 1, log-uniform over batches. The labels decide it, so resuming is exact."""
     return torch.exp2((target * counted).sum() * 40503 % 65536 / -65536).float()
 
 
@@ -211,9 +212,8 @@ class _TotalLoss(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor, _predicted: Any) -> tuple[Tensor | None, ...]:
-        return *(None if grad is None else scaled(grad, upstream, grad.dtype) for grad in ctx.saved_tensors), *[
-            None
-        ] * 6
+        grads = [None if grad is None else scaled_saved(grad, upstream, grad.dtype) for grad in ctx.saved_tensors]
+        return *grads, *[None] * 6
 
 
 @torch._disable_dynamo
