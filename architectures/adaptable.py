@@ -1,4 +1,4 @@
-"""Weight matrices that can be stored in four bits, carry a LoRA adapter, and be multiplied in FP8."""
+"""Weight matrices that can be stored in four or eight bits, carry a LoRA adapter, and be multiplied in FP8."""
 
 import itertools
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from liger_models.architectures.token_rows import TokenRows, active_rows
 from liger_models.kernels.layers.embedding import embedding
 from liger_models.kernels.matmul.dequantize import dequantize
+from liger_models.kernels.matmul.fp8_frozen import from_codes, is_held_in_fp8
 from liger_models.kernels.matmul.fp8_projection import ScaleCache, project_fp8
 from liger_models.kernels.matmul.projection import Projection, project
 
@@ -63,12 +64,13 @@ class Adaptable(nn.Module):
     """A module with matrices that are parameters: a projection's `weight`, or the experts' two stacks.
 
     Beside a matrix NAME it may hold the parameters NAME_lora_A [..., r, in] and NAME_lora_B [..., out, r], DoRA's
-    NAME_lora_magnitude [out], and NAME_scales, in which case NAME holds the four-bit codes of [..., out, in].
+    NAME_lora_magnitude [out], and NAME_scales, in which case NAME holds the four-bit or FP8 codes of [..., out, in].
     """
 
     MATRICES: tuple[str, ...] = ()
     transposed = False  # whether a dense matrix is stored as [..., in, out]
     use_dora = False
+    decoded_dtype = torch.bfloat16  # of a matrix that is held in FP8, outside training
 
     def make_adaptable(self) -> None:
         self.lora_scales: dict[str, float] = {}
@@ -83,6 +85,8 @@ class Adaptable(nn.Module):
     def matrix_shape(self, name: str) -> tuple[int, ...]:
         """[..., out, in], however it is stored."""
         stored = getattr(self, name)
+        if is_held_in_fp8(stored):
+            return tuple(stored.shape)
         if self.part(name, "scales") is not None:
             return (*stored.shape[:-2], stored.shape[-2] * stored.shape[-1] * 2)
         return (*stored.shape[:-2], stored.shape[-1], stored.shape[-2]) if self.transposed else tuple(stored.shape)
@@ -91,8 +95,16 @@ class Adaptable(nn.Module):
         """The matrix as dense [..., out, in], without its adapter."""
         stored, scales = getattr(self, name).detach(), self.part(name, "scales")
         if scales is not None:
-            return dequantize(stored, scales.detach(), dtype)
+            return (from_codes if is_held_in_fp8(stored) else dequantize)(stored, scales.detach(), dtype)
         return (stored.mT if self.transposed else stored).to(dtype)
+
+    def operand(self, name: str) -> tuple[Tensor, Tensor | None]:
+        """The matrix [..., out, in] or its codes, and any scales. Only training multiplies FP8 codes."""
+        stored, scales = getattr(self, name), self.part(name, "scales")
+        if scales is None:
+            return stored.mT if self.transposed else stored, None
+        decodes = is_held_in_fp8(stored) and not self.training
+        return (self.matrix(name, self.decoded_dtype), None) if decodes else (stored, scales)
 
     def set_matrix(self, name: str, dense: Tensor) -> None:
         """Stores `dense` [..., out, in] unquantised."""
@@ -100,7 +112,7 @@ class Adaptable(nn.Module):
         setattr(self, f"{name}_scales", None)
 
     def set_quantized(self, name: str, codes: Tensor, scales: Tensor) -> None:
-        """Stores NF4 or MXFP4 codes, laid out as in `kernels/matmul/dequantize.py`, in place of the matrix."""
+        """Stores codes in place of the matrix, laid out as in `dequantize.py` or `fp8_frozen.py`."""
         setattr(self, name, nn.Parameter(codes, requires_grad=False))
         setattr(self, f"{name}_scales", nn.Parameter(scales, requires_grad=False))
 
@@ -198,10 +210,11 @@ class AdaptedLinear(nn.Linear, Adaptable):
         return not (self.lora_scales and (self.use_dora or self.uses_dropout))
 
     def projection(self) -> Projection:
+        weight, scales = self.operand("weight")
         if not self.lora_scales:  # it has no adapter, or that is turned off
-            return Projection(self.weight, self.bias, self.part("weight", "scales"))
-        parts = (self.part("weight", part) for part in ("scales", "lora_A", "lora_B"))
-        return Projection._make([self.weight, self.bias, *parts, self.lora_scales.get("weight", 1.0)])
+            return Projection(weight, self.bias, scales)
+        a, b = self.part("weight", "lora_A"), self.part("weight", "lora_B")
+        return Projection(weight, self.bias, scales, a, b, self.lora_scales.get("weight", 1.0))
 
     def _project(self, x: Tensor, projection: Projection) -> Tensor:
         return (project_fp8(x, [projection], self.fp8) if self.fp8 and self.training else project(x, [projection]))[0]

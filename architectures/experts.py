@@ -32,8 +32,8 @@ class Experts(Adaptable):
     def linear(
         self, name: str, x: Tensor, plan: Schedule, from_tokens: bool = False, to_tokens: bool = False
     ) -> Tensor:
-        stored, scales = getattr(self, name), self.part(name, "scales")
-        weight = stored if self.transposed or scales is not None else stored.mT
+        stored, scales = self.operand(name)
+        weight = stored.mT if scales is None else stored
         product = partial(expert_linear_fp8, cache=self.fp8[name]) if self.fp8 and self.training else expert_linear
         y = product(x, weight, plan, scales=scales, from_tokens=from_tokens, to_tokens=to_tokens)
         if name not in self.lora_scales:

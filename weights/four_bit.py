@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from liger_models.architectures.adaptable import Adaptable
 from liger_models.architectures.experts import Experts
 from liger_models.kernels.matmul.dequantize import NF4_BLOCK, quantize_nf4
+from liger_models.kernels.matmul.fp8_frozen import is_held_in_fp8
+from liger_models.weights import fp8_base
 from liger_models.weights.filling import stored_tensors
 from liger_models.weights.reading import Stored
 
@@ -17,7 +19,7 @@ _PIECE = 2**24  # elements quantised at once; their float32 temporaries take som
 
 
 def packed_matrices(model: nn.Module) -> Iterator[tuple[str, Adaptable, str]]:
-    """Each four-bit matrix: its parameter's full name, its module, and its name there."""
+    """Each four-bit or FP8 matrix: its parameter's full name, its module, and its name there."""
     for path, module in model.named_modules():
         if isinstance(module, Adaptable):
             for name in module.MATRICES:
@@ -46,13 +48,13 @@ def unpacked_parameters(model: nn.Module) -> dict[str, Tensor]:
 
 
 def pack(model: nn.Module, tensors: dict[str, Stored], dtype: torch.dtype) -> dict[str, Stored]:
-    """`tensors`, with codes and scales in place of each matrix that the model keeps in four bits."""
+    """`tensors`, with codes and scales in place of each matrix that the model keeps in four bits or in FP8."""
     packed = dict(tensors)
     for key, module, name in packed_matrices(model):
-        is_nf4 = module.part(name, "scales").is_floating_point()
-        parts = (
-            _nf4(tensors[key], module.matrix_shape(name), module.transposed, dtype) if is_nf4 else tensors[key].mxfp4
-        )
+        rounds = module.part(name, "scales").is_floating_point()  # MXFP4 is loaded as it is stored
+        encode = fp8_base.codes_and_scales if is_held_in_fp8(getattr(module, name)) else _nf4
+        shape = module.matrix_shape(name)
+        parts = encode(tensors[key], shape, module.transposed, dtype) if rounds else tensors[key].mxfp4
         if parts is None:
             raise ValueError(f"The model keeps {key} in MXFP4, and this checkpoint does not. Build it with from_hub.")
         packed[key], packed[f"{key}_scales"] = parts

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from liger_models.kernels.experts.expert_linear import _move_rows, expert_linear_reference
+from liger_models.kernels.experts.expert_linear import _matrices, _move_rows, expert_linear_reference
 from liger_models.kernels.experts.fp8_grouped_matmul import (
     RunTiles,
     arrange,
@@ -18,33 +18,42 @@ from liger_models.kernels.experts.fp8_grouped_matmul import (
     grouped_outer_fp8,
 )
 from liger_models.kernels.experts.routing import Schedule
-from liger_models.kernels.matmul.dequantize import dequantize
+from liger_models.kernels.matmul import fp8_frozen
 from liger_models.kernels.matmul.fp8_projection import ScaleCache
 from liger_models.kernels.matmul.fp8_quantize import E4M3, E5M2, quantize, rounded_operand, rounding_gradient
 from liger_models.kernels.runtime import autocast, use_triton
 
 
-def _matrices(weight: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return weight if scales is None else dequantize(weight, scales, dtype).mT
-
-
 def expert_linear_fp8_reference(
-    x: Tensor, weight: Tensor, plan: Schedule, from_tokens: bool, to_tokens: bool
+    x: Tensor, weight: Tensor, scales: Tensor | None, plan: Schedule, from_tokens: bool, to_tokens: bool
 ) -> Tensor:
+    held = fp8_frozen.is_held_in_fp8(weight)
     with torch.autocast(x.device.type, enabled=False):
-        out = expert_linear_reference(rounded_operand(x), rounded_operand(weight), plan, from_tokens, to_tokens)
+        weight = (
+            fp8_frozen.from_codes(weight, scales, torch.float32).mT
+            if held
+            else rounded_operand(_matrices(weight, scales, x.dtype))
+        )
+        out = expert_linear_reference(rounded_operand(x), weight, plan, from_tokens, to_tokens)
         return rounding_gradient(out).to(x.dtype)
 
 
-def _weight_codes(matrices: Tensor, guess: Tensor, exact: bool) -> tuple[Tensor, Tensor]:
-    """The codes of [experts, m, n], dense along n however the matrices lie in memory, and their scale."""
-    transposed = matrices.stride(2) != 1
-    stored = (matrices.mT if transposed else matrices).contiguous()
-    w = quantize(
-        [stored.flatten(0, 1)], E4M3, guess, exact=exact, codes=not transposed, transposed=transposed, stacked=True
-    )
-    codes = w.transposed.unflatten(1, stored.shape[:2]).transpose(0, 1) if transposed else w.codes.view(stored.shape)
-    return codes, w.scale
+def _weight_codes(
+    weight: Tensor, scales: Tensor | None, dtype: torch.dtype, guess: Tensor, backward: bool
+) -> tuple[Tensor, Tensor]:
+    """Codes [experts, out, in] or, in `backward`, [experts, in, out], dense along the last; and their scale."""
+    if fp8_frozen.is_held_in_fp8(weight):
+        if not backward:
+            return weight, fp8_frozen.scale_of(scales)
+        stored, flips, w = weight, True, fp8_frozen.transposed([weight], [scales])
+    else:
+        wanted = _matrices(weight, scales, dtype) if backward else _matrices(weight, scales, dtype).mT
+        flips = wanted.stride(2) != 1
+        stored = (wanted.mT if flips else wanted).contiguous()
+        w = quantize(
+            [stored.flatten(0, 1)], E4M3, guess, exact=backward, codes=not flips, transposed=flips, stacked=True
+        )
+    return w.transposed.unflatten(1, stored.shape[:2]).transpose(0, 1) if flips else w.codes.view(stored.shape), w.scale
 
 
 class _ExpertLinearFp8(torch.autograd.Function):
@@ -63,7 +72,7 @@ class _ExpertLinearFp8(torch.autograd.Function):
         runs, value = cut_runs(plan.ends, len(plan.choice)), quantize([x], E4M3, input_guess)
         choice = plan.choice if from_tokens else None
         rows, _ = arrange(value.codes, runs, choice, plan.row.shape[1], rows=True, transposed=False)
-        codes, weight_scale = _weight_codes(_matrices(weight, scales, x.dtype).mT, weight_guess, False)
+        codes, weight_scale = _weight_codes(weight, scales, x.dtype, weight_guess, False)
         out = grouped_matmul_fp8(rows, codes, value.scale * weight_scale, runs, x.dtype)
         del rows, codes
         kept = value.codes if weight.requires_grad else None
@@ -81,7 +90,7 @@ class _ExpertLinearFp8(torch.autograd.Function):
             rounded.codes, runs, choice if ctx.to_tokens else None, k, rows=needs_dx, transposed=needs_dweight
         )
         if needs_dx:
-            codes, _ = _weight_codes(_matrices(weight, scales, dy.dtype), weight_scale, True)
+            codes, _ = _weight_codes(weight, scales, dy.dtype, weight_scale, True)
             dx = grouped_matmul_fp8(rows, codes, rounded.scale * weight_scale, runs, dy.dtype)
             del rows, codes
             dx = _move_rows(dx, row, True) if ctx.from_tokens else dx
@@ -106,8 +115,8 @@ def expert_linear_fp8(
     from_tokens: bool = False,
     to_tokens: bool = False,
 ) -> Tensor:
-    """As `expert_linear`, for matrices whose sides are multiples of 16."""
+    """As `expert_linear`, for matrices whose sides are multiples of 16. They may be held in FP8."""
     x, weight = autocast(x), autocast(weight)
     if use_triton(x):
         return _ExpertLinearFp8.apply(x.contiguous(), weight, scales, plan, cache, from_tokens, to_tokens)
-    return expert_linear_fp8_reference(x, _matrices(weight, scales, x.dtype), plan, from_tokens, to_tokens)
+    return expert_linear_fp8_reference(x, weight, scales, plan, from_tokens, to_tokens)

@@ -3,6 +3,8 @@
 Inputs and weights are E4M3 and gradients E5M2. The maps' weights share a scale, and so do their outputs' gradients,
 which makes the input's gradient one product. No FP8 weight is kept: backward rounds it again, transposed. A LoRA
 adapter is added to its weight just before the rounding, and its own gradients come from operands that are not rounded.
+
+Weights that are held in FP8 would round back to themselves with an adapter added, so there it runs apart, in 16 bits.
 """
 
 from collections.abc import Sequence
@@ -14,8 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from liger_models.kernels.layers.activation import activate_reference, activation_backward
+from liger_models.kernels.layers.activation import activate_reference, activation_backward, activation_forward
 from liger_models.kernels.layers.column_sums import column_sums
+from liger_models.kernels.matmul import fp8_frozen
 from liger_models.kernels.matmul.fp8_quantize import (
     E4M3,
     E5M2,
@@ -63,6 +66,8 @@ def _adapter(p: Projection) -> LoraUpdate | None:
 
 def project_fp8_reference(x: Tensor, maps: Sequence[Projection]) -> tuple[Tensor, ...]:
     with torch.autocast(x.device.type, enabled=False):
+        if fp8_frozen.is_held_in_fp8(maps[0].weight):
+            return _held_reference(x, maps)
         weights = [p.matrix(x.dtype).float() for p in maps]
         for i, adapter in enumerate(map(_adapter, maps)):
             if adapter is not None:
@@ -75,6 +80,15 @@ def project_fp8_reference(x: Tensor, maps: Sequence[Projection]) -> tuple[Tensor
                 change = F.linear(F.linear(x.detach(), adapter.a.to(x.dtype)), adapter.b.to(x.dtype)) * adapter.factor
                 outputs[i] = outputs[i] + (change - change.detach())
         return tuple(outputs)
+
+
+def _held_reference(x: Tensor, maps: Sequence[Projection]) -> tuple[Tensor, ...]:
+    weights = [fp8_frozen.from_codes(p.weight, p.scales, torch.float32) for p in maps]
+    product, outputs = rounding_gradient(rounded_operand(x) @ torch.cat(weights).T), []
+    for p, y in zip(maps, product.split([len(weight) for weight in weights], 1), strict=True):
+        y = (y if p.bias is None else y + p.bias).to(x.dtype)
+        outputs.append(y if (a := _adapter(p)) is None else y + F.linear(F.linear(x, a.a) * a.factor, a.b))
+    return tuple(outputs)
 
 
 def _weights(maps: Sequence[Projection], dtype: torch.dtype, guess: Tensor, backward: bool) -> Quantized:
@@ -175,6 +189,60 @@ class _ProjectFp8(torch.autograd.Function):
         return dx, dup, None, None, None, None, *grads
 
 
+class _ProjectHeld(torch.autograd.Function):
+    """`_ProjectFp8` for frozen weights that are held in FP8."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        up: Tensor | None,
+        activation: str | None,
+        lora_scales: tuple[float, ...],
+        cache: ScaleCache,
+        *tensors: Any,
+    ) -> tuple[Tensor, ...]:
+        maps, (input_guess, _, ctx.guess) = regroup(tensors, lora_scales), cache.on(x.device)
+        value, (lora_a, ranks) = (
+            x if activation is None else activation_forward(x, up, activation),
+            stack_adapters(maps),
+        )
+        codes, _, scale = quantize([value], E4M3, input_guess)
+        low = None if lora_a is None else low_rank(value, lora_a, maps, ranks)
+        del value
+        outputs = []
+        for i, p in enumerate(maps):
+            y = _multiply("output", codes, p.weight, scale, fp8_frozen.scale_of(p.scales), x.dtype, p.bias)
+            outputs.append(y if low is None or p.lora_b is None else y.addmm_(low.split(ranks, 1)[i], p.lora_b.T))
+        ctx.activation, ctx.lora_scales = activation, lora_scales
+        ctx.save_for_backward(x if activation or low is not None else None, up, low, *tensors)
+        return tuple(outputs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
+        value, up, low, *tensors = ctx.saved_tensors
+        maps, needs = regroup(tensors, ctx.lora_scales), regroup(ctx.needs_input_grad[5:], ctx.lora_scales)
+        dys, dtype, (lora_a, ranks) = tuple(dy.contiguous() for dy in dys), dys[0].dtype, stack_adapters(maps)
+        dlow, dx, dup = None if lora_a is None else low_gradient(dys, maps), None, None
+        if ctx.needs_input_grad[0] or ctx.activation:
+            codes, _, scale = quantize(dys, E5M2, ctx.guess)
+            weights = fp8_frozen.transposed([p.weight for p in maps], [p.scales for p in maps])
+            dx = _multiply("input", codes, weights.transposed, scale, weights.scale, dtype)
+            del codes, weights
+            if dlow is not None and lora_a is not None:
+                dx.addmm_(dlow, lora_a)
+            if ctx.activation:
+                dx, dup, value = activation_backward(dx, value, up, ctx.activation, dlow is not None)
+        adapters = (
+            [(None, None)] * len(maps) if dlow is None else adapter_gradients(dys, value, low, dlow, needs, ranks)
+        )
+        grads: list[Tensor | None] = []
+        for dy, need, adapter in zip(dys, needs, adapters, strict=True):
+            grads += [None, column_sums(dy, dtype) if need.bias else None, None, *adapter]
+        return dx, dup, None, None, None, *grads
+
+
 @torch._disable_dynamo
 def project_fp8(
     x: Tensor,
@@ -195,8 +263,9 @@ def project_fp8(
     saved_anyway = len(maps) == 1 or activation or recomputed or (labels.recomputes("norm") and labels.is_labelled(x))
     trained = torch.is_grad_enabled() and all(p.weight.requires_grad and p.lora_a is None for p in maps)
     saves_codes = trained and not saved_anyway
-    arguments = x, up, activation, tuple(p.lora_scale for p in maps), cache, saves_codes, *flatten(maps, x)
-    outputs = _ProjectFp8.apply(*arguments)
+    function, own = (_ProjectHeld, ()) if fp8_frozen.is_held_in_fp8(maps[0].weight) else (_ProjectFp8, (saves_codes,))
+    arguments = x, up, activation, tuple(p.lora_scale for p in maps), cache, *own, *flatten(maps, x)
+    outputs = function.apply(*arguments)
     if recomputed:
-        labels.label(outputs, _ProjectFp8.apply, *arguments)
+        labels.label(outputs, function.apply, *arguments)
     return outputs

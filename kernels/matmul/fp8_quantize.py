@@ -245,8 +245,8 @@ def quantize(
 
     `guess` is any float32 scalar, and is overwritten with the scale. If it is `exact`, it is the scale.
     Every side but the height of parts that lie side by side is a multiple of ALIGNMENT. `padded` codes end in as
-    many rows of zeros as their transpose has columns. Each part is multiplied by its gain, a float32 of at most 1,
-    after the scale has been found.
+    many rows of zeros as their transpose has columns. Each part is multiplied by its float32 gain after the scale
+    has been found, so unless that is `exact`, a gain is at most 1.
     """
     x, parts = parts[0], tuple(parts)
     sizes = tuple([part.shape[not stacked] for part in parts])

@@ -124,7 +124,7 @@ def operator(function: Callable[P, R]) -> Callable[P, R]:
 def autocast(x: Tensor) -> Tensor:
     """A matmul's operand, in the dtype that torch.autocast would give it."""
     kind = x.device.type
-    if kind != "meta" and torch.is_autocast_enabled(kind) and x.is_floating_point() and x.dtype != torch.float64:
+    if kind != "meta" and torch.is_autocast_enabled(kind) and x.is_floating_point() and x.itemsize in (2, 4):
         return x.to(torch.get_autocast_dtype(kind))
     return x
 

@@ -1,4 +1,4 @@
-"""LoRA adapters and four-bit base weights. Everything here also works on a model on the meta device."""
+"""LoRA adapters and four-bit or FP8 base weights. Everything here also works on a model on the meta device."""
 
 import dataclasses
 import zlib
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from liger_models.architectures.adaptable import Adaptable, AdaptedLinear, LoraSettings, lora_scale
 from liger_models.architectures.token_rows import TokenRows
 from liger_models.kernels.matmul.dequantize import NF4_BLOCK, quantize_nf4
+from liger_models.kernels.matmul.fp8_frozen import is_held_in_fp8, scale_for, to_codes
 from liger_models.lora import saved
 from liger_models.lora.targets import (
     ALL_LINEAR,
@@ -160,6 +161,8 @@ def merge_lora(model: AnyModel) -> AnyModel:
     """
     if model.lora is None:
         raise ValueError("this model has no LoRA adapters to merge")
+    if holds_fp8(model):
+        raise ValueError("this model holds its base in FP8; save the adapter, and merge that onto the original weights")
     embedding, head, token_values = model.get_input_embeddings(), model.lm_head, rows_to_merge(model)
     if not stays_tied(model):
         model.config = dataclasses.replace(model.config, tie_word_embeddings=False)
@@ -191,4 +194,18 @@ def quantize_base(model: Model) -> Model:
             raise ValueError(f"{path} has {inputs} inputs; four-bit weights need a multiple of {NF4_BLOCK}")
     for _, owner, name in found:
         owner.set_quantized(name, *quantize_nf4(owner.matrix(name, model.dtype)))
+    return model
+
+
+def holds_fp8(model: Model) -> bool:
+    return any(map(is_held_in_fp8, model.parameters()))
+
+
+def hold_base_in_fp8(model: Model) -> Model:
+    """Rounds the decoder's frozen projections and experts to FP8, once. To train it, call `enable_fp8` as well."""
+    for _, module, name in decoder_matrices(model):
+        owner = adaptable(module)
+        dense = owner.matrix(name, model.dtype).contiguous()
+        scale, owner.decoded_dtype = scale_for(dense.abs().amax()), model.dtype
+        owner.set_quantized(name, to_codes(dense, scale), scale.expand(dense.shape[:-1]).contiguous())
     return model

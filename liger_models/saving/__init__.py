@@ -13,6 +13,7 @@ from torch import Tensor
 
 from liger_models.architectures.config import FULL, SLIDING
 from liger_models.lora import files as lora_files
+from liger_models.lora import holds_fp8
 from liger_models.model import Model
 from liger_models.saving import side_files
 from liger_models.weights import filling, four_bit, layouts, runs, writing
@@ -89,7 +90,7 @@ def _adapter_base(model: Model) -> AdapterBase:
     """The fingerprint is left out if the adapter has been given another base than the one that was loaded."""
     origin = model.origin
     fingerprint = origin.fingerprint if origin and origin.base == model.name_or_path else None
-    return AdapterBase(any(four_bit.packed_matrices(model)), fingerprint)
+    return AdapterBase(any(four_bit.packed_matrices(model)) and not holds_fp8(model), fingerprint)
 
 
 def _config(model: Model, dtype: torch.dtype, for_trainer: bool = False) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import torch
 
 from liger_models.kernels.runtime import backend_name
 from liger_models.loading import from_config, from_hub, load_weights
-from liger_models.lora import add_lora
+from liger_models.lora import add_lora, decoder_matrices, hold_base_in_fp8
 from liger_models.lora.saved import BASE
 from liger_models.lora.targets import ALL_LINEAR, find_targets
 from liger_models.lora.vocabulary import renew_rows, table_changes
@@ -18,6 +18,7 @@ from liger_models.training.job import Job
 from liger_models.training.optimizer import AdamW, RMSprop
 from liger_models.training.parallel import Ranks, shard
 from liger_models.training.parallel.drawing import DrawingWhole
+from liger_models.training.tasks.settings import SamplingSettings
 from liger_models.weights.checkpoint import Checkpoint
 from liger_models.weights.hub import Source
 from liger_models.weights.reading import CPU
@@ -32,6 +33,8 @@ def empty_model(job: Job, ranks: Ranks, model: Model | None = None) -> Model:
     renew_rows(model, job.config.text.vocab_size, job.new_rows)
     if settings.lora and not model.lora:
         _add_adapter(model, job, ranks)
+    if holds_base_in_fp8(job, model):
+        hold_base_in_fp8(model)
     if settings.fp8:
         ranks.say(enable_fp8(model, ranks.device))
     if not settings.from_scratch and settings.dtype == "bfloat16" and job.config.dtype in ("float16", "float32"):
@@ -44,6 +47,19 @@ def empty_model(job: Job, ranks: Ranks, model: Model | None = None) -> Model:
     for module in frozen:
         module.requires_grad_(False)
     return model
+
+
+def holds_base_in_fp8(job: Job, model: Model) -> bool:
+    """Where a checkpoint keeps the original weights, and nothing in the run needs them.
+
+    A second model must round as this one does, a sampler reads 16-bit weights faster, and DoRA starts from their norms.
+    """
+    settings, lora = job.settings, model.lora
+    if not (settings.fp8 and lora) or lora.use_dora or job.given or settings.load_in_4bit:
+        return False
+    if (job.frozen and not job.frozen.adapter_only) or isinstance(settings.task_settings, SamplingSettings):
+        return False
+    return not any(getattr(module, name).requires_grad for _, module, name in decoder_matrices(model))
 
 
 def _skeleton(job: Job) -> Model:
@@ -156,8 +172,6 @@ def fill(model: Model, source: str | Path, ranks: Ranks, revision: str | None = 
 def describe_size(model: Model) -> str:
     trained = sum(param.numel() for param in model.parameters() if param.requires_grad)
     # A four-bit matrix holds two weights in a byte, and its scales are not parameters of the model.
-    sizes = {name: param.numel() for name, param in model.named_parameters() if not name.endswith(BASE)}
-    total = sum(
-        size * (1 + (f"{name}_scales" in sizes)) for name, size in sizes.items() if not name.endswith("_scales")
-    )
+    weights = (param for name, param in model.named_parameters() if not name.endswith((BASE, "_scales")))
+    total = sum(param.numel() * (1 if param.is_floating_point() else 2) for param in weights)
     return f"Model: {model.config.model_type}, {total:,} parameters, {trained:,} of them trained."

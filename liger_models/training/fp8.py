@@ -8,7 +8,7 @@ from liger_models.architectures.experts import Experts
 from liger_models.kernels.matmul.fp8_projection import ScaleCache
 from liger_models.kernels.matmul.fp8_quantize import ALIGNMENT
 from liger_models.kernels.runtime import backend_name
-from liger_models.lora import decoder_matrices
+from liger_models.lora import decoder_matrices, holds_fp8
 from liger_models.lora.targets import PROJECTION
 from liger_models.model import Model
 
@@ -61,4 +61,6 @@ def enable_fp8(model: Model, device: torch.device | str | None = None) -> str:
     return (
         f"FP8{', emulated, which is slower' * emulated}: {len(linears)} projections{', the experts' * bool(experts)} "
         f"and the head's cross-entropy. {', '.join(rest)} and evaluation stay in {dtype}."
+        + " The frozen base is held in FP8, and evaluation uses it as rounded."
+        * holds_fp8(model)
     )

@@ -10,6 +10,7 @@ from liger_models.kernels.layers.activation import activate_reference
 from liger_models.kernels.losses.fp8_cross_entropy import fp8_cross_entropy_reference, fp8_head_loss
 from liger_models.kernels.losses.linear_cross_entropy import linear_cross_entropy_reference
 from liger_models.kernels.matmul.dequantize import dequantize, quantize_nf4
+from liger_models.kernels.matmul.fp8_frozen import from_codes, is_held_in_fp8, scale_for, to_codes
 from liger_models.kernels.matmul.fp8_projection import ScaleCache, project_fp8, project_fp8_reference
 from liger_models.kernels.matmul.projection import Projection, project_reference
 
@@ -20,6 +21,15 @@ needs_fp8 = pytest.mark.skipif(
 
 def same_codes(actual, expected):
     return torch.equal(actual.view(torch.uint8), expected.contiguous().view(torch.uint8))
+
+
+def held(weight):
+    scale = scale_for(weight.abs().amax())
+    return to_codes(weight, scale), scale.expand(weight.shape[:-1]).contiguous()
+
+
+def decoded(p, dtype):
+    return p._replace(weight=from_codes(p.weight, p.scales, dtype), scales=None) if is_held_in_fp8(p.weight) else p
 
 
 def draw(case, device, rows=19, inputs=64, outputs=(32, 16), dtype=torch.bfloat16):
@@ -33,6 +43,8 @@ def draw(case, device, rows=19, inputs=64, outputs=(32, 16), dtype=torch.bfloat1
         p = Projection(new(size, inputs, std=0.1, trained="frozen" not in case), new(size) if i == 0 else None)
         if "nf4" in case:
             p = p._replace(**dict(zip(("weight", "scales"), quantize_nf4(p.weight), strict=True)))
+        if "held" in case:  # the maps get unlike scales
+            p = p._replace(**dict(zip(("weight", "scales"), held(p.weight * 4**i), strict=True)))
         if "lora" in case and (i != 1 or "first" in case):
             rank = 20 if "nf4" in case else 16
             p = p._replace(lora_a=new(rank, inputs, std=0.1), lora_b=new(size, rank, std=0.1), lora_scale=0.5)
@@ -49,7 +61,7 @@ def three_ways(case, device, **sizes):
     ways = (
         project_fp8(x, maps, ScaleCache(), activation=None if up is None else "silu", up=up),
         project_fp8_reference(value, maps),
-        [project_reference(value, p) for p in maps],
+        [project_reference(value, decoded(p, x.dtype)) for p in maps],
     )
     dys = [torch.randn_like(y) * 1e-3 ** (i + 1) for i, y in enumerate(ways[0][:2])]  # unlike sizes share a scale
     dys += [torch.randn_like(y) * 1e-3 for y in ways[0][2:]]
@@ -68,9 +80,11 @@ def expert_ways(case, device, tokens=150, k=2, experts=4, inputs=48, outputs=32)
     if "nf4" in case:
         given, scales = quantize_nf4(stored)
         weight = dequantize(given, scales, x.dtype).mT
+    if "held" in case:
+        given, scales = held(stored)
     ys = (
         expert_linear_fp8(x, given, plan, ScaleCache(), scales=scales, **moves),
-        expert_linear_fp8_reference(x, weight, plan, **moves),
+        expert_linear_fp8_reference(x, given, scales, plan, **moves),
         expert_linear_reference(x.double(), weight.double(), plan, **moves),
     )
     dy, trained = torch.randn_like(ys[0]) * 1e-3, [t for t in (x, weight) if t.requires_grad]

@@ -40,7 +40,7 @@ def test_codes_are_torchs_whatever_the_guess(format, stacked, device, monkeypatc
         assert out.transposed.shape[1] % 16 == 0 and not out.transposed[:, len(x) :].float().any()
 
 
-CASES = ["full", "silu", "frozen lora silu", "frozen lora first", "nf4 lora"]
+CASES = ["full", "silu", "frozen lora silu", "frozen lora first", "nf4 lora", "frozen held lora silu", "frozen held"]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -78,7 +78,7 @@ def test_an_adapter_far_below_the_rounding_still_acts():
         assert ((ys[0] - ys[1]) @ b.float()).item() / weight.numel() == pytest.approx(size, abs=1.2e-5)
 
 
-@pytest.mark.parametrize("case", ["gather", "sum transposed", "frozen nf4 gather"])
+@pytest.mark.parametrize("case", ["gather", "sum transposed", "frozen nf4 gather", "frozen held sum"])
 def test_the_experts_equal_the_emulation(case, device, triton_backend):
     ways = expert_ways(case, device, inputs=64 if "nf4" in case else 80)
     for i, (fused, emulated, exact) in enumerate(zip(*ways, strict=True)):
