@@ -19,6 +19,7 @@ from torch.autograd.function import once_differentiable
 from liger_models.kernels.layers.activation import activate_reference, activation_backward, activation_forward
 from liger_models.kernels.layers.column_sums import column_sums
 from liger_models.kernels.matmul import fp8_frozen
+from liger_models.kernels.matmul.fp8_activation import gated_backward
 from liger_models.kernels.matmul.fp8_quantize import (
     E4M3,
     E5M2,
@@ -121,6 +122,7 @@ class _ProjectFp8(torch.autograd.Function):
         lora_scales: tuple[float, ...],
         cache: ScaleCache,
         saves_codes: bool,
+        source: Any,
         *tensors: Any,
     ) -> tuple[Tensor, ...]:
         maps = regroup(tensors, lora_scales)
@@ -134,7 +136,10 @@ class _ProjectFp8(torch.autograd.Function):
             for p, span in zip(maps, ctx.spans, strict=True)
         ]
         reads_input = any(w is not None and w.requires_grad for p in maps for w in (p.weight, p.lora_a, p.lora_b))
-        ctx.activation, ctx.lora_scales = activation, lora_scales
+        ctx.activation, ctx.lora_scales, ctx.source = activation, lora_scales, source
+        ctx.needs_only_codes = len(maps) == 2 and all(p.bias is None and p.lora_a is None for p in maps)
+        ctx.rounded, ctx.rows, ctx.dtype = None, len(x), x.dtype
+        ctx.set_materialize_grads(not ctx.needs_only_codes)
         ctx.accumulators = [labels.gradient_to_add_to(p.weight) for p in maps]
         kept = x if activation or (reads_input and not saves_codes) else None
         ctx.save_for_backward(kept, up, value.transposed, value.scale, weights.scale, *tensors)
@@ -144,32 +149,37 @@ class _ProjectFp8(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
         value, up, value_codes, value_scale, weight_scale, *tensors = ctx.saved_tensors
-        maps, needs = regroup(tensors, ctx.lora_scales), regroup(ctx.needs_input_grad[6:], ctx.lora_scales)
-        dys, dtype = tuple(dy.contiguous() for dy in dys), dys[0].dtype
+        maps, needs = regroup(tensors, ctx.lora_scales), regroup(ctx.needs_input_grad[7:], ctx.lora_scales)
+        rounded, dtype, ctx.rounded = ctx.rounded, ctx.dtype, None
+        if rounded is None:
+            shapes = [(ctx.rows, len(p.weight)) for p in maps]
+            dys = tuple(
+                value_scale.new_zeros(shape, dtype=dtype) if dy is None else dy.contiguous()
+                for dy, shape in zip(dys, shapes, strict=True)
+            )
+        elif any(dy is not None for dy in dys):
+            raise RuntimeError("in FP8, a gate's and an up projection's outputs may feed only the down projection")
         needs_dx = any(ctx.needs_input_grad[:2]) or bool(ctx.activation)
         needs_dweight = any(need.weight for need in needs)
         needs_dlora = any(need.lora_a or need.lora_b for need in needs)
 
-        dx = dup = fused = None
+        dx = dup = None
         if needs_dx or needs_dweight:
-            rounded = quantize(dys, E5M2, ctx.guess, codes=needs_dx, transposed=needs_dweight)
+            rounded = rounded or quantize(dys, E5M2, ctx.guess, codes=needs_dx, transposed=needs_dweight)
             dy_codes, dy_scale = rounded.transposed, rounded.scale
             if needs_dx:
                 weights = _weights(maps, dtype, weight_scale, True).transposed
                 dx = _multiply("input", rounded.codes, weights, dy_scale, weight_scale, dtype)
                 del rounded, weights
         if ctx.activation and dx is not None:
-            if needs_dweight and not needs_dlora:  # fuse the activation's backward into requantising its output
-                dup = None if up is None else torch.empty_like(up)
-                fused = Activation(ctx.activation, up, dx, torch.empty_like(dx), dup)
-                dx = fused.dgate
+            if ctx.source and needs_dweight and not needs_dlora:
+                guess = ctx.source.guess
+                ctx.source.rounded, value_codes = gated_backward(dx, value, up, ctx.activation, guess, value_scale)
+                dx = None
             else:
-                dx, dup, value = activation_backward(dx, value, up, ctx.activation, needs_dlora)
+                dx, dup, value = activation_backward(dx, value, up, ctx.activation, needs_dlora or needs_dweight)
         if needs_dweight and value_codes is None:
-            value_codes = quantize(
-                [value], E4M3, value_scale, exact=True, codes=False, transposed=True, activation=fused
-            ).transposed
-            del fused
+            value_codes = quantize([value], E4M3, value_scale, exact=True, codes=False, transposed=True).transposed
 
         adapters: Sequence[tuple[Tensor | None, Tensor | None]] = [(None, None)] * len(maps)
         if needs_dlora:
@@ -186,7 +196,7 @@ class _ProjectFp8(torch.autograd.Function):
                     total += dweight
                     dweight = None
             grads += [dweight, column_sums(dy, dtype) if need.bias else None, None, *adapter]
-        return dx, dup, None, None, None, None, *grads
+        return dx, dup, None, None, None, None, None, *grads
 
 
 class _ProjectHeld(torch.autograd.Function):
@@ -243,6 +253,15 @@ class _ProjectHeld(torch.autograd.Function):
         return dx, dup, None, None, None, *grads
 
 
+def _source(gate: Tensor, up: Tensor | None) -> Any:
+    """The `_ProjectFp8` node that made both, if it needs their gradients only as codes.
+
+    Autograd would insist on 16 bits, so the down projection's backward hands the codes to that node itself.
+    """
+    together = up is not None and gate.grad_fn is up.grad_fn and (gate.output_nr, up.output_nr) == (0, 1)
+    return gate.grad_fn if together and getattr(gate.grad_fn, "needs_only_codes", False) else None
+
+
 @torch._disable_dynamo
 def project_fp8(
     x: Tensor,
@@ -263,7 +282,8 @@ def project_fp8(
     saved_anyway = len(maps) == 1 or activation or recomputed or (labels.recomputes("norm") and labels.is_labelled(x))
     trained = torch.is_grad_enabled() and all(p.weight.requires_grad and p.lora_a is None for p in maps)
     saves_codes = trained and not saved_anyway
-    function, own = (_ProjectHeld, ()) if fp8_frozen.is_held_in_fp8(maps[0].weight) else (_ProjectFp8, (saves_codes,))
+    held = fp8_frozen.is_held_in_fp8(maps[0].weight)
+    function, own = (_ProjectHeld, ()) if held else (_ProjectFp8, (saves_codes, _source(x, up)))
     arguments = x, up, activation, tuple(p.lora_scale for p in maps), cache, *own, *flatten(maps, x)
     outputs = function.apply(*arguments)
     if recomputed:

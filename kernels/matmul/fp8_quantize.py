@@ -14,7 +14,7 @@ from torch import Tensor
 
 from liger_models.kernels.layers.activation import value_and_slope
 from liger_models.kernels.runtime import cdiv, launch, tiles
-from liger_models.kernels.runtime.language import INTERPRETED, dot, jit, kernel, load, rounded, store, tl
+from liger_models.kernels.runtime.language import INTERPRETED, dot, jit, kernel, load, rounded, tl
 
 ALIGNMENT = 16  # cuBLASLt's, for the sides of a matrix
 PEAKS = 1024  # the most programs in a launch
@@ -36,6 +36,10 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     waves: int  # programs on each processor
+
+    def programs(self, height: int, width: int, device: torch.device) -> int:
+        count = cdiv(height, self.rows) * cdiv(width, self.columns)
+        return max(1, min(count, tiles.platform(device).processors * self.waves, PEAKS))
 
 
 # As many waves as fit on a processor at once.
@@ -59,13 +63,10 @@ class LoraUpdate(NamedTuple):
 
 
 class Activation(NamedTuple):
-    """Turns a matrix into `activate(matrix, up, name)`. With `dy`, the pass also fills in `dgate` and `dup`."""
+    """Turns a matrix into `activate(matrix, up, name)`."""
 
     name: str
     up: Tensor | None
-    dy: Tensor | None = None
-    dgate: Tensor | None = None
-    dup: Tensor | None = None
 
 
 def quantize_reference(x: Tensor, format: Format, gain: Tensor | float = 1.0) -> tuple[Tensor, Tensor]:
@@ -132,6 +133,36 @@ def _low_rank(
     return total
 
 
+@jit
+def scale_and_first_tile(
+    guess_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    peaks_ptr: tl.tensor,
+    n_peaks: tl.tensor,
+    LARGEST: tl.constexpr,
+    STRIDE: tl.constexpr,
+    PEAKS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """In the first launch, with `n_peaks` 0, each program must write its largest magnitude to `peaks`.
+
+    In the second, the first tile lies beyond the last if the guess was right.
+    """
+    program = tl.program_id(0)
+    first = program
+    if n_peaks == 0:
+        scale = tl.load(guess_ptr)
+        tl.store(peaks_ptr + PEAKS, scale, mask=program == 0)
+    else:
+        each = tl.arange(0, PEAKS)
+        exponent = tl.max(load(peaks_ptr + each, each < n_peaks), 0).to(tl.int32, bitcast=True) >> 23
+        exponent = tl.minimum(tl.maximum(exponent // STRIDE * STRIDE + STRIDE, 32), 255)
+        scale = (exponent << 23).to(tl.float32, bitcast=True) * (1 / LARGEST)
+        tl.store(scale_ptr, scale, mask=program == 0)
+        tl.store(guess_ptr, scale, mask=program == 0)
+        first = tl.where(scale == tl.load(peaks_ptr + PEAKS), 1 << 30, program)
+    return scale, first
+
+
 @kernel
 def _quantize(
     part_ptrs: tl.tuple,
@@ -141,9 +172,6 @@ def _quantize(
     factors: tl.tuple,
     gain_ptrs: tl.tuple,
     up_ptr: tl.tensor,
-    dy_ptr: tl.tensor,
-    dgate_ptr: tl.tensor,
-    dup_ptr: tl.tensor,
     codes_ptr: tl.tensor,
     transposed_ptr: tl.tensor,
     guess_ptr: tl.tensor,
@@ -163,22 +191,11 @@ def _quantize(
     STAGES: tl.constexpr,
     n_peaks: tl.tensor,
 ) -> None:
-    """The first launch, with `n_peaks` 0, writes each program's largest magnitude to `peaks`, then the guess."""
     program, programs = tl.program_id(0), tl.num_programs(0)
-    first = program
     if peaks_ptr is None:
-        scale = tl.load(scale_ptr)
-    elif n_peaks == 0:
-        scale = tl.load(guess_ptr)
-        tl.store(peaks_ptr + PEAKS, scale, mask=program == 0)
+        scale, first = tl.load(scale_ptr), program
     else:
-        each = tl.arange(0, PEAKS)
-        exponent = tl.max(load(peaks_ptr + each, each < n_peaks), 0).to(tl.int32, bitcast=True) >> 23
-        exponent = tl.minimum(tl.maximum(exponent // STRIDE * STRIDE + STRIDE, 32), 255)
-        scale = (exponent << 23).to(tl.float32, bitcast=True) * (1 / LARGEST)
-        tl.store(scale_ptr, scale, mask=program == 0)
-        tl.store(guess_ptr, scale, mask=program == 0)
-        first = tl.where(scale == tl.load(peaks_ptr + PEAKS), 1 << 30, program)
+        scale, first = scale_and_first_tile(guess_ptr, scale_ptr, peaks_ptr, n_peaks, LARGEST, STRIDE, PEAKS)
     peaks, start = tl.zeros((ROWS,), tl.float32), 0
     down, across = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
 
@@ -199,16 +216,9 @@ def _quantize(
             if RANKS[i] > 0:
                 x += factors[i] * _low_rank(a_ptrs[i], b_ptrs[i], rows, columns, height, length, RANKS[i])
             if ACTIVATION is not None:
-                value, slope = value_and_slope(x, ACTIVATION)
-                x = rounded(value, part_ptrs[i].dtype.element_ty)
+                x = rounded(value_and_slope(x, ACTIVATION)[0], part_ptrs[i].dtype.element_ty)
                 if up_ptr is not None:
-                    up = load(up_ptr + corner + at, mask)
-                    x, slope = rounded(x * up, up_ptr.dtype.element_ty), slope * up
-                if dy_ptr is not None:
-                    dy = load(dy_ptr + corner + at, mask)
-                    store(dgate_ptr + corner + at, dy * slope, mask)
-                    if up_ptr is not None:
-                        store(dup_ptr + corner + at, dy * value, mask)
+                    x = rounded(x * load(up_ptr + corner + at, mask), up_ptr.dtype.element_ty)
             if peaks_ptr is not None:
                 peaks = tl.maximum(peaks, tl.max(tl.abs(x), 1))
             written = (rows < padded) & (columns < length)
@@ -263,7 +273,7 @@ def quantize(
         a_parts, b_parts, factors = zip(*[adapter or (x, x, 0.0) for adapter in adapters], strict=True)
         ranks = tuple([0 if adapter is None else len(adapter.a) for adapter in adapters])
     tile = TILES["activated" if activation else "adapted" if factors else "plain"]
-    name, *activated = activation or (None,) * 5
+    name, up = activation or (None, None)
     arguments = (
         parts,
         sizes,
@@ -271,7 +281,7 @@ def quantize(
         b_parts,
         factors,
         tuple(gains) or None,
-        *activated,
+        up,
         out.codes,
         out.transposed,
         guess,
@@ -290,8 +300,7 @@ def quantize(
         tile.columns,
         tile.stages,
     )
-    processors, count = tiles.platform(x.device).processors, cdiv(pitch, tile.rows) * cdiv(width, tile.columns)
-    programs = max(1, min(count, processors * tile.waves, PEAKS))
+    programs = tile.programs(pitch, width, x.device)
     launch(_quantize, (programs,), x, *arguments, 0, num_warps=tile.warps)
     if not exact:
         launch(_quantize, (programs,), x, *arguments, programs, num_warps=tile.warps)

@@ -27,6 +27,7 @@ from liger_models.kernels.experts.grouped_matmul import grouped_matmul
 from liger_models.kernels.losses.fp8_cross_entropy import encode_gradient
 from liger_models.kernels.losses.linear_cross_entropy import head_loss
 from liger_models.kernels.losses.sampling import sample
+from liger_models.kernels.matmul.fp8_activation import gated_backward
 from liger_models.kernels.matmul.fp8_quantize import E5M2, LoraUpdate, quantize
 from liger_models.kernels.matmul.int2_matmul import int2_matmul
 from liger_models.kernels.matmul.matmul_sum import in_one_pass
@@ -103,6 +104,7 @@ def launch_fp8(x):
     scale, index, adapters = x.float().sum(), x[0].long(), [LoraUpdate(x[:16], x[:, :16], 2.0), None]
     quantize([x, x], E5M2, scale, transposed=True, stacked=True, adapters=adapters)
     codes = encode_gradient(x, index, x[0].float(), x[0].float(), x.to(E5M2.dtype), 30.0, 1000)
+    gated_backward(x, x, x, "silu", scale, scale, E5M2)
     runs = cut_runs(index[:8].int(), len(x))
     rows, transposed = arrange(codes, runs, index, 2, rows=True, transposed=True)
     grouped_matmul_fp8(rows, codes.view(8, 128, 1024), scale, runs, x.dtype)

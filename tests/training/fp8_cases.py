@@ -68,6 +68,19 @@ def three_ways(case, device, **sizes):
     return [[*ys, *torch.autograd.grad(ys, trained, dys, retain_graph=True)] for ys in ways]
 
 
+def mlp_ways(device, rows=70, hidden=32, width=80, activation="silu"):
+    """A gated MLP's gradients, with the activation's going straight into FP8, and without that."""
+    x, _, maps, _ = draw("full", device, rows, hidden, (width, width))
+    maps, down = [p._replace(bias=None) for p in maps], draw("full", device, rows, width, [hidden])[2]
+    trained, dy, ways = [x, *(p.weight for p in (*maps, *down))], torch.randn_like(x), []
+    for fused in (True, False):
+        gate, up = project_fp8(x, maps, ScaleCache())
+        (y,) = project_fp8(gate if fused else gate.clone(), down, ScaleCache(), activation=activation, up=up)
+        assert (y.grad_fn.source is not None) == fused
+        ways.append(torch.autograd.grad(y, trained, dy))
+    return ways
+
+
 def expert_ways(case, device, tokens=150, k=2, experts=4, inputs=48, outputs=32):
     """As `three_ways`, for experts of which the second is empty. The last way is in float64."""
     scores = torch.rand(tokens, experts, device=device) * torch.linspace(3, 1, experts, device=device)

@@ -18,7 +18,16 @@ from liger_models.training.memory.activations import Recompute, apply_recompute
 from liger_models.training.memory.gradients import accumulating_in_place
 from tests.compare import assert_close, relative_error
 from tests.tiny import TINY
-from tests.training.fp8_cases import draw, draw_head, expert_ways, head_ways, needs_fp8, same_codes, three_ways
+from tests.training.fp8_cases import (
+    draw,
+    draw_head,
+    expert_ways,
+    head_ways,
+    mlp_ways,
+    needs_fp8,
+    same_codes,
+    three_ways,
+)
 
 pytestmark = needs_fp8
 SIZES = dict(hidden_size=32, intermediate_size=48, head_dim=16, num_attention_heads=2, num_key_value_heads=1)
@@ -50,6 +59,16 @@ def test_the_fused_products_equal_the_emulation(case, device, triton_backend):
         # One rounding errs by 2.7% in E4M3 and 5.3% in E5M2, as a root mean square, and a gradient has one of each.
         assert_close(fused, exact, 0.08, f"result {i}")
         assert i > 1 or relative_error(fused, exact) > 0.01
+
+
+def test_fusing_the_activations_backward_changes_nothing(device, triton_backend):
+    for fused, apart in zip(*mlp_ways(device), strict=True):
+        assert_close(fused, apart, 1e-6)
+    x, _, maps, _ = draw("full", device, rows=1, inputs=16, outputs=(16, 16))
+    gate, up = project_fp8(x, [p._replace(bias=None) for p in maps], ScaleCache())
+    (y,) = project_fp8(gate, maps[:1], ScaleCache(), activation="silu", up=up)
+    with pytest.raises(RuntimeError, match="only the down projection"):
+        (y + up).sum().backward()
 
 
 @pytest.mark.parametrize("rows", [0, 1])

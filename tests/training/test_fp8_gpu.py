@@ -6,7 +6,16 @@ import torch
 from liger_models.kernels.matmul.fp8_projection import ScaleCache, project_fp8
 from liger_models.kernels.matmul.fp8_quantize import E4M3, E5M2, quantize, quantize_reference
 from tests.compare import assert_close
-from tests.training.fp8_cases import draw, draw_head, expert_ways, head_ways, needs_fp8, same_codes, three_ways
+from tests.training.fp8_cases import (
+    draw,
+    draw_head,
+    expert_ways,
+    head_ways,
+    mlp_ways,
+    needs_fp8,
+    same_codes,
+    three_ways,
+)
 
 pytestmark = [pytest.mark.gpu, needs_fp8]
 
@@ -29,6 +38,7 @@ def test_codes_are_torchs(format, widths):
         ("full", 1, 576, (576, 192)),
         ("silu", 2051, 11008, (4096,)),
         ("frozen lora", 2051, 4096, (4096, 1024, 1040)),
+        ("frozen held lora", 2051, 4096, (4096, 1024, 1040)),
     ],
 )
 def test_the_products_equal_the_emulation(case, rows, inputs, outputs):
@@ -39,12 +49,19 @@ def test_the_products_equal_the_emulation(case, rows, inputs, outputs):
         assert_close(fused, exact, 0.08, f"result {i}")
 
 
+@pytest.mark.parametrize(("width", "activation"), [(6912, "gelu_pytorch_tanh"), (1040, "silu")])
+def test_fusing_the_activations_backward_changes_nothing(width, activation):
+    for fused, apart in zip(*mlp_ways("cuda", 2051, 1152, width, activation), strict=True):
+        assert_close(fused, apart, 2e-3)  # the two kernels may contract other multiplies and adds
+
+
 @pytest.mark.parametrize(
     ("case", "tokens", "k", "experts", "inputs", "outputs"),
     [
         ("gather transposed", 2051, 4, 32, 2880, 1456),
         ("sum", 4099, 8, 128, 768, 2048),
         ("gather", 32768, 1, 3, 512, 512),  # the longest sums for a weight's gradient
+        ("frozen held gather", 515, 2, 8, 1024, 512),
         ("sum", 1, 2, 4, 16, 16),
     ],
 )
