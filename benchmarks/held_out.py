@@ -18,11 +18,14 @@ from itertools import product
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor
 
 import liger_models
 from benchmarks.ours import plan_for
 from benchmarks.workloads import MEMORY_CAP, WORKLOADS, Workload, decoder
+from liger_models.architectures.families.internvl import InternVLConfig
 from liger_models.lora import hold_base_in_fp8
 from liger_models.lora.files import factors
 from liger_models.model import Model
@@ -43,11 +46,15 @@ CLIPPING = {
     "low-memory-unclipped": None,
 }
 EXPERTS = dict(num_experts=16, num_experts_per_tok=4, moe_intermediate_size=256, norm_topk_prob=True)
+DENSE = decoder("qwen3", 32768, 512, 1536, 4, 4, 2, 128, tie_word_embeddings=True)
+TOWER = dict(hidden_size=256, intermediate_size=1024, num_hidden_layers=4, num_attention_heads=4, image_size=112)
+VISION = dict(model_type="internvl", text_config=DENSE, vision_config=TOWER, image_token_id=32767)
 # From scratch: the config, a row's length, the tokenizer's size and the learning rate.
 SIZES = {
     "qwen3-0.6b": (WORKLOADS["qwen3-0.6b"].config, 1024, 8192, 3e-4),
-    "dense": (decoder("qwen3", 32768, 512, 1536, 4, 4, 2, 128, tie_word_embeddings=True), 512, 8192, 5e-4),
-    "experts": (decoder("qwen3_moe", 32768, 512, 1536, 4, 4, 2, 128, **EXPERTS), 512, 8192, 5e-4),
+    "dense": (DENSE, 512, 8192, 5e-4),
+    "experts": (DENSE | EXPERTS | {"model_type": "qwen3_moe"}, 512, 8192, 5e-4),
+    "vision": (VISION, 512, 8192, 5e-4),
     "cpu": (decoder("qwen3", 1024, 128, 384, 4, 4, 2, 32, tie_word_embeddings=True), 128, 1024, 1e-3),
 }
 
@@ -81,9 +88,23 @@ def build(options: argparse.Namespace, seed: int) -> Model:
     return liger_models.add_lora(model, options.lora_r) if options.lora_r else model
 
 
+def batch_of(model: Model, ids: Tensor) -> dict[str, Tensor]:
+    """A vision model first sees a picture of each row: a token has its own texture, and a patch blends a few."""
+    ids, config = ids.to(model.device), model.config
+    if not isinstance(config, InternVLConfig):
+        return {"input_ids": ids, "labels": ids}
+    tower, count = config.vision_config, config.tokens_per_image
+    textures = (ids[..., None] * torch.arange(1, 3 * tower.patch_size**2 + 1, device=ids.device) * 0.7548777).sin()
+    pixels = rearrange(
+        textures, "b (h w n) (c y x) -> n b c (h y) (w x)", h=tower.side, w=tower.side, c=3, y=tower.patch_size
+    ).sum(0)
+    inputs, labels = (F.pad(ids, (count, 0), value=value) for value in (config.image_token_id, -100))
+    return {"input_ids": inputs, "labels": labels, "pixel_values": pixels.to(model.dtype)}
+
+
 @torch.no_grad()
 def score(model: Model, batches: Tensor) -> float:
-    return math.fsum(model.eval()(ids, labels=ids).loss.item() for ids in batches.to(model.device)) / len(batches)
+    return math.fsum(model.eval()(**batch_of(model, ids)).loss.item() for ids in batches) / len(batches)
 
 
 def run(options: argparse.Namespace, rows: Tensor, held_out: Tensor, case: tuple[str, int]) -> dict[str, float]:
@@ -106,7 +127,7 @@ def run(options: argparse.Namespace, rows: Tensor, held_out: Tensor, case: tuple
         share = min((step + 1) / (0.2 * options.steps), (1 - step / options.steps) / 0.8, 1)
         for group in optimizer.param_groups:
             group["lr"] = options.learning_rate * share
-        train_step([{"input_ids": ids, "labels": ids}], ids[:, 1:].numel())
+        train_step([batch_of(model, ids)], ids[:, 1:].numel())
     found = {"held_out_loss": score(model, held_out)}
     if held:  # what is exported is the adapter on the original weights
         exported = build(options, seed)

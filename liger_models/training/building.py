@@ -33,10 +33,6 @@ def empty_model(job: Job, ranks: Ranks, model: Model | None = None) -> Model:
     renew_rows(model, job.config.text.vocab_size, job.new_rows)
     if settings.lora and not model.lora:
         _add_adapter(model, job, ranks)
-    if holds_base_in_fp8(job, model):
-        hold_base_in_fp8(model)
-    if settings.fp8:
-        ranks.say(enable_fp8(model, ranks.device))
     if not settings.from_scratch and settings.dtype == "bfloat16" and job.config.dtype in ("float16", "float32"):
         ranks.say(f"Note: this {job.config.dtype} checkpoint is trained and saved in bfloat16. See --dtype.")
 
@@ -46,6 +42,10 @@ def empty_model(job: Job, ranks: Ranks, model: Model | None = None) -> Model:
         frozen = [module for module in model.model.children() if module is not model.model.decoder]
     for module in frozen:
         module.requires_grad_(False)
+    if holds_base_in_fp8(job, model):
+        hold_base_in_fp8(model)
+    if settings.fp8:
+        ranks.say(enable_fp8(model, ranks.device))
     return model
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from liger_models.architectures.adaptable import AdaptedLinear
+from liger_models.architectures.decoder import Block
 from liger_models.architectures.experts import Experts
 from liger_models.kernels.matmul.fp8_projection import ScaleCache
 from liger_models.kernels.matmul.fp8_quantize import ALIGNMENT
@@ -26,10 +27,23 @@ def check_device(device: torch.device) -> None:
         raise ValueError(f"{needed}; this one is {card.name}{capability}. Train without it.")
 
 
-def enable_fp8(model: Model, device: torch.device | str | None = None) -> str:
+def _tower_linears(model: Model) -> dict[str, nn.Linear]:
+    """Those in a vision tower's layers that are trained whole, and whose sizes suit FP8."""
+    found, decoder = {}, set(model.model.decoder.modules())
+    for path, block in model.named_modules():
+        if isinstance(block, Block) and block not in decoder:
+            linears = {name: m for name, m in block.named_modules(prefix=path) if isinstance(m, nn.Linear)}
+            plain = all(type(m) in (nn.Linear, AdaptedLinear) and m.weight.requires_grad for m in linears.values())
+            if plain and not any(side % ALIGNMENT for m in linears.values() for side in m.weight.shape):
+                found |= linears
+    return found
+
+
+def enable_fp8(model: Model, device: torch.device | str | None = None, *, like: Model | None = None) -> str:
     """Has the projections, experts and head multiply in FP8 whenever `model` is in training mode. No weight changes.
 
-    `device` is where it will run, if it is not there yet. Returns a sentence on what is and is not in FP8.
+    `device` is where it will run, if it is not there yet. A frozen vision tower is left out, unless the same tower is
+    trained in the model that this one is the reference of, `like`. Returns a sentence on what is and is not in FP8.
     """
     device = torch.device(device or model.device)
     check_device(device)
@@ -50,17 +64,28 @@ def enable_fp8(model: Model, device: torch.device | str | None = None) -> str:
                 f"FP8 needs matrices whose sides are multiples of {ALIGNMENT}, but {path} is {sides[0]} × {sides[1]}."
             )
     linears = [AdaptedLinear.convert(module) for _, module, _ in found if isinstance(module, nn.Linear)]
+    modules = dict(model.named_modules())
+    tower = [
+        AdaptedLinear.convert(m)
+        for path in _tower_linears(like or model)
+        if isinstance(m := modules.get(path), nn.Linear)
+    ]
     experts = {module for _, module, _ in found if isinstance(module, Experts)}
-    for owner in (*linears, model):
+    for owner in (*linears, *tower, model):
         owner.fp8 = owner.fp8 or ScaleCache()
     for module in experts:
         module.fp8 = module.fp8 or {name: ScaleCache() for name in module.MATRICES}
 
-    rest = ["Attention", *["routers"] * bool(experts), *["the vision tower"] * bool(model.vision_modules())]
+    rest = [
+        "Attention",
+        *["routers"] * bool(experts),
+        *["the vision tower"] * bool(model.vision_modules() and not tower),
+    ]
+    parts = [f"{len(linears)} projections", *["the experts"] * bool(experts), *["the vision tower"] * bool(tower)]
     emulated = device.type == "cpu" or backend_name(device) == "reference"
     return (
-        f"FP8{', emulated, which is slower' * emulated}: {len(linears)} projections{', the experts' * bool(experts)} "
-        f"and the head's cross-entropy. {', '.join(rest)} and evaluation stay in {dtype}."
+        f"FP8{', emulated, which is slower' * emulated}: {', '.join(parts)} and the head's cross-entropy. "
+        f"{', '.join(rest)} and evaluation stay in {dtype}."
         + " The frozen base is held in FP8, and evaluation uses it as rounded."
         * holds_fp8(model)
     )

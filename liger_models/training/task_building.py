@@ -60,5 +60,5 @@ def _reference(job: Job, model: Model, frozen: Model | None, ranks: Ranks) -> Re
         return base_model(model) if job.settings.has_reference else None
     disable_dropout(frozen)
     if job.settings.fp8:
-        enable_fp8(frozen, ranks.device)
+        enable_fp8(frozen, ranks.device, like=None if job.settings.teacher else model)
     return second_model(model, frozen)

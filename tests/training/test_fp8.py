@@ -181,12 +181,25 @@ def test_only_training_changes(name, device):
     assert ("experts" in said) == (name in ("gpt_oss", "hunyuan_v1_moe")) and ("vision" in said) == (name == "internvl")
     chosen = [path for path, module in model.named_modules() if path and getattr(module, "fp8", None)]
     assert any(path.endswith("experts") for path in chosen) == ("experts" in said)
-    chosen = [path for path in chosen if not path.endswith("experts")]
+    assert any("vision" in path for path in chosen) == (name == "internvl")
+    chosen = [path for path in chosen if not path.endswith("experts") and "vision" not in path]
     assert f" {len(chosen)} projections" in said
-    assert all(path.endswith("_proj") and "vision" not in path for path in chosen)
+    assert all(path.endswith("_proj") for path in chosen)
     assert 0.02 < relative_error(gradients(model), gradients(plain)) < 0.3
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
     assert torch.equal(model.eval()(ids).logits, plain.eval()(ids).logits)
+
+
+def test_a_frozen_tower_is_in_fp8_only_as_the_reference_of_a_trained_one(device):
+    policy, ids = build("internvl", device), IDS.to(device)
+    frozen, reference = (copy.deepcopy(policy).requires_grad_(False) for _ in range(2))
+    enable_fp8(policy), enable_fp8(reference, like=policy)
+    assert "the vision tower and evaluation stay" in enable_fp8(frozen)
+    images = policy.config.example_images(1)["pixel_values"].shape
+    ids = ids.index_fill(1, torch.arange(policy.config.tokens_per_image, device=device), policy.config.image_token_id)
+    pixels = torch.randn(images, device=device)
+    trained, same, other = (model(ids, pixel_values=pixels).logits for model in (policy, reference, frozen))
+    assert torch.equal(trained, same) and not torch.equal(trained, other)
 
 
 def test_recomputing_and_accumulating_change_nothing(device, triton_backend):

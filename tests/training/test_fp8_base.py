@@ -64,3 +64,8 @@ def test_a_run_that_needs_the_original_weights_keeps_them(options, pretrained, t
     before_step(monkeypatch, 1, lambda model: seen.append(holds_fp8(model)))
     run(pretrained("qwen3"), tmp_path, **LORA | options | dict(max_steps=1, save_steps=0))
     assert seen == [False]
+
+
+@pytest.mark.parametrize("layout", [dict(dp_replicate_size=1), pytest.param(dict(ep_size=2), marks=pytest.mark.slow)])
+def test_sharded_ranks_stay_near_one_process(layout, world, pretrained, tmp_path):
+    world.compare(pretrained("gpt_oss"), tmp_path, layout, dtype="bfloat16", **LORA)
