@@ -161,6 +161,7 @@ def build(name, device, **sizes):
     config = TINY[name] | SIZES | sizes
     if "text_config" in config:
         config = TINY[name] | dict(text_config=config["text_config"] | SIZES)
+        config["vision_config"] = config["vision_config"] | dict(hidden_size=32, intermediate_size=48)
     return liger_models.from_config(config, dtype=torch.bfloat16, device=device).train()
 
 
