@@ -110,6 +110,7 @@ def _bytes(tensors: Iterable[Tensor]) -> int:
 
 
 def free_bytes(device: torch.device) -> int:
-    """What is free on a GPU, with what torch has cached there."""
-    free, _ = torch.get_device_module(device).mem_get_info(device.index)
-    return free + torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
+    """What is free on a GPU, with what torch has cached there, within `set_per_process_memory_fraction`."""
+    free, total = torch.get_device_module(device).mem_get_info(device.index)
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device.index)) if device.type == "cuda" else total
+    return min(free + torch.accelerator.memory_reserved(device), allowed) - torch.accelerator.memory_allocated(device)

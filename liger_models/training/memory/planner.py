@@ -23,6 +23,7 @@ PLENTIFUL = 0.8  # a step that takes no more than this has room for anything
 FRAGMENTATION = 1.025  # of that pool: none in dense models, and up to 7% with experts
 SATURATING = 8192  # tokens that keep a GPU busy. Splitting down to this many costs less than recomputing MLPs does.
 HOST_BOUND = 4e11  # below this many weights × tokens, an H100 runs a layer faster than Python launches it
+LONG = 4  # in an example of more tiles than this, they cost little beside attention, so --low-memory takes them
 WEIGHTS_A_BYTE = 8000  # PCIe moves one byte while a GPU multiplies a token by this many weights: 40 GB/s, 640 TFLOP/s
 
 
@@ -98,6 +99,8 @@ class _Planner:
         if (asked := settings.gradient_checkpointing) is not None:
             return [0, *[1] * bool(asked and least < most), *[2] * bool(asked and tiles)]
         first = (LEVELS.index("qkvs") + 2) * layers * settings.low_memory
+        if settings.low_memory and _has_tiles(self.spec, self.spec.longest_example // LONG):
+            first = (len(LEVELS) + 1) * layers - min(max(most - layers, 0), layers - 1)  # all that is kept is offloaded
         efforts = range(first, (len(LEVELS) + tiles) * layers + 1)
         return [effort for effort in efforts if least < most or not layers < effort <= 2 * layers]
 
@@ -125,8 +128,7 @@ class _Planner:
             micro_batches=spec.batches * min(parts, spec.examples or parts),
             recompute=recompute,
             update_in_backward=settings.low_memory and not settings.max_grad_norm and spec.layout.world_size == 1,
-            low_memory_loss=settings.low_memory
-            or (self.four_bit and spec.model.lm_head.weight not in spec.optimizer.state),
+            low_memory_loss=settings.low_memory or (self.four_bit and not spec.model.lm_head.weight.requires_grad),
             host_bytes=self.host_budget - self.embedding_bytes,
             embeddings_on_host=bool(recompute.offloaded and self.embedding_bytes),
         )
@@ -224,7 +226,8 @@ class _Planner:
         """The GPU's time over the time to launch its kernels. Adapters and recomputation each add launches."""
         config = self.spec.model.config.text
         weights = self.weights + config.vocab_size * config.hidden_size / self.layers  # with its part of the head's
-        launches = 1 + bool(self.spec.model.lora) + bool(plan.recompute.layers or plan.recompute.qkvs)
+        layers, qkvs, offloaded = plan.recompute.layers, plan.recompute.qkvs, plan.recompute.offloaded
+        launches = 1 + bool(self.spec.model.lora) + bool(layers or qkvs or offloaded)
         return weights * min(plan.tokens, self.spec.fill * self.spec.batch_tokens) / (launches * HOST_BOUND)
 
     def _needs_no_padding(self, plan: StepPlan) -> bool:
@@ -236,10 +239,10 @@ class _Planner:
 def _first_root(excess: Callable[[int], float], efforts: list[int], layers: int) -> int | None:
     """The least of `efforts` with no `excess`, in few calls: within a level, each layer saves about the same.
 
-    Recomputing the last two layers whole can raise the peak by about 15 KiB a token, which the search ignores.
+    A level's last layers may save nothing, as backward needs them first. Then it may take one or two too many.
     """
     tiles = len(LEVELS) * layers + 1  # the first effort with them, which keeps more than the one before it
-    ends = [i for i, effort in enumerate(efforts) if effort % layers == 0 or effort in (tiles, efforts[-1])]
+    ends = [i for i, effort in enumerate(efforts) if effort % layers == 0 or effort in (efforts[0], tiles, efforts[-1])]
     high = next((i for i in ends if excess(efforts[i]) <= 0), None)
     if high is None:
         return None

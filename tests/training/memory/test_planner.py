@@ -114,6 +114,13 @@ def test_recomputing_fits_small_cards(name, gib):
     assert planned(spec, 78 if "qlora" in name else gib, 42 * GIB, gradient_checkpointing=True).peak_bytes < gib * GIB
 
 
+@pytest.mark.parametrize(("host", "whole"), [(0, 4), (6, 2), (12, 1)])
+def test_low_memory_keeps_attentions_output_in_a_long_sequence_if_the_host_has_room(host, whole):
+    spec, settings = spec_of(shortened("qwen3-8b-lora-128k")), TrainSettings("a/b", low_memory=True)
+    plan = make_plan(spec, settings, budget=None, host_budget=host * GIB + 2**23, graphs=False)
+    assert (plan.recompute.layers, plan.recompute.tiled) == (whole, 4)
+
+
 def test_a_step_that_plainly_fits_gets_the_same_plan_without_a_trial():
     spec = spec_of(shortened("llama-3.2-1b"))
     unbounded = planned(spec)
