@@ -1,7 +1,6 @@
 """Ranks that share each sequence, against one process."""
 
 import copy
-from functools import partial
 
 import pytest
 import torch
@@ -15,7 +14,7 @@ from liger_models.training.memory.allocations import Allocations
 from liger_models.training.objective import next_token_loss, to_device
 from liger_models.training.parallel.context import split_context
 from tests.tiny import IMAGE_TOKEN, TINY, build, images
-from tests.training.runs import run, sentences
+from tests.training.runs import assert_same_run, run, sentences
 from tests.training.task_runs import NAMES, task_options
 from tests.training.world import assert_close_runs
 
@@ -101,13 +100,13 @@ RUNS = {
 }
 
 
-@pytest.mark.parametrize("name", cases(RUNS, ["packed", "balance"]))
+@pytest.mark.parametrize("name", cases(RUNS, ["balance"]))
 def test_a_run_equals_one_process(name, world, pretrained, tmp_path):
     family, options = RUNS[name]
     world.compare(pretrained(family), tmp_path, dict(cp_size=2), **options)
 
 
-@pytest.mark.parametrize("name", cases(NAMES, ["kto", "grpo", "distill"]))
+@pytest.mark.parametrize("name", cases(NAMES, ["kto", "distill"]))
 def test_a_task_equals_one_process(name, world, pretrained, tmp_path):
     options = task_options(name, pretrained("qwen3_moe")) | dict(packing=None, per_device_train_batch_size=2)
     world.compare(pretrained("qwen3"), tmp_path, dict(cp_size=2), **options)
@@ -116,15 +115,24 @@ def test_a_task_equals_one_process(name, world, pretrained, tmp_path):
 LAYOUTS = {
     "sharded": dict(cp_size=2),
     "replicated": dict(cp_size=2, dp_replicate_size=2),
+    "experts": dict(cp_size=2, ep_size=4, gradient_checkpointing=True),
 }
 
 
-@pytest.mark.parametrize("name", cases(LAYOUTS, ["sharded"]))
+@pytest.mark.parametrize("name", cases(LAYOUTS, ["experts"]))
 def test_a_run_of_one_process_resumes_with_other_dimensions_too(name, world_of_4, pretrained, tmp_path):
     base = pretrained("qwen3_moe")
     one = world_of_4.alone(base, tmp_path / "one")
     world_of_4.run(base, tmp_path / "ranks", resume_from_checkpoint=one / "checkpoint-3", **LAYOUTS[name])
     assert_close_runs(tmp_path / "ranks", one)
+
+
+@pytest.mark.slow
+def test_low_memory_resumes_bit_for_bit(world, pretrained, tmp_path):
+    base, options = pretrained("qwen3_5_text"), PACKED | dict(cp_size=2, dtype="bfloat16", low_memory=True)
+    whole = world.run(base, tmp_path / "whole", **options)
+    resumed = world.run(base, tmp_path / "resumed", resume_from_checkpoint=whole / "checkpoint-3", **options)
+    assert_same_run(resumed, whole)
 
 
 def logits_loss(model, inputs):
@@ -143,6 +151,19 @@ def test_neftune_adds_noise_to_a_ranks_own_tokens(gloo, pretrained, tmp_path):
 
 
 def test_heads_that_do_not_split_are_refused_with_the_nearest_size(pretrained, tmp_path):
-    plan = partial(run, pretrained("qwen3"), tmp_path, dry_run=True, world_size=24)
     with pytest.raises(ValueError, match=r"its 2 attention heads do not split over 6 ranks.* has --cp-size 2\."):
-        plan(cp_size=6)
+        run(pretrained("qwen3"), tmp_path, dry_run=True, world_size=24, cp_size=6)
+
+
+def test_a_teachers_heads_must_split_too(pretrained, tmp_path):
+    build("qwen3", num_attention_heads=3, num_key_value_heads=1).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="the teacher's 3 attention heads do not split over 2 ranks"):
+        run(
+            pretrained("qwen3"),
+            tmp_path / "run",
+            task="distill",
+            teacher=tmp_path,
+            dry_run=True,
+            world_size=2,
+            cp_size=2,
+        )
