@@ -168,13 +168,18 @@ class VisionAttention(nn.Module):
         return attend_within_images(q, k, v, images)
 
 
-def attend_within_images(q: Tensor, k: Tensor, v: Tensor, images: int | Tensor) -> Tensor:
-    """[patches, heads, head_dim] → [patches, hidden]. `images` is a number of equal ones, or their `image_spans`."""
+def attend_within_images(q: Tensor, k: Tensor, v: Tensor, images: Any, scale: float | None = None) -> Tensor:
+    """[patches, heads, head_dim] → [patches, hidden]. `images` is a number of equal ones, or their `image_spans`.
+
+    Under context parallelism, it is a function that takes this one's place.
+    """
+    if callable(images):
+        return images(q, k, v, scale)
     if not isinstance(images, Tensor):
         if suits_dense_attention(q):
-            return dense_attention(q, k, v, images, causal=False).flatten(1)
+            return dense_attention(q, k, v, images, causal=False, scale=scale).flatten(1)
         images = image_spans(torch.arange(len(q), device=q.device) % (len(q) // images) == 0)
-    return attention(q, k, v, images).flatten(1)
+    return attention(q, k, v, images, scale=scale).flatten(1)
 
 
 def image_places(is_image: Tensor, count: int) -> Tensor:

@@ -21,9 +21,9 @@ from liger_models.architectures.vision import (
     Images,
     VisionLanguageConfig,
     VisionLanguageModel,
+    attend_within_images,
     image_spans,
 )
-from liger_models.kernels.attention.flash import attention
 from liger_models.kernels.layers.activation import ACTIVATIONS, activate
 from liger_models.kernels.runtime import upcast
 
@@ -182,7 +182,7 @@ class TowerAttention(nn.Module):
         assert inputs.spans is not None
         q, k, v = (linear(x).unflatten(1, (-1, self.head_dim)) for linear in (self.q_proj, self.k_proj, self.v_proj))
         q, k = pair_and_rotate(self.q_norm(q), self.k_norm(k), pair_by_axis, inputs.cos, inputs.sin)
-        return self.o_proj(attention(q, k, unweighted_norm(v, self.eps), inputs.spans, scale=1.0).flatten(1))
+        return self.o_proj(attend_within_images(q, k, unweighted_norm(v, self.eps), inputs.spans, scale=1.0))
 
 
 class TowerMLP(nn.Module):

@@ -21,6 +21,7 @@ from liger_models.architectures.context import AttentionInputs, Context
 from liger_models.architectures.delta_net import GatedDeltaNet
 from liger_models.architectures.hybrid import HybridConfig
 from liger_models.architectures.layout import IGNORE, Layout
+from liger_models.architectures.vision import attend_within_images
 from liger_models.kernels.delta.convolution import causal_conv
 from liger_models.kernels.delta.rule import gated_delta_rule
 from liger_models.kernels.delta.spans import DeltaSpans
@@ -57,6 +58,9 @@ def split_context(model: Model, size: int, group: dist.ProcessGroup | None = Non
 
         model.context_parallel = ContextParallel(size, *((group.rank(), group.group_name) if group else ()))
         model.model.decoder.register_forward_pre_hook(_own_inputs)
+        for block in model.blocks()[: -model.config.text.num_hidden_layers]:
+            block.register_forward_pre_hook(partial(_own_patches, model.context_parallel))
+            block.register_forward_hook(_all_patches)
 
 
 def _own_inputs(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
@@ -64,6 +68,37 @@ def _own_inputs(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     if context.shard is None:
         return None
     return *(None if x is None else context.shard.own(x) for x in (input_ids, inputs_embeds)), context, *rest
+
+
+def _own_patches(group: "ContextParallel", _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Before a layer of a vision tower. It takes a number of images, or their patches' rotary tables and spans."""
+    x, residual, images = args
+    shard = group.shard(len(x))
+    if isinstance(images, int):
+        images = _TowerAttention(shard, images)
+    else:
+        cos, sin, spans = images
+        images = type(images)(shard.own(cos), shard.own(sin), _TowerAttention(shard, spans))
+    return shard.own(x if residual is None else x + residual), None, images
+
+
+def _all_patches(_: nn.Module, args: tuple[Any, ...], out: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """After every layer, since a tower may read any layer's output."""
+    shard = getattr(args[2], "spans", args[2]).shard
+    hidden = shard.whole(out[0] + out[1])
+    return hidden, torch.zeros_like(hidden)
+
+
+@dataclass(frozen=True)
+class _TowerAttention:
+    shard: "TokenShard"
+    images: int | Tensor
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+        """A tower's heads do not limit the layout: too few are repeated, and the repeats are dropped."""
+        *heads, _ = self.shard.split_heads(q, k, v, None)
+        out = self.shard.join_heads(attend_within_images(*heads, self.images, scale))
+        return out.view(len(q), q.shape[1], -1)[..., : q.shape[2]].flatten(1)
 
 
 @dataclass(frozen=True)
@@ -98,7 +133,7 @@ class TokenShard:
 
     def own(self, x: Tensor, padding: int = 0) -> Tensor:
         """[tokens, ...] → [length, ...], as a copy, so that the whole can be freed."""
-        rows = x[self.group.rank * self.length :][: self.length]
+        rows = x[self.group.rank * self.length : (self.group.rank + 1) * self.length]
         return torch.cat([rows, x.new_full((self.length - len(rows), *x.shape[1:]), padding)])
 
     def whole(self, x: Tensor) -> Tensor:
