@@ -29,8 +29,8 @@ class MLP(nn.Module):
     def project(self, x: Tensor) -> tuple[Tensor, ...]:
         return apply_linears(x, self.gate_proj, self.up_proj, kind="mlp")
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        if context.labelled_mlp is not self or (index := context.layout.labelled) is None:
+    def forward(self, x: Tensor, context: Context | None = None) -> Tensor:
+        if context is None or context.labelled_mlp is not self or (index := context.layout.labelled) is None:
             return self.in_tiles(x)
         y = self.in_tiles(x.index_select(0, index))
         return y.new_zeros(x.shape).index_copy_(0, index, y)

@@ -156,7 +156,7 @@ class PixtralLayer(Block):
     def compute(self, x: Tensor, residual: Tensor | None, patches: Patches) -> tuple[Tensor, Tensor]:
         x, residual = add_and_norm(self.attention_norm, x, residual)
         x, residual = add_and_norm(self.ffn_norm, self.attention(x, patches), residual)
-        return self.feed_forward(x, patches), residual
+        return self.feed_forward(x), residual
 
 
 class PatchConv(nn.Conv2d):
