@@ -7,6 +7,7 @@ from dataclasses import replace
 from liger_models.architectures.registry import Config
 from liger_models.options import flag
 from liger_models.training.parallel import context
+from liger_models.training.parallel.experts import experts_obstacle
 from liger_models.training.parallel.layout import Layout
 from liger_models.training.parallel.ranks import Ranks
 from liger_models.training.settings import TrainSettings
@@ -31,13 +32,14 @@ def require_possible(ranks: Ranks, config: Config, settings: TrainSettings) -> N
         return
     asked = {name: size for name in _SIZES if (size := getattr(settings, f"{name}_size"))}
 
-    def distance(layout: Layout) -> tuple[float, int, int]:
-        """Ties go to the smaller `cp` and `ep`."""
+    def distance(layout: Layout) -> tuple[float, int, int, int]:
+        """Ties go to the smaller `cp` and `ep`, and then to fewer copies."""
         far = sum(abs(math.log(getattr(layout, name) / size)) for name, size in asked.items())
-        return round(far, 6), layout.cp, layout.ep
+        return round(far, 6), layout.cp, layout.ep, layout.dp_replicate
 
     nearest = min(possible_layouts(ranks.world_size, config, settings), key=distance)
-    changes = " ".join(_flag(nearest, name) for name, size in asked.items() if getattr(nearest, name) != size)
+    implied = asked if "dp_shard" in asked else {"dp_replicate": 1} | asked
+    changes = " ".join(_flag(nearest, name) for name, size in implied.items() if getattr(nearest, name) != size)
     given = " ".join(_flag(ranks.layout, name) for name, size in asked.items() if size > 1 or name.startswith("dp"))
     where = f"on {ranks.world_size} ranks" if ranks.world_size > 1 else "in one process, without torchrun"
     raise ValueError(f"Cannot run {given} {where}: {reason}. The nearest layout that works has {changes}.")
@@ -65,9 +67,7 @@ def _obstacle(layout: Layout, world_size: int, config: Config, settings: TrainSe
         return f"--ep-size must divide the number of ranks that share a copy of the model, which is {layout.fsdp}"
     if layout.cp > 1 and (reason := context.obstacle(config, settings, layout.cp)):
         return reason
-    if layout.ep > 1:
-        return "this version has no expert parallelism"
-    return None
+    return experts_obstacle(config, layout) if layout.ep > 1 else None
 
 
 def _flag(layout: Layout, name: str) -> str:
