@@ -93,7 +93,7 @@ def _worth_planning(layouts: list[Layout], asked: Layout) -> list[Layout]:
     """Copies on one GPU or on whole nodes, each without `ep` and with the most that stays inside a node."""
     sizes = {layout.fsdp for layout in layouts}
     whole_nodes = {size for size in sizes if size % NODE == 0 and math.log2(size).is_integer()}
-    found = []
+    found: list[Layout] = []
     for size in sorted({min(sizes), *whole_nodes, max(sizes)}):
         alike = [layout for layout in layouts if layout.fsdp == size and layout.ep <= max(NODE, asked.ep)]
         found += dict.fromkeys([alike[0], alike[-1]])

@@ -103,15 +103,15 @@ def test_projections_stay_fused_under_fsdp2(monkeypatch):
 
 
 def test_a_dry_run_suggests_the_smallest_copies_that_fit(tmp_path, capsys):
-    """With its gradients and moments, this model takes 4 GiB."""
-    write_model_files(tmp_path, Workload(decoder("qwen3", 1024, 2048, 8192, 8, 16, 16, 128), 1, 8))
+    """This model's weights take 1.5 GiB, and four times that with gradients and moments."""
+    write_model_files(tmp_path, Workload(decoder("qwen3", 1024, 2048, 8192, 12, 16, 16, 128), 1, 8))
 
     def planned(**options):
-        run(tmp_path, tmp_path / "run", dry_run=True, world_size=16, **options)
+        run(tmp_path, tmp_path / "run", dry_run=True, world_size=16, gradient_checkpointing=False, **options)
         text = capsys.readouterr().out
         return re.search(r"each of 16 GPUs, (.*?)\.", text)[1], re.search(r"Suggested: (.*?)\.|None fits", text)[1]
 
-    assert planned(gpu_memory=2) == ("with FSDP2", "--dp-replicate-size 2")
-    assert planned(gpu_memory=2, lora_r=8) == ("with a whole copy on each", "--dp-replicate-size 16")
-    assert planned(gpu_memory=1, lora_r=8) == ("with FSDP2", "--dp-replicate-size 2")
+    assert planned(gpu_memory=4) == ("with FSDP2", "--dp-replicate-size 2")
+    assert planned(gpu_memory=4, lora_r=8) == ("with a whole copy on each", "--dp-replicate-size 16")
+    assert planned(gpu_memory=1.5, lora_r=8) == ("with FSDP2", "--dp-replicate-size 2")
     assert not (tmp_path / "run").exists()

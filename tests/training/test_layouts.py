@@ -100,7 +100,7 @@ def run_gathered(*args, **options):
         run(*args, **options)
 
 
-@pytest.mark.parametrize("task", ["sft", "dpo"])
+@pytest.mark.parametrize("task", [pytest.param("sft", marks=pytest.mark.slow), "dpo"])
 def test_weights_that_stay_gathered_are_never_stale(world, pretrained, tmp_path, task):
     base, options = pretrained("qwen3"), {}
     if task == "dpo":  # whose reference swaps an adapter's shards inside the step
