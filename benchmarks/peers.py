@@ -5,7 +5,10 @@ layer with Liger's tuned loss. The last two get the fastest attention that torch
 more layers than they must. All get FlashAttention-2 for packed documents. `graphed` is `compiled` with CUDA graphs.
 """
 
+import functools
+import sys
 from importlib.util import find_spec
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -53,6 +56,12 @@ def flash_attention(
     return varlen_attn(q, k, v, starts, starts, longest, longest, scale=scale, window_size=((window or 0) - 1, 0))
 
 
+@functools.cache
+def _keep_out_of_graphs(module: ModuleType, function: str) -> None:
+    """torch 2.11's compiler claims to be exporting, so transformers would give it the delta rule's slow reference."""
+    setattr(module, function, torch.compiler.disable(getattr(module, function)))
+
+
 class PeerStep:
     uncounted_bytes = 0
 
@@ -84,6 +93,8 @@ class PeerStep:
             lora = peft.LoraConfig(r=work.lora_rank, target_modules=list(work.lora_targets) or "all-linear")
             model = peft.get_peft_model(model, lora, autocast_adapter_dtype=not tuned)
         for layer in model.modules() if self.compiled else []:
+            if type(layer).__name__.endswith("GatedDeltaNet"):
+                _keep_out_of_graphs(sys.modules[type(layer).__module__], "torch_chunk_gated_delta_rule")
             if type(layer).__name__.endswith(("DecoderLayer", "VisionLayer", "VisionBlock")):
                 layer.compile(dynamic=False, mode="reduce-overhead" if peer == "graphed" else None)
         self.model, self.options = model.train(), {"use_cache": False} | ({"chunk_mem_const": 16} if tuned else {})

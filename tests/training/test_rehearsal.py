@@ -1,0 +1,48 @@
+"""The step on the meta device from which kernels are compiled ahead."""
+
+import gc
+from contextlib import contextmanager
+
+import pytest
+
+from liger_models.kernels.runtime.ahead import compiling_ahead
+from tests.training.runs import assert_same_run, run
+from tests.training.task_runs import task_options
+
+
+@pytest.mark.parametrize("task", ["sft", "grpo"])
+def test_a_rehearsal_leaves_the_run_as_it_was(task, pretrained, tmp_path, monkeypatch):
+    base, rehearsed = pretrained("llama"), []
+    options = dict(lora_r=4, lora_dropout=0.1, max_steps=2) | ({} if task == "sft" else task_options(task, base))
+    run(base, tmp_path / "plain", **options)
+
+    @contextmanager
+    def rehearsing(device, rehearse):
+        rehearsed.append(rehearse())
+        yield
+
+    monkeypatch.setattr("liger_models.training.run.compiling_ahead", rehearsing)
+    run(base, tmp_path / "rehearsed", **options)
+    assert rehearsed
+    assert_same_run(tmp_path / "rehearsed", tmp_path / "plain")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, dict(lora_r=4, gradient_checkpointing=True)], ids=["full", "lora"])
+def test_most_kernels_are_compiled_ahead(options, pretrained, tmp_path, monkeypatch):
+    import triton
+
+    base, ahead, late = pretrained("qwen3"), set(), set()
+
+    @contextmanager
+    def watched(*args):
+        monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda repr, **_: ahead.add(repr))
+        with compiling_ahead(*args):
+            yield
+        monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda repr, **_: late.add(repr))
+
+    monkeypatch.setattr("liger_models.training.run.compiling_ahead", watched)
+    for kernel in filter(lambda x: type(x) is triton.JITFunction, gc.get_objects()):
+        kernel.device_caches.clear()  # of earlier tests
+    run(base, tmp_path, device="cuda", **options)
+    assert len(ahead) >= 10 and len(late) <= len(ahead) / 3, late
