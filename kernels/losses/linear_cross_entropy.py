@@ -24,7 +24,7 @@ from liger_models.kernels.losses.head import (
     logits_into,
     padded,
 )
-from liger_models.kernels.losses.logprobs import score_rows
+from liger_models.kernels.losses.logprobs import score_rows, weighted
 from liger_models.kernels.losses.scaling import scaled_saved
 from liger_models.kernels.runtime import operator, upcast, use_triton
 
@@ -147,8 +147,9 @@ def _linear_cross_entropy(
             launch_rows(buffer, target[chunk], lse[chunk], *terms, **parts, grad=grad, classes=classes)
         else:
             _score_reference(logits, target[chunk], *terms, **parts)
-        grads.add(chunk, logits, None if factor is None else factor * -parts["upstream"])
-    return 0 - loss if one_pass else loss, z_loss, predicted, grads.dhidden, grads.dweight, grads.dbias
+        grads.add(chunk, logits, None if factor is None else -weighted(factor, parts["upstream"]))
+    loss = 0 - loss if one_pass else loss  # negation would give ignored rows -0
+    return loss, z_loss, predicted, grads.dhidden, grads.dweight, grads.dbias
 
 
 class _RowLosses(torch.autograd.Function):

@@ -225,6 +225,11 @@ def score_rows(
     launch(_forward, (rows,), logits, logits, *arguments, **_tile("logprobs", stride, logits.device))
 
 
+def weighted(factor: Tensor, upstream: Tensor) -> Tensor:
+    """Their product. An ignored row, whose factor is 0, gets no gradient even from an upstream of NaN."""
+    return torch.where(factor == 0, 0.0, factor * upstream)
+
+
 def chunk_rows(classes: int, logits: int = 0) -> int:
     """The rows of a chunk of about that many `logits`, or of the usual number if that is more."""
     rows = max(max(logits, CHUNK_LOGITS) // classes, 1)
@@ -316,7 +321,7 @@ def _token_logprobs_backward(
     dweight = weight.new_empty(weight.shape) if needed[1] else None
     dbias = lse.new_zeros(classes) if needed[2] else None
     if kept is not None and factor is not None:
-        factor = factor[:known] * dlogprobs[:known]
+        factor = weighted(factor[:known], dlogprobs[:known])
         add_head_gradients(dweight, dbias, kept[:, :classes], x[:known], factor, first=True)
         if dx is not None:
             add_hidden_gradient(dx[:known], kept[:, :classes], weight, first=True)
@@ -365,7 +370,7 @@ class _TokenLogprobs(torch.autograd.Function):
     def backward(ctx: Any, dlogprobs: Tensor, dentropy: Tensor | None) -> tuple[Tensor | None, ...]:
         if ctx.frozen:
             factor, dx = ctx.saved_tensors
-            return scaled(dx, factor * dlogprobs, dx.dtype), *[None] * 9
+            return scaled(dx, weighted(factor, dlogprobs), dx.dtype), *[None] * 9
         in_place = owns_saved() if ctx.keeps else ctx.in_place
         arguments: Any = (*ctx.saved_tensors, list(ctx.needs_input_grad[:3]), in_place, *ctx.options)
         return *_token_logprobs_backward(dlogprobs, dentropy, *arguments), *[None] * 7

@@ -136,6 +136,17 @@ def test_the_prediction_is_the_first_largest_logit_though_they_are_overwritten(m
     assert out.predicted_tokens.tolist() == [row.index(max(row)) for row in x.tolist()]
 
 
+def test_an_ignored_row_takes_no_gradient_from_any_upstream():
+    (x, w, _), y, upstream = head(2), torch.tensor([3, -100]), torch.tensor([1.0, torch.nan])
+    for values in (
+        ops.linear_cross_entropy(x, w, y, reduction="none", skip_ignored=False),
+        ops.linear_token_logprobs(x, w, y, skip_ignored=False, keep_logits=1),
+        ops.linear_token_logprobs(x, w.detach(), y, skip_ignored=False),
+    ):
+        (grad,) = torch.autograd.grad(values, x, upstream)
+        assert grad[0].isfinite().all() and grad[0].any() and not grad[1].any()
+
+
 def test_the_gradient_of_a_loss_is_not_copied():
     saved, found = torch.ones(3, 5), []
     x = torch.ones((), requires_grad=True)
