@@ -85,6 +85,7 @@ def test_whole_copies_of_a_vision_model_train_as_one_process(world, pretrained, 
     world.compare(pretrained("internvl"), tmp_path, dict(dp_shard_size=1), dataset=rows, max_length=256)
 
 
+@pytest.mark.slow
 def test_sharded_copies_train_as_one_process(world_of_4, pretrained, tmp_path):
     """Beyond eight micro-batches, the copies sum their gradients more than once in a step."""
     base, options = pretrained("qwen3"), dict(max_steps=2, dataset=sentences(80))
