@@ -80,8 +80,8 @@ def new_entry(key: str | None) -> Iterator[Path | None]:
 def finish(entry: Path, encoded: Encoded) -> None:
     """Keeps the entry, unless the notes hold objects: no class is ever loaded from the cache."""
     files = sorted(encoded.report.image_files)
-    index = {"notes": encoded.notes, "hash": encoded.fingerprint, "sizes": list(map(len, encoded.block))}
-    index |= {"report": replace(encoded.report, image_files=set()).to_dict()}
+    index: dict[str, Any] = {"report": replace(encoded.report, image_files=set()).to_dict()}
+    index |= {"notes": encoded.notes, "hash": encoded.fingerprint, "sizes": list(map(len, encoded.block))}
     index |= {"image_files": files, "images": _stamps(files)}
     with suppress(OSError, ValueError):
         (draft := entry / f"{_INDEX}.partial").write_bytes(_Pickler.dumps(index, memo=True))

@@ -50,7 +50,7 @@ class Mixture:
     shuffle: bool = False  # else the members follow each other
     test_size: float | None = None
     _sizes: list[int] = field(default_factory=list, init=False, repr=False)
-    _spool: tuple[np.ndarray, np.ndarray, Report] | None = field(default=None, init=False, repr=False)
+    _spool: tuple[memoryview, np.ndarray, Report] | None = field(default=None, init=False, repr=False)
 
     def rows(
         self, split: str, read: Callable[[int, Report], Iterator[Item]], sizes: Sequence[int | None], report: Report
@@ -76,7 +76,7 @@ class Mixture:
 
     def _spooled(
         self, read: Callable[[int, Report], Iterator[Item]], sizes: Sequence[int | None]
-    ) -> tuple[Any, np.ndarray, Report]:
+    ) -> tuple[memoryview, np.ndarray, Report]:
         """The rows in a file without a name, and where each starts. Of a member of known size, only those kept."""
         noted = Report()
         with blocks.new_file() as file:

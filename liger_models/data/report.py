@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from jinja2 import TemplateSyntaxError
@@ -74,15 +74,16 @@ class Report:
                     own[finding] = list(joined if name == "places" else dict.fromkeys(joined))[:most]
             elif isinstance(value, set | Counter):
                 getattr(self, name).update(value)
-            elif isinstance(value, int | list) and value:
-                setattr(self, name, (getattr(self, name) or type(value)()) + value)
+            elif isinstance(value, int):
+                setattr(self, name, (getattr(self, name) or 0) + value)
+        self.members += later.members
 
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {"formats": dict(self.formats)}
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
-        return cls(**values | {"formats": Counter(values["formats"])})
+        return replace(cls(**values), formats=Counter(values["formats"]))
 
     def __str__(self) -> str:
         formats = ", ".join(f"{count:,} {name}" for name, count in self.formats.items())

@@ -117,8 +117,7 @@ class SequenceLoader(Loader):
         numbers, notes = [row[0] // self.width for row in rows], [self.corpus.notes[row[0]] for row in rows]
         batches = () if kind == "prompts" else self.deal(documents, desirable=notes if kind == "labelled" else None)
         tokens = sum(len(document.ids) for row in documents for document in row)
-        batches = batches if self.one_step else list(batches)
-        return SequenceStep(batches, 1, tokens, numbers=numbers, rows=documents, notes=notes)
+        return SequenceStep(batches if self.one_step else list(batches), 1, tokens, {}, numbers, documents, notes)
 
     def example(self, tokens: int) -> dict[str, Any]:
         alone = copy.copy(self)

@@ -135,7 +135,7 @@ def make_loaders(
         options |= {name: getattr(settings, name) for name in ("assistant_only_loss", "completion_only_loss")}
         encoder = Encoder(processor.tokenizer, **options)
 
-    def load(name: str, source: Selection, split: str, *, streams: bool = False, **order: Any) -> data.Loader:
+    def load(name: str, source: Selection, split: str, streams: bool, **order: Any) -> data.Loader:
         order |= {"rank": ranks.data_rank, "world_size": ranks.data_ranks}
         order |= {"score_prompts": settings.task == "orpo"} if kind else {"packing": bool(settings.packing)}
         order["whole_batches"] = has_balance_loss(settings, config)
@@ -161,7 +161,7 @@ def make_loaders(
     order = {"batch_size": size, "accumulate": accumulate, "shuffle": settings.shuffle_dataset, "seed": settings.seed}
     if isinstance(task := settings.task_settings, GRPOSettings):
         order |= {"group": task.num_generations, "repeats": task.num_iterations}
-    loader = load("Data", rows, _train_split(settings, rows), streams=rows.streaming, **order)
+    loader = load("Data", rows, _train_split(settings, rows), rows.streaming, **order)
     if settings.eval_dataset is not None and settings.do_eval is not False:
         names = settings.dataset, settings.eval_dataset
         is_same = all(isinstance(name, str) for name in names) and names[0] == names[1]  # two splits of one data set
@@ -173,4 +173,4 @@ def make_loaders(
         return loader, None
     order = {"batch_size": settings.per_device_eval_batch_size or size, "shuffle": False}
     order |= {"accumulate": accumulate, "one_step": True} if kind else {}
-    return loader, load("Evaluation data", rows, settings.dataset_test_split, **order)
+    return loader, load("Evaluation data", rows, settings.dataset_test_split, False, **order)

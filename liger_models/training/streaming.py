@@ -177,7 +177,7 @@ class StreamLoader(Loader):
 
     def _rows_by_step(self, start: int, stop: int | None) -> Iterator[tuple[Loader, list[list[int]]]]:
         stream = self.stream
-        rows, view, starts = stream.rows(start, self.width), self, {}
+        rows, view, starts = stream.rows(start, self.width), self, dict[Place, int]()
         for step in count(start) if stop is None else range(start, stop):
             if step == start or step % self._repeats == 0:
                 taken = list(islice(rows, self._step_rows))

@@ -54,7 +54,7 @@ def shared_corpus(encoder: Encoder, source: Selection, split: str, ranks: Ranks)
 def _found_or_made(encoder: Encoder, source: Selection, split: str, ranks: Ranks) -> tuple[Path | None, Encoded]:
     report = Report()
     parts = find_parts(source, split, report)
-    key = cache.root() and cache.key(encoder, origins(source, split, parts, report))
+    key = cache.key(encoder, origins(source, split, parts, report)) if cache.root() else None
     if key and (found := cache.find(key)):
         ranks.say(f"The tokens are those of an earlier run, from {found[0]}.")
         return found

@@ -292,14 +292,6 @@ def test_parquet_adds_no_nulls_to_messages_or_calls(tmp_path):
         read(write(tmp_path / "cut.parquet", (tmp_path / "a.parquet").read_bytes()[:-20]))
 
 
-@pytest.fixture
-def datasets(tmp_path, monkeypatch):
-    datasets = pytest.importorskip("datasets")
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    return datasets
-
-
 def test_data_set_folders(datasets, tmp_path):
     write(tmp_path / "set" / "train.jsonl", JSONL)
     write(tmp_path / "card" / "a.jsonl", JSONL)

@@ -25,14 +25,6 @@ from tests.training.world import assert_close_runs
 STREAM = dict(dataset_streaming=True, shuffle_buffer_size=6)
 
 
-@pytest.fixture
-def datasets(tmp_path, monkeypatch):
-    datasets = pytest.importorskip("datasets")
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    return datasets
-
-
 def shards(folder, rows, count):
     folder.mkdir()
     for n in range(count):
@@ -187,6 +179,12 @@ def test_ranks_train_as_one_process_and_resume_on_another_number(world, pretrain
     world.alone(base, tmp_path / "fewer", resume_from_checkpoint=tmp_path / "ranks/checkpoint-3", **options)
     for name in "more", "fewer":
         assert_close_runs(tmp_path / name, tmp_path / "one")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "layout"), [("grpo", {}), ("kto", {}), ("dpo", {"cp_size": 2})])
+def test_post_training_streams_on_ranks(name, layout, world, pretrained, tmp_path):
+    world.compare(pretrained("qwen3"), tmp_path, layout, **task_options(name, None) | STREAM)
 
 
 def test_a_bad_row_is_named_on_all_ranks_and_the_run_goes_on_without_it(gloo, pretrained, tmp_path):
