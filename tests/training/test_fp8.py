@@ -203,8 +203,9 @@ def test_a_frozen_tower_is_in_fp8_only_as_the_reference_of_a_trained_one(device)
     assert torch.equal(trained, same) and not torch.equal(trained, other)
 
 
-def test_recomputing_and_accumulating_change_nothing(device, triton_backend):
-    model = build("llama-biased-tied", device, num_hidden_layers=1)
+@pytest.mark.parametrize("name", ["qwen3", pytest.param("llama-biased-tied", marks=pytest.mark.slow)])
+def test_recomputing_and_accumulating_change_nothing(name, device, triton_backend):
+    model = build(name, device, num_hidden_layers=1)
     enable_fp8(model)
     once = gradients(model)
     apply_recompute(model, Recompute(0, 1, 1))

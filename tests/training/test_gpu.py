@@ -139,6 +139,8 @@ IN_BF16 = {
     "vision": ("internvl", dict(dataset=builtin.drawings(12, 32) + sentences(9), max_length=128)),
     "qlora": ("qwen3_moe", dict(load_in_4bit=True, gradient_checkpointing=True, gradient_accumulation_steps=10)),
     "fp8": ("qwen3", dict(fp8=True)),
+    "fp8-experts": ("gpt_oss", dict(fp8=True)),
+    "fp8-base": ("qwen3_moe", dict(fp8=True, lora_r=4)),
     "own-reference": ("llama", dict(task="dpo", dataset=pairs(20))),
 }
 
@@ -152,4 +154,4 @@ def test_a_bf16_run_with_graphs_equals_one_without(name, pretrained, tmp_path):
         lines.append(run(base, tmp_path / str(graphs), **steps, **options).metrics)
     for replayed, plain in zip(*lines, strict=True):
         for key in ("loss", "grad_norm"):
-            assert replayed[key] == pytest.approx(plain[key], rel=2**-4 if name == "fp8" else 2**-6), key
+            assert replayed[key] == pytest.approx(plain[key], rel=2**-4 if "fp8" in options else 2**-6), key
