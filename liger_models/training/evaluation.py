@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import partial
 
 import torch
 from torch import nn
@@ -19,13 +20,20 @@ def evaluate(model: nn.Module, steps: Iterable[Step], objective: Objective, rank
     model.eval()
     totals: Metrics = {}
     num_labels, host_metrics = 0, dict[str, float | None]()
+
+    def add(step: Step) -> None:
+        for batch in step.batches:
+            add_metrics(totals, objective(model, to_device(batch, ranks.device), 1))
+
     for step in steps:
         num_labels, host_metrics = (
             num_labels + step.num_labels,
             step.metrics,
         )  # a task with metrics of its own has one step
-        for batch in step.batches:
-            add_metrics(totals, objective(model, to_device(batch, ranks.device), 1))
+        if ranks.sharded:
+            add(step)
+        else:  # no other rank waits inside, so all can stop together, and save, if one fails
+            ranks.on_each(partial(add, step))
     model.train(was_training)
     reshard(model)
     sums = over_ranks(torch.stack([total.float() for total in totals.values()]), list(totals), ranks)

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from liger_models.data import Loader
 from liger_models.export import Export
+from liger_models.training import evaluation
 from liger_models.training.output import checkpoint, reporting
 from liger_models.training.parallel import Layout, join_ranks, watch
 from liger_models.weights import writing
@@ -102,6 +103,18 @@ def test_an_error_inside_a_step_stops_the_rank_that_waits_for_it(world, pretrain
     assert isinstance(other, Exited) and other.args == (1,)
     assert "error: Rank 1 failed: RuntimeError('only here')" in world.printed[0]
     assert list(checkpoint.checkpoints(tmp_path)) == [2]
+
+
+def broken_evaluation(patch):
+    failing(patch, evaluation, "add_metrics", RuntimeError("only here"))
+
+
+@pytest.mark.parametrize("fault", [broken_step, broken_evaluation])
+def test_whole_copies_save_after_an_error_inside_a_pass(fault, gloo, pretrained, tmp_path):
+    options = gloo.options(lora_r=2, max_steps=3, eval_steps=2, save_steps=0)
+    outcomes = gloo.outcomes(run_with, fault, 1, pretrained("llama"), tmp_path, **options)
+    assert list(map(str, outcomes)) == ["Rank 1 failed: RuntimeError('only here')", "only here"]
+    assert checkpoint.read_resumable(tmp_path / "checkpoint-2")["step"] == 2
 
 
 def run_on_a_slow_disk(base, folder, **options):

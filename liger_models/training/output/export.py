@@ -117,6 +117,7 @@ def first_row_loss(job: Job, model: Model, ranks: Ranks) -> float:
     documents = [corpus[index] for index in range(max(count, 1))]
     batch = collate([d if d.trained.any() else with_prompt(d, corpus) for d in documents], corpus.image_processor)
     step = Step([batch], len(batch["label_index"]) * ranks.world_size, batch["input_ids"].numel())
+    ranks.wait()  # rank 0 may still be uploading its logs
     return evaluate(model, [step], score_loss if model.config.num_labels else next_token_loss, ranks)["loss"]
 
 

@@ -169,8 +169,8 @@ def _warm_up(group: dist.ProcessGroup, device: torch.device, *, pairs: bool) -> 
     whole = part.repeat(group.size())
     dist.all_reduce(part[:1], group=group)
     dist.all_reduce(whole, group=group)
-    dist.all_gather_into_tensor(whole, part, group)
-    dist.reduce_scatter_tensor(part, whole, group=group)
+    dist.all_gather(parts := list(whole.chunk(group.size())), part, group)
+    dist.reduce_scatter(part, parts, group=group)
     if pairs:
         dist.all_to_all_single(torch.empty_like(whole), whole, group=group)
-    torch.accelerator.synchronize(device)
+    torch.get_device_module(device).synchronize(device)  # two groups' collectives at once could deadlock

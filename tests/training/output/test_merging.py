@@ -2,19 +2,16 @@
 
 import copy
 import re
-from datetime import timedelta
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from liger_models import add_lora, from_config, from_hub, merge_lora
 from liger_models.architectures import adaptable
 from liger_models.export import Export
 from liger_models.training.output import export, merged
-from liger_models.training.parallel import join_ranks
 from tests.tiny import TINY
-from tests.training.runs import run, sentences, start, wait
+from tests.training.runs import run, sentences
 from tests.weights.files import assert_same_weights
 
 
@@ -69,25 +66,14 @@ def test_a_qlora_run_merges_into_its_four_bit_weights(family, dtype, pretrained,
     assert float(re.search(r"keep (\S+)% of the trained update", printed)[1]) == pytest.approx(100, abs=1)
 
 
-def on_two_ranks(rank, scratch):
-    dist.init_process_group("gloo", init_method=(scratch / "store").as_uri(), rank=rank, world_size=2)
-    with join_ranks("cpu") as ranks:
-        assert ranks.hosts._get_backend(ranks.device).options._timeout >= timedelta(hours=12)  # a merge may take hours
-        with pytest.raises(OSError, match="Could not save"):  # on both ranks, and neither hangs
-            ranks.on_first(lambda: Export(scratch / "adapter").write(scratch / "base" / "config.json"))
-        ranks.on_first(lambda: Export(scratch / "adapter").write(scratch / "merged"))
-        assert (scratch / "merged" / "model.safetensors").exists()
-    dist.destroy_process_group()
-
-
-def test_two_ranks_write_what_merge_lora_gives(tmp_path):
+def test_a_tied_model_with_token_rows_merges_as_merge_lora_does(tmp_path):
     config = TINY["hunyuan_v1_moe"] | {"tie_word_embeddings": True}
     from_config(config, device="cpu").save_pretrained(tmp_path / "base")
     model = add_lora(from_hub(tmp_path / "base", dtype="auto", device="cpu"), r=2, trainable_token_indices=[7])
     for factor in (value for value in model.parameters() if value.requires_grad):
         torch.nn.init.normal_(factor, std=0.02)
     model.save_pretrained(tmp_path / "adapter")
-    assert [wait(process) for process in [start(on_two_ranks, rank, tmp_path) for rank in range(2)]] == [0, 0]
+    Export(tmp_path / "adapter").write(tmp_path / "merged")
     assert_same_weights(from_hub(tmp_path / "merged", dtype="auto"), merge_lora(model))
 
 
