@@ -72,7 +72,7 @@ class Ending:
         if self.interrupts.at_once:
             return
         if not self._on_all_ranks(error):  # saving would wait for ever for ranks that are inside a collective
-            self.lines.append(f"Only rank {self.ranks.rank} is known to have stopped, and saving needs all ranks.")
+            self.lines.append(f"Rank {self.ranks.rank} cannot save alone, and the others may be inside a collective.")
             return
         if out_of_memory.explain(error, "train"):
             traceback.clear_frames(error.__traceback__)  # they hold the step's activations

@@ -109,7 +109,7 @@ def broken_evaluation(patch):
     failing(patch, evaluation, "add_metrics", RuntimeError("only here"))
 
 
-@pytest.mark.parametrize("fault", [broken_step, broken_evaluation])
+@pytest.mark.parametrize("fault", [broken_step, pytest.param(broken_evaluation, marks=pytest.mark.slow)])
 def test_whole_copies_save_after_an_error_inside_a_pass(fault, gloo, pretrained, tmp_path):
     options = gloo.options(lora_r=2, max_steps=3, eval_steps=2, save_steps=0)
     outcomes = gloo.outcomes(run_with, fault, 1, pretrained("llama"), tmp_path, **options)

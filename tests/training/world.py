@@ -27,6 +27,7 @@ from tests.training.runs import SHORT, forking, metrics, quickly, run, sentences
 COMMON = dict(dataset=sentences(13), eval_dataset=sentences(3, seed=1), max_steps=5, save_steps=3)
 # Adam turns the rounding noise in a gradient that is really 0 into a whole step, unless epsilon is far above it.
 COMMON |= dict(eval_steps=3, weight_decay=0.1, adam_epsilon=1e-5)
+SHARDED = dict(dp_replicate_size=1)  # which an adapter's run is not by default
 ROWS_PER_STEP = 4
 HANG_SECONDS = 60  # on a machine that has a core for each process
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
