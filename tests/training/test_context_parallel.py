@@ -115,10 +115,11 @@ def test_a_task_equals_one_process(name, world, pretrained, tmp_path):
 LAYOUTS = {
     "sharded": dict(cp_size=2),
     "replicated": dict(cp_size=2, dp_replicate_size=2),
+    "experts": dict(cp_size=2, ep_size=4, gradient_checkpointing=True),
 }
 
 
-@pytest.mark.parametrize("name", cases(LAYOUTS, ["sharded"]))
+@pytest.mark.parametrize("name", cases(LAYOUTS, ["experts"]))
 def test_a_run_of_one_process_resumes_with_other_dimensions_too(name, world_of_4, pretrained, tmp_path):
     base = pretrained("qwen3_moe")
     one = world_of_4.alone(base, tmp_path / "one")

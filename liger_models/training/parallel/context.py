@@ -96,9 +96,10 @@ class _TowerAttention:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
         """A tower's heads do not limit the layout: too few are repeated, and the repeats are dropped."""
-        *heads, _ = self.shard.split_heads(q, k, v, None)
-        out = self.shard.join_heads(attend_within_images(*heads, self.images, scale))
-        return out.view(len(q), q.shape[1], -1)[..., : q.shape[2]].flatten(1)
+        _, heads, head_dim = q.shape
+        q, k, v, _ = self.shard.split_heads(q, k, v, None)
+        out = self.shard.join_heads(attend_within_images(q, k, v, self.images, scale))
+        return out.unflatten(1, (heads, -1))[..., :head_dim].flatten(1)
 
 
 @dataclass(frozen=True)
@@ -153,7 +154,7 @@ class TokenShard:
         """`change` takes all the tokens, but treats each alone, so the other ranks' may hold anything."""
         return self.own(change(self._unpadded(x.repeat(self.group.size, 1))))
 
-    def split_heads(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor | None, ...]:
+    def split_heads(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Any, ...]:
         """From [length, heads, head_dim] to [tokens, this rank's heads, head_dim]."""
         own_sinks = None if sinks is None else sinks.chunk(self.group.size)[self.group.rank]
         return *(_recomputed(self._split_heads, x, _is_recomputed(x)) for x in (q, k, v)), own_sinks
