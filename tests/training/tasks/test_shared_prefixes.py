@@ -13,7 +13,7 @@ from liger_models.data.padding import pad
 from liger_models.data.prefixes import LONG_PREFIX, Sharing
 from liger_models.training.job import prepare_job
 from liger_models.training.job_plan import with_plan
-from liger_models.training.parallel import Ranks
+from liger_models.training.parallel import Layout, Ranks
 from liger_models.training.settings import TrainSettings
 from liger_models.training.tasks.scoring import inputs
 from tests.compare import assert_close, gradients
@@ -148,7 +148,7 @@ def test_groups_stay_within_the_plan(seed, pretrained):
     options |= dict(max_tokens_per_micro_batch=draw.choice([None, None, 45, 90]))
     dealt, rows = [], None
     for rank in range(world):
-        job, _ = planned(pretrained("llama"), Ranks(CPU.device, rank, world), **options)
+        job, _ = planned(pretrained("llama"), Ranks(CPU.device, rank, world, layout=Layout(dp_shard=world)), **options)
         kept = [prompt for number, (prompt,) in enumerate(next(job.loader.steps()).rows) if number % 3 != 1]
         rows = rows or [row for p in kept for row in answers(p.ids, draw.choices([1, 4, answer, answer], k=group))]
         dealt.append(list(job.loader.deal(rows)))
