@@ -8,15 +8,20 @@ import torch
 import torch.distributed as dist
 
 from liger_models import from_config, load_tokenizer
+from liger_models.architectures.experts import Experts
 from liger_models.data import builtin
+from liger_models.kernels.runtime.language import INTERPRETED
 from liger_models.loading import load_config
 from liger_models.lora import add_lora
 from liger_models.training import job_plan
+from liger_models.training.memory.offload import Offloader
+from liger_models.training.memory.saved_tensors import SavedTensors
 from liger_models.training.parallel import Ranks, sharding
 from liger_models.training.parallel.choosing import arrange, require_possible
 from liger_models.training.parallel.experts import spread_experts
 from liger_models.training.settings import TrainSettings
 from tests.tiny import TINY
+from tests.training.fp8_cases import needs_fp8
 from tests.training.runs import assert_same_run, run, sentences
 from tests.training.task_runs import pairs, task_options
 from tests.training.world import assert_close_runs
@@ -33,6 +38,8 @@ CASES = {
     "gemma4": ("gemma4_vision", PICTURES | dict(gradient_checkpointing=True)),
     "from-scratch": ("gpt_oss", dict(from_scratch=True)),
     "low-memory": ("qwen3_moe", dict(low_memory=True, max_grad_norm=1.0, activation_offloading=True, dtype="bfloat16")),
+    "fp8": ("qwen3_moe", dict(fp8=True, dtype="bfloat16")),
+    "fp8-base": ("gpt_oss", dict(fp8=True, dtype="bfloat16", lora_r=4)),
     "reference": ("qwen3_moe", PAIRS),
     "trained-whole": (
         "qwen3_moe",
@@ -69,16 +76,45 @@ def lopsided_layer(device, backend, idle):
 
 @pytest.mark.parametrize("idle", [False, True])
 def test_a_layer_with_lopsided_routing(world, idle):
-    world.call(lopsided_layer, world.device, "triton", idle)
+    if world.device == "cuda" or INTERPRETED:
+        world.call(lopsided_layer, world.device, "triton", idle)
     world.call(lopsided_layer, world.device, "reference", idle)
+
+
+def offloaded_sizes():
+    experts = Experts(4, 16, 8, top_k=2)
+    for param in experts.parameters():
+        param.detach().normal_()
+    spread_experts(experts, dist.init_device_mesh("cpu", (2,)))
+    x, offloader = torch.randn(3, 16, requires_grad=True), Offloader()
+    offload = offloader.for_layer(x, 1000, carry=False)
+    with pytest.MonkeyPatch.context() as patch, SavedTensors((), offload).active():
+        patch.setenv("LIGER_MODELS_BACKEND", "triton")
+        y = experts(x, torch.tensor([1.0, 0, 1, 0]).expand(3, 4))
+    sizes = [len(each().data) for each in offload.sent]
+    del y
+    return sizes
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="the kernels run on the CPU only in Triton's interpreter")
+def test_offloading_takes_the_rows_and_leaves_the_weights(gloo):
+    for sizes in gloo.call(offloaded_sizes):
+        assert max(sizes) == 6 * 16 * 4  # the smaller stack has 16 rows
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
-def test_spread_experts_train_as_one_process(world, pretrained, tmp_path, case):
+def test_spread_experts_train_as_one_process(gloo, pretrained, tmp_path, case):
     family, options = CASES[case]
-    world.compare(pretrained(family), tmp_path, EP, **options)
-    assert "the experts over 2" in world.printed[0]
+    gloo.compare(pretrained(family), tmp_path, EP, **options)
+    assert "the experts over 2" in gloo.printed[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["qlora", "low-memory", pytest.param("fp8-base", marks=needs_fp8)])
+def test_they_do_on_nccl(nccl, pretrained, tmp_path, case):
+    family, options = CASES[case]
+    nccl.compare(pretrained(family), tmp_path, EP, **options)
 
 
 def run_gathered_on_older_torch(*args, **options):

@@ -7,6 +7,7 @@ that makes a buffer of rows 2 GiB instead of 256 MiB, and backward keeps two of 
 """
 
 import copy
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -106,9 +107,20 @@ class _Dispatch:
         return wait_tensor(all_to_all_single(rows, received, sent, self.group))  # Triton takes only plain tensors
 
     def _local_experts(self) -> Experts:
-        """The module as if it had no other experts. Its parameters are plain tensors that pass their gradients on."""
+        """The module as if it had no other experts."""
         view, parameters = object.__new__(type(self.experts)), copy.copy(self.experts._parameters)
-        parameters.update({name: x.to_local() for name, x in parameters.items() if is_sharded(x)})
+        parameters.update({name: _local_weight(x) for name, x in parameters.items() if is_sharded(x)})
         vars(view).update(vars(self.experts), _parameters=parameters, count=self.experts.count // self.size)
         del view.mix
         return view
+
+
+def _local_weight(param: Any) -> Tensor:
+    """A plain tensor that passes its gradient on to a DTensor, and that counts as a parameter, as its views' base too.
+
+    Offloading would otherwise take it for an activation, and still be copying it when FSDP2 frees it.
+    """
+    local = param.to_local()
+    weight = torch.ops.aten._unsafe_view(local, local.shape)
+    weight._is_param = True
+    return weight
