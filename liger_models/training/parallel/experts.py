@@ -47,7 +47,7 @@ def spread_experts(experts: Experts, mesh: dist.DeviceMesh) -> None:
     for name, whole in list(experts.named_parameters(recurse=False)):
         part = distribute_tensor(whole.detach(), mesh, [Shard(0)], src_data_rank=None)
         experts.register_parameter(name, nn.Parameter(part, whole.requires_grad))
-    experts.mix = _Dispatch(experts, mesh.size(), mesh.get_group())  # type: ignore[method-assign, assignment]
+    experts.mix = _Dispatch(experts, mesh.size(), mesh.get_group())  # type: ignore[method-assign]
 
 
 def rehearse_experts(model: nn.Module, layout: Layout) -> None:
@@ -56,7 +56,7 @@ def rehearse_experts(model: nn.Module, layout: Layout) -> None:
         for name, whole in list(experts.named_parameters(recurse=False)):
             part = whole.new_empty(len(whole) // layout.ep, *whole.shape[1:])
             experts.register_parameter(name, nn.Parameter(part, whole.requires_grad))
-        experts.mix = _Dispatch(experts, layout.ep, None)  # type: ignore[method-assign, assignment]
+        experts.mix = _Dispatch(experts, layout.ep, None)  # type: ignore[method-assign]
 
 
 def other_ranks_experts(model: nn.Module) -> list[Tensor]:
@@ -108,7 +108,8 @@ class _Dispatch:
 
     def _local_experts(self) -> Experts:
         """The module as if it had no other experts."""
-        view, parameters = object.__new__(type(self.experts)), copy.copy(self.experts._parameters)
+        view = object.__new__(type(self.experts))
+        parameters: dict[str, Any] = copy.copy(self.experts._parameters)  # of the same class: see `base_values`
         parameters.update({name: _local_weight(x) for name, x in parameters.items() if is_sharded(x)})
         vars(view).update(vars(self.experts), _parameters=parameters, count=self.experts.count // self.size)
         del view.mix
