@@ -20,7 +20,6 @@ class Experts(Adaptable):
 
     MATRICES = ("gate_up_proj", "down_proj")
     activation = "silu"
-    fp8: dict[str, ScaleCache] | None = None  # by matrix; if set, training runs their matmuls in FP8
 
     def __init__(self, count: int, hidden_size: int, width: int, *, top_k: int, normalize: bool = True) -> None:
         super().__init__()
@@ -28,13 +27,15 @@ class Experts(Adaptable):
         self.set_matrix("gate_up_proj", torch.empty(count, 2 * width, hidden_size))
         self.set_matrix("down_proj", torch.empty(count, hidden_size, width))
         self.count, self.width, self.top_k, self.normalize = count, width, top_k, normalize
+        self.fp8: dict[str, ScaleCache] = {}  # the matrices whose matmuls training runs in FP8
 
     def linear(
         self, name: str, x: Tensor, plan: Schedule, from_tokens: bool = False, to_tokens: bool = False
     ) -> Tensor:
         stored, scales = self.operand(name)
         weight = stored.mT if scales is None else stored
-        product = partial(expert_linear_fp8, cache=self.fp8[name]) if self.fp8 and self.training else expert_linear
+        in_fp8 = self.training and name in self.fp8
+        product = partial(expert_linear_fp8, cache=self.fp8[name]) if in_fp8 else expert_linear
         y = product(x, weight, plan, scales=scales, from_tokens=from_tokens, to_tokens=to_tokens)
         if name not in self.lora_scales:
             return y

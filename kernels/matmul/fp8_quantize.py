@@ -69,6 +69,11 @@ class Activation(NamedTuple):
     up: Tensor | None
 
 
+def is_aligned(shape: Sequence[int]) -> bool:
+    """Whether FP8's matmuls take matrices of this shape."""
+    return shape[-2] % ALIGNMENT == shape[-1] % ALIGNMENT == 0
+
+
 def quantize_reference(x: Tensor, format: Format, gain: Tensor | float = 1.0) -> tuple[Tensor, Tensor]:
     """The codes and the scale. See `quantize` for `gain`."""
     x = x.float()

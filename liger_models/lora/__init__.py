@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from liger_models.architectures.adaptable import Adaptable, AdaptedLinear, LoraSettings, lora_scale
+from liger_models.architectures.experts import Experts
 from liger_models.architectures.token_rows import TokenRows
 from liger_models.kernels.matmul.dequantize import NF4_BLOCK, quantize_nf4
 from liger_models.kernels.matmul.fp8_frozen import is_held_in_fp8, scale_for, to_codes
+from liger_models.kernels.matmul.fp8_quantize import is_aligned
 from liger_models.lora import saved
 from liger_models.lora.targets import (
     ALL_LINEAR,
@@ -205,6 +207,8 @@ def hold_base_in_fp8(model: Model) -> Model:
     """Rounds the decoder's frozen projections and experts to FP8, once. To train it, call `enable_fp8` as well."""
     for _, module, name in decoder_matrices(model):
         owner = adaptable(module)
+        if isinstance(owner, Experts) and not is_aligned(owner.matrix_shape(name)):
+            continue
         dense = owner.matrix(name, model.dtype).contiguous()
         scale, owner.decoded_dtype = scale_for(dense.abs().amax()), model.dtype
         owner.set_quantized(name, to_codes(dense, scale), scale.expand(dense.shape[:-1]).contiguous())

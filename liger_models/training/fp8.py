@@ -7,7 +7,7 @@ from liger_models.architectures.adaptable import AdaptedLinear
 from liger_models.architectures.decoder import Block
 from liger_models.architectures.experts import Experts
 from liger_models.kernels.matmul.fp8_projection import ScaleCache
-from liger_models.kernels.matmul.fp8_quantize import ALIGNMENT
+from liger_models.kernels.matmul.fp8_quantize import ALIGNMENT, is_aligned
 from liger_models.kernels.runtime import backend_name
 from liger_models.lora import decoder_matrices, holds_fp8
 from liger_models.lora.targets import PROJECTION
@@ -29,12 +29,13 @@ def check_device(device: torch.device) -> None:
 
 def _tower_linears(model: Model) -> dict[str, nn.Linear]:
     """Those in a vision tower's layers that are trained whole, and whose sizes suit FP8."""
-    found, decoder = {}, set(model.model.decoder.modules())
+    found: dict[str, nn.Linear] = {}
+    decoder = set(model.model.decoder.modules())
     for path, block in model.named_modules():
         if isinstance(block, Block) and block not in decoder:
             linears = {name: m for name, m in block.named_modules(prefix=path) if isinstance(m, nn.Linear)}
             plain = all(type(m) in (nn.Linear, AdaptedLinear) and m.weight.requires_grad for m in linears.values())
-            if plain and not any(side % ALIGNMENT for m in linears.values() for side in m.weight.shape):
+            if plain and all(is_aligned(m.weight.shape) for m in linears.values()):
                 found |= linears
     return found
 
@@ -55,37 +56,26 @@ def enable_fp8(model: Model, device: torch.device | str | None = None, *, like: 
     )
     if wrapped := list(filter(PROJECTION.search, others)):
         raise ValueError(f"layers.{wrapped[0]} has been wrapped or replaced. Turn FP8 on before doing that.")
-    found = list(decoder_matrices(model))
-    for path, module, name in found:
-        linear = isinstance(module, nn.Linear)
-        sides = (module.out_features, module.in_features) if linear else module.matrix_shape(name)[-2:]
-        if any(side % ALIGNMENT for side in sides):
+    found, modules = list(decoder_matrices(model)), dict(model.named_modules())
+    linears = {path: module for path, module, _ in found if isinstance(module, nn.Linear)}
+    for path, linear in linears.items():
+        if not is_aligned((linear.out_features, linear.in_features)):
             raise ValueError(
-                f"FP8 needs matrices whose sides are multiples of {ALIGNMENT}, but {path} is {sides[0]} × {sides[1]}."
+                f"FP8 needs matrices whose sides are multiples of {ALIGNMENT}, "
+                f"but {path} is {linear.out_features} × {linear.in_features}."
             )
-    linears = [AdaptedLinear.convert(module) for _, module, _ in found if isinstance(module, nn.Linear)]
-    modules = dict(model.named_modules())
-    tower = [
-        AdaptedLinear.convert(m)
-        for path in _tower_linears(like or model)
-        if isinstance(m := modules.get(path), nn.Linear)
-    ]
-    experts = {module for _, module, _ in found if isinstance(module, Experts)}
-    for owner in (*linears, *tower, model):
-        owner.fp8 = owner.fp8 or ScaleCache()
-    for module in experts:
-        module.fp8 = module.fp8 or {name: ScaleCache() for name in module.MATRICES}
+    tower = [m for m in map(modules.get, _tower_linears(like or model)) if isinstance(m, nn.Linear)]
+    experts = [(m, name) for _, m, name in found if isinstance(m, Experts) and is_aligned(m.matrix_shape(name))]
+    for adapted in map(AdaptedLinear.convert, (*linears.values(), *tower)):
+        adapted.fp8 = adapted.fp8 or ScaleCache()
+    for module, name in experts:
+        module.fp8 = {name: ScaleCache(), **module.fp8}
+    model.fp8 = model.fp8 or ScaleCache()
 
-    rest = [
-        "Attention",
-        *["routers"] * bool(experts),
-        *["the vision tower"] * bool(model.vision_modules() and not tower),
-    ]
     parts = [f"{len(linears)} projections", *["the experts"] * bool(experts), *["the vision tower"] * bool(tower)]
     emulated = device.type == "cpu" or backend_name(device) == "reference"
+    held = " The frozen base is held in FP8, and evaluation uses it as rounded." if holds_fp8(model) else ""
     return (
         f"FP8{', emulated, which is slower' * emulated}: {', '.join(parts)} and the head's cross-entropy. "
-        f"{', '.join(rest)} and evaluation stay in {dtype}."
-        + " The frozen base is held in FP8, and evaluation uses it as rounded."
-        * holds_fp8(model)
+        f"The rest, and evaluation, stay in {dtype}.{held}"
     )

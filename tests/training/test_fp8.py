@@ -13,6 +13,7 @@ from liger_models.kernels.matmul import fp8_quantize
 from liger_models.kernels.matmul.fp8_projection import ScaleCache, project_fp8, project_fp8_reference
 from liger_models.kernels.matmul.fp8_quantize import E4M3, E5M2, quantize, quantize_reference
 from liger_models.kernels.matmul.projection import Projection
+from liger_models.lora import hold_base_in_fp8
 from liger_models.training.fp8 import enable_fp8
 from liger_models.training.memory.activations import Recompute, apply_recompute
 from liger_models.training.memory.gradients import accumulating_in_place
@@ -191,11 +192,17 @@ def test_only_training_changes(name, device):
     assert torch.equal(model.eval()(ids).logits, plain.eval()(ids).logits)
 
 
+def test_experts_of_odd_sizes_stay_in_16_bits(device):
+    model = hold_base_in_fp8(liger_models.add_lora(build("gpt_oss", device, intermediate_size=20), 4))
+    assert "experts" not in enable_fp8(model) and gradients(model).isfinite().all()
+    assert model.model.layers[0].mlp.experts.down_proj.dtype == torch.bfloat16
+
+
 def test_a_frozen_tower_is_in_fp8_only_as_the_reference_of_a_trained_one(device):
     policy, ids = build("internvl", device), IDS.to(device)
     frozen, reference = (copy.deepcopy(policy).requires_grad_(False) for _ in range(2))
     enable_fp8(policy), enable_fp8(reference, like=policy)
-    assert "the vision tower and evaluation stay" in enable_fp8(frozen)
+    assert "vision" not in enable_fp8(frozen)
     images = policy.config.example_images(1)["pixel_values"].shape
     ids = ids.index_fill(1, torch.arange(policy.config.tokens_per_image, device=device), policy.config.image_token_id)
     pixels = torch.randn(images, device=device)
