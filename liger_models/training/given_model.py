@@ -82,11 +82,11 @@ class GivenModel:
             yield
         finally:
             model.train(mode).low_memory_loss = low_memory_loss
-            place_embeddings(model, on_host=False)
             for block, wrapper in wrappers.items():
                 block.wrapper = wrapper
             for param in trainable:  # a vision tower is frozen for data without images
                 param.requires_grad_(True)
+            place_embeddings(model, on_host=False)
 
     @contextmanager
     def making_room(self) -> Iterator[None]:

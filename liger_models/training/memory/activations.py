@@ -25,7 +25,7 @@ class Recompute(NamedTuple):
     norms: int = 0  # recompute the norms, which costs about 1% of a step
     qkvs: int = 0  # as `mlps`, and attention's projections too; attention itself does not run again
     tiled: int = 0  # run the MLP on `TILE_TOKENS` at a time, and recompute each tile
-    offloaded: int = 0  # no count of layers: this many times a layer's input, over all of them, waits in host memory
+    offloaded: int = 0  # not layers, but activations the size of a layer's input, in host memory; spread evenly
 
     @classmethod
     def at(cls, effort: int, layers: int, offloaded: int = 0) -> Self:
@@ -55,7 +55,7 @@ class Recompute(NamedTuple):
             if count > done:
                 text, done = f"{text}, the {what} of {count - done}{' more' * (done > 0)}", count
         extras = [f"{self.tiled} MLPs in tiles"] * bool(self.tiled)
-        extras += [f"up to {self.offloaded / layers:.2g} activations a layer in host memory"] * bool(self.offloaded)
+        extras += [f"up to {self.offloaded / layers:.2f} activations a layer in host memory"] * bool(self.offloaded)
         return f"{text}, with {' and '.join(extras)}" if extras else text
 
 

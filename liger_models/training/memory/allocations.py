@@ -62,7 +62,7 @@ def _is_slow(function: Any) -> bool:
     return torch.Tag.pointwise in function.tags or function.overloadpacket.__name__ in _SLOW
 
 
-def _describe(argument: Any) -> Hashable:
+def _describe(argument: Any) -> Any:
     if isinstance(argument, Tensor):
         return argument.shape, argument.stride(), argument.dtype, argument.is_meta
     return tuple(map(_describe, argument)) if isinstance(argument, list | tuple) else (argument, type(argument))

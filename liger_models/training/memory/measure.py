@@ -76,8 +76,9 @@ def peak_bound(spec: StepSpec, plan: StepPlan) -> int | None:
     for module in (module for block in spec.model.blocks() for module in block.modules()):
         if isinstance(module, nn.Linear):
             widths += module.in_features + module.out_features
-        for shape in map(module.matrix_shape, module.MATRICES) if isinstance(module, Experts) else ():
-            widths, largest = widths + module.top_k * sum(shape[1:]), max(largest, math.prod(shape))
+        elif isinstance(module, Experts):
+            for shape in map(module.matrix_shape, module.MATRICES):
+                widths, largest = widths + module.top_k * sum(shape[1:]), max(largest, math.prod(shape))
     # A layer keeps less than its matmuls' inputs and outputs, or with an adapter's dropout up to 1.2 times as much.
     values = 3 * plan.tokens * widths // 2 + min(plan.tokens, CHUNK_ROWS) * len(head) + 4 * largest
     return state_bytes(spec) + 3 * _bytes(spec.optimizer.state) + values * head.itemsize

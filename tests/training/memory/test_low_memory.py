@@ -140,7 +140,9 @@ def test_a_run_resumes_bit_for_bit_and_only_in_its_own_mode(pretrained, tmp_path
         run(base, tmp_path / "other", resume_from_checkpoint=saved, low_memory=False, **options)
     capsys.readouterr()
     run(base, tmp_path / "dry", low_memory=True, dry_run=True)
-    assert "MLPs and norms of 2, with up to 1 activations a layer in host memory (this run)" in capsys.readouterr().out
+    assert (
+        "MLPs and norms of 2, with up to 1.00 activations a layer in host memory (this run)" in capsys.readouterr().out
+    )
 
 
 def test_a_checkpoint_that_knows_no_such_flag_still_resumes(pretrained, tmp_path):
