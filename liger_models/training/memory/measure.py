@@ -79,8 +79,8 @@ def peak_bound(spec: StepSpec, plan: StepPlan) -> int | None:
         elif isinstance(module, Experts):
             for shape in map(module.matrix_shape, module.MATRICES):
                 widths, largest = widths + module.top_k * sum(shape[1:]), max(largest, math.prod(shape))
-    # A layer keeps less than its matmuls' inputs and outputs, or with an adapter's dropout up to 1.2 times as much.
-    values = 3 * plan.tokens * widths // 2 + min(plan.tokens, CHUNK_ROWS) * len(head) + 4 * largest
+    # Most layers keep less than their matmuls' inputs and outputs. Dropout and narrow recurrent layers keep more.
+    values = 2 * plan.tokens * widths + min(plan.tokens, CHUNK_ROWS) * len(head) + 4 * largest
     return state_bytes(spec) + 3 * _bytes(spec.optimizer.state) + values * head.itemsize
 
 
