@@ -37,7 +37,8 @@ def on_disk(blocks: Iterable[Block], folder: Path | None = None) -> Block:
             for file, values in zip(files, block, strict=True):
                 write(file, values.tobytes(), folder)
         for file in files if folder else ():  # or a crash could leave zeros that are later taken for tokens
-            os.fsync(file.fileno())
+            with _naming_the_disk(folder):
+                os.fsync(file.fileno())
         return Block(*map(mapped, files, _DTYPES))
 
 
@@ -54,13 +55,20 @@ def new_file(path: Path | None = None) -> Iterator[IO[bytes]]:
 
 
 def write(file: IO[bytes], data: bytes, folder: Path | None = None) -> None:
-    try:
+    with _naming_the_disk(folder):
         while data:
             data = data[file.write(data) :]
+
+
+@contextmanager
+def _naming_the_disk(folder: Path | None) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         place = folder.parent if folder else Path(tempfile.gettempdir())
         variable = "TMPDIR" if place == Path(tempfile.gettempdir()) else "LIGER_MODELS_CACHE"
-        raise OSError(f"Cannot store the data in {place}: {error}. Set {variable} to a larger disk.") from error
+        advice = f"Make room there, or set {variable} to a larger disk."
+        raise OSError(f"Cannot store the data in {place}: {error}. {advice}") from error
 
 
 def mapped(file: IO[bytes], dtype: type) -> np.ndarray:

@@ -1,13 +1,12 @@
 """Keeps tokenized data sets for later runs, outside any run's folder. An entry's key covers all that it came from."""
 
 import hashlib
-import io
+import marshal
 import os
-import pickle
 import shutil
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +22,7 @@ from liger_models.data.encoding import Encoder
 from liger_models.data.report import Report
 
 _DAYS_KEPT = 30  # since an entry was last used
+_KEY_LENGTH = 32
 _INDEX = "index"  # written last, so a folder without one is unfinished
 _CODE = ("data/*.py", "tokenizer/*.py", "images/*.py", "training/tasks/rows.py")
 
@@ -32,26 +32,22 @@ def root() -> Path | None:
     return Path(name, "tokens").expanduser().absolute() if name else None
 
 
-def key(encoder: Encoder, origins: Iterable[Any]) -> str | None:
-    """`origins` are paths and plain values that settle the rows. None if one is None, or is not plain."""
-    digest, package = hashlib.sha256(), Path(__file__).parents[1]
-    try:
-        for origin in origins:
-            if origin is None:
-                return None
-            digest.update(_Pickler.dumps(_stamp(origin) if isinstance(origin, Path) else origin, memo=False))
-    except (ValueError, RecursionError):
+def key(encoder: Encoder, origins: Sequence[Any]) -> str | None:
+    """`origins` are the paths and texts that settle the rows. With a None among them, the rows are not to be kept."""
+    if None in origins or not root():
         return None
+    stamps = [_stamp(origin) if isinstance(origin, Path) else origin for origin in origins]
+    digest, package = hashlib.sha256(ascii(stamps).encode()), Path(__file__).parents[1]
     for path in sorted(path for pattern in _CODE for path in package.glob(pattern)):
         digest.update(path.read_bytes())
     digest.update(f"{tokenizers.__version__} {jinja2.__version__} {encoder.describe()}".encode(errors="surrogatepass"))
-    return digest.hexdigest()[:32]
+    return digest.hexdigest()[:_KEY_LENGTH]
 
 
 def find(key: str) -> tuple[Path, Encoded] | None:
     for index in sorted(folder.glob(f"{key}-*/{_INDEX}")) if (folder := root()) else ():
-        with suppress(OSError, ValueError, EOFError, pickle.UnpicklingError):  # damaged, or another user's
-            found, block = _Unpickler(io.BytesIO(index.read_bytes())).load(), blocks.load(index.parent)
+        with suppress(OSError, ValueError, EOFError, TypeError):  # damaged, or another user's
+            found, block = marshal.loads(index.read_bytes()), blocks.load(index.parent)
             if found["sizes"] == list(map(len, block)) and found["images"] == _stamps(found["image_files"]):
                 with suppress(OSError):
                     os.utime(index.parent)
@@ -66,10 +62,9 @@ def new_entry(key: str | None) -> Iterator[Path | None]:
     if key and (folder := root()):
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
-            entry = Path(tempfile.mkdtemp(prefix=f"{key}-", dir=folder))
-            for old in folder.glob(f"{'[0-9a-f]' * len(key)}-*"):
-                if old.stat().st_mtime < time.time() - _DAYS_KEPT * 86400:
-                    shutil.rmtree(old, ignore_errors=True)
+            # Deleting more to make room would crash a run that maps the entry from another node.
+            if _prune(folder) < shutil.disk_usage(folder).free:
+                entry = Path(tempfile.mkdtemp(prefix=f"{key}-", dir=folder))
     try:
         yield entry
     finally:
@@ -78,13 +73,13 @@ def new_entry(key: str | None) -> Iterator[Path | None]:
 
 
 def finish(entry: Path, encoded: Encoded) -> None:
-    """Keeps the entry, unless the notes hold objects: no class is ever loaded from the cache."""
+    """Keeps the entry, unless the notes hold objects: `marshal` takes plain values only, and runs no code."""
     files = sorted(encoded.report.image_files)
     index: dict[str, Any] = {"report": replace(encoded.report, image_files=set()).to_dict()}
     index |= {"notes": encoded.notes, "hash": encoded.fingerprint, "sizes": list(map(len, encoded.block))}
     index |= {"image_files": files, "images": _stamps(files)}
     with suppress(OSError, ValueError):
-        (draft := entry / f"{_INDEX}.partial").write_bytes(_Pickler.dumps(index, memo=True))
+        (draft := entry / f"{_INDEX}.partial").write_bytes(marshal.dumps(index, 4))
         draft.rename(entry / _INDEX)
 
 
@@ -92,23 +87,18 @@ def is_kept(entry: Path) -> bool:
     return os.access(entry / _INDEX, os.R_OK)
 
 
-class _Pickler(pickle.Pickler):
-    """Of plain values alone. Unlike JSON it keeps bytes, tuples and the types of keys."""
-
-    @classmethod
-    def dumps(cls, value: Any, *, memo: bool) -> bytes:
-        pickler = cls(file := io.BytesIO(), 4)
-        pickler.fast = not memo  # with a memo, equal values may give different bytes
-        pickler.dump(value)
-        return file.getvalue()
-
-    def reducer_override(self, value: Any) -> Any:
-        raise ValueError(f"{type(value)} is not plain")
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        raise ValueError(f"{module}.{name} is not plain")
+def _prune(folder: Path) -> int:
+    """Deletes old entries, and what killed runs left. Returns the bytes of the rest."""
+    size = 0
+    for entry in folder.glob(f"{'[0-9a-f]' * _KEY_LENGTH}-*"):
+        with suppress(OSError):  # another user's, or another run is deleting it
+            files = [path.stat() for path in (entry, *entry.iterdir())]
+            days = (time.time() - max(file.st_mtime for file in files)) / 86400
+            if days > (_DAYS_KEPT if is_kept(entry) else 1):
+                shutil.rmtree(entry)
+            else:
+                size += sum(file.st_size for file in files)
+    return size
 
 
 def _stamps(files: Iterable[str]) -> str:

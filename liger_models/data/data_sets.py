@@ -68,7 +68,7 @@ def shard_rows(data: Any, count: int, index: int, skip: int, name: str) -> Itera
 
 
 def origins_of(data: Any) -> list[Any]:
-    """For `cache.key`. Only a table on disk has a known content: a transform or a stream may give any rows."""
+    """For `cache.key`. Only a table on disk is kept: other rows may change unseen, or not be meant for a disk."""
     if not getattr(data, "cache_files", None) or not isinstance(getattr(data, "format", None), dict):
         return [None]
     files = [Path(file["filename"]) for file in data.cache_files]

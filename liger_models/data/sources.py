@@ -81,13 +81,12 @@ def find_parts(chosen: Selection, split: str, report: Report) -> list[list[Part]
     return [finder.parts(chosen.source, split, chosen.config)]
 
 
-def origins(chosen: Selection, split: str, parts: list[list[Part]], report: Report) -> Iterator[Any]:
+def origins(chosen: Selection, split: str, parts: list[list[Part]], report: Report) -> list[Any]:
     """All that settles the rows, for `cache.key`. `report` has what was noted in finding the `parts`."""
     mixture = chosen.source if isinstance(chosen.source, Mixture) else None
-    yield repr([replace(chosen, source=""), split, report.skipped_files, list(map(len, parts))])
-    if mixture:
-        yield repr(replace(mixture, members=[replace(member, source="") for member in mixture.members]))
-    yield from (origin for part in chain(*parts) for origin in part.origins)
+    mixing = mixture and replace(mixture, members=[replace(member, source="") for member in mixture.members])
+    choices = [replace(chosen, source=""), mixing, split, report.skipped_files, list(map(len, parts))]
+    return [repr(choices), *(origin for part in chain(*parts) for origin in part.origins)]
 
 
 def selected(chosen: Selection, row: Row, for_rewards: bool) -> Row:
@@ -216,8 +215,7 @@ class _Finder:
             restorer = Restorer(report, schema, records or ())
             return _restored((Row(value, f"row {n}", Path()) for n, value in values), restorer)
 
-        listed = source if records is None else records
-        return [Part(rows, listed if isinstance(listed, list | tuple) else origins_of(source))]
+        return [Part(rows, origins_of(source))]
 
     def _data_set(self, name: str, split: str, config: str | None = None, **chosen: Any) -> list[Part]:
         data = load(name, split, self.report, config, streaming=self.streaming, **chosen)

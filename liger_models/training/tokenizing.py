@@ -54,7 +54,7 @@ def shared_corpus(encoder: Encoder, source: Selection, split: str, ranks: Ranks)
 def _found_or_made(encoder: Encoder, source: Selection, split: str, ranks: Ranks) -> tuple[Path | None, Encoded]:
     report = Report()
     parts = find_parts(source, split, report)
-    key = cache.key(encoder, origins(source, split, parts, report)) if cache.root() else None
+    key = cache.key(encoder, origins(source, split, parts, report))
     if key and (found := cache.find(key)):
         ranks.say(f"The tokens are those of an earlier run, from {found[0]}.")
         return found
@@ -62,11 +62,15 @@ def _found_or_made(encoder: Encoder, source: Selection, split: str, ranks: Ranks
         join = partial(blocks.on_disk, folder=entry)
         shared = ranks.joined and ranks.world_size > 1
         encoded = _in_rounds(encoder, rows, report, join, ranks) if shared else encoder.encode(rows, report, join)
+        if key and (found := cache.find(key)):  # a run beside this one finished first, and one copy is enough
+            return found
         encoded = encoded._replace(fingerprint=encoder.corpus(encoded).fingerprint)
         if entry and len(encoded.block.counts):
             cache.finish(entry, encoded)
     if entry and cache.is_kept(entry):
         ranks.say(f"The tokens are kept for later runs, in {entry}.")
+    elif key and not entry:
+        ranks.say(f"The tokens are not kept: {cache.root()} is read-only, or takes more than its disk has left.")
     return entry, encoded._replace(report=replace(report, image_files=set()))
 
 

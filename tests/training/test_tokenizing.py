@@ -3,8 +3,10 @@
 import copy
 import datetime
 import os
+import shutil
 import socket
 import tempfile
+import time
 
 import pytest
 import torch
@@ -32,6 +34,11 @@ CHAT = {"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "co
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("LIGER_MODELS_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache" / "tokens"
+
+
+@pytest.fixture
+def chat(tmp_path):
+    return write_rows(tmp_path / "chat.jsonl", [CHAT])
 
 
 def count_rows(patch):
@@ -80,11 +87,9 @@ def test_tokens_are_reused_until_the_data_changes(is_reused, tmp_path):
     assert not is_reused(pattern)
     write_rows(tmp_path / "b.jsonl", [CHAT])
     assert not is_reused(pattern)
-    rows = sentences(5)
-    assert [is_reused(rows), is_reused(sentences(5)), is_reused([*rows[:4], CHAT])] == [False, True, False]
 
 
-def test_tokens_are_not_reused_under_other_settings(is_reused):
+def test_tokens_are_not_reused_under_other_settings(is_reused, chat, tmp_path):
     def tokenizer(change):
         change(made := copy.deepcopy(make_tokenizer()))
         return made
@@ -93,7 +98,7 @@ def test_tokens_are_not_reused_under_other_settings(is_reused):
         made.chat_template = "{{ strftime_now('%d') }}" + made.chat_template
 
     days = [datetime.date(2025, 1, day) for day in (1, 2)]
-    assert [is_reused([CHAT], date=day) for day in days] == [False, True]
+    assert [is_reused(chat, date=day) for day in days] == [False, True]
     for options in (
         {"max_length": 39},
         {"assistant_only_loss": False},
@@ -102,10 +107,11 @@ def test_tokens_are_not_reused_under_other_settings(is_reused):
         {"tokenizer": tokenizer(lambda made: setattr(made, "eos_token", made.pad_token))},
         *({"tokenizer": tokenizer(dated), "date": day} for day in days),
     ):
-        assert [is_reused([CHAT], **options), is_reused([CHAT], **options)] == [False, True], options
-    assert not is_reused(Selection([CHAT], system_prompt="S"))
+        assert [is_reused(chat, **options), is_reused(chat, **options)] == [False, True], options
+    assert not is_reused(Selection(chat, system_prompt="S"))
+    path = write_rows(tmp_path / "b.jsonl", sentences(9))
     for seed in (0, 1):
-        assert not is_reused(Mixture([Member(sentences(9), weight=0.5)], seed))
+        assert not is_reused(Mixture([Member(path, weight=0.5)], seed))
 
 
 def test_tokens_are_not_reused_for_another_image(is_reused, pretrained, tmp_path):
@@ -125,22 +131,62 @@ def test_tables_are_reused_unless_they_have_a_transform(is_reused, tmp_path):
     assert not any(is_reused(table.with_transform(dict)) for _ in range(2))
 
 
-def test_the_cache_is_private_and_holds_only_what_can_be_used(is_reused, folder, monkeypatch):
-    assert not is_reused([{"prompt": "a", "when": datetime.date(2025, 1, 1)}], kind="prompts")
-    with pytest.raises(ValueError, match="row 2"):
-        tokenizing.shared_corpus(encoder(), Selection([CHAT, {"a": 1}]), "train", ALONE)
+def test_the_cache_is_private_and_holds_only_what_can_be_used(is_reused, folder, chat, tmp_path):
+    assert not is_reused([CHAT]) and not folder.exists()  # rows in memory
+    with pytest.raises(ValueError, match="line 2"):
+        path = write_rows(tmp_path / "a.jsonl", [CHAT, {"a": 1}])
+        tokenizing.shared_corpus(encoder(), Selection(path), "train", ALONE)
     assert not list(folder.iterdir())
-    is_reused([CHAT])
+    is_reused(chat)
     (entry,) = folder.iterdir()
     assert entry.stat().st_mode & 0o077 == 0
-    (entry / "tokens").write_bytes(b"")
-    assert [is_reused([CHAT]), is_reused([CHAT])] == [False, True]
-    os.utime(entry, (0, 0))
-    is_reused(sentences(2))
-    assert not entry.exists()
-    for setting in "", os.devnull:  # none, and one that cannot be written
+    for name in "tokens", "index":
+        for file in folder.glob(f"*/{name}"):
+            file.write_bytes(b"")
+        assert [is_reused(chat), is_reused(chat)] == [False, True]
+
+
+def test_the_columns_of_prompts_are_kept_if_they_are_plain(is_reused, datasets, tmp_path):
+    for number, (value, is_plain) in enumerate([({"a": [b"1"], "b": 0.5}, True), (datetime.date(2025, 1, 1), False)]):
+        datasets.Dataset.from_list([{"prompt": "a", "value": value}]).to_parquet(path := tmp_path / f"{number}.parquet")
+        assert [is_reused(path, kind="prompts") for _ in range(2)] == [False, is_plain]
+
+
+@pytest.mark.parametrize(("days", "finished", "stays"), [(29, 1, True), (31, 1, False), (0.9, 0, True), (2, 0, False)])
+def test_old_entries_and_those_of_killed_runs_are_deleted(days, finished, stays, is_reused, folder, chat):
+    is_reused(chat)
+    (entry,) = folder.iterdir()
+    if not finished:
+        (entry / "index").unlink()
+    for path in entry, *entry.iterdir():
+        os.utime(path, (0, time.time() - days * 86400))
+    is_reused(chat, max_length=39)
+    assert entry.exists() == stays
+
+
+def test_a_cache_that_is_off_read_only_or_too_large_gains_nothing(is_reused, chat, monkeypatch, capsys):
+    is_reused(chat)
+    usage = shutil.disk_usage(chat)._replace(free=100)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    assert [is_reused(chat), is_reused(chat, max_length=39), is_reused(chat, max_length=39)] == [True, False, False]
+    assert "The tokens are not kept" in capsys.readouterr().out
+    for setting in "", os.devnull:
         monkeypatch.setenv("LIGER_MODELS_CACHE", setting)
-        assert not any(is_reused([CHAT]) for _ in range(2))
+        assert not any(is_reused(chat) for _ in range(2))
+
+
+def test_two_runs_at_once_leave_one_entry(folder, chat, monkeypatch):
+    real = Encoder.encode
+
+    def encode(*args):
+        monkeypatch.setattr(Encoder, "encode", real)
+        tokenizing.shared_corpus(encoder(), Selection(chat), "train", ALONE)
+        return real(*args)
+
+    expected = summary(encode_all(encoder(), chat, "train"))
+    monkeypatch.setattr(Encoder, "encode", encode)
+    assert summary(tokenizing.shared_corpus(encoder(), Selection(chat), "train", ALONE)) == expected
+    assert len(list(folder.iterdir())) == 1
 
 
 def test_a_resumed_run_tokenizes_nothing(pretrained, tmp_path, monkeypatch):
@@ -180,14 +226,15 @@ def on_a_rank(source, root, options, shares_disk=True):
 def test_ranks_share_the_work_and_get_the_corpus_of_one_process(shares_disk, world_of_4, tmp_path):
     (tmp_path / "temporary").mkdir()
     rows = [row | {"id": n} for n, row in enumerate(sentences(50))]
-    for source, options in (rows, {"max_length": 20}), (pairs(30), {"kind": "labelled", "max_length": 200}):
+    for own, options in (rows, {"max_length": 20}), (pairs(30), {"kind": "labelled", "max_length": 200}):
+        source = write_rows(tmp_path / f"{len(own)}.jsonl", own)
         expected = summary(encode_all(encoder(**options), source, "train"))
-        for tokenized in len(source), 0:
+        for tokenized in len(own), 0:
             found, seen, files = zip(
                 *world_of_4.call(on_a_rank, source, tmp_path / "c", options, shares_disk), strict=True
             )
             assert all(each == expected for each in found)
-            assert len({row for own in seen for row in own}) == sum(map(len, seen)) == tokenized
+            assert len({row for each in seen for row in each}) == sum(map(len, seen)) == tokenized
             assert max(map(len, seen)) <= tokenized * 0.4 and len(set(files)) == (1 if shares_disk else 3)
     assert not list((tmp_path / "temporary").iterdir())
 
