@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from liger_models.architectures.config import FULL
 from liger_models.architectures.layout import Layout
-from liger_models.architectures.pages import PAGE_SIZE, RECURRENT, BlockTable, PageStore, Window, upload
+from liger_models.architectures.pages import PAGE_SIZE, RECURRENT, BlockTable, PageStore, Window
 from liger_models.kernels.attention import splits
 from liger_models.kernels.attention.decode import DecodePlan, decode_attention, rows_per_split
 from liger_models.kernels.attention.flash import attention
 from liger_models.kernels.attention.spans import attention_spans
 from liger_models.kernels.delta.spans import DeltaSpans, delta_spans
-from liger_models.kernels.runtime import require, tiles
+from liger_models.kernels.runtime import require, tiles, upload
 
 
 class Cache:
@@ -191,7 +191,7 @@ class Decoding(CachedPass):
                 target[: len(value)] = value
         if self._recurrent:
             self._parts[-2][:count] = np.concatenate([table.pages[RECURRENT] for table in tables])
-        self._device.copy_(upload(self._host, self.store.device))
+        upload(self._host, self._device)
 
     def lags(self) -> Tensor:
         return self._lags
@@ -218,6 +218,7 @@ class RowCache(Cache):
         self.store, self.max_length = PageStore(decoder, weight.dtype, weight.device, PAGE_SIZE), max_length
         self.store.grow(Counter({w: batch_size * count for w, count in self.store.pages_for(0, max_length).items()}))
         self.tables = [self.store.open(max_length) for _ in range(batch_size)]
+        self._decoding = Decoding(self.store, batch_size, -(-max_length // PAGE_SIZE))
         self.switch_length = decoder.config.rope(FULL).switch_length
 
     def begin(self, shape: tuple[int, int], mask: Tensor | None, position_ids: Tensor | None) -> CachedPass:
@@ -241,7 +242,7 @@ class RowCache(Cache):
         if columns > 1 or not lengths.all():
             step: CachedPass = Extension(self.store, self.tables, counts.tolist())
         else:
-            step = Decoding(self.store, rows, -(-self.max_length // PAGE_SIZE))
+            step = self._decoding
             step.assign(self.tables, range(rows))
             for table in self.tables:
                 table.length += 1

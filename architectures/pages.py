@@ -13,17 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from liger_models.kernels.runtime import cdiv
+from liger_models.kernels.runtime import cdiv, upload
 
 PAGE_SIZE = 64
 Window = int | None  # layers with the same window share their page numbers
 RECURRENT = 0  # the window of layers that look back at no token
-
-
-def upload(values: np.ndarray, device: torch.device) -> Tensor:
-    """A copy on `device`, for which the host does not wait."""
-    host = torch.from_numpy(values)
-    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host.to(device, copy=True)
 
 
 class KeyValuePages:

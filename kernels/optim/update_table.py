@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from liger_models.kernels.runtime import use_triton
+from liger_models.kernels.runtime import upload, use_triton
 from liger_models.kernels.runtime.language import INTERPRETED, jit, tl
 
 # A row's columns: the rounding's seed, the tensor's offset, its index in `grad_scale`, six addresses and six floats.
@@ -69,9 +69,7 @@ class DeviceTable:
             return
         floats = np.array(step.constants(), np.float32).view(np.uint64).tolist()
         entries = np.array([[step.seed(key), *rest, *floats] for key, *rest in self.taken], np.uint64)
-        host = torch.from_numpy(entries.view(np.int64))
-        host = host if self.table.is_cpu or self.table.is_meta else host.pin_memory()
-        self.table[: len(host)].copy_(host, non_blocking=True)
+        upload(entries.view(np.int64), self.table[: len(entries)])
 
 
 class UpdateTable:

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
@@ -140,6 +141,14 @@ def require(condition: Tensor, message: str) -> None:
         torch._assert_async(condition, message)
     elif not condition:
         raise ValueError(message)
+
+
+def upload(values: Tensor | np.ndarray, to: torch.device | Tensor) -> Tensor:
+    """Moves `values` to a device, or into a tensor. The host does not wait, as it may for pageable memory."""
+    source = values if isinstance(values, Tensor) else torch.from_numpy(values)
+    pinned = source.is_cpu and (to.device if isinstance(to, Tensor) else to).type not in ("cpu", "meta", "mps")
+    source = source.pin_memory() if pinned else source
+    return to.copy_(source, non_blocking=pinned) if isinstance(to, Tensor) else source.to(to, non_blocking=pinned)
 
 
 def cdiv(a: int, b: int) -> int:

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from liger_models.architectures.pages import PAGE_SIZE, PageStore, upload
+from liger_models.architectures.pages import PAGE_SIZE, PageStore
 from liger_models.generation.passes import DecodeSteps, prefill
 from liger_models.generation.requests import Generation, Request
 from liger_models.generation.sampling import Chooser
 from liger_models.generation.scheduler import Row, Scheduler
+from liger_models.kernels.runtime import upload
 from liger_models.model import Model
 
 _CHUNK_ELEMENTS = 2**25  # tokens × hidden size in one pass over prompts, on a GPU
@@ -33,17 +34,6 @@ def eval_mode(model: Model) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
-
-
-def budget_for(wanted: int, free: int) -> int:
-    """What keys and values may take of a GPU's `free` bytes, with room left for a chunk's activations.
-
-    A tight budget decides the batches, and so the rounding. It has four significant bits, so that the few megabytes
-    by which a resumed run's free memory differs seldom change its samples.
-    """
-    most = int(max(0.9 * free - 2**31, free / 2))
-    dropped = max(0, most.bit_length() - 4)
-    return wanted if wanted <= most else most >> dropped << dropped
 
 
 def _to_host(tokens: Tensor, logprobs: Tensor) -> Callable[[], tuple[list[int], list[float]]]:
@@ -142,18 +132,26 @@ class Engine:
                 f"a request of {self.scheduler.longest():,} tokens needs {needed:,} bytes of keys and values, "
                 f"but max_bytes is {self.max_bytes:,}"
             )
-        budget = self._free_bytes(wanted) if self.max_bytes is None else self.max_bytes
-        fraction = min(1.0, max(0, budget - needed) / max(1, wanted - needed))
+        fraction = min(1.0, max(0, self._budget(wanted) - needed) / max(1, wanted - needed))
         store.grow(held + least + Counter({w: int(count * fraction) for w, count in (most - least).items()}))
 
-    def _free_bytes(self, wanted: int) -> int:
+    def _budget(self, wanted: int) -> int:
+        """The bytes that keys and values may take. On a GPU, room is left for a chunk's activations.
+
+        A tight budget decides the batches, and so the rounding. It has four significant bits, so that the few megabytes
+        by which a resumed run's free memory differs seldom change its samples.
+        """
         device = self.store.device
+        if self.max_bytes is not None:
+            return self.max_bytes
         if device.type != "cuda":
             return wanted if device.type == "meta" else _HOST_BYTES
         if wanted > torch.cuda.mem_get_info(device)[0] / 2:
             torch.cuda.empty_cache()
         free = torch.cuda.mem_get_info(device)[0] + self.store.bytes_of(self.store.capacity)
-        return budget_for(wanted, free)
+        most = int(max(0.9 * free - 2**31, free / 2))
+        dropped = max(0, most.bit_length() - 4)
+        return wanted if wanted <= most else most >> dropped << dropped
 
     def _serve(self, chooser: Chooser) -> Iterator[list[Generation]]:
         scheduler, pending, batch, age = self.scheduler, deque[Draw](), list[Row](), 0

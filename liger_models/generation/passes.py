@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from liger_models.architectures.cache import Decoding, Extension
 from liger_models.architectures.fusion import has_hooks
-from liger_models.architectures.pages import BlockTable, PageStore, upload
+from liger_models.architectures.pages import BlockTable, PageStore
 from liger_models.architectures.vision import join_images
 from liger_models.generation.scheduler import Prompt, Row
 from liger_models.graphs import Recorder, can_record
+from liger_models.kernels.runtime import upload
 from liger_models.model import Model
 
 _WORTH_RECORDING = 256  # steps

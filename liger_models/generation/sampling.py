@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from liger_models.architectures.pages import upload
 from liger_models.kernels.losses.sampling import sample
+from liger_models.kernels.runtime import upload
 
 # Keys of generation_config.json that would change the result, with the value at which each does nothing.
 UNSUPPORTED = {

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from liger_models.data.padding import pad, pad_patches, pad_to_bucket
 from liger_models.graphs import Recorder
+from liger_models.kernels.runtime import upload
 from liger_models.training.memory.plan import StepPlan
 from liger_models.training.memory.updates import UpdatesInBackward
 from liger_models.training.objective import Batch, Metrics
@@ -158,8 +159,7 @@ def _sizes(batch: Batch) -> dict[str, int]:
 
 def _fill(inputs: dict[str, Tensor], values: Batch) -> None:
     for name, value in values.items():
-        if not isinstance(value, Tensor):
+        if isinstance(value, Tensor):
+            upload(value, inputs[name])
+        else:
             inputs[name].fill_(value)
-        else:  # a copy from pageable memory may wait for the stream
-            pinned = value.pin_memory() if value.is_cpu and inputs[name].is_cuda else value
-            inputs[name].copy_(pinned, non_blocking=True)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from liger_models.kernels.runtime import upload
 from liger_models.training.reducing import reducer
 
 Batch = Mapping[str, Any]
@@ -40,9 +41,4 @@ def add_metrics(totals: Metrics, metrics: Metrics) -> None:
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:
-    def move(tensor: Tensor) -> Tensor:
-        if tensor.is_cpu and device.type not in ("cpu", "meta"):
-            tensor = tensor.pin_memory()  # a copy from pageable memory may wait for the stream
-        return tensor.to(device, non_blocking=device.type != "cpu")
-
-    return {name: move(value) if isinstance(value, Tensor) else value for name, value in batch.items()}
+    return {name: upload(value, device) if isinstance(value, Tensor) else value for name, value in batch.items()}

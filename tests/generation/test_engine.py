@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 import liger_models
 from liger_models.generation import Engine, Request, Sampling
-from liger_models.generation.engine import budget_for
 from liger_models.lora import quantize_base
 from tests.parity.batches import UNEVEN, checkpoint, documents
 from tests.tiny import TINY, random_oracle
@@ -205,8 +204,14 @@ def test_an_unfinished_run_never_answers_for_a_later_one():
     assert_greedy(engine.model, request, *engine.generate([request]))
 
 
-def test_a_tight_budget_does_not_follow_small_changes_of_the_free_memory():
-    gib = 2**30
+def test_a_tight_budget_does_not_follow_small_changes_of_the_free_memory(monkeypatch):
+    gib, engine = 2**30, Engine(tiny("llama"))
+    engine.store.device = torch.device("cuda")
+
+    def budget_for(wanted, free):
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free, 80 * gib))
+        return engine._budget(wanted)
+
     assert {budget_for(100 * gib, 62 * gib + change * 2**20) for change in (-300, 0, 300)} == {52 * gib}
     assert budget_for(53 * gib, 62 * gib) == 53 * gib
 
