@@ -41,6 +41,7 @@ class GraphedMicroBatches:
         self.optimizer, self.plan, self.recorder = optimizer, plan, recorder
         self.graphs: dict[Any, Graph] = {}  # by the inputs' shapes, the least recently used first
         self.sums: dict[Tensor, Tensor] = {}
+        self.buffers: dict[tuple[str, torch.dtype], Tensor] = {}  # for each input
         self.warmed_up: dict[str, int] = {}  # the largest `_sizes` that have had a warm-up
 
     def prepare(self, batch: Batch, num_labels: int) -> Graph:
@@ -76,7 +77,7 @@ class GraphedMicroBatches:
 
     def _drop_graphs(self) -> None:
         if self.warmed_up:
-            self.graphs, self.warmed_up = {}, {}
+            self.graphs, self.buffers, self.warmed_up = {}, {}, {}
             self.recorder.release()
 
     def make_room(self) -> None:
@@ -138,10 +139,16 @@ class GraphedMicroBatches:
         return self.forward_backward(batch, num_labels, updates, weight)
 
     def _inputs(self, values: Batch) -> dict[str, Tensor]:
-        device = self.recorder.device
-        inputs = {name: torch.empty_like(torch.as_tensor(value), device=device) for name, value in values.items()}
+        inputs = {name: self._input(name, torch.as_tensor(value)) for name, value in values.items()}
         _fill(inputs, values)
         return inputs
+
+    def _input(self, name: str, like: Tensor) -> Tensor:
+        """The graphs share their inputs' memory too, since each batch's pixels may take hundreds of megabytes."""
+        key, size = (name, like.dtype), like.numel()
+        if key not in self.buffers or len(self.buffers[key]) < size:
+            self.buffers[key] = like.new_empty(size, device=self.recorder.device)
+        return self.buffers[key][:size].view(like.shape)
 
     def _take_gradients(self) -> dict[Tensor, Tensor]:
         """Those that a pass has left in `.grad`, unless they are the sums."""

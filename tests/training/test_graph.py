@@ -88,6 +88,7 @@ def test_replayed_steps_equal_plain_ones(name, options, device):
     _, *plain = take_steps(name, device, steps, **options)
     step, *replayed = take_steps(name, device, steps, graphs=True, **options)
     assert 1 < len(step.graphs.graphs) <= len(BATCHES)
+    assert len({graph.inputs["input_ids"].data_ptr() for graph in step.graphs.graphs.values()}) == 1
     for found, expected in zip(replayed, plain, strict=True):
         assert_close(found, expected, 1e-4)
 
