@@ -3,7 +3,8 @@
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from contextvars import copy_context
 from typing import Any
 
 import torch
@@ -33,11 +34,14 @@ def compiling_ahead(device: torch.device, rehearse: Callable[[], object]) -> Ite
     from triton import AsyncCompileMode
 
     threads = min(os.cpu_count() or 1, MOST_THREADS)
-    # A kernel that fails here is compiled again when it is launched, and raises then.
-    with _Compilers(threads, "", torch.cuda.set_device, (device,)) as pool, AsyncCompileMode(pool, ignore_errors=True):
+    with _Compilers(threads, "", torch.cuda.set_device, (device,)) as pool, ExitStack() as stack:
+        # The mode gets a context of its own, since Triton 3.6 leaves it on if Ctrl-C interrupts the wait at its end.
+        # A kernel that fails in it is compiled again when it is launched, and raises then.
+        context = copy_context()
+        context.run(stack.enter_context, AsyncCompileMode(pool, ignore_errors=True))
         _let_meta_stand_for(device)
         try:
-            rehearse()
+            context.run(rehearse)
         finally:
             _let_meta_stand_for(None)
         yield

@@ -4,6 +4,7 @@ import gc
 from contextlib import contextmanager
 
 import pytest
+import torch
 
 from liger_models.kernels.runtime.ahead import compiling_ahead
 from tests.training.runs import assert_same_run, run
@@ -25,6 +26,13 @@ def test_a_rehearsal_leaves_the_run_as_it_was(task, pretrained, tmp_path, monkey
     run(base, tmp_path / "rehearsed", **options)
     assert rehearsed
     assert_same_run(tmp_path / "rehearsed", tmp_path / "plain")
+
+
+def test_only_the_rehearsal_compiles_in_threads(monkeypatch):
+    mode, seen = pytest.importorskip("triton.runtime._async_compile").active_mode, []
+    monkeypatch.setenv("LIGER_MODELS_BACKEND", "triton")
+    with compiling_ahead(torch.device("cuda", 0), lambda: seen.append(mode.get())):
+        assert seen[0] is not None and mode.get() is None
 
 
 @pytest.mark.gpu
