@@ -1,6 +1,7 @@
 """Loads a Hub data set or a folder through `datasets`, whole or as a stream."""
 
 import importlib
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +23,10 @@ def load(name: str, split: str, report: Report, config: str | None, *, streaming
     files = files_of_folder(folder) if folder.is_dir() else []
     for path in files:
         refuse_lfs_pointer(path)
+    if head := streaming and re.fullmatch(r"(.+)\[:(\d+)\]", split):
+        split = head[1]
+    if streaming and "[" in split:
+        raise SplitError(f"A stream has no slice {split!r}. It can give its first rows, as in 'test[:1000]'.")
     try:
         if config and any((folder / file).exists() for file in ("dataset_dict.json", "state.json")):
             raise ValueError(f"save_to_disk keeps no configuration such as {config!r}")
@@ -46,6 +51,7 @@ def load(name: str, split: str, report: Report, config: str | None, *, streaming
         else:
             with _without_retries(datasets, name.partition(":")[0]):
                 data = datasets.load_dataset(*name.split(":"), split=split, streaming=streaming, **chosen)
+        data = data.take(int(head[2])) if head else data
     except Exception as error:  # datasets has no common base class for its complaints
         what = f"the folder {name}" if folder.is_dir() else f"{name}, which is not a file or folder, from the Hub"
         raise SplitError(f"Cannot load the split {split!r} of {what}: {error.__cause__ or error}") from error
@@ -62,9 +68,21 @@ def shard_rows(data: Any, count: int, index: int, skip: int, name: str) -> Itera
     shard = data.shard(count, index) if count > 1 else data
     try:
         if not (hasattr(shard, "__len__") and skip >= len(shard)):
-            yield from shard.skip(skip) if skip else shard
+            yield from map(_with_contents, shard.skip(skip) if skip else shard)
     except Exception as error:  # a stream meets its network and its files only now
         raise ValueError(f"Cannot read {name}: {error}") from error
+
+
+def _with_contents(row: dict[str, Any]) -> dict[str, Any]:
+    """`datasets` leaves an image on the Hub or in an archive as a path that only it can open. No other URL is read."""
+    for cell in row.values():
+        for image in cell if isinstance(cell, list) and cell and isinstance(cell[0], dict) else [cell]:
+            if isinstance(image, dict) and image.keys() == {"path", "bytes"} and not image["bytes"]:
+                protocols = set(re.findall(r"(\w+)://", image["path"] or ""))
+                if protocols and protocols <= {"hf", "zip"}:
+                    with importlib.import_module("datasets.utils.file_utils").xopen(image["path"], "rb") as file:
+                        image["bytes"] = file.read()
+    return row
 
 
 def origins_of(data: Any) -> list[Any]:

@@ -219,7 +219,8 @@ class _Finder:
 
     def _data_set(self, name: str, split: str, config: str | None = None, **chosen: Any) -> list[Part]:
         data = load(name, split, self.report, config, streaming=self.streaming, **chosen)
-        count = (getattr(data, "num_shards", 0) or len(data.cache_files) or 1) if self.streaming else 1
+        by_shard = self.streaming and "[" not in split  # a slice's shards would each give their own first rows
+        count = (getattr(data, "num_shards", 0) or len(data.cache_files) or 1) if by_shard else 1
         folder = Path(name) if Path(name).is_dir() else Path()
 
         def rows(index: int, report: Report, skip: int) -> Iterator[Row]:

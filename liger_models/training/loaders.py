@@ -166,9 +166,6 @@ def make_loaders(
         names = settings.dataset, settings.eval_dataset
         is_same = all(isinstance(name, str) for name in names) and names[0] == names[1]  # two splits of one data set
         rows = replace(rows, source=settings.eval_dataset, config=settings.dataset_config if is_same else None)
-        rows = replace(
-            rows, streaming=rows.streaming and "[" not in settings.dataset_test_split
-        )  # streams have no slices
     elif not _evaluates_on_test_split(settings, rows):
         return loader, None
     order = {"batch_size": settings.per_device_eval_batch_size or size, "shuffle": False}

@@ -3,6 +3,7 @@
 import datetime
 import json
 import random
+import zipfile
 from collections import Counter
 
 import pytest
@@ -98,9 +99,24 @@ def test_a_hub_id_is_streamed_for_evaluation_too(datasets, pretrained, monkeypat
     calls, table = [], datasets.Dataset.from_list(sentences(9))
     monkeypatch.setattr("liger_models.weights.hub.Source.offline", None)
     monkeypatch.setattr(datasets, "load_dataset", lambda *_, **o: calls.append(o) or table.to_iterable_dataset(3))
-    job = job_of(pretrained("llama"), dataset="owner/name", do_eval=True)
-    assert (job.loader.corpus.report.rows, job.eval_loader.corpus.report.rows) == (6, 9)
+    for options, rows in (dict(do_eval=True), 9), (dict(eval_dataset="owner/name", dataset_test_split="test[:4]"), 4):
+        job = job_of(pretrained("llama"), dataset="owner/name", **options)
+        assert (job.loader.corpus.report.rows, job.eval_loader.corpus.report.rows) == (6, rows)
+    assert [row["text"] for row in table][:4] == [
+        job.processor.tokenizer.decode(document.ids, skip_special_tokens=True) for document in job.eval_loader.corpus
+    ]
+    with pytest.raises(ValueError, match="A stream has no slice"):
+        job_of(pretrained("llama"), dataset="owner/name", do_eval=True, dataset_test_split="test[:10%]")
     assert all(call["streaming"] for call in calls) and {call["split"] for call in calls} == {"train", "test"}
+
+
+def test_streamed_images_are_read_from_their_archive(datasets, tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("a.png", b"pixels")
+        archive.writestr("metadata.jsonl", json.dumps({"file_name": "a.png", "text": "A."}))
+    source = Mixture([Member("imagefolder", files={"data_files": {"train": [str(tmp_path / "a.zip")]}})])
+    ((row, _),), *_ = reader(source).read((), 1)
+    assert row.value["image"]["bytes"] == b"pixels"
 
 
 def job_of(model, **options):
