@@ -72,7 +72,7 @@ def test_every_field_is_in_the_table_and_is_accepted_at_its_default(config):
     settings, recipe = parse(json.loads(json.dumps(keys)), f"--model a/b {CONFIGS[config]}")
     assert (settings.learning_rate, settings.max_steps, settings.lora) == (keys["learning_rate"], None, False)
     assert not settings.do_eval and settings.shuffle_dataset == ("KTO" not in config)
-    assert {"lora_r", "ddp_backend", "fp16"} <= set(recipe.inert)
+    assert {"lora_r", "save_on_each_node", "fp16"} <= set(recipe.inert) and settings.ddp_timeout == keys["ddp_timeout"]
 
 
 def test_each_key_does_what_its_group_says():
