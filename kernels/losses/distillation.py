@@ -19,7 +19,6 @@ from liger_models.kernels.losses.cross_entropy import (
 )
 from liger_models.kernels.losses.divergence import checked_beta, jsd_reference, jsd_terms
 from liger_models.kernels.losses.head import (
-    FEW_CHUNKS,
     Gradients,
     LabelledRows,
     check_accum_dtype,
@@ -194,18 +193,11 @@ def _distill(
     """Each row's soft and hard loss, and the `needed` gradients of their weighted sum times `scale`."""
     rows, classes, stride = hidden.shape[0], weight.shape[0], padded(weight.shape[0])
     soft, hard = (hidden.new_empty(rows, dtype=torch.float32) for _ in range(2))
-    # A few larger chunks need no float32 sum of the head's gradient, and take that memory instead.
-    larger = CHUNK_ROWS + hidden.shape[1] // 256 * 128
-    step = (
-        larger
-        if needed[1] and accum_dtype is None and FEW_CHUNKS * CHUNK_ROWS < rows <= FEW_CHUNKS * larger
-        else CHUNK_ROWS
-    )
-    grads = Gradients(hidden, weight, needed, step, accum_dtype)
-    storage, teacher_storage = (x.new_empty(min(rows, step) * stride) for x in (hidden, teacher_hidden))
+    grads = Gradients(hidden, weight, needed, CHUNK_ROWS, accum_dtype)
+    storage, teacher_storage = (x.new_empty(min(rows, CHUNK_ROWS) * stride) for x in (hidden, teacher_hidden))
     block = min(tiles.ROW_TILES["distillation"].elements, next_power_of_2(stride))
-    for start in range(0, max(rows, 1), step):
-        chunk = slice(start, start + step)
+    for start in range(0, max(rows, 1), CHUNK_ROWS):
+        chunk = slice(start, start + CHUNK_ROWS)
         student, logits = logits_into(storage, hidden[chunk], weight, bias)
         teacher, _ = logits_into(teacher_storage, teacher_hidden[chunk], teacher_weight, teacher_bias)
         launch(
@@ -271,9 +263,8 @@ class _Distill(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor, _soft: Any, _hard: Any) -> tuple[Tensor | None, ...]:
         if ctx.prepare:
-            return *(None if x is None else scaled_saved(x, upstream, ctx.dtype) for x in ctx.saved_tensors), *[
-                None
-            ] * 7
+            grads = [None if x is None else scaled_saved(x, upstream, ctx.dtype) for x in ctx.saved_tensors]
+            return *grads, *[None] * 7
         inputs: Any = ctx.saved_tensors
         arguments: Any = (*inputs[:-1], inputs[-1] * upstream, list(ctx.needs_input_grad[:3]), *ctx.options)
         return *_distill(*arguments)[2:], *[None] * 7

@@ -11,7 +11,6 @@ from liger_models.kernels.losses.scaling import scale_into, scaled
 from liger_models.kernels.runtime import autocast, cdiv, has_no_data
 
 REFERENCE_ROWS = 256
-FEW_CHUNKS = 4  # summed in the head's own dtype, this many have 1.6 times the error of one rounding
 
 
 def checked_head(
@@ -31,7 +30,7 @@ def checked_head(
 
 def sum_dtype(accum_dtype: torch.dtype | None, weight: Tensor, chunks: int) -> torch.dtype:
     """The dtype that sums the head's gradient over `chunks`. In float32, the error does not grow with their number."""
-    own = accum_dtype == weight.dtype or chunks <= (FEW_CHUNKS if accum_dtype is None else 1)
+    own = accum_dtype == weight.dtype or chunks <= 1
     return weight.dtype if own else torch.promote_types(weight.dtype, torch.float32)
 
 

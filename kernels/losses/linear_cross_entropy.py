@@ -277,7 +277,7 @@ def linear_cross_entropy(
 
     `hidden`: [..., width]. `weight`: [classes, width]. `target`: [...]. Ignored rows are left out before the matmul,
     which takes one host sync; without `skip_ignored`, and under torch.compile, they are computed and masked instead.
-    The head's gradient is summed over chunks in `accum_dtype`; by default in float32 if there are more than four.
+    The head's gradient is summed over chunks in `accum_dtype`, by default float32.
     """
     classes, predict = weight.shape[0], return_token_accuracy or return_predicted_tokens
     flat = checked_target(target, hidden.shape[:-1], classes, ignore_index, reduction, softcap)

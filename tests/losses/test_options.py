@@ -91,6 +91,8 @@ def test_the_dtype_of_accumulation_takes_effect(backend, monkeypatch):
     for accum_dtype, expected in ((None, 0.5 + 8 / 1024), (torch.bfloat16, 0.5)):
         loss = ops.linear_cross_entropy(hidden, weight, target, reduction="sum", accum_dtype=accum_dtype)
         assert torch.autograd.grad(loss, weight)[0][0].item() == expected
+    few = ops.linear_cross_entropy(hidden[:3] * torch.tensor([[1], [2], [2]]), weight, target[:3], reduction="sum")
+    assert torch.autograd.grad(few, weight)[0][0].item() == 0.5 + 2 / 512
 
 
 @pytest.mark.parametrize("op", [partial(ops.cross_entropy, use_token_scaling=True), ops.token_logprobs])
