@@ -28,6 +28,7 @@ from liger_models.weights.checkpoint import Checkpoint
 from liger_models.weights.hub import Source
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_POLICIES = ("wrapper", "tile_tokens", "low_memory_loss", "fp8")  # what a run sets on its modules
 _SAMPLE = 1024  # values of each tensor that its fingerprint reads
 
 
@@ -75,15 +76,17 @@ class GivenModel:
             model.name_or_path = model.revision = None  # no adapter may cite that checkpoint as its base
         if config.num_labels:  # it scores the last token that is not this one
             model.config.pad_token_id = model.config.text.pad_token_id = config.text.pad_token_id  # type: ignore[misc]
-        mode, low_memory_loss = model.training, model.low_memory_loss
-        wrappers = {block: block.wrapper for block in model.blocks()}
+        mode = model.training
+        policies = {module: {k: v for k, v in vars(module).items() if k in _POLICIES} for module in model.modules()}
         trainable = [] if lora else [param for param in model.parameters() if param.requires_grad]
         try:
             yield
         finally:
-            model.train(mode).low_memory_loss = low_memory_loss
-            for block, wrapper in wrappers.items():
-                block.wrapper = wrapper
+            model.train(mode)
+            for module, before in policies.items():
+                for name in _POLICIES:
+                    vars(module).pop(name, None)
+                vars(module).update(before)
             for param in trainable:  # a vision tower is frozen for data without images
                 param.requires_grad_(True)
             place_embeddings(model, on_host=False)

@@ -10,6 +10,8 @@ import transformers
 
 from liger_models import add_lora, from_config, from_hub, load_tokenizer, train
 from liger_models.training.callbacks import EVENTS
+from liger_models.training.memory.activations import Recompute
+from tests.training.fp8_cases import needs_fp8
 from tests.training.runs import assert_same_run, metrics, run, sentences, weights
 from tests.training.task_runs import pairs
 
@@ -191,6 +193,17 @@ def test_a_model_object_keeps_its_hooks_and_what_is_frozen(base, tmp_path):
         train(model)
     with pytest.raises(TypeError, match="not a LlamaForCausalLM"):
         train(transformers.AutoModelForCausalLM.from_pretrained(base))
+
+
+@needs_fp8
+def test_a_model_object_does_not_stay_in_fp8_or_in_tiles(pretrained, tmp_path, monkeypatch):
+    model, ids = from_hub(pretrained("gpt_oss"), device="cpu"), torch.arange(3, 24)[None]
+    monkeypatch.setattr("liger_models.training.memory.activations.Recompute.at", lambda *_: Recompute(2, tiled=2))
+    for each in (model, dense := from_hub(pretrained("llama"), device="cpu")):
+        run(each, tmp_path / each.config.model_type, fp8=True, max_steps=1)
+        reloaded = from_hub(tmp_path / each.config.model_type, device="cpu")
+        assert torch.equal(*(m.train()(ids, labels=ids).loss for m in (each, reloaded)))
+    assert [(block.wrapper, block.mlp.tile_tokens) for block in dense.blocks()] == [(None, None)] * 2
 
 
 @pytest.mark.gpu
