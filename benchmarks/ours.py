@@ -12,8 +12,8 @@ from liger_models.architectures.vision import VisionLanguageConfig
 from liger_models.lora import decoder_matrices, hold_base_in_fp8, quantize_base
 from liger_models.model import Model
 from liger_models.training.fp8 import enable_fp8
+from liger_models.training.memory.host import host_bytes
 from liger_models.training.memory.measure import StepSpec, free_bytes
-from liger_models.training.memory.offload import host_bytes
 from liger_models.training.memory.plan import StepPlan
 from liger_models.training.memory.planner import make_plan
 from liger_models.training.memory.settings import MemorySettings

@@ -9,7 +9,7 @@ from liger_models.graphs import can_record
 from liger_models.loading import load_config
 from liger_models.training import building
 from liger_models.training.job import Job
-from liger_models.training.memory import measure, offload
+from liger_models.training.memory import host, measure
 from liger_models.training.memory.measure import StepSpec
 from liger_models.training.memory.plan import StepPlan
 from liger_models.training.memory.planner import SATURATING, USABLE, make_plan
@@ -36,7 +36,7 @@ def with_plan(job: Job, ranks: Ranks, *, objective: Objective | None = None, res
     spec = replace(spec, objective=objective, plain=False) if objective else spec
     asked = settings.max_tokens_per_micro_batch
     budget = gpu_budget(settings, ranks, resident)
-    host_budget = 0 if on_cpu and not settings.dry_run else ranks.min(offload.host_bytes())
+    host_budget = 0 if on_cpu and not settings.dry_run else ranks.min(host.host_bytes())
     if on_cpu and not (asked or settings.dry_run or spec.balance_loss) and spec.batch_tokens > SATURATING:
         settings = replace(settings, max_tokens_per_micro_batch=SATURATING)  # the host's memory is not predicted
     graphs = can_record(spec.model, ranks.device) or (on_cpu and settings.dry_run)

@@ -15,7 +15,7 @@ from liger_models.graphs import can_record
 from liger_models.model import Model
 from liger_models.training import custom_loss
 from liger_models.training.given_model import meta_copy, require_ours, resident_bytes
-from liger_models.training.memory import measure, offload
+from liger_models.training.memory import host, measure
 from liger_models.training.memory.plan import StepPlan
 from liger_models.training.memory.planner import make_plan
 from liger_models.training.memory.settings import MemorySettings
@@ -115,7 +115,7 @@ class PlannedStep:
         budget = host_budget = 0
         if device.type != "cpu":
             budget = measure.free_bytes(device) + resident_bytes(self.model, self.optimizer)
-            host_budget = offload.host_bytes()
+            host_budget = host.host_bytes()
         graphs = can_record(self.model, device)
         graphs &= not self._images or getattr(self.model.config, "fixed_image_shape", True)
         plan = make_plan(spec, self.settings, budget=budget or None, host_budget=host_budget, graphs=graphs)

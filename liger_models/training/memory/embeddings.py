@@ -5,6 +5,7 @@ from torch import Tensor
 
 from liger_models.architectures.decoder import TokenEmbedding
 from liger_models.model import Model
+from liger_models.training.memory.host import pinned
 
 
 def movable_embeddings(model: Model) -> list[Tensor]:
@@ -30,8 +31,8 @@ def place_embeddings(model: Model, *, on_host: bool) -> None:
     wanted = set(movable_embeddings(model)) if on_host else set()
     for weight in (module.weight for module in model.modules() if isinstance(module, TokenEmbedding)):
         if weight in wanted and weight.is_cuda and not is_mapped(weight):
-            host = torch.empty(weight.shape, dtype=weight.dtype, device="cpu", pin_memory=True)
-            weight.data = mapped(host.copy_(weight), weight.device)
+            if (host := pinned(weight.shape, weight.dtype)) is not None:
+                weight.data = mapped(host.copy_(weight), weight.device)
         elif weight not in wanted and is_mapped(weight):
             copy = weight.detach().clone()
             torch.cuda.synchronize(weight.device)  # before the host's memory is freed

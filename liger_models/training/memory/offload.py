@@ -8,16 +8,15 @@ allocator needs no `record_stream`, and what it holds does not depend on how far
 import functools
 import itertools
 import math
-import os
 import weakref
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from liger_models.kernels.runtime import cdiv
+from liger_models.training.memory.host import pinned
 
 BLOCK = 2**26  # bytes pinned at a time, since torch rounds each pinned allocation up to a power of two
 
@@ -162,14 +161,8 @@ class Offloader:
         while len(self._blocks) * BLOCK < size:
             if like.is_cuda and torch.cuda.is_current_stream_capturing():  # which does not allow pinning
                 return False
-            self._blocks.append(torch.empty(BLOCK, dtype=torch.uint8, device="cpu", pin_memory=not like.is_cpu))
+            if (block := like.new_empty(BLOCK) if like.is_cpu else pinned((BLOCK,), like.dtype)) is None:
+                self.limit = len(self._blocks) * BLOCK
+                return False
+            self._blocks.append(block)
         return True
-
-
-def host_bytes() -> int:
-    """This process's part of a third of the machine's memory, or of its container's limit."""
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 16 * 2**30
-    for path in map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")):
-        if os.access(path, os.R_OK) and (limit := path.read_text().strip()).isdigit():
-            total = min(total, int(limit))
-    return total // (3 * int(os.environ.get("LOCAL_WORLD_SIZE", 1)))

@@ -93,3 +93,12 @@ def test_a_mapped_table_keeps_its_memory_for_as_long_as_it_lives():
 )
 def test_only_an_embedding_whose_rows_are_looked_up_moves(tied, lora, moves):
     assert len(movable_embeddings(add_lora(build("llama", "cpu", tie_word_embeddings=tied), 2, **lora))) == moves
+
+
+def test_what_the_driver_will_not_pin_is_not_offloaded(monkeypatch):
+    def refuse(*_, **__):
+        raise RuntimeError("CUDA error: out of memory")
+
+    offloader, data = Offloader(), torch.empty(8, dtype=torch.uint8, device="meta")
+    monkeypatch.setattr(torch, "empty", refuse)
+    assert not offloader._reserve(8, data) and offloader.limit == 0
