@@ -172,6 +172,21 @@ def test_ddp_timeout_limits_every_collective_but_those_that_wait_for_a_disk():
     assert hosts > timedelta(days=7) and set(others) == {timedelta(seconds=777)}
 
 
+def join_again_and_again(port):
+    os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", MASTER_PORT=str(port))
+    for turn in range(5):
+        time.sleep(0.2 * (turn % 2 == int(os.environ["RANK"])))  # the first to come must wait for the other's address
+        with join_ranks("cpu", ddp_timeout=30) as ranks:
+            total = ranks.sum(torch.tensor(turn))
+    return int(total)
+
+
+def test_a_script_joins_for_several_runs_through_the_launchers_store():
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    with closing(World(2, joined=False)) as launched:
+        assert launched.call(join_again_and_again, store.port) == [8, 8]
+
+
 def join_over(interface):
     os.environ["GLOO_SOCKET_IFNAME"] = interface
     with join_ranks("cpu"):

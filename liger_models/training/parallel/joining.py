@@ -51,7 +51,7 @@ def _join(device: torch.device, asked: timedelta | None) -> Ranks:
     ours, timeout = not dist.is_initialized(), asked or DEFAULT_TIMEOUT
     try:
         if ours:
-            dist.init_process_group(dist.get_default_backend_for_device(device), timeout=timeout)
+            _init_process_group(dist.get_default_backend_for_device(device), timeout)
         hosts = dist.new_group(backend="gloo", timeout=timeout)
     except RuntimeError as error:
         if not (dist.is_initialized() or "gloo" in str(error).lower()):
@@ -66,6 +66,13 @@ def _join(device: torch.device, asked: timedelta | None) -> Ranks:
     size, groups = dist.get_world_size(), ExitStack()
     groups.callback(dist.destroy_process_group, None if ours else hosts)
     return Ranks(device, dist.get_rank(), size, hosts, layout=Layout(dp_shard=size), timeout=timeout, groups=groups)
+
+
+def _init_process_group(backend: str, timeout: timedelta) -> None:
+    """torchrun's store outlives a group, so a script's next run, or a restart, must not read old addresses."""
+    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    fresh = dist.PrefixStore(f"liger_models/{store.add(f'liger_models/joins/{rank}', 1)}", store)
+    dist.init_process_group(backend, store=fresh, rank=rank, world_size=size, timeout=timeout)
 
 
 def _pick_device(name: str | None, local_rank: int) -> torch.device:
