@@ -167,6 +167,7 @@ def step_spec(job: Job, ranks: Ranks) -> StepSpec:
         fill=min(1.0, sizes.mean_tokens / sizes.tokens),
         frozen=frozen,
         prepare=task.prepare_on_meta,
+        samples=bool(answer),
         balance_loss=job.has_balance_loss,
         plain=settings.task == "sft" and not (sizes.image_tokens or settings.fp8 or settings.dry_run),
         layout=ranks.layout,

@@ -19,6 +19,7 @@ from liger_models.training.memory.plan import StepPlan
 from liger_models.training.objective import Batch, Objective
 from liger_models.training.optimizer import AdamW
 from liger_models.training.parallel import Layout, costs
+from liger_models.training.parallel.experts import whole_bytes
 from liger_models.training.step import TrainStep
 
 WORKSPACE = 2**27  # of cuBLAS and cuDNN, and the allocator's rounding
@@ -41,6 +42,7 @@ class StepSpec:
     fill: float = 1.0  # the mean batch's fraction of `batch_tokens`
     frozen: Model | None = None  # a teacher or a reference
     prepare: Callable[[Batch], None] | None = None  # allocates what the task does between steps, such as sampling
+    samples: bool = False  # for which FSDP2's shards are gathered into a whole copy
     balance_loss: bool = False
     plain: bool = False  # whether the objective is the next token's loss on text, without FP8. See `peak_bound`.
     layout: Layout = Layout()  # noqa: RUF009 (frozen)
@@ -89,7 +91,7 @@ def predict_prepare(spec: StepSpec, plan: StepPlan) -> int:
     with Allocations(_state(spec)) as counted, torch.no_grad():
         if spec.prepare:
             spec.prepare(spec.example(plan.tokens))
-    return counted.peak
+    return counted.peak + (whole_bytes(spec.model, spec.layout) if spec.samples and spec.layout.fsdp > 1 else 0)
 
 
 def state_bytes(spec: StepSpec) -> int:

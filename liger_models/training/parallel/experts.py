@@ -59,10 +59,10 @@ def rehearse_experts(model: nn.Module, layout: Layout) -> None:
         experts.mix = _Dispatch(experts, layout.ep, None)  # type: ignore[method-assign]
 
 
-def other_ranks_experts(model: nn.Module) -> list[Tensor]:
-    """Allocates what `rehearse_experts` has left out of a model."""
-    stacks = ((m.count, p) for m in model.modules() if isinstance(m, Experts) for p in m.parameters())
-    return [part.new_empty(count - len(part), *part.shape[1:]) for count, part in stacks]
+def whole_bytes(model: nn.Module, layout: Layout) -> int:
+    """Of a model's weights, with the experts that `rehearse_experts` has left out."""
+    own = sum(param.nbytes for experts in spread_modules(model, layout) for param in experts.parameters())
+    return sum(param.nbytes for param in model.parameters()) + own * (layout.ep - 1)
 
 
 def dispatched_bytes(model: Model, layout: Layout, tokens: int, layers: int | None = None) -> int:

@@ -18,7 +18,6 @@ from liger_models.generation.sampling import Sampling, request_seed, token_ids
 from liger_models.images.processor import Processor
 from liger_models.model import Model
 from liger_models.training.parallel import Ranks, reshard
-from liger_models.training.parallel.experts import other_ranks_experts
 from liger_models.training.tasks.settings import SamplingSettings
 from liger_models.training.tasks.tools import Result, ToolUse
 from liger_models.weights.filling import is_sharded
@@ -129,14 +128,11 @@ class Sampler:
         return self.settings.max_completion_length - len(answer.ids)
 
     def answer_on_meta(self) -> None:
-        """Allocates what `answer` does if every prompt is the longest."""
+        """Allocates what `answer` does, apart from a gathered copy, if every prompt is the longest."""
         model, loader, group = self.model, self.loader, getattr(self.settings, "num_generations", 1)
         assert isinstance(loader, SequenceLoader)
-        gathered = [torch.empty_like(param) for param in model.parameters() if loader.world_size > 1]
-        gathered += other_ranks_experts(model)
         prompts = ([index // group] * loader.longest for index in range(loader.rows_per_rank))
         Engine(model).rehearse([Request(ids, self.sampling) for ids in prompts])
-        del gathered
 
     def ended(self, ids: Sequence[int]) -> bool:
         return bool(ids) and ids[-1] in self.stops

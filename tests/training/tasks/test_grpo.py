@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 import torch
 
+from liger_models import from_hub
 from liger_models.generation.engine import Engine
 from liger_models.losses.grpo import grpo, sampler_weights
+from liger_models.training.memory.measure import predict_prepare
 from liger_models.training.tasks import rewards
 from liger_models.training.tasks.grpo import GRPO
 from liger_models.training.tasks.settings import SAMPLER_WEIGHT_MODES
@@ -105,3 +107,18 @@ def test_leaving_out_groups_without_advantage_changes_no_update(options, pretrai
 
 def test_equal_rewards_have_no_advantage_even_if_their_mean_rounds():
     assert np.full(3, 0.1).mean() != 0.1 and not rewards.advantages(np.full((1, 3), 0.1), "group").any()
+
+
+def test_sampling_is_planned_with_a_gathered_copy_only_where_the_model_is_sharded(pretrained, tmp_path, monkeypatch):
+    base, between = pretrained("qwen3_moe"), []
+
+    def dry_run(unplanned, job, spec, ranks):
+        between.append(predict_prepare(spec, job.plan))
+
+    monkeypatch.setattr("liger_models.training.run.dry_run", dry_run)
+    for layout in {}, dict(dp_replicate_size=1), dict(cp_size=2, ep_size=2):
+        run_task("lean-grpo", base, None, tmp_path, dry_run=True, world_size=2, lora_r=2, **layout)
+    whole, sharded, spread = between
+    size = sum(param.nbytes for param in from_hub(base, dtype="bfloat16", device="meta").parameters())
+    assert sharded - whole == pytest.approx(size, rel=0.05)  # the rest is the adapter
+    assert spread > size
