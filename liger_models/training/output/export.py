@@ -17,9 +17,10 @@ from liger_models.generation import generate
 from liger_models.generation.completion import non_text_ids
 from liger_models.generation.sampling import leave_out_unsupported, token_ids
 from liger_models.loading import from_hub
+from liger_models.lora import hold_base_in_fp8
 from liger_models.model import Model
 from liger_models.saving import save_pretrained
-from liger_models.training.building import fill
+from liger_models.training.building import fill, holds_base_in_fp8
 from liger_models.training.evaluation import evaluate, require_finite
 from liger_models.training.job import Job
 from liger_models.training.objective import next_token_loss
@@ -48,8 +49,9 @@ def save_model(job: Job, model: Model, folder: Path, ranks: Ranks) -> None:
 
 
 def verify(job: Job, run: Path, trained: float, ranks: Ranks) -> None:
-    """Reloads what `write` wrote, as a user would."""
-    model = fill(_skeleton(job, run), run, ranks)
+    """Reloads what `write` wrote, as a user would. A base that was held in FP8 is again, since it may fit only so."""
+    model = _skeleton(job, run)
+    model = fill(hold_base_in_fp8(model) if holds_base_in_fp8(job, model) else model, run, ranks)
     change = _change(trained, first_row_loss(job, model, ranks))
     ranks.say(f"Wrote the {'adapter' if model.lora else 'model'} to {run}. {change}")
     if ranks.rank == 0 and not (ranks.sharded or model.config.num_labels):
