@@ -41,9 +41,9 @@ from liger_models.kernels.matmul.projection import (
 )
 from liger_models.kernels.runtime import autocast, labels, use_triton
 
-# Whether the tensor cores keep the running sum, in fewer bits than float32's. Not for a weight's gradient, whose sum
-# is as long as the batch.
-FAST_ACCUM = {"output": True, "input": True, "weight": False}
+# Tensor cores are a tenth faster if they keep the running sum, in fewer bits than float32's. A weight's gradient sums
+# over the batch. Up to this many tokens, that errs by a tenth of what E5M2 does.
+FAST_SUM_TOKENS = 16384
 
 
 class ScaleCache:
@@ -106,10 +106,10 @@ def _weights(maps: Sequence[Projection], dtype: torch.dtype, guess: Tensor, back
 
 
 def _multiply(
-    product: str, a: Any, b: Any, a_scale: Tensor, b_scale: Tensor, dtype: torch.dtype, bias: Tensor | None = None
+    a: Any, b: Any, a_scale: Tensor, b_scale: Tensor, dtype: torch.dtype, bias: Tensor | None = None, fast: bool = True
 ) -> Tensor:
     """`a @ b.T + bias`. Hopper's FP8 matmul takes both operands with the summed axis last."""
-    return torch._scaled_mm(a, b.T, a_scale, b_scale, bias, None, dtype, FAST_ACCUM[product])
+    return torch._scaled_mm(a, b.T, a_scale, b_scale, bias, None, dtype, fast)
 
 
 class _ProjectFp8(torch.autograd.Function):
@@ -132,7 +132,7 @@ class _ProjectFp8(torch.autograd.Function):
         weights = _weights(maps, x.dtype, weight_guess, False)
         ctx.spans = [slice(*ends) for ends in pairwise(accumulate((len(p.weight) for p in maps), initial=0))]
         outputs = [
-            _multiply("output", value.codes, weights.codes[span], value.scale, weights.scale, x.dtype, p.bias)
+            _multiply(value.codes, weights.codes[span], value.scale, weights.scale, x.dtype, p.bias)
             for p, span in zip(maps, ctx.spans, strict=True)
         ]
         reads_input = any(w is not None and w.requires_grad for p in maps for w in (p.weight, p.lora_a, p.lora_b))
@@ -169,7 +169,7 @@ class _ProjectFp8(torch.autograd.Function):
             dy_codes, dy_scale = rounded.transposed, rounded.scale
             if needs_dx:
                 weights = _weights(maps, dtype, weight_scale, True).transposed
-                dx = _multiply("input", rounded.codes, weights, dy_scale, weight_scale, dtype)
+                dx = _multiply(rounded.codes, weights, dy_scale, weight_scale, dtype)
                 del rounded, weights
         if ctx.activation and dx is not None:
             if ctx.source and needs_dweight and not needs_dlora:
@@ -191,7 +191,8 @@ class _ProjectFp8(torch.autograd.Function):
         for dy, need, span, total, adapter in zip(dys, needs, ctx.spans, ctx.accumulators, adapters, strict=True):
             dweight = None
             if need.weight and dy_codes is not None:
-                dweight = _multiply("weight", dy_codes[span], value_codes, dy_scale, value_scale, dtype)
+                fast = ctx.rows <= FAST_SUM_TOKENS
+                dweight = _multiply(dy_codes[span], value_codes, dy_scale, value_scale, dtype, fast=fast)
                 if total is not None:  # this matmul cannot add onto its output
                     total += dweight
                     dweight = None
@@ -222,7 +223,7 @@ class _ProjectHeld(torch.autograd.Function):
         del value
         outputs = []
         for i, p in enumerate(maps):
-            y = _multiply("output", codes, p.weight, scale, fp8_frozen.scale_of(p.scales), x.dtype, p.bias)
+            y = _multiply(codes, p.weight, scale, fp8_frozen.scale_of(p.scales), x.dtype, p.bias)
             outputs.append(y if low is None or p.lora_b is None else y.addmm_(low.split(ranks, 1)[i], p.lora_b.T))
         ctx.activation, ctx.lora_scales = activation, lora_scales
         ctx.save_for_backward(x if activation or low is not None else None, up, low, *tensors)
@@ -238,7 +239,7 @@ class _ProjectHeld(torch.autograd.Function):
         if ctx.needs_input_grad[0] or ctx.activation:
             codes, _, scale = quantize(dys, E5M2, ctx.guess)
             weights = fp8_frozen.transposed([p.weight for p in maps], [p.scales for p in maps])
-            dx = _multiply("input", codes, weights.transposed, scale, weights.scale, dtype)
+            dx = _multiply(codes, weights.transposed, scale, weights.scale, dtype)
             del codes, weights
             if dlow is not None and lora_a is not None:
                 dx.addmm_(dlow, lora_a)

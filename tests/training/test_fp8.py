@@ -163,7 +163,8 @@ def build(name, device, **sizes):
     if "text_config" in config:
         config = TINY[name] | dict(text_config=config["text_config"] | SIZES)
         config["vision_config"] = config["vision_config"] | dict(hidden_size=32, intermediate_size=48)
-    return liger_models.from_config(config, dtype=torch.bfloat16, device=device).train()
+    # The same weights on every device: so tiny a model's error in FP8 varies almost twofold from draw to draw.
+    return liger_models.from_config(config, dtype=torch.bfloat16, device="cpu").to(device).train()
 
 
 def gradients(model):
