@@ -47,9 +47,10 @@ def before_step(monkeypatch, number, action):
     real, calls = TrainStep.__call__, []
 
     def train_step(step, *args):
-        calls.append(None)
-        if len(calls) == number:
-            action(step.model)
+        if step.model.device.type != "meta":  # on a GPU, a rehearsal comes first, to compile the kernels
+            calls.append(None)
+            if len(calls) == number:
+                action(step.model)
         return real(step, *args)
 
     monkeypatch.setattr(TrainStep, "__call__", train_step)

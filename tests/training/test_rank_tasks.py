@@ -19,6 +19,8 @@ def test_every_task_equals_one_process(name, world, pretrained, tmp_path):
         options |= dict(per_device_train_batch_size=2)
     if "max_completion_length" in options and world.device != "cpu":  # in bf16, the more samples, the likelier a tie
         options |= dict(max_steps=2, eval_strategy="no", eval_steps=0.25)
+        if name == "grpo":  # and a ratio at the clip's edge may fall on either side
+            options |= dict(epsilon=0.9, epsilon_high=9)
     world.compare(pretrained("llama"), tmp_path, SHARDED, **options)
     if name == "lean-grpo":
         assert [line["grad_norm"] > 0 for line in metrics(tmp_path / "ranks")[:2]] == [True, False]
