@@ -7,6 +7,7 @@ plain step, which shows what FSDP2 costs before anything is sent. No collective 
 import argparse
 import gc
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -85,11 +86,14 @@ class RankStep(OurStep):
 
 
 def memory(work: Workload, layout: Layout, plan: StepPlan) -> dict[str, Any]:
+    """Two steps within the plan's budget. The allocator retries when it has had to empty its caches."""
     _free()
+    torch.cuda.set_per_process_memory_fraction(min(work.memory / torch.cuda.mem_get_info()[1], 1.0))
     with first_rank(layout, torch.device("cuda", 0)) as ranks:
         step = RankStep(work, random_shards(work, ranks), plan, ranks)
         torch.cuda.reset_peak_memory_stats()
-        timed(step)
+        torch.cuda.reset_accumulated_memory_stats()
+        seconds = [timed(step) for _ in range(2)]
     predicted, measured = plan.peak_bytes or 0, torch.cuda.max_memory_allocated()
     return {
         "ranks": layout.world_size,
@@ -97,6 +101,8 @@ def memory(work: Workload, layout: Layout, plan: StepPlan) -> dict[str, Any]:
         "peak_gib": round(measured / 2**30, 1),
         "error": round(predicted / measured - 1, 3),
         "reserved_gib": round(torch.cuda.max_memory_reserved() / 2**30, 1),
+        "retries": torch.cuda.memory_stats()["num_alloc_retries"],
+        "step_ms": round(seconds[-1] * 1e3),
         "recompute": plan.recompute.describe(work.config["num_hidden_layers"]),
     }
 
@@ -134,6 +140,7 @@ def main() -> None:
     parser.add_argument("what", choices=("memory", "speed"))
     parser.add_argument("names", nargs="*", help=f"for memory: {', '.join(WORLDS)}; for speed: workloads")
     args = parser.parse_args()
+    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # as the commands do
     for name in args.names or (WORLDS if args.what == "memory" else TIMED):
         found = memory(*WORLDS[name], plan_for(*WORLDS[name])) if args.what == "memory" else speed(WORKLOADS[name])
         print(json.dumps({"name": name, **found}), flush=True)

@@ -22,7 +22,6 @@ from liger_models.training.settings import TrainSettings
 from liger_models.training.task_building import start_task
 
 PLANNED_GPU = 78  # the GiB that an H100 has free, for a dry run of several GPUs that has none
-ROOMY = 0.85  # of the free memory. FSDP2's streams cannot reuse each other's cached blocks.
 
 
 def with_plan(job: Job, ranks: Ranks, *, objective: Objective | None = None, resident: int = 0) -> tuple[Job, StepSpec]:
@@ -86,8 +85,9 @@ def with_gathered_weights(plan: StepPlan, spec: StepSpec, budget: int | None, ra
     """Memory that is left over saves FSDP2 from gathering the weights again and again."""
     if spec.layout.fsdp == 1 or budget is None:
         return plan
-    peak = (plan.peak_bytes or 0) + costs.layer_bytes(spec.model)
-    return replace(plan, keep_gathered=True, peak_bytes=peak) if ranks.min(int(peak <= ROOMY * budget)) else plan
+    kept = replace(plan, keep_gathered=True, peak_bytes=(plan.peak_bytes or 0) + costs.layer_bytes(spec.model))
+    fits = (kept.peak_bytes or 0) <= budget and measure.predict_reserved(spec, kept) <= USABLE * budget
+    return kept if ranks.min(int(fits)) else plan
 
 
 def step_peak(spec: StepSpec, plan: StepPlan, budget: int) -> int:

@@ -12,7 +12,7 @@ from benchmarks.loop import write_model_files
 from benchmarks.workloads import Workload, decoder
 from liger_models.architectures import fusion
 from liger_models.training import dry_run
-from liger_models.training.memory.measure import WORKSPACE, predict_peak
+from liger_models.training.memory.measure import WORKSPACE, predict_peak, predict_reserved
 from liger_models.training.memory.plan import StepPlan
 from liger_models.training.optimizer import local
 from liger_models.training.parallel import Layout
@@ -91,6 +91,14 @@ def test_a_rank_takes_the_predicted_memory(work, layout, keep_gathered):
         torch.tensor([event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())]).cumsum(0).max()
     )
     assert predict_peak(one_rank.spec_for(work, layout), plan) - WORKSPACE == pytest.approx(state + int(peak), rel=0.1)
+
+
+def test_a_plan_leaves_room_for_the_caches_of_fsdp2s_streams():
+    work, layout = replace(DENSE, config=decoder("qwen3", 4096, 4096, 16384, 6, 32, 8, 128), length=8192), Layout(1, 2)
+    spec = one_rank.spec_for(work, layout)
+    budget = int(predict_peak(spec, StepPlan(work.length)) / 0.95)  # enough, if there were one cache
+    plan = one_rank.plan_for(replace(work, memory=budget), layout)
+    assert any(plan.recompute) and predict_reserved(spec, plan) <= 0.96 * budget
 
 
 def test_projections_stay_fused_under_fsdp2(monkeypatch):

@@ -86,6 +86,14 @@ def peak_bound(spec: StepSpec, plan: StepPlan) -> int | None:
     return state_bytes(spec) + 3 * _bytes(spec.optimizer.state) + values * head.itemsize
 
 
+def predict_reserved(spec: StepSpec, plan: StepPlan) -> int:
+    """What the allocator takes under FSDP2, whose streams each have a cache. With less, it stalls to empty them.
+
+    The gradients' shards cannot take the place of activations, so they count as they do in a second micro-batch.
+    """
+    return predict_peak(spec, replace(plan, micro_batches=max(plan.micro_batches, 2))) + costs.cached_bytes(spec.model)
+
+
 def predict_prepare(spec: StepSpec, plan: StepPlan) -> int:
     """Bytes that the task takes between steps, beside `state_bytes`."""
     with Allocations(_state(spec)) as counted, torch.no_grad():

@@ -12,7 +12,14 @@ from liger_models.kernels.runtime import cdiv, next_power_of_2
 from liger_models.training.memory.activations import LEVELS, TILE_TOKENS, Recompute
 from liger_models.training.memory.embeddings import movable_embeddings
 from liger_models.training.memory.gradients import PLAIN_ADDITIONS
-from liger_models.training.memory.measure import StepSpec, peak_bound, predict_peak, predict_prepare, state_bytes
+from liger_models.training.memory.measure import (
+    StepSpec,
+    peak_bound,
+    predict_peak,
+    predict_prepare,
+    predict_reserved,
+    state_bytes,
+)
 from liger_models.training.memory.plan import StepPlan
 from liger_models.training.memory.settings import MemorySettings
 from liger_models.weights.four_bit import packed_matrices
@@ -82,6 +89,7 @@ class _Planner:
         # The balance loss would count the padding.
         self.graphs = graphs and settings.cuda_graphs and spec.layout.fsdp == 1 and not spec.balance_loss
         self._trial = functools.cache(functools.partial(predict_peak, spec))
+        self._reserved = functools.cache(functools.partial(predict_reserved, spec))
         self.four_bit = any(packed_matrices(spec.model))
         self.weights = _active_weights(spec.model.blocks()[-1])
         pinned = sum(next_power_of_2(table.nbytes) for table in movable_embeddings(spec.model))  # as torch rounds them
@@ -181,7 +189,8 @@ class _Planner:
         return self._excess(plan) <= 0
 
     def _excess(self, plan: StepPlan) -> float:
-        return self.peak(plan) - (USABLE_WITH_GRAPHS if plan.graphs else USABLE) * self.budget
+        needed = self._reserved(plan) if self.spec.layout.fsdp > 1 else self.peak(plan)
+        return needed - (USABLE_WITH_GRAPHS if plan.graphs else USABLE) * self.budget
 
     def _least(self, limit: int | None, efforts: list[int]) -> int | None:
         return _first_root(lambda effort: self._excess(self.plan(limit, effort)), efforts, self.layers)

@@ -34,6 +34,12 @@ def gathered_bytes(model: Model, frozen: Model | None, layout: Layout) -> int:
     return sum(root for root, *_ in models) + 2 * max(max(layers) for _, *layers in models)
 
 
+def cached_bytes(model: Model) -> int:
+    """What the stream that gathers keeps cached, and no other can reuse: the root's buffer, and a second layer's."""
+    root, *layers = map(_bytes, _groups(model))
+    return root + max(layers)
+
+
 def layer_bytes(model: Model) -> int:
     """What `StepPlan.keep_gathered` adds to that."""
     layers = [*map(_bytes, _groups(model)[1:])]

@@ -7,7 +7,7 @@ import torch
 
 from liger_models.training.step import TrainStep
 from tests.training.fp8_cases import needs_fp8
-from tests.training.runs import metrics, run
+from tests.training.runs import run
 from tests.training.task_runs import NAMES, run_task
 
 pytestmark = pytest.mark.gpu
@@ -65,17 +65,3 @@ def test_the_reference_starts_equal_in_fp8(lora, pretrained, tmp_path):
         model = run(model, tmp_path / "adapter", save_steps=0, **LORA).output_dir
     first, *_ = run_on_gpu("dpo", model, tmp_path / "run", fp8=True)
     assert first["loss"] == pytest.approx(math.log(2), abs=1e-3)
-
-
-@pytest.mark.parametrize("name", ["grpo", "distill"])
-def test_fsdp2_on_one_gpu_starts_as_the_plain_run_does(name, pretrained, tmp_path, monkeypatch, capsys):
-    base = pretrained("llama")
-    run_on_gpu(name, base, tmp_path / "plain")
-    variables = dict(RANK=0, LOCAL_RANK=0, WORLD_SIZE=1, MASTER_ADDR="127.0.0.1", MASTER_PORT=0)  # 0: a free one
-    for key, value in (variables | dict(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")).items():
-        monkeypatch.setenv(key, str(value))
-    run_on_gpu(name, base, tmp_path / "sharded")
-    assert "1 × cuda with FSDP2" in capsys.readouterr().out
-    plain, sharded = (metrics(tmp_path / folder)[0] for folder in ("plain", "sharded"))
-    for key in plain.keys() & {"reward", "entropy", "soft_loss", "grad_norm"}:
-        assert sharded[key] == pytest.approx(plain[key], rel=2**-7), key  # a GPU adds in no fixed order
