@@ -115,8 +115,8 @@ def run(
             if message := out_of_memory.explain(error, "train"):
                 raise MemoryError(message) from error
             raise
-    assert result.output_dir
-    publisher.finish(result.output_dir)
+        assert result.output_dir
+        publisher.finish(result.output_dir)  # the others stay, since a node that ends may take torchrun's store with it
     return result
 
 

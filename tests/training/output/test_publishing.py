@@ -167,3 +167,19 @@ def rank_main(rank, root):
 def test_two_ranks_that_save_only_the_model_go_on_after_a_signal_and_push_the_best(tmp_path):
     assert [wait(process) for process in [start(rank_main, rank, tmp_path) for rank in (0, 1)]] == [0, 0]
     torch.testing.assert_close(weights("pushed"), weights("model/checkpoint-1"), rtol=0, atol=0)
+
+
+def run_without_a_hub(*args, **options):
+    def finish(publisher, folder):
+        if publisher.ranks.rank == 0:
+            raise OSError("the Hub is down")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Publisher, "finish", finish)
+        run(*args, **options)
+
+
+def test_the_other_ranks_stay_until_the_last_push_has_ended(gloo, pretrained, tmp_path):
+    options = gloo.options(max_steps=1, save_steps=0)
+    outcomes = gloo.outcomes(run_without_a_hub, pretrained("llama"), tmp_path / "run", **options)
+    assert list(map(str, outcomes)) == ["the Hub is down", "Rank 0 failed: the Hub is down"]
