@@ -53,7 +53,7 @@ class Publisher:
             self.ranks.on_first(lambda: self._start_upload(folder, step))
 
     def finish(self, run: Path) -> None:
-        """Uploads the export. No rank waits for this, as it may outlast a collective's time limit."""
+        """Uploads the export. It may outlast a collective's time limit, so the ranks have left their groups."""
         if not self.settings.push_to_hub or self.ranks.rank > 0:
             return
         self.ranks.say(f"Pushing to {self.repo_id}.")
