@@ -7,6 +7,7 @@ import torch
 
 from liger_models import from_config, from_hub, load_tokenizer
 from liger_models.data import builtin
+from liger_models.export import Export
 from liger_models.model import Model
 from liger_models.training.output import checkpoint
 from liger_models.training.parallel import sharding
@@ -98,9 +99,13 @@ def run_as_on_older_torch(*args, **options):
         run(*args, **options)
 
 
-def test_four_bit_matrices_may_stay_whole(gloo, pretrained, tmp_path):
-    base, options = pretrained("qwen3_moe"), dict(load_in_4bit=True, max_steps=2)
-    gloo.call(run_as_on_older_torch, base, tmp_path / "two", **gloo.options(**options | SHARDED))
+@pytest.mark.parametrize("stored", ["dense", "mxfp4"])
+def test_four_bit_matrices_may_stay_whole(stored, gloo, pretrained, tmp_path):
+    base, options, layout = pretrained("qwen3_moe"), dict(load_in_4bit=True, max_steps=2), SHARDED
+    if stored == "mxfp4":
+        base, layout = tmp_path / "base", dict(ep_size=2)
+        Export(pretrained("gpt_oss"), "mxfp4").write(base)
+    gloo.call(run_as_on_older_torch, base, tmp_path / "two", **gloo.options(**options | layout))
     assert_close_runs(tmp_path / "two", gloo.alone(base, tmp_path / "one", **options))
 
 

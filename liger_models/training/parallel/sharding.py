@@ -36,7 +36,8 @@ def shard(model: Model, ranks: Ranks) -> None:
 def kept_whole(model: nn.Module) -> set[nn.Parameter]:
     """The four-bit matrices and their scales, where FSDP2 cannot shard them."""
     params = {} if SHARDS_INTEGERS else dict(model.named_parameters())
-    packed = [name for name, param in params.items() if not param.is_floating_point()]
+    # MXFP4's scales are integers too.
+    packed = {name.removesuffix("_scales") for name, param in params.items() if not param.is_floating_point()}
     return {params[name + part] for name in packed for part in ("", "_scales")}
 
 
