@@ -42,11 +42,13 @@ def test_it_is_rounded_as_it_loads_and_computes_nearly_the_same(family, pretrain
         merge_lora(model)
 
 
-def test_a_run_resumes_exactly_and_merges_onto_the_original_weights(pretrained, tmp_path, monkeypatch):
+def test_a_run_resumes_exactly_and_merges_onto_the_original_weights(pretrained, tmp_path, monkeypatch, capsys):
     base, seen = pretrained("qwen3"), []
     before_step(monkeypatch, 1, lambda model: seen.append(holds_fp8(model)))
     options = LORA | dict(save_steps=1, merge_lora=True, lora_target_modules=["q_proj"], eval_dataset=sentences(4, 1))
+    capsys.readouterr()
     run(base, tmp_path / "whole", **options)
+    assert "Read back, it gives the same loss" in capsys.readouterr().out  # in FP8 again, as 16 bits may not fit
     run(base, tmp_path / "resumed", resume_from_checkpoint=tmp_path / "whole" / "checkpoint-1", **options)
     assert seen == [True]
     torch.testing.assert_close(weights(tmp_path / "resumed"), weights(tmp_path / "whole"), rtol=0, atol=0)
