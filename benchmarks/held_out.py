@@ -41,6 +41,7 @@ CLIPPING = {
     "bf16": 1.0,
     "fp8": 1.0,
     "fp8-plain-head": 1.0,
+    "fp8-held-base": 1.0,  # with --lora-r
     "low-memory": 1.0,
     "master-unclipped": None,
     "low-memory-unclipped": None,
@@ -112,7 +113,7 @@ def run(options: argparse.Namespace, rows: Tensor, held_out: Tensor, case: tuple
     model, low_memory = build(options, seed).train(), mode.startswith("low-memory")
     order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))
     batches = rows[order].view(options.steps, options.rows, -1)
-    if held := mode.startswith("fp8") and bool(options.lora_r):
+    if held := mode == "fp8-held-base" and bool(options.lora_r):
         hold_base_in_fp8(model)
     if mode.startswith("fp8"):
         enable_fp8(model)

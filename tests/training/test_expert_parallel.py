@@ -39,7 +39,7 @@ CASES = {
     "from-scratch": ("gpt_oss", dict(from_scratch=True)),
     "low-memory": ("qwen3_moe", dict(low_memory=True, max_grad_norm=1.0, activation_offloading=True, dtype="bfloat16")),
     "fp8": ("qwen3_moe", dict(fp8=True, dtype="bfloat16")),
-    "fp8-base": ("gpt_oss", dict(fp8=True, dtype="bfloat16", lora_r=4)),
+    "fp8-base": ("gpt_oss", dict(fp8=True, dtype="bfloat16", lora_r=4, low_memory=True)),
     "reference": ("qwen3_moe", PAIRS),
     "trained-whole": (
         "qwen3_moe",

@@ -146,7 +146,8 @@ IN_BF16 = {
 
 
 @pytest.mark.parametrize("name", IN_BF16)
-def test_a_bf16_run_with_graphs_equals_one_without(name, pretrained, tmp_path):
+def test_a_bf16_run_with_graphs_equals_one_without(name, pretrained, tmp_path, monkeypatch):
+    monkeypatch.setattr("liger_models.training.building.LEAST_HELD_WEIGHTS", 0)
     (family, options), lines = IN_BF16[name], []
     base = run(pretrained(family), tmp_path / "lora", lora_r=4).output_dir if "task" in options else pretrained(family)
     for graphs in (True, False):

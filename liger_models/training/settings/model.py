@@ -30,7 +30,7 @@ class TrainedModelSettings(Options):
         True, "add and train a given template's delimiters, if the vocabulary lacks them", resume="error"
     )
     pad_token: str | None = option(None, "a token of the vocabulary, saved as the one that pads", resume="free")
-    fp8: bool = option(False, "multiply in FP8, and hold LoRA's base in it; on Hopper and later GPUs")
+    fp8: bool = option(False, "multiply in FP8, and hold a large LoRA base in it; on Hopper and later GPUs")
     seed: int = option(42, "for new weights, data order, dropout and rounding", least=0, below=2**32, resume="error")
 
     def __post_init__(self) -> None:
