@@ -243,7 +243,7 @@ def test_ctrl_c_through_a_pipe_saves_one_rank_and_the_printed_command_continues_
         process.send_signal(signal.SIGINT)
         process.stdout.close()
         message = process.stderr.read()
-    assert process.returncode == 130 and "cpu with FSDP2" in printed and "Traceback" not in message
+    assert process.returncode == 130 and "Running on cpu" in printed and "Traceback" not in message
 
     (saved,) = Path("my run").glob("checkpoint-*")
     last = int(saved.name.partition("-")[2]) + 1
