@@ -1,5 +1,4 @@
 import functools
-import gc
 
 import pytest
 import torch
@@ -9,14 +8,6 @@ from liger_models.commands.main import main
 from liger_models.data import builtin
 from liger_models.training import small_models
 from liger_models.training.run import train
-
-
-@pytest.fixture(autouse=True)
-def quick_collections():
-    """The commands collect garbage between models. Walking all that pytest has imported would double their time."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,6 @@ The released manual's examples run too, except those that today's pages have wor
 
 import argparse
 import functools
-import gc
 import io
 import re
 import runpy
@@ -176,9 +175,6 @@ def reader(page, checkpoint, tmp_path, monkeypatch):
     stand_ins.write_files(code, checkpoint)
     if any(task in code for task in stand_ins.TASKS):  # the harness looks for its own tasks beside this file
         monkeypatch.setattr("lm_eval.tasks.manager.__file__", str(stand_ins.write_tasks(tmp_path / "tasks") / "_.py"))
-    gc.freeze()  # the commands collect garbage, and would walk all that pytest has imported
-    yield
-    gc.unfreeze()
 
 
 @pytest.mark.parametrize("page", [page for page in EXAMPLES if page in PAGES or EXAMPLES[page]])
