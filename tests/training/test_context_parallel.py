@@ -63,6 +63,23 @@ def compare_models(name):
         torch.testing.assert_close(found, wanted, rtol=1e-5, atol=1e-6, msg=lambda text, kind=kind: f"{kind}: {text}")
 
 
+def compare_recomputed(name):
+    model, batch = build(name).train(), batches(TINY[name])["packed"]
+    split_context(model, 2, dist.new_subgroups(2)[0])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LIGER_MODELS_BACKEND", "triton")  # whose ops alone label their outputs
+        kept = results(model, batch, 1)
+        for level in ("norms", "qkvs"):
+            apply_recompute(model, Recompute(**{level: model.config.text.num_hidden_layers}))
+            torch.testing.assert_close(results(model, batch, 1), kept, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the CPU's ranks need Triton's interpreter")
+def test_trading_again_in_backward_changes_no_gradient(world_of_4):
+    world_of_4.call(compare_recomputed, "gemma4_text")
+
+
 def cases(names, usual):
     return [pytest.param(name, marks=[] if name in usual else pytest.mark.slow) for name in names]
 

@@ -212,7 +212,7 @@ class TokenShard:
 
 
 def _is_recomputed(x: Tensor) -> bool:
-    return labels.recomputes("qkv") and labels.is_labelled(x)
+    return labels.recomputes("norm") and labels.is_labelled(x)
 
 
 def _recomputed(trade: Callable[[Tensor], Tensor], x: Tensor, again: bool) -> Tensor:
