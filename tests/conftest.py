@@ -35,6 +35,10 @@ def quick_collections():
         gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its frozen objects as leaks
+
+
 @pytest.fixture(autouse=True, scope="session")
 def token_cache(tmp_path_factory):
     os.environ["LIGER_MODELS_CACHE"] = str(tmp_path_factory.mktemp("cache"))

@@ -25,8 +25,10 @@ def test_the_best_is_exported_and_resuming_is_refused(kind, pretrained, tmp_path
 @both_kinds
 @pytest.mark.parametrize("step", [2, pytest.param(3, marks=pytest.mark.slow)], ids=["at a checkpoint", "between two"])
 def test_an_interrupted_run_goes_on_exactly(step, kind, pretrained, tmp_path, monkeypatch, capsys):
+    base = pretrained("llama")  # its first use trains, which must not get the signal
+
     def train(name, **options):
-        return run(pretrained("llama"), tmp_path / name, save_only_model=True, save_steps=2, **kind, **options)
+        return run(base, tmp_path / name, save_only_model=True, save_steps=2, **kind, **options)
 
     before_step(monkeypatch, step, lambda _: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
