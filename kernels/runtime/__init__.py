@@ -21,7 +21,6 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _INTERPRETED = bool(INTERPRETED)
-LAUNCH_ON_META = False  # whether a launch on the meta device compiles its kernel
 
 
 def backend_name(device: torch.device | str) -> str:
@@ -64,7 +63,7 @@ def use_triton(x: Tensor) -> bool:
 
 def has_no_data(x: Tensor) -> bool:
     """Whether `x` is only a shape: under torch.compile, or on the meta device."""
-    return isinstance(x, FakeTensor) or (x.is_meta and not LAUNCH_ON_META)
+    return isinstance(x, FakeTensor) or (x.is_meta and tiles.META_STANDS_FOR is None)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], on: Tensor, *args: Any, **options: Any) -> None:

@@ -48,5 +48,5 @@ def compiling_ahead(device: torch.device, rehearse: Callable[[], object]) -> Ite
 
 
 def _let_meta_stand_for(device: torch.device | None) -> None:
-    runtime.LAUNCH_ON_META, tiles.META_STANDS_FOR = device is not None, device
+    tiles.META_STANDS_FOR = device
     tiles.platform.cache_clear()

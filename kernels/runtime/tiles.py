@@ -114,7 +114,7 @@ LAUNCH_OPTIONS = {"xpu": {"grf_mode": "auto"}}
 DECODE_WAVES = 6  # decoding divides its keys among about this many programs for each processor
 KEY_PROGRAMS = 8  # at least this many programs share each tile of keys in backward, if there are heads enough
 TORCH_GROUPED_MM = {"grouped", "grouped_weight"}  # the products that go to torch's own kernel on Hopper
-META_STANDS_FOR: torch.device | None = None  # the GPU for which kernels are being compiled ahead
+META_STANDS_FOR: torch.device | None = None  # if set, a launch on the meta device compiles its kernel for this GPU
 
 
 @functools.cache

@@ -19,7 +19,6 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from liger_models.kernels import runtime
 from liger_models.kernels.attention.decode import DecodePlan, decode_attention
 from liger_models.kernels.delta.step import causal_conv_step, gated_delta_rule_step
 from liger_models.kernels.experts.fp8_grouped_matmul import arrange, cut_runs, grouped_matmul_fp8, grouped_outer_fp8
@@ -72,7 +71,7 @@ def compile_launches(name, report, once=False):
             seen[kernel.fn].add(built.hash)
             report(kernel, built)
 
-    JITFunction.run, runtime.LAUNCH_ON_META = run, True
+    JITFunction.run, tiles.META_STANDS_FOR = run, torch.device("cuda")
     triton.runtime.driver.set_active(SimpleNamespace(get_current_target=lambda: target))  # for `tl.target_info`
     tiles.platform = lambda device: platform
     torch.Tensor.nonzero = lambda x: x.new_empty(len(x), 1, dtype=torch.int64)  # a meta tensor has no values to count
