@@ -78,14 +78,14 @@ class Reader:
         member, parts, (first, done, skip, taken) = self.members[number], self.parts[number], cursor
         for epoch in count(first):
             order = np.random.default_rng([self.seed, epoch]).permutation(len(parts)).tolist()
-            before = taken if done or skip else None  # a resumed epoch has had rows
+            had_rows = bool(done or skip)  # as a resumed epoch has
             for place, index in list(enumerate(order if self.shuffle else sorted(order)))[done:]:
                 for line, row in enumerate(parts[index].rows(self.report, skip), skip + 1):
                     if member.weight is None or self._draw(index, line) < member.weight:
-                        before = taken = taken + 1
+                        had_rows, taken = True, taken + 1
                         yield number, Cursor(epoch, place, line, taken), kept_columns(member, row)
                 skip = 0
-            if before is None:
+            if not had_rows:
                 raise ValueError(f"There are no rows in {member.name}.")
             done, taken = 0, taken if self.by_fractions else 0
 
