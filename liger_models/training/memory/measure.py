@@ -1,7 +1,7 @@
 """Predicts a step's peak GPU memory by running it on the meta device, and counting the tensors that are alive."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
@@ -65,7 +65,7 @@ def predict_peak(spec: StepSpec, plan: StepPlan) -> int:
         batch = pad_patches(batch, plan.buckets_per_doubling) if plan.graphs else batch
         step.forward_backward(batch, 1, None if accumulates else step.new_updates())
     spec.optimizer.zero_grad()
-    moved = _bytes(movable_embeddings(spec.model)) if plan.embeddings_on_host else 0  # once they have been loaded
+    moved = costs.total_bytes(movable_embeddings(spec.model)) if plan.embeddings_on_host else 0  # after loading
     return state_bytes(spec) + max(extra + counted.peak - moved, 0)
 
 
@@ -83,7 +83,7 @@ def peak_bound(spec: StepSpec, plan: StepPlan) -> int | None:
                 widths, largest = widths + module.top_k * sum(shape[1:]), max(largest, math.prod(shape))
     # Most layers keep less than their matmuls' inputs and outputs. Dropout and narrow recurrent layers keep more.
     values = 2 * plan.tokens * widths + min(plan.tokens, CHUNK_ROWS) * len(head) + 4 * largest
-    return state_bytes(spec) + 3 * _bytes(spec.optimizer.state) + values * head.itemsize
+    return state_bytes(spec) + 3 * costs.total_bytes(spec.optimizer.state) + values * head.itemsize
 
 
 def predict_reserved(spec: StepSpec, plan: StepPlan) -> int:
@@ -107,17 +107,13 @@ def state_bytes(spec: StepSpec) -> int:
     total = WORKSPACE + costs.gathered_bytes(spec.model, spec.frozen, spec.layout)
     for model in filter(None, (spec.model, spec.frozen)):
         for param, count in costs.shard_counts(model, spec.layout).items():
-            total += _bytes([param, *spec.optimizer.state.get(param, {}).values()]) // count
+            total += costs.total_bytes([param, *spec.optimizer.state.get(param, {}).values()]) // count
     return total
 
 
 def _state(spec: StepSpec) -> list[Tensor]:
     weights = [param for model in filter(None, (spec.model, spec.frozen)) for param in model.parameters()]
     return [*weights, *(tensor for state in spec.optimizer.state.values() for tensor in state.values())]
-
-
-def _bytes(tensors: Iterable[Tensor]) -> int:
-    return sum(tensor.nbytes for tensor in tensors)
 
 
 def free_bytes(device: torch.device) -> int:

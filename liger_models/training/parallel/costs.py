@@ -30,19 +30,19 @@ def gathered_bytes(model: Model, frozen: Model | None, layout: Layout) -> int:
     """FSDP2's whole weights, beside the shards: each root's, the layer that runs, and the one that is prefetched."""
     if layout.fsdp == 1:
         return 0
-    models = [[*map(_bytes, _groups(each))] for each in (model, frozen) if each]
+    models = [[*map(total_bytes, _groups(each))] for each in (model, frozen) if each]
     return sum(root for root, *_ in models) + 2 * max(max(layers) for _, *layers in models)
 
 
 def cached_bytes(model: Model) -> int:
     """What the stream that gathers keeps cached, and no other can reuse: the root's buffer, and a second layer's."""
-    root, *layers = map(_bytes, _groups(model))
+    root, *layers = map(total_bytes, _groups(model))
     return root + max(layers)
 
 
 def layer_bytes(model: Model) -> int:
     """What `StepPlan.keep_gathered` adds to that."""
-    layers = [*map(_bytes, _groups(model)[1:])]
+    layers = [*map(total_bytes, _groups(model)[1:])]
     return max(sum(layers) - 2 * max(layers), 0)
 
 
@@ -120,5 +120,5 @@ def _trained(params: Iterable[Tensor]) -> list[Tensor]:
     return [param for param in params if param.requires_grad]
 
 
-def _bytes(tensors: Iterable[Tensor]) -> int:
+def total_bytes(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.nbytes for tensor in tensors)
