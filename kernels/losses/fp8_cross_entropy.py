@@ -21,7 +21,15 @@ from liger_models.kernels.losses.cross_entropy import launch_rows, read_logits, 
 from liger_models.kernels.losses.head import checked_head
 from liger_models.kernels.losses.scaling import scaled_saved
 from liger_models.kernels.matmul.fp8_projection import ScaleCache
-from liger_models.kernels.matmul.fp8_quantize import E4M3, E5M2, encode, quantize, round_reference
+from liger_models.kernels.matmul.fp8_quantize import (
+    E4M3,
+    E5M2,
+    encode,
+    quantize,
+    round_reference,
+    store_transposed,
+    tile_indices,
+)
 from liger_models.kernels.runtime import cdiv, launch, use_triton
 from liger_models.kernels.runtime.language import LOG2_E, kernel, load, tl
 
@@ -94,7 +102,7 @@ def _gradient_codes(
 ) -> None:
     """A tile of the logits' gradient in both layouts, with zeros in the padding."""
     row, column = tl.program_id(1) * ROWS, tl.program_id(0) * COLUMNS
-    down, across = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    down, across = tile_indices(ROWS, COLUMNS)
     rows, columns = row + down, column + across
     real, corner, at = rows < n_rows, row.to(tl.int64) * STRIDE + column, down * STRIDE + across
     factor = load(factors_ptr + rows, real)
@@ -105,10 +113,7 @@ def _gradient_codes(
     codes = encode(tl.where((factor != 0) & (columns < CLASSES), grad, 0.0), codes_ptr.dtype.element_ty, LARGEST)
     tl.store(codes_ptr + corner + at, codes, mask=real)
     if transposed_ptr is not None:
-        # Read back, or the compiler would compute the whole tile a second time in the transposed layout.
-        tl.debug_barrier()
-        codes = tl.load(codes_ptr + corner + at, mask=real, other=0.0)
-        tl.store(transposed_ptr + (column.to(tl.int64) * pitch + row) + (across * pitch + down), codes)
+        store_transposed(transposed_ptr + (column.to(tl.int64) * pitch + row), codes, pitch, ROWS, COLUMNS)
 
 
 def encode_gradient(

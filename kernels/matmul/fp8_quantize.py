@@ -43,7 +43,7 @@ class Tile(NamedTuple):
 
 
 # As many waves as fit on a processor at once.
-TILES = {"plain": Tile(64, 128, 8, 3, 3), "adapted": Tile(64, 64, 4, 3, 4), "activated": Tile(64, 64, 8, 3, 3)}
+TILES = {"plain": Tile(64, 128, 8, 3, 3), "adapted": Tile(64, 64, 4, 3, 4), "activated": Tile(64, 64, 4, 3, 4)}
 
 
 class Quantized(NamedTuple):
@@ -115,6 +115,39 @@ def encode(x: tl.tensor, dtype: tl.constexpr, LARGEST: tl.constexpr) -> tl.tenso
     else:
         codes = x.to(dtype)
     return codes
+
+
+@jit
+def tile_indices(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The rows and columns of a tile for `store_transposed`.
+
+    A thread holds the same place in each quarter of a tile, so this order gives it four adjacent rows, whose codes
+    are one word of the transpose. Eight columns are one load; left alone, the compiler would take 16 in two halves.
+    """
+    place = tl.arange(0, ROWS)
+    down = place % (ROWS // 4) * 4 + place // (ROWS // 4)
+    return down[:, None], tl.max_contiguous(tl.multiple_of(tl.arange(0, COLUMNS), 8), 8)[None, :]
+
+
+@jit
+def store_transposed(
+    corner_ptr: tl.tensor, codes: tl.tensor, pitch: tl.tensor, rows: tl.tensor, columns: tl.tensor
+) -> None:
+    """Writes the first `rows` and `columns` of a tile, whose order is that of `tile_indices`."""
+    ROWS: tl.constexpr = codes.shape[0]
+    COLUMNS: tl.constexpr = codes.shape[1]
+    # As bytes, the compiler would sooner compute the whole tile again, or transpose it one byte at a time.
+    quarters = codes.to(tl.uint8, bitcast=True).to(tl.uint32).reshape(4, ROWS // 4, COLUMNS)
+    words = tl.sum(quarters << (8 * tl.arange(0, 4))[:, None, None], 0)
+    down, across = tl.arange(0, ROWS // 4)[:, None], tl.arange(0, COLUMNS)[None, :]
+    at = across * tl.multiple_of(pitch // 4, 4) + down
+    tl.store(corner_ptr.to(tl.pointer_type(tl.uint32)) + at, words, (down < rows // 16 * 4) & (across < columns))
+
+
+@jit
+def peaks_of(x: tl.tensor) -> tl.tensor:
+    """A tile's largest magnitudes, as far as each thread finds them alone."""
+    return tl.max(tl.abs(x).reshape(4, x.shape[0] // 4, x.shape[1]), 0)
 
 
 @jit
@@ -201,8 +234,8 @@ def _quantize(
         scale, first = tl.load(scale_ptr), program
     else:
         scale, first = scale_and_first_tile(guess_ptr, scale_ptr, peaks_ptr, n_peaks, LARGEST, STRIDE, PEAKS)
-    peaks, start = tl.zeros((ROWS,), tl.float32), 0
-    down, across = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    peaks, start = tl.zeros((ROWS // 4, COLUMNS), tl.float32), 0
+    down, across = tile_indices(ROWS, COLUMNS)
 
     for i in tl.static_range(len(part_ptrs)):
         if STACKED:
@@ -225,7 +258,7 @@ def _quantize(
                 if up_ptr is not None:
                     x = rounded(x * load(up_ptr + corner + at, mask), up_ptr.dtype.element_ty)
             if peaks_ptr is not None:
-                peaks = tl.maximum(peaks, tl.max(tl.abs(x), 1))
+                peaks = tl.maximum(peaks, peaks_of(x))
             written = (rows < padded) & (columns < length)
             if codes_ptr is not None:
                 codes = encode(x * inverse, codes_ptr.dtype.element_ty, LARGEST)
@@ -234,12 +267,12 @@ def _quantize(
             if transposed_ptr is not None:
                 codes = encode(x * inverse, transposed_ptr.dtype.element_ty, LARGEST)
                 corner = (left + column).to(tl.int64) * pitch + top + row
-                tl.store(transposed_ptr + corner + (across * pitch + down), codes, written)
+                store_transposed(transposed_ptr + corner, codes, pitch, padded - row, length - column)
         # The round-robin goes on in the next part.
         first += tl.cdiv(tl.maximum(count - first, 0), programs) * programs - count
         start += sizes[i]
     if peaks_ptr is not None:
-        tl.store(peaks_ptr + program, tl.max(peaks, 0), mask=n_peaks == 0)
+        tl.store(peaks_ptr + program, tl.max(peaks), mask=n_peaks == 0)
 
 
 def quantize(
