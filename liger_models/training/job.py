@@ -271,6 +271,7 @@ def _check_weights(source: str, revision: str | None, base: str | None, settings
 
 
 def _check_model_flags(settings: TrainSettings, config: Config) -> None:
+    settings.require_adapter_for_its_flags()
     if settings.lora and settings.from_scratch:
         raise ValueError("LoRA adapts trained weights. Give --model a Hub id or a folder, without --from-scratch.")
     if settings.freeze_vision_tower and not isinstance(config, VisionLanguageConfig):

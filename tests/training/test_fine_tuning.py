@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from liger_models import from_hub, load_tokenizer
+from liger_models import add_lora, from_hub, load_tokenizer, merge_lora
 from liger_models.data import builtin
 from liger_models.training.run import train
 from tests.training.runs import metrics, run, sentences, weights, write_rows
@@ -62,6 +62,20 @@ def test_an_adapter_from_peft_is_trained_further(pretrained, tmp_path):
     torch.testing.assert_close(weights(tmp_path / "run"), weights(tmp_path / "peft"), rtol=0, atol=1e-4)
     with pytest.raises(ValueError, match="is an adapter, which --lora-r cannot change"):
         run(tmp_path / "peft", tmp_path / "other", lora_r=8)
+
+
+@pytest.mark.parametrize("as_object", [False, True])
+def test_an_adapter_needs_no_use_peft_to_take_loras_flags(as_object, pretrained, tmp_path):
+    model = add_lora(from_hub(pretrained("llama"), device="cpu"), 2, 6, target_modules=["q_proj"], use_rslora=True)
+    model.save_pretrained(tmp_path / "adapter")
+    source, shape = model if as_object else tmp_path / "adapter", dict(lora_alpha=6, lora_target_modules=["q_proj"])
+    run(source, tmp_path / "run", max_steps=1, merge_lora=True, use_rslora=True, **shape)
+    expected = merge_lora(from_hub(tmp_path / "run", device="cpu")).state_dict()
+    torch.testing.assert_close(from_hub(tmp_path / "run/merged", device="cpu").state_dict(), expected)
+    with pytest.raises(ValueError, match="is an adapter, which --use-dora cannot change"):
+        run(source, tmp_path / "other", use_dora=True)
+    with pytest.raises(ValueError, match="--merge-lora needs an adapter: add --use-peft"):
+        run(pretrained("llama"), tmp_path / "other", merge_lora=True)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_oss"])

@@ -57,8 +57,8 @@ class PeftSettings(Options):
     load_in_4bit: bool = option(False, "QLoRA: hold the frozen weights in 4 bits", resume="error")
     merge_lora: bool = option(False, "also write the merged model, to OUTPUT_DIR/merged", resume="free")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def require_adapter_for_its_flags(self) -> None:
+        """This waits until the model is known, which may be an adapter itself."""
         if not self.lora:
             shape = "lora_alpha", "lora_dropout", "lora_target_modules", "lora_modules_to_save"
             self.refuse((*shape, "use_rslora", "use_dora", "merge_lora"), "needs an adapter: add --use-peft")
