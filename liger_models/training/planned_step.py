@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from liger_models.architectures.decoder import Block
 from liger_models.architectures.layout import IGNORE, Layout
 from liger_models.architectures.vision import IMAGE_ARGUMENTS, Images, images_in
 from liger_models.data.loader import collate, made_up_document
@@ -16,7 +17,7 @@ from liger_models.model import Model
 from liger_models.training import custom_loss
 from liger_models.training.given_model import meta_copy, require_ours, resident_bytes
 from liger_models.training.memory import host, measure
-from liger_models.training.memory.plan import StepPlan
+from liger_models.training.memory.plan import StepPlan, apply_plan
 from liger_models.training.memory.planner import make_plan
 from liger_models.training.memory.settings import MemorySettings
 from liger_models.training.objective import Batch, Metrics, next_token_loss, to_device
@@ -34,12 +35,30 @@ class _Size(NamedTuple):
     micro_batches: int = 0
 
 
+class _Snapshot(NamedTuple):
+    """What the user, `train` or another step may change in the model between two calls."""
+
+    weights: list[Any]  # which the plan was made for
+    addresses: list[int]  # which graphs hold
+    wrappers: list[Any]
+
+    @classmethod
+    def of(cls, model: Model) -> "_Snapshot":
+        modules = list(model.modules())  # once, since `parameters()` and `blocks()` would each walk them
+        params = [param for module in modules for param in module._parameters.values() if param is not None]
+        return cls(
+            [model.device, model.dtype, *((id(param), param.requires_grad) for param in params)],
+            [param.data_ptr() for param in params],
+            [module.wrapper for module in modules if isinstance(module, Block)],
+        )
+
+
 class PlannedStep:
     """Each call runs forward and backward, clips the gradient, updates the weights, and returns without waiting.
 
     The first call plans what to recompute and whether to replay CUDA graphs, for `max_tokens` in a micro-batch.
-    A larger step, or other trainable parameters, has it plan again. `max_steps` says how much recording graphs is
-    worth. The other keywords are `train`'s.
+    A larger step, or other parameters, has it plan again. `max_steps` says how much recording graphs is worth.
+    The other keywords are `train`'s.
     """
 
     def __init__(
@@ -70,7 +89,7 @@ class PlannedStep:
         self.objective = next_token_loss if compute_loss is None else custom_loss.as_objective(compute_loss)
         self._step: TrainStep | None = None
         self._images: Images = {}  # the largest so far, on the meta device
-        self._size, self._params, self._trainable = _Size(), list(model.parameters()), list[bool]()
+        self._size, self._known = _Size(), _Snapshot([], [], [])
 
     @property
     def plan(self) -> StepPlan | None:
@@ -80,7 +99,7 @@ class PlannedStep:
     def __call__(self, batches: Batch | Iterable[Batch]) -> Metrics:
         """Takes a batch, or a step's micro-batches. Returns `loss` and `grad_norm`, as tensors on the device.
 
-        A step whose gradient is not finite changes no weight.
+        A step whose gradient is not finite changes no weight, and one that raises leaves no gradient.
         """
         batches = [_unpadded(batch) for batch in ([batches] if isinstance(batches, Mapping) else batches)]
         if not batches:
@@ -89,24 +108,40 @@ class PlannedStep:
         size = _Size(tokens, max(map(_count_pixels, batches)), len(batches))
         if not self.model.training:
             self.model.train()
-        changed = self._trainable != [param.requires_grad for param in self._params]
-        if self._step is None or changed or any(new > old for new, old in zip(size, self._size, strict=True)):
-            self._step = self._planned(batches, size)
-        self._step.grad_scale.fill_(1)  # `train` stops after a step that was not finite, but this loop may go on
-        return self._step(batches, sum(len(batch["label_index"]) for batch in batches))
+        step = self._step_for(batches, size)
+        step.grad_scale.fill_(1)  # `train` stops after a step that was not finite, but this loop may go on
+        try:
+            return step(batches, sum(len(batch["label_index"]) for batch in batches))
+        except BaseException:
+            self.optimizer.zero_grad()
+            raise
 
     def release(self) -> None:
         """Frees the graphs' memory, for evaluating or generating. The next call records them again."""
         if self._step:
             self._step.graphs.release()
 
+    def _step_for(self, batches: list[Batch], size: _Size) -> TrainStep:
+        found, larger = _Snapshot.of(self.model), any(new > old for new, old in zip(size, self._size, strict=True))
+        if self._step is None or larger or found.weights != self._known.weights:
+            self.release()
+            self._step = None  # in case planning raises
+            self._step = self._planned(batches, size)
+        elif found == self._known:
+            return self._step
+        else:
+            apply_plan(self.model, self._step.plan, self._step.offloader)
+        before, self._known = self._known, _Snapshot.of(self.model)
+        if self._known.addresses != before.addresses:
+            self.release()
+        return self._step
+
     def _planned(self, batches: list[Batch], size: _Size) -> TrainStep:
-        self.release()
         self.optimizer.track(self.model.named_parameters())
         tokens = size.tokens
         if tokens <= (known := max(self._size.tokens, self.max_tokens or 0)):
             tokens = known
-        elif self._step or any("position_ids" in batch for batch in batches):
+        elif self._size.tokens or any("position_ids" in batch for batch in batches):
             tokens = math.ceil(tokens * HEADROOM)
         size = _Size(*map(max, size._replace(tokens=tokens), self._size))
         largest = max(self._images, *batches, key=_count_pixels)
@@ -119,9 +154,7 @@ class PlannedStep:
         graphs = can_record(self.model, device)
         graphs &= not self._images or getattr(self.model.config, "fixed_image_shape", True)
         plan = make_plan(spec, self.settings, budget=budget or None, host_budget=host_budget, graphs=graphs)
-        self._size, self._params = size, list(self.model.parameters())
-        self._trainable = [param.requires_grad for param in self._params]
-        norm = self.settings.max_grad_norm or math.inf
+        self._size, norm = size, self.settings.max_grad_norm or math.inf
         return TrainStep(self.model, self.optimizer, plan, max_grad_norm=norm, objective=self.objective)
 
     def _spec(self, batches: list[Batch], size: _Size) -> measure.StepSpec:

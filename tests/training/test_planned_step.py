@@ -2,12 +2,16 @@
 
 import copy
 import math
+import pickle
+from dataclasses import replace
 
 import pytest
 import torch
 import transformers
 
-from liger_models import AdamW, PlannedStep, add_lora
+from liger_models import AdamW, PlannedStep, add_lora, from_hub, merge_lora
+from liger_models.training.memory import embeddings
+from liger_models.training.memory.planner import make_plan
 from tests.compare import assert_close
 from tests.tiny import IMAGE_TOKEN, TINY, build, images
 from tests.training.steps import EagerRecorder, batch_of, tensors
@@ -92,3 +96,108 @@ def test_images(name, device):
     batch |= images(TINY[name], [1])
     expected = model(**{key: x.to(device) for key, x in batch.items()}).loss.detach()
     assert_close(PlannedStep(model, AdamW(model.parameters()))(batch)["loss"], expected, 1e-4)
+
+
+@pytest.fixture
+def lora_step(device, monkeypatch):
+    """Makes a step of a small adapted model. With `activation_offloading`, its embedding is on the host."""
+
+    def planned(spec, settings, **options):
+        plan, offloads = make_plan(spec, settings, **options), bool(settings.activation_offloading)
+        recompute = plan.recompute._replace(offloaded=2 * offloads)
+        return replace(plan, recompute=recompute, embeddings_on_host=offloads, host_bytes=math.inf)
+
+    def place_as_on_a_gpu(model, *, on_host):
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.nn.Parameter, "is_cuda", True, raising=False)
+            patch.setattr(torch.cuda, "synchronize", lambda _: None)
+            patch.setattr(embeddings, "pinned", lambda shape, dtype: torch.empty(shape, dtype=dtype))
+            embeddings.place_embeddings(model, on_host=on_host and model.device.type != "meta")
+
+    def new_step(model=None, **options):
+        torch.manual_seed(0)
+        model = model or add_lora(build("llama", device, tie_word_embeddings=False), 4)
+        if device == "cpu":
+            monkeypatch.setattr("liger_models.training.step.Recorder", lambda _: RecorderOfAddresses(model))
+        return PlannedStep(model, AdamW(model.parameters(), 0.01, eps=1e-3), **options)
+
+    monkeypatch.setattr("liger_models.training.planned_step.make_plan", planned)
+    if device == "cpu":
+        monkeypatch.setattr("liger_models.training.memory.plan.place_embeddings", place_as_on_a_gpu)
+    return new_step
+
+
+class RecorderOfAddresses(EagerRecorder):
+    """A CUDA graph goes on using the memory that the weights had when it was recorded."""
+
+    def __init__(self, model):
+        self.model, self.device = model, model.device
+
+    def record(self, run):
+        recorded = [param.detach() for param in self.model.parameters()]
+
+        def replay():
+            assert all(map(torch.Tensor.is_set_to, recorded, self.model.parameters())), "a weight has moved"
+            return run()
+
+        return replay
+
+
+def assert_same_weights(ours, expected):
+    assert_close(*(torch.nn.utils.parameters_to_vector(each.parameters()).detach() for each in (ours, expected)), 1e-4)
+
+
+def test_a_model_whose_embedding_is_on_the_host_does_all_that_another_does(lora_step, device, tmp_path):
+    ids, results = torch.arange(3, 12, device=device)[None], []
+    for offloading in True, False:
+        (step := lora_step(activation_offloading=offloading))(batch_of(9, 4))
+        model, folder = step.model.eval(), tmp_path / str(offloading)
+        assert embeddings.is_mapped(model.get_input_embeddings().weight) == offloading
+        assert {param.device for param in model.parameters()} == {model.device} == {ids.device}
+        found = [model(ids, labels=ids).loss, model.generate(ids, max_new_tokens=3, do_sample=False).float()]
+        copies = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+        merge_lora(model).save_pretrained(folder)
+        found += [each(ids).logits for each in (*copies, from_hub(folder, device=device, dtype="float32"))]
+        with pytest.raises(ValueError, match="trainable, but not in the optimizer"):
+            step(batch_of(9, 4))
+        found.append(lora_step(model, activation_offloading=offloading)(batch_of(9, 4))["grad_norm"])
+        assert not embeddings.is_mapped(model.get_input_embeddings().weight)  # now that it is trained
+        results.append([*found, model.cpu().get_input_embeddings().weight])
+    for ours, expected in zip(*results, strict=True):
+        assert_close(ours.detach(), expected.detach(), 1e-4)
+
+
+@pytest.mark.parametrize("between", ["a cast and back", "another step"])
+def test_it_goes_on_after_the_weights_have_moved(between, lora_step):
+    models = []
+    for options in dict(activation_offloading=True, gradient_checkpointing=True), dict(cuda_graphs=False):
+        (step := lora_step(**options))(batch_of(9, 4))
+        model, wrappers = step.model, [block.wrapper for block in step.model.blocks()]
+        if between == "another step":
+            lora_step(model, cuda_graphs=False)(batch_of(5, 6))
+        else:
+            model.double().float()
+        step(batch_of(4, 9))
+        assert step.plan.graphs == step.plan.embeddings_on_host == ("cuda_graphs" not in options)
+        assert embeddings.is_mapped(model.get_input_embeddings().weight) == step.plan.embeddings_on_host
+        assert [block.wrapper for block in model.blocks()] == wrappers
+        models.append(model)
+    assert_same_weights(*models)
+
+
+def test_a_parameter_that_was_replaced_is_not_left_untrained(device):
+    model = build("llama", device)
+    (step := PlannedStep(model, AdamW(model.parameters())))(batch_of(9, 4))
+    model.resize_token_embeddings(model.config.vocab_size + 8)
+    with pytest.raises(ValueError, match=r"embed_tokens\.weight is trainable, but not in the optimizer"):
+        step(batch_of(9, 4))
+
+
+@pytest.mark.parametrize("cuda_graphs", [True, False])
+def test_a_step_that_raises_leaves_nothing_to_the_next(cuda_graphs, lora_step):
+    failed, unbroken = (lora_step(activation_offloading=True, cuda_graphs=cuda_graphs) for _ in range(2))
+    with pytest.raises(ValueError, match="pixel_values"):
+        failed([batch_of(9, 4, seed=1), batch_of(9, 4) | {"image_sizes": torch.ones(1, 2, dtype=torch.long)}])
+    for step in failed, unbroken:
+        step([batch_of(9, 4), batch_of(4, 9)])
+    assert_same_weights(failed.model, unbroken.model)

@@ -32,7 +32,11 @@ def place_embeddings(model: Model, *, on_host: bool) -> None:
     for weight in (module.weight for module in model.modules() if isinstance(module, TokenEmbedding)):
         if weight in wanted and weight.is_cuda and not is_mapped(weight):
             if (host := pinned(weight.shape, weight.dtype)) is not None:
-                weight.data = mapped(host.copy_(weight), weight.device)
+                # After such a copy, torch reuses freed pinned memory only once the stream's kernels have run.
+                # `model.float()`, for one, frees it while they read it.
+                host.copy_(weight, non_blocking=True)
+                torch.cuda.synchronize(weight.device)
+                weight.data = mapped(host, weight.device)
         elif weight not in wanted and is_mapped(weight):
             copy = weight.detach().clone()
             torch.cuda.synchronize(weight.device)  # before the host's memory is freed

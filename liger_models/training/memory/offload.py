@@ -135,6 +135,10 @@ class Offloader:
         self._last: Sent = []  # by the latest layer
         self._credit = 0  # the bytes that it may still send
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle of the model takes none of the pinned memory along."""
+        return Offloader, (), {"limit": self.limit}
+
     def for_layer(self, x: Tensor, inputs: float, *, carry: bool) -> LayerOffload:
         """The layer may send `inputs` times the bytes of its input `x`, and with `carry` what the last did not use."""
         self._credit = int(inputs * x.nbytes) + min(self._credit, 2 * x.nbytes) * carry
