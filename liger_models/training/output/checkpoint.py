@@ -7,7 +7,7 @@ import json
 import os
 import shutil
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from liger_models.model import Model
 from liger_models.saving import save_pretrained
 from liger_models.training.optimizer import AdamW
 from liger_models.training.parallel import Ranks
+from liger_models.training.parallel.costs import total_bytes
 from liger_models.weights import filling
 from liger_models.weights.adapters import read_adapter
 from liger_models.weights.atomic import rename_folder
@@ -41,16 +42,13 @@ _RUN_KEYS |= {"data_fingerprint": str, "rows_per_step": int, "date": str}
 
 def size_in_bytes(optimizer: AdamW, model: Model) -> int:
     """The size of a checkpoint's tensors over all ranks."""
-    return export_bytes(model) + _bytes(_shards(optimizer, model).values())
+    return export_bytes(model) + total_bytes(_shards(optimizer, model).values())
 
 
 def export_bytes(model: Model) -> int:
     """The size of the model's weights over all ranks, or of its adapter if it has one."""
-    return _bytes(lora_files.factors(model).values() if model.lora else [*model.parameters(), *model.carried.values()])
-
-
-def _bytes(tensors: Iterable[Tensor]) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+    weights = lora_files.factors(model).values() if model.lora else [*model.parameters(), *model.carried.values()]
+    return total_bytes(weights)
 
 
 def folder_of(run: Path, step: int) -> Path:
@@ -260,7 +258,7 @@ def _file_numbers(tensors: dict[str, Tensor], ranks: Ranks) -> dict[str, int]:
     numbers, total = {}, 0
     for name, tensor in tensors.items():
         numbers[name] = 1 + total // (FILE_BYTES * ranks.world_size)
-        total += tensor.numel() * tensor.element_size()
+        total += tensor.nbytes
     return numbers
 
 
