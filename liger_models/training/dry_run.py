@@ -7,7 +7,7 @@ from typing import NamedTuple
 from liger_models.training import building
 from liger_models.training.job import Job
 from liger_models.training.job_plan import gpu_budget, step_peak, step_spec, with_plan
-from liger_models.training.memory.measure import StepSpec, predict_peak, state_bytes
+from liger_models.training.memory.measure import StepSpec, run_trial, state_bytes
 from liger_models.training.memory.plan import StepPlan
 from liger_models.training.memory.planner import USABLE, plans_by_level
 from liger_models.training.output.reporting import gibibytes
@@ -46,7 +46,7 @@ def bytes_sent(spec: StepSpec, plan: StepPlan) -> dict[str, int]:
     sent = costs.bytes_sent(spec.model, spec.frozen, spec.layout, plan)
     if spec.layout.cp > 1:
         with costs.Traded() as traded:
-            predict_peak(spec, plan)
+            run_trial(spec, plan)
         sent["to trade tokens for heads"] = traded.total * plan.micro_batches
     return sent
 

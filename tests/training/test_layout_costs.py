@@ -12,10 +12,13 @@ from benchmarks.loop import write_model_files
 from benchmarks.workloads import Workload, decoder
 from liger_models.architectures import fusion
 from liger_models.training import dry_run
+from liger_models.training.job_plan import step_peak, with_gathered_weights
 from liger_models.training.memory.measure import WORKSPACE, predict_peak, predict_reserved
 from liger_models.training.memory.plan import StepPlan
+from liger_models.training.memory.planner import make_plan
+from liger_models.training.memory.settings import MemorySettings
 from liger_models.training.optimizer import local
-from liger_models.training.parallel import Layout
+from liger_models.training.parallel import Layout, Ranks
 from tests.training.runs import run
 
 CPU = torch.device("cpu")
@@ -99,6 +102,13 @@ def test_a_plan_leaves_room_for_the_caches_of_fsdp2s_streams():
     budget = int(predict_peak(spec, StepPlan(work.length)) / 0.95)  # enough, if there were one cache
     plan = one_rank.plan_for(replace(work, memory=budget), layout)
     assert any(plan.recompute) and predict_reserved(spec, plan) <= 0.96 * budget
+
+
+def test_keeping_weights_gathered_takes_no_trial_beyond_the_planners():
+    spec, budget = one_rank.spec_for(DENSE, Layout(1, 2)), 2**34
+    plan = make_plan(spec, MemorySettings(), budget=budget, host_budget=0, graphs=False)
+    trials, kept = len(spec.trials), with_gathered_weights(plan, spec, budget, Ranks(CPU))
+    assert kept.keep_gathered and step_peak(spec, kept, 0) == kept.peak_bytes and len(spec.trials) == trials
 
 
 def test_projections_stay_fused_under_fsdp2(monkeypatch):

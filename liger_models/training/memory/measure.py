@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from liger_models.kernels.losses.linear_cross_entropy import CHUNK_ROWS
 from liger_models.model import Model
 from liger_models.training.memory.allocations import Allocations
 from liger_models.training.memory.embeddings import movable_embeddings
-from liger_models.training.memory.gradients import accumulating_in_place, extra_bytes
+from liger_models.training.memory.gradients import PLAIN_ADDITIONS, accumulating_in_place, extra_bytes
 from liger_models.training.memory.plan import StepPlan
 from liger_models.training.objective import Batch, Objective
 from liger_models.training.optimizer import AdamW
@@ -46,14 +46,24 @@ class StepSpec:
     balance_loss: bool = False
     plain: bool = False  # whether the objective is the next token's loss on text, without FP8. See `peak_bound`.
     layout: Layout = Layout()  # noqa: RUF009 (frozen)
+    trials: dict[StepPlan, int] = field(default_factory=dict, init=False, compare=False)  # each may take seconds
 
 
 def predict_peak(spec: StepSpec, plan: StepPlan) -> int:
     """Bytes on each GPU at the peak of a step of `plan.micro_batches`, each with `plan.tokens`."""
+    graphs = plan.graphs and (plan.micro_batches > PLAIN_ADDITIONS or bool(spec.model.vision_modules()))
+    # Graphs change only long sums and images' padding, and the other three fields nothing in a trial.
+    tried = replace(plan, graphs=graphs, first_recompute=None, keep_gathered=False, peak_bytes=None)
+    if tried not in spec.trials:
+        spec.trials[tried] = run_trial(spec, tried)
+    return spec.trials[tried] + (costs.layer_bytes(spec.model) if plan.keep_gathered else 0)
+
+
+def run_trial(spec: StepSpec, plan: StepPlan) -> int:
+    """Runs one micro-batch, and returns the peak."""
     params, accumulates = list(spec.optimizer.state), plan.micro_batches > 1
     sharded, counts = spec.layout.fsdp > 1, costs.shard_counts(spec.model, spec.layout)
     extra = sum(extra_bytes(p, plan.micro_batches, hooked=not (sharded or plan.graphs)) // counts[p] for p in params)
-    extra += costs.layer_bytes(spec.model) if plan.keep_gathered else 0
     step = TrainStep(
         spec.model, spec.optimizer, replace(plan, first_recompute=None), max_grad_norm=1.0, objective=spec.objective
     )
