@@ -17,7 +17,6 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from liger_models.kernels.layers.activation import activate_reference, activation_backward, activation_forward
-from liger_models.kernels.layers.column_sums import column_sums
 from liger_models.kernels.matmul import fp8_frozen
 from liger_models.kernels.matmul.fp8_activation import gated_backward
 from liger_models.kernels.matmul.fp8_quantize import (
@@ -32,10 +31,10 @@ from liger_models.kernels.matmul.fp8_quantize import (
 )
 from liger_models.kernels.matmul.projection import (
     Projection,
-    adapter_gradients,
     flatten,
     low_gradient,
     low_rank,
+    map_gradients,
     regroup,
     stack_adapters,
 )
@@ -181,14 +180,8 @@ class _ProjectFp8(torch.autograd.Function):
         if needs_dweight and value_codes is None:
             value_codes = quantize([value], E4M3, value_scale, exact=True, codes=False, transposed=True).transposed
 
-        adapters: Sequence[tuple[Tensor | None, Tensor | None]] = [(None, None)] * len(maps)
-        if needs_dlora:
-            lora_a, ranks = stack_adapters(maps)
-            assert lora_a is not None
-            low = low_rank(value, lora_a, maps, ranks)
-            adapters = adapter_gradients(dys, value, low, low_gradient(dys, maps), needs, ranks)
-        grads: list[Tensor | None] = []
-        for dy, need, span, total, adapter in zip(dys, needs, ctx.spans, ctx.accumulators, adapters, strict=True):
+        dweights = []
+        for need, span, total in zip(needs, ctx.spans, ctx.accumulators, strict=True):
             dweight = None
             if need.weight and dy_codes is not None:
                 fast = ctx.rows <= FAST_SUM_TOKENS
@@ -196,8 +189,11 @@ class _ProjectFp8(torch.autograd.Function):
                 if total is not None:  # this matmul cannot add onto its output
                     total += dweight
                     dweight = None
-            grads += [dweight, column_sums(dy, dtype) if need.bias else None, None, *adapter]
-        return dx, dup, None, None, None, None, None, *grads
+            dweights.append(dweight)
+        (lora_a, ranks), low, dlow = stack_adapters(maps), None, None
+        if needs_dlora and lora_a is not None:
+            low, dlow = low_rank(value, lora_a, maps, ranks), low_gradient(dys, maps)
+        return dx, dup, *[None] * 5, *map_gradients(dys, dweights, value, low, dlow, needs, ranks)
 
 
 class _ProjectHeld(torch.autograd.Function):
@@ -214,10 +210,8 @@ class _ProjectHeld(torch.autograd.Function):
         *tensors: Any,
     ) -> tuple[Tensor, ...]:
         maps, (input_guess, _, ctx.guess) = regroup(tensors, lora_scales), cache.on(x.device)
-        value, (lora_a, ranks) = (
-            x if activation is None else activation_forward(x, up, activation),
-            stack_adapters(maps),
-        )
+        value = x if activation is None else activation_forward(x, up, activation)
+        lora_a, ranks = stack_adapters(maps)
         codes, _, scale = quantize([value], E4M3, input_guess)
         low = None if lora_a is None else low_rank(value, lora_a, maps, ranks)
         del value
@@ -245,13 +239,7 @@ class _ProjectHeld(torch.autograd.Function):
                 dx.addmm_(dlow, lora_a)
             if ctx.activation:
                 dx, dup, value = activation_backward(dx, value, up, ctx.activation, dlow is not None)
-        adapters = (
-            [(None, None)] * len(maps) if dlow is None else adapter_gradients(dys, value, low, dlow, needs, ranks)
-        )
-        grads: list[Tensor | None] = []
-        for dy, need, adapter in zip(dys, needs, adapters, strict=True):
-            grads += [None, column_sums(dy, dtype) if need.bias else None, None, *adapter]
-        return dx, dup, None, None, None, *grads
+        return dx, dup, None, None, None, *map_gradients(dys, [None] * len(maps), value, low, dlow, needs, ranks)
 
 
 def _source(gate: Tensor, up: Tensor | None) -> Any:

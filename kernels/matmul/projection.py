@@ -91,15 +91,17 @@ def low_gradient(dys: Sequence[Tensor], maps: list[Projection]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
 
-def adapter_gradients(
-    dys: Sequence[Tensor], value: Tensor, low: Tensor, dlow: Tensor, needs: list[Projection], ranks: list[int]
-) -> list[tuple[Tensor | None, Tensor | None]]:
-    """For each map, those of `lora_a` and `lora_b`."""
+def map_gradients(
+    dys: Sequence[Tensor], dweights: Sequence[Any], value: Tensor, low: Any, dlow: Any, needs: Any, ranks: list[int]
+) -> list[Tensor | None]:
+    """Those of the maps' tensors, in the order of `flatten`, given the weights'."""
     dlora_a = (dlow.T @ value).split(ranks) if any(need.lora_a for need in needs) else ()
-    return [
-        (dlora_a[i] if need.lora_a else None, dy.T @ part if need.lora_b else None)
-        for i, (dy, part, need) in enumerate(zip(dys, low.split(ranks, 1), needs, strict=True))
-    ]
+    parts = () if low is None else low.split(ranks, 1)
+    grads: list[Tensor | None] = []
+    for i, (dy, need) in enumerate(zip(dys, needs, strict=True)):
+        grads += [dweights[i], column_sums(dy, dy.dtype) if need.bias else None, None]
+        grads += [dlora_a[i] if need.lora_a else None, dy.T @ parts[i] if need.lora_b else None]
+    return grads
 
 
 def _forward(
@@ -153,16 +155,12 @@ class _Project(torch.autograd.Function):
             backward = activation_backward_in_place if ctx.in_place else activation_backward
             dx, dup, value = backward(dx, value, up, ctx.activation, ctx.reads_input)
 
-        adapters: Sequence[tuple[Tensor | None, Tensor | None]] = [(None, None)] * len(maps)
-        if dlow is not None:
-            adapters = adapter_gradients(dys, value, low, dlow, needs, ranks)
-        grads: list[Tensor | None] = []
-        for dy, need, total, adapter in zip(dys, needs, ctx.accumulators, adapters, strict=True):
+        dweights = []
+        for dy, need, total in zip(dys, needs, ctx.accumulators, strict=True):
             if total is not None:
                 total.addmm_(dy.T, value)
-            dweight = dy.T @ value if need.weight and total is None else None
-            grads += [dweight, column_sums(dy, dy.dtype) if need.bias else None, None, *adapter]
-        return dx, dup, None, None, *grads
+            dweights.append(dy.T @ value if need.weight and total is None else None)
+        return dx, dup, None, None, *map_gradients(dys, dweights, value, low, dlow, needs, ranks)
 
 
 def _is_decoding(x: Tensor, maps: Sequence[Projection]) -> bool:
