@@ -14,7 +14,6 @@ from liger_models.architectures.config import WindowedConfig, config_dataclass
 from liger_models.architectures.context import Context
 from liger_models.architectures.decoder import Decoder, DecoderLayer
 from liger_models.architectures.experts import Experts
-from liger_models.kernels.experts.expert_activation import expert_activation
 from liger_models.kernels.experts.routing import Schedule
 
 
@@ -67,9 +66,7 @@ class GptOssExperts(Experts):
         self.limit = config.swiglu_limit
 
     def mix(self, x: Tensor, weights: Tensor, chosen: Tensor, plan: Schedule) -> Tensor:
-        hidden = self.linear("gate_up_proj", x, plan, from_tokens=True)
-        hidden = expert_activation(hidden, weights, plan, bias=self.gate_up_proj_bias, limit=self.limit)
-        out = self.linear("down_proj", hidden, plan, to_tokens=True)
+        out = self.feed_forward(x, weights, plan, bias=self.gate_up_proj_bias, limit=self.limit)
         # The down projection's biases are weighted by the router too.
         dense_weights = weights.new_zeros(len(x), self.count).scatter(1, chosen, weights)
         return torch.addmm(out, dense_weights.to(out.dtype), self.down_proj_bias)

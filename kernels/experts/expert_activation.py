@@ -55,6 +55,20 @@ def _load_pair(
     return gate, up
 
 
+@jit
+def factors_and_slopes(gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr, ACTIVATION: tl.constexpr) -> tl.tuple:
+    """The output's two factors, the first one's slope in `gate`, and the output's in `up`."""
+    if LIMIT is None:
+        value, gate_slope = value_and_slope(gate, ACTIVATION)
+        up_slope = value
+    else:
+        value, gate_slope = value_and_slope(1.702 * tl.minimum(gate, LIMIT, tl.PropagateNan.ALL), "silu")
+        value *= 1 / 1.702
+        gate_slope, up_slope = tl.where(gate <= LIMIT, gate_slope, 0.0), tl.where(tl.abs(up) <= LIMIT, value, 0.0)
+        up = tl.clamp(up, -LIMIT, LIMIT, tl.PropagateNan.ALL) + 1
+    return value, up, gate_slope, up_slope
+
+
 @kernel
 def _gate_rows(
     hidden_ptr: tl.tensor,
@@ -87,14 +101,7 @@ def _gate_rows(
         expert = tl.load(expert_ptr + rows, mask=real, other=0).to(tl.int32)
         gate_bias, up_bias = _load_pair(bias_ptr + expert * (2 * WIDTH), real, start, LIMIT is not None, WIDTH, BLOCK)
         gate, up = gate + gate_bias, up + up_bias
-    if LIMIT is None:
-        value, gate_slope = value_and_slope(gate, ACTIVATION)
-        up_slope = value
-    else:
-        value, gate_slope = value_and_slope(1.702 * tl.where(gate > LIMIT, LIMIT, gate), "silu")
-        value *= 1 / 1.702
-        gate_slope, up_slope = tl.where(gate <= LIMIT, gate_slope, 0.0), tl.where(tl.abs(up) <= LIMIT, value, 0.0)
-        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1
+    value, up, gate_slope, up_slope = factors_and_slopes(gate, up, LIMIT, ACTIVATION)
 
     if dy_ptr is None:
         store(out_ptr + rows * WIDTH + columns, value * up * weight, mask)

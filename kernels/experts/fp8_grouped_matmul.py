@@ -31,6 +31,11 @@ class RunTiles(NamedTuple):
     table: Tensor  # int32 [most tiles, 3]: a tile's group, its first row, and the end of its run
     firsts: Tensor  # int32 [groups + 1]: each group's first tile, and then their number
 
+    @property
+    def pitch(self) -> int:
+        """The length of a transposed operand's rows."""
+        return len(self.table) * ROWS
+
 
 @kernel
 def _cut_runs(
@@ -89,13 +94,13 @@ def _arrange(
 
 
 def arrange(
-    codes: Tensor, runs: RunTiles, choice: Tensor | None, k: int, *, rows: bool, transposed: bool
+    codes: Tensor, runs: RunTiles, choice: Tensor | None, k: int, *, rows: bool = False, transposed: bool = False
 ) -> tuple[Any, Any]:
     """The `rows` of contiguous `codes`, and those `transposed`, where asked for.
 
     With a schedule's `choice`, `codes` has a row for each token, which is copied to the token's `k` rows.
     """
-    (columns, warps), width, pitch = ARRANGE_TILE, codes.shape[1], len(runs.table) * ROWS
+    (columns, warps), width, pitch = ARRANGE_TILE, codes.shape[1], runs.pitch
     gathered = codes.new_empty(len(choice), width) if rows and choice is not None else None
     outputs = gathered, codes.new_empty(width, pitch) if transposed else None
     if transposed or gathered is not None:

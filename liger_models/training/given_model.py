@@ -28,7 +28,7 @@ from liger_models.weights.checkpoint import Checkpoint
 from liger_models.weights.hub import Source
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_POLICIES = ("wrapper", "tile_tokens", "low_memory_loss", "fp8")  # what a run sets on its modules
+_POLICIES = ("wrapper", "tile_tokens", "keep_codes", "low_memory_loss", "fp8")  # what a run sets on its modules
 _SAMPLE = 1024  # values of each tensor that its fingerprint reads
 
 

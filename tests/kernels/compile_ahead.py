@@ -21,6 +21,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from liger_models.kernels.attention.decode import DecodePlan, decode_attention
 from liger_models.kernels.delta.step import causal_conv_step, gated_delta_rule_step
+from liger_models.kernels.experts import fp8_expert_activation
 from liger_models.kernels.experts.fp8_grouped_matmul import arrange, cut_runs, grouped_matmul_fp8, grouped_outer_fp8
 from liger_models.kernels.experts.grouped_matmul import grouped_matmul
 from liger_models.kernels.losses.fp8_cross_entropy import encode_gradient
@@ -108,6 +109,8 @@ def launch_fp8(x):
     rows, transposed = arrange(codes, runs, index, 2, rows=True, transposed=True)
     grouped_matmul_fp8(rows, codes.view(8, 128, 1024), scale, runs, x.dtype)
     grouped_outer_fp8(transposed, transposed, scale, runs, x.dtype)
+    fp8_expert_activation.E4M3, gating = E5M2, fp8_expert_activation.Gating(x[0].float(), x[:8], 7.0, "silu")
+    fp8_expert_activation.gated_gradients(x[:, :512], x, runs, gating, scale, scale, transposed=True, needs_dbias=True)
 
 
 def launch_everything(names, dtype=torch.bfloat16):

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+from liger_models.kernels.experts.expert_activation import expert_activation
 from liger_models.kernels.experts.expert_linear import expert_linear_reference
-from liger_models.kernels.experts.fp8_experts import expert_linear_fp8, expert_linear_fp8_reference
+from liger_models.kernels.experts.fp8_experts import Stack, expert_linear_fp8, expert_linear_fp8_reference, experts_fp8
 from liger_models.kernels.experts.routing import schedule
 from liger_models.kernels.layers.activation import activate_reference
 from liger_models.kernels.losses.fp8_cross_entropy import fp8_cross_entropy_reference, fp8_head_loss
@@ -81,10 +82,35 @@ def mlp_ways(device, rows=70, hidden=32, width=80, activation="silu"):
     return ways
 
 
-def expert_ways(case, device, tokens=150, k=2, experts=4, inputs=48, outputs=32):
-    """As `three_ways`, for experts of which the second is empty. The last way is in float64."""
+def uneven_plan(device, tokens, k, experts):
+    """The second expert is empty."""
     scores = torch.rand(tokens, experts, device=device) * torch.linspace(3, 1, experts, device=device)
-    plan = schedule(scores.index_fill(1, torch.tensor(1, device=device), -1).topk(k).indices, experts)
+    return schedule(scores.index_fill(1, torch.tensor(1, device=device), -1).topk(k).indices, experts)
+
+
+def gated_expert_ways(case, device, tokens, k=2, experts=3, hidden=32, width=80):
+    """The output and gradients of gated experts: fused, and as two products with the activation apart."""
+    plan, stacks = uneven_plan(device, tokens, k, experts), []
+    for shape in ((2 * width, hidden), (hidden, width)):
+        stored = torch.randn(experts, *shape, device=device).mul(shape[1] ** -0.5).bfloat16()
+        weight = (stored.mT.contiguous() if "clamped" in case else stored.mT).requires_grad_()
+        stacks.append(held(stored) if "held" in case else (weight, None))
+    x = torch.randn(tokens, hidden, device=device).bfloat16().requires_grad_()
+    weights, gating = torch.rand(tokens, k, device=device, requires_grad=True), {}
+    trained = [x, weights, *(weight for weight, _ in stacks if weight.requires_grad)]
+    if "clamped" in case:  # as GPT-OSS's
+        gating = {"bias": torch.randn(experts, 2 * width, device=device).bfloat16().requires_grad_(), "limit": 1.5}
+        trained.append(gating["bias"])
+    gate_up, down = (Stack(*stack, ScaleCache()) for stack in stacks)
+    fused = experts_fp8(x, gate_up, down, weights, plan, keep_codes="kept" in case, **gating)
+    value = expert_activation(expert_linear_fp8(x, gate_up, plan, from_tokens=True), weights, plan, **gating)
+    apart, dy = expert_linear_fp8(value, down, plan, to_tokens=True), torch.randn_like(x) * 1e-3
+    return [[y, *torch.autograd.grad(y, trained, dy)] for y in (fused, apart)]
+
+
+def expert_ways(case, device, tokens=150, k=2, experts=4, inputs=48, outputs=32):
+    """As `three_ways`, for experts. The last way is in float64."""
+    plan = uneven_plan(device, tokens, k, experts)
     moves = {"from_tokens": "gather" in case, "to_tokens": "sum" in case}
     x = torch.randn(tokens if moves["from_tokens"] else tokens * k, inputs, device=device).bfloat16().requires_grad_()
     stored = torch.randn(experts, outputs, inputs, device=device).mul(0.1).bfloat16()
@@ -96,7 +122,7 @@ def expert_ways(case, device, tokens=150, k=2, experts=4, inputs=48, outputs=32)
     if "held" in case:
         given, scales = held(stored)
     ys = (
-        expert_linear_fp8(x, given, plan, ScaleCache(), scales=scales, **moves),
+        expert_linear_fp8(x, Stack(given, scales, ScaleCache()), plan, **moves),
         expert_linear_fp8_reference(x, given, scales, plan, **moves),
         expert_linear_reference(x.double(), weight.double(), plan, **moves),
     )

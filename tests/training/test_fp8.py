@@ -23,6 +23,7 @@ from tests.training.fp8_cases import (
     draw,
     draw_head,
     expert_ways,
+    gated_expert_ways,
     head_ways,
     mlp_ways,
     needs_fp8,
@@ -104,6 +105,12 @@ def test_the_experts_equal_the_emulation(case, device, triton_backend):
     for i, (fused, emulated, exact) in enumerate(zip(*ways, strict=True)):
         assert_close(fused, emulated, 8e-3, f"result {i}")
         assert 0.01 < relative_error(fused, exact) < 0.08
+
+
+@pytest.mark.parametrize(("case", "tokens"), [("kept", 9), ("clamped kept", 140), ("held", 9), ("clamped", 0)])
+def test_fusing_the_experts_activation_changes_nothing(case, tokens, device, triton_backend):
+    for i, (fused, apart) in enumerate(zip(*gated_expert_ways(case, device, tokens), strict=True)):
+        assert_close(fused, apart, 1e-6 if device == "cpu" else 2e-3, f"result {i}")
 
 
 def test_experts_without_rows_get_no_gradient(device, triton_backend):

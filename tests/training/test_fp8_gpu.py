@@ -10,6 +10,7 @@ from tests.training.fp8_cases import (
     draw,
     draw_head,
     expert_ways,
+    gated_expert_ways,
     head_ways,
     mlp_ways,
     needs_fp8,
@@ -70,6 +71,15 @@ def test_the_experts_equal_the_emulation(case, tokens, k, experts, inputs, outpu
     for i, (fused, emulated, exact) in enumerate(zip(*ways, strict=True)):
         assert_close(fused, emulated, 0.025, f"result {i}")
         assert_close(fused, exact, 0.08 if tokens > 1 else 0.12, f"result {i}")
+
+
+@pytest.mark.parametrize(
+    ("case", "k", "experts", "hidden", "width"),
+    [("kept", 8, 128, 512, 768), ("clamped kept", 4, 32, 512, 2880), ("clamped held", 2, 8, 256, 208)],
+)
+def test_fusing_the_experts_activation_changes_nothing(case, k, experts, hidden, width):
+    for i, pair in enumerate(zip(*gated_expert_ways(case, "cuda", 2051, k, experts, hidden, width), strict=True)):
+        assert_close(*pair, 2e-3, f"result {i}")  # the kernels may contract other multiplies and adds
 
 
 @pytest.mark.parametrize(("rows", "width", "classes", "softcap"), [(8300, 576, 10001, None), (1, 1152, 151674, 30.0)])

@@ -9,6 +9,7 @@ from torch import nn
 
 from liger_models.architectures.experts import Experts
 from liger_models.kernels.runtime import cdiv, next_power_of_2
+from liger_models.lora import holds_fp8
 from liger_models.training.memory.activations import LEVELS, TILE_TOKENS, Recompute
 from liger_models.training.memory.embeddings import movable_embeddings
 from liger_models.training.memory.gradients import PLAIN_ADDITIONS
@@ -53,7 +54,8 @@ def plans_by_level(spec: StepSpec, settings: MemorySettings, plan: StepPlan) -> 
     options = [Recompute.at(level * layers, layers, offloaded) for level in levels]
     by_text = {recompute.describe(layers): recompute for recompute in (*options, plan.recompute)}
     ordered = sorted(by_text.values(), key=lambda recompute: [getattr(recompute, level) for level in LEVELS[::-1]])
-    plans, between = [replace(plan, recompute=recompute) for recompute in ordered], predict_prepare(spec, plan)
+    plans = [replace(plan, recompute=each, keep_codes=plan.keep_codes and not any(each)) for each in ordered]
+    between = predict_prepare(spec, plan)
     return [replace(each, peak_bytes=_total(spec, each, predict_peak(spec, each), between)) for each in plans]
 
 
@@ -90,7 +92,7 @@ class _Planner:
         self.graphs = graphs and settings.cuda_graphs and spec.layout.fsdp == 1 and not spec.balance_loss
         self._trial = functools.cache(functools.partial(predict_peak, spec))
         self._reserved = functools.cache(functools.partial(predict_reserved, spec))
-        self.four_bit = any(packed_matrices(spec.model))
+        self.four_bit = any(packed_matrices(spec.model)) and not holds_fp8(spec.model)
         self.weights = _active_weights(spec.model.blocks()[-1])
         pinned = sum(next_power_of_2(table.nbytes) for table in movable_embeddings(spec.model))  # as torch rounds them
         self.embedding_bytes = pinned if pinned <= host_budget // 2 and spec.layout.fsdp == 1 else 0
@@ -146,11 +148,13 @@ class _Planner:
 
     def fit(self, asked: int | None) -> StepPlan:
         plan = self._split(asked)
-        step, between = self.peak(plan), predict_prepare(self.spec, plan)
+        step, between, room = self.peak(plan), predict_prepare(self.spec, plan), PLENTIFUL * self.budget
         if plan.graphs and step + between > USABLE_WITH_GRAPHS * self.budget:
             self.graphs = False
             return self.fit(asked)
-        if self._needs_no_padding(plan) and step + between <= PLENTIFUL * self.budget:
+        if self._may_keep_codes(plan) and self.peak(kept := replace(plan, keep_codes=True)) + between <= room:
+            plan, step = kept, self.peak(kept)
+        if self._needs_no_padding(plan) and step + between <= room:
             plan = replace(plan, graphs=True)
         elif not plan.graphs:
             plan = replace(plan, first_recompute=self._first_recompute(plan))
@@ -238,6 +242,11 @@ class _Planner:
         layers, qkvs, offloaded = plan.recompute.layers, plan.recompute.qkvs, plan.recompute.offloaded
         launches = 1 + bool(self.spec.model.lora) + bool(layers or qkvs or offloaded)
         return weights * min(plan.tokens, self.spec.fill * self.spec.batch_tokens) / (launches * HOST_BOUND)
+
+    def _may_keep_codes(self, plan: StepPlan) -> bool:
+        """Under FSDP2, spare memory does more for the gathered weights."""
+        trained = (m.fp8 and m.down_proj.requires_grad for m in self.spec.model.modules() if isinstance(m, Experts))
+        return any(trained) and not any(plan.recompute) and self.spec.layout.fsdp == 1
 
     def _needs_no_padding(self, plan: StepPlan) -> bool:
         """Full batches need no padding, and launching them still costs about 3%."""
