@@ -1,6 +1,5 @@
 """Makes the fastest `StepPlan` that is predicted to fit. The trainer, --dry-run and the benchmark use it."""
 
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -90,8 +89,6 @@ class _Planner:
         self.layers = spec.model.config.text.num_hidden_layers
         # The balance loss would count the padding.
         self.graphs = graphs and settings.cuda_graphs and spec.layout.fsdp == 1 and not spec.balance_loss
-        self._trial = functools.cache(functools.partial(predict_peak, spec))
-        self._reserved = functools.cache(functools.partial(predict_reserved, spec))
         self.four_bit = any(packed_matrices(spec.model)) and not holds_fp8(spec.model)
         self.weights = _active_weights(spec.model.blocks()[-1])
         pinned = sum(next_power_of_2(table.nbytes) for table in movable_embeddings(spec.model))  # as torch rounds them
@@ -183,17 +180,13 @@ class _Planner:
     def peak(self, plan: StepPlan) -> int:
         """A first trial takes two seconds, so a step that plainly fits gets none."""
         bound = peak_bound(self.spec, plan)
-        if bound is not None and bound <= PLENTIFUL * self.budget:
-            return bound
-        # Without graphs, the search may try the same plans again. They change only long sums and images' padding.
-        alike = plan.micro_batches <= PLAIN_ADDITIONS and not self.spec.model.vision_modules()
-        return self._trial(replace(plan, graphs=False) if alike else plan)
+        return bound if bound is not None and bound <= PLENTIFUL * self.budget else predict_peak(self.spec, plan)
 
     def _fits(self, plan: StepPlan) -> bool:
         return self._excess(plan) <= 0
 
     def _excess(self, plan: StepPlan) -> float:
-        needed = self._reserved(plan) if self.spec.layout.fsdp > 1 else self.peak(plan)
+        needed = predict_reserved(self.spec, plan) if self.spec.layout.fsdp > 1 else self.peak(plan)
         return needed - (USABLE_WITH_GRAPHS if plan.graphs else USABLE) * self.budget
 
     def _least(self, limit: int | None, efforts: list[int]) -> int | None:
