@@ -79,26 +79,33 @@ def write_rows(job: Job, path: Path) -> None:
     path.write_text("".join(json.dumps(row()) + "\n" for _ in range(ROWS)))
 
 
-def write_checkpoint(folder: Path) -> None:
-    """Writes the model that the folder is named for, with a tokenizer that has one word for each of its rows."""
+def write_tokenizer(folder: Path, size: int) -> None:
+    """One that has a word for each id."""
     import tokenizers
-    import torch
     import transformers
 
-    sizes = dict(vocab_size=151936, num_key_value_heads=8, head_dim=128) | MODELS[folder.name]
     words = [*_SPECIAL, "system", "user", "assistant"]
-    words += [f"w{number}" for number in range(sizes["vocab_size"] - len(words))]
+    words += [f"w{number}" for number in range(size - len(words))]
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "w0"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token=_END, pad_token=_PAD, extra_special_tokens=[_START], chat_template=_TEMPLATE
     )
-    config = transformers.Qwen3Config(**sizes, eos_token_id=words.index(_END), pad_token_id=words.index(_PAD))
+    tokenizer.save_pretrained(folder)
+
+
+def write_checkpoint(folder: Path) -> None:
+    """Writes the model that the folder is named for."""
+    import torch
+    import transformers
+
+    sizes = dict(vocab_size=151936, num_key_value_heads=8, head_dim=128) | MODELS[folder.name]
+    config = transformers.Qwen3Config(**sizes, eos_token_id=_SPECIAL.index(_END), pad_token_id=_SPECIAL.index(_PAD))
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     partial = folder.with_name(f"{folder.name}.partial")
-    tokenizer.save_pretrained(partial)
+    write_tokenizer(partial, config.vocab_size)
     model.save_pretrained(partial, max_shard_size="4GB")
     partial.rename(folder)
 
