@@ -36,7 +36,7 @@ from liger_models.kernels.runtime.language import LOG2_E, kernel, load, tl
 CHUNK_ROWS = 4096  # whose logits exist at once
 SPAN_ROWS = 8192  # that one matmul sums into the head's gradient; it cannot add onto its output
 UNIT = 2.0**15  # the code of a target's entry
-TILE = 128, 128, 8  # rows, columns and warps
+TILE = 64, 128, 4  # rows, columns and warps
 
 Results = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
@@ -110,10 +110,10 @@ def _gradient_codes(
     z = read_logits(logits_ptr + corner + at, real, SOFTCAP)
     grad = tl.exp2((z - load(lse_ptr + rows, real)) * LOG2_E) - (columns == target).to(tl.float32)
     grad = softcap_backward(grad * (UNIT / factor), z, SOFTCAP)
-    codes = encode(tl.where((factor != 0) & (columns < CLASSES), grad, 0.0), codes_ptr.dtype.element_ty, LARGEST)
-    tl.store(codes_ptr + corner + at, codes, mask=real)
+    grad = tl.where((factor != 0) & (columns < CLASSES), grad, 0.0)
+    tl.store(codes_ptr + corner + at, encode(grad, codes_ptr.dtype.element_ty, LARGEST), mask=real)
     if transposed_ptr is not None:
-        store_transposed(transposed_ptr + (column.to(tl.int64) * pitch + row), codes, pitch, ROWS, COLUMNS)
+        store_transposed(transposed_ptr + (column.to(tl.int64) * pitch + row), grad, pitch, ROWS, COLUMNS, LARGEST)
 
 
 def encode_gradient(

@@ -14,7 +14,6 @@ from liger_models.kernels.matmul.fp8_quantize import (
     Quantized,
     Tile,
     encode,
-    peaks_of,
     scale_and_first_tile,
     store_transposed,
     tile_indices,
@@ -22,7 +21,7 @@ from liger_models.kernels.matmul.fp8_quantize import (
 from liger_models.kernels.runtime import cdiv, launch
 from liger_models.kernels.runtime.language import kernel, load, rounded, tl
 
-TILE = Tile(64, 64, 4, 3, 3)
+TILE = Tile(128, 64, 8, 3, 1)
 
 
 @kernel
@@ -55,7 +54,7 @@ def _gated_backward(
     scale, first = scale_and_first_tile(guess_ptr, scale_ptr, peaks_ptr, n_peaks, LARGEST, STRIDE, PEAKS)
     inverse, output_inverse = tl.div_rn(1.0, scale), tl.div_rn(1.0, tl.load(output_scale_ptr))
     down, across = tile_indices(ROWS, COLUMNS)
-    peaks = tl.zeros((ROWS // 4, COLUMNS), tl.float32)
+    peaks = tl.zeros((ROWS,), tl.float32)
     for tile in tl.range(first, pitch // ROWS * tiles_across, tl.num_programs(0), num_stages=STAGES):
         row = tile // tiles_across * ROWS
         column = (tile - tile // tiles_across * tiles_across) * COLUMNS
@@ -64,14 +63,15 @@ def _gated_backward(
         value, slope = value_and_slope(load(gate_ptr + corner + at, mask), ACTIVATION)
         up, dy = load(up_ptr + corner + at, mask), load(dy_ptr + corner + at, mask)
         gradients = rounded(dy * (slope * up), dtype), rounded(dy * value, dtype)  # as without this fusion
-        peaks = tl.maximum(peaks, tl.maximum(peaks_of(gradients[0]), peaks_of(gradients[1])))
+        peaks = tl.maximum(peaks, tl.max(tl.maximum(tl.abs(gradients[0]), tl.abs(gradients[1])), 1))
         for i in tl.static_range(2):
-            codes, left = encode(gradients[i] * inverse, codes_ptr.dtype.element_ty, LARGEST), column + i * WIDTH
+            scaled, left = gradients[i] * inverse, column + i * WIDTH
+            codes = encode(scaled, codes_ptr.dtype.element_ty, LARGEST)
             tl.store(codes_ptr + (row.to(tl.int64) * (2 * WIDTH) + left) + (down * (2 * WIDTH) + across), codes, mask)
-            store_transposed(transposed_ptr + (left.to(tl.int64) * pitch + row), codes, pitch, ROWS, WIDTH - column)
-        output = rounded(rounded(value, dtype) * up, dtype) * output_inverse
-        codes = encode(output, output_ptr.dtype.element_ty, OUTPUT_LARGEST)
-        store_transposed(output_ptr + (column.to(tl.int64) * pitch + row), codes, pitch, ROWS, WIDTH - column)
+            corner = left.to(tl.int64) * pitch + row
+            store_transposed(transposed_ptr + corner, scaled, pitch, ROWS, WIDTH - column, LARGEST)
+        output, corner = rounded(rounded(value, dtype) * up, dtype) * output_inverse, column.to(tl.int64) * pitch + row
+        store_transposed(output_ptr + corner, output, pitch, ROWS, WIDTH - column, OUTPUT_LARGEST)
     tl.store(peaks_ptr + tl.program_id(0), tl.max(peaks), mask=n_peaks == 0)
 
 

@@ -18,6 +18,7 @@ from liger_models.kernels.runtime.language import INTERPRETED, dot, jit, kernel,
 
 ALIGNMENT = 16  # cuBLASLt's, for the sides of a matrix
 PEAKS = 1024  # the most programs in a launch
+_TWO_E4M3, _TWO_E5M2 = (tl.constexpr(f"cvt.rn.satfinite.{name}x2.f32 $0, $2, $1;") for name in ("e4m3", "e5m2"))
 
 
 class Format(NamedTuple):
@@ -43,7 +44,7 @@ class Tile(NamedTuple):
 
 
 # As many waves as fit on a processor at once.
-TILES = {"plain": Tile(64, 128, 8, 3, 3), "adapted": Tile(64, 64, 4, 3, 4), "activated": Tile(64, 64, 4, 3, 4)}
+TILES = {"plain": Tile(128, 64, 8, 3, 2), "adapted": Tile(64, 64, 4, 3, 4), "activated": Tile(64, 64, 4, 3, 3)}
 
 
 class Quantized(NamedTuple):
@@ -118,6 +119,18 @@ def encode(x: tl.tensor, dtype: tl.constexpr, LARGEST: tl.constexpr) -> tl.tenso
 
 
 @jit
+def encode_pairs(low: tl.tensor, high: tl.tensor, dtype: tl.constexpr, LARGEST: tl.constexpr) -> tl.tensor:
+    """Two codes in a uint16. If those of `encode` are both stored and taken apart, ptxas 12.8 reads some too early."""
+    if INTERPRETED or not tl.target_info.cuda_capability_geq(8, 9):
+        pairs = encode(low, dtype, LARGEST).to(tl.uint8, bitcast=True).to(tl.uint16)
+        pairs |= encode(high, dtype, LARGEST).to(tl.uint8, bitcast=True).to(tl.uint16) << 8
+    else:
+        convert: tl.constexpr = _TWO_E5M2 if dtype == tl.float8e5 else _TWO_E4M3
+        pairs = tl.inline_asm_elementwise(convert, "=h,r,r", [low, high], tl.uint16, True, 1)
+    return pairs
+
+
+@jit
 def tile_indices(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The rows and columns of a tile for `store_transposed`.
 
@@ -131,23 +144,19 @@ def tile_indices(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, 
 
 @jit
 def store_transposed(
-    corner_ptr: tl.tensor, codes: tl.tensor, pitch: tl.tensor, rows: tl.tensor, columns: tl.tensor
+    corner_ptr: tl.tensor, x: tl.tensor, pitch: tl.tensor, rows: tl.tensor, columns: tl.tensor, LARGEST: tl.constexpr
 ) -> None:
-    """Writes the first `rows` and `columns` of a tile, whose order is that of `tile_indices`."""
-    ROWS: tl.constexpr = codes.shape[0]
-    COLUMNS: tl.constexpr = codes.shape[1]
-    # As bytes, the compiler would sooner compute the whole tile again, or transpose it one byte at a time.
-    quarters = codes.to(tl.uint8, bitcast=True).to(tl.uint32).reshape(4, ROWS // 4, COLUMNS)
-    words = tl.sum(quarters << (8 * tl.arange(0, 4))[:, None, None], 0)
-    down, across = tl.arange(0, ROWS // 4)[:, None], tl.arange(0, COLUMNS)[None, :]
+    """Encodes the first `rows` and `columns` of a float32 tile, whose order is that of `tile_indices`.
+
+    The sum keeps Triton from computing the whole tile again in the store's layout.
+    """
+    WORDS: tl.constexpr = x.shape[0] // 4
+    upper, lower = x.reshape(2, 2, WORDS, x.shape[1]).permute(0, 2, 3, 1).split()
+    halves = encode_pairs(upper, lower, corner_ptr.dtype.element_ty, LARGEST)
+    words = tl.sum(halves.to(tl.uint32) << (16 * tl.arange(0, 2))[:, None, None], 0)
+    down, across = tl.arange(0, WORDS)[:, None], tl.arange(0, x.shape[1])[None, :]
     at = across * tl.multiple_of(pitch // 4, 4) + down
     tl.store(corner_ptr.to(tl.pointer_type(tl.uint32)) + at, words, (down < rows // 16 * 4) & (across < columns))
-
-
-@jit
-def peaks_of(x: tl.tensor) -> tl.tensor:
-    """A tile's largest magnitudes, as far as each thread finds them alone."""
-    return tl.max(tl.abs(x).reshape(4, x.shape[0] // 4, x.shape[1]), 0)
 
 
 @jit
@@ -234,8 +243,11 @@ def _quantize(
         scale, first = tl.load(scale_ptr), program
     else:
         scale, first = scale_and_first_tile(guess_ptr, scale_ptr, peaks_ptr, n_peaks, LARGEST, STRIDE, PEAKS)
-    peaks, start = tl.zeros((ROWS // 4, COLUMNS), tl.float32), 0
-    down, across = tile_indices(ROWS, COLUMNS)
+    peaks, start = tl.zeros((ROWS,), tl.float32), 0
+    if a_ptrs is None:
+        down, across = tile_indices(ROWS, COLUMNS)
+    else:  # an adapter's product has the tensor cores' layout, which `store_transposed` does not suit
+        down, across = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
 
     for i in tl.static_range(len(part_ptrs)):
         if STACKED:
@@ -258,16 +270,21 @@ def _quantize(
                 if up_ptr is not None:
                     x = rounded(x * load(up_ptr + corner + at, mask), up_ptr.dtype.element_ty)
             if peaks_ptr is not None:
-                peaks = tl.maximum(peaks, peaks_of(x))
+                peaks = tl.maximum(peaks, tl.max(tl.abs(x), 1))
             written = (rows < padded) & (columns < length)
             if codes_ptr is not None:
                 codes = encode(x * inverse, codes_ptr.dtype.element_ty, LARGEST)
                 corner = (top + row).to(tl.int64) * width + left + column
                 tl.store(codes_ptr + corner + (down * width + across), codes, written)
             if transposed_ptr is not None:
-                codes = encode(x * inverse, transposed_ptr.dtype.element_ty, LARGEST)
                 corner = (left + column).to(tl.int64) * pitch + top + row
-                store_transposed(transposed_ptr + corner, codes, pitch, padded - row, length - column)
+                if a_ptrs is None:
+                    store_transposed(
+                        transposed_ptr + corner, x * inverse, pitch, padded - row, length - column, LARGEST
+                    )
+                else:
+                    codes = encode(x * inverse, transposed_ptr.dtype.element_ty, LARGEST)
+                    tl.store(transposed_ptr + corner + (across * pitch + down), codes, written)
         # The round-robin goes on in the next part.
         first += tl.cdiv(tl.maximum(count - first, 0), programs) * programs - count
         start += sizes[i]
