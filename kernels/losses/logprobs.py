@@ -81,9 +81,9 @@ def online_logsumexp(z: tl.tensor, running_max: tl.tensor, total: tl.tensor) -> 
 @jit
 def _terms(z: tl.tensor, used: tl.tensor, origin: tl.tensor, scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """exp(d) for d = (z - origin) * scale, and each group's Σ d exp(d). Both are 0 in a group that is not `used`."""
-    d = tl.where(used[:, None], (z - origin) * scale, float("-inf"))
-    terms = tl.exp2(d * LOG2_E)
-    return terms, tl.sum(terms * tl.maximum(d, LOWEST), 1)
+    d = (z - tl.where(used, origin, float("inf"))[:, None]) * (scale * LOG2_E)
+    terms = tl.exp2(d)
+    return terms, tl.sum(terms * tl.maximum(d, LOWEST), 1) / LOG2_E
 
 
 @jit
@@ -105,6 +105,7 @@ def _forward(
     stride: int,
     IGNORE: tl.constexpr,
     SOFTCAP: tl.constexpr,
+    PADDED: tl.constexpr,
     STAGES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -125,7 +126,8 @@ def _forward(
     for start in tl.range(0, n_classes, BLOCK, num_stages=STAGES):
         columns = start + groups(BLOCK)
         z = read_logits(logits_ptr + columns, counted & (columns < stride), SOFTCAP)
-        z = tl.where(columns < n_classes, z, float("-inf"))
+        if PADDED:  # arithmetic takes nearly as long as memory here
+            z = tl.where(columns < n_classes, z, float("-inf"))
         highest = tl.max(z, 1)
         if predicted_ptr is not None:
             place = tl.min(tl.where(z == highest[:, None], tl.arange(0, 8)[None, :], 7), 1)
@@ -221,8 +223,9 @@ def score_rows(
     """Fills the outputs given. With `factor`, the logits become the log-probs' gradient, up to that factor by row."""
     tensors = target, logprobs, entropy, lse, factor, predicted
     (rows, stride), (ignore_index, temperature, softcap) = logits.shape, options
-    arguments = *tensors, 1 / temperature, classes, stride, ignore_index, softcap, tiles.ROW_TILES["logprobs"].stages
-    launch(_forward, (rows,), logits, logits, *arguments, **_tile("logprobs", stride, logits.device))
+    arguments = *tensors, 1 / temperature, classes, stride, ignore_index, softcap, stride > classes
+    stages = tiles.ROW_TILES["logprobs"].stages
+    launch(_forward, (rows,), logits, logits, *arguments, stages, **_tile("logprobs", stride, logits.device))
 
 
 def weighted(factor: Tensor, upstream: Tensor) -> Tensor:
