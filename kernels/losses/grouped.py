@@ -30,6 +30,10 @@ from liger_models.kernels.losses.logprobs import (
 )
 from liger_models.kernels.losses.scaling import scale_into, scaled_saved
 
+# Up to this many are summed in the head's dtype, like as many micro-batches. In float32 the sum would take as much
+# memory as half of their logits.
+PLAIN_CHUNKS = 4
+
 
 def _chunks(sizes: list[int], most: int) -> list[slice]:
     """Runs of whole groups of those `sizes`, each of at `most` that many rows unless it is one group."""
@@ -68,7 +72,8 @@ class _Grouped(torch.autograd.Function):
         )
         storage = x.new_empty(max(chunk.stop - chunk.start for chunk in chunks) * padded(classes))
         dx = x.new_empty(len(order), x.shape[1]) if needed[0] else None
-        dweight = weight.new_empty(weight.shape, dtype=sum_dtype(None, weight, len(chunks))) if needed[1] else None
+        dtype = weight.dtype if len(chunks) <= PLAIN_CHUNKS else sum_dtype(None, weight, len(chunks))
+        dweight = weight.new_empty(weight.shape, dtype=dtype) if needed[1] else None
         dbias = values.new_zeros(classes) if needed[2] else None
         for chunk in chunks:
             index = order[chunk]

@@ -156,7 +156,7 @@ def test_the_gradient_of_a_loss_is_not_copied():
     assert found[0].eq(2).all() and found[1] is saved and saved.eq(3).all()
 
 
-def test_sixteen_thousand_tokens_need_one_chunk_of_logits_and_a_float32_gradient(monkeypatch):
+def test_sixteen_thousand_tokens_need_under_half_the_memory_of_whole_logits(monkeypatch):
     monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 2**29)
     with torch.device("meta"):
         x, w = (
@@ -165,7 +165,7 @@ def test_sixteen_thousand_tokens_need_one_chunk_of_logits_and_a_float32_gradient
         y = torch.empty(8, 2048, dtype=torch.long)
         with Allocations() as allocations:
             torch.autograd.grad(ops.linear_orpo_loss(x, w, y, skip_ignored=False), [x, w])
-    assert 0 < allocations.peak - 2 * w.nbytes - 4096 * len(w) * 2 < 3 * x.nbytes
+    assert w.nbytes < allocations.peak < (y.numel() * len(w) * 2 + x.nbytes + w.nbytes) / 2
 
 
 @pytest.mark.gpu
