@@ -18,7 +18,7 @@ from liger_models.kernels.matmul.fp8_quantize import (
     Quantized,
     Tile,
     encode,
-    peaks_of,
+    encode_pairs,
     scale_and_first_tile,
     store_transposed,
     tile_indices,
@@ -93,7 +93,7 @@ def _gate_codes(
     STEP: tl.constexpr = 1 + INTERLEAVED  # from one gate's column to the next
     blocks: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     scale, first = scale_and_first_tile(guess_ptr, scale_ptr, peaks_ptr, n_peaks, LARGEST, STRIDE, PEAKS)
-    inverse, peaks = tl.div_rn(1.0, scale), tl.zeros((ROWS // 4, COLUMNS), tl.float32)
+    inverse, peaks = tl.div_rn(1.0, scale), tl.zeros((ROWS,), tl.float32)
     if output_ptr is not None:
         output_inverse = tl.div_rn(1.0, tl.load(output_scale_ptr))
     down, across = tile_indices(ROWS, COLUMNS)
@@ -113,32 +113,32 @@ def _gate_codes(
         weight = load(weights_ptr + row + down, real)
         output = rounded(value * up * weight, dtype)  # as without this fusion
         if dy_ptr is None:
-            peaks = tl.maximum(peaks, peaks_of(output))
+            peaks = tl.maximum(peaks, tl.max(tl.abs(output), 1))
             tl.store(codes_ptr + corner + at, encode(output * inverse, code, LARGEST), mask)
         else:
             dy = load(dy_ptr + corner + at, mask)
             sums = tl.sum(dy * (value * up), 1, keep_dims=True)
             tl.store(dweights_ptr + column // COLUMNS * n_rows + row + down, sums, real)
             parts = rounded(dy * weight * up * gate_slope, dtype), rounded(dy * weight * up_slope, dtype)
-            peaks = tl.maximum(peaks, tl.maximum(peaks_of(parts[0]), peaks_of(parts[1])))
-            codes = encode(parts[0] * inverse, code, LARGEST), encode(parts[1] * inverse, code, LARGEST)
+            peaks = tl.maximum(peaks, tl.max(tl.maximum(tl.abs(parts[0]), tl.abs(parts[1])), 1))
+            scaled = parts[0] * inverse, parts[1] * inverse
             if INTERLEAVED:
-                low, high = codes[0].to(tl.uint8, bitcast=True), codes[1].to(tl.uint8, bitcast=True)
-                pairs = low.to(tl.uint16) | high.to(tl.uint16) << 8
+                pairs = encode_pairs(scaled[0], scaled[1], code, LARGEST)
                 tl.store(codes_ptr.to(tl.pointer_type(tl.uint16)) + corner + at, pairs, mask)
             for i in tl.static_range(2):
                 left = 2 * column + i if INTERLEAVED else column + i * WIDTH
                 if not INTERLEAVED:
-                    tl.store(codes_ptr + 2 * corner + (down * (2 * WIDTH) + left + across), codes[i], mask)
+                    codes = encode(scaled[i], code, LARGEST)
+                    tl.store(codes_ptr + 2 * corner + (down * (2 * WIDTH) + left + across), codes, mask)
                 if transposed_ptr is not None:
                     corner_ptr = transposed_ptr + (left.to(tl.int64) * pitch + place)
-                    store_transposed(corner_ptr, codes[i], STEP * pitch, ROWS, WIDTH - column)
+                    store_transposed(corner_ptr, scaled[i], STEP * pitch, ROWS, WIDTH - column, LARGEST)
                 if dbias_ptr is not None:
                     totals = tl.sum(parts[i], 0, keep_dims=True)
                     tl.store(dbias_ptr + tile // blocks * (2 * WIDTH) + left + STEP * across, totals, inside)
             if output_ptr is not None:
-                again = encode(output * output_inverse, output_ptr.dtype.element_ty, OUTPUT_LARGEST)
-                store_transposed(output_ptr + (column.to(tl.int64) * pitch + place), again, pitch, ROWS, WIDTH - column)
+                again_ptr = output_ptr + (column.to(tl.int64) * pitch + place)
+                store_transposed(again_ptr, output * output_inverse, pitch, ROWS, WIDTH - column, OUTPUT_LARGEST)
     tl.store(peaks_ptr + tl.program_id(0), tl.max(peaks), mask=n_peaks == 0)
 
 
