@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from liger_models.architectures.decoder import Block
+from liger_models.architectures.fusion import has_hooks
 from liger_models.architectures.layout import IGNORE, Layout
 from liger_models.architectures.vision import IMAGE_ARGUMENTS, Images, images_in
 from liger_models.data.loader import collate, made_up_document
@@ -38,7 +39,7 @@ class _Size(NamedTuple):
 class _Snapshot(NamedTuple):
     """What the user, `train` or another step may change in the model between two calls."""
 
-    weights: list[Any]  # which the plan was made for
+    planned_for: list[Any]
     addresses: list[int]  # which graphs hold
     wrappers: list[Any]
 
@@ -47,7 +48,7 @@ class _Snapshot(NamedTuple):
         modules = list(model.modules())  # once, since `parameters()` and `blocks()` would each walk them
         params = [param for module in modules for param in module._parameters.values() if param is not None]
         return cls(
-            [model.device, model.dtype, *((id(param), param.requires_grad) for param in params)],
+            [model.device, model.dtype, any(map(has_hooks, modules)), [(id(p), p.requires_grad) for p in params]],
             [param.data_ptr() for param in params],
             [module.wrapper for module in modules if isinstance(module, Block)],
         )
@@ -123,7 +124,7 @@ class PlannedStep:
 
     def _step_for(self, batches: list[Batch], size: _Size) -> TrainStep:
         found, larger = _Snapshot.of(self.model), any(new > old for new, old in zip(size, self._size, strict=True))
-        if self._step is None or larger or found.weights != self._known.weights:
+        if self._step is None or larger or found.planned_for != self._known.planned_for:
             self.release()
             self._step = None  # in case planning raises
             self._step = self._planned(batches, size)

@@ -10,6 +10,8 @@ import torch
 import transformers
 
 from liger_models import AdamW, PlannedStep, add_lora, from_hub, merge_lora
+from liger_models.architectures.fusion import has_hooks
+from liger_models.training import planned_step
 from liger_models.training.memory import embeddings
 from liger_models.training.memory.planner import make_plan
 from tests.compare import assert_close
@@ -21,7 +23,7 @@ from tests.training.steps import EagerRecorder, batch_of, tensors
 def graphs(device, monkeypatch):
     if device == "cpu":
         monkeypatch.setattr("liger_models.training.step.Recorder", EagerRecorder)
-        monkeypatch.setattr("liger_models.training.planned_step.can_record", lambda *_: True)
+        monkeypatch.setattr(planned_step, "can_record", lambda model, _: not any(map(has_hooks, model.modules())))
 
 
 def rows_of(*lengths):
@@ -183,6 +185,15 @@ def test_it_goes_on_after_the_weights_have_moved(between, lora_step):
         assert [block.wrapper for block in model.blocks()] == wrappers
         models.append(model)
     assert_same_weights(*models)
+
+
+def test_a_hook_that_comes_later_turns_graphs_off(lora_step):
+    (step := lora_step())(batch_of(9, 4))
+    assert step.plan.graphs
+    calls = []
+    step.model.model.norm.register_forward_hook(lambda *_: calls.append(1))
+    step(batch_of(9, 4))
+    assert calls and not step.plan.graphs
 
 
 def test_a_parameter_that_was_replaced_is_not_left_untrained(device):
