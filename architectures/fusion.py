@@ -8,7 +8,7 @@ from torch.nn.modules import module as torch_module
 from liger_models.architectures.adaptable import AdaptedLinear
 from liger_models.kernels.layers.activation import activate
 from liger_models.kernels.matmul.fp8_projection import project_fp8
-from liger_models.kernels.matmul.projection import Projection, project
+from liger_models.kernels.matmul.projection import Gating, Projection, project
 from liger_models.kernels.runtime.labels import Recomputable
 
 
@@ -44,11 +44,12 @@ def _project(
     first: nn.Module,
     activation: str | None,
     up: Tensor | None,
+    gating: Gating | None,
     kind: Recomputable | None,
 ) -> tuple[Tensor, ...]:
     if type(first) is AdaptedLinear and first.fp8 and first.training:
         return project_fp8(x, maps, first.fp8, activation=activation, up=up, kind=kind)
-    return project(x, maps, activation=activation, up=up, kind=kind)
+    return project(x, maps, activation=activation, up=up, gating=gating, kind=kind)
 
 
 def apply_linears(
@@ -56,17 +57,20 @@ def apply_linears(
     *modules: nn.Module,
     activation: str | None = None,
     up: Tensor | None = None,
+    gating: Gating | None = None,
     kind: Recomputable | None = None,
 ) -> tuple[Tensor, ...]:
     """Each module applied to `x` [rows, in] or, with an `activation`, to `activation(x) * up`."""
     maps = [projection for projection in map(as_projection, modules) if projection is not None]
     if len(maps) == len(modules):
-        return _project(x, maps, modules[0], activation, up, kind)
+        return _project(x, maps, modules[0], activation, up, gating, kind)
     value = x if activation is None else activate(x, up, activation)
     return tuple(module(value) for module in modules)
 
 
-def apply_joined(x: Tensor, module: nn.Module, widths: Sequence[int], *, kind: Recomputable) -> tuple[Tensor, ...]:
+def apply_joined(
+    x: Tensor, module: nn.Module, widths: Sequence[int], *, gating: Gating | None = None, kind: Recomputable
+) -> tuple[Tensor, ...]:
     """`module(x).split(widths, 1)`. The matrix is split instead, so that the parts are contiguous without a copy."""
     fused = as_projection(module)
     if fused is None:
@@ -79,4 +83,4 @@ def apply_joined(x: Tensor, module: nn.Module, widths: Sequence[int], *, kind: R
     # A view for each part, since torch.compile cannot pass one tensor twice to an autograd function.
     lora_as = [None if fused.lora_a is None else fused.lora_a[:] for _ in widths]
     maps = [Projection(*part, fused.lora_scale) for part in zip(weights, biases, scales, lora_as, lora_bs, strict=True)]
-    return _project(x, maps, module, None, None, kind)
+    return _project(x, maps, module, None, None, gating, kind)

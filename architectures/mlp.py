@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 from liger_models.architectures.config import DecoderConfig
 from liger_models.architectures.context import Context
 from liger_models.architectures.fusion import apply_joined, apply_linears
+from liger_models.kernels.matmul.projection import Gating
 from liger_models.kernels.runtime import labels
 
 
@@ -26,8 +27,8 @@ class MLP(nn.Module):
         self.gate_proj = nn.Linear(hidden_size, width, bias=bias)
         self.up_proj = nn.Linear(hidden_size, width, bias=bias)
 
-    def project(self, x: Tensor) -> tuple[Tensor, ...]:
-        return apply_linears(x, self.gate_proj, self.up_proj, kind="mlp")
+    def project(self, x: Tensor, gating: Gating) -> tuple[Tensor, ...]:
+        return apply_linears(x, self.gate_proj, self.up_proj, gating=gating, kind="mlp")
 
     def forward(self, x: Tensor, context: Context | None = None) -> Tensor:
         if context is None or context.labelled_mlp is not self or (index := context.layout.labelled) is None:
@@ -47,8 +48,8 @@ class MLP(nn.Module):
         return [checkpoint(self.compute, x, use_reentrant=False) if i in real else -x for i, x in enumerate(tiles)]
 
     def compute(self, x: Tensor) -> Tensor:
-        gate, up = self.project(x)
-        return apply_linears(gate, self.down_proj, activation=self.activation, up=up)[0]
+        gate, up = self.project(x, gating := Gating(self.activation))
+        return apply_linears(gate, self.down_proj, activation=self.activation, up=up, gating=gating)[0]
 
 
 class JoinedMLP(MLP):
@@ -57,5 +58,5 @@ class JoinedMLP(MLP):
     def add_projections(self, hidden_size: int, width: int, bias: bool) -> None:
         self.gate_up_proj, self.widths = nn.Linear(hidden_size, 2 * width, bias=bias), (width, width)
 
-    def project(self, x: Tensor) -> tuple[Tensor, ...]:
-        return apply_joined(x, self.gate_up_proj, self.widths, kind="mlp")
+    def project(self, x: Tensor, gating: Gating) -> tuple[Tensor, ...]:
+        return apply_joined(x, self.gate_up_proj, self.widths, gating=gating, kind="mlp")

@@ -42,7 +42,7 @@ def value_and_slope(x: tl.tensor, NAME: tl.constexpr) -> tuple[tl.tensor, tl.ten
     elif NAME == "gelu":
         # Abramowitz and Stegun's 26.2.17, within 7.5e-8. With `erf`, arithmetic would take longer than memory.
         density = 0.3989422804014327 * tl.exp2(x * (-0.5 * LOG2_E) * x)
-        t = tl.fdiv(tl.full(x.shape, 1.0, tl.float32), 1.0 + 0.2316419 * tl.abs(x))
+        t = tl.fdiv(1.0, 1.0 + 0.2316419 * tl.abs(x))
         tail = density * t * (0.31938153 + t * (-0.356563782 + t * (1.781477937 + t * (t * 1.330274429 - 1.821255978))))
         cdf = tl.where(x > 0, 1 - tail, tail)
     else:  # (1 + tanh(z)) / 2 is sigmoid(2z)

@@ -118,7 +118,7 @@ def one_by_one(terms: Iterable[Term], bias: Tensor | None = None, transposed: bo
     return total if bias is None else total + bias
 
 
-def _has_descriptor(x: Tensor) -> bool:
+def has_descriptor(x: Tensor) -> bool:
     aligned = x.stride(0) % 8 == x.shape[1] % 8 == x.storage_offset() % 8 == 0
     return aligned and x.stride(1) == 1 and x.stride(0) >= x.shape[1] and x.numel() > 0
 
@@ -139,7 +139,7 @@ def matmul_sum(terms: Sequence[Term], bias: Tensor | None = None, transposed: bo
     fits = first.dtype == torch.bfloat16 and len(terms) <= MAX_TERMS and columns % 8 == 0
     if fits and not torch.compiler.is_compiling() and tiles.platform(first.device).name == "hopper":
         faster, variant = _beats_cublas(terms, columns), (first.device, len(terms), bias is None, transposed)
-        if (faster or variant not in _compiled) and all(_has_descriptor(x) for term in terms for x in term):
+        if (faster or variant not in _compiled) and all(has_descriptor(x) for term in terms for x in term):
             _compiled.add(variant)
             if faster:
                 return in_one_pass(terms, bias, transposed)

@@ -20,6 +20,7 @@ from liger_models.kernels.layers.activation import (
     activation_forward,
 )
 from liger_models.kernels.layers.column_sums import column_sums
+from liger_models.kernels.matmul import gated
 from liger_models.kernels.matmul.dequantize import dequantize
 from liger_models.kernels.matmul.matmul_sum import matmul_sum, one_by_one
 from liger_models.kernels.matmul.matvec import matvec
@@ -39,6 +40,14 @@ class Projection(NamedTuple):
 
     def matrix(self, dtype: torch.dtype) -> Tensor:
         return self.weight if self.scales is None else dequantize(self.weight, self.scales, dtype)
+
+
+class Gating:
+    """Given to both of an MLP's calls of `project`. The first may leave the activation's output here for the second."""
+
+    def __init__(self, activation: str) -> None:
+        self.activation = activation
+        self.value: Tensor | None = None
 
 
 TENSORS = 5  # a Projection's leading fields
@@ -104,16 +113,37 @@ def map_gradients(
     return grads
 
 
+def _gate_and_up(x: Tensor, low: Tensor | None, gate: Projection, up: Projection, gating: Gating) -> Sequence[Tensor]:
+    """Both outputs, if one kernel can also leave their activation in `gating`."""
+    plain = all(p.bias is None and p.scales is None and (p.lora_b is None) == (low is None) for p in (gate, up))
+    if not plain or not gated.pays(terms := [(x, gate.weight, up.weight)]):
+        return ()
+    if low is not None and gate.lora_b is not None and up.lora_b is not None:  # each ignores the other's part of `low`
+        terms.insert(0, (low, F.pad(gate.lora_b, (0, up.lora_b.shape[1])), F.pad(up.lora_b, (gate.lora_b.shape[1], 0))))
+        if not gated.pays(terms):
+            return ()
+    *outputs, gating.value = gated.gate_and_up(terms, gating.activation)
+    return outputs
+
+
 def _forward(
-    x: Tensor, up: Tensor | None, activation: str | None, lora_scales: tuple[float, ...], *tensors: Any
+    x: Tensor,
+    up: Tensor | None,
+    activation: str | None,
+    gating: Gating | None,
+    lora_scales: tuple[float, ...],
+    *tensors: Any,
 ) -> tuple[Any, ...]:
     """Each map's output, and then `low`."""
-    maps = regroup(tensors, lora_scales)
-    value = x if activation is None else activation_forward(x, up, activation)
+    maps, value = regroup(tensors, lora_scales), x
+    if activation is not None:
+        value = activation_forward(x, up, activation) if gating is None or gating.value is None else gating.value
     lora_a, ranks = stack_adapters(maps)
-    if lora_a is None:
+    low, outputs = None if lora_a is None else low_rank(value, lora_a, maps, ranks), []
+    if gating and activation is None and (both := _gate_and_up(x, low, maps[0], maps[1], gating)):
+        return *both, low
+    if low is None:
         return *(F.linear(value, p.matrix(x.dtype), p.bias) for p in maps), None
-    low, outputs = low_rank(value, lora_a, maps, ranks), []
     for p, part in zip(maps, low.split_with_sizes(ranks, 1), strict=True):
         if p.lora_b is None:
             outputs.append(F.linear(value, p.matrix(x.dtype), p.bias))
@@ -125,9 +155,15 @@ def _forward(
 class _Project(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, up: Tensor | None, activation: str | None, lora_scales: tuple[float, ...], *tensors: Any
+        ctx: Any,
+        x: Tensor,
+        up: Tensor | None,
+        activation: str | None,
+        gating: Gating | None,
+        lora_scales: tuple[float, ...],
+        *tensors: Any,
     ) -> tuple[Tensor, ...]:
-        *outputs, low = _forward(x, up, activation, lora_scales, *tensors)
+        *outputs, low = _forward(x, up, activation, gating, lora_scales, *tensors)
         weights = tensors[::TENSORS]
         ctx.reads_input = any(w is not None and w.requires_grad for w in (*weights, *tensors[3::TENSORS]))
         ctx.activation, ctx.lora_scales = activation, lora_scales
@@ -142,7 +178,7 @@ class _Project(torch.autograd.Function):
     def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
         value, up, low, *tensors = ctx.saved_tensors
         maps = regroup(tensors, ctx.lora_scales)
-        needs = regroup(ctx.needs_input_grad[4:], ctx.lora_scales)
+        needs = regroup(ctx.needs_input_grad[5:], ctx.lora_scales)
         lora_a, ranks = stack_adapters(maps)
         dlow, dx, dup = None if lora_a is None else low_gradient(dys, maps), None, None
         if ctx.needs_input_grad[0] or ctx.activation:
@@ -150,17 +186,20 @@ class _Project(torch.autograd.Function):
             terms = chain(thin, ((dy, p.matrix(dy.dtype)) for dy, p in zip(dys, maps, strict=True)))
             dense = all(p.scales is None for p in maps)  # other weights are decoded one at a time
             short = len(dys) > 1 and dys[0].shape[1] <= SHORT_PRODUCT
-            dx = matmul_sum(list(terms)) if dense and (thin or short) else one_by_one(terms)
-        if ctx.activation and dx is not None:
-            backward = activation_backward_in_place if ctx.in_place else activation_backward
-            dx, dup, value = backward(dx, value, up, ctx.activation, ctx.reads_input)
+            if dense and up is not None and len(maps) == 1 and gated.pays(fused := [*thin, (dys[0], maps[0].weight)]):
+                dx, dup, value = gated.down_backward(fused, value, up, ctx.activation, ctx.in_place)
+            else:
+                dx = matmul_sum(list(terms)) if dense and (thin or short) else one_by_one(terms)
+                if ctx.activation:
+                    backward = activation_backward_in_place if ctx.in_place else activation_backward
+                    dx, dup, value = backward(dx, value, up, ctx.activation, ctx.reads_input)
 
         dweights = []
         for dy, need, total in zip(dys, needs, ctx.accumulators, strict=True):
             if total is not None:
                 total.addmm_(dy.T, value)
             dweights.append(dy.T @ value if need.weight and total is None else None)
-        return dx, dup, None, None, *map_gradients(dys, dweights, value, low, dlow, needs, ranks)
+        return dx, dup, None, None, None, *map_gradients(dys, dweights, value, low, dlow, needs, ranks)
 
 
 def _is_decoding(x: Tensor, maps: Sequence[Projection]) -> bool:
@@ -177,6 +216,7 @@ def project(
     *,
     activation: str | None = None,
     up: Tensor | None = None,
+    gating: Gating | None = None,
     kind: labels.Recomputable | None = None,
 ) -> tuple[Tensor, ...]:
     """Each map of `x` [rows, in] or, with an `activation`, of `activate(x, up, activation)`.
@@ -190,8 +230,8 @@ def project(
     if _is_decoding(x, maps):
         value = x if activation is None else activation_forward(x, up, activation)
         return matvec(value, maps) if len(x) == 1 else skinny_matmul(value, maps)
-    arguments = x, up, activation, tuple(p.lora_scale for p in maps), *flatten(maps, x)
-    outputs = _Project.apply(*arguments)
+    weights = tuple(p.lora_scale for p in maps), *flatten(maps, x)
+    outputs = _Project.apply(x, up, activation, None if torch.compiler.is_compiling() else gating, *weights)
     if kind and labels.recomputes(kind):
-        labels.label(outputs, _forward, *arguments)
+        labels.label(outputs, _forward, x, up, activation, None, *weights)
     return outputs

@@ -77,7 +77,7 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
 @jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
     # The cap keeps the divisor finite, as the fast division needs.
-    return tl.fdiv(tl.full(x.shape, 1.0, tl.float32), 1.0 + tl.exp2(tl.minimum(x * -LOG2_E, 120.0)))
+    return tl.fdiv(1.0, 1.0 + tl.exp2(tl.minimum(x * -LOG2_E, 120.0)))
 
 
 @jit

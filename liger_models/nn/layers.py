@@ -9,6 +9,7 @@ from liger_models import functional as ops
 from liger_models.architectures.fusion import apply_linears
 from liger_models.architectures.norms import RMSNorm
 from liger_models.kernels.delta.spans import DeltaSpans
+from liger_models.kernels.matmul.projection import Gating
 
 
 class AddRMSNorm(RMSNorm):
@@ -181,8 +182,9 @@ class SwiGLUMLP(nn.Module):
         self.activation = "silu"
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up = apply_linears(x.reshape(-1, x.shape[-1]), self.gate_proj, self.up_proj)
-        return apply_linears(gate, self.down_proj, activation=self.activation, up=up)[0].view(x.shape)
+        gating = Gating(self.activation)
+        gate, up = apply_linears(x.reshape(-1, x.shape[-1]), self.gate_proj, self.up_proj, gating=gating)
+        return apply_linears(gate, self.down_proj, activation=self.activation, up=up, gating=gating)[0].view(x.shape)
 
 
 class GeGLUMLP(SwiGLUMLP):

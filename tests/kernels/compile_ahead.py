@@ -17,6 +17,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
+from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from liger_models.kernels.attention.decode import DecodePlan, decode_attention
@@ -27,6 +28,7 @@ from liger_models.kernels.experts.grouped_matmul import grouped_matmul
 from liger_models.kernels.losses.fp8_cross_entropy import encode_gradient
 from liger_models.kernels.losses.linear_cross_entropy import head_loss
 from liger_models.kernels.losses.sampling import sample
+from liger_models.kernels.matmul import gated
 from liger_models.kernels.matmul.fp8_activation import gated_backward
 from liger_models.kernels.matmul.fp8_quantize import E5M2, LoraUpdate, quantize
 from liger_models.kernels.matmul.int2_matmul import int2_matmul
@@ -67,7 +69,11 @@ def compile_launches(name, report, once=False):
         assert kwargs["enable_fp_fusion"]
         bind = create_function_from_signature(kernel.signature, kernel.params, backend)
         options, *source = kernel._pack_args(backend, kwargs, *bind(*args, **kwargs))
-        built = triton.compile(ASTSource(kernel, *source), target=target, options=options.__dict__)
+        built = triton.compile(
+            (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, *source),
+            target=target,
+            options=options.__dict__,
+        )
         if built.hash not in seen[kernel.fn]:
             seen[kernel.fn].add(built.hash)
             report(kernel, built)
@@ -125,6 +131,9 @@ def launch_everything(names, dtype=torch.bfloat16):
         launch_decoding(x)
         compensated_add(x, x.char(), x)
         in_one_pass([(x[:, :16], x[:16]), (x, x), (x, x), (x, x)], x[0])
+        if gated.has_kernel(x.device):
+            gated.gate_and_up([(x[:, :32],) * 3, (x, x, x)], "silu")
+            gated.down_backward([(x, x)], x, x, "gelu_pytorch_tanh", in_place=False)
         for rows in (1, 1024):
             int2_matmul(x[:rows].char(), x[:256].byte())
         launch_fp8(x)

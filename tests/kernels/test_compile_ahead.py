@@ -5,7 +5,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import triton
 
+from liger_models.kernels.matmul import gated
 from tests.marks import slow_where
 
 ROOT = Path(__file__).parents[2]
@@ -27,5 +29,7 @@ def test_every_kernel_compiles_and_fits(run):
         for file in (ROOT / "kernels").glob("*/*.py")
         for name in re.findall(r"^@kernel\ndef (\w+)", file.read_text(), re.MULTILINE)
     }
+    if target == "sm_90" and triton.__version__.startswith(gated.TRITON):
+        written.add(("liger_models.kernels.matmul.gated_gluon", "gated_matmul"))
     assert written and {(module, name) for module, name, _ in built} == written
     assert not [entry for entry in built if entry[2] > SHARED_MEMORY[target] * 1024]
