@@ -22,7 +22,18 @@ from benchmarks.workloads import MEMORY_CAP, MODES, WORKLOADS, random_batch
 KERNEL_KINDS = {
     "attention": ("sdpa", "flash", "fmha", "flex", "attn", "attention", "triton_tem_", "_grads", "cudnn"),
     "optimizer": ("adam", "multi_tensor"),
-    "matmul": ("nvjet", "gemm", "cutlass", "cublas", "proj", "moe_bwd_d", "rows_times", "_sum_products"),
+    "matmul": (
+        "nvjet",
+        "gemm",
+        "cutlass",
+        "cublas",
+        "proj",
+        "moe_bwd_d",
+        "rows_times",
+        "_sum_products",
+        "gated_matmul",
+        "_codes_times",
+    ),
 }
 
 

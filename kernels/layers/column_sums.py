@@ -7,8 +7,8 @@ import math
 import torch
 from torch import Tensor
 
-from liger_models.kernels.runtime import cdiv, launch, operator, tiles
-from liger_models.kernels.runtime.language import kernel, load, store, tl
+from liger_models.kernels.runtime import cdiv, launch, operator, overlapping, tiles
+from liger_models.kernels.runtime.language import kernel, load, store, tl, wait_for_inputs
 
 SPLIT_ROWS = 512  # rows for one program
 COLUMNS = 64
@@ -23,7 +23,9 @@ def _sum_split(
     SPLIT_ROWS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    wait_for_inputs(OVERLAP)
     split, column_tile = tl.program_id(0).to(tl.int64) // tl.cdiv(WIDTH, COLUMNS), tl.program_id(0)
     columns = column_tile % tl.cdiv(WIDTH, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -52,5 +54,6 @@ def column_sums(x: Tensor, dtype: torch.dtype) -> Tensor:
         elements // COLUMNS,
         COLUMNS,
         num_warps=tiles.warps("column_sums", elements, x.device),
+        **overlapping(x),
     )
     return out if last else column_sums(out.view(splits, *x.shape[1:]), dtype)

@@ -89,8 +89,10 @@ def _backward(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Each program loops over tiles, and writes a partial sum of the weight's (and bias's) gradient to `partial`."""
+    wait_for_inputs(OVERLAP)
     program = tl.program_id(0)
     columns = tl.arange(0, BLOCK)[None, :]
     gain = load(weight_ptr + columns, columns < WIDTH) + OFFSET
@@ -195,6 +197,7 @@ def _norm_backward(
         block,
         stages,
         num_warps=warps,
+        **overlapping(x),
     )
     return dx, None if partial is None else column_sums(partial, weight.dtype)
 

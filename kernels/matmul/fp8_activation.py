@@ -18,8 +18,8 @@ from liger_models.kernels.matmul.fp8_quantize import (
     store_transposed,
     tile_indices,
 )
-from liger_models.kernels.runtime import cdiv, launch
-from liger_models.kernels.runtime.language import kernel, load, rounded, tl
+from liger_models.kernels.runtime import cdiv, launch, overlapping
+from liger_models.kernels.runtime.language import kernel, load, rounded, tl, wait_for_inputs
 
 TILE = Tile(128, 64, 8, 3, 1)
 
@@ -48,7 +48,9 @@ def _gated_backward(
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
     n_peaks: tl.tensor,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    wait_for_inputs(OVERLAP)
     dtype: tl.constexpr = gate_ptr.dtype.element_ty
     tiles_across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     scale, first = scale_and_first_tile(guess_ptr, scale_ptr, peaks_ptr, n_peaks, LARGEST, STRIDE, PEAKS)
@@ -91,5 +93,5 @@ def gated_backward(
     programs = TILE.programs(pitch, width, gate.device)
     for n_peaks in (0, programs):
         arguments = *tensors, n_rows, pitch, activation, width, *formats, *tile, n_peaks
-        launch(_gated_backward, (programs,), gate, *arguments, num_warps=TILE.warps)
+        launch(_gated_backward, (programs,), gate, *arguments, num_warps=TILE.warps, **overlapping(gate))
     return out, output_codes

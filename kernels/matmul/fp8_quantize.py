@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from liger_models.kernels.layers.activation import value_and_slope
-from liger_models.kernels.runtime import cdiv, launch, tiles
-from liger_models.kernels.runtime.language import INTERPRETED, dot, jit, kernel, load, rounded, tl
+from liger_models.kernels.runtime import cdiv, launch, overlapping, tiles
+from liger_models.kernels.runtime.language import INTERPRETED, dot, jit, kernel, load, rounded, tl, wait_for_inputs
 
 ALIGNMENT = 16  # cuBLASLt's, for the sides of a matrix
 PEAKS = 1024  # the most programs in a launch
@@ -237,7 +237,9 @@ def _quantize(
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
     n_peaks: tl.tensor,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    wait_for_inputs(OVERLAP)
     program, programs = tl.program_id(0), tl.num_programs(0)
     if peaks_ptr is None:
         scale, first = tl.load(scale_ptr), program
@@ -356,7 +358,7 @@ def quantize(
         tile.stages,
     )
     programs = tile.programs(pitch, width, x.device)
-    launch(_quantize, (programs,), x, *arguments, 0, num_warps=tile.warps)
+    launch(_quantize, (programs,), x, *arguments, 0, num_warps=tile.warps, **overlapping(x))
     if not exact:
-        launch(_quantize, (programs,), x, *arguments, programs, num_warps=tile.warps)
+        launch(_quantize, (programs,), x, *arguments, programs, num_warps=tile.warps, **overlapping(x))
     return out if padded or out.codes is None else out._replace(codes=out.codes[:n_rows])

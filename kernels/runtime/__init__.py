@@ -84,10 +84,10 @@ def launch(kernel: Any, grid: tuple[int, ...], on: Tensor, *args: Any, **options
 def overlapping(on: Tensor) -> dict[str, bool]:
     """Launch options for a kernel that calls `wait_for_inputs`.
 
-    A decoding step's kernels take a few microseconds each. With programmatic dependent launch, each starts while the
-    one before it runs.
+    All of a decoding step's kernels take a few microseconds, and so do many in training. With programmatic dependent
+    launch, each starts while the one before it runs.
     """
-    if torch.is_inference_mode_enabled() and tiles.platform(on.device).name == "hopper":
+    if tiles.platform(on.device).name == "hopper":
         return {"OVERLAP": True, "launch_pdl": True}
     return {"OVERLAP": False}
 
