@@ -106,20 +106,22 @@ def profiles(step: Any) -> dict[str, Any]:
 
 
 def main(workload: str, contender: str) -> dict[str, Any]:
-    # The imports happen while another process still has the GPU.
+    Step: Any  # the imports happen while another process still has the GPU
     if contender in MODES:
-        from benchmarks.ours import OurStep
+        from benchmarks.ours import OurStep as Step
+    elif contender == "unsloth":
+        from benchmarks.unsloth_step import UnslothStep as Step
     else:
         import liger_kernel.transformers.monkey_patch  # noqa: F401
         import transformers.modeling_utils  # noqa: F401
 
-        from benchmarks.peers import PeerStep
+        from benchmarks.peers import PeerStep as Step
 
     fcntl.flock(gpu_lock(), fcntl.LOCK_EX)
     torch.cuda.set_per_process_memory_fraction(min(1.0, MEMORY_CAP / torch.cuda.mem_get_info()[1]))
     torch.manual_seed(0)
     try:
-        step = (OurStep if contender in MODES else PeerStep)(WORKLOADS[workload], contender)
+        step = Step(WORKLOADS[workload], contender)
         return measure(step) | (profiles(step) if os.environ.get("BENCHMARK_PROFILE") else {})
     except torch.OutOfMemoryError:
         return {"error": "out of memory"}

@@ -13,17 +13,25 @@ import torch
 
 from benchmarks.jobs import command as whole_jobs
 from benchmarks.results import cell_text, table
-from benchmarks.workloads import MODES, WORKLOADS
+from benchmarks.workloads import MODES, WORKLOADS, Workload
 
 PEERS = ["transformers", "liger", "liger-tuned", "compiled"]
-CONTENDERS = [*PEERS, "graphed", *MODES[1:]]
+CONTENDERS = [*PEERS, "graphed", "unsloth", *MODES[1:]]
 KERNEL_TABLES = ["liger", "rows", "attention", "experts"]
+
+
+def runs(contender: str, work: Workload) -> bool:
+    if contender == "unsloth" and (work.documents or work.image_tokens):  # these need its trainer's own collators
+        return False
+    return contender in MODES or not work.alone
 
 
 def run_cell(workload: str, contender: str, options: argparse.Namespace) -> dict[str, Any]:
     # Liger's expert kernels would otherwise autotune for many minutes.
     env = {"LIGER_FUSED_MOE_AUTOTUNE": "0", "PYTORCH_ALLOC_CONF": "expandable_segments:True", **os.environ}
     env["BENCHMARK_PROFILE"] = "1" if options.profile else ""
+    if contender == "unsloth" and options.unsloth_path:
+        env["PYTHONPATH"] = whole_jobs.absolute(options.unsloth_path)
     command = [sys.executable, "-m", "benchmarks.cell", workload, contender]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, env=env)
     result = json.loads(done.stdout.splitlines()[-1]) if done.returncode == 0 else {"error": done.stderr[-1000:]}
@@ -69,11 +77,11 @@ def main() -> None:
         peers = named.split(",") if named else options.peers
         if workload not in WORKLOADS or not set(peers) <= set(CONTENDERS):
             parser.error(f"unknown workload or peer in {workload}:{named}; --help lists them")
-        jobs += [(workload, name) for name in ["ours", *peers] if name in MODES or not WORKLOADS[workload].alone]
+        jobs += [(workload, name) for name in ["ours", *peers] if runs(name, WORKLOADS[workload])]
     if (options.only or (options.tiny and options.jobs is None)) and options.kernels != ["liger"]:
         parser.error("--only goes with --kernels liger, and --tiny with that or --jobs")
-    if options.jobs is None and (options.baseline or options.unsloth_path or options.steps or options.work_dir):
-        parser.error("--baseline, --unsloth-path, --steps and --work-dir go with --jobs")
+    if options.jobs is None and (options.baseline or options.steps or options.work_dir):
+        parser.error("--baseline, --steps and --work-dir go with --jobs")
     if not (torch.cuda.device_count() or options.tiny):
         parser.error("the benchmark needs a CUDA GPU")
     if options.jobs is not None:

@@ -26,7 +26,7 @@ def write_checkpoint(work: Workload, folder: str) -> None:
 class UnslothStep:
     uncounted_bytes = 0
 
-    def __init__(self, work: Workload, _: str = "unsloth") -> None:
+    def __init__(self, work: Workload, _peer: str) -> None:
         self.work, self.notes = work, dict[str, Any]()
         mode = {"use_gradient_checkpointing": "unsloth" if work.recompute else False}
         with tempfile.TemporaryDirectory() as folder:

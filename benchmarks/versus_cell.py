@@ -22,6 +22,7 @@ ROWS = versus_layers.ROWS | versus_losses.ROWS
 Cell = dict[str, Any]  # "error"; or "samples" and, if it was timed, "ms" and "mib"; or nothing, if it has no contender
 PATIENCE = 150  # seconds for a cell, compilation included
 SAMPLES = 4096
+SUSTAINED = 0.5  # seconds
 
 
 def training_step(function: Callable[..., Any], inputs: list[Tensor]) -> Callable[[], list[Tensor]]:
@@ -69,7 +70,9 @@ def run(name: str, contender: str, tiny: bool, timed: bool) -> Cell:
     step()
     torch.cuda.synchronize()
     cell["mib"] = (torch.cuda.max_memory_allocated() - held) / 2**20
-    return cell | {"ms": milliseconds(step, 3 if time.perf_counter() - start > 0.02 else 11)}
+    seconds = time.perf_counter() - start
+    # Large matmuls slow down as the card reaches its power limit, so each contender gets long enough to reach it.
+    return cell | {"ms": milliseconds(step, 11 if seconds < 0.005 else max(5, round(SUSTAINED / seconds)))}
 
 
 def attempt(*job: Any) -> Cell:

@@ -66,12 +66,16 @@ def _cells(options: argparse.Namespace, parser: argparse.ArgumentParser) -> list
     return cells
 
 
+def absolute(search_path: str) -> str:
+    return os.pathsep.join(str(Path(p).resolve()) for p in search_path.split(os.pathsep))
+
+
 def run_cell(job: Job, tool: str, folder: Path, options: argparse.Namespace) -> dict[str, Any]:
     env = os.environ | {"PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1", "UNSLOTH_DISABLE_STATISTICS": "1"}
     # No tool finds its kernels compiled by another.
     env |= {f"{compiler}_CACHE_DIR": str(folder / tool / compiler) for compiler in ("TRITON", "TORCHINDUCTOR")}
     if tool == "unsloth" and options.unsloth_path:
-        env["PYTHONPATH"] = os.pathsep.join(str(Path(p).resolve()) for p in options.unsloth_path.split(os.pathsep))
+        env["PYTHONPATH"] = absolute(options.unsloth_path)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         rows, run = Path(scratch, "rows.jsonl"), Path(scratch, "run")
         write_rows(job, rows)
