@@ -24,6 +24,7 @@ from liger_models.architectures.vision import (
     VisionMLP,
 )
 from liger_models.kernels.layers.activation import ACTIVATIONS
+from liger_models.kernels.layers.dyt import layer_scale
 
 DECODERS: dict[str, type[Decoder]] = {
     decoder.config_class.model_type: decoder for decoder in (Qwen2, Qwen3, Qwen3Moe, GptOss, Llama)
@@ -142,8 +143,10 @@ class InternViTLayer(Block):
 
     def compute(self, x: Tensor, residual: Tensor | None, images: int) -> tuple[Tensor, Tensor]:
         x, residual = add_and_norm(self.layernorm_before, x, residual)
-        x, residual = add_and_norm(self.layernorm_after, self.lambda_1 * self.attention(x, images), residual)
-        return self.lambda_2 * self.mlp(x), residual
+        x, residual = add_and_norm(
+            self.layernorm_after, layer_scale(self.attention(x, images), self.lambda_1), residual
+        )
+        return layer_scale(self.mlp(x), self.lambda_2), residual
 
 
 class InternViTEmbeddings(nn.Module):

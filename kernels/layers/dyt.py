@@ -1,4 +1,4 @@
-"""Dynamic tanh, a replacement for a norm: `gamma * tanh(alpha * x) + beta`."""
+"""Dynamic tanh, a replacement for a norm: `gamma * tanh(alpha * x) + beta`. Without `alpha`, it is LayerScale."""
 
 from __future__ import annotations
 
@@ -46,7 +46,9 @@ def _forward(
     rows = (program // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = program % across * BLOCK + tl.arange(0, BLOCK)[None, :]
     at, mask = rows * WIDTH + columns, (rows < n_rows) & (columns < WIDTH)
-    y = _tanh(load(x_ptr + at, mask) * tl.load(alpha_ptr).to(tl.float32))
+    y = load(x_ptr + at, mask)
+    if alpha_ptr is not None:
+        y = _tanh(y * tl.load(alpha_ptr).to(tl.float32))
     columns = tl.broadcast_to(columns, (ROWS, BLOCK))  # in the tile's shape, so that they share its layout
     y *= load(gamma_ptr + columns, columns < WIDTH)
     if beta_ptr is not None:
@@ -71,7 +73,8 @@ def _backward(
     """Each program loops down a strip of columns, and writes partial sums of the parameters' gradients to `partial`."""
     program, columns = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
     spread = tl.broadcast_to(columns, (ROWS, BLOCK))
-    alpha, gamma = tl.load(alpha_ptr).to(tl.float32), load(gamma_ptr + spread, spread < WIDTH)
+    alpha = 1.0 if alpha_ptr is None else tl.load(alpha_ptr).to(tl.float32)
+    gamma = load(gamma_ptr + spread, spread < WIDTH)
     dalpha = tl.zeros((ROWS, BLOCK), tl.float32)
     dgamma, dbeta = dalpha, dalpha
 
@@ -79,8 +82,10 @@ def _backward(
         rows = first + tl.arange(0, ROWS)[:, None].to(tl.int64)
         at, mask = rows * WIDTH + columns, (rows < n_rows) & (columns < WIDTH)
         x, dy = load(x_ptr + at, mask), load(dy_ptr + at, mask)
-        value = _tanh(x * alpha)
-        dscaled = dy * gamma * (1 - value * value)
+        value, dscaled = x, dy * gamma
+        if alpha_ptr is not None:
+            value = _tanh(x * alpha)
+            dscaled *= 1 - value * value
         if dx_ptr is not None:
             store(dx_ptr + at, dscaled * alpha, mask)
         dalpha += tl.where(dscaled == 0, 0.0, x) * dscaled
@@ -95,7 +100,7 @@ def _backward(
 
 
 @operator
-def _dyt(x: Tensor, alpha: Tensor, gamma: Tensor, beta: Tensor | None) -> Tensor:
+def _dyt(x: Tensor, alpha: Tensor | None, gamma: Tensor, beta: Tensor | None) -> Tensor:
     y, width = torch.empty_like(x), x.shape[-1]
     n_rows = x.numel() // max(width, 1)
     rows, block, warps = tiles.row_tile("dyt", min(width, COLUMNS), x.device)
@@ -106,7 +111,7 @@ def _dyt(x: Tensor, alpha: Tensor, gamma: Tensor, beta: Tensor | None) -> Tensor
 
 @operator
 def _dyt_backward(
-    dy: Tensor, x: Tensor, alpha: Tensor, gamma: Tensor, x_needed: bool, trained: bool
+    dy: Tensor, x: Tensor, alpha: Tensor | None, gamma: Tensor, x_needed: bool, trained: bool
 ) -> tuple[Tensor | None, Tensor | None]:
     width, tile = x.shape[-1], tiles.ROW_TILES["dyt_backward"]
     rows, block, warps = tiles.row_tile("dyt_backward", min(width, COLUMNS), x.device)
@@ -136,7 +141,7 @@ def _dyt_backward(
 
 class _DyT(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, alpha: Tensor, gamma: Tensor, beta: Tensor | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, alpha: Tensor | None, gamma: Tensor, beta: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, alpha, gamma)
         return _dyt(x, alpha, gamma, beta)
 
@@ -164,3 +169,10 @@ def dyt(x: Tensor, alpha: Tensor, gamma: Tensor, beta: Tensor | None = None) -> 
     if use_triton(x):
         return _DyT.apply(x.contiguous(), alpha, gamma.contiguous(), None if beta is None else beta.contiguous())
     return dyt_reference(x, alpha, gamma, beta)
+
+
+def layer_scale(x: Tensor, gamma: Tensor) -> Tensor:
+    """`gamma * x` over the last axis. torch takes three slow passes for it in backward, and this one."""
+    if gamma.requires_grad and gamma.dtype == x.dtype and use_triton(x):  # a frozen one need not save `x`
+        return _DyT.apply(x.contiguous(), None, gamma.contiguous(), None)
+    return gamma * x

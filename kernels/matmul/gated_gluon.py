@@ -193,7 +193,7 @@ def gated_matmul(
     if c is None:
         terms = ((a, b),) if thin_a is None else ((thin_a, thin_b), (a, b))
     else:
-        terms = ((a, b, c),) if thin_a is None else ((thin_a, thin_b, thin_c), (a, b, c))
+        terms = ((a, b, c),) if thin_a is None else ((thin_a, thin_b, thin_c), (a, b, c))  # type: ignore[assignment]
     ACROSS: gl.constexpr = WIDTH // (COLUMNS if c is None else COLUMNS // 2)
     left = gl.allocate_shared_memory(gl.bfloat16, [STAGES, ROWS, STEP], a.layout)
     right = gl.allocate_shared_memory(

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from liger_models import functional as ops
-from liger_models.kernels.layers.dyt import dyt_reference
+from liger_models.kernels.layers.dyt import dyt_reference, layer_scale
 from liger_models.kernels.layers.poly_norm import poly_norm_reference
 from liger_models.kernels.layers.sparsemax import sparsemax_reference
 from tests.kernels.call import Call
@@ -27,6 +27,10 @@ def poly_norm(rows, width, *, bias=True):
 def dyt(rows, width, *, beta=True):
     inputs = [torch.randn(rows, width), torch.full((1,), 0.7), torch.randn(width)]
     return Call(ops.dyt, dyt_reference, inputs + [torch.randn(width)] * beta)
+
+
+def scaled_channels(rows, width):
+    return Call(layer_scale, torch.mul, [torch.randn(rows, width), torch.randn(width)])
 
 
 def softmax(*shape, dim=-1):
@@ -57,6 +61,7 @@ CASES = {
     "poly_norm-long": (poly_norm, (2, 16400), (1027, 28672), dict(bias=False)),
     "dyt": (dyt, (19, 520), (4099, 4096), {}),
     "dyt-narrow": (dyt, (37, 71), (4099, 1152), dict(beta=False)),
+    "dyt-layer-scale": (scaled_channels, (19, 520), (4099, 1024), {}),
     "softmax": (softmax, (37, 71), (4099, 4096), {}),
     "softmax-long": (softmax, (2, 16400), (515, 128256), {}),
     "softmax-inner": (softmax, (3, 8, 5), (33, 1000, 65), dict(dim=1)),
