@@ -70,6 +70,7 @@ class Adaptable(nn.Module):
     MATRICES: tuple[str, ...] = ()
     transposed = False  # whether a dense matrix is stored as [..., in, out]
     use_dora = False
+    keep_codes = False  # see `project_fp8`
     decoded_dtype = torch.bfloat16  # of a matrix that is held in FP8, outside training
 
     def make_adaptable(self) -> None:
@@ -217,7 +218,9 @@ class AdaptedLinear(nn.Linear, Adaptable):
         return Projection(weight, self.bias, scales, a, b, self.lora_scales.get("weight", 1.0))
 
     def _project(self, x: Tensor, projection: Projection) -> Tensor:
-        return (project_fp8(x, [projection], self.fp8) if self.fp8 and self.training else project(x, [projection]))[0]
+        if self.fp8 and self.training:
+            return project_fp8(x, [projection], self.fp8, keep_codes=self.keep_codes)[0]
+        return project(x, [projection])[0]
 
     def forward(self, x: Tensor) -> Tensor:
         rows, whole = x.reshape(-1, x.shape[-1]), self.projection()

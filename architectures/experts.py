@@ -20,7 +20,6 @@ class Experts(Adaptable):
 
     MATRICES = ("gate_up_proj", "down_proj")
     activation = "silu"
-    keep_codes = False  # see `experts_fp8`
 
     def __init__(self, count: int, hidden_size: int, width: int, *, top_k: int, normalize: bool = True) -> None:
         super().__init__()

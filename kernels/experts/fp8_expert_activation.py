@@ -26,7 +26,7 @@ from liger_models.kernels.matmul.fp8_quantize import (
 from liger_models.kernels.runtime import cdiv, launch
 from liger_models.kernels.runtime.language import jit, kernel, load, rounded, tl
 
-TILES = {"forward": Tile(64, 64, 4, 3, 4), "backward": Tile(64, 64, 4, 3, 2)}
+TILES = {"forward": Tile(64, 64, 4, 3, 4), "backward": Tile(128, 64, 8, 3, 1), "biased": Tile(64, 64, 4, 3, 2)}
 RUN_ROWS = tl.constexpr(fp8_grouped_matmul.ROWS)
 
 
@@ -176,7 +176,7 @@ def gated_gradients(
 
     That and the first are `transposed` as by `arrange`, if the matrices' gradients need them.
     """
-    (n_rows, width), tile = dy.shape, TILES["backward"]
+    (n_rows, width), tile = dy.shape, TILES["biased" if needs_dbias else "backward"]
     dhidden = Quantized(
         torch.empty_like(hidden, dtype=E5M2.dtype),
         dy.new_empty(2 * width, runs.pitch, dtype=E5M2.dtype) if transposed else None,

@@ -1,8 +1,8 @@
 """Several linear maps of one input, with the three large products of training in FP8.
 
 Inputs and weights are E4M3 and gradients E5M2. The maps' weights share a scale, and so do their outputs' gradients,
-which makes the input's gradient one product. No FP8 weight is kept: backward rounds it again, transposed. A LoRA
-adapter is added to its weight just before the rounding, and its own gradients come from operands that are not rounded.
+which makes the input's gradient one product. Backward rounds the weights again, transposed, unless forward has.
+A LoRA adapter is added to its weight just before the rounding; its own gradients come from unrounded operands.
 
 Weights that are held in FP8 would round back to themselves with an adapter added, so there it runs apart, in 16 bits.
 """
@@ -91,13 +91,15 @@ def _held_reference(x: Tensor, maps: Sequence[Projection]) -> tuple[Tensor, ...]
     return tuple(outputs)
 
 
-def _weights(maps: Sequence[Projection], dtype: torch.dtype, guess: Tensor, backward: bool) -> Quantized:
+def _weights(
+    maps: Sequence[Projection], dtype: torch.dtype, guess: Tensor, *, forward: bool, backward: bool
+) -> Quantized:
     return quantize(
         [p.matrix(dtype).contiguous() for p in maps],
         E4M3,
         guess,
-        exact=backward,
-        codes=not backward,
+        exact=not forward,
+        codes=forward,
         transposed=backward,
         stacked=True,
         adapters=[_adapter(p) for p in maps],
@@ -121,6 +123,7 @@ class _ProjectFp8(torch.autograd.Function):
         lora_scales: tuple[float, ...],
         cache: ScaleCache,
         saves_codes: bool,
+        saves_weights: bool,
         source: Any,
         *tensors: Any,
     ) -> tuple[Tensor, ...]:
@@ -128,7 +131,7 @@ class _ProjectFp8(torch.autograd.Function):
         input_guess, weight_guess, ctx.guess = cache.on(x.device)
         fused = None if activation is None else Activation(activation, up)
         value = quantize([x], E4M3, input_guess, transposed=saves_codes, activation=fused)
-        weights = _weights(maps, x.dtype, weight_guess, False)
+        weights = _weights(maps, x.dtype, weight_guess, forward=True, backward=saves_weights)
         ctx.spans = [slice(*ends) for ends in pairwise(accumulate((len(p.weight) for p in maps), initial=0))]
         outputs = [
             _multiply(value.codes, weights.codes[span], value.scale, weights.scale, x.dtype, p.bias)
@@ -141,14 +144,14 @@ class _ProjectFp8(torch.autograd.Function):
         ctx.set_materialize_grads(not ctx.needs_only_codes)
         ctx.accumulators = [labels.gradient_to_add_to(p.weight) for p in maps]
         kept = x if activation or (reads_input and not saves_codes) else None
-        ctx.save_for_backward(kept, up, value.transposed, value.scale, weights.scale, *tensors)
+        ctx.save_for_backward(kept, up, value.transposed, value.scale, weights.transposed, weights.scale, *tensors)
         return tuple(outputs)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
-        value, up, value_codes, value_scale, weight_scale, *tensors = ctx.saved_tensors
-        maps, needs = regroup(tensors, ctx.lora_scales), regroup(ctx.needs_input_grad[7:], ctx.lora_scales)
+        value, up, value_codes, value_scale, weights, weight_scale, *tensors = ctx.saved_tensors
+        maps, needs = regroup(tensors, ctx.lora_scales), regroup(ctx.needs_input_grad[8:], ctx.lora_scales)
         rounded, dtype, ctx.rounded = ctx.rounded, ctx.dtype, None
         if rounded is None:
             shapes = [(ctx.rows, len(p.weight)) for p in maps]
@@ -167,7 +170,8 @@ class _ProjectFp8(torch.autograd.Function):
             rounded = rounded or quantize(dys, E5M2, ctx.guess, codes=needs_dx, transposed=needs_dweight)
             dy_codes, dy_scale = rounded.transposed, rounded.scale
             if needs_dx:
-                weights = _weights(maps, dtype, weight_scale, True).transposed
+                if weights is None:
+                    weights = _weights(maps, dtype, weight_scale, forward=False, backward=True).transposed
                 dx = _multiply(rounded.codes, weights, dy_scale, weight_scale, dtype)
                 del rounded, weights
         if ctx.activation and dx is not None:
@@ -180,20 +184,18 @@ class _ProjectFp8(torch.autograd.Function):
         if needs_dweight and value_codes is None:
             value_codes = quantize([value], E4M3, value_scale, exact=True, codes=False, transposed=True).transposed
 
-        dweights = []
-        for need, span, total in zip(needs, ctx.spans, ctx.accumulators, strict=True):
-            dweight = None
-            if need.weight and dy_codes is not None:
-                fast = ctx.rows <= FAST_SUM_TOKENS
-                dweight = _multiply(dy_codes[span], value_codes, dy_scale, value_scale, dtype, fast=fast)
-                if total is not None:  # this matmul cannot add onto its output
-                    total += dweight
-                    dweight = None
-            dweights.append(dweight)
+        dweights: list[Tensor | None] = [None] * len(maps)
+        if needs_dweight:  # as one product, which has larger tiles. It cannot add onto its output.
+            joined = _multiply(dy_codes, value_codes, dy_scale, value_scale, dtype, fast=ctx.rows <= FAST_SUM_TOKENS)
+            for i, (need, span, total) in enumerate(zip(needs, ctx.spans, ctx.accumulators, strict=True)):
+                if need.weight and total is not None:
+                    total += joined[span]
+                elif need.weight:
+                    dweights[i] = joined[span]
         (lora_a, ranks), low, dlow = stack_adapters(maps), None, None
         if needs_dlora and lora_a is not None:
             low, dlow = low_rank(value, lora_a, maps, ranks), low_gradient(dys, maps)
-        return dx, dup, *[None] * 5, *map_gradients(dys, dweights, value, low, dlow, needs, ranks)
+        return dx, dup, *[None] * 6, *map_gradients(dys, dweights, value, low, dlow, needs, ranks)
 
 
 class _ProjectHeld(torch.autograd.Function):
@@ -260,19 +262,23 @@ def project_fp8(
     activation: str | None = None,
     up: Tensor | None = None,
     kind: labels.Recomputable | None = None,
+    keep_codes: bool = False,
 ) -> tuple[Tensor, ...]:
-    """As `project`, for weights whose sides are multiples of 16."""
+    """As `project`, for weights whose sides are multiples of 16.
+
+    With `keep_codes`, forward rounds trained weights and their input for backward too, even where that takes memory.
+    """
     x, up = autocast(x).contiguous(), None if up is None else autocast(up).contiguous()
     if not use_triton(x):
         return project_fp8_reference(x if activation is None else activate_reference(x, up, activation), maps)
     recomputed = kind is not None and labels.recomputes(kind)
     # Codes are half the size of the input, but only save memory if nothing else holds on to that. Attention keeps the
     # input of its output projection, the only lone map without an activation.
-    saved_anyway = len(maps) == 1 or activation or recomputed or (labels.recomputes("norm") and labels.is_labelled(x))
+    saved_anyway = len(maps) == 1 or recomputed or (labels.recomputes("norm") and labels.is_labelled(x))
     trained = torch.is_grad_enabled() and all(p.weight.requires_grad and p.lora_a is None for p in maps)
-    saves_codes = trained and not saved_anyway
+    saves_codes = trained and not activation and (keep_codes or not saved_anyway)
     held = fp8_frozen.is_held_in_fp8(maps[0].weight)
-    function, own = (_ProjectHeld, ()) if held else (_ProjectFp8, (saves_codes, _source(x, up)))
+    function, own = (_ProjectHeld, ()) if held else (_ProjectFp8, (saves_codes, trained and keep_codes, _source(x, up)))
     arguments = x, up, activation, tuple(p.lora_scale for p in maps), cache, *own, *flatten(maps, x)
     outputs = function.apply(*arguments)
     if recomputed:

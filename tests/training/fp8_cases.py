@@ -103,9 +103,21 @@ def gated_expert_ways(case, device, tokens, k=2, experts=3, hidden=32, width=80)
         trained.append(gating["bias"])
     gate_up, down = (Stack(*stack, ScaleCache()) for stack in stacks)
     fused = experts_fp8(x, gate_up, down, weights, plan, keep_codes="kept" in case, **gating)
-    value = expert_activation(expert_linear_fp8(x, gate_up, plan, from_tokens=True), weights, plan, **gating)
-    apart, dy = expert_linear_fp8(value, down, plan, to_tokens=True), torch.randn_like(x) * 1e-3
-    return [[y, *torch.autograd.grad(y, trained, dy)] for y in (fused, apart)]
+    between = expert_linear_fp8(x, gate_up, plan, from_tokens=True)
+    apart = expert_linear_fp8(expert_activation(between, weights, plan, **gating), down, plan, to_tokens=True)
+    dy = torch.randn_like(x) * 1e-3
+    *expected, dbetween = torch.autograd.grad(apart, [*trained, between], dy)
+    if gating:  # the exact sum, since cuBLAS may add up its parts in 16 bits
+        expected[-1] = expected[-1].double().zero_().index_add_(0, plan.expert.long(), dbetween.double()).bfloat16()
+    return [fused, *torch.autograd.grad(fused, trained, dy)], [apart, *expected]
+
+
+def kept_ways(device, **sizes):
+    """A projection's outputs and gradients, with and without `keep_codes`."""
+    x, _, maps, trained = draw("full", device, **sizes)
+    ways = [project_fp8(x, maps, ScaleCache(), keep_codes=keep) for keep in (True, False)]
+    dys = [torch.randn_like(y) for y in ways[0]]
+    return [[*ys, *torch.autograd.grad(ys, trained, dys)] for ys in ways]
 
 
 def expert_ways(case, device, tokens=150, k=2, experts=4, inputs=48, outputs=32):

@@ -25,6 +25,7 @@ from tests.training.fp8_cases import (
     expert_ways,
     gated_expert_ways,
     head_ways,
+    kept_ways,
     mlp_ways,
     needs_fp8,
     same_codes,
@@ -71,6 +72,11 @@ def test_fusing_the_activations_backward_changes_nothing(device, triton_backend)
     (y,) = project_fp8(gate, maps[:1], ScaleCache(), activation="silu", up=up)
     with pytest.raises(RuntimeError, match="only the down projection"):
         (y + up).sum().backward()
+
+
+@pytest.mark.parametrize("outputs", [(32,), (32, 16)])
+def test_keeping_codes_changes_nothing(outputs, device, triton_backend):
+    torch.testing.assert_close(*kept_ways(device, outputs=outputs), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("rows", [0, 1])

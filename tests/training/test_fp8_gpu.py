@@ -12,6 +12,7 @@ from tests.training.fp8_cases import (
     expert_ways,
     gated_expert_ways,
     head_ways,
+    kept_ways,
     mlp_ways,
     needs_fp8,
     same_codes,
@@ -48,6 +49,11 @@ def test_the_products_equal_the_emulation(case, rows, inputs, outputs):
         # The emulation sums in float32. The tensor cores' shorter sums must cost less than one rounding to E4M3.
         assert_close(fused, emulated, 0.025, f"result {i}")
         assert_close(fused, exact, 0.08, f"result {i}")
+
+
+@pytest.mark.parametrize("outputs", [(1024,), (3072, 3072), (2048, 1024, 1040)])
+def test_keeping_codes_changes_nothing(outputs):
+    torch.testing.assert_close(*kept_ways("cuda", rows=2051, inputs=1024, outputs=outputs), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("width", "activation"), [(6912, "gelu_pytorch_tanh"), (1040, "silu")])

@@ -66,6 +66,9 @@ class GradientSums:
         if last_follows or (done % PLAIN_ADDITIONS == 0 and done < self.micro_batches):
             for param in self.params:
                 self._move(param)
+        for param in self.params if self.hooks else ():  # in FP8, k's gradient would keep q's alive after it has moved
+            if param.grad is not None and local(param.grad).untyped_storage().nbytes() > local(param.grad).nbytes:
+                param.grad = param.grad.clone()
         if last_follows:
             self.__exit__()
             while self.sums:

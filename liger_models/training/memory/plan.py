@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from liger_models.architectures.experts import Experts
+from liger_models.architectures.adaptable import Adaptable
 from liger_models.model import Model
 from liger_models.training.memory.activations import Recompute, apply_recompute
 from liger_models.training.memory.embeddings import place_embeddings
@@ -21,7 +21,7 @@ class StepPlan:
     first_recompute: Recompute | None = None  # for the first micro-batch, which finds no gradients in memory
     update_in_backward: bool = False  # see `UpdatesInBackward`
     low_memory_loss: bool = False  # see `head_loss`
-    keep_codes: bool = False  # see `experts_fp8`
+    keep_codes: bool = False  # see `project_fp8` and `experts_fp8`
     embeddings_on_host: bool = False  # see `movable_embeddings`
     host_bytes: float = math.inf  # the most that offloaded activations may pin
     graphs: bool = False  # whether micro-batches are padded to bucket sizes and replayed as CUDA graphs
@@ -41,5 +41,5 @@ def apply_plan(model: Model, plan: StepPlan, offloader: Offloader, *, first: boo
     place_embeddings(model, on_host=plan.embeddings_on_host)
     model.low_memory_loss = plan.low_memory_loss
     for module in model.modules():
-        if isinstance(module, Experts):
+        if isinstance(module, Adaptable):
             module.keep_codes = plan.keep_codes

@@ -144,18 +144,23 @@ class _Planner:
         return replace(plan, graphs=self._recordable(plan) and load < 1, buckets_per_doubling=buckets)
 
     def fit(self, asked: int | None) -> StepPlan:
-        plan = self._split(asked)
-        step, between, room = self.peak(plan), predict_prepare(self.spec, plan), PLENTIFUL * self.budget
+        plan = self._keeping_codes(asked) or self._split(asked)
+        step, between = self.peak(plan), predict_prepare(self.spec, plan)
         if plan.graphs and step + between > USABLE_WITH_GRAPHS * self.budget:
             self.graphs = False
             return self.fit(asked)
-        if self._may_keep_codes(plan) and self.peak(kept := replace(plan, keep_codes=True)) + between <= room:
-            plan, step = kept, self.peak(kept)
-        if self._needs_no_padding(plan) and step + between <= room:
+        if self._needs_no_padding(plan) and step + between <= PLENTIFUL * self.budget:
             plan = replace(plan, graphs=True)
         elif not plan.graphs:
             plan = replace(plan, first_recompute=self._first_recompute(plan))
         return replace(plan, peak_bytes=_total(self.spec, plan, step, between))
+
+    def _keeping_codes(self, asked: int | None) -> StepPlan | None:
+        """A full fine-tune in FP8, if there is memory to spare. Under FSDP2 that does more for the gathered weights."""
+        spec, plan = self.spec, replace(self.plan(asked, self.efforts(asked)[0]), keep_codes=True)
+        if not spec.model.fp8 or spec.model.lora or any(plan.recompute) or spec.layout.fsdp > 1:
+            return None
+        return plan if self.peak(plan) + predict_prepare(spec, plan) <= PLENTIFUL * self.budget else None
 
     def _split(self, asked: int | None) -> StepPlan:
         """The whole batch, unless a split saves recomputation or nothing else fits."""
@@ -235,11 +240,6 @@ class _Planner:
         layers, qkvs, offloaded = plan.recompute.layers, plan.recompute.qkvs, plan.recompute.offloaded
         launches = 1 + bool(self.spec.model.lora) + bool(layers or qkvs or offloaded)
         return weights * min(plan.tokens, self.spec.fill * self.spec.batch_tokens) / (launches * HOST_BOUND)
-
-    def _may_keep_codes(self, plan: StepPlan) -> bool:
-        """Under FSDP2, spare memory does more for the gathered weights."""
-        trained = (m.fp8 and m.down_proj.requires_grad for m in self.spec.model.modules() if isinstance(m, Experts))
-        return any(trained) and not any(plan.recompute) and self.spec.layout.fsdp == 1
 
     def _needs_no_padding(self, plan: StepPlan) -> bool:
         """Full batches need no padding, and launching them still costs about 3%."""

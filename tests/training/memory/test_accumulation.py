@@ -65,3 +65,12 @@ def test_a_compensated_sum_is_the_nearest_bf16(backend, device):
     for term in terms:
         compensated_add(total, remainder, term)
     torch.testing.assert_close(total.float(), terms.float().sum(0), rtol=2**-8, atol=2e-3, equal_nan=True)
+
+
+def test_a_small_gradient_does_not_keep_a_large_one_alive(device, monkeypatch):
+    monkeypatch.setattr(gradients, "LARGE", 8)
+    large, small = params = [torch.zeros(n, dtype=torch.bfloat16, device=device, requires_grad=True) for n in (8, 2)]
+    with gradients.GradientSums(params, 10) as sums:
+        small.grad = large.new_ones(10)[8:]
+        sums.after_backward(1)
+    assert small.grad.untyped_storage().nbytes() == 4 and small.grad.tolist() == [1, 1]

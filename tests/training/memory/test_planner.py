@@ -72,13 +72,13 @@ def test_the_least_recomputation_that_fits_is_chosen(effort, layers):
     assert plan.recompute == Recompute.at(effort, layers) and plan.peak_bytes == peak
 
 
-def test_fp8_experts_keep_their_codes_only_in_spare_memory():
+def test_fp8_codes_are_kept_only_in_spare_memory():
     work = shortened("qwen3-30b-a3b-6l", 2, batch=8)
     spec = step_spec(work, build_model(work, "meta", fp8=True), False)
     kept = planned(spec, cuda_graphs=False)
     plain = planned(spec, kept.peak_bytes / 0.9 / GIB, cuda_graphs=False)
     assert kept.keep_codes and not plain.keep_codes and not any(plain.recompute)
-    assert 0 < kept.peak_bytes - plain.peak_bytes <= 2 * 128 * 3 * 768 * 2048
+    assert 0 < kept.peak_bytes - plain.peak_bytes <= 2 * (128 * 3 * 768 * 2048 + 32768 * 4096 + 9216 * 2048)
 
 
 def test_a_base_held_in_fp8_leaves_the_head_in_fp8():
