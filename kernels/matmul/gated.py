@@ -5,6 +5,7 @@ was checked on, and elsewhere `projection.py` uses cuBLAS and the plain activati
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ PASS_DEPTH = 256  # a separate activation takes as long as this much more depth 
 LAST_TILE_DEPTH = 512  # and the last tile's, which nothing overlaps, as long as this much
 
 Term = Sequence[Tensor]  # the left operand, and then one or two right ones
+_compiled: set[tuple[Any, ...]] = set()
 
 
 def has_kernel(device: torch.device) -> bool:
@@ -29,19 +31,29 @@ def has_kernel(device: torch.device) -> bool:
     return bool(triton.__version__.startswith(TRITON))
 
 
-def pays(terms: Sequence[Term]) -> bool:
-    """Whether the kernel takes these operands, and is faster with them: its one tile must fill the GPU."""
+def _pays(rows: int, depth: int, columns: int, device: torch.device) -> bool:
+    """Whether the kernel is faster, for which its one tile must fill the GPU."""
+    across, processors = columns // COLUMNS, tiles.platform(device).processors
+    fused = cdiv(cdiv(rows, ROWS) * across, processors) * depth + LAST_TILE_DEPTH
+    return fused < rows / ROWS * across / processors * (depth + PASS_DEPTH)
+
+
+def takes(terms: Sequence[Term], name: str) -> bool:
+    """Whether `gate_and_up` or `down_backward` should have these operands."""
     x, *weights = terms[-1]
     if torch.compiler.is_compiling() or torch.is_inference_mode_enabled() or not has_kernel(x.device):
         return False
-    processors, depth = tiles.platform(x.device).processors, x.shape[1]
-    width = len(weights[0]) if len(weights) == 2 else weights[0].shape[1]
-    if width % COLUMNS or depth < 2 * STEP:
+    (rows, depth), forward = x.shape, len(weights) == 2
+    width, variant = weights[0].shape[not forward], (x.device, name, *(t.shape for term in terms for t in term[1:]))
+    pays = _pays(rows, depth, width * len(weights), x.device)
+    if width % COLUMNS or depth < 2 * STEP or (not pays and variant in _compiled):
         return False
-    across = width * len(weights) // COLUMNS
-    fused = cdiv(cdiv(len(x), ROWS) * across, processors) * depth + LAST_TILE_DEPTH
-    apart = len(x) / ROWS * across / processors * (depth + PASS_DEPTH)
-    return fused < apart and all(t.dtype == torch.bfloat16 and has_descriptor(t) for term in terms for t in term)
+    if not all(t.dtype == torch.bfloat16 and has_descriptor(t) for term in terms for t in term):
+        return False
+    if not pays:  # a later batch may need it while a graph is being recorded, which is no time to compile
+        _launch([(left[:1], *right) for left, *right in terms], name, *x.new_zeros(3 if forward else 5, 1, width))
+    _compiled.add(variant)
+    return pays
 
 
 def _launch(terms: Sequence[Term], name: str, *tensors: Tensor) -> None:
@@ -51,11 +63,10 @@ def _launch(terms: Sequence[Term], name: str, *tensors: Tensor) -> None:
     from liger_models.kernels.matmul.gated_gluon import gated_matmul
 
     def descriptors(x: Tensor, *weights: Tensor) -> list[Any]:
-        right = [STEP, COLUMNS] if len(weights) == 1 else [COLUMNS // 2, STEP]
-        blocks = (x, [ROWS, STEP]), *((weight, right) for weight in weights)
-        return [*(TensorDescriptor.from_tensor(t, block, NVMMASharedLayout(128, 16, 2)) for t, block in blocks), None][
-            :3
-        ]
+        tiled = partial(TensorDescriptor.from_tensor, layout=NVMMASharedLayout(128, 16, 2))
+        if len(weights) == 1:
+            return [tiled(x, [ROWS, STEP]), tiled(*weights, [STEP, COLUMNS]), None]
+        return [tiled(x, [ROWS, STEP]), *(tiled(weight, [COLUMNS // 2, STEP]) for weight in weights)]
 
     (*thin, main), (n_rows, width) = terms, tensors[0].shape
     operands = *descriptors(*main), *(descriptors(*thin[0]) if thin else [None] * 3)
@@ -67,7 +78,10 @@ def _launch(terms: Sequence[Term], name: str, *tensors: Tensor) -> None:
 
 
 def gate_and_up(terms: Sequence[Term], name: str) -> tuple[Tensor, Tensor, Tensor]:
-    """`Σ x @ g.T`, `Σ x @ u.T` and their activation, for one term (x, g, u), or for a thin one and then that."""
+    """`Σ x @ g.T`, `Σ x @ u.T` and their activation, over one term (x, g, u), which LoRA's thin one may precede.
+
+    In that, `g` multiplies the first columns of `x`, and `u` the last.
+    """
     x, weight, _ = terms[-1]
     gate, up, y = (x.new_empty(len(x), len(weight)) for _ in range(3))
     _launch(terms, name, gate, up, y)

@@ -47,9 +47,12 @@ def _fetch(
         tma.async_copy_global_to_shared(term[1], [at, place * COLUMNS], barrier, right.index(stage), pred=wanted)
     else:
         halves = right._reinterpret(gl.bfloat16, [2 * STAGES, COLUMNS // 2, STEP], term[1].layout)
-        for i in gl.static_range(2):
-            half = halves.index(2 * stage + i)
-            tma.async_copy_global_to_shared(term[1 + i], [place * (COLUMNS // 2), at], barrier, half, pred=wanted)
+        # A descriptor reads 0 outside its tensor, so each adapter passes over the other's columns.
+        first, skipped = place * (COLUMNS // 2), term[0].shape[1] - term[2].shape[1]
+        tma.async_copy_global_to_shared(term[1], [first, at], barrier, halves.index(2 * stage), pred=wanted)
+        tma.async_copy_global_to_shared(
+            term[2], [first, at - skipped], barrier, halves.index(2 * stage + 1), pred=wanted
+        )
 
 
 @gluon.jit

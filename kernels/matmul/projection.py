@@ -116,12 +116,9 @@ def map_gradients(
 def _gate_and_up(x: Tensor, low: Tensor | None, gate: Projection, up: Projection, gating: Gating) -> Sequence[Tensor]:
     """Both outputs, if one kernel can also leave their activation in `gating`."""
     plain = all(p.bias is None and p.scales is None and (p.lora_b is None) == (low is None) for p in (gate, up))
-    if not plain or not gated.pays(terms := [(x, gate.weight, up.weight)]):
+    terms: list[Any] = [(low, gate.lora_b, up.lora_b)] * (low is not None) + [(x, gate.weight, up.weight)]
+    if not plain or not gated.takes(terms, gating.activation):
         return ()
-    if low is not None and gate.lora_b is not None and up.lora_b is not None:  # each ignores the other's part of `low`
-        terms.insert(0, (low, F.pad(gate.lora_b, (0, up.lora_b.shape[1])), F.pad(up.lora_b, (gate.lora_b.shape[1], 0))))
-        if not gated.pays(terms):
-            return ()
     *outputs, gating.value = gated.gate_and_up(terms, gating.activation)
     return outputs
 
@@ -186,7 +183,8 @@ class _Project(torch.autograd.Function):
             terms = chain(thin, ((dy, p.matrix(dy.dtype)) for dy, p in zip(dys, maps, strict=True)))
             dense = all(p.scales is None for p in maps)  # other weights are decoded one at a time
             short = len(dys) > 1 and dys[0].shape[1] <= SHORT_PRODUCT
-            if dense and up is not None and len(maps) == 1 and gated.pays(fused := [*thin, (dys[0], maps[0].weight)]):
+            fused = [*thin, (dys[0], maps[0].weight)]
+            if dense and up is not None and len(maps) == 1 and gated.takes(fused, ctx.activation):
                 dx, dup, value = gated.down_backward(fused, value, up, ctx.activation, ctx.in_place)
             else:
                 dx = matmul_sum(list(terms)) if dense and (thin or short) else one_by_one(terms)

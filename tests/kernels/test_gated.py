@@ -17,10 +17,11 @@ def random(*shape, device):
 
 def emulated(terms, name, gate, up, y, dgate=None, dup=None):
     """What the kernel does. Gluon has no interpreter."""
-    products = [
-        sum(term[0].double() @ (term[i].T if dgate is None else term[i]).double() for term in terms).bfloat16()
-        for i in range(1, len(terms[0]))
-    ]
+    if dgate is None:
+        pairs = [[(x[:, : g.shape[1]], g.T) for x, g, _ in terms], [(x[:, -u.shape[1] :], u.T) for x, _, u in terms]]
+    else:
+        pairs = [terms]
+    products = [sum(a.double() @ b.double() for a, b in each).bfloat16() for each in pairs]
     if dgate is None:
         outputs = zip((gate, up, y), (*products, activation_forward(*products, name)), strict=True)
     else:
@@ -102,6 +103,13 @@ def test_it_rounds_as_the_plain_kernel_and_writes_only_its_rows(name, device, la
 def test_it_runs_where_its_tiles_fill_the_gpu(rows, hidden, width, expected, monkeypatch):
     monkeypatch.setattr(gated, "has_kernel", lambda _: True)
     monkeypatch.setattr(tiles, "platform", lambda _: tiles.Platform("hopper", 132))
+    compiled = []
+    monkeypatch.setattr(gated, "_compiled", set())
+    monkeypatch.setattr(gated, "_launch", lambda terms, *_: compiled.append(len(terms[0][0])))
     x, weight = random(rows, hidden, device="meta"), random(width, hidden, device="meta")
-    assert gated.pays([(x, weight, weight)]) == gated.pays([(x, weight.T.contiguous())]) == expected
-    assert not gated.pays([(x.half(), weight.half(), weight.half())])
+    for _ in range(2):
+        assert (
+            gated.takes([(x, weight, weight)], "silu") == gated.takes([(x, weight.T.contiguous())], "silu") == expected
+        )
+    assert not gated.takes([(x.half(), weight.half(), weight.half())], "silu")
+    assert compiled == ([1, 1] if rows == 300 else [])  # once, for the sake of larger batches
