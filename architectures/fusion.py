@@ -48,7 +48,7 @@ def _project(
     kind: Recomputable | None,
 ) -> tuple[Tensor, ...]:
     if type(first) is AdaptedLinear and first.fp8 and first.training:
-        return project_fp8(x, maps, first.fp8, activation=activation, up=up, kind=kind)
+        return project_fp8(x, maps, first.fp8, activation=activation, up=up, kind=kind, keep_codes=first.keep_codes)
     return project(x, maps, activation=activation, up=up, gating=gating, kind=kind)
 
 
