@@ -65,7 +65,7 @@ def timed(step: Any, count: int = 1) -> float:
 def measure(step: Any) -> dict[str, Any]:
     """The median step time after warm-up, and the peak memory."""
     tokens = step.work.tokens
-    warm, counted = (3, 5) if tokens <= 2**14 else (1, 2) if tokens <= 2**15 else (0, 1)  # the last takes a minute
+    warm, counted = (3, 5) if tokens <= 2**14 else (1, 2) if tokens <= 2**15 else (1, 1)  # the last takes minutes
     for _ in range(warm):
         timed(step)
     torch.cuda.reset_peak_memory_stats()
