@@ -34,7 +34,8 @@ class UnslothStep:
             options = {"dtype": torch.bfloat16, "load_in_4bit": False, "full_finetuning": not work.lora_rank}
             model = FastLanguageModel.from_pretrained(folder, max_seq_length=work.length, **options, **mode)[0]
         if work.lora_rank:
-            model = FastLanguageModel.get_peft_model(model, r=work.lora_rank, **mode)
+            targets = {"target_modules": list(work.lora_targets)} if work.lora_targets else {}
+            model = FastLanguageModel.get_peft_model(model, r=work.lora_rank, **targets, **mode)
         FastLanguageModel.for_training(model, use_gradient_checkpointing=work.recompute)
         self.model = model
         self.optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-6, fused=True)

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     text = f"time these instead; the jobs are {', '.join(JOBS)}, and the tools {', '.join(TOOLS)}"
     group.add_argument("--jobs", nargs="*", metavar="JOB[:TOOL,...]", help=text)
     group.add_argument("--baseline", type=Path, metavar="DIR", help="an older checkout, to run beside this one")
-    group.add_argument("--unsloth-path", metavar="DIR", help="the PYTHONPATH of Unsloth and of its own version of TRL")
+    parser.add_argument("--unsloth-path", metavar="DIR", help="the PYTHONPATH of Unsloth and of its own version of TRL")
     group.add_argument("--steps", type=int, help="how many to time after each job's warm-up")
     group.add_argument("--timeout", type=float, default=300, help="seconds after which a cell has failed")
     text = "keeps the checkpoints (20 GB) and compiled kernels for later calls; default: a temporary folder"
