@@ -30,7 +30,7 @@ TILES = {"forward": Tile(64, 64, 4, 3, 4), "backward": Tile(128, 64, 8, 3, 1), "
 RUN_ROWS = tl.constexpr(fp8_grouped_matmul.ROWS)
 
 
-class Gating(NamedTuple):
+class ExpertGating(NamedTuple):
     """The arguments of `expert_activation`, with a weight for each row."""
 
     weights: Tensor
@@ -143,7 +143,13 @@ def _gate_codes(
 
 
 def _launch(
-    hidden: Tensor, runs: RunTiles, gating: Gating, format: Format, guess: Tensor, tile: Tile, *tensors: Tensor | None
+    hidden: Tensor,
+    runs: RunTiles,
+    gating: ExpertGating,
+    format: Format,
+    guess: Tensor,
+    tile: Tile,
+    *tensors: Tensor | None,
 ) -> None:
     pitch, width, peaks = runs.pitch, hidden.shape[1] // 2, guess.new_empty(PEAKS + 1)
     shape = len(hidden), pitch, width, E4M3.largest, format.largest, format.stride, PEAKS
@@ -153,7 +159,7 @@ def _launch(
         launch(_gate_codes, (programs,), hidden, *arguments, tile.stages, n_peaks, num_warps=tile.warps)
 
 
-def gated_codes(hidden: Tensor, runs: RunTiles, gating: Gating, guess: Tensor) -> Quantized:
+def gated_codes(hidden: Tensor, runs: RunTiles, gating: ExpertGating, guess: Tensor) -> Quantized:
     """The output, as `quantize` gives it."""
     codes = hidden.new_empty(len(hidden), hidden.shape[1] // 2, dtype=E4M3.dtype)
     out = Quantized(codes, None, torch.empty_like(guess))
@@ -165,7 +171,7 @@ def gated_gradients(
     dy: Tensor,
     hidden: Tensor,
     runs: RunTiles,
-    gating: Gating,
+    gating: ExpertGating,
     guess: Tensor,
     output_scale: Tensor,
     *,

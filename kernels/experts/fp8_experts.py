@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from liger_models.kernels.experts.expert_activation import expert_activation_reference
 from liger_models.kernels.experts.expert_linear import _matrices, _move_rows, expert_linear_reference
-from liger_models.kernels.experts.fp8_expert_activation import Gating, gated_codes, gated_gradients
+from liger_models.kernels.experts.fp8_expert_activation import ExpertGating, gated_codes, gated_gradients
 from liger_models.kernels.experts.fp8_grouped_matmul import (
     RunTiles,
     arrange,
@@ -135,7 +135,7 @@ class _ExpertsFp8(torch.autograd.Function):
         hidden, first = _product(rows, x_scale, gate_up, runs, x.dtype, keep_codes and up_weight.requires_grad)
         del rows
         weights = weights.flatten()[plan.choice]
-        rows, _, scale = gated_codes(hidden, runs, Gating(weights, bias, *ctx.gating), value_guess)
+        rows, _, scale = gated_codes(hidden, runs, ExpertGating(weights, bias, *ctx.gating), value_guess)
         out, second = _product(rows, scale, down, runs, x.dtype, keep_codes and down_weight.requires_grad)
         codes = codes if up_weight.requires_grad else None
         ctx.save_for_backward(
@@ -156,7 +156,7 @@ class _ExpertsFp8(torch.autograd.Function):
         rows, dy_codes = arrange(rows, runs, choice, k, rows=True, transposed=needs_ddown)
         dvalue, down_weight = _rows_gradient(rows, scale, second, runs, dtype), second[0]
         del rows, rest, second
-        arguments = dvalue, hidden, runs, Gating(weights, bias, *ctx.gating), ctx.hidden_guess, value_scale
+        arguments = dvalue, hidden, runs, ExpertGating(weights, bias, *ctx.gating), ctx.hidden_guess, value_scale
         (rows, hidden_codes, hidden_scale), dweights, dbias, value_codes = gated_gradients(
             *arguments, transposed=needs_dup or needs_ddown, needs_dbias=needs_dbias
         )

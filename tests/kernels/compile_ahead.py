@@ -115,7 +115,7 @@ def launch_fp8(x):
     rows, transposed = arrange(codes, runs, index, 2, rows=True, transposed=True)
     grouped_matmul_fp8(rows, codes.view(8, 128, 1024), scale, runs, x.dtype)
     grouped_outer_fp8(transposed, transposed, scale, runs, x.dtype)
-    fp8_expert_activation.E4M3, gating = E5M2, fp8_expert_activation.Gating(x[0].float(), x[:8], 7.0, "silu")
+    fp8_expert_activation.E4M3, gating = E5M2, fp8_expert_activation.ExpertGating(x[0].float(), x[:8], 7.0, "silu")
     fp8_expert_activation.gated_gradients(x[:, :512], x, runs, gating, scale, scale, transposed=True, needs_dbias=True)
 
 
