@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from liger_models.kernels.layers.activation import activation_backward, activation_forward
 from liger_models.kernels.matmul.matmul_sum import has_descriptor
 from liger_models.kernels.runtime import cdiv, launch, tiles
 
@@ -50,9 +51,13 @@ def takes(terms: Sequence[Term], name: str) -> bool:
         return False
     if not all(t.dtype == torch.bfloat16 and has_descriptor(t) for term in terms for t in term):
         return False
-    if not pays:  # a later batch may need it while a graph is being recorded, which is no time to compile
-        _launch([(left[:1], *right) for left, *right in terms], name, *x.new_zeros(3 if forward else 5, 1, width))
-    _compiled.add(variant)
+    if variant not in _compiled:  # a later batch may go the other way while a graph is recorded, and must not compile
+        row, *outputs = x.new_zeros(3 if forward else 5, 1, width)
+        _launch([(left[:1], *right) for left, *right in terms], name, row, *outputs)
+        activation_forward(row, row, name)
+        for recompute in () if forward else (False, True):
+            activation_backward(row, row, row, name, recompute)
+        _compiled.add(variant)
     return pays
 
 

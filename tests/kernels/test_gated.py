@@ -2,6 +2,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from triton import knobs
 
 from liger_models.kernels.layers.activation import activate_reference, activation_backward, activation_forward
 from liger_models.kernels.matmul import gated
@@ -32,15 +33,21 @@ def emulated(terms, name, gate, up, y, dgate=None, dup=None):
 
 @pytest.fixture
 def launches(device, triton_backend, monkeypatch):
-    """Has every size take the fused kernel, and lists each launch's number of terms and of tensors."""
-    seen, launch = [], gated._launch
+    """Has every size take the fused kernel, and collects each launch's numbers of rows, terms and tensors."""
+    seen, launch = set(), gated._launch
     if device == "cpu":
         launch = emulated
         monkeypatch.setattr(gated, "has_kernel", lambda _: True)
     elif not gated.has_kernel(torch.device(device)):
         pytest.skip("the kernel needs Hopper and Triton 3.6")
     monkeypatch.setattr(gated, "PASS_DEPTH", 2**30)
-    monkeypatch.setattr(gated, "_launch", lambda *args: seen.append((len(args[0]), len(args) - 2)) or launch(*args))
+    monkeypatch.setattr(gated, "_compiled", set())
+
+    def counted(terms, name, *tensors):
+        seen.add((len(tensors[0]), len(terms), len(tensors)))
+        launch(terms, name, *tensors)
+
+    monkeypatch.setattr(gated, "_launch", counted)
     return seen
 
 
@@ -79,7 +86,7 @@ def test_an_mlp_equals_float64(rows, hidden, width, ranks, name, recomputed, dev
 
     for found, expected in zip(results(ours, torch.bfloat16), results(plain, torch.float64), strict=True):
         assert_close(found, expected, 8e-3)
-    assert launches == [(1 + any(ranks), 3), (1 + any(ranks), 5)]
+    assert launches >= {(rows, 1 + any(ranks), 3), (rows, 1 + any(ranks), 5)}
 
 
 @pytest.mark.gpu
@@ -112,4 +119,16 @@ def test_it_runs_where_its_tiles_fill_the_gpu(rows, hidden, width, expected, mon
             gated.takes([(x, weight, weight)], "silu") == gated.takes([(x, weight.T.contiguous())], "silu") == expected
         )
     assert not gated.takes([(x.half(), weight.half(), weight.half())], "silu")
-    assert compiled == ([1, 1] if rows == 300 else [])  # once, for the sake of larger batches
+    assert compiled == ([] if width % 256 else [1, 1])  # once, for the sake of other batches
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "lengths"), [("silu", (8192, 100)), ("gelu", (100, 8192))])
+def test_the_first_batch_compiles_both_ways(name, lengths, device, monkeypatch):
+    maps = [Projection(random(*shape, device=device).requires_grad_()) for shape in [(3072, 1024)] * 2 + [(1024, 3072)]]
+    for rows in lengths:
+        gate, up = project(random(rows, 1024, device=device), maps[:2], gating=(gating := Gating(name)))
+        y = project(gate, maps[2:], activation=name, up=up, gating=gating)[0]
+        y.backward(torch.ones_like(y))
+        assert (gating.value is not None) == (rows > 100 and gated.has_kernel(y.device))
+        monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda **call: pytest.fail(f"compiled {call['repr']}"))
