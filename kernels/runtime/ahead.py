@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from contextvars import copy_context
 from typing import Any
@@ -16,13 +16,24 @@ MOST_THREADS = 16
 
 
 class _Compilers(ThreadPoolExecutor):
-    def submit(self, build: Callable[[], Any]) -> Future[Any]:  # type: ignore[override]
-        def build_and_load() -> Any:
-            kernel = build()
-            kernel._init_handles()  # in Triton 3.6 this compiles a launcher in C, which takes as long as a small kernel
-            return kernel
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(min(os.cpu_count() or 1, MOST_THREADS), "", torch.cuda.set_device, (device,))
+        self.kernels: list[Future[Any]] = []
 
-        return super().submit(build_and_load)
+    def submit(self, build: Callable[[], Any]) -> Future[Any]:  # type: ignore[override]
+        self.kernels.append(super().submit(build))
+        return self.kernels[-1]
+
+    def cache_launchers(self) -> None:
+        """Triton 3.6 compiles a launcher in C for each kernel, which takes as long as a small kernel does.
+
+        All launchers share one module's name, so a thread that loads one beside another may get the other's. These
+        are therefore thrown away, and nothing may be launched meanwhile.
+        """
+        from triton.runtime import driver
+
+        start, kernels = super().submit, [future.result() for future in self.kernels if not future.exception()]
+        wait([start(driver.active.launcher_cls, kernel.src, kernel.metadata) for kernel in kernels])
 
 
 @contextmanager
@@ -33,8 +44,7 @@ def compiling_ahead(device: torch.device, rehearse: Callable[[], object]) -> Ite
         return
     from triton import AsyncCompileMode
 
-    threads = min(os.cpu_count() or 1, MOST_THREADS)
-    with _Compilers(threads, "", torch.cuda.set_device, (device,)) as pool, ExitStack() as stack:
+    with _Compilers(device) as pool, ExitStack() as stack:
         # The mode gets a context of its own, since Triton 3.6 leaves it on if Ctrl-C interrupts the wait at its end.
         # A kernel that fails in it is compiled again when it is launched, and raises then.
         context = copy_context()
@@ -45,6 +55,7 @@ def compiling_ahead(device: torch.device, rehearse: Callable[[], object]) -> Ite
         finally:
             _let_meta_stand_for(None)
         yield
+        pool.cache_launchers()
 
 
 def _let_meta_stand_for(device: torch.device | None) -> None:

@@ -2,6 +2,7 @@
 
 import gc
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -33,6 +34,23 @@ def test_only_the_rehearsal_compiles_in_threads(monkeypatch):
     monkeypatch.setenv("LIGER_MODELS_BACKEND", "triton")
     with compiling_ahead(torch.device("cuda", 0), lambda: seen.append(mode.get())):
         assert seen[0] is not None and mode.get() is None
+
+
+def test_no_launcher_is_loaded_while_the_block_may_launch(monkeypatch):
+    """With Triton 3.6, a kernel could get the launcher of one that another thread was loading."""
+    mode, loaded = pytest.importorskip("triton.runtime._async_compile").active_mode, []
+    monkeypatch.setenv("LIGER_MODELS_BACKEND", "triton")
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    active = SimpleNamespace(launcher_cls=lambda source, _: loaded.append(source))
+    monkeypatch.setattr("triton.runtime.driver", SimpleNamespace(active=active))
+
+    def rehearse():
+        assert mode.get().executor.submit(lambda: SimpleNamespace(src="built", metadata=None)).result()
+        assert mode.get().executor.submit(lambda: 1 / 0).exception()
+
+    with compiling_ahead(torch.device("cuda", 0), rehearse):
+        assert not loaded
+    assert loaded == ["built"]
 
 
 @pytest.mark.gpu
