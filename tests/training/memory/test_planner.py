@@ -58,7 +58,7 @@ def test_one_counted_micro_batch_predicts_a_whole_step(count, low_memory):
 
 @pytest.mark.parametrize(
     ("name", "low_memory", "gib"),
-    [("olmo3-7b", False, 74.2), ("gpt-oss-20b-4l", True, 21.5)],
+    [("olmo3-7b", False, 74.3), ("gpt-oss-20b-4l", True, 21.4), ("llama-3.2-1b", True, 6.9)],
 )
 def test_predictions_are_near_the_peaks_on_an_h200(name, low_memory, gib):
     assert plan_for(WORKLOADS[name], 78 * GIB, low_memory=low_memory).peak_bytes / GIB == pytest.approx(gib, rel=0.04)
