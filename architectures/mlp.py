@@ -27,7 +27,7 @@ class MLP(nn.Module):
         self.gate_proj = nn.Linear(hidden_size, width, bias=bias)
         self.up_proj = nn.Linear(hidden_size, width, bias=bias)
 
-    def project(self, x: Tensor, gating: Gating) -> tuple[Tensor, ...]:
+    def project(self, x: Tensor, gating: Gating | None = None) -> tuple[Tensor, ...]:
         return apply_linears(x, self.gate_proj, self.up_proj, gating=gating, kind="mlp")
 
     def forward(self, x: Tensor, context: Context | None = None) -> Tensor:
@@ -58,5 +58,5 @@ class JoinedMLP(MLP):
     def add_projections(self, hidden_size: int, width: int, bias: bool) -> None:
         self.gate_up_proj, self.widths = nn.Linear(hidden_size, 2 * width, bias=bias), (width, width)
 
-    def project(self, x: Tensor, gating: Gating) -> tuple[Tensor, ...]:
+    def project(self, x: Tensor, gating: Gating | None = None) -> tuple[Tensor, ...]:
         return apply_joined(x, self.gate_up_proj, self.widths, gating=gating, kind="mlp")
