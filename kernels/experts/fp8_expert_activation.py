@@ -154,9 +154,9 @@ def _launch(
     pitch, width, peaks = runs.pitch, hidden.shape[1] // 2, guess.new_empty(PEAKS + 1)
     shape = len(hidden), pitch, width, E4M3.largest, format.largest, format.stride, PEAKS
     arguments = hidden, runs.table, runs.firsts[-1], *gating, *tensors, guess, peaks, *shape, tile.rows, tile.columns
-    programs = tile.programs(pitch, width, hidden.device)
+    programs, stages = tile.programs(pitch, width, hidden.device), tile.stages_on(hidden.device)
     for n_peaks in (0, programs):
-        launch(_gate_codes, (programs,), hidden, *arguments, tile.stages, n_peaks, num_warps=tile.warps)
+        launch(_gate_codes, (programs,), hidden, *arguments, stages, n_peaks, num_warps=tile.warps)
 
 
 def gated_codes(hidden: Tensor, runs: RunTiles, gating: ExpertGating, guess: Tensor) -> Quantized:

@@ -89,7 +89,8 @@ def gated_backward(
         gate.new_empty(width, pitch, dtype=output.dtype),
     )
     tensors = dy, gate, up, codes, transposed, output_codes, output_scale, guess, out.scale, peaks
-    formats, tile = (output.largest, E5M2.largest, E5M2.stride, PEAKS), (TILE.rows, TILE.columns, TILE.stages)
+    formats = output.largest, E5M2.largest, E5M2.stride, PEAKS
+    tile = TILE.rows, TILE.columns, TILE.stages_on(gate.device)
     programs = TILE.programs(pitch, width, gate.device)
     for n_peaks in (0, programs):
         arguments = *tensors, n_rows, pitch, activation, width, *formats, *tile, n_peaks

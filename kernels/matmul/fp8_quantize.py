@@ -38,6 +38,10 @@ class Tile(NamedTuple):
     stages: int
     waves: int  # programs on each processor
 
+    def stages_on(self, device: torch.device) -> int:
+        """Other GPUs may have under half of Hopper's shared memory."""
+        return self.stages - (tiles.platform(device).name != "hopper")
+
     def programs(self, height: int, width: int, device: torch.device) -> int:
         count = cdiv(height, self.rows) * cdiv(width, self.columns)
         return max(1, min(count, tiles.platform(device).processors * self.waves, PEAKS))

@@ -117,6 +117,8 @@ def launch_fp8(x):
     grouped_outer_fp8(transposed, transposed, scale, runs, x.dtype)
     fp8_expert_activation.E4M3, gating = E5M2, fp8_expert_activation.ExpertGating(x[0].float(), x[:8], 7.0, "silu")
     fp8_expert_activation.gated_gradients(x[:, :512], x, runs, gating, scale, scale, transposed=True, needs_dbias=True)
+    plain = gating._make([gating[0], None, None, "silu"])
+    fp8_expert_activation.gated_gradients(x[:, :512], x, runs, plain, scale, scale, transposed=True, needs_dbias=False)
 
 
 def launch_everything(names, dtype=torch.bfloat16):
