@@ -16,7 +16,7 @@ from liger_models.kernels.matmul.matmul_sum import has_descriptor
 from liger_models.kernels.runtime import cdiv, launch, tiles
 
 TRITON = "3.6."
-ROWS, COLUMNS, STEP = 128, 256, 64  # the kernel's tile
+ROWS, COLUMNS, STEP = tiles.GATED_TILE.rows, tiles.GATED_TILE.columns, tiles.GATED_TILE.step
 PASS_DEPTH = 256  # a separate activation takes as long as this much more depth in the matmul
 LAST_TILE_DEPTH = 512  # and the last tile's, which nothing overlaps, as long as this much
 
@@ -79,7 +79,7 @@ def _launch(terms: Sequence[Term], name: str, *tensors: Tensor) -> None:
     count = cdiv(n_rows, ROWS) * width * (len(main) - 1) // COLUMNS
     grid = (min(count, tiles.platform(main[0].device).processors),)
     arguments = *operands, tensors, n_rows, width, sum(steps), sum(steps[:-1]), name
-    launch(gated_matmul, grid, main[0], *arguments, num_warps=8, maxnreg=168)
+    launch(gated_matmul, grid, main[0], *arguments, num_warps=tiles.GATED_TILE.warps, maxnreg=168)
 
 
 def gate_and_up(terms: Sequence[Term], name: str) -> tuple[Tensor, Tensor, Tensor]:

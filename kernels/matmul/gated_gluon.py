@@ -12,9 +12,10 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from liger_models.kernels.layers.activation import value_and_slope
+from liger_models.kernels.runtime.tiles import GATED_TILE
 
-ROWS, COLUMNS, STEP = gl.constexpr(128), gl.constexpr(256), gl.constexpr(64)
-STAGES = gl.constexpr(3)  # with the finished tile, they fill shared memory
+ROWS, COLUMNS = gl.constexpr(GATED_TILE.rows), gl.constexpr(GATED_TILE.columns)
+STEP, STAGES = gl.constexpr(GATED_TILE.step), gl.constexpr(GATED_TILE.stages)
 BAND = gl.constexpr(16)  # row tiles that run side by side, and so share the weights' tiles in the cache
 SLICE = gl.constexpr(8)  # rows that the third warpgroup takes at a time
 FILLED, EMPTIED = gl.constexpr(0), gl.constexpr(1)  # the barriers of the finished tile
