@@ -157,8 +157,11 @@ class _Planner:
 
     def _keeping_codes(self, asked: int | None) -> StepPlan | None:
         """A full fine-tune in FP8, if there is memory to spare. Under FSDP2 that does more for the gathered weights."""
-        spec, plan = self.spec, replace(self.plan(asked, self.efforts(asked)[0]), keep_codes=True)
-        if not spec.model.fp8 or spec.model.lora or any(plan.recompute) or spec.layout.fsdp > 1:
+        spec = self.spec
+        if not spec.model.fp8 or spec.model.lora or spec.layout.fsdp > 1:
+            return None
+        plan = replace(self.plan(asked, self.efforts(asked)[0]), keep_codes=True)
+        if any(plan.recompute):
             return None
         return plan if self.peak(plan) + predict_prepare(spec, plan) <= PLENTIFUL * self.budget else None
 
