@@ -32,6 +32,7 @@ KERNEL_KINDS = {
         "rows_times",
         "_sum_products",
         "gated_matmul",
+        "scored_matmul",
         "_codes_times",
     ),
 }

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from liger_models.kernels.runtime import cdiv, has_no_data, launch, next_power_of_2, tiles
-from liger_models.kernels.runtime.language import HAS_TRITON, cast, dot, jit, kernel, tl
+from liger_models.kernels.runtime.language import HAS_TRITON, banded_tile, cast, dot, jit, kernel, tl
 
 if HAS_TRITON:
     from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
     from triton.tools.tensor_descriptor import TensorDescriptor
 
 ROWS = 128  # in a tile
-BAND = tl.constexpr(8)  # row tiles that run side by side, and so share the right operand's tiles in the cache
+BAND = tl.constexpr(8)
 HOPPER_TILE = tiles.MatmulTile(ROWS, 128, 8, 4, columns=256)
 OTHER_TILE = tiles.MatmulTile(ROWS, 64, 8, 4, columns=128)
 ARRANGE_TILE = 128, 8  # columns and warps
@@ -111,14 +111,6 @@ def arrange(
 
 
 @jit
-def _place(tile: tl.tensor, down: tl.tensor, ACROSS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's row and column, in a grid that is walked band by band."""
-    top = tile // (ACROSS * BAND) * BAND
-    place, height = tile - top * ACROSS, tl.minimum(down - top, BAND)
-    return top + place % height, place // height
-
-
-@jit
 def _store_tile(out: tl.tensor, corner: tl.tuple, column: tl.tensor, tile: tl.tensor) -> None:
     """In two halves if the descriptor's block is a half, which leaves shared memory for one more stage of loads."""
     tile = cast(tile, out.dtype)
@@ -150,7 +142,7 @@ def _codes_times_matrix(
     across: tl.constexpr = (OUT + COLUMNS - 1) // COLUMNS
     down, scale = tl.load(firsts_ptr + GROUPS), tl.load(scale_ptr)
     for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
-        row, column = _place(tile, down, across)
+        row, column = banded_tile(tile, down, across, BAND)
         group, first = tl.load(table_ptr + 3 * row), tl.load(table_ptr + 3 * row + 1)
         end = tl.load(table_ptr + 3 * row + 2)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -191,7 +183,7 @@ def _codes_times_codes(
         if at >= end:
             tile += programs
             group = tile // (down * across)
-            row, column = _place(tile - group * (down * across), down, across)
+            row, column = banded_tile(tile - group * (down * across), down, across, BAND)
             at, end = tl.load(firsts_ptr + group) * ROWS, tl.load(firsts_ptr + group + 1) * ROWS
         total = dot(a.load([row * ROWS, at]), b.load([column * COLUMNS, at]).T, total)
         if at + STEP == end:

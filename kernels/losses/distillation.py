@@ -27,7 +27,8 @@ from liger_models.kernels.losses.head import (
     logits_into,
     padded,
 )
-from liger_models.kernels.losses.logprobs import checked_temperature, groups, online_logsumexp
+from liger_models.kernels.losses.logprobs import checked_temperature
+from liger_models.kernels.losses.row_scores import groups, online_logsumexp
 from liger_models.kernels.losses.scaling import scaled_saved
 from liger_models.kernels.runtime import launch, next_power_of_2, operator, tiles, upcast, use_triton
 from liger_models.kernels.runtime.language import LOG2_E, LOWEST, jit, kernel, store, tl

@@ -16,18 +16,17 @@ from liger_models.kernels.losses.head import (
     add_head_gradients,
     add_hidden_gradient,
     checked_head,
-    logits_into,
     padded,
     sum_dtype,
 )
+from liger_models.kernels.losses.head_scores import score_head
 from liger_models.kernels.losses.logprobs import (
-    Options,
     checked_temperature,
     chunk_rows,
     linear_token_logprobs,
     prepares_gradient,
-    score_rows,
 )
+from liger_models.kernels.losses.row_scores import Options, Scores
 from liger_models.kernels.losses.scaling import scale_into, scaled_saved
 
 # Up to this many are summed in the head's dtype, like as many micro-batches. In float32 the sum would take as much
@@ -78,8 +77,8 @@ class _Grouped(torch.autograd.Function):
         for chunk in chunks:
             index = order[chunk]
             rows = x.index_select(0, index)
-            buffer, dlogits = logits_into(storage, rows, weight, bias)
-            score_rows(buffer, classes, options, labels[chunk], values[chunk], factor=factor[chunk])
+            scores = Scores(values[chunk], factor=factor[chunk])
+            dlogits = score_head(storage, rows, weight, bias, options, labels[chunk], scores)
             if dx is not None:  # first, so that the GPU has work while the host runs the loss
                 add_hidden_gradient(dx[chunk], dlogits, weight, first=True)
             factor[chunk] *= _gradient(loss, logprobs.index_copy_(0, index, values[chunk]))[index]

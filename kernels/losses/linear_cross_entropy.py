@@ -23,8 +23,10 @@ from liger_models.kernels.losses.head import (
     checked_head,
     logits_into,
     padded,
+    sum_dtype,
 )
-from liger_models.kernels.losses.logprobs import score_rows, weighted
+from liger_models.kernels.losses.head_scores import score_head
+from liger_models.kernels.losses.row_scores import Scores, weighted
 from liger_models.kernels.losses.scaling import scaled_saved
 from liger_models.kernels.runtime import operator, upcast, use_triton
 
@@ -120,6 +122,8 @@ def _linear_cross_entropy(
     rows, classes, triton = hidden.shape[0], weight.shape[0], use_triton(hidden)
     limit = (LOW_MEMORY_CHUNK_ROWS if low_memory else CHUNK_ROWS) if triton else REFERENCE_CHUNK_ROWS
     accum_dtype = weight.dtype if low_memory and rows <= LOW_MEMORY_CHUNKS * limit else accum_dtype
+    if needed[1] and sum_dtype(accum_dtype, weight, 2) != weight.dtype and limit < rows <= limit + weight.shape[1]:
+        limit = rows  # the extra logits take less memory than a float32 sum would add
     wide = torch.promote_types(hidden.dtype, torch.float32)
     loss, lse = hidden.new_empty(rows, dtype=wide), hidden.new_empty(rows, dtype=wide)
     z_loss, predicted = torch.empty_like(loss) if z_scale else None, torch.empty_like(target) if predict else None
@@ -134,20 +138,23 @@ def _linear_cross_entropy(
 
     for start in range(0, max(rows, 1), limit):
         chunk = slice(start, start + limit)
-        buffer, logits = logits_into(storage, hidden[chunk], weight, bias)
         parts: dict[str, Any] = {name: None if x is None else x[chunk] for name, x in per_row.items()}
-        factor = torch.empty_like(lse[chunk]) if one_pass and upstream is not None else None
         if one_pass:
-            scoring = ignore_index, 1.0, softcap
-            score_rows(
-                buffer, classes, scoring, target[chunk], loss[chunk], factor=factor, predicted=parts["predicted"]
+            factor = None if upstream is None else torch.empty_like(lse[chunk])
+            scores, scoring = (
+                Scores(loss[chunk], factor=factor, predicted=parts["predicted"]),
+                (ignore_index, 1.0, softcap),
             )
-        elif triton:
+            dlogits = score_head(storage, hidden[chunk], weight, bias, scoring, target[chunk], scores)
+            grads.add(chunk, dlogits, None if factor is None else -weighted(factor, parts["upstream"]))
+            continue
+        buffer, logits = logits_into(storage, hidden[chunk], weight, bias)
+        if triton:
             grad = None if upstream is None else buffer
             launch_rows(buffer, target[chunk], lse[chunk], *terms, **parts, grad=grad, classes=classes)
         else:
             _score_reference(logits, target[chunk], *terms, **parts)
-        grads.add(chunk, logits, None if factor is None else -weighted(factor, parts["upstream"]))
+        grads.add(chunk, logits)
     loss = 0 - loss if one_pass else loss  # negation would give ignored rows -0
     return loss, z_loss, predicted, grads.dhidden, grads.dweight, grads.dbias
 

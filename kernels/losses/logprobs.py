@@ -33,14 +33,14 @@ from liger_models.kernels.losses.head import (
     logits_into,
     padded,
 )
+from liger_models.kernels.losses.head_scores import score_head
+from liger_models.kernels.losses.row_scores import Options, Scores, row_tile, score_rows, weighted
 from liger_models.kernels.losses.scaling import owns_saved, scale_into, scaled
-from liger_models.kernels.runtime import cdiv, launch, next_power_of_2, operator, tiles, upcast, use_triton
-from liger_models.kernels.runtime.language import LOG2_E, LOWEST, jit, kernel, load, store, tl
+from liger_models.kernels.runtime import cdiv, launch, operator, upcast, use_triton
+from liger_models.kernels.runtime.language import LOG2_E, kernel, store, tl
 
-Options = tuple[int, float, float | None]  # the ignore index, the temperature and the soft cap
 CHUNK_LOGITS = 2**29
 MIN_CLASSES = 2048  # in a range. With fewer, summing the hidden states' gradient would outweigh the matmul.
-HEADROOM = tl.constexpr(30.0)  # how far a logit may exceed the one that its exponential is relative to
 
 
 class LogprobsAndEntropy(NamedTuple):
@@ -63,113 +63,6 @@ def token_logprobs_reference(
     if entropy:
         results.append(-(logprobs.exp() * logprobs.masked_fill(logprobs.isneginf(), 0.0)).sum(1, keepdim=True))
     return tuple(x.masked_fill(ignored, 0.0)[:, 0] for x in results)
-
-
-@jit
-def groups(BLOCK: tl.constexpr) -> tl.tensor:
-    """A block's columns, in rows of the eight neighbours that one thread loads."""
-    return tl.arange(0, BLOCK // 8)[:, None] * 8 + tl.arange(0, 8)[None, :]
-
-
-@jit
-def online_logsumexp(z: tl.tensor, running_max: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """A step of a running log-sum-exp. Each of the `groups` has its own, so that no thread waits for another."""
-    peak = tl.maximum(running_max, tl.max(z, 1))
-    return peak, total * tl.exp2((running_max - peak) * LOG2_E) + tl.sum(tl.exp2((z - peak[:, None]) * LOG2_E), 1)
-
-
-@jit
-def _terms(z: tl.tensor, used: tl.tensor, origin: tl.tensor, scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """exp(d) for d = (z - origin) * scale, and each group's Σ d exp(d). Both are 0 in a group that is not `used`."""
-    d = (z - tl.where(used, origin, float("inf"))[:, None]) * (scale * LOG2_E)
-    terms = tl.exp2(d)
-    return terms, tl.sum(terms * tl.maximum(d, LOWEST), 1) / LOG2_E
-
-
-@jit
-def _uncapped(grad: tl.tensor, z: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
-    return grad if SOFTCAP is None else softcap_backward(grad, tl.maximum(z, -SOFTCAP), SOFTCAP)
-
-
-@kernel
-def _forward(
-    logits_ptr: tl.tensor,
-    target_ptr: tl.tensor,
-    logprobs_ptr: tl.tensor,
-    entropy_ptr: tl.tensor,
-    lse_ptr: tl.tensor,
-    factor_ptr: tl.tensor,
-    predicted_ptr: tl.tensor,
-    inv_temperature: float,
-    n_classes: int,
-    stride: int,
-    IGNORE: tl.constexpr,
-    SOFTCAP: tl.constexpr,
-    PADDED: tl.constexpr,
-    STAGES: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """One row. With `factor_ptr`, its logits become what gives the log-prob's gradient when multiplied by that factor.
-
-    The exponentials are relative to the target's logit, not to the largest, so one pass can both sum and store them.
-    """
-    row = tl.program_id(0).to(tl.int64)
-    logits_ptr += row * stride
-    target = tl.load(target_ptr + row)
-    counted = target != IGNORE
-    valid = counted & (target >= 0) & (target < n_classes)
-    chosen = read_logits(logits_ptr + target, valid, SOFTCAP)
-    origin = tl.maximum(chosen, LOWEST)
-    tl.debug_barrier()  # every thread has read the target's logit before any overwrites it
-    peaks, done = tl.full((BLOCK // 8,), LOWEST, tl.float32), tl.zeros((BLOCK // 8,), tl.int32)
-    totals, moments, best = tl.zeros_like(peaks), tl.zeros_like(peaks), tl.zeros_like(done)
-    for start in tl.range(0, n_classes, BLOCK, num_stages=STAGES):
-        columns = start + groups(BLOCK)
-        z = read_logits(logits_ptr + columns, counted & (columns < stride), SOFTCAP)
-        if PADDED:  # arithmetic takes nearly as long as memory here
-            z = tl.where(columns < n_classes, z, float("-inf"))
-        highest = tl.max(z, 1)
-        if predicted_ptr is not None:
-            place = tl.min(tl.where(z == highest[:, None], tl.arange(0, 8)[None, :], 7), 1)
-            best = tl.where(highest > peaks, start + place, best)
-        peaks = tl.maximum(peaks, highest)
-        safe = (peaks - origin) * inv_temperature <= HEADROOM  # a group stops for good at a logit that is too high
-        terms, moment = _terms(z, safe, origin, inv_temperature)
-        totals, moments, done = totals + tl.sum(terms, 1), moments + moment, tl.where(safe, start + BLOCK, done)
-        if factor_ptr is not None:
-            store(logits_ptr + columns, _uncapped(terms, z, SOFTCAP), safe[:, None] & (columns < stride))
-
-    if predicted_ptr is not None:
-        first = tl.min(tl.where(peaks == tl.max(peaks), best + 8 * tl.arange(0, BLOCK // 8), n_classes))
-        tl.store(predicted_ptr + row, tl.where(first < n_classes, first, 0))
-    if tl.min(done) < n_classes:  # The target is very unlikely. A second pass makes all relative to the largest logit.
-        top = tl.max(peaks)
-        shift = tl.maximum((origin - top) * inv_temperature, LOWEST)
-        origin, shrink = top, tl.exp2(shift * LOG2_E)
-        totals, moments = shrink * totals, shrink * moments + shrink * totals * shift
-        tl.debug_barrier()
-        for start in range(0, n_classes, BLOCK):
-            columns, left = start + groups(BLOCK), done <= start
-            z = read_logits(logits_ptr + columns, columns < stride, SOFTCAP)
-            z = tl.where(columns < n_classes, z, float("-inf"))
-            terms, moment = _terms(z, left, origin, inv_temperature)
-            totals, moments = totals + tl.sum(terms, 1), moments + moment
-            if factor_ptr is not None:
-                stored = shrink * load(logits_ptr + columns, columns < stride)
-                terms = tl.where(left[:, None], _uncapped(terms, z, SOFTCAP), stored)
-                store(logits_ptr + columns, terms, columns < stride)
-
-    total, own = tl.where(counted, tl.sum(totals), 1.0), (chosen - origin) * inv_temperature
-    log_total = tl.log(total)
-    tl.store(logprobs_ptr + row, tl.where(counted, own - log_total, 0.0))
-    if entropy_ptr is not None:
-        tl.store(entropy_ptr + row, log_total - tl.sum(moments) / total)
-    if lse_ptr is not None:
-        tl.store(lse_ptr + row, origin * inv_temperature + log_total)
-    if factor_ptr is not None:
-        tl.store(factor_ptr + row, tl.where(counted, -inv_temperature / total, 0.0))
-        tl.debug_barrier()  # the loops' store to the target's place comes first
-        store(logits_ptr + target, _uncapped(tl.exp2(own * LOG2_E) - total, chosen, SOFTCAP), valid)
 
 
 @kernel
@@ -204,35 +97,6 @@ def _backward(
     store(grad_ptr + row * stride + columns, tl.where(counted, grad, 0.0), columns < stride)
 
 
-def _tile(name: str, stride: int, device: torch.device) -> dict[str, int]:
-    block = min(tiles.ROW_TILES[name].elements, next_power_of_2(max(stride, 8)))
-    return dict(BLOCK=block, num_warps=tiles.warps(name, block, device))
-
-
-def score_rows(
-    logits: Tensor,
-    classes: int,
-    options: Options,
-    target: Tensor,
-    logprobs: Tensor,
-    entropy: Tensor | None = None,
-    lse: Tensor | None = None,
-    factor: Tensor | None = None,
-    predicted: Tensor | None = None,
-) -> None:
-    """Fills the outputs given. With `factor`, the logits become the log-probs' gradient, up to that factor by row."""
-    tensors = target, logprobs, entropy, lse, factor, predicted
-    (rows, stride), (ignore_index, temperature, softcap) = logits.shape, options
-    arguments = *tensors, 1 / temperature, classes, stride, ignore_index, softcap, stride > classes
-    stages = tiles.ROW_TILES["logprobs"].stages
-    launch(_forward, (rows,), logits, logits, *arguments, stages, **_tile("logprobs", stride, logits.device))
-
-
-def weighted(factor: Tensor, upstream: Tensor) -> Tensor:
-    """Their product. An ignored row, whose factor is 0, gets no gradient even from an upstream of NaN."""
-    return torch.where(factor == 0, 0.0, factor * upstream)
-
-
 def chunk_rows(classes: int, logits: int = 0) -> int:
     """The rows of a chunk of about that many `logits`, or of the usual number if that is more."""
     rows = max(max(logits, CHUNK_LOGITS) // classes, 1)
@@ -241,7 +105,7 @@ def chunk_rows(classes: int, logits: int = 0) -> int:
 
 def _launch_backward(logits: Tensor, grad: Tensor, first: int, tensors: tuple[Any, ...], options: Options) -> None:
     (rows, stride), (ignore_index, temperature, softcap) = logits.shape, options
-    tile = _tile("logprobs_backward", stride, logits.device)
+    tile = row_tile("logprobs_backward", stride, logits.device)
     launch(
         _backward,
         (rows * cdiv(stride, tile["BLOCK"]),),
@@ -279,18 +143,17 @@ def _token_logprobs(
     logprobs, lse = (x.new_empty(rows, dtype=torch.float32) for _ in range(2))
     entropy = torch.empty_like(lse) if with_entropy else None
     if weight is None:
-        score_rows(x, x.shape[1], options, target, logprobs, entropy, lse)
+        score_rows(x, x.shape[1], options, target, Scores(logprobs, entropy, lse))
         return logprobs, entropy, lse, None, None
     classes, step = weight.shape[0], chunk_rows(weight.shape[0], keep_logits)
     factor = torch.empty_like(lse) if frozen or keep_logits else None
     storage, dx = x.new_empty(min(rows, step), padded(classes)), x.new_empty(x.shape) if frozen else None
     for start in reversed(range(0, rows, step)):  # so that a whole chunk is the one that stays
         chunk = slice(start, start + step)
-        buffer, logits = logits_into(storage.view(-1), x[chunk], weight, bias)
-        extras = (None if t is None else t[chunk] for t in (entropy, lse, factor if frozen or start == 0 else None))
-        score_rows(buffer, classes, options, target[chunk], logprobs[chunk], *extras)
+        scores = Scores(logprobs, entropy, lse, factor if frozen or start == 0 else None).rows(chunk)
+        dlogits = score_head(storage.view(-1), x[chunk], weight, bias, options, target[chunk], scores)
         if dx is not None:
-            add_hidden_gradient(dx[chunk], logits, weight, first=True)
+            add_hidden_gradient(dx[chunk], dlogits, weight, first=True)
     return logprobs, entropy, lse, factor, storage if keep_logits else dx
 
 

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from liger_models.kernels.runtime import cdiv, launch, tiles
-from liger_models.kernels.runtime.language import cast, dot, kernel, load, tl
+from liger_models.kernels.runtime.language import banded_tile, cast, dot, kernel, load, tl
 
 MAX_TERMS = 4
-BAND = tl.constexpr(16)  # row tiles that run side by side, and so share the right operand's tiles in the cache
+BAND = tl.constexpr(16)
 MIN_OCCUPANCY = 0.9
 MIN_WORK = 2**38  # multiplications, which keep an H100 busy for longer than the host needs for this launch
 
@@ -52,9 +52,8 @@ def _sum_products(
     down, across = tl.cdiv(n_rows, ROWS), tl.cdiv(n_columns, COLUMNS)
     tl.assume(n_end > 0)
     for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
-        top, place = tile // (across * BAND) * BAND, tile % (across * BAND)
-        height = tl.minimum(down - top, BAND)
-        row, column = (top + place % height) * ROWS, place // height * COLUMNS
+        row, column = banded_tile(tile, down, across, BAND)
+        row, column = row * ROWS, column * COLUMNS
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for step in range(0, n_end, STEP):
             a, b, at = a0, b0, step

@@ -81,6 +81,14 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 
 
 @jit
+def banded_tile(tile: tl.tensor, down: tl.tensor, across: tl.tensor, BAND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's row and column in a grid. BAND rows run side by side, and so share the right operand in the cache."""
+    top, place = tile // (across * BAND) * BAND, tile % (across * BAND)
+    height = tl.maximum(tl.minimum(down - top, BAND), 1)  # a lookahead may pass the end
+    return top + place % height, place // height
+
+
+@jit
 def wait_for_inputs(OVERLAP: tl.constexpr) -> None:
     """In a kernel launched with `overlapping`: waits for the previous kernel's results, and lets the next one start."""
     if OVERLAP:

@@ -104,8 +104,8 @@ HOPPER_TILES = {
     ("grouped_few", 0): MatmulTile(16, 128, 4, 4, columns=64),
     ("grouped_weight", 0): MatmulTile(128, 64, 8, 4, columns=256),
 }
-# The Gluon kernel's layouts are written for this tile. Its stages and a finished tile fill shared memory.
-GATED_TILE = MatmulTile(128, 64, 8, 3, columns=256)
+# The Gluon kernels' layouts are written for this tile. Its stages and a finished tile fill shared memory.
+GLUON_TILE = MatmulTile(128, 64, 8, 3, columns=256)
 INT8_TILES = {
     "few": MatmulTile(16, 128, 4, 3, columns=32),
     "hopper": MatmulTile(128, 128, 8, 4, columns=256),

@@ -28,7 +28,7 @@ from liger_models.kernels.experts.grouped_matmul import grouped_matmul
 from liger_models.kernels.losses.fp8_cross_entropy import encode_gradient
 from liger_models.kernels.losses.linear_cross_entropy import head_loss
 from liger_models.kernels.losses.sampling import sample
-from liger_models.kernels.matmul import gated
+from liger_models.kernels.matmul import gated, overlapped
 from liger_models.kernels.matmul.fp8_activation import gated_backward
 from liger_models.kernels.matmul.fp8_quantize import E5M2, LoraUpdate, quantize
 from liger_models.kernels.matmul.int2_matmul import int2_matmul
@@ -133,9 +133,10 @@ def launch_everything(names, dtype=torch.bfloat16):
         launch_decoding(x)
         compensated_add(x, x.char(), x)
         in_one_pass([(x[:, :16], x[:16]), (x, x), (x, x), (x, x)], x[0])
-        if gated.has_kernel(x.device):
+        if overlapped.has_gluon(x.device):
             gated.gate_and_up([(x[:, :32],) * 3, (x, x, x)], "silu")
             gated.down_backward([(x, x)], x, x, "gelu_pytorch_tanh", in_place=False)
+            head_loss(x, x.new_empty(50257, 1024), x[0].long(), predict=True)
         for rows in (1, 1024):
             int2_matmul(x[:rows].char(), x[:256].byte())
         launch_fp8(x)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import triton
 
-from liger_models.kernels.matmul import gated
+from liger_models.kernels.matmul import overlapped
 from tests.marks import slow_where
 
 ROOT = Path(__file__).parents[2]
@@ -29,7 +29,10 @@ def test_every_kernel_compiles_and_fits(run):
         for file in (ROOT / "kernels").glob("*/*.py")
         for name in re.findall(r"^@kernel\ndef (\w+)", file.read_text(), re.MULTILINE)
     }
-    if target == "sm_90" and triton.__version__.startswith(gated.TRITON):
+    if target == "sm_90" and triton.__version__.startswith(overlapped.TRITON):
         written.add(("liger_models.kernels.matmul.gated_gluon", "gated_matmul"))
+        written.add(("liger_models.kernels.losses.head_scores_gluon", "scored_matmul"))
+    else:  # these run only around a Gluon kernel
+        written = {entry for entry in written if not entry[0].endswith(".head_scores")}
     assert written and {(module, name) for module, name, _ in built} == written
     assert not [entry for entry in built if entry[2] > SHARED_MEMORY[target] * 1024]

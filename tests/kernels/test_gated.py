@@ -5,7 +5,7 @@ import torch
 from triton import knobs
 
 from liger_models.kernels.layers.activation import activate_reference, activation_backward, activation_forward
-from liger_models.kernels.matmul import gated
+from liger_models.kernels.matmul import gated, overlapped
 from liger_models.kernels.matmul.projection import Gating, Projection, project, project_reference
 from liger_models.kernels.runtime import tiles
 from liger_models.training.memory.saved_tensors import SavedTensors
@@ -37,8 +37,8 @@ def launches(device, triton_backend, monkeypatch):
     seen, launch = set(), gated._launch
     if device == "cpu":
         launch = emulated
-        monkeypatch.setattr(gated, "has_kernel", lambda _: True)
-    elif not gated.has_kernel(torch.device(device)):
+        monkeypatch.setattr(overlapped, "has_gluon", lambda _: True)
+    elif not overlapped.has_gluon(torch.device(device)):
         pytest.skip("the kernel needs Hopper and Triton 3.6")
     monkeypatch.setattr(gated, "PASS_DEPTH", 2**30)
     monkeypatch.setattr(gated, "_compiled", set())
@@ -108,7 +108,7 @@ def test_it_rounds_as_the_plain_kernel_and_writes_only_its_rows(name, device, la
     [(8192, 1152, 6912, True), (4096, 4096, 12288, True), (300, 4096, 12288, False), (8192, 1152, 6904, False)],
 )
 def test_it_runs_where_its_tiles_fill_the_gpu(rows, hidden, width, expected, monkeypatch):
-    monkeypatch.setattr(gated, "has_kernel", lambda _: True)
+    monkeypatch.setattr(overlapped, "has_gluon", lambda _: True)
     monkeypatch.setattr(tiles, "platform", lambda _: tiles.Platform("hopper", 132))
     compiled = []
     monkeypatch.setattr(gated, "_compiled", set())
@@ -130,5 +130,5 @@ def test_the_first_batch_compiles_both_ways(name, lengths, device, monkeypatch):
         gate, up = project(random(rows, 1024, device=device), maps[:2], gating=(gating := Gating(name)))
         y = project(gate, maps[2:], activation=name, up=up, gating=gating)[0]
         y.backward(torch.ones_like(y))
-        assert (gating.value is not None) == (rows > 100 and gated.has_kernel(y.device))
+        assert (gating.value is not None) == (rows > 100 and overlapped.has_gluon(y.device))
         monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda **call: pytest.fail(f"compiled {call['repr']}"))
