@@ -168,6 +168,17 @@ def test_sixteen_thousand_tokens_need_under_half_the_memory_of_whole_logits(monk
     assert w.nbytes < allocations.peak < (y.numel() * len(w) * 2 + x.nbytes + w.nbytes) / 2
 
 
+def test_a_smaller_batch_never_needs_more_memory():
+    """A plan is made for the largest batch. Here 8,192 rows are one chunk, and more are several."""
+    peaks, w = [], torch.empty(128256, 4096, dtype=torch.bfloat16, device="meta", requires_grad=True)
+    for rows in (4096, 4097, 8192, 8193, 16384):
+        x, y = w.new_empty(rows, 4096), torch.empty(rows, dtype=torch.long, device="meta")
+        with Allocations() as allocations:
+            torch.autograd.grad(ops.linear_cross_entropy(x, w, y, skip_ignored=False), w)
+        peaks.append(allocations.peak)
+    assert peaks == sorted(peaks) and peaks[1] < 2.01 * w.nbytes
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["dpo", "grpo"])
 def test_in_bfloat16_and_in_a_cuda_graph(name, monkeypatch):
