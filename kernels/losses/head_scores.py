@@ -17,7 +17,7 @@ from liger_models.kernels.matmul.overlapped import COLUMNS, ROWS, STEP, can_mult
 from liger_models.kernels.runtime import cdiv, has_no_data, launch, next_power_of_2
 from liger_models.kernels.runtime.language import LOG2_E, LOWEST, jit, kernel, load, rounded, store, tl
 
-MIN_CLASSES = 2**14  # with fewer, the pass takes less time than two more launches
+MIN_VOCABULARY = 2**14  # with fewer, the pass takes less time than two more launches
 BLOCK = tl.constexpr(1024)
 
 
@@ -120,7 +120,7 @@ def score_head(
 ) -> Tensor:
     """Fills `scores`, and returns the [rows, classes] in the flat `storage` that any `scores.factor` multiplies."""
     (rows, width), classes, (ignore_index, temperature, softcap) = x.shape, len(weight), options
-    plain = bias is None and softcap is None and classes >= MIN_CLASSES
+    plain = bias is None and softcap is None and classes >= MIN_VOCABULARY
     if not plain or has_no_data(x) or not can_multiply(x, [weight]):
         buffer, logits = logits_into(storage, x, weight, bias)
         score_rows(buffer, classes, options, target, scores)

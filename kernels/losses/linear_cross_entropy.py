@@ -122,7 +122,8 @@ def _linear_cross_entropy(
     rows, classes, triton = hidden.shape[0], weight.shape[0], use_triton(hidden)
     limit = (LOW_MEMORY_CHUNK_ROWS if low_memory else CHUNK_ROWS) if triton else REFERENCE_CHUNK_ROWS
     accum_dtype = weight.dtype if low_memory and rows <= LOW_MEMORY_CHUNKS * limit else accum_dtype
-    if needed[1] and sum_dtype(accum_dtype, weight, 2) != weight.dtype and limit < rows <= limit + weight.shape[1]:
+    wide_sum = needed[1] and sum_dtype(accum_dtype, weight, 2) != weight.dtype
+    if triton and wide_sum and limit < rows <= limit + weight.shape[1]:
         limit = rows  # the extra logits take less memory than a float32 sum would add
     wide = torch.promote_types(hidden.dtype, torch.float32)
     loss, lse = hidden.new_empty(rows, dtype=wide), hidden.new_empty(rows, dtype=wide)
@@ -130,6 +131,7 @@ def _linear_cross_entropy(
     grads = Gradients(hidden, weight, needed, limit, accum_dtype)
     storage = hidden.new_empty(min(rows, limit) * padded(classes))
     terms = ignore_index, softcap, ce_weight, smoothing, z_scale, token_scaling
+    scoring = ignore_index, 1.0, softcap
     per_row = dict(loss=loss, z_loss=z_loss, predicted=predicted, upstream=upstream)
     # A plain loss is a log-prob, whose gradient takes one pass over the logits. Float16 has too little range for that.
     one_pass = (
@@ -141,10 +143,7 @@ def _linear_cross_entropy(
         parts: dict[str, Any] = {name: None if x is None else x[chunk] for name, x in per_row.items()}
         if one_pass:
             factor = None if upstream is None else torch.empty_like(lse[chunk])
-            scores, scoring = (
-                Scores(loss[chunk], factor=factor, predicted=parts["predicted"]),
-                (ignore_index, 1.0, softcap),
-            )
+            scores = Scores(loss[chunk], factor=factor, predicted=parts["predicted"])
             dlogits = score_head(storage, hidden[chunk], weight, bias, scoring, target[chunk], scores)
             grads.add(chunk, dlogits, None if factor is None else -weighted(factor, parts["upstream"]))
             continue

@@ -150,7 +150,7 @@ def _token_logprobs(
     storage, dx = x.new_empty(min(rows, step), padded(classes)), x.new_empty(x.shape) if frozen else None
     for start in reversed(range(0, rows, step)):  # so that a whole chunk is the one that stays
         chunk = slice(start, start + step)
-        scores = Scores(logprobs, entropy, lse, factor if frozen or start == 0 else None).rows(chunk)
+        scores = Scores(logprobs[chunk], *(None if t is None else t[chunk] for t in (entropy, lse, factor)))
         dlogits = score_head(storage.view(-1), x[chunk], weight, bias, options, target[chunk], scores)
         if dx is not None:
             add_hidden_gradient(dx[chunk], dlogits, weight, first=True)

@@ -24,9 +24,6 @@ class Scores(NamedTuple):
     factor: Tensor | None = None  # if given, the logits become the log-probs' gradient divided by it
     predicted: Tensor | None = None
 
-    def rows(self, chunk: slice) -> Scores:
-        return Scores(self.logprobs[chunk], *(None if x is None else x[chunk] for x in self[1:]))
-
 
 @jit
 def groups(BLOCK: tl.constexpr) -> tl.tensor:

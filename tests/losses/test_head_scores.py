@@ -1,4 +1,4 @@
-"""Scoring the head's logits in its matmul's epilogue. Inputs are small integers, so that the logits are exact."""
+"""Scoring the head's logits in its matmul's epilogue. `head` gives small integers, so that the logits are exact."""
 
 import pytest
 import torch
@@ -36,7 +36,7 @@ def fused(device, triton_backend, monkeypatch):
         monkeypatch.setattr(overlapped, "has_gluon", lambda _: True)
     elif not overlapped.has_gluon(torch.device(device)):
         pytest.skip("the kernel needs Hopper and Triton 3.6")
-    monkeypatch.setattr(head_scores, "MIN_CLASSES", 1)
+    monkeypatch.setattr(head_scores, "MIN_VOCABULARY", 1)
     monkeypatch.setattr(head_scores, "_score_tiles", lambda *arguments: calls.append(launch(*arguments)))
     with torch.device(device):
         yield
@@ -95,10 +95,21 @@ def test_losses_and_their_gradients_equal_the_plain_kernels(monkeypatch):
         return losses, [grad for loss in losses for grad in torch.autograd.grad(loss, inputs)]
 
     ours = results()
-    monkeypatch.setattr(head_scores, "MIN_CLASSES", 601)
+    monkeypatch.setattr(head_scores, "MIN_VOCABULARY", 601)
     for found, expected, tolerance in zip(ours, results(), (1e-6, 8e-3), strict=True):
         for pair in zip(found, expected, strict=True):
             assert_close(*pair, tolerance)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "width"), [(9, 4096), (3000, 2048)])
+def test_backward_rebuilds_the_logits_that_were_scored(rows, width):
+    """That is with cuBLAS. A confident logit that it rounded the other way would change its probability by 13%."""
+    weight, target = (torch.randn(128256, width) * width**-0.5).bfloat16(), torch.randint(128256, (rows,))
+    x, weight = (torch.randn(rows, width) + 20 * weight[target]).bfloat16(), weight.requires_grad_()
+    values = ops.linear_token_logprobs(x.requires_grad_(), weight, target)
+    dx, _ = torch.autograd.grad(values.sum(), [x, weight])
+    assert values.mean() > -0.1 and (dx.norm(dim=1) <= 1e-3 - 2 * values).all()
 
 
 def test_a_reference_model_scores_exactly_as_its_policy():
