@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from liger_models.kernels.losses.head import logits_into, padded
-from liger_models.kernels.losses.row_scores import HEADROOM, Options, Scores, score_rows, store_scores
+from liger_models.kernels.losses.row_scores import Options, Scores, score_rows, store_scores, tile_origin
 from liger_models.kernels.matmul.overlapped import COLUMNS, ROWS, STEP, can_multiply, descriptor, launch_overlapped
 from liger_models.kernels.runtime import cdiv, has_no_data, launch, next_power_of_2
-from liger_models.kernels.runtime.language import LOG2_E, LOWEST, jit, kernel, load, rounded, store, tl
+from liger_models.kernels.runtime.language import LOG2_E, LOWEST, kernel, load, rounded, store, tl
 
 MIN_VOCABULARY = 2**14  # with fewer, the pass takes less time than two more launches
 BLOCK = tl.constexpr(1024)
@@ -29,11 +29,6 @@ class TileScores(NamedTuple):
     totals: Tensor
     moments: Tensor | None
     best: Tensor | None  # the class of the peak
-
-
-@jit
-def tile_origin(peak: tl.tensor, origin: tl.tensor, inv_temperature: float) -> tl.tensor:
-    return tl.where((peak - origin) * inv_temperature <= HEADROOM, origin, peak)
 
 
 @kernel

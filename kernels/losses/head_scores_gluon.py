@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from liger_models.kernels.losses.head_scores import tile_origin
+from liger_models.kernels.losses.row_scores import tile_origin
 from liger_models.kernels.matmul.overlapped_gluon import COLUMNS, ROWS, overlapped_matmul, wait_for_slices
 from liger_models.kernels.runtime.language import LOG2_E, LOWEST
 

@@ -39,6 +39,12 @@ def online_logsumexp(z: tl.tensor, running_max: tl.tensor, total: tl.tensor) -> 
 
 
 @jit
+def tile_origin(peak: tl.tensor, origin: tl.tensor, inv_temperature: float) -> tl.tensor:
+    """What a tile's exponentials are relative to: its row's `origin`, unless its `peak` is too far above that."""
+    return tl.where((peak - origin) * inv_temperature <= HEADROOM, origin, peak)
+
+
+@jit
 def _terms(z: tl.tensor, used: tl.tensor, origin: tl.tensor, scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """exp(d) for d = (z - origin) * scale, and each group's Σ d exp(d). Both are 0 in a group that is not `used`."""
     d = (z - tl.where(used, origin, float("inf"))[:, None]) * (scale * LOG2_E)

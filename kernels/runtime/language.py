@@ -83,6 +83,7 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 @jit
 def banded_tile(tile: tl.tensor, down: tl.tensor, across: tl.tensor, BAND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """A tile's row and column in a grid. BAND rows run side by side, and so share the right operand in the cache."""
+    tile = tl.cast(tile, tl.int32)  # in the interpreter a loop gives Python integers, which `%` cannot mix with BAND
     top, place = tile // (across * BAND) * BAND, tile % (across * BAND)
     height = tl.maximum(tl.minimum(down - top, BAND), 1)  # a lookahead may pass the end
     return top + place % height, place // height
