@@ -140,14 +140,14 @@ IN_BF16 = {
     "qlora": ("qwen3_moe", dict(load_in_4bit=True, gradient_checkpointing=True, gradient_accumulation_steps=10)),
     "fp8": ("qwen3", dict(fp8=True)),
     "fp8-experts": ("gpt_oss", dict(fp8=True)),
-    "fp8-base": ("qwen3_moe", dict(fp8=True, lora_r=4)),
+    "fp8-lora": ("qwen3_moe", dict(fp8=True, lora_r=4)),
+    "fp8-base": ("qwen3_moe", dict(fp8=True, lora_r=4, low_memory=True)),
     "own-reference": ("llama", dict(task="dpo", dataset=pairs(20))),
 }
 
 
 @pytest.mark.parametrize("name", IN_BF16)
-def test_a_bf16_run_with_graphs_equals_one_without(name, pretrained, tmp_path, monkeypatch):
-    monkeypatch.setattr("liger_models.training.building.LEAST_HELD_WEIGHTS", 0)
+def test_a_bf16_run_with_graphs_equals_one_without(name, pretrained, tmp_path):
     (family, options), lines = IN_BF16[name], []
     base = run(pretrained(family), tmp_path / "lora", lora_r=4).output_dir if "task" in options else pretrained(family)
     for graphs in (True, False):
