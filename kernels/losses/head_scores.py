@@ -13,7 +13,15 @@ from torch import Tensor
 
 from liger_models.kernels.losses.head import logits_into, padded
 from liger_models.kernels.losses.row_scores import Options, Scores, score_rows, store_scores, tile_origin
-from liger_models.kernels.matmul.overlapped import COLUMNS, ROWS, STEP, can_multiply, descriptor, launch_overlapped
+from liger_models.kernels.matmul.overlapped import (
+    COLUMNS,
+    ROWS,
+    STEP,
+    can_multiply,
+    descriptor,
+    has_gluon,
+    launch_overlapped,
+)
 from liger_models.kernels.runtime import cdiv, has_no_data, launch, next_power_of_2
 from liger_models.kernels.runtime.language import LOG2_E, LOWEST, kernel, load, rounded, store, tl
 
@@ -116,7 +124,7 @@ def score_head(
     """Fills `scores`, and returns the [rows, classes] in the flat `storage` that any `scores.factor` multiplies."""
     (rows, width), classes, (ignore_index, temperature, softcap) = x.shape, len(weight), options
     plain = bias is None and softcap is None and classes >= MIN_VOCABULARY
-    if not plain or has_no_data(x) or not can_multiply(x, [weight]):
+    if not plain or has_no_data(x) or not has_gluon(x.device) or not can_multiply([(x, weight)]):
         buffer, logits = logits_into(storage, x, weight, bias)
         score_rows(buffer, classes, options, target, scores)
         return logits

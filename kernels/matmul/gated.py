@@ -7,7 +7,15 @@ import torch
 from torch import Tensor
 
 from liger_models.kernels.layers.activation import activation_backward, activation_forward
-from liger_models.kernels.matmul.overlapped import COLUMNS, ROWS, STEP, can_multiply, descriptor, launch_overlapped
+from liger_models.kernels.matmul.overlapped import (
+    COLUMNS,
+    ROWS,
+    STEP,
+    can_multiply,
+    descriptor,
+    has_gluon,
+    launch_overlapped,
+)
 from liger_models.kernels.runtime import cdiv, tiles
 
 PASS_DEPTH = 256  # a separate activation takes as long as this much more depth in the matmul
@@ -27,12 +35,12 @@ def _pays(rows: int, depth: int, columns: int, device: torch.device) -> bool:
 def takes(terms: Sequence[Term], name: str) -> bool:
     """Whether `gate_and_up` or `down_backward` should have these operands."""
     x, *weights = terms[-1]
-    if not can_multiply(x, (t for term in terms for t in term if t is not x)) or torch.is_inference_mode_enabled():
+    if torch.compiler.is_compiling() or torch.is_inference_mode_enabled() or not has_gluon(x.device):
         return False
     (rows, depth), forward = x.shape, len(weights) == 2
     width, variant = weights[0].shape[not forward], (x.device, name, *(t.shape for term in terms for t in term[1:]))
     pays = _pays(rows, depth, width * len(weights), x.device)
-    if width % COLUMNS or (not pays and variant in _compiled):
+    if width % COLUMNS or (not pays and variant in _compiled) or not can_multiply(terms):
         return False
     if variant not in _compiled:  # a later batch may go the other way while a graph is recorded, and must not compile
         row, *outputs = x.new_zeros(3 if forward else 5, 1, width)

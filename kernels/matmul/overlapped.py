@@ -4,7 +4,7 @@ Gluon's interface changes with each release of Triton. So these kernels run only
 on, and elsewhere their callers use cuBLAS and a plain kernel.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -25,11 +25,10 @@ def has_gluon(device: torch.device) -> bool:
     return bool(triton.__version__.startswith(TRITON))
 
 
-def can_multiply(x: Tensor, others: Iterable[Tensor]) -> bool:
-    """Whether the kernels take the left operand `x`, with those `others`."""
-    if torch.compiler.is_compiling() or not has_gluon(x.device) or x.shape[1] < 2 * STEP:
-        return False
-    return all(t.dtype == torch.bfloat16 and has_descriptor(t) for t in (x, *others))
+def can_multiply(terms: Sequence[Sequence[Tensor]]) -> bool:
+    """Whether the kernels take these operands. Each term starts with its left one, and a thin term comes first."""
+    deep = terms[-1][0].shape[1] >= 2 * STEP
+    return deep and all(t.dtype == torch.bfloat16 and has_descriptor(t) for term in terms for t in term)
 
 
 def descriptor(x: Tensor, *block: int) -> Any:

@@ -37,7 +37,7 @@ def launches(device, triton_backend, monkeypatch):
     seen, launch = set(), gated._launch
     if device == "cpu":
         launch = emulated
-        monkeypatch.setattr(overlapped, "has_gluon", lambda _: True)
+        monkeypatch.setattr(gated, "has_gluon", lambda _: True)
     elif not overlapped.has_gluon(torch.device(device)):
         pytest.skip("the kernel needs Hopper and Triton 3.6")
     monkeypatch.setattr(gated, "PASS_DEPTH", 2**30)
@@ -108,7 +108,7 @@ def test_it_rounds_as_the_plain_kernel_and_writes_only_its_rows(name, device, la
     [(8192, 1152, 6912, True), (4096, 4096, 12288, True), (300, 4096, 12288, False), (8192, 1152, 6904, False)],
 )
 def test_it_runs_where_its_tiles_fill_the_gpu(rows, hidden, width, expected, monkeypatch):
-    monkeypatch.setattr(overlapped, "has_gluon", lambda _: True)
+    monkeypatch.setattr(gated, "has_gluon", lambda _: True)
     monkeypatch.setattr(tiles, "platform", lambda _: tiles.Platform("hopper", 132))
     compiled = []
     monkeypatch.setattr(gated, "_compiled", set())

@@ -33,7 +33,7 @@ def fused(device, triton_backend, monkeypatch):
     calls, launch = [], head_scores._score_tiles
     if device == "cpu":
         launch = emulated
-        monkeypatch.setattr(overlapped, "has_gluon", lambda _: True)
+        monkeypatch.setattr(head_scores, "has_gluon", lambda _: True)
     elif not overlapped.has_gluon(torch.device(device)):
         pytest.skip("the kernel needs Hopper and Triton 3.6")
     monkeypatch.setattr(head_scores, "MIN_VOCABULARY", 1)
