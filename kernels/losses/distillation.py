@@ -28,7 +28,7 @@ from liger_models.kernels.losses.head import (
     padded,
 )
 from liger_models.kernels.losses.logprobs import checked_temperature
-from liger_models.kernels.losses.row_scores import groups, online_logsumexp
+from liger_models.kernels.losses.row_scores import groups
 from liger_models.kernels.losses.scaling import scaled_saved
 from liger_models.kernels.runtime import launch, next_power_of_2, operator, tiles, upcast, use_triton
 from liger_models.kernels.runtime.language import LOG2_E, LOWEST, jit, kernel, store, tl
@@ -65,6 +65,13 @@ def distillation_reference(
     else:
         soft = jsd_reference(s.log_softmax(1), t.log_softmax(1), beta).sum(1)
     return soft.masked_fill(ignored, 0.0), cross_entropy_reference(logits, target, ignore_index, softcap)
+
+
+@jit
+def _online_logsumexp(z: tl.tensor, running_max: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A step of a running log-sum-exp. Each of the `groups` has its own, so that no thread waits for another."""
+    peak = tl.maximum(running_max, tl.max(z, 1))
+    return peak, total * tl.exp2((running_max - peak) * LOG2_E) + tl.sum(tl.exp2((z - peak[:, None]) * LOG2_E), 1)
 
 
 @jit
@@ -117,16 +124,16 @@ def _rows(
         columns = start + lanes
         s = _read(student_ptr, columns, SOFTCAP, CLASSES, STRIDE)
         t = _read(teacher_ptr, columns, TEACHER_CAP, CLASSES, STRIDE)
-        hard_top, hard_sum = online_logsumexp(s, hard_top, hard_sum)
+        hard_top, hard_sum = _online_logsumexp(s, hard_top, hard_sum)
         if COSINE:
             s, t = tl.where(columns < CLASSES, s, 0.0), tl.where(columns < CLASSES, t, 0.0)
             s_sum, t_sum, products = s_sum + tl.sum(s * s, 1), t_sum + tl.sum(t * t, 1), products + tl.sum(s * t, 1)
         elif TEMPERED:
-            s_top, s_sum = online_logsumexp(s * inv_temperature, s_top, s_sum)
-            t_top, t_sum = online_logsumexp(t * inv_temperature, t_top, t_sum)
+            s_top, s_sum = _online_logsumexp(s * inv_temperature, s_top, s_sum)
+            t_top, t_sum = _online_logsumexp(t * inv_temperature, t_top, t_sum)
         else:
             s_top, s_sum = hard_top, hard_sum
-            t_top, t_sum = online_logsumexp(t, t_top, t_sum)
+            t_top, t_sum = _online_logsumexp(t, t_top, t_sum)
     hard_peak, hard_log = _log_sum_exp(hard_top, hard_sum)
     chosen = read_logits(student_ptr + target, (target >= 0) & (target < CLASSES), SOFTCAP)
 

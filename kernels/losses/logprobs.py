@@ -34,7 +34,7 @@ from liger_models.kernels.losses.head import (
     padded,
 )
 from liger_models.kernels.losses.head_scores import score_head
-from liger_models.kernels.losses.row_scores import Options, Scores, row_tile, score_rows, weighted
+from liger_models.kernels.losses.row_scores import Options, Scores, block_and_warps, score_rows, weighted
 from liger_models.kernels.losses.scaling import owns_saved, scale_into, scaled
 from liger_models.kernels.runtime import cdiv, launch, operator, upcast, use_triton
 from liger_models.kernels.runtime.language import LOG2_E, kernel, store, tl
@@ -105,7 +105,7 @@ def chunk_rows(classes: int, logits: int = 0) -> int:
 
 def _launch_backward(logits: Tensor, grad: Tensor, first: int, tensors: tuple[Any, ...], options: Options) -> None:
     (rows, stride), (ignore_index, temperature, softcap) = logits.shape, options
-    tile = row_tile("logprobs_backward", stride, logits.device)
+    tile = block_and_warps("logprobs_backward", stride, logits.device)
     launch(
         _backward,
         (rows * cdiv(stride, tile["BLOCK"]),),

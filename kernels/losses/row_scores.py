@@ -32,13 +32,6 @@ def groups(BLOCK: tl.constexpr) -> tl.tensor:
 
 
 @jit
-def online_logsumexp(z: tl.tensor, running_max: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """A step of a running log-sum-exp. Each of the `groups` has its own, so that no thread waits for another."""
-    peak = tl.maximum(running_max, tl.max(z, 1))
-    return peak, total * tl.exp2((running_max - peak) * LOG2_E) + tl.sum(tl.exp2((z - peak[:, None]) * LOG2_E), 1)
-
-
-@jit
 def tile_origin(peak: tl.tensor, origin: tl.tensor, inv_temperature: float) -> tl.tensor:
     """What a tile's exponentials are relative to: its row's `origin`, unless its `peak` is too far above that."""
     return tl.where((peak - origin) * inv_temperature <= HEADROOM, origin, peak)
@@ -158,7 +151,7 @@ def _score_row(
     store_scores(scores, logits_ptr + target, counted, valid, chosen, origin, total, moment, inv_temperature, SOFTCAP)
 
 
-def row_tile(name: str, stride: int, device: torch.device) -> dict[str, int]:
+def block_and_warps(name: str, stride: int, device: torch.device) -> dict[str, int]:
     block = min(tiles.ROW_TILES[name].elements, next_power_of_2(max(stride, 8)))
     return dict(BLOCK=block, num_warps=tiles.warps(name, block, device))
 
@@ -167,7 +160,9 @@ def score_rows(logits: Tensor, classes: int, options: Options, target: Tensor, s
     (rows, stride), (ignore_index, temperature, softcap) = logits.shape, options
     arguments = target, *scores, 1 / temperature, classes, stride, ignore_index, softcap, stride > classes
     stages = tiles.ROW_TILES["logprobs"].stages
-    launch(_score_row, (rows,), logits, logits, *arguments, stages, **row_tile("logprobs", stride, logits.device))
+    launch(
+        _score_row, (rows,), logits, logits, *arguments, stages, **block_and_warps("logprobs", stride, logits.device)
+    )
 
 
 def weighted(factor: Tensor, upstream: Tensor) -> Tensor:

@@ -8,13 +8,9 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from liger_models.kernels.layers.activation import value_and_slope
 from liger_models.kernels.matmul.overlapped_gluon import COLUMNS, ROWS, overlapped_matmul, wait_for_slices
+from liger_models.kernels.runtime.language import prefetch_addresses
 
 SLICE = gl.constexpr(8)  # rows that the epilogue takes at a time
-
-
-@gluon.jit
-def _prefetch(pointers: gl.tensor) -> None:
-    gl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers.to(gl.int64)], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -43,8 +39,8 @@ def _activate(
         at, mask = corner + i * (SLICE * WIDTH), down < height - i * SLICE
         if len(pointers) > 3:
             ahead = gl.minimum((i + 3) * SLICE + sector // 16, height - 1) * WIDTH + sector % 16 * 16
-            _prefetch(gate_ptr + corner + ahead)
-            _prefetch(up_ptr + corner + ahead)
+            prefetch_addresses(gate_ptr + corner + ahead)
+            prefetch_addresses(up_ptr + corner + ahead)
             gate, up, more = next_gate, next_up, down < height - (i + 1) * SLICE
             next_gate = gl.load(gate_ptr + (at + SLICE * WIDTH) + inside, more, cache_modifier=".cg")
             next_up = gl.load(up_ptr + (at + SLICE * WIDTH) + inside, more, cache_modifier=".cg")

@@ -97,9 +97,13 @@ def wait_for_inputs(OVERLAP: tl.constexpr) -> None:
 
 
 @jit
+def prefetch_addresses(pointers: tl.tensor) -> None:
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers.to(tl.int64)], tl.int32, False, 1)
+
+
+@jit
 def prefetch(matrix_ptr: tl.tensor, rows: tl.tensor, at: tl.tensor, WIDTH: tl.constexpr, MOST: tl.constexpr) -> None:
     """Starts to bring up to MOST bytes of each of `rows` into the L2 cache, from column `at`. For Hopper only."""
     SIZE: tl.constexpr = matrix_ptr.dtype.element_ty.primitive_bitwidth // 8
     columns = tl.minimum(at + tl.arange(0, MOST // 128) * (128 // SIZE), WIDTH - 1)
-    addresses = (matrix_ptr + rows[:, None] * WIDTH + columns[None, :]).to(tl.int64)
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [addresses], tl.int32, False, 1)
+    prefetch_addresses(matrix_ptr + rows[:, None] * WIDTH + columns[None, :])
