@@ -30,6 +30,7 @@ PLENTIFUL = 0.8  # a step that takes no more than this has room for anything
 FRAGMENTATION = 1.025  # of that pool: none in dense models, and up to 7% with experts
 SATURATING = 8192  # tokens that keep a GPU busy. Splitting down to this many costs less than recomputing MLPs does.
 HOST_BOUND = 4e11  # below this many weights × tokens, an H100 runs a layer faster than Python launches it
+SLOW_HOST = 3  # a busy or virtual machine launches up to this many times slower
 LONG = 4  # in an example of more tiles than this, they cost little beside attention, so --low-memory takes them
 WEIGHTS_A_BYTE = 8000  # PCIe moves one byte while a GPU multiplies a token by this many weights: 40 GB/s, 640 TFLOP/s
 
@@ -90,6 +91,7 @@ class _Planner:
         # The balance loss would count the padding.
         self.graphs = graphs and settings.cuda_graphs and spec.layout.fsdp == 1 and not spec.balance_loss
         self.four_bit = any(packed_matrices(spec.model)) and not holds_fp8(spec.model)
+        self.fp8 = any(getattr(module, "fp8", None) for module in spec.model.blocks()[-1].modules())
         self.weights = _active_weights(spec.model.blocks()[-1])
         pinned = sum(next_power_of_2(table.nbytes) for table in movable_embeddings(spec.model))  # as torch rounds them
         self.embedding_bytes = pinned if pinned <= host_budget // 2 and spec.layout.fsdp == 1 else 0
@@ -141,7 +143,8 @@ class _Planner:
         )
         load = self._load(plan)
         buckets = _buckets_per_doubling(spec.steps * spec.batches, load)
-        return replace(plan, graphs=self._recordable(plan) and load < 1, buckets_per_doubling=buckets)
+        graphs = self._recordable(plan) and load < (SLOW_HOST if self._needs_no_padding(plan) else 1)
+        return replace(plan, graphs=graphs, buckets_per_doubling=buckets)
 
     def fit(self, asked: int | None) -> StepPlan:
         plan = self._keeping_codes(asked) or self._split(asked)
@@ -149,7 +152,8 @@ class _Planner:
         if plan.graphs and step + between > USABLE_WITH_GRAPHS * self.budget:
             self.graphs = False
             return self.fit(asked)
-        if self._needs_no_padding(plan) and step + between <= PLENTIFUL * self.budget:
+        roomy = not any(plan.recompute) and step + between <= PLENTIFUL * self.budget
+        if roomy and self._recordable(plan) and self._needs_no_padding(plan):  # launching still costs about 3%
             plan = replace(plan, graphs=True)
         elif not plan.graphs:
             plan = replace(plan, first_recompute=self._first_recompute(plan))
@@ -226,7 +230,7 @@ class _Planner:
         hidden = self.weights / WEIGHTS_A_BYTE / (width * model.dtype.itemsize)
         if layout.world_size > 1:  # ranks share the bus
             hidden = 0
-        elif any(getattr(module, "fp8", None) for module in model.blocks()[-1].modules()):
+        elif self.fp8:
             hidden /= 1.5
         room = (self.host_budget - self.embedding_bytes) // (cdiv(tokens, layout.cp) * width * model.dtype.itemsize)
         most = min(int(max(hidden, asked) * self.layers), room)
@@ -237,17 +241,15 @@ class _Planner:
         return self.graphs and not (plan.update_in_backward and plan.micro_batches > 1)
 
     def _load(self, plan: StepPlan) -> float:
-        """The GPU's time over the time to launch its kernels. Adapters and recomputation each add launches."""
+        """The GPU's time over the time to launch its kernels. Adapters, recomputation and FP8 each add launches."""
         config = self.spec.model.config.text
         weights = self.weights + config.vocab_size * config.hidden_size / self.layers  # with its part of the head's
         layers, qkvs, offloaded = plan.recompute.layers, plan.recompute.qkvs, plan.recompute.offloaded
-        launches = 1 + bool(self.spec.model.lora) + bool(layers or qkvs or offloaded)
+        launches = 1 + bool(self.spec.model.lora) + bool(layers or qkvs or offloaded) + 2 * self.fp8
         return weights * min(plan.tokens, self.spec.fill * self.spec.batch_tokens) / (launches * HOST_BOUND)
 
     def _needs_no_padding(self, plan: StepPlan) -> bool:
-        """Full batches need no padding, and launching them still costs about 3%."""
-        full = self.spec.fill >= 0.97 and plan.micro_batches == self.spec.batches
-        return self._recordable(plan) and full and plan.micro_batches <= PLAIN_ADDITIONS and not any(plan.recompute)
+        return self.spec.fill >= 0.97 and plan.micro_batches == self.spec.batches <= PLAIN_ADDITIONS
 
 
 def _first_root(excess: Callable[[int], float], efforts: list[int], layers: int) -> int | None:
