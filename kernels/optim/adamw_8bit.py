@@ -3,6 +3,8 @@
 A code is a small float: the top bits of the ratio's float32, with three of mantissa, counted so that the highest code
 is 1. The first moment has a sign and reaches down to 2^-16, below which it is 0. The second reaches 2^-32 and is never
 rounded to 0, which would make an update explode. Both are rounded stochastically, so that slow decay is unbiased.
+
+A step moves so few bytes that its instructions bound it. So the noise is hashed once for a block, and not for a value.
 """
 
 from __future__ import annotations
@@ -27,14 +29,16 @@ from liger_models.kernels.optim.update_table import (
     constants,
 )
 from liger_models.kernels.runtime import cdiv, launch, tiles
-from liger_models.kernels.runtime.language import jit, kernel, load, tl
+from liger_models.kernels.runtime.language import jit, kernel, tl
 from liger_models.kernels.runtime.noise import MASK, scramble, scramble_reference
 
 LARGEST_BLOCK, SMALLEST_BLOCK = 256, 32
 ONE = tl.constexpr(127 << 3)  # the bits of 1.0, less the 20 that a code drops
 TINY = 1e-30  # the smallest scale, whose reciprocal is finite
-MIN_SCALE = tl.constexpr(TINY)
+BELOW_ONE = 1 - 2.0**-21  # the largest ratio, so that an inexact division cannot carry past the highest code
+MIN_SCALE, MAX_RATIO = tl.constexpr(TINY), tl.constexpr(BELOW_ONE)
 REMIX = tl.constexpr(0x2C1B3C6D)  # an odd factor, which makes more uniform bits out of the same noise
+GOLDEN = tl.constexpr(0x61C88647)  # the step of a Weyl sequence, which spreads a block's noise over its values
 
 
 class ByteUpdate(NamedTuple):
@@ -67,9 +71,9 @@ def decode_reference(codes: Tensor, scales: Tensor, *, signed: bool) -> Tensor:
 
 def _encode_reference(codes: Tensor, scales: Tensor, values: Tensor, noise: Tensor, *, signed: bool) -> None:
     top, scale = 127 if signed else 255, values.abs().amax(1, keepdim=True).clamp(min=TINY)
-    bits = (values.abs() * (1 / scale)).view(torch.int32) + (noise >> 12)
-    found = ((bits >> 20) - (int(ONE) - top)).clamp(0, top)
-    codes.copy_((found + 128 * (values < 0) if signed else found).view(codes.shape))
+    bits = (values.abs() * (BELOW_ONE / scale)).view(torch.int32) + (noise >> 12)
+    found = ((bits >> 20) - (int(ONE) - top)).clamp(min=0)
+    codes.copy_((found + 128 * values.signbit() if signed else found).view(codes.shape))
     scales.copy_(scale.view(scales.shape))
 
 
@@ -82,7 +86,9 @@ def _adamw_8bit_reference(update: ByteUpdate, scale: Tensor | None, step: StepOp
     g = grad.view(m.shape).float() * (1.0 if scale is None else scale)
     m, v = m + (g - m) * lerp1, v + (g * g - v) * lerp2
     p = param.view(m.shape).float() * decay - rate * m / (v.sqrt() * correction + eps)
-    noise = scramble_reference(torch.arange(offset, offset + p.numel(), device=p.device).view(p.shape) ^ step.seed(key))
+    places = torch.arange(p.shape[1], device=p.device)
+    firsts = torch.arange(offset, offset + p.numel(), len(places), device=p.device)[:, None]
+    noise = (scramble_reference(firsts ^ step.seed(key)) + places * int(GOLDEN)) & MASK
     _encode_reference(mean, mean_scales, m, (noise * int(REMIX)) & MASK, signed=True)
     _encode_reference(square, square_scales, v, noise, signed=False)
     write_reference(param.view(p.shape), p, noise)
@@ -90,11 +96,13 @@ def _adamw_8bit_reference(update: ByteUpdate, scale: Tensor | None, step: StepOp
 
 @jit
 def _decode(codes_ptr: tl.tensor, scales_ptr: tl.tensor, mask: tl.tensor, TOP: tl.constexpr) -> tl.tensor:
-    codes = tl.load(codes_ptr, mask=mask, other=0).to(tl.int32)
-    bits = ((codes & TOP) + (ONE - TOP)) << 20
-    if TOP == 127:
-        bits = tl.where((codes & TOP) == 0, 0, bits | ((codes >> 7) << 31))
-    return bits.to(tl.float32, bitcast=True) * load(scales_ptr, mask)
+    codes = tl.load(codes_ptr, mask)
+    if TOP == 127:  # extending the sign takes it to the top bit
+        bits = (codes.to(tl.int8, bitcast=True).to(tl.int32) << 20) & ~0x78000000
+        bits = tl.where(bits & (TOP << 20) == 0, 0, bits + ((ONE - TOP) << 20))
+    else:
+        bits = (codes.to(tl.int32) + (ONE - TOP)) << 20
+    return bits.to(tl.float32, bitcast=True) * tl.load(scales_ptr, mask)
 
 
 @jit
@@ -102,11 +110,12 @@ def _encode(
     codes_ptr: tl.tensor, scales_ptr: tl.tensor, values: tl.tensor, noise: tl.tensor, mask: tl.tensor, TOP: tl.constexpr
 ) -> None:
     scale = tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True), MIN_SCALE)
-    bits = (tl.abs(values) * (1.0 / scale)).to(tl.int32, bitcast=True) + (noise >> 12).to(tl.int32)
-    codes = tl.minimum(tl.maximum((bits >> 20) - (ONE - TOP), 0), TOP)
+    lowest = tl.full((), (ONE - TOP) << 20, tl.int32).to(tl.float32, bitcast=True)
+    ratios = tl.maximum(tl.abs(values) * (MAX_RATIO / scale), lowest)
+    bits = ratios.to(tl.uint32, bitcast=True) + (noise >> 12) - ((ONE - TOP) << 20)
     if TOP == 127:
-        codes = tl.where(values < 0, codes + 128, codes)
-    tl.store(codes_ptr, codes.to(tl.uint8), mask=mask)
+        bits |= (values.to(tl.uint32, bitcast=True) >> 4) & (128 << 20)
+    tl.store(codes_ptr, (bits >> 20).to(tl.uint8), mask=mask)
     tl.store(scales_ptr, scale, mask=mask)
 
 
@@ -120,6 +129,8 @@ def _adamw_8bit(
     ALIGNMENT: tl.constexpr,
     BLOCKS: tl.constexpr,
     BLOCK: tl.constexpr,
+    TURNS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     row_ptr = table_ptr + tl.program_id(1) * ENTRIES
     param_ptr = address(row_ptr, 0, weight_like.dtype.element_ty, ALIGNMENT)
@@ -127,23 +138,28 @@ def _adamw_8bit(
     mean_ptr, square_ptr = address(row_ptr, 2, tl.uint8, ALIGNMENT), address(row_ptr, 3, tl.uint8, ALIGNMENT)
     mean_scales_ptr, square_scales_ptr = address(row_ptr, 4, tl.float32, 4), address(row_ptr, 5, tl.float32, 4)
     decay, rate, lerp1, lerp2, correction, eps = constants(row_ptr)
-    blocks = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
-    at, mask, scale = blocks * BLOCK + tl.arange(0, BLOCK)[None, :], blocks < n_blocks, 1.0
+    offset, seed, scale = tl.load(row_ptr + OFFSET), tl.load(row_ptr + SEED), 1.0
     if scale_ptr is not None:
         scale = tl.load(scale_ptr + tl.load(row_ptr + SCALE_INDEX))
         if scale - scale != 0:  # not finite
             return
-    g, p = load(grad_ptr + at, mask) * scale, load(param_ptr + at, mask)
-    m = _decode(mean_ptr + at, mean_scales_ptr + blocks, mask, 127)
-    v = _decode(square_ptr + at, square_scales_ptr + blocks, mask, 255)
-    m += (g - m) * lerp1
-    v += (g * g - v) * lerp2
-    p = p * decay - rate * m / (tl.sqrt(v) * correction + eps)
+    # Eight values to a load, so that the codes and the weights have one layout.
+    places = tl.max_contiguous(tl.multiple_of(tl.arange(0, BLOCK), 8), 8)[None, :]
+    for turn in tl.range(0, TURNS, num_stages=STAGES):
+        blocks = (tl.program_id(0).to(tl.int64) * TURNS + turn) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
+        at, mask = blocks * BLOCK + places, blocks < n_blocks
+        g, p = tl.load(grad_ptr + at, mask).to(tl.float32) * scale, tl.load(param_ptr + at, mask).to(tl.float32)
+        m = _decode(mean_ptr + at, mean_scales_ptr + blocks, mask, 127)
+        v = _decode(square_ptr + at, square_scales_ptr + blocks, mask, 255)
+        m += (g - m) * lerp1
+        v += (g * g - v) * lerp2
+        root = tl.rsqrt(tl.sqrt(v) * correction + eps)  # its square is cheaper than a division
+        p = p * decay - rate * m * root * root
 
-    noise = scramble((at + tl.load(row_ptr + OFFSET)) ^ tl.load(row_ptr + SEED))
-    _encode(mean_ptr + at, mean_scales_ptr + blocks, m, noise * REMIX, mask, 127)
-    _encode(square_ptr + at, square_scales_ptr + blocks, v, noise, mask, 255)
-    write(param_ptr + at, p, noise, mask)
+        noise = scramble((blocks * BLOCK + offset) ^ seed) + places.to(tl.uint32) * GOLDEN
+        _encode(mean_ptr + at, mean_scales_ptr + blocks, m, noise * REMIX, mask, 127)
+        _encode(square_ptr + at, square_scales_ptr + blocks, v, noise, mask, 255)
+        write(param_ptr + at, p, noise, mask)
 
 
 def _checked_block(u: ByteUpdate) -> int:
@@ -182,12 +198,13 @@ def adamw_8bit_update(
     for index, u in enumerate(updates):
         if not table.add(u, index, (u.param.numel(), _checked_block(u), u.grad.dtype)):
             _adamw_8bit_reference(u, table.scale_of(index), table.step)
+    tile = tiles.ROW_TILES["adamw_8bit"]
     for u, rows, alignment in table.launches(recorded):
         blocks = u.exp_avg_scales.numel()
-        together, block, warps = tiles.row_tile("adamw", u.param.numel() // blocks, rows.device)
+        together, block, warps = tiles.row_tile("adamw_8bit", u.param.numel() // blocks, rows.device)
         launch(
             _adamw_8bit,
-            (cdiv(blocks, together), len(rows)),
+            (cdiv(blocks, together * tile.turns), len(rows)),
             rows,
             rows,
             u.param,
@@ -197,5 +214,7 @@ def adamw_8bit_update(
             alignment,
             together,
             block,
+            tile.turns,
+            tile.stages,
             num_warps=warps,
         )

@@ -52,6 +52,7 @@ ROW_TILES = {
     "expert_activation": RowTile(2048, 8),
     "column_sums": RowTile(8192, 32),
     "adamw": RowTile(2048, 8),
+    "adamw_8bit": RowTile(1024, 16, stages=3, turns=8),
     "dequantize": RowTile(4096, 16),
     "softmax": RowTile(4096, 16, most_threads=512),
     "softmax_backward": RowTile(4096, 16, most_threads=512),
