@@ -317,7 +317,7 @@ def quantize(
     `guess` is any float32 scalar, and is overwritten with the scale. If it is `exact`, it is the scale.
     Every side but the height of parts that lie side by side is a multiple of ALIGNMENT. `padded` codes end in as
     many rows of zeros as their transpose has columns. Each part is multiplied by its float32 gain after the scale
-    has been found, so unless that is `exact`, a gain is at most 1.
+    has been found, so unless that is `exact`, a gain is at most 1. With `adapters`, a call gives one layout.
     """
     x, parts = parts[0], tuple(parts)
     sizes = tuple([part.shape[not stacked] for part in parts])
@@ -331,6 +331,7 @@ def quantize(
     )
     a_parts, b_parts, factors, ranks = None, None, None, (0,) * len(parts)
     if any(adapters):
+        assert not (codes and transposed), "ptxas would miscompile this; see `encode_pairs`"
         a_parts, b_parts, factors = zip(*[adapter or (x, x, 0.0) for adapter in adapters], strict=True)
         ranks = tuple([0 if adapter is None else len(adapter.a) for adapter in adapters])
     tile = TILES["activated" if activation else "adapted" if factors else "plain"]
