@@ -30,7 +30,7 @@ PLENTIFUL = 0.8  # a step that takes no more than this has room for anything
 FRAGMENTATION = 1.025  # of that pool: none in dense models, and up to 7% with experts
 SATURATING = 8192  # tokens that keep a GPU busy. Splitting down to this many costs less than recomputing MLPs does.
 HOST_BOUND = 4e11  # below this many weights × tokens, an H100 runs a layer faster than Python launches it
-SLOW_HOST = 3  # a busy or virtual machine launches up to this many times slower
+SLOW_HOST = 2  # a busy or virtual machine launches kernels this many times slower
 LONG = 4  # in an example of more tiles than this, they cost little beside attention, so --low-memory takes them
 WEIGHTS_A_BYTE = 8000  # PCIe moves one byte while a GPU multiplies a token by this many weights: 40 GB/s, 640 TFLOP/s
 
@@ -143,7 +143,8 @@ class _Planner:
         )
         load = self._load(plan)
         buckets = _buckets_per_doubling(spec.steps * spec.batches, load)
-        graphs = self._recordable(plan) and load < (SLOW_HOST if self._needs_no_padding(plan) else 1)
+        # With several micro-batches, graphs would rule out `first_recompute`, which saves more.
+        graphs = self._recordable(plan) and load < (SLOW_HOST if self._is_full(plan) and spec.batches == 1 else 1)
         return replace(plan, graphs=graphs, buckets_per_doubling=buckets)
 
     def fit(self, asked: int | None) -> StepPlan:
@@ -153,7 +154,7 @@ class _Planner:
             self.graphs = False
             return self.fit(asked)
         roomy = not any(plan.recompute) and step + between <= PLENTIFUL * self.budget
-        if roomy and self._recordable(plan) and self._needs_no_padding(plan):  # launching still costs about 3%
+        if roomy and self._recordable(plan) and self._is_full(plan):  # launching still costs about 3%
             plan = replace(plan, graphs=True)
         elif not plan.graphs:
             plan = replace(plan, first_recompute=self._first_recompute(plan))
@@ -248,7 +249,8 @@ class _Planner:
         launches = 1 + bool(self.spec.model.lora) + bool(layers or qkvs or offloaded) + 2 * self.fp8
         return weights * min(plan.tokens, self.spec.fill * self.spec.batch_tokens) / (launches * HOST_BOUND)
 
-    def _needs_no_padding(self, plan: StepPlan) -> bool:
+    def _is_full(self, plan: StepPlan) -> bool:
+        """Whether graphs would need no padding."""
         return self.spec.fill >= 0.97 and plan.micro_batches == self.spec.batches <= PLAIN_ADDITIONS
 
 

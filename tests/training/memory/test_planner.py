@@ -25,8 +25,8 @@ def shortened(name, layers=4, **changes):
     return replace(work, config=work.config | dict(num_hidden_layers=layers, vocab_size=1024), **changes)
 
 
-def spec_of(work, low_memory=False, **changes):
-    return replace(step_spec(work, build_model(work, "meta"), low_memory), **changes)
+def spec_of(work, low_memory=False, fp8=False, **changes):
+    return replace(step_spec(work, build_model(work, "meta", fp8), low_memory), **changes)
 
 
 def planned(spec, gib=78, host_budget=64 * GIB, **settings):
@@ -159,6 +159,11 @@ def test_offloading_stays_within_the_hosts_memory():
         ("qwen3-0.6b", dict(layout=Layout(dp_replicate=2)), {}, True),
         ("qwen3-8b", dict(fill=0.6), {}, False),  # the GPU is the slower, so padding would only cost
         ("qwen3-8b", {}, {}, True),
+        ("qwen3-8b", dict(fill=0.6, fp8=True), {}, True),
+        ("llama-3.2-1b", {}, dict(low_memory=True), True),  # a slow host would keep the GPU waiting
+        ("llama-3.2-1b", dict(fill=0.9), dict(low_memory=True), False),
+        ("llama-3.2-1b", dict(batches=2), dict(gradient_checkpointing=True), False),
+        ("olmo3-7b", {}, dict(low_memory=True), False),
     ],
 )
 def test_graphs_are_used_where_they_save_more_than_padding_costs(name, spec, settings, graphs):
