@@ -7,7 +7,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from liger_models.kernels.matmul.fp8_frozen import scale_for, to_codes
+from liger_models.kernels.matmul.fp8_frozen import to_codes
+from liger_models.kernels.matmul.fp8_quantize import scale_for
 from liger_models.weights.reading import Stored
 
 _PIECE = 2**24  # elements rounded at once

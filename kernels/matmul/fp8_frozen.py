@@ -1,7 +1,7 @@
 """A frozen matrix that is held in E4M3, so that no step has to round it.
 
-`codes` is [..., out, in]. Its one scale is a power of two, so 16 bits hold the matrix exactly. The float32 `scales`
-[..., out] repeat it, so that they are split and sharded as the rows are.
+`codes` is [..., out, in], rounded as `quantize` would round it. The float32 `scales` [..., out] repeat its one scale,
+so that they are split and sharded as the rows are.
 """
 
 from collections.abc import Sequence
@@ -17,13 +17,8 @@ def is_held_in_fp8(weight: Tensor) -> bool:
     return weight.dtype == E4M3.dtype
 
 
-def scale_for(peak: Tensor) -> Tensor:
-    """For a matrix with this largest magnitude."""
-    return (peak.float() / E4M3.largest).clamp(min=2.0**-100).log2().ceil().exp2()
-
-
 def to_codes(rows: Tensor, scale: Tensor) -> Tensor:
-    return (rows.float() / scale).to(E4M3.dtype)
+    return (rows.float() * (1 / scale)).to(E4M3.dtype)
 
 
 def from_codes(codes: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:

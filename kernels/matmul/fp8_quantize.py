@@ -79,12 +79,16 @@ def is_aligned(shape: Sequence[int]) -> bool:
     return shape[-2] % ALIGNMENT == shape[-1] % ALIGNMENT == 0
 
 
+def scale_for(peak: Tensor, format: Format = E4M3) -> Tensor:
+    """For a matrix with this largest magnitude."""
+    exponent = (peak.float().view(torch.int32) >> 23) // format.stride * format.stride + format.stride
+    return (exponent.clamp(32, 255) << 23).view(torch.float32) * (1 / format.largest)
+
+
 def quantize_reference(x: Tensor, format: Format, gain: Tensor | float = 1.0) -> tuple[Tensor, Tensor]:
     """The codes and the scale. See `quantize` for `gain`."""
     x = x.float()
-    peak = x.abs().amax() if x.numel() else x.new_zeros(())
-    exponent = (peak.view(torch.int32) >> 23) // format.stride * format.stride + format.stride
-    scale = (exponent.clamp(32, 255) << 23).view(torch.float32) * (1 / format.largest)
+    scale = scale_for(x.abs().amax() if x.numel() else x.new_zeros(()), format)
     return (x * (gain / scale)).to(format.dtype), scale
 
 

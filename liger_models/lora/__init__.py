@@ -13,8 +13,8 @@ from liger_models.architectures.adaptable import Adaptable, AdaptedLinear, LoraS
 from liger_models.architectures.experts import Experts
 from liger_models.architectures.token_rows import TokenRows
 from liger_models.kernels.matmul.dequantize import NF4_BLOCK, quantize_nf4
-from liger_models.kernels.matmul.fp8_frozen import is_held_in_fp8, scale_for, to_codes
-from liger_models.kernels.matmul.fp8_quantize import is_aligned
+from liger_models.kernels.matmul.fp8_frozen import is_held_in_fp8, to_codes
+from liger_models.kernels.matmul.fp8_quantize import is_aligned, scale_for
 from liger_models.lora import saved
 from liger_models.lora.targets import (
     ALL_LINEAR,

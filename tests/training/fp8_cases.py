@@ -11,8 +11,9 @@ from liger_models.kernels.layers.activation import activate_reference
 from liger_models.kernels.losses.fp8_cross_entropy import fp8_cross_entropy_reference, fp8_head_loss
 from liger_models.kernels.losses.linear_cross_entropy import linear_cross_entropy_reference
 from liger_models.kernels.matmul.dequantize import dequantize, quantize_nf4
-from liger_models.kernels.matmul.fp8_frozen import from_codes, is_held_in_fp8, scale_for, to_codes
+from liger_models.kernels.matmul.fp8_frozen import from_codes, is_held_in_fp8, to_codes
 from liger_models.kernels.matmul.fp8_projection import ScaleCache, project_fp8, project_fp8_reference
+from liger_models.kernels.matmul.fp8_quantize import scale_for
 from liger_models.kernels.matmul.projection import Projection, project_reference
 
 needs_fp8 = pytest.mark.skipif(
