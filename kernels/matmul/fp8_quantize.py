@@ -335,7 +335,7 @@ def quantize(
     )
     a_parts, b_parts, factors, ranks = None, None, None, (0,) * len(parts)
     if any(adapters):
-        assert not (codes and transposed), "ptxas would miscompile this; see `encode_pairs`"
+        assert not (codes and transposed), "with adapters, ask for one layout: ptxas miscompiles both"
         a_parts, b_parts, factors = zip(*[adapter or (x, x, 0.0) for adapter in adapters], strict=True)
         ranks = tuple([0 if adapter is None else len(adapter.a) for adapter in adapters])
     tile = TILES["activated" if activation else "adapted" if factors else "plain"]

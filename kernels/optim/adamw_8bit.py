@@ -4,7 +4,8 @@ A code is a small float: the top bits of the ratio's float32, with three of mant
 is 1. The first moment has a sign and reaches down to 2^-16, below which it is 0. The second reaches 2^-32 and is never
 rounded to 0, which would make an update explode. Both are rounded stochastically, so that slow decay is unbiased.
 
-A step moves so few bytes that its instructions bound it. So the noise is hashed once for a block, and not for a value.
+A step moves so few bytes that a hash for each value would bound its speed, so the noise is hashed once for a block.
+Each value's noise is still uniform, but its neighbours' is not independent of it.
 """
 
 from __future__ import annotations
@@ -37,7 +38,7 @@ ONE = tl.constexpr(127 << 3)  # the bits of 1.0, less the 20 that a code drops
 TINY = 1e-30  # the smallest scale, whose reciprocal is finite
 BELOW_ONE = 1 - 2.0**-21  # the largest ratio, so that an inexact division cannot carry past the highest code
 MIN_SCALE, MAX_RATIO = tl.constexpr(TINY), tl.constexpr(BELOW_ONE)
-REMIX = tl.constexpr(0x2C1B3C6D)  # an odd factor, which makes more uniform bits out of the same noise
+REMIX = tl.constexpr(0x2C1B3C6D)  # an odd factor, which gives the first moment other noise than the second
 GOLDEN = tl.constexpr(0x61C88647)  # the step of a Weyl sequence, which spreads a block's noise over its values
 
 

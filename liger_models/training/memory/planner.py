@@ -90,6 +90,7 @@ class _Planner:
         self.layers = spec.model.config.text.num_hidden_layers
         # The balance loss would count the padding.
         self.graphs = graphs and settings.cuda_graphs and spec.layout.fsdp == 1 and not spec.balance_loss
+        self.most_load = 1  # the `_load` below which a plan has graphs
         self.four_bit = any(packed_matrices(spec.model)) and not holds_fp8(spec.model)
         self.fp8 = any(getattr(module, "fp8", None) for module in spec.model.blocks()[-1].modules())
         self.weights = _active_weights(spec.model.blocks()[-1])
@@ -143,19 +144,26 @@ class _Planner:
         )
         load = self._load(plan)
         buckets = _buckets_per_doubling(spec.steps * spec.batches, load)
-        # With several micro-batches, graphs would rule out `first_recompute`, which saves more.
-        graphs = self._recordable(plan) and load < (SLOW_HOST if self._is_full(plan) and spec.batches == 1 else 1)
-        return replace(plan, graphs=graphs, buckets_per_doubling=buckets)
+        return replace(plan, graphs=self._recordable(plan) and load < self.most_load, buckets_per_doubling=buckets)
 
     def fit(self, asked: int | None) -> StepPlan:
+        """A full batch gets graphs in case the host is slow, unless their pool costs a split or recomputed matmuls."""
+        plan = self._fit(asked)
+        if plan.graphs or plan.micro_batches > 1 or not self._needs_no_padding(plan) or self._load(plan) >= SLOW_HOST:
+            return plan
+        self.most_load = SLOW_HOST
+        graphed = self._fit(asked)
+        costs = {(each.token_limit, each.recompute._replace(norms=0, offloaded=0)) for each in (plan, graphed)}
+        return graphed if len(costs) == 1 else plan
+
+    def _fit(self, asked: int | None) -> StepPlan:
         plan = self._keeping_codes(asked) or self._split(asked)
         step, between = self.peak(plan), predict_prepare(self.spec, plan)
         if plan.graphs and step + between > USABLE_WITH_GRAPHS * self.budget:
             self.graphs = False
-            return self.fit(asked)
-        roomy = not any(plan.recompute) and step + between <= PLENTIFUL * self.budget
-        if roomy and self._recordable(plan) and self._is_full(plan):  # launching still costs about 3%
-            plan = replace(plan, graphs=True)
+            return self._fit(asked)
+        if self._needs_no_padding(plan) and not any(plan.recompute) and step + between <= PLENTIFUL * self.budget:
+            plan = replace(plan, graphs=True)  # even a fast host's launches cost about 3%
         elif not plan.graphs:
             plan = replace(plan, first_recompute=self._first_recompute(plan))
         return replace(plan, peak_bytes=_total(self.spec, plan, step, between))
@@ -249,9 +257,10 @@ class _Planner:
         launches = 1 + bool(self.spec.model.lora) + bool(layers or qkvs or offloaded) + 2 * self.fp8
         return weights * min(plan.tokens, self.spec.fill * self.spec.batch_tokens) / (launches * HOST_BOUND)
 
-    def _is_full(self, plan: StepPlan) -> bool:
-        """Whether graphs would need no padding."""
-        return self.spec.fill >= 0.97 and plan.micro_batches == self.spec.batches <= PLAIN_ADDITIONS
+    def _needs_no_padding(self, plan: StepPlan) -> bool:
+        """Whether graphs could record full batches, few enough that their sums need no remainders."""
+        full = self.spec.fill >= 0.97 and plan.micro_batches == self.spec.batches
+        return self._recordable(plan) and full and plan.micro_batches <= PLAIN_ADDITIONS
 
 
 def _first_root(excess: Callable[[int], float], efforts: list[int], layers: int) -> int | None:

@@ -170,6 +170,13 @@ def test_graphs_are_used_where_they_save_more_than_padding_costs(name, spec, set
     assert planned(spec_of(shortened(name), **spec), **settings).graphs == graphs
 
 
+def test_graphs_for_a_slow_host_never_split_a_batch():
+    spec = spec_of(shortened("qwen3-8b-lora", length=6144), longest_example=1024)
+    eager = planned(spec, gradient_checkpointing=False, cuda_graphs=False)
+    plan = planned(spec, eager.peak_bytes / 0.95 / GIB, gradient_checkpointing=False)
+    assert plan.token_limit is None and not plan.graphs
+
+
 def test_recomputation_is_described_level_by_level():
     assert Recompute(2, 5, 36).describe(36) == "2 of 36 layers, the MLPs and norms of 3 more, the norms of 31 more"
 
