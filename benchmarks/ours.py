@@ -9,7 +9,7 @@ import liger_models
 from benchmarks.workloads import Workload
 from liger_models.architectures.experts import Experts
 from liger_models.architectures.vision import VisionLanguageConfig
-from liger_models.lora import decoder_matrices, quantize_base
+from liger_models.lora import decoder_matrices, hold_base_in_fp8, quantize_base
 from liger_models.model import Model
 from liger_models.training.fp8 import enable_fp8
 from liger_models.training.memory.host import host_bytes
@@ -41,6 +41,8 @@ def build_model(work: Workload, device: str, fp8: bool = False) -> Model:
         quantize_base(model)
     if work.lora_rank:
         liger_models.add_lora(model, work.lora_rank)
+    if fp8 and work.lora_rank and not work.four_bit:
+        hold_base_in_fp8(model)
     if fp8:
         enable_fp8(model)
     return model

@@ -23,6 +23,9 @@ from liger_models.weights.checkpoint import Checkpoint
 from liger_models.weights.hub import Source
 from liger_models.weights.reading import CPU
 
+# An adapter learns the rounding of a base that is held in FP8, at a cost in loss. That is not paid to save under 2 GiB.
+LEAST_HELD_WEIGHTS = 2**31
+
 
 def empty_model(job: Job, ranks: Ranks, model: Model | None = None) -> Model:
     """The model on the meta device, with its new tokens and adapters, and `requires_grad` on what is to be trained.
@@ -50,17 +53,18 @@ def empty_model(job: Job, ranks: Ranks, model: Model | None = None) -> Model:
 
 
 def holds_base_in_fp8(job: Job, model: Model) -> bool:
-    """With --low-memory, where a checkpoint keeps the original weights, and nothing in the run needs them.
+    """Where a checkpoint keeps the original weights, and nothing in the run needs them.
 
-    An adapter learns the rounding of a held base, which costs held-out loss on the original weights.
     A second model must round as this one does, a sampler reads 16-bit weights faster, and DoRA starts from their norms.
     """
     settings, lora = job.settings, model.lora
-    if not (settings.fp8 and settings.low_memory and lora) or lora.use_dora or job.given or settings.load_in_4bit:
+    if not (settings.fp8 and lora) or lora.use_dora or job.given or settings.load_in_4bit:
         return False
     if (job.frozen and not job.frozen.adapter_only) or isinstance(settings.task_settings, SamplingSettings):
         return False
-    return not any(getattr(module, name).requires_grad for _, module, name in decoder_matrices(model))
+    weights = [getattr(module, name) for _, module, name in decoder_matrices(model)]
+    saves_enough = settings.low_memory or sum(weight.numel() for weight in weights) >= LEAST_HELD_WEIGHTS
+    return saves_enough and not any(weight.requires_grad for weight in weights)
 
 
 def _skeleton(job: Job) -> Model:

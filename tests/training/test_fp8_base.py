@@ -63,11 +63,19 @@ def test_a_run_resumes_exactly_and_merges_onto_the_original_weights(pretrained, 
 @pytest.mark.parametrize(
     "options", [dict(low_memory=False), dict(use_dora=True), dict(lora_modules_to_save=["up_proj"])]
 )
-def test_a_base_stays_in_16_bits_by_default_and_where_the_run_needs_it(options, pretrained, tmp_path, monkeypatch):
+def test_a_small_base_and_one_that_the_run_needs_stay_in_16_bits(options, pretrained, tmp_path, monkeypatch):
     seen = []
     before_step(monkeypatch, 1, lambda model: seen.append(holds_fp8(model)))
     run(pretrained("qwen3"), tmp_path, **LORA | options | dict(max_steps=1, save_steps=0))
     assert seen == [False]
+
+
+def test_a_large_base_is_held_without_being_asked(pretrained, tmp_path, monkeypatch):
+    monkeypatch.setattr("liger_models.training.building.LEAST_HELD_WEIGHTS", 1000)
+    seen = []
+    before_step(monkeypatch, 1, lambda model: seen.append(holds_fp8(model)))
+    run(pretrained("qwen3"), tmp_path, **LORA | dict(max_steps=1, save_steps=0, low_memory=False))
+    assert seen == [True]
 
 
 @pytest.mark.parametrize("layout", [dict(dp_replicate_size=1), pytest.param(dict(ep_size=2), marks=pytest.mark.slow)])

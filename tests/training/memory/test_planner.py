@@ -81,6 +81,11 @@ def test_fp8_codes_are_kept_only_in_spare_memory():
     assert 0 < kept.peak_bytes - plain.peak_bytes <= 2 * (128 * 3 * 768 * 2048 + 32768 * 4096 + 9216 * 2048)
 
 
+def test_a_base_held_in_fp8_leaves_the_head_in_fp8():
+    work = shortened("qwen3-8b-lora", 1)
+    assert not planned(step_spec(work, build_model(work, "meta", fp8=True), False)).low_memory_loss
+
+
 def test_a_long_sequence_gets_tiles_and_memory_grows_linearly():
     spec = spec_of(shortened("qwen3-8b-lora-128k", 2))
     for settings in ({}, dict(gradient_checkpointing=True)):
