@@ -108,6 +108,7 @@ def launch_decoding(x):
 def launch_fp8(x):
     """All in E5M2, since sm_80 has no E4M3."""
     scale, index, adapters = x.float().sum(), x[0].long(), [LoraUpdate(x[:16], x[:, :16], 2.0), None]
+    quantize([x, x], E5M2, scale, stacked=True, adapters=adapters)
     quantize([x, x], E5M2, scale, codes=False, transposed=True, stacked=True, adapters=adapters)
     codes = encode_gradient(x, index, x[0].float(), x[0].float(), x.to(E5M2.dtype), 30.0, 1000)
     gated_backward(x, x, x, "silu", scale, scale, E5M2)

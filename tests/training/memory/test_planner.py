@@ -82,8 +82,7 @@ def test_fp8_codes_are_kept_only_in_spare_memory():
 
 
 def test_a_base_held_in_fp8_leaves_the_head_in_fp8():
-    work = shortened("qwen3-8b-lora", 1)
-    assert not planned(step_spec(work, build_model(work, "meta", fp8=True), False)).low_memory_loss
+    assert not planned(spec_of(shortened("qwen3-8b-lora", 1), fp8=True)).low_memory_loss
 
 
 def test_a_long_sequence_gets_tiles_and_memory_grows_linearly():
