@@ -23,7 +23,7 @@ from liger_models.weights.checkpoint import Checkpoint
 from liger_models.weights.hub import Source
 from liger_models.weights.reading import CPU
 
-# An adapter learns the rounding of a base that is held in FP8, at a cost in loss. That is not paid to save under 2 GiB.
+# A base that is held in FP8 is evaluated as rounded, and trains no faster. That is not worth saving under 2 GiB.
 LEAST_HELD_WEIGHTS = 2**31
 
 
