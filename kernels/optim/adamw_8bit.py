@@ -38,8 +38,8 @@ ONE = tl.constexpr(127 << 3)  # the bits of 1.0, less the 20 that a code drops
 TINY = 1e-30  # the smallest scale, whose reciprocal is finite
 BELOW_ONE = 1 - 2.0**-21  # the largest ratio, so that an inexact division cannot carry past the highest code
 MIN_SCALE, MAX_RATIO = tl.constexpr(TINY), tl.constexpr(BELOW_ONE)
-REMIX = tl.constexpr(0x2C1B3C6D)  # an odd factor, which gives the first moment other noise than the second
 GOLDEN = tl.constexpr(0x61C88647)  # the step of a Weyl sequence, which spreads a block's noise over its values
+REMIX = tl.constexpr(0x384567C7)  # turns that into a sequence of step √2 - 1, for the first moment
 
 
 class ByteUpdate(NamedTuple):

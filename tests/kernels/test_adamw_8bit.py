@@ -30,6 +30,15 @@ def test_it_follows_adamw_with_gradients_of_very_different_sizes(device, monkeyp
     assert (moments(state)[1] / oracle.state[exact]["exp_avg_sq"]).mean().item() == pytest.approx(1, abs=0.02)
 
 
+def test_rounding_errors_cancel_within_a_block(backend, device):
+    """Equal values between two codes must not all go the same way."""
+    param = torch.zeros(32, 256, device=device)
+    state, grad = new_state(param), torch.full_like(param, 0.59).index_fill(1, torch.tensor(0, device=device), 1)
+    update(param, grad, *state, step=1)
+    for moment, exact in zip(moments(state), (0.1 * grad, 0.001 * grad**2), strict=True):
+        assert ((moment / exact).mean(1) - 1).abs().max() < 0.003
+
+
 def test_an_outlier_makes_no_update_explode(backend, device):
     param = torch.zeros(2, 256, device=device)
     state, grad = new_state(param), torch.logspace(-12, 3, 256, device=device).repeat(2, 1)
