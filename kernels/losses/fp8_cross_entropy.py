@@ -100,8 +100,11 @@ def _gradient_codes(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A tile of the logits' gradient in both layouts, with zeros in the padding."""
-    row, column = tl.program_id(1) * ROWS, tl.program_id(0) * COLUMNS
+    """A tile of the logits' gradient in both layouts, with zeros in the padding.
+
+    Neighbouring programs go down the rows, so that together they write long runs of the transpose.
+    """
+    row, column = tl.program_id(0) * ROWS, tl.program_id(1) * COLUMNS
     down, across = tile_indices(ROWS, COLUMNS)
     rows, columns = row + down, column + across
     real, corner, at = rows < n_rows, row.to(tl.int64) * STRIDE + column, down * STRIDE + across
@@ -129,7 +132,7 @@ def encode_gradient(
     codes = torch.empty_like(logits, dtype=E5M2.dtype)
     launch(
         _gradient_codes,
-        (stride // columns, cdiv(n_rows, 128) * 128 // rows),
+        (cdiv(n_rows, 128) * 128 // rows, stride // columns),
         logits,
         logits,
         target,
