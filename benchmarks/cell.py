@@ -43,6 +43,15 @@ def gpu_lock() -> int:
     return os.open(Path(tempfile.gettempdir(), "liger_models-benchmark.lock"), os.O_CREAT | os.O_RDWR)
 
 
+def wait_for_memory() -> None:
+    """A process that ends lets go of the lock before its memory, and our plan depends on what is free."""
+    for _ in range(300):  # on a card that is shared, it never comes
+        free, total = torch.cuda.mem_get_info()
+        if free > 0.9 * total:
+            return
+        time.sleep(0.1)
+
+
 def kind_of(kernel: str) -> str:
     found = (kind for kind, words in KERNEL_KINDS.items() if any(word in kernel.lower() for word in words))
     return "attention" if kernel == "forward" else next(found, "other")
@@ -119,6 +128,7 @@ def main(workload: str, contender: str) -> dict[str, Any]:
         from benchmarks.peers import PeerStep as Step
 
     fcntl.flock(gpu_lock(), fcntl.LOCK_EX)
+    wait_for_memory()
     torch.cuda.set_per_process_memory_fraction(min(1.0, MEMORY_CAP / torch.cuda.mem_get_info()[1]))
     torch.manual_seed(0)
     try:

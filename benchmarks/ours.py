@@ -81,7 +81,7 @@ def plan_for(
 class OurStep:
     def __init__(self, work: Workload, mode: str = "ours") -> None:
         low_memory, fp8 = mode.startswith("low-memory"), mode == "fp8"
-        model = build_model(work, "cuda", fp8)  # meanwhile, the last cell's process frees its memory
+        model = build_model(work, "cuda", fp8)
         budget = min(work.memory, free_bytes(model.device) + torch.cuda.memory_allocated())
         plan = plan_for(work, budget, low_memory=low_memory, fp8=fp8, graphs=not mode.endswith("no-graphs"))
         optimizer = AdamW(model.named_parameters(), lr=1e-6, weight_decay=0.01, low_memory=low_memory)
