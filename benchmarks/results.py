@@ -68,14 +68,14 @@ def chart(cells: Cells, path: Path) -> None:
     }
     for name, column in columns.items():
         shift, color, label = styles[name]
-        places = [workloads.index(workload) + shift for workload in column]
+        places = [workloads.index(workload) + shift * (len(columns) - 1) for workload in column]
         bars = axes.barh(places, [ratio - 1 for ratio in column.values()], 0.38, left=1, color=color, label=label)
         axes.bar_label(bars, [f"{ratio:.2f}×" for ratio in column.values()], padding=3, fontsize=8)
     axes.set_yticks(range(len(workloads)), workloads)
     axes.set_ylim(len(workloads) - 0.5, -0.5)
     axes.margins(x=0.08)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xlabel(f"Our training speed over the peer's, on one {cells[workloads[0], 'ours']['gpu']}")
+    axes.set_xlabel(f"Our training speed over the peer's, on the same {cells[workloads[0], 'ours']['gpu']}")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(title="Compared with", frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
